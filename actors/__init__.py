@@ -1,0 +1,1 @@
+"""The three kinds of actor (generation, scoring, learning) and the few types that pass between them."""

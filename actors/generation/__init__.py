@@ -1,0 +1,1 @@
+"""Generators: sample completions from named versions of the policy."""

@@ -1,0 +1,52 @@
+"""The `generators` section of the config."""
+
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from pydantic import Field, PositiveInt, field_validator
+
+from actors.model import ModelSource
+from actors.section import Section
+
+_OWN_KEYS = {
+    "dtype": "generators.dtype",
+    "gpu_memory_utilization": "generators.gpu_memory_utilization",
+    "max_model_len": "generators.max_model_len",
+    "tensor_parallel_size": "generators.tensor_parallel",
+    "model": "model",
+    "revision": "trl.model_init_kwargs.revision",
+    "enable_lora": "lora",
+    "max_lora_rank": "lora.r",
+}
+_FIXED = {"logprobs_mode", "worker_extension_cls", "distributed_executor_backend"}
+
+
+class GeneratorsConfig(Section):
+    count: PositiveInt = 1
+    engine: Literal["auto", "vllm", "transformers"] = "auto"
+    dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
+    tensor_parallel: PositiveInt = 1
+    gpu_memory_utilization: float | None = Field(default=None, gt=0, le=1)
+    max_model_len: PositiveInt | None = None
+    vllm_args: dict[str, Any] = Field(default_factory=dict)
+    chunk_size: PositiveInt = 32
+
+    @field_validator("vllm_args")
+    @classmethod
+    def _refuse_keys_set_elsewhere(cls, args: dict[str, Any]) -> dict[str, Any]:
+        for key in args:
+            if key in _OWN_KEYS:
+                raise ValueError(f"{key} follows from {_OWN_KEYS[key]}; set that instead")
+            if key in _FIXED:
+                raise ValueError(f"{key} cannot be changed, because training depends on it; remove it")
+        return args
+
+
+@dataclass(frozen=True)
+class EngineSpec:
+    """Everything needed to build an engine. The hardware plan has replaced each `auto` in `config`."""
+
+    source: ModelSource
+    config: GeneratorsConfig
+    lora_rank: int | None  # None when whole weights are published
+    live_versions: int = 2  # adapters that can be in use at once

@@ -1,0 +1,101 @@
+"""A sampling loop over any causal model of transformers.
+
+`generate` is not used: it applies the model's own sampling defaults, prefills a prompt once for each completion,
+keeps finished rows in the batch and draws from one global random stream.
+"""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from actors.types import Completion, Request, Sampling
+
+
+@torch.no_grad()
+def decode(model: Any, requests: Sequence[Request], sampling: Sampling) -> Iterator[tuple[Request, list[Completion]]]:
+    """Decode the requests as one batch, and yield each one's completions when the last of them ends."""
+    count = sampling.count
+    draws = torch.cat([_draws(request, sampling) for request in requests]).to(model.device)  # (rows, max_tokens)
+    ids: list[list[int]] = [[] for _ in draws]
+    logprobs: list[list[float]] = [[] for _ in draws]
+    unfinished = [count] * len(requests)
+
+    batch = _CachedBatch(model, [request.prompt_ids for request in requests])
+    rows = list(range(len(draws)))
+    batch.keep([row // count for row in rows])  # each prompt is computed once, then copied
+    for step in range(sampling.max_tokens):
+        tokens, scores = pick(batch.logits, draws[rows, step], sampling.temperature)
+        going_on = []
+        for index, (row, token, score) in enumerate(zip(rows, tokens.tolist(), scores.tolist(), strict=True)):
+            ids[row].append(token)
+            logprobs[row].append(score)
+            if token not in sampling.stop_ids and step + 1 < sampling.max_tokens:
+                going_on.append(index)
+                continue
+            group = row // count
+            unfinished[group] -= 1
+            if not unfinished[group]:
+                members = range(group * count, (group + 1) * count)
+                yield requests[group], [Completion.sampled(ids[m], logprobs[m], sampling) for m in members]
+        if not going_on:
+            return
+        if len(going_on) < len(rows):
+            batch.keep(going_on)
+            rows, tokens = [rows[index] for index in going_on], tokens[going_on]
+        batch.append(tokens)
+
+
+def pick(logits: torch.Tensor, draws: torch.Tensor, temperature: float) -> tuple[torch.Tensor, torch.Tensor]:
+    """A token a row and its log-probability, by inverting the cumulative distribution at a draw from [0, 1)."""
+    logprobs = torch.log_softmax(logits.float() / (temperature or 1.0), dim=-1)  # (rows, vocabulary)
+    if temperature:
+        cumulative = logprobs.exp().cumsum(dim=-1, dtype=torch.float64)
+        tokens = torch.searchsorted(cumulative, draws[:, None] * cumulative[:, -1:], right=True)
+        tokens = tokens.clamp(max=logits.size(-1) - 1)
+    else:
+        tokens = logprobs.argmax(dim=-1, keepdim=True)
+    chosen = logprobs.gather(-1, tokens)[:, 0]
+    if not chosen.isfinite().all():
+        raise FloatingPointError("the model's output is not finite; lower trl.learning_rate, or use a wider dtype")
+    return tokens[:, 0], chosen
+
+
+def _draws(request: Request, sampling: Sampling) -> torch.Tensor:
+    """A group's own random numbers, so that its samples do not depend on what it is batched with."""
+    return torch.from_numpy(np.random.default_rng(request.seed).random((sampling.count, sampling.max_tokens)))
+
+
+class _CachedBatch:
+    """Left-padded rows, the model's cache for them, and the logits of each row's next token."""
+
+    def __init__(self, model: Any, prompts: list[tuple[int, ...]]) -> None:
+        width = max(map(len, prompts))
+        ids = torch.tensor([(0,) * (width - len(prompt)) + prompt for prompt in prompts], device=model.device)
+        lengths = torch.tensor([len(prompt) for prompt in prompts], device=model.device)
+        self._model = model
+        self._mask = (torch.arange(width, device=model.device) >= width - lengths[:, None]).long()  # (rows, seen)
+        self._cache: Any = None
+        self._forward(ids)
+
+    def keep(self, rows: list[int]) -> None:
+        index = torch.tensor(rows, device=self._mask.device)
+        self._cache.reorder_cache(index)
+        self._mask, self.logits = self._mask[index], self.logits[index]
+
+    def append(self, tokens: torch.Tensor) -> None:
+        self._mask = torch.nn.functional.pad(self._mask, (0, 1), value=1)
+        self._forward(tokens[:, None])
+
+    def _forward(self, ids: torch.Tensor) -> None:
+        output = self._model(
+            input_ids=ids,
+            attention_mask=self._mask,
+            position_ids=(self._mask.cumsum(-1) - 1).clamp(min=0)[:, -ids.size(1) :],
+            past_key_values=self._cache,
+            use_cache=True,
+            logits_to_keep=1,
+        )
+        self._cache = output.past_key_values
+        self.logits: torch.Tensor = output.logits[:, -1]  # (rows, vocabulary)

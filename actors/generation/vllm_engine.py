@@ -1,0 +1,126 @@
+"""The main engine: vLLM's `AsyncLLM`, inside the actor."""
+
+import asyncio
+import itertools
+import os
+from collections.abc import AsyncIterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from actors.generation.config import EngineSpec
+from actors.types import Completion, Group, Policy, Request, Sampling
+
+LORA_RANKS = (1, 8, 16, 32, 64, 128, 256, 320, 512)  # the values that max_lora_rank takes
+
+
+def engine_arguments(spec: EngineSpec) -> dict[str, Any]:
+    """The keywords of `AsyncEngineArgs`."""
+    config = spec.config
+    arguments = {
+        "model": spec.source.base,
+        **spec.source.hub_options,
+        "dtype": config.dtype,
+        "tensor_parallel_size": config.tensor_parallel,
+        "enable_prefix_caching": True,
+        "logprobs_mode": "processed_logprobs",  # after temperature, as the learner computes them
+        "generation_config": "vllm",
+        "skip_tokenizer_init": True,
+        "disable_log_stats": True,
+        "worker_extension_cls": "actors.generation.vllm_worker.WeightUpdates",
+    }
+    if config.tensor_parallel > 1:
+        arguments["distributed_executor_backend"] = "mp"  # this actor already holds the GPUs
+    if config.max_model_len is not None:
+        arguments["max_model_len"] = config.max_model_len
+    if config.gpu_memory_utilization is not None:
+        arguments["gpu_memory_utilization"] = config.gpu_memory_utilization
+    if spec.lora_rank is not None:
+        rank = min(rank for rank in LORA_RANKS if rank >= spec.lora_rank)
+        arguments |= {"enable_lora": True, "max_lora_rank": rank, "max_loras": spec.live_versions}
+    return arguments | config.vllm_args
+
+
+class VllmEngine:
+    def __init__(self, spec: EngineSpec) -> None:
+        os.environ.setdefault("VLLM_NO_USAGE_STATS", "1")
+        os.environ.setdefault("VLLM_LOGGING_LEVEL", "WARNING")
+        os.environ.setdefault("VLLM_WORKER_MULTIPROC_METHOD", "spawn")
+        from vllm import AsyncEngineArgs
+        from vllm.platforms import current_platform
+        from vllm.v1.engine.async_llm import AsyncLLM
+
+        arguments = engine_arguments(spec)
+        if current_platform.is_cpu():
+            # Left alone, each CPU engine pins itself to the same cores and claims most of the machine's memory.
+            os.environ.setdefault("VLLM_CPU_OMP_THREADS_BIND", "nobind")
+            if not arguments.keys() & {"gpu_memory_utilization", "kv_cache_memory_bytes"}:
+                os.environ.setdefault("VLLM_CPU_KVCACHE_SPACE", "2")
+            arguments.setdefault("enforce_eager", True)
+        self._llm = AsyncLLM.from_engine_args(AsyncEngineArgs(**arguments))
+        self._uses_adapters = spec.lora_rank is not None
+        self._adapters: dict[Policy, Any] = {}  # a LoRARequest, or None for whole weights
+        self._ids = itertools.count(1)
+
+    async def load(self, policy: Policy, folder: Path) -> None:
+        if self._uses_adapters:
+            from vllm.lora.request import LoRARequest
+
+            # vLLM caches weights by id and prefixes by name and path, so all three are new for each policy.
+            adapter = LoRARequest(str(policy), next(self._ids), str(folder))
+            if not await self._llm.add_lora(adapter):
+                raise RuntimeError(f"vLLM did not accept the adapter of {policy}")
+            self._adapters[policy] = adapter
+            return
+        self._adapters.clear()
+        await self._llm.pause_generation(mode="wait", clear_cache=False)
+        await self._llm.collective_rpc("reload_weights", kwargs={"weights_path": str(folder)})
+        await self._llm.collective_rpc("repack_tied_head")
+        if not await self._llm.reset_prefix_cache():
+            raise RuntimeError(f"vLLM kept prefixes computed with the weights before {policy}")
+        await self._llm.resume_generation()
+        self._adapters[policy] = None
+
+    async def generate(self, policy: Policy, requests: Sequence[Request], sampling: Sampling) -> AsyncIterator[Group]:
+        adapter = self._adapters[policy]
+        tasks = [asyncio.create_task(self._group(policy, adapter, request, sampling)) for request in requests]
+        try:
+            for task in asyncio.as_completed(tasks):
+                yield await task
+        finally:
+            for unfinished in tasks:
+                unfinished.cancel()
+
+    async def release(self, policy: Policy) -> None:
+        if adapter := self._adapters.pop(policy, None):
+            await self._llm.remove_lora(adapter.lora_int_id)
+
+    def close(self) -> None:
+        self._llm.shutdown()
+
+    async def _group(self, policy: Policy, adapter: Any, request: Request, sampling: Sampling) -> Group:
+        from vllm import SamplingParams, TokensPrompt
+        from vllm.sampling_params import RequestOutputKind
+
+        parameters = SamplingParams(
+            n=sampling.count if sampling.temperature else 1,  # vLLM refuses several greedy completions
+            seed=request.seed,
+            temperature=sampling.temperature,
+            max_tokens=sampling.max_tokens,
+            stop_token_ids=list(sampling.stop_ids),
+            ignore_eos=True,  # the stop ids above are the only ones
+            logprobs=0,
+            detokenize=False,
+            output_kind=RequestOutputKind.FINAL_ONLY,
+        )
+        prompt = TokensPrompt(prompt_token_ids=list(request.prompt_ids))
+        stream = self._llm.generate(prompt, parameters, f"group-{next(self._ids)}", lora_request=adapter)
+        (result,) = [result async for result in stream]
+        completions = tuple(_completion(output, sampling) for output in sorted(result.outputs, key=lambda o: o.index))
+        return Group(request.position, request.prompt_ids, completions * (sampling.count // parameters.n), policy)
+
+
+def _completion(output: Any, sampling: Sampling) -> Completion:
+    if output.finish_reason not in ("stop", "length"):
+        raise RuntimeError(f"vLLM ended a completion early, with the reason {output.finish_reason!r}")
+    logprobs = [candidates[token].logprob for token, candidates in zip(output.token_ids, output.logprobs, strict=True)]
+    return Completion.sampled(list(output.token_ids), logprobs, sampling)

@@ -1,0 +1,1 @@
+"""Learners: TRL's GRPOTrainer under Ray Train, fed with batches from outside."""

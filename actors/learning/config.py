@@ -1,0 +1,111 @@
+"""The `learners`, `lora` and `trl` sections of the config."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+from pydantic import ConfigDict, Field, NonNegativeFloat, PositiveFloat, PositiveInt, field_validator
+
+from actors.model import ModelSource
+from actors.section import Section
+
+
+class LearnersConfig(Section):
+    count: PositiveInt = 1
+    strategy: Literal["ddp"] = "ddp"
+    micro_batch_tokens: PositiveInt | None = None
+
+
+class LoraSection(Section):
+    """Options of `peft.LoraConfig`. Others than these are checked against peft by `actors.learning.checks`."""
+
+    model_config = ConfigDict(extra="allow")
+
+    r: PositiveInt = 8
+    lora_alpha: PositiveInt | PositiveFloat = 8
+    target_modules: list[str] | str | None = None
+    lora_dropout: float = Field(default=0.0, ge=0, lt=1)
+
+
+class ModelInit(Section):
+    """The part of `model_init_kwargs` that generators can follow too."""
+
+    dtype: Literal["auto", "float32", "bfloat16", "float16"] = "float32"
+    attn_implementation: str | None = None
+    revision: str | None = None
+
+    @field_validator("dtype", mode="before")
+    @classmethod
+    def _by_name(cls, dtype: Any) -> str:
+        return str(dtype).removeprefix("torch.")
+
+
+class LearnerOptions(Section):
+    """Options of `trl.GRPOConfig` that TRL and transformers carry out themselves, inside the learner."""
+
+    seed: int = Field(default=42, ge=0, lt=2**32)
+    full_determinism: bool = False
+    num_generations: int = Field(default=8, ge=2)
+    max_completion_length: PositiveInt = 512
+    temperature: PositiveFloat = 1.0
+
+    loss_type: Literal["grpo", "dapo", "dr_grpo", "cispo", "sapo", "luspo", "vespo"] = "dapo"
+    beta: NonNegativeFloat = 0.0
+    use_bias_correction_kl: bool = True
+    num_iterations: PositiveInt = 1
+    epsilon: NonNegativeFloat = 0.2
+    epsilon_high: NonNegativeFloat | None = None
+    delta: PositiveFloat | None = None
+    importance_sampling_level: Literal["token", "sequence"] = "token"
+    off_policy_mask_threshold: NonNegativeFloat | None = None
+    router_aux_loss_coef: NonNegativeFloat | None = None
+    sapo_temperature_neg: PositiveFloat = 1.05
+    sapo_temperature_pos: PositiveFloat = 1.0
+    vespo_k_pos: float = 2.0
+    vespo_lambda_pos: float = 3.0
+    vespo_k_neg: float = 3.0
+    vespo_lambda_neg: float = 2.0
+    vllm_importance_sampling_correction: bool = True
+    vllm_importance_sampling_mode: Literal["token_truncate", "token_mask", "sequence_truncate", "sequence_mask"] = (
+        "token_truncate"
+    )
+    vllm_importance_sampling_clip_max: PositiveFloat | None = 3.0
+    vllm_importance_sampling_clip_min: NonNegativeFloat | None = None
+
+    learning_rate: NonNegativeFloat = 1e-6
+    lr_scheduler_type: str = "linear"
+    lr_scheduler_kwargs: dict[str, Any] | None = None
+    warmup_steps: NonNegativeFloat = 0
+    optim: str = "adamw_torch_fused"
+    optim_args: str | None = None
+    weight_decay: NonNegativeFloat = 0.0
+    adam_beta1: float = Field(default=0.9, ge=0, lt=1)
+    adam_beta2: float = Field(default=0.999, ge=0, lt=1)
+    adam_epsilon: NonNegativeFloat = 1e-8
+    max_grad_norm: NonNegativeFloat = 1.0
+
+    model_init_kwargs: ModelInit = ModelInit()
+    trust_remote_code: bool = False
+    bf16: bool | None = None
+    fp16: bool = False
+    tf32: bool | None = None
+    cast_lm_head_to_fp32: bool = False
+    gradient_checkpointing: bool | None = None
+    gradient_checkpointing_kwargs: dict[str, Any] | None = None
+    ddp_find_unused_parameters: bool | None = None
+    ddp_bucket_cap_mb: PositiveInt | None = None
+    ddp_timeout: PositiveInt = 1800
+
+
+@dataclass(frozen=True)
+class LearnerSpec:
+    """Everything needed to build a learner."""
+
+    source: ModelSource
+    lora: LoraSection | None  # a new adapter
+    options: LearnerOptions
+    max_steps: int
+    output_dir: Path  # checkpoints are written here, on storage that the coordinator sees too
+    micro_batch_tokens: int = 1024
+    on_gpu: bool = False
+    resume_from: Path | None = None

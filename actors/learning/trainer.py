@@ -1,0 +1,220 @@
+"""The subclass of TRL's `GRPOTrainer`. Every override of a private method of TRL or transformers is in this file."""
+
+import math
+import tempfile
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from accelerate.utils import gather_object
+from datasets import Dataset
+from peft import PeftModel, load_peft_weights, set_peft_model_state_dict
+from torch.nn.utils.rnn import pad_sequence
+from torch.utils.data import DataLoader
+from transformers import PrinterCallback, Trainer
+from trl import GRPOTrainer
+from trl.trainer.utils import use_adapter
+
+from actors.learning.build import load_policy, lora_config, trl_arguments
+from actors.learning.config import LearnerSpec
+from actors.learning.forward import Forward, Scores
+from actors.learning.partition import micro_batches
+from actors.learning.step_metrics import loss_metrics, sampling_metrics
+from actors.types import Batch, Completion, Metrics, Sample
+
+_MEAN_OVER_TOKENS = ("dapo", "cispo", "vespo")  # the other losses are means over rows
+_BUCKET_SIZE = "256MB"
+# Stands in when a rank has fewer micro-batches than another, because TRL's loss runs collectives on every call.
+_FILLER = Sample((0,), Completion((0,), (0.0,), (False,), "length"), 0.0)
+
+
+@dataclass
+class _MicroBatch:
+    samples: list[Sample]
+    inputs: dict[str, torch.Tensor]  # as TRL's loss takes them
+    weight: float  # turns its own mean loss into its part of the whole batch's
+    tokens_on_all_ranks: int
+    rows_on_all_ranks: int
+
+
+class Learner(GRPOTrainer):
+    """Trains on what `next_batch` returns.
+
+    Before the first batch and after each, rank 0 calls `publish` with a folder of weights and each step's metrics.
+    """
+
+    def __init__(
+        self,
+        spec: LearnerSpec,
+        tokenizer: Any,
+        next_batch: Callable[[], Batch],
+        publish: Callable[[Path, list[Metrics]], None],
+    ) -> None:
+        super().__init__(
+            args=trl_arguments(spec),
+            model=load_policy(spec),
+            peft_config=lora_config(spec.lora) if spec.lora else None,
+            processing_class=tokenizer,
+            # TRL insists on both, though neither is used: samples arrive generated and scored.
+            reward_funcs=lambda **_: None,
+            train_dataset=Dataset.from_dict({"prompt": [""]}),
+        )
+        self.use_vllm = True  # from here on, this only makes TRL's loss correct for the sampler's log-probabilities
+        self.remove_callback(PrinterCallback)
+        self._spec, self._next_batch, self._publish = spec, next_batch, publish
+        self._forward = Forward(self.model.config)
+        self._batch: Batch | None = None
+        self._micro_batches: list[_MicroBatch] = []
+        self._step_metrics: list[Metrics] = []  # of the current batch
+
+    def run(self) -> None:
+        resume_from = self._spec.resume_from
+        self.train(resume_from_checkpoint=str(resume_from) if resume_from else None)
+
+    # One step
+
+    def training_step(self, model: Any, inputs: Any, num_items_in_batch: Any = None) -> torch.Tensor:
+        model.train()
+        if self._batch is None:
+            self._batch = self._next_batch()
+            self._micro_batches = self._cut(self._batch)
+        total, gaps = torch.zeros((), device=self.args.device), []
+        for micro in self._micro_batches:
+            with nullcontext() if micro is self._micro_batches[-1] else self.accelerator.no_sync(model):
+                self._scores = self._score(model, micro.samples, self.aux_loss_enabled)
+                # On a batch's first step the policy has not moved, so this pass is the old policy's too.
+                old = micro.inputs.setdefault("old_per_token_logps", self._scores.logprobs.detach())
+                loss = self._compute_loss(model, micro.inputs) * micro.weight
+                self.accelerator.backward(loss)
+            total += loss.detach()
+            gaps.append((old - micro.inputs["sampling_per_token_logps"])[micro.inputs["completion_mask"].bool()])
+
+        tokens = [micro.tokens_on_all_ranks for micro in self._micro_batches]
+        rows = [micro.rows_on_all_ranks for micro in self._micro_batches]
+        metrics = loss_metrics(self._metrics["train"], tokens, rows, self.importance_sampling_level == "sequence")
+        self._metrics["train"].clear()
+        self._step_metrics.append(metrics | sampling_metrics(torch.cat(gaps)))
+        return total
+
+    def _get_per_token_logps_and_entropies(self, *args: Any, **kwargs: Any) -> tuple[Any, Any, Any]:
+        return self._scores.logprobs, self._scores.entropy, self._scores.aux_loss
+
+    def _get_grad_norm(self, model: Any, grad_norm: Any = None) -> Any:
+        grad_norm = super()._get_grad_norm(model, grad_norm)
+        if not math.isfinite(grad_norm):
+            self._step_metrics[-1]["skipped"] = 1
+            if self.accelerator.scaler is None:  # float16's scaler skips the step by itself
+                model.zero_grad()
+        return grad_norm
+
+    def _score(self, model: Any, samples: Sequence[Sample], with_aux_loss: bool = False) -> Scores:
+        bare = self.accelerator.unwrap_model(model)
+        backbone = (bare.get_base_model() if isinstance(bare, PeftModel) else bare).base_model
+        with self.accelerator.autocast():
+            return self._forward(model, backbone, samples, with_aux_loss)
+
+    @torch.no_grad()
+    def _reference_logprobs(self, samples: Sequence[Sample]) -> torch.Tensor:
+        if self.ref_model is not None:
+            return self._score(self.ref_model, samples).logprobs
+        # TRL keeps a frozen copy of an adapter that training continues from.
+        with use_adapter(self.model, "ref" if "ref" in self.model.peft_config else None):
+            return self._score(self.model, samples).logprobs
+
+    def _cut(self, batch: Batch) -> list[_MicroBatch]:
+        needs_every_row = self.beta != 0 or self.aux_loss_enabled
+        useful = [sample for sample in batch.samples if sample.loss_tokens and (sample.advantage or needs_every_row)]
+        mine = micro_batches(useful, self._spec.micro_batch_tokens, self._forward.footprint)
+        ranks = gather_object([[(sum(sample.loss_tokens for sample in samples), len(samples)) for samples in mine]])
+        prepared = []
+        for index in range(max(1, *map(len, ranks))):
+            sizes = [rank[index] if index < len(rank) else (0, 1) for rank in ranks]
+            tokens, rows = sizes[self.accelerator.process_index]
+            share = tokens / max(batch.tokens, 1) if self.loss_type in _MEAN_OVER_TOKENS else rows / max(batch.rows, 1)
+            weight = share * len(ranks) if tokens else 0.0  # DDP averages over the ranks
+            samples = mine[index] if tokens else [_FILLER]
+            prepared.append(
+                _MicroBatch(samples, self._loss_inputs(samples), weight, *map(sum, zip(*sizes, strict=True)))
+            )
+        return prepared
+
+    def _loss_inputs(self, samples: list[Sample]) -> dict[str, torch.Tensor]:
+        def padded(field: str) -> torch.Tensor:
+            rows = [torch.tensor(getattr(sample.completion, field)) for sample in samples]
+            return pad_sequence(rows, batch_first=True).to(self.args.device)  # (samples, longest completion)
+
+        ids, mask = padded("ids"), padded("loss_mask").long()
+        inputs = {
+            "prompt_ids": ids[:, :0],  # TRL reads the prompt only for its own forward pass
+            "prompt_mask": mask[:, :0],
+            "completion_ids": ids,
+            "completion_mask": mask,
+            "sampling_per_token_logps": padded("logprobs"),
+            "advantages": torch.tensor([float(sample.advantage) for sample in samples], device=self.args.device),
+            "num_items_in_batch": mask.sum() * self.accelerator.num_processes,  # TRL divides by the ranks again
+        }
+        if self.beta != 0:
+            inputs["ref_per_token_logps"] = self._reference_logprobs(samples)
+        return inputs
+
+    # Between steps
+
+    def get_train_dataloader(self) -> DataLoader[Any]:
+        """Only counts steps. A real loader would fetch the next batch before the weights for it were published."""
+        return DataLoader([{}] * self.args.max_steps, batch_size=1, collate_fn=lambda _: {})  # type: ignore[arg-type]
+
+    def _run_epoch(self, *args: Any, **kwargs: Any) -> None:
+        self._publish_weights()
+        super()._run_epoch(*args, **kwargs)
+
+    def _maybe_log_save_evaluate(self, *args: Any, **kwargs: Any) -> None:
+        super()._maybe_log_save_evaluate(*args, **kwargs)
+        if self._batch is None:
+            return
+        logged = self.state.log_history.pop()
+        self._step_metrics[-1] |= {name: logged[name] for name in ("loss", "grad_norm", "learning_rate")}
+        if len(self._step_metrics) == self._batch.steps:
+            if self._batch.save:
+                Trainer._save_checkpoint(self, self.model, trial=None)  # TRL's own adds a model card
+                self.accelerator.wait_for_everyone()
+            self._publish_weights()
+            self._batch, self._micro_batches, self._step_metrics = None, [], []
+
+    def _publish_weights(self) -> None:
+        if self.accelerator.is_main_process:
+            with tempfile.TemporaryDirectory(prefix="grpo-publish-") as folder:
+                self._write_weights(folder, max_shard_size=_BUCKET_SIZE)
+                self._publish(Path(folder), self._step_metrics)
+
+    # Checkpoints
+
+    def _write_weights(self, folder: str, **options: Any) -> None:
+        if isinstance(self.model, PeftModel):
+            self.model.save_pretrained(folder, selected_adapters=["default"], save_embedding_layers=False)
+            Path(folder, "README.md").unlink(missing_ok=True)  # an unfilled template
+        else:
+            self.model.config.use_cache = True  # the Trainer turns it off, which would slow the saved model
+            self.model.save_pretrained(folder, **options)
+
+    def _save(self, output_dir: str, state_dict: Any = None) -> None:
+        self._write_weights(output_dir)
+        self.processing_class.save_pretrained(output_dir)
+
+    def _load_from_checkpoint(self, resume_from_checkpoint: str, model: Any = None) -> None:
+        if isinstance(self.model, PeftModel):
+            set_peft_model_state_dict(self.model, load_peft_weights(resume_from_checkpoint, device="cpu"))
+        else:  # through from_pretrained, which undoes any renaming that save_pretrained did
+            saved = type(self.model).from_pretrained(resume_from_checkpoint, dtype=self.model.dtype)
+            self.model.load_state_dict(saved.state_dict())
+
+    def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
+        """The saved learning rate belongs to the old schedule, and `max_steps` or the rate may have changed."""
+        super()._load_optimizer_and_scheduler(checkpoint)
+        schedule = self.lr_scheduler
+        schedule.base_lrs = [self.args.learning_rate] * len(schedule.base_lrs)
+        schedule._last_lr = [self.args.learning_rate * factor(schedule.last_epoch) for factor in schedule.lr_lambdas]
+        for group, rate in zip(self.optimizer.param_groups, schedule._last_lr, strict=True):
+            group["lr"], group["initial_lr"] = rate, self.args.learning_rate

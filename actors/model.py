@@ -1,0 +1,60 @@
+"""Loading the policy. Generators and learners both do it here, so their weights have the same names."""
+
+from dataclasses import dataclass
+from typing import Any
+
+
+@dataclass(frozen=True)
+class ModelSource:
+    """Where the policy starts."""
+
+    base: str  # Hub id or folder
+    adapter: str | None = None  # an existing adapter to go on training
+    revision: str | None = None
+    trust_remote_code: bool = False
+    attn_implementation: str | None = None
+
+    @property
+    def hub_options(self) -> dict[str, Any]:
+        return {"revision": self.revision, "trust_remote_code": self.trust_remote_code}
+
+
+def load_config(source: ModelSource) -> Any:
+    from transformers import AutoConfig
+
+    return AutoConfig.from_pretrained(source.base, **source.hub_options)
+
+
+def load_base(source: ModelSource, dtype: str) -> Any:
+    """The base model, without its adapter."""
+    return _model_class(load_config(source)).from_pretrained(
+        source.base, dtype=dtype, attn_implementation=source.attn_implementation, **source.hub_options
+    )
+
+
+def load_skeleton(source: ModelSource) -> Any:
+    """The base model's modules with no weights, to check a config against."""
+    import torch
+
+    config = load_config(source)
+    model_class = _model_class(config)
+    with torch.device("meta"):
+        if hasattr(model_class, "from_config"):
+            return model_class.from_config(config, trust_remote_code=source.trust_remote_code)
+        return model_class(config)
+
+
+def quieten_libraries() -> None:
+    """Keep a worker's loading bars and advice out of the run's output."""
+    from transformers.utils import logging
+
+    logging.disable_progress_bar()
+    logging.set_verbosity_error()
+
+
+def _model_class(config: Any) -> Any:
+    import transformers
+
+    # The class that wrote the checkpoint keeps its weight names, which is what vLLM and TRL's reference expect.
+    name = (config.architectures or [""])[0]
+    return getattr(transformers, name, None) or transformers.AutoModelForCausalLM

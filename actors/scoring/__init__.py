@@ -1,0 +1,1 @@
+"""The reward pool: runs reward functions on CPU workers, with deadlines."""

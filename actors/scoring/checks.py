@@ -1,0 +1,100 @@
+"""Finding out before a run that a reward cannot work."""
+
+import logging
+import traceback
+import typing
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from pydantic import TypeAdapter, ValidationError
+from ray import cloudpickle
+
+from actors.errors import InputError, suggest, summary
+from actors.scoring.config import RewardConfig
+from actors.scoring.loading import is_built_in, temporary_imports
+from actors.scoring.scorer import KEYWORDS, Reward
+
+log = logging.getLogger("grpo")
+
+Rows = Mapping[str, Mapping[str, Any]]  # a row's columns, by where it stands
+
+
+def check_rewards(configs: Sequence[RewardConfig], search_path: Sequence[str], datasets: Sequence[Rows]) -> None:
+    """Import each reward and compare what it asks for with its `args` and the data. No user's function is called."""
+    with temporary_imports(search_path):
+        for config in configs:
+            try:
+                reward = _load(config)
+                _check_args(reward, strictly=is_built_in(config.fn))
+                for rows in datasets:
+                    _check_columns(reward, rows, try_it=is_built_in(config.fn))
+                    _check_rows(reward, rows)
+            except InputError as error:
+                label = config.fn if isinstance(config.fn, str) else config.function_name
+                raise InputError(f"reward {label!r}: {error}") from None
+
+
+def _load(config: RewardConfig) -> Reward:
+    try:
+        cloudpickle.dumps(config)
+    except Exception as error:
+        raise InputError(
+            f"it cannot be sent to a worker ({summary(error)}). Open connections and locks inside the function, "
+            "or put it in a file and name it as 'file.py:function'."
+        ) from None
+    try:
+        return Reward(config)
+    except InputError:
+        raise
+    except (Exception, SystemExit) as error:
+        frame = traceback.extract_tb(error.__traceback__)[-1]
+        place = f" ({frame.filename}, line {frame.lineno})" if frame.name == "<module>" else ""
+        fix = "Install or correct what it imports." if isinstance(error, ImportError) else "Correct it and run again."
+        raise InputError(f"it does not load: {summary(error)}{place}. {fix}") from None
+
+
+def _check_args(reward: Reward, strictly: bool) -> None:
+    """Built-ins take any keyword, as TRL requires, so a misspelt option has to be caught here."""
+    kinds = ("KEYWORD_ONLY",) if strictly else ("KEYWORD_ONLY", "POSITIONAL_OR_KEYWORD")
+    options = [name for name, p in reward.parameters.items() if p.kind.name in kinds and name not in KEYWORDS]
+    for key, value in reward.args.items():
+        if key in KEYWORDS or (key not in options and (strictly or not reward.takes_any_keyword)):
+            raise InputError(f"it has no option {key!r}. {suggest(key, options)}")
+        if strictly:
+            try:
+                TypeAdapter(typing.get_type_hints(reward.function)[key]).validate_python(value, strict=True)
+            except ValidationError as error:
+                raise InputError(f"args.{key}: {error.errors()[0]['msg']}, not {value!r}.") from None
+
+
+def _check_columns(reward: Reward, rows: Rows, try_it: bool) -> None:
+    where, row = next(iter(rows.items()))
+    for name, parameter in reward.parameters.items():
+        if parameter.default is not parameter.empty or parameter.kind.name.startswith("VAR_"):
+            continue
+        if parameter.kind is parameter.POSITIONAL_ONLY:
+            raise InputError(f"{name!r} is positional-only, and rewards are called with keywords. Remove the '/'.")
+        if name not in (*KEYWORDS, *row, *reward.args):
+            advice = suggest(name, [*KEYWORDS, *row])
+            raise InputError(f"it needs {name!r}, which is not a column of the data ({where}) or in args. {advice}")
+    if try_it:
+        try:
+            columns = {key: [value] for key, value in row.items()}
+            reward(columns | {"prompts": [""], "completions": [""], "completion_ids": [[0]]})
+        except ValueError as error:
+            raise InputError(f"{error} (tried on {where}, with the columns {', '.join(row)}).") from None
+
+
+def _check_rows(reward: Reward, rows: Rows) -> None:
+    """A reward may have a `check_row` attribute that says why it cannot score a row."""
+    check = getattr(reward.function, "check_row", None)
+    if check is None:
+        return
+    faults = [(where, fault) for where, row in rows.items() if (fault := check(row, **reward.args))]
+    if len(faults) == len(rows):
+        raise InputError(f"in every row, from {faults[0][0]} on, {faults[0][1]}. Correct the data or the args.")
+    if faults:
+        places = "; ".join(where for where, _ in faults[:5])
+        log.warning(
+            "Reward %r will skip %d of %d rows: %s (%s).", reward.name, len(faults), len(rows), faults[0][1], places
+        )

@@ -1,0 +1,93 @@
+"""Turning a reward's `fn` into a callable."""
+
+import functools
+import hashlib
+import importlib
+import importlib.util
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from actors.errors import InputError, suggest
+
+
+@functools.cache
+def library() -> ModuleType:
+    """The built-in rewards, found by location: the name `rewards` may be a user's own file."""
+    return _execute("_grpo_rewards", Path(__file__).parents[2] / "rewards" / "__init__.py")
+
+
+def is_built_in(fn: Any) -> bool:
+    return isinstance(fn, str) and fn in library().__all__
+
+
+def load(fn: Any) -> Any:
+    """What `fn` names: a built-in, `file.py:name`, `module:name` or `module.name`. A callable is itself."""
+    if not isinstance(fn, str):
+        return fn
+    if is_built_in(fn):
+        return getattr(library(), fn)
+    if fn.endswith(".py"):
+        raise InputError(f"name the function in that file too, as in '{Path(fn).name}:my_reward'.")
+    where, _, name = fn.rpartition(":" if ":" in fn else ".")
+    if not where:
+        advice = suggest(fn, library().__all__)
+        raise InputError(f"there is no such built-in. {advice} Your own is written 'file.py:function'.")
+    module = _load_file(Path(where)) if where.endswith(".py") else importlib.import_module(where)
+    if not hasattr(module, name):
+        callables = [key for key, value in vars(module).items() if callable(value) and not key.startswith("_")]
+        raise InputError(f"{where} has no {name!r}. {suggest(name, callables)}")
+    return getattr(module, name)
+
+
+@contextmanager
+def temporary_imports(search_path: Sequence[str]) -> Iterator[None]:
+    """Import from `search_path`, then forget the user's files, so that a later run in this process reads its own."""
+    path, known = list(sys.path), set(sys.modules)
+    sys.path[:0] = search_path
+    importlib.invalidate_caches()
+    try:
+        yield
+    finally:
+        added = [Path(folder) for folder in sys.path if folder not in path]
+        sys.path[:] = path
+        new = set(sys.modules) - known
+        own = {name for name in new if name.startswith("_reward_file_") or _stands_in(name, added)}
+        for name in new:
+            if name.partition(".")[0] in own:
+                del sys.modules[name]
+
+
+def _stands_in(name: str, folders: list[Path]) -> bool:
+    return any((folder / f"{name}.py").exists() or (folder / name).is_dir() for folder in folders)
+
+
+def _load_file(path: Path) -> ModuleType:
+    name = f"_reward_file_{hashlib.sha256(bytes(path)).hexdigest()[:12]}"
+    if name in sys.modules:
+        return sys.modules[name]
+    if not path.is_file():
+        raise InputError(f"the file {path} does not exist. A path in a config is relative to that config.")
+    sys.path.insert(0, str(path.parent))  # for helpers beside it
+    if path.stem != "rewards":
+        return _execute(name, path)
+    # In a user's rewards.py, `from rewards import correctness` can only mean the built-ins.
+    shadowed = sys.modules.pop("rewards", None)
+    sys.modules["rewards"] = library()
+    try:
+        return _execute(name, path)
+    finally:
+        del sys.modules["rewards"]
+        if shadowed:
+            sys.modules["rewards"] = shadowed
+
+
+def _execute(name: str, path: Path) -> ModuleType:
+    spec = importlib.util.spec_from_file_location(name, path)
+    assert spec and spec.loader
+    module = sys.modules[name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module

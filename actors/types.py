@@ -1,0 +1,109 @@
+"""What passes between generators, the reward pool and learners."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+
+@dataclass(frozen=True)
+class Policy:
+    """Names one set of weights. A restart takes a new attempt, so no cache can confuse old and new weights."""
+
+    run: str
+    attempt: int
+    version: int  # the number of batches trained on
+
+    def __str__(self) -> str:
+        return f"{self.run}-a{self.attempt}-v{self.version}"
+
+
+@dataclass(frozen=True)
+class Bucket:
+    """One file of a policy's weights, as `save_pretrained` writes them."""
+
+    name: str
+    data: bytes
+
+
+@dataclass(frozen=True)
+class Sampling:
+    """How to decode. There is no top-p or top-k: the learner must be able to reproduce the distribution."""
+
+    count: int
+    max_tokens: int
+    temperature: float  # 0 is greedy
+    stop_ids: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Request:
+    """Asks for one group."""
+
+    position: int  # in the run's stream of prompts
+    prompt_ids: tuple[int, ...]
+    seed: int
+
+
+@dataclass(frozen=True)
+class Completion:
+    """Sampled tokens, with the stop token if there was one."""
+
+    ids: tuple[int, ...]
+    logprobs: tuple[float, ...]  # the sampler's, at its temperature
+    loss_mask: tuple[bool, ...]  # the tokens to train on
+    finish_reason: Literal["stop", "length"]
+
+    @classmethod
+    def sampled(cls, ids: list[int], logprobs: list[float], sampling: Sampling) -> "Completion":
+        reason: Literal["stop", "length"] = "stop" if ids[-1] in sampling.stop_ids else "length"
+        return cls(tuple(ids), tuple(logprobs), (True,) * len(ids), reason)
+
+
+@dataclass(frozen=True)
+class Group:
+    """One prompt and its completions: the unit of work."""
+
+    position: int
+    prompt_ids: tuple[int, ...]
+    completions: tuple[Completion, ...]
+    policy: Policy
+
+
+@dataclass(frozen=True)
+class Sample:
+    """One row for the learner."""
+
+    prompt_ids: tuple[int, ...]
+    completion: Completion
+    advantage: float
+
+    @property
+    def loss_tokens(self) -> int:
+        return sum(self.completion.loss_mask)
+
+
+@dataclass(frozen=True)
+class Batch:
+    """Samples to train on, for all learners or for one, with the whole batch's denominators."""
+
+    samples: tuple[Sample, ...]
+    rows: int
+    tokens: int
+    steps: int  # optimiser updates to make from it
+    save: bool  # write a checkpoint after the last of them
+
+    @classmethod
+    def of(cls, samples: list[Sample], steps: int = 1, save: bool = False) -> "Batch":
+        return cls(tuple(samples), len(samples), sum(sample.loss_tokens for sample in samples), steps, save)
+
+
+Metrics = dict[str, float | None]
+
+
+@dataclass(frozen=True)
+class Placement:
+    """What each actor of a role reserves from Ray, and how many threads it computes with."""
+
+    count: int
+    cpus: float
+    gpus: float = 0
+    threads: int = 1

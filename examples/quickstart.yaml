@@ -1,0 +1,29 @@
+# One-step sums and differences in words. Runs on a laptop's CPU in minutes: make quickstart
+model: HuggingFaceTB/SmolLM2-135M-Instruct
+output_dir: runs/quickstart
+
+data:
+  train: arithmetic/train.jsonl # made from templates; no calculation in eval.jsonl is in train.jsonl
+  eval: arithmetic/eval.jsonl
+  prompt_column: question
+  system_prompt: Reply with only the final number.
+
+rewards:
+  - {fn: correctness, weight: 2.0}
+  - {fn: length, name: finished, weight: 0.5, args: {max_tokens: 23, margin: 0}} # ends before the limit of 24
+  - {fn: length, name: brevity, weight: 0.25, args: {max_tokens: 4, margin: 20}}
+
+lora: {r: 16, lora_alpha: 32, target_modules: all-linear}
+
+trl:
+  learning_rate: 2e-4
+  lr_scheduler_type: constant
+  beta: 0.01
+  num_generations: 8
+  max_completion_length: 24
+  max_steps: 16
+  eval_steps: 4
+  save_steps: 4
+  save_total_limit: 2
+
+rollout: {completions_per_step: 32}

@@ -1,0 +1,121 @@
+"""Joining a Ray cluster, or starting a private one and removing every trace of it."""
+
+import importlib.util
+import logging
+import os
+import socket
+import sys
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass
+from unittest.mock import patch
+
+import psutil
+import ray
+from ray._private import ray_constants
+from ray._private.node import Node
+from ray._private.utils import read_ray_address
+
+from actors.errors import InputError, summary
+
+_LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
+_PRIVATE = {
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on Linux too, this keeps the node's address on loopback
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "GLOO_SOCKET_IFNAME": _LOOPBACK,
+    "NCCL_SOCKET_IFNAME": _LOOPBACK,
+    "VLLM_HOST_IP": "127.0.0.1",
+}
+_EXIT_WAIT_S = 3
+
+
+@dataclass(frozen=True)
+class Hardware:
+    nodes: tuple[tuple[int, int], ...]  # the CPUs and GPUs of each
+    has_vllm: bool
+
+    @property
+    def cpus(self) -> int:
+        return sum(cpus for cpus, _ in self.nodes)
+
+    @property
+    def gpus(self) -> int:
+        return sum(gpus for _, gpus in self.nodes)
+
+    @property
+    def most_cpus_on_a_node(self) -> int:
+        return max(cpus for cpus, _ in self.nodes)
+
+
+@contextmanager
+def ray_cluster() -> Iterator[Hardware]:
+    """The caller's own Ray if it has one, else the one in RAY_ADDRESS or from `ray start`, else a private one."""
+    with ExitStack() as stack:
+        if not ray.is_initialized():
+            # Under `uv run`, Ray would upload the working folder and rebuild the environment for each worker.
+            stack.enter_context(patch.object(ray_constants, "RAY_ENABLE_UV_RUN_RUNTIME_ENV", False))
+            address = _running_cluster()
+            stack.enter_context(_joined(address) if address else private_ray())
+        resources = [node["Resources"] for node in ray.nodes() if node["Alive"]]
+        nodes = tuple((int(node.get("CPU", 0)), int(node.get("GPU", 0))) for node in resources)
+        yield Hardware(nodes, has_vllm=importlib.util.find_spec("vllm") is not None)
+
+
+@contextmanager
+def private_ray(gpus: int | None = None) -> Iterator[None]:
+    """A Ray that listens on loopback, contacts nobody and leaves no process behind."""
+    import torch
+
+    if gpus is None and not torch.cuda.is_available():
+        gpus = 0  # Ray also counts GPUs that this build of torch cannot use
+    earlier = set(psutil.Process().children(recursive=True))
+    with patch.dict(os.environ, _PRIVATE), patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False):
+        try:
+            # Even without a dashboard, Ray's API server asks cloud metadata addresses where it runs, and has no
+            # switch for that. Nothing here needs the server, so it is never started.
+            with patch.object(Node, "start_api_server"):
+                ray.init("local", num_gpus=gpus, include_dashboard=False, logging_level=logging.ERROR)
+            yield
+        finally:
+            started = set(psutil.Process().children(recursive=True)) - earlier
+            ours = {process for process in started if _descends_from_ray(process)}
+            ray.shutdown()
+            _end(ours)
+
+
+@contextmanager
+def _joined(address: str) -> Iterator[None]:
+    try:
+        ray.init(address, logging_level=logging.ERROR)
+    except (ConnectionError, ValueError, ray.exceptions.AuthenticationError) as error:
+        raise InputError(f"cannot join the Ray cluster at {address} ({summary(error)}). Check RAY_ADDRESS.") from None
+    try:
+        yield
+    finally:
+        ray.shutdown()
+
+
+def _running_cluster() -> str | None:
+    if address := os.environ.get("RAY_ADDRESS"):
+        return None if address == "local" else address
+    address = read_ray_address()  # a head that was killed leaves this behind, so see whether it answers
+    host, _, port = (address or "").rpartition(":")
+    with suppress(OSError, ValueError), socket.create_connection((host.strip("[]"), int(port)), timeout=2):
+        return address
+    return None
+
+
+def _descends_from_ray(process: psutil.Process) -> bool:
+    """The caller may have started processes of its own meanwhile. Ray's own run from its package folder."""
+    with suppress(psutil.Error):
+        lineage = [process, *process.parents()]
+        root = lineage[lineage.index(psutil.Process()) - 1]
+        return any(os.path.dirname(ray.__file__) in word for word in root.cmdline())  # noqa: PTH120
+    return False
+
+
+def _end(processes: set[psutil.Process]) -> None:
+    for process in processes:
+        with suppress(psutil.Error):
+            process.kill()
+    psutil.wait_procs(processes, timeout=_EXIT_WAIT_S)

@@ -1,0 +1,173 @@
+"""The config: the sections that the pipeline owns, and the whole."""
+
+import math
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, Literal, Self
+
+from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, PrivateAttr, field_validator, model_validator
+
+from actors.generation.config import GeneratorsConfig
+from actors.learning.config import LearnerOptions, LearnersConfig, LoraSection
+from actors.scoring.config import RewardConfig, RewardPoolConfig, with_names
+from actors.section import Section
+
+_DEFAULT_COMPLETIONS_PER_STEP = 32
+
+
+class DataSource(Section):
+    path: Any
+    subset: str | None = None
+    split: str | None = None
+
+    @field_validator("path")
+    @classmethod
+    def _name_or_rows(cls, path: Any) -> Any:
+        if not path and isinstance(path, str | None):
+            raise ValueError("is empty; give a file, a folder or a Hub id")
+        if not isinstance(path, str) and not (hasattr(path, "__len__") and hasattr(path, "__getitem__")):
+            raise ValueError(f"should be a file, a folder, a Hub id or a dataset with a length, not {path!r:.80}")
+        return path
+
+
+class DataConfig(Section):
+    train: DataSource
+    eval: DataSource | None = None
+    prompt_column: str = "prompt"
+    system_prompt: str | None = None
+    chat: bool | None = None
+    max_prompt_tokens: PositiveInt | None = None
+    max_eval_prompts: PositiveInt | None = None
+
+    @field_validator("train", "eval", mode="before")
+    @classmethod
+    def _path_alone(cls, source: Any) -> Any:
+        return source if source is None or type(source) is dict else {"path": source}
+
+    @model_validator(mode="after")
+    def _system_prompt_needs_chat(self) -> Self:
+        if self.system_prompt and self.chat is False:
+            raise ValueError("system_prompt needs the chat template; remove it or `chat: false`")
+        return self
+
+
+class RolloutConfig(Section):
+    completions_per_step: PositiveInt | None = None
+    max_staleness: NonNegativeInt | None = None
+
+
+class TrlConfig(LearnerOptions):
+    """Adds the options of `trl.GRPOConfig` that the pipeline carries out in TRL's place."""
+
+    max_steps: int = -1
+    num_train_epochs: PositiveFloat = 3.0
+    shuffle_dataset: bool = True
+    data_seed: NonNegativeInt | None = None
+    chat_template_kwargs: dict[str, Any] | None = None
+
+    scale_rewards: Literal["group", "batch", "none"] = "group"
+    multi_objective_aggregation: Literal["sum_then_normalize", "normalize_then_sum"] = "sum_then_normalize"
+    mask_truncated_completions: bool = False
+
+    eval_strategy: Literal["steps", "epoch", "no"] = "steps"
+    eval_steps: PositiveFloat | None = None
+    eval_on_start: bool = True
+    num_generations_eval: PositiveInt | None = None
+    save_strategy: Literal["steps", "epoch", "no"] = "steps"
+    save_steps: PositiveFloat = 500
+    save_total_limit: PositiveInt | None = None
+
+    logging_steps: PositiveFloat = 1
+    log_completions: bool = True
+    disable_tqdm: bool = False
+    report_to: Literal["none", "wandb"] = "none"
+    run_name: str | None = None
+    project: str | None = None
+
+    @field_validator("max_steps")
+    @classmethod
+    def _steps_or_epochs(cls, steps: int) -> int:
+        if steps < 1 and steps != -1:
+            raise ValueError("should be 1 or more, or -1 to train for num_train_epochs")
+        return steps
+
+    @field_validator("eval_steps", "save_steps", "logging_steps")
+    @classmethod
+    def _whole_or_share(cls, steps: float | None) -> float | None:
+        if steps and steps > 1 and steps % 1:
+            raise ValueError("should be a whole number of steps, or a share of the run below 1")
+        return steps
+
+
+class Config(Section):
+    model: str = Field(min_length=1)
+    output_dir: Path
+    data: DataConfig
+    rewards: list[RewardConfig] = Field(min_length=1)
+    lora: LoraSection | None = None
+    trl: TrlConfig = TrlConfig()
+    rollout: RolloutConfig = RolloutConfig()
+    generators: GeneratorsConfig = GeneratorsConfig()
+    reward_pool: RewardPoolConfig = RewardPoolConfig()
+    learners: LearnersConfig = LearnersConfig()
+    tune: dict[str, Any] | None = None  # for sweeps; training does not read it
+
+    _folder: Path = PrivateAttr(default_factory=Path.cwd)
+
+    @field_validator("rewards")
+    @classmethod
+    def _named(cls, rewards: list[RewardConfig]) -> list[RewardConfig]:
+        return with_names(rewards)
+
+    @field_validator("output_dir", mode="before")
+    @classmethod
+    def _local_folder(cls, folder: Any) -> Any:
+        if "://" in str(folder):
+            raise ValueError("a URI is not supported; give a folder, on storage that every node mounts")
+        return Path(folder).expanduser().resolve() if isinstance(folder, str | os.PathLike) else folder
+
+    @model_validator(mode="after")
+    def _whole_groups(self) -> Self:
+        size, group = self.completions_per_step, self.trl.num_generations
+        if size % group:
+            sizes = " or ".join(str(n) for n in (size // group * group, (size // group + 1) * group) if n)
+            raise ValueError(
+                f"rollout.completions_per_step ({size}) is not a multiple of trl.num_generations ({group}). "
+                f"Set it to {sizes}"
+            )
+        return self
+
+    @property
+    def completions_per_step(self) -> int:
+        group = self.trl.num_generations
+        return self.rollout.completions_per_step or math.ceil(_DEFAULT_COMPLETIONS_PER_STEP / group) * group
+
+    @property
+    def search_path(self) -> list[str]:
+        """Where a reward's module is looked for first: beside the config, then in the working folder."""
+        return list(dict.fromkeys([str(self._folder), str(Path.cwd())]))
+
+    def plain(self) -> dict[str, Any]:
+        """Every key as YAML can hold it. Callables and datasets are described by their type."""
+        values = _plain(self)
+        values["rollout"]["completions_per_step"] = self.completions_per_step
+        for reward, entry in zip(self.rewards, values["rewards"], strict=True):
+            entry["fn"] = reward.fn if isinstance(reward.fn, str) else f"<callable {reward.function_name}>"
+        for name in ("train", "eval"):
+            source = getattr(self.data, name)
+            if source and not isinstance(source.path, str):
+                values["data"][name]["path"] = f"<{type(source.path).__name__}>"
+        return values
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, DataSource):  # rows given in memory are not copied
+        return dict(value)
+    if isinstance(value, Section | Mapping):
+        return {str(key): _plain(item) for key, item in dict(value).items()}
+    if isinstance(value, list | tuple | set):
+        return [_plain(item) for item in (sorted(value, key=str) if isinstance(value, set) else value)]
+    if type(value) in (str, int, float, bool, type(None)):
+        return value
+    return str(value) if isinstance(value, Path) else f"<{type(value).__name__}>"

@@ -1,0 +1,127 @@
+"""From a file or a mapping, and overrides, to a validated `Config`."""
+
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+
+from actors.errors import InputError
+from actors.section import UnknownKeyError
+from pipeline import yaml_text
+from pipeline.config import Config
+from pipeline.data import READERS
+from pipeline.names import refuse_name_clash
+from pipeline.trl_options import translate_trl_options
+
+_SECTIONS = ("data", "trl", "rollout", "generators", "reward_pool", "learners")
+
+
+def load_config(source: str | os.PathLike[str] | Mapping[str, Any], overrides: Sequence[str] = ()) -> Config:
+    if isinstance(source, Mapping):
+        values, folder, name = _copy(dict(source)), Path.cwd(), "grpo"
+    else:
+        path = Path(source).expanduser().absolute()
+        values, folder, name = _copy(yaml_text.read(path)), path.parent, path.stem
+        if not isinstance(values, dict):
+            raise InputError(f"{path} holds no keys. It needs at least model, data.train and rewards.")
+    refuse_name_clash(folder)
+    if isinstance(values.get("run"), dict) and "format_version" in values["run"]:
+        del values["run"]  # a run folder's record of itself
+
+    overridden = [_override(values, override) for override in overrides]
+    _expand_shorthand(values)
+    _resolve_paths(values, folder, overridden)
+    translate_trl_options(values)
+    values.setdefault("output_dir", f"runs/{name}")
+    try:
+        config = Config.model_validate(values)
+    except ValidationError as error:
+        raise InputError("\n".join(dict.fromkeys(map(_explain, error.errors())))) from None
+    config._folder = folder
+    return config
+
+
+def _copy(value: Any) -> Any:
+    """A copy of the containers, so that the caller's are not changed. Callables and datasets are shared."""
+    if type(value) is dict:
+        return {key: _copy(item) for key, item in value.items()}
+    if type(value) in (list, tuple):
+        return [_copy(item) for item in value]
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
+
+
+def _override(values: dict[str, Any], override: str) -> str:
+    """Apply one `section.key=value`, and return its key."""
+    key, equals, text = override.partition("=")
+    parts = key.split(".")
+    if not equals or not all(parts):
+        raise InputError(f"cannot read {override!r}. Write an override as section.key=value, such as trl.beta=0.04.")
+    node: Any = values
+    for depth, part in enumerate(parts):
+        index: Any = part
+        if isinstance(node, list):
+            if not part.isdecimal() or int(part) >= len(node):
+                raise InputError(f"{key}: {'.'.join(parts[:depth])} is a list of {len(node)}. Count from 0, as in .0")
+            index = int(part)
+        if depth == len(parts) - 1:
+            node[index] = yaml_text.parse_value(text, key)
+            break
+        child = node[index] if isinstance(node, list) else node.get(index)
+        if child is not None and not isinstance(child, dict | list):
+            long_form = {"data": "path", "rewards": "fn"}.get(parts[0]) if depth == 1 else None
+            if not long_form:
+                raise InputError(f"{key}: {'.'.join(parts[: depth + 1])} is a single value, with no keys inside it.")
+            child = {long_form: child}
+        node[index] = node = {} if child is None else child
+    return key
+
+
+def _expand_shorthand(values: dict[str, Any]) -> None:
+    for section in _SECTIONS:
+        if values.get(section) is None:
+            values[section] = {}
+    if isinstance(values.get("rewards"), list):
+        values["rewards"] = [entry if type(entry) is dict else {"fn": entry} for entry in values["rewards"]]
+    if type(values["data"]) is dict:
+        for key in ("train", "eval"):
+            if isinstance(values["data"].get(key), str):
+                values["data"][key] = {"path": values["data"][key]}
+
+
+def _resolve_paths(values: dict[str, Any], config_folder: Path, overridden: list[str]) -> None:
+    """Paths in the file are relative to it, and paths on the command line to the working folder."""
+
+    def resolve(key: str, name: str, is_path: bool = False) -> str:
+        from_command_line = any(f"{key}.".startswith(f"{given}.") for given in overridden)
+        path = (Path.cwd() if from_command_line else config_folder) / Path(name).expanduser()
+        is_path = is_path or name.startswith((".", "/", "~")) or name.count("/") > 1 or os.path.exists(path)  # noqa: PTH110
+        return str(path.resolve()) if name and is_path and "://" not in name else name  # or it is a Hub id
+
+    if isinstance(values.get("model"), str):
+        values["model"] = resolve("model", values["model"])
+    for key in ("train", "eval"):
+        source = values["data"].get(key) if type(values["data"]) is dict else None
+        if type(source) is dict and isinstance(name := source.get("path"), str):
+            source["path"] = resolve(f"data.{key}.path", name, Path(name).suffix.lower() in READERS)
+    for index, entry in enumerate(values["rewards"] if isinstance(values.get("rewards"), list) else []):
+        if isinstance(entry.get("fn"), str) and ".py:" in entry["fn"]:
+            file, _, function = entry["fn"].rpartition(":")
+            entry["fn"] = f"{resolve(f'rewards.{index}.fn', file, is_path=True)}:{function}"
+
+
+def _explain(error: Any) -> str:
+    # pydantic names the branch of a union as if it were a key.
+    keys = [str(part) for part in error["loc"] if "[" not in str(part) and not str(part).startswith("constrained-")]
+    cause = error.get("ctx", {}).get("error")
+    if isinstance(cause, UnknownKeyError):
+        return f"{'.'.join([*keys, cause.key])}: {cause}"
+    if cause:
+        problem = str(cause)
+    elif error["type"] == "missing":
+        problem = "is required. Add it"
+    else:
+        expected = "should be a section of keys" if error["type"] == "model_type" else error["msg"]
+        problem = f"{expected.removeprefix('Input ')}, not {error['input']!r:.80}"
+    return f"{'.'.join(keys)}: {problem}." if keys else f"{problem}."

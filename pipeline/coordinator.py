@@ -1,0 +1,65 @@
+"""The training loop."""
+
+import asyncio
+import time
+from collections import deque
+from dataclasses import dataclass, replace
+from functools import partial
+
+from actors.generation.fleet import Generators
+from actors.learning.learners import Learners
+from actors.types import Batch, Metrics, Policy
+from pipeline.health import Health
+from pipeline.job import Job
+from pipeline.recorder import Recorder
+from pipeline.rollouts import Rollouts
+from pipeline.schedule import Cursor
+from pipeline.scored import ScoredBatch
+
+
+@dataclass(frozen=True)
+class Coordinator:
+    job: Job
+    max_staleness: int
+    generators: Generators
+    rollouts: Rollouts
+    learners: Learners
+    recorder: Recorder
+    first_policy: Policy
+
+    async def run(self, start: Cursor) -> None:
+        trl, turns = self.job.config.trl, self.job.schedule.turns(start)
+        health = Health(len(turns))
+
+        # Generators get the learner's weights before anything is sampled, also after a restart.
+        await self._adopt_weights(start)
+        if start.step == 0 and trl.eval_on_start and trl.eval_strategy != "no":
+            self.recorder.first_evaluation(await self._evaluate(start))
+
+        ahead: deque[asyncio.Task[ScoredBatch]] = deque()
+        for index, turn in enumerate(turns):
+            began = time.monotonic()
+
+            # Start every batch that the current weights are fresh enough for.
+            for later in turns[index + len(ahead) : index + 1 + self.max_staleness]:
+                ahead.append(self.rollouts.training(later))
+
+            # Train on the oldest, while the others are sampled and scored.
+            batch = await ahead.popleft()
+            health.check(batch, turn.start.step + 1)
+            await self.learners.train(Batch.of(batch.samples(), turn.end.step - turn.start.step, turn.save))
+            steps = await self._adopt_weights(turn.end)
+            seconds = time.monotonic() - began
+
+            evaluation = await self._evaluate(turn.end) if turn.evaluate else None
+            self.recorder.turn(turn, batch, steps, seconds, evaluation)
+
+    async def _adopt_weights(self, cursor: Cursor) -> list[Metrics]:
+        """Move the learner's next weights to the generators, and return the metrics of the steps that made them."""
+        policy = replace(self.first_policy, version=cursor.version)
+        steps = await self.learners.publication(partial(self.generators.stage, policy))
+        self.generators.switch_to(policy)
+        return steps
+
+    async def _evaluate(self, cursor: Cursor) -> ScoredBatch | None:
+        return await self.rollouts.evaluation(cursor) if self.job.held_out else None

@@ -1,0 +1,108 @@
+"""Deciding where a run starts, and whether its config may differ from last time's."""
+
+import logging
+import uuid
+from dataclasses import dataclass
+from importlib.metadata import PackageNotFoundError, version
+from pathlib import Path
+from typing import Any
+
+from actors.errors import InputError
+from actors.types import Policy
+from pipeline.job import Job
+from pipeline.run_folder import FORMAT_VERSION, RunFolder
+from pipeline.schedule import Cursor
+
+log = logging.getLogger("grpo")
+
+_PACKAGES = ("ray-grpo", "ray", "torch", "transformers", "trl", "peft", "accelerate", "datasets", "vllm")
+_MAY_CHANGE = (
+    *("generators", "learners", "reward_pool", "rollout.max_staleness", "data.eval", "data.max_eval_prompts"),
+    *("trl.max_steps", "trl.num_train_epochs", "trl.beta", "trl.learning_rate", "trl.gradient_checkpointing"),
+    *("trl.eval_strategy", "trl.eval_steps", "trl.save_strategy", "trl.save_steps", "trl.save_total_limit"),
+    *("trl.logging_steps", "trl.log_completions", "trl.disable_tqdm", "trl.report_to", "trl.run_name", "trl.project"),
+)
+_NOT_COMPARED = ("run", "tune", "output_dir", "data.train")  # the training data is compared by its hash
+
+
+@dataclass(frozen=True)
+class Start:
+    cursor: Cursor
+    checkpoint: Path | None
+    policy: Policy
+    data_hash: str
+    finished: bool = False
+
+    def record(self) -> dict[str, Any]:
+        """The `run` section of the folder's `config.yaml`."""
+        return {
+            "format_version": FORMAT_VERSION,
+            "id": self.policy.run,
+            "attempt": self.policy.attempt,
+            "data_hash": self.data_hash,
+            "packages": {name: found for name in _PACKAGES if (found := _version(name))},
+        }
+
+
+def find_start(folder: RunFolder, job: Job) -> Start:
+    """Only reads the folder."""
+    saved, data_hash, checkpoints = folder.saved_config(), job.data_hash(), folder.checkpoints()
+    if saved is None or not (checkpoints or folder.model.exists()):
+        if saved:
+            log.warning("The earlier run in %s saved no checkpoint, so this one starts over.", folder.path)
+        return Start(Cursor(), None, Policy(uuid.uuid4().hex[:12], 1, 0), data_hash)
+
+    changes = _changes(saved, job.config.plain())
+    refused = [text for key, text in changes.items() if not (_within(key, _MAY_CHANGE) or key.endswith(".timeout_s"))]
+    if data_hash != saved["run"]["data_hash"]:
+        refused.append("the training prompts or their columns (data.train)")
+    if refused:
+        raise InputError(
+            f"{folder.path} holds a run that differs in: {'; '.join(refused)}. Undo that to resume it, or choose "
+            "another output_dir for a new run."
+        )
+    policy = Policy(saved["run"]["id"], saved["run"]["attempt"] + 1, 0)
+    if not checkpoints:
+        if changes:
+            raise InputError(
+                f"the finished run in {folder.path} has no checkpoint to go on from. Choose another output_dir."
+            )
+        return Start(Cursor(), None, policy, data_hash, finished=True)
+
+    cursor, max_steps = folder.cursor(checkpoints[-1]), job.schedule.max_steps
+    if cursor.step > max_steps:
+        raise InputError(f"the run in {folder.path} is at step {cursor.step}. Raise trl.max_steps from {max_steps}.")
+    if cursor.step < max_steps:
+        log.info("Resuming from step %d.%s", cursor.step, "".join(f"\n  changed: {text}" for text in changes.values()))
+    elif changes:
+        log.warning("No step is left to apply this to: %s.", "; ".join(changes.values()))
+    return Start(cursor, checkpoints[-1], policy, data_hash, finished=cursor.step == max_steps)
+
+
+def _changes(before: dict[str, Any], after: dict[str, Any]) -> dict[str, str]:
+    old, new = _flat(before), _flat(after)
+    return {
+        key: f"{key} (was {old.get(key)!r:.60}, now {new.get(key)!r:.60})"
+        for key in old | new
+        if old.get(key) != new.get(key) and not _within(key, _NOT_COMPARED)
+    }
+
+
+def _flat(value: Any, key: str = "") -> dict[str, Any]:
+    if key == "rewards":
+        # Without its folder, so that a project can move.
+        value = {str(index): entry | {"fn": Path(entry["fn"]).name} for index, entry in enumerate(value)}
+    if not isinstance(value, dict):
+        return {key: value}
+    return {k: v for name, item in value.items() for k, v in _flat(item, f"{key}.{name}" if key else name).items()}
+
+
+def _within(key: str, sections: tuple[str, ...]) -> bool:
+    return any(f"{key}.".startswith(f"{section}.") for section in sections)
+
+
+def _version(package: str) -> str | None:
+    try:
+        return version(package)
+    except PackageNotFoundError:
+        return None
