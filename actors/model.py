@@ -1,5 +1,6 @@
 """Loading the policy. Generators and learners both do it here, so their weights have the same names."""
 
+import logging
 from dataclasses import dataclass
 from typing import Any
 
@@ -46,10 +47,11 @@ def load_skeleton(source: ModelSource) -> Any:
 
 def quieten_libraries() -> None:
     """Keep a worker's loading bars and advice out of the run's output."""
-    from transformers.utils import logging
+    from transformers.utils import logging as transformers_logging
 
-    logging.disable_progress_bar()
-    logging.set_verbosity_error()
+    transformers_logging.disable_progress_bar()
+    transformers_logging.set_verbosity_error()
+    logging.getLogger("trl").setLevel(logging.ERROR)
 
 
 def _model_class(config: Any) -> Any:

@@ -97,13 +97,3 @@ class Batch:
 
 
 Metrics = dict[str, float | None]
-
-
-@dataclass(frozen=True)
-class Placement:
-    """What each actor of a role reserves from Ray, and how many threads it computes with."""
-
-    count: int
-    cpus: float
-    gpus: float = 0
-    threads: int = 1

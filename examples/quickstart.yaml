@@ -22,7 +22,7 @@ trl:
   num_generations: 8
   max_completion_length: 24
   max_steps: 16
-  eval_steps: 4
+  eval_steps: 8
   save_steps: 4
   save_total_limit: 2
 

@@ -2,6 +2,7 @@
 
 import logging
 import math
+import os
 from dataclasses import dataclass, replace
 
 from actors.errors import InputError
@@ -9,7 +10,7 @@ from actors.generation.config import EngineSpec, GeneratorsConfig
 from actors.generation.vllm_engine import LORA_RANKS
 from actors.learning.checks import unusual_options
 from actors.learning.config import LearnerSpec
-from actors.types import Placement
+from actors.placement import Placement
 from pipeline.cluster import Hardware
 from pipeline.config import Config
 from pipeline.job import Job
@@ -17,7 +18,7 @@ from pipeline.job import Job
 log = logging.getLogger("grpo")
 
 _VLLM_MEMORY_SHARED, _VLLM_MEMORY_ALONE = 0.3, 0.85
-_MICRO_BATCH_TOKENS_CPU, _MICRO_BATCH_TOKENS_GPU = 1024, 8192
+_MICRO_BATCH_TOKENS_CPU, _MICRO_BATCH_TOKENS_GPU = 512, 8192
 _VLLM_ONLY = ("gpu_memory_utilization", "vllm_args")
 
 
@@ -69,7 +70,7 @@ def make_plan(job: Job, hardware: Hardware) -> Plan:
     cores = hardware.most_cpus_on_a_node // (2 if staleness or on_gpu else 1)
 
     def placement(count: int, gpus: float) -> Placement:
-        return Placement(count, cpus, gpus, threads=max(1, cores // count))
+        return Placement(count, cpus, gpus, threads=_threads_from_environment() or max(1, cores // count))
 
     if not on_gpu and (config.trl.bf16 or config.trl.fp16 or config.trl.tf32):
         log.warning("There is no GPU, so trl.bf16, trl.fp16 and trl.tf32 are read as false.")
@@ -83,6 +84,11 @@ def make_plan(job: Job, hardware: Hardware) -> Plan:
         Placement(config.reward_pool.size, cpus),
         placement(config.learners.count, learner_gpus),
     )
+
+
+def _threads_from_environment() -> int:
+    threads = os.environ.get("OMP_NUM_THREADS", "")
+    return int(threads) if threads.isdecimal() else 0
 
 
 def _gpus_each(config: Config, hardware: Hardware) -> tuple[float, float]:

@@ -28,7 +28,7 @@ class ScoredBatch:
         cells = [list(zip(*(result.scores for result in scored.results), strict=True)) for scored in groups]
         self._cells = np.array(cells, dtype=object)  # (groups, completions, rewards)
         self._failed = np.vectorize(lambda cell: isinstance(cell, Failure))(self._cells)
-        self._scores = np.where(self._failed, None, self._cells).astype(float)
+        self._scores = np.where(self._failed, np.nan, self._cells).astype(float)
         arguments = (self._scores, self._failed.any(axis=-1), np.array([reward.weight for reward in rewards]))
         self._totals = totals(*arguments)
         self._advantages = advantages(*arguments, trl.scale_rewards, trl.multi_objective_aggregation)

@@ -29,7 +29,7 @@ class _Dumper(yaml.SafeDumper):
 
 _Loader.add_implicit_resolver(*_EXPONENT)
 _Dumper.add_implicit_resolver(*_EXPONENT)
-_Loader.add_constructor("tag:yaml.org,2002:timestamp", yaml.SafeLoader.construct_yaml_str)
+_Loader.add_constructor("tag:yaml.org,2002:timestamp", lambda loader, node: node.value)
 
 
 def read(path: Path) -> Any:

@@ -18,10 +18,7 @@ class Generator:
         self._folder = tempfile.TemporaryDirectory(prefix="grpo-weights-")
         self._engine: Engine | None = None
 
-    async def start(self, spec: EngineSpec, threads: int) -> None:
-        import torch
-
-        torch.set_num_threads(threads)
+    async def start(self, spec: EngineSpec) -> None:
         self._engine = build_engine(spec)
 
     async def stage(self, policy: Policy, bucket: Bucket) -> None:

@@ -70,6 +70,8 @@ def _draws(request: Request, sampling: Sampling) -> torch.Tensor:
 class _CachedBatch:
     """Left-padded rows, the model's cache for them, and the logits of each row's next token."""
 
+    logits: torch.Tensor  # (rows, vocabulary)
+
     def __init__(self, model: Any, prompts: list[tuple[int, ...]]) -> None:
         width = max(map(len, prompts))
         ids = torch.tensor([(0,) * (width - len(prompt)) + prompt for prompt in prompts], device=model.device)
@@ -98,4 +100,4 @@ class _CachedBatch:
             logits_to_keep=1,
         )
         self._cache = output.past_key_values
-        self.logits: torch.Tensor = output.logits[:, -1]  # (rows, vocabulary)
+        self.logits = output.logits[:, -1]

@@ -9,7 +9,8 @@ import ray
 
 from actors.generation.actor import Generator
 from actors.generation.config import EngineSpec
-from actors.types import Group, Placement, Policy, Request, Sampling
+from actors.placement import Placement
+from actors.types import Group, Policy, Request, Sampling
 
 _CLOSE_WAIT_S = 5
 
@@ -33,10 +34,10 @@ class Generators:
             num_cpus=placement.cpus,
             num_gpus=placement.gpus,
             max_concurrency=100_000,  # vLLM does its own queueing
-            runtime_env={"env_vars": {"OMP_NUM_THREADS": str(placement.threads)}},
+            runtime_env={"env_vars": placement.env_vars()},
         )
         self._actors = [actor.remote() for _ in range(placement.count)]
-        self._starting = [actor.start.remote(spec, placement.threads) for actor in self._actors]
+        self._starting = [actor.start.remote(spec) for actor in self._actors]
         self._load = [0] * placement.count  # groups in flight on each
         self._current: _Version | None = None
 

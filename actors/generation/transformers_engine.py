@@ -12,6 +12,7 @@ import torch
 from actors.generation.config import EngineSpec
 from actors.generation.decoding import decode
 from actors.model import load_base, quieten_libraries
+from actors.onednn import use_onednn
 from actors.types import Group, Policy, Request, Sampling
 
 T = TypeVar("T")
@@ -28,7 +29,7 @@ class TransformersEngine:
         self._active: Policy | None = None
         self._turn = asyncio.Lock()
         # One thread does all the computing, which leaves the event loop free to receive weights.
-        self._thread = ThreadPoolExecutor(1, initializer=torch.set_num_threads, initargs=(torch.get_num_threads(),))
+        self._thread = ThreadPoolExecutor(1)
         self._model = None if spec.lora_rank is None else self._ready(load_base(spec.source, spec.config.dtype))
 
     async def load(self, policy: Policy, folder: Path) -> None:
@@ -66,6 +67,7 @@ class TransformersEngine:
             self._model = self._ready(_with_adapter(self._model, folder))
 
     def _ready(self, model: Any) -> Any:
+        use_onednn(model)
         return model.to(self._device).eval().requires_grad_(False)
 
 

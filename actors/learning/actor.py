@@ -12,7 +12,8 @@ import ray
 from actors.errors import RunError
 from actors.learning.config import LearnerSpec
 from actors.model import quieten_libraries
-from actors.types import Batch, Bucket, Metrics, Placement
+from actors.placement import Placement
+from actors.types import Batch, Bucket, Metrics
 
 _BUCKETS_IN_FLIGHT = 2
 _STOP_WAIT_S = 5
@@ -83,33 +84,29 @@ class LearnerGroup:
 
 
 def _fit(group: Any, spec: LearnerSpec, tokenizer: bytes, placement: Placement) -> None:
-    from ray.train import FailureConfig, RunConfig, ScalingConfig
-    from ray.train.torch import TorchTrainer
+    from ray.train import FailureConfig, LoggingConfig, RunConfig, ScalingConfig
 
-    from actors.learning.backend import NodeBoundTorchConfig
+    from actors.learning.backend import NodeBoundTorchConfig, Trainer
 
     resources = {"CPU": placement.cpus} | ({"GPU": placement.gpus} if spec.on_gpu else {})
-    TorchTrainer(
-        lambda: _train(group, spec, tokenizer, placement.threads),
+    Trainer(
+        lambda: _train(group, spec, tokenizer),
         torch_config=NodeBoundTorchConfig("nccl" if spec.on_gpu else "gloo", timeout_s=spec.options.ddp_timeout),
         scaling_config=ScalingConfig(num_workers=placement.count, use_gpu=spec.on_gpu, resources_per_worker=resources),
         run_config=RunConfig(
             name="ray-train",
             storage_path=str(spec.output_dir),
             failure_config=FailureConfig(max_failures=0, controller_failure_limit=0),  # by default it retries forever
-            worker_runtime_env={"env_vars": {"OMP_NUM_THREADS": str(placement.threads)}},
+            logging_config=LoggingConfig(log_level="CRITICAL"),  # errors reach the user through the coordinator
         ),
     ).fit()
 
 
-def _train(group: Any, spec: LearnerSpec, tokenizer: bytes, threads: int) -> None:
+def _train(group: Any, spec: LearnerSpec, tokenizer: bytes) -> None:
     ray.get(group.register.remote(ray.get_runtime_context().current_actor))
-    import torch
-
     from actors.learning.trainer import Learner
 
     quieten_libraries()
-    torch.set_num_threads(threads)
     rank = ray.train.get_context().get_world_rank()
 
     def publish(folder: Path, steps: list[Metrics]) -> None:

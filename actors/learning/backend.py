@@ -1,7 +1,4 @@
-"""Ray Train's torch backend, with a rendezvous that listens on the node's address alone.
-
-torch's own listens on every interface, even when Ray is on loopback.
-"""
+"""The two changes to Ray Train. Every override of a private part of it is in this file."""
 
 import socket
 from datetime import timedelta
@@ -9,6 +6,9 @@ from typing import Any
 
 import ray
 import torch.distributed as dist
+from ray.experimental.internal_kv import _internal_kv_get
+from ray.train.torch import TorchTrainer
+from ray.train.v2._internal.callbacks.placement_group_callback import PlacementGroupCleanerCallback
 from ray.train.torch.config import TorchConfig, _set_torch_distributed_env_vars, _TorchBackend
 
 _listener: socket.socket | None = None  # on rank 0, between the two calls below
@@ -26,7 +26,7 @@ def _join(address: str, port: int, backend: str, timeout_s: int) -> None:
     context = ray.train.get_context()
     rank, ranks, timeout = context.get_world_rank(), context.get_world_size(), timedelta(seconds=timeout_s)
     descriptor = _listener.detach() if _listener else None
-    store = dist.TCPStore(address, port, ranks, is_master=rank == 0, timeout=timeout, master_listen_fd=descriptor)
+    store = dist.TCPStore(address, port, ranks, rank == 0, timeout, master_listen_fd=descriptor)  # type: ignore[attr-defined]
     dist.init_process_group(backend, store=store, rank=rank, world_size=ranks, timeout=timeout)
 
 
@@ -37,6 +37,16 @@ class _Backend(_TorchBackend):
 
 
 class NodeBoundTorchConfig(TorchConfig):
+    """Its rendezvous listens on the node's address. torch's own takes every interface, even with Ray on loopback."""
+
     @property
     def backend_cls(self) -> type:
         return _Backend
+
+
+class Trainer(TorchTrainer):
+    def _create_default_callbacks(self) -> list[Any]:
+        """The cleaner of placement groups asks the dashboard, and crashes where there is none."""
+        has_dashboard = _internal_kv_get("dashboard", namespace="dashboard") is not None
+        callbacks = super()._create_default_callbacks()
+        return [c for c in callbacks if has_dashboard or not isinstance(c, PlacementGroupCleanerCallback)]

@@ -7,7 +7,8 @@ from peft import LoraConfig, PeftModel
 from trl import GRPOConfig
 
 from actors.learning.config import LearnerOptions, LearnerSpec, LoraSection
-from actors.model import load_base
+from actors.model import load_base, load_config
+from actors.onednn import use_onednn
 
 
 def trl_arguments(spec: LearnerSpec) -> GRPOConfig:
@@ -19,6 +20,9 @@ def trl_arguments(spec: LearnerSpec) -> GRPOConfig:
         options["bf16"] = not options["fp16"] and torch.cuda.is_bf16_supported(including_emulation=False)
     if options["gradient_checkpointing"] is None:
         options["gradient_checkpointing"] = spec.on_gpu
+    if options["ddp_find_unused_parameters"] is None:  # only a vision tower or an expert can go unused
+        config = load_config(spec.source)
+        options["ddp_find_unused_parameters"] = config.get_text_config() is not config or hasattr(config, "output_router_logits")
     return GRPOConfig(
         **options,
         output_dir=str(spec.output_dir),
@@ -47,6 +51,8 @@ def load_policy(spec: LearnerSpec) -> Any:
         for name, value in vars(module).items():
             if isinstance(value, float) and ("dropout" in name or "jitter_noise" in name):
                 setattr(module, name, 0.0)
+    if not spec.on_gpu:
+        use_onednn(model)
     if spec.source.adapter:
         return PeftModel.from_pretrained(model, spec.source.adapter, is_trainable=True)
     return model

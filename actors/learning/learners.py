@@ -9,11 +9,15 @@ from actors.errors import RunError
 from actors.learning.actor import LearnerGroup, Published
 from actors.learning.config import LearnerSpec
 from actors.learning.partition import shares
-from actors.types import Batch, Metrics, Placement
+from actors.placement import Placement
+from actors.types import Batch, Metrics
 
 _STOP_WAIT_S = 10
 _RAY_TRAIN_SETTINGS = {
     "RAY_CHDIR_TO_TRIAL_DIR": "0",
+    "RAY_WARN_BLOCKING_GET_INSIDE_ASYNC": "0",
+    "RAY_TRAIN_ENABLE_PREEMPTION_WATCHER": "0",
+    "RAY_TRAIN_ENABLE_PRINT_PATCH": "0",
     "RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "0.5",
     "RAY_TRAIN_WORKER_GROUP_START_TIMEOUT_S": "600",
 }
@@ -22,7 +26,8 @@ _RAY_TRAIN_SETTINGS = {
 class Learners:
     def __init__(self, spec: LearnerSpec, tokenizer: Any, placement: Placement) -> None:
         self._count = placement.count
-        actor = ray.remote(LearnerGroup).options(num_cpus=0, runtime_env={"env_vars": _RAY_TRAIN_SETTINGS})
+        variables = _RAY_TRAIN_SETTINGS | placement.env_vars()  # the workers inherit them
+        actor = ray.remote(LearnerGroup).options(num_cpus=0, runtime_env={"env_vars": variables})
         self._group = actor.remote(placement.count)
         self._group.run.remote(spec, ray.cloudpickle.dumps(tokenizer), placement)
 

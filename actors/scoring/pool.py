@@ -14,7 +14,7 @@ from ray.exceptions import OutOfMemoryError, RayActorError, RayTaskError
 from actors.errors import RunError, summary
 from actors.scoring.config import RewardConfig
 from actors.scoring.scorer import Call, Failure, Result, Scorer
-from actors.types import Placement
+from actors.placement import Placement
 
 log = logging.getLogger("grpo")
 

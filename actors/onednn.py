@@ -1,0 +1,37 @@
+"""Faster linear layers on a CPU."""
+
+import platform
+from types import MethodType
+from typing import Any
+
+import torch
+
+
+def use_onednn(model: torch.nn.Module) -> None:
+    """Run frozen float32 linear layers through oneDNN. torch's default, MKL, is slow on processors not made by Intel."""
+    if platform.machine() == "x86_64" and torch.backends.mkldnn.is_available():
+        for module in model.modules():
+            if type(module) is torch.nn.Linear:
+                module.forward = MethodType(_forward, module)  # type: ignore[method-assign]
+
+
+def _forward(layer: torch.nn.Linear, inputs: torch.Tensor) -> torch.Tensor:
+    trains = any(parameter.requires_grad for parameter in layer.parameters())
+    if trains or not inputs.is_cpu or inputs.dtype != torch.float32:
+        return torch.nn.functional.linear(inputs, layer.weight, layer.bias)
+    return _FrozenLinear.apply(inputs, layer.weight, layer.bias)
+
+
+class _FrozenLinear(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, inputs: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
+        context.weight = weight
+        return _linear(inputs, weight, bias)
+
+    @staticmethod
+    def backward(context: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, None, None]:
+        return _linear(gradient, context.weight.t(), None), None, None
+
+
+def _linear(inputs: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
+    return torch.ops.mkldnn._linear_pointwise(inputs, weight, bias, "none", [], "")

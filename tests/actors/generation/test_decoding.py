@@ -1,0 +1,56 @@
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from actors.generation.decoding import decode, pick
+from actors.types import Request, Sampling
+from tests.tiny import BOS, VOCABULARY, make_model, plain_logprobs
+
+REQUESTS = [Request(n, (BOS, *range(5, 5 + length)), seed=n) for n, length in enumerate([2, 14, 7])]
+SAMPLING = Sampling(3, 12, 0.8, tuple(range(3, VOCABULARY, 8)))
+
+
+@pytest.mark.parametrize(
+    ("model_type", "options"),
+    [
+        ("qwen2", {}),
+        ("gpt2", {}),  # learned positions
+        ("gemma2", {"sliding_window": 5}),
+        ("lfm2", {"layer_types": ["conv", "full_attention"]}),  # recurrent state
+        ("mixtral", {"num_local_experts": 4}),
+        ("mamba", {}),  # no attention at all
+    ],
+)
+def test_padding_copying_and_dropping_rows_keep_logprobs_exact(model_type, options):
+    model = make_model(model_type, **options)
+    groups = list(decode(model, REQUESTS, SAMPLING))
+    assert len({len(c.ids) for _, completions in groups for c in completions}) > 1, "no row left the batch early"
+    for request, completions in groups:
+        for completion in completions:
+            expected = plain_logprobs(model, request.prompt_ids, completion.ids, SAMPLING.temperature)
+            torch.testing.assert_close(torch.tensor(completion.logprobs), expected.detach(), rtol=1e-3, atol=1e-3)
+
+
+def test_a_group_is_yielded_as_soon_as_it_ends():
+    model, passes = make_model(), []
+    model.register_forward_hook(lambda *_: passes.append(1))
+    sampling = Sampling(2, 50, 1.0, SAMPLING.stop_ids)
+    seen = [(len(passes), max(len(c.ids) for c in completions)) for _, completions in decode(model, REQUESTS, sampling)]
+    assert all(done == longest for done, longest in seen)
+    assert seen[0] < seen[-1]
+
+
+@given(st.lists(st.floats(-20, 20) | st.just(float("-inf")), min_size=1, max_size=8), st.floats(0.2, 2))
+def test_even_draws_give_the_softmax(logits, temperature):
+    logits = torch.tensor([0.0, *logits])
+    draws = torch.arange(2000, dtype=torch.float64) / 2000
+    tokens, logprobs = pick(logits.expand(2000, -1), draws, temperature)
+    expected = torch.softmax(logits / temperature, dim=-1)
+    torch.testing.assert_close(torch.bincount(tokens, minlength=len(logits)) / 2000, expected, rtol=0, atol=1e-3)
+    torch.testing.assert_close(logprobs.exp(), expected[tokens])
+
+
+def test_a_model_that_has_diverged_is_an_error_and_not_a_sample():
+    with pytest.raises(FloatingPointError, match="learning_rate"):
+        pick(torch.full((1, 4), float("nan")), torch.zeros(1, dtype=torch.float64), 1.0)

@@ -1,0 +1,163 @@
+"""One set of tests for both engines. Weights come from a real learner, and are compared with it."""
+
+import asyncio
+import itertools
+
+import pytest
+import torch
+
+from actors.generation.config import EngineSpec, GeneratorsConfig
+from actors.generation.engine import build_engine
+from actors.model import ModelSource
+from actors.types import Batch, Policy, Request, Sample, Sampling
+from tests.learners import LORA, Harness
+from tests.tiny import BOS, EOS, VOCABULARY, nudge, plain_logprobs
+
+PROMPT = (BOS, *range(10, 170))  # longer than a block of vLLM's prefix cache
+SAMPLING = Sampling(count=4, max_tokens=8, temperature=1.0, stop_ids=(EOS,))
+VERSIONS = itertools.count()
+
+
+class Served:
+    """An engine, with the model and kind of weights that it serves."""
+
+    def __init__(self, runner, model, lora, config):
+        self.run, self.model, self.lora = runner.run, model, lora
+
+        async def build():
+            return build_engine(EngineSpec(ModelSource(str(model)), config, lora and lora["r"]))
+
+        self.engine = self.run(build())
+
+    def learner(self, folder, seed=1, **options):
+        harness = Harness(self.model, folder, self.lora, **options)
+        nudge(harness.model, scale=0.05, seed=seed)
+        return harness
+
+    def load(self, folder):
+        policy = Policy("test", 1, next(VERSIONS))
+        self.run(self.engine.load(policy, folder))
+        return policy
+
+    async def groups(self, policy, requests, sampling=SAMPLING):
+        groups = [group async for group in self.engine.generate(policy, requests, sampling)]
+        return sorted(groups, key=lambda group: group.position)
+
+    def sample(self, policy, sampling=SAMPLING, seed=0):
+        return self.run(self.groups(policy, [Request(0, PROMPT, seed)], sampling))[0]
+
+    def serve(self, folder, **options):
+        """A learner that has published its weights, and the policy that serves them."""
+        harness = self.learner(folder, **options).run(Batch.of([]))
+        return harness, self.load(harness.published[-1])
+
+
+@pytest.fixture(
+    scope="module",
+    params=[
+        pytest.param(("transformers", LORA, 1), id="transformers-lora"),
+        pytest.param(("transformers", None, 1), id="transformers-full"),
+        pytest.param(("vllm", LORA, 1), id="vllm-lora", marks=pytest.mark.vllm),
+        pytest.param(("vllm", None, 1), id="vllm-full", marks=pytest.mark.vllm),
+        pytest.param(("vllm", None, 2), id="vllm-full-tensor-parallel", marks=pytest.mark.vllm),
+    ],
+)
+def served(request, tiny_model):
+    engine, lora, parallel = request.param
+    config = GeneratorsConfig(engine=engine, dtype="float32", max_model_len=200, tensor_parallel=parallel)
+    with pytest.MonkeyPatch.context() as patch, asyncio.Runner() as runner:
+        patch.setenv("VLLM_HOST_IP", "127.0.0.1")
+        patch.setenv("GLOO_SOCKET_IFNAME", "lo")
+        served = Served(runner, tiny_model, lora, config)
+        yield served
+        served.engine.close()
+
+
+def gap(model, group, temperature=1.0):
+    """The largest difference between the sampler's log-probabilities and the model's."""
+    with torch.no_grad():
+        return max(
+            (plain_logprobs(model, group.prompt_ids, c.ids, temperature) - torch.tensor(c.logprobs)).abs().max()
+            for c in group.completions
+        )
+
+
+def test_each_request_gets_its_group_of_ids_logprobs_and_reasons(served, tmp_path):
+    harness, policy = served.serve(tmp_path)
+    requests = [Request(position, PROMPT[:length], position) for position, length in [(7, 1), (8, 30), (9, 5)]]
+    groups = served.run(served.groups(policy, requests))
+    assert [(g.position, g.prompt_ids, g.policy) for g in groups] == [(r.position, r.prompt_ids, policy) for r in requests]
+    for group in groups:
+        assert len(group.completions) == SAMPLING.count
+        assert gap(harness.model, group) < 1e-3
+        for completion in group.completions:
+            assert len(completion.ids) == len(completion.logprobs) == sum(completion.loss_mask)
+            assert completion.finish_reason == "stop" or len(completion.ids) == SAMPLING.max_tokens
+
+
+def test_the_same_prompt_follows_each_weight_update(served, tmp_path):
+    earlier = None
+    for seed in range(3):
+        harness, policy = served.serve(tmp_path / str(seed), seed=seed)
+        group = served.sample(policy)
+        assert gap(harness.model, group) < 1e-3
+        if earlier:
+            assert gap(earlier, group) > 0.1, "the update is too small to show a stale cache"
+        earlier = harness.model
+
+
+@pytest.mark.parametrize("temperature", [0.5, 1.3])
+def test_importance_ratios_are_one_at_any_temperature(served, tmp_path, temperature):
+    _, policy = served.serve(tmp_path / "first")
+    group = served.sample(policy, Sampling(4, 8, temperature, (EOS,)))
+    samples = [Sample(group.prompt_ids, completion, 1.0) for completion in group.completions]
+    (metrics,) = served.learner(tmp_path / "same", temperature=temperature).run(Batch.of(samples)).metrics
+    assert metrics["sampling/importance_sampling_ratio/min"] == pytest.approx(1, abs=1e-3)
+    assert metrics["sampling/importance_sampling_ratio/max"] == pytest.approx(1, abs=1e-3)
+
+
+def test_any_stop_id_finishes_a_completion_and_is_kept(served, tmp_path):
+    _, policy = served.serve(tmp_path)
+    stops = tuple(range(3, VOCABULARY, 6))
+    completions = served.sample(policy, Sampling(32, 5, 1.0, stops)).completions
+    assert {completion.finish_reason for completion in completions} == {"stop", "length"}
+    assert len({completion.ids[-1] for completion in completions if completion.finish_reason == "stop"}) > 1
+    for completion in completions:
+        assert (completion.ids[-1] in stops) == (completion.finish_reason == "stop")
+        assert not set(completion.ids[:-1]) & set(stops)
+        assert completion.loss_mask[-1]
+
+
+def test_samples_follow_the_seed_and_not_the_models_top_k_of_one(served, tmp_path):
+    _, policy = served.serve(tmp_path)
+    first, again, other = ([c.ids for c in served.sample(policy, seed=seed).completions] for seed in (2**61, 2**61, 99))
+    assert first == again
+    assert len({*first, *other}) == 2 * SAMPLING.count
+
+
+def test_a_groups_samples_do_not_depend_on_its_neighbours(served, tmp_path):
+    _, policy = served.serve(tmp_path)
+    together, _ = served.run(served.groups(policy, [Request(0, PROMPT, 0), Request(1, PROMPT[:9], 50)]))
+    assert [c.ids for c in together.completions] == [c.ids for c in served.sample(policy).completions]
+
+
+def test_greedy_takes_the_likeliest_token(served, tmp_path):
+    harness, policy = served.serve(tmp_path)
+    first, second = served.sample(policy, Sampling(2, 6, 0.0, (EOS,))).completions
+    logits = harness.model(input_ids=torch.tensor([PROMPT + first.ids])).logits[0, len(PROMPT) - 1 : -1]
+    assert first.ids == second.ids == tuple(logits.argmax(-1).tolist())
+
+
+def test_adapters_are_served_side_by_side_and_whole_weights_replace_each_other(served, tmp_path):
+    (old, old_policy), (new, new_policy) = (served.serve(tmp_path / str(seed), seed=seed) for seed in (1, 2))
+    if served.lora:
+
+        async def both():
+            return await asyncio.gather(*(served.groups(p, [Request(0, PROMPT, 0)]) for p in (old_policy, new_policy)))
+
+        (from_old,), (from_new,) = served.run(both())
+        assert max(gap(old.model, from_old), gap(new.model, from_new)) < 1e-3
+        served.run(served.engine.release(old_policy))
+    with pytest.raises(KeyError):
+        served.sample(old_policy)
+    assert gap(new.model, served.sample(new_policy)) < 1e-3

@@ -1,0 +1,125 @@
+"""The learner against stock `GRPOTrainer`, on the same rollouts and from the rewards onwards."""
+
+import pytest
+import torch
+from datasets import Dataset
+from peft import LoraConfig
+from trl import GRPOConfig, GRPOTrainer
+
+from actors.learning.config import LearnerOptions
+from actors.types import Batch
+from tests.learners import LORA, OPTIONS, Gradients, Harness, as_sampled_by, assert_same_gradient, random_samples
+from tests.scored import scored_batch
+from tests.tiny import nudge
+
+SAMPLES = random_samples()
+TABLE = [
+    [[0.0, 1.0, 0.5, 2.0], [1.0, None, 0.0, 0.0]],
+    [[1.0, 1.0, 1.0, 1.0], [0.5, 0.5, 0.5, 0.5]],  # zero advantages, which stay in the denominator
+    [[3.0, None, -1.0, 0.0], [0.0, None, 1.0, 0.2]],  # no reward applies to the second
+]
+WEIGHTS = [1.0, 0.5]
+STEPS = 2  # the second is off-policy
+
+
+def stock_trl(model, folder, lora, options):
+    def rollouts(prompts, trainer):
+        ids = [list(sample.completion.ids) for sample in SAMPLES]
+        return {"prompt_ids": [list(s.prompt_ids) for s in SAMPLES], "completion_ids": ids, "logprobs": None}
+
+    def reward(index):
+        return lambda **_: [score for group in TABLE for score in group[index]]
+
+    args = GRPOConfig(
+        **OPTIONS | {"gradient_checkpointing": False} | options,
+        output_dir=str(folder),
+        max_steps=STEPS,
+        per_device_train_batch_size=4,
+        gradient_accumulation_steps=3,
+        reward_weights=WEIGHTS,
+        use_cpu=True,
+        bf16=False,
+        logging_steps=1,
+        save_strategy="no",
+        disable_tqdm=True,
+    )
+    gradients = Gradients()
+    trainer = GRPOTrainer(
+        str(model),
+        [reward(0), reward(1)],
+        args,
+        Dataset.from_dict({"prompt": ["a", "b", "c"]}),
+        peft_config=lora and LoraConfig(task_type="CAUSAL_LM", **lora),
+        rollout_func=rollouts,
+        callbacks=[gradients],
+    )
+    nudge(trainer.model)
+    trainer.train()
+    return trainer.state.log_history[:STEPS], gradients.steps
+
+
+def compare(model, folder, lora, **options):
+    options["num_iterations"] = STEPS
+    logs, gradients = stock_trl(model, folder, lora, options)
+
+    for_learner = {key: value for key, value in options.items() if key in LearnerOptions.model_fields}
+    ours = Harness(model, folder, lora, steps=STEPS, **for_learner)
+    samples = as_sampled_by(nudge(ours.model), SAMPLES, options.get("temperature", 1.0))
+    batch = scored_batch(TABLE, samples, WEIGHTS, **options)
+    ours.run(Batch.of(batch.samples(), steps=STEPS))
+
+    assert len(ours.metrics) == len(logs) == STEPS
+    for step in range(STEPS):
+        torch.testing.assert_close(ours.metrics[step]["loss"], logs[step]["loss"], rtol=1e-4, atol=1e-6)
+        assert_same_gradient(ours.gradients[step], gradients[step])
+    assert batch.metrics()["reward"] == pytest.approx(logs[0]["reward"])
+    return ours.metrics, logs
+
+
+@pytest.fixture(autouse=True)
+def _silence_experimental(monkeypatch):
+    monkeypatch.setenv("TRL_EXPERIMENTAL_SILENCE", "1")
+
+
+@pytest.mark.parametrize("lora", [LORA, None], ids=["lora", "full"])
+@pytest.mark.parametrize("beta", [0.0, 0.2])
+@pytest.mark.parametrize("loss_type", ["grpo", "dapo", "dr_grpo", "cispo", "sapo", "luspo", "vespo"])
+def test_loss_and_gradients_match_trl(tiny_model, tmp_path, loss_type, beta, lora):
+    rate = {"learning_rate": 0.005} if loss_type == "luspo" else {}  # it sums over tokens, so its steps are larger
+    ours, theirs = compare(tiny_model, tmp_path, lora, loss_type=loss_type, beta=beta, **rate)
+    if loss_type in ("grpo", "dapo", "dr_grpo", "luspo"):
+        assert 0 < theirs[1]["clip_ratio/region_mean"] < 1, "the case is too tame to test clipping"
+    if beta:
+        assert theirs[0]["kl"] > 0.01, "the case is too tame to test KL"
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"scale_rewards": "none"},
+        {"scale_rewards": "batch"},
+        {"multi_objective_aggregation": "normalize_then_sum"},
+        {"mask_truncated_completions": True, "loss_type": "grpo", "beta": 0.1},
+        {"mask_truncated_completions": True, "loss_type": "dapo"},
+        {"mask_truncated_completions": True, "loss_type": "dr_grpo"},
+        {"epsilon": 0.05, "epsilon_high": 0.28, "delta": 1.5},
+        {"importance_sampling_level": "sequence", "loss_type": "grpo", "beta": 0.1},
+        {"off_policy_mask_threshold": 0.05},
+        {"temperature": 0.7, "beta": 0.1, "use_bias_correction_kl": False},
+        {"gradient_checkpointing": True, "beta": 0.1},
+    ],
+    ids=lambda options: ",".join(f"{key}={value}" for key, value in options.items()),
+)
+def test_other_options_match_trl(tiny_model, tmp_path, options):
+    compare(tiny_model, tmp_path, LORA, **options)
+
+
+def test_metrics_do_not_depend_on_the_micro_batches(tiny_model, tmp_path):
+    samples = random_samples()
+    runs = []
+    for tokens in (10_000, 40, 1):
+        harness = Harness(tiny_model, tmp_path / str(tokens), LORA, steps=2, tokens=tokens, beta=0.1)
+        runs.append(harness.run(Batch.of(as_sampled_by(nudge(harness.model), samples, noise=0.3), steps=2)))
+    for run in runs[1:]:
+        assert run.metrics[1] == pytest.approx(runs[0].metrics[1], rel=1e-3)
+        assert_same_gradient(run.gradients[1], runs[0].gradients[1])

@@ -1,0 +1,50 @@
+import os
+import secrets
+import shutil
+import tempfile
+
+import pytest
+from hypothesis import settings
+
+# Set before any library reads them: nothing here may report usage or join a cluster that it did not start.
+os.environ.update(
+    HF_HUB_DISABLE_TELEMETRY="1",
+    RAY_AUTH_TOKEN=secrets.token_hex(16),
+    RAY_TMPDIR=tempfile.mkdtemp(prefix="ray"),  # short, because it holds Unix sockets
+    RAY_USAGE_STATS_ENABLED="0",
+    VLLM_NO_USAGE_STATS="1",
+    WANDB_ERROR_REPORTING="false",
+    WANDB_MODE="offline",
+)
+os.environ.pop("RAY_ADDRESS", None)
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+def pytest_unconfigure():
+    shutil.rmtree(os.environ["RAY_TMPDIR"], ignore_errors=True)
+
+
+@pytest.fixture(scope="session")
+def tiny_model(tmp_path_factory):
+    from tests.tiny import save_model
+
+    return save_model(tmp_path_factory.mktemp("tiny"))
+
+
+@pytest.fixture(scope="module")
+def local_ray():
+    from pipeline.cluster import private_ray
+
+    with private_ray(gpus=0):
+        yield
+
+
+@pytest.fixture
+def project(tmp_path, tiny_model, monkeypatch):
+    """A working folder with config.yaml, train.jsonl and eval.jsonl."""
+    from tests.projects import write_project
+
+    monkeypatch.chdir(tmp_path)
+    return write_project(tmp_path, tiny_model)

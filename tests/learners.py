@@ -1,0 +1,95 @@
+"""Running a real learner without Ray."""
+
+import random
+import shutil
+from dataclasses import dataclass, field, replace
+
+import torch
+from transformers import TrainerCallback
+
+from actors.learning.config import LearnerOptions, LearnerSpec, LoraSection
+from actors.learning.trainer import Learner
+from actors.model import ModelSource
+from actors.types import Completion, Sample
+from tests.tiny import BOS, EOS, VOCABULARY, make_tokenizer, plain_logprobs
+
+LORA = {"r": 4, "lora_alpha": 8, "target_modules": "all-linear"}
+MAX_TOKENS = 12
+# Plain gradient descent, so that two trainers with equal gradients stay equal.
+OPTIONS = {
+    "num_generations": 4,
+    "max_completion_length": MAX_TOKENS,
+    "optim": "sgd",
+    "learning_rate": 0.05,
+    "lr_scheduler_type": "constant",
+    "max_grad_norm": 0.0,
+}
+
+
+@dataclass
+class Gradients(TrainerCallback):
+    steps: list = field(default_factory=list)
+
+    def on_pre_optimizer_step(self, args, state, control, model, **kwargs):
+        self.steps.append(flat_gradient(model))
+
+
+def flat_gradient(model):
+    trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    return torch.cat([(torch.zeros_like(p) if p.grad is None else p.grad).flatten() for p in trainable])
+
+
+def assert_same_gradient(actual, expected):
+    assert expected.norm() > 1e-3
+    assert (actual - expected).norm() <= 1e-4 * expected.norm()
+
+
+class Harness:
+    """Keeps each step's metrics and gradient, and a copy of each set of published weights."""
+
+    def __init__(self, model, folder, lora=None, adapter=None, steps=1, tokens=40, resume_from=None, **options):
+        self.folder, self.metrics, self.published = folder, [], []
+        source = ModelSource(str(model), adapter and str(adapter))
+        section = lora and LoraSection(**lora)
+        spec = LearnerSpec(source, section, LearnerOptions(**OPTIONS | options), steps, folder, tokens, False, resume_from)
+        self.learner = Learner(spec, make_tokenizer(), lambda: next(self._batches), self._publish)
+        self.model = self.learner.model
+        recorder = Gradients()
+        self.learner.add_callback(recorder)
+        self.gradients = recorder.steps
+
+    def run(self, *batches):
+        self._batches = iter(batches)
+        self.learner.run()
+        return self
+
+    def _publish(self, folder, metrics):
+        self.metrics += metrics
+        self.published.append(shutil.copytree(folder, self.folder / f"published-{len(self.published)}"))
+
+
+def random_samples(groups=3, size=4, seed=0):
+    """Unequal prompts and completions. Some end on EOS and some are cut off."""
+    rng, samples = random.Random(seed), []
+
+    def tokens(count):
+        return tuple(rng.randrange(3, VOCABULARY) for _ in range(count))
+
+    for group in range(groups):
+        prompt = (BOS, *tokens(4 + 5 * group))
+        for number in range(size):
+            ids = tokens(MAX_TOKENS) if number == group else (*tokens(rng.randrange(MAX_TOKENS - 1)), EOS)
+            completion = Completion(ids, (0.0,) * len(ids), (True,) * len(ids), "stop" if ids[-1] == EOS else "length")
+            samples.append(Sample(prompt, completion, rng.uniform(-1.5, 1.5)))
+    return samples
+
+
+@torch.no_grad()
+def as_sampled_by(model, samples, temperature=1.0, noise=0.0):
+    """The samples with this model's log-probabilities as the sampler's."""
+    generator, result = torch.Generator().manual_seed(0), []
+    for sample in samples:
+        logprobs = plain_logprobs(model, sample.prompt_ids, sample.completion.ids, temperature)
+        logprobs += noise * torch.randn(logprobs.shape, generator=generator)
+        result.append(replace(sample, completion=replace(sample.completion, logprobs=tuple(logprobs.tolist()))))
+    return result

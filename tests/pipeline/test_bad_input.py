@@ -1,0 +1,106 @@
+"""Bad input exits 2 with the cause and the fix, before any model loads, and leaves the run folder alone."""
+
+import subprocess
+import sys
+
+import pytest
+from typer.testing import CliRunner
+
+import pipeline.run
+from pipeline.cli import app
+from pipeline.config_file import load_config
+from pipeline.job import prepare
+from pipeline.resume import find_start
+from pipeline.run_folder import RunFolder
+from pipeline.schedule import Cursor
+from tests.projects import snapshot
+
+
+@pytest.fixture(autouse=True)
+def _no_actor_may_start(monkeypatch, local_ray):
+    monkeypatch.setattr(pipeline.run, "_train", lambda *_: pytest.fail("training began"))
+
+
+@pytest.fixture
+def existing_run(project):
+    """A run that has reached a checkpoint at step 2."""
+    job, folder = prepare(load_config("config.yaml")), RunFolder(project / "run")
+    with folder.locked(), folder.attempt(job.config.plain() | {"run": find_start(folder, job).record()}, Cursor()):
+        for step in (1, 2, 3):
+            folder.append_metrics({"step": step})
+        (folder.scratch / "checkpoint-2").mkdir()
+        folder.commit_checkpoint(Cursor(2, 2, 8), keep=None)
+    return folder
+
+
+def refusal(*arguments):
+    result = CliRunner().invoke(app, ["train", *arguments], catch_exceptions=False)
+    assert (result.exit_code, result.stdout) == (2, "")
+    assert "Traceback" not in result.stderr
+    return " ".join(result.stderr.split())
+
+
+@pytest.mark.parametrize(
+    ("override", "cause", "fix"),
+    [
+        ("trl.num_generation=4", "trl.num_generation: unknown key", "'num_generations'"),
+        ("lora.lora_alfa=4", "lora.lora_alfa: unknown key", "'lora_alpha'"),
+        ("learners.count=two", "learners.count", "valid integer"),
+        ("lora.use_rslora=maybe", "lora.use_rslora", "true or false"),
+        ("data.train=gone.jsonl", "gone.jsonl does not exist", "relative to"),
+        ("data.prompt_column=questions", "no column 'questions'", "Did you mean 'question'"),
+        ("model=./gone", "gone does not exist", "relative to"),
+        ("model=.", "cannot load", "Check the folder"),
+        ("rewards.0.fn=broken.py:f", "No module named 'not_installed'", "Install"),
+        ("rewards.0.fn=mine.py:letter", "has no 'letter'", "Did you mean 'letters'"),
+        ("rewards.1.args.column=gold", "no column 'gold'", "args.column"),
+        ("generators.tensor_parallel=4", "needs 5 GPUs", "Lower"),
+        ("lora.target_modules=[q_proj, v_prj]", "no 'v_prj'", "Did you mean 'v_proj'"),
+        ("lora.target_modules=[lm_head]", "output head", "Remove lm_head"),
+        ("lora.init_lora_weights=pissa", "changes the base model", "Use true"),
+        ("lora.bias=all", "lora.bias is not supported", "Remove"),
+        ("trl.optim=adamm", "adamm", "adamw_torch"),
+        ("trl.lr_scheduler_type=cosine_with_min_lr", "cosine_with_min_lr", "min_lr"),
+        ("trl.max_completion_length=300", "no prompt fits", "Make more room"),
+        ("trl.seed=7", "trl.seed (was 42, now 7)", "another output_dir"),
+        ("data.train=eval.jsonl", "the training prompts", "another output_dir"),
+        ("trl.max_steps=1", "is at step 2", "Raise trl.max_steps"),
+        ("output_dir=.", "config.yaml would be lost", "Choose another"),
+        ("output_dir=mine.py/run", "cannot be used", "Choose another"),
+    ],
+)
+def test_bad_input_is_refused(project, existing_run, override, cause, fix):
+    (project / "broken.py").write_text("import not_installed")
+    before = snapshot(existing_run.path)
+    message = refusal("config.yaml", override)
+    assert cause in message
+    assert fix in message
+    assert snapshot(existing_run.path) == before
+
+
+def test_a_refused_run_creates_no_folder(project):
+    assert "GPUs" in refusal("config.yaml", "output_dir=new/run", "generators.tensor_parallel=2")
+    assert not (project / "new").exists()
+
+
+def test_a_missing_config_is_named(project):
+    assert "gone.yaml: No such file" in refusal("gone.yaml")
+
+
+def test_a_folder_in_use_is_refused(existing_run):
+    with existing_run.locked():
+        assert "another run is using" in refusal("config.yaml")
+
+
+@pytest.mark.parametrize("file", ["config.yaml", "checkpoints/checkpoint-2/cursor.json"])
+def test_a_newer_format_is_refused(existing_run, file):
+    path = existing_run.path / file
+    path.write_text(path.read_text().replace("format_version: 1", "format_version: 2").replace('_version": 1', '_version": 2'))
+    assert "format version 2" in refusal("config.yaml")
+
+
+def test_a_file_that_hides_a_package_is_named(project):
+    (project / "actors.py").touch()
+    result = subprocess.run([sys.executable, "-m", "pipeline", "train", "config.yaml"], capture_output=True, text=True)
+    assert result.returncode == 2
+    assert result.stderr == f"error: {project / 'actors.py'} hides ray-grpo's own package 'actors'. Rename it.\n"

@@ -1,0 +1,148 @@
+"""`grpo train` from start to end, on a Ray of its own."""
+
+import os
+import re
+import signal
+import subprocess
+import sys
+
+import pytest
+import torch
+import yaml
+from peft import AutoPeftModelForCausalLM
+
+from tests.commands import assert_kept_to_itself, train
+from tests.projects import read_lines, snapshot, weights, write_project
+
+# A file with the name of the built-in package, a helper beside it, an async reward and a noisy one.
+REWARDS = """
+import pathlib, time
+from helper import count_letters
+
+async def letters(completions, trainer_state):
+    if trainer_state.global_step == 3 and pathlib.Path("pause").exists():
+        pathlib.Path("paused").touch()
+        time.sleep(60)
+    print("said by a reward")
+    return [count_letters(completion[0]["content"]) for completion in completions]
+"""
+SECTIONS = {
+    "rewards": [{"fn": "rewards.py:letters", "weight": 0.1}, {"fn": "mine.py:letters"}, {"fn": "correctness"}],
+    "trl": {
+        **{"num_generations": 4, "max_completion_length": 8, "max_steps": 6, "learning_rate": 0.01, "beta": 0.04},
+        **{"eval_steps": 4, "save_steps": 2, "save_total_limit": 2},
+    },
+}
+
+
+def make_project(folder, model):
+    (folder / "rewards.py").write_text(REWARDS)
+    (folder / "helper.py").write_text("def count_letters(text): return sum(map(str.isalpha, text))")
+    return write_project(folder, model, **SECTIONS)
+
+
+@pytest.fixture(scope="module")
+def finished(tmp_path_factory, tiny_model):
+    folder = make_project(tmp_path_factory.mktemp("project"), tiny_model)
+    outcome = train(folder, "config.yaml", "trl.report_to=wandb")
+    assert outcome.code == 0, outcome.stderr
+    return folder / "run", outcome
+
+
+def test_results_go_to_stdout_and_the_plan_and_progress_to_stderr(finished):
+    run, outcome = finished
+    assert outcome.stdout == f"{run}\n"
+    assert "Plan: CPU only" in outcome.stderr
+    assert re.search(r"step 3/6  reward \d\.\d+  KL 0\.\d+  \d:\d\d:\d\d left", outcome.stderr)
+    assert "said by a reward" in outcome.stderr
+    assert "Traceback" not in outcome.stderr
+
+
+def test_its_ray_stays_on_loopback_contacts_nobody_and_leaves_nothing(finished):
+    assert_kept_to_itself(finished[1])
+
+
+def test_metrics_have_a_line_a_step_and_a_key_a_reward(finished):
+    lines = read_lines(finished[0] / "metrics.jsonl")
+    assert [line["step"] for line in lines] == list(range(7))
+    assert [line["step"] for line in lines if "eval/rewards/correctness" in line] == [0, 4, 6]
+    for line in lines[1:]:
+        assert line["rewards/letters"] == pytest.approx(10 * line["rewards/letters_2"])
+        assert line["reward"] == pytest.approx(2 * line["rewards/letters_2"] + line["rewards/correctness"])
+        assert line["reward_std"] > 0
+        # The generators had the learner's weights and its ids.
+        assert (line["staleness"], line["sampling/sampling_logp_difference/max"]) == (0, pytest.approx(0, abs=1e-3))
+    assert lines[1]["kl"] == pytest.approx(0, abs=1e-9)
+    assert lines[-1]["kl"] > 1e-3
+
+
+def test_the_run_folder(finished):
+    run, _ = finished
+    assert {p.name for p in run.iterdir()} == {"config.yaml", "metrics.jsonl", "completions", "checkpoints", "model", "wandb"}
+    assert sorted(path.name for path in (run / "checkpoints").iterdir()) == ["checkpoint-4", "checkpoint-6"]
+    config = yaml.safe_load((run / "config.yaml").read_text())
+    assert (config["run"]["format_version"], config["trl"]["loss_type"]) == (1, "dapo")
+    assert config["run"]["packages"]["torch"] == torch.__version__
+    assert len(read_lines(run / "completions/train-000003.jsonl")) == 16
+    assert not (run / "model/optimizer.pt").exists()
+    model = AutoPeftModelForCausalLM.from_pretrained(run / "model")
+    assert any(weight.any() for name, weight in model.named_parameters() if "lora_B" in name)
+
+
+def test_wandb_has_the_metrics(finished):
+    run, _ = finished
+    (file,) = run.glob("wandb/offline-run-*/*.wandb")
+    command = [sys.executable, "-m", "wandb", "leet", "inspect", "--json", file]
+    records = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    for line in read_lines(run / "metrics.jsonl")[1:]:
+        assert repr(line["reward_std"]) in records
+
+
+def test_the_same_command_on_a_finished_run_changes_nothing(finished):
+    run, _ = finished
+    before = snapshot(run)
+    outcome = train(run.parent, "config.yaml", "trl.report_to=wandb")
+    assert (outcome.code, "finished" in outcome.stderr) == (0, True)
+    assert snapshot(run) == before
+
+
+def test_ctrl_c_leaves_no_process_and_the_same_command_resumes_to_the_same_bits(finished, tmp_path, tiny_model):
+    folder = make_project(tmp_path, tiny_model)
+    (folder / "pause").touch()
+    interrupted = train(folder, "config.yaml", once=((folder / "paused").exists, lambda p: os.killpg(p.pid, signal.SIGINT)))
+    assert interrupted.code == 130, interrupted.stderr
+    assert "Traceback" not in interrupted.stderr
+    assert_kept_to_itself(interrupted)
+    assert read_lines(folder / "run/metrics.jsonl")[-1]["step"] == 3  # past the checkpoint, which ends an epoch
+
+    (folder / "pause").unlink()
+    resumed = train(folder, "config.yaml")
+    assert resumed.code == 0, resumed.stderr
+    assert "Resuming from step 2" in resumed.stderr
+    torch.testing.assert_close(weights(folder / "run"), weights(finished[0]), rtol=0, atol=0)
+    ours, unbroken = ([line | {"step_time": 0} for line in read_lines(run / "metrics.jsonl")] for run in (folder / "run", finished[0]))
+    assert ours == unbroken
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("title", "message"), [("ray::Generator", "a generator failed"), ("ray::RayTrainWorker", "a learner failed")])
+def test_losing_an_actor_ends_the_run_with_its_cause(project, title, message):
+    def kill(root):
+        next(child for child in root.children(recursive=True) if " ".join(child.cmdline()).startswith(title)).kill()
+
+    outcome = train(project, "config.yaml", "trl.max_steps=500", once=((project / "run/completions/train-000002.jsonl").exists, kill))
+    assert outcome.code == 1
+    assert f"error: {message}" in outcome.stderr
+    assert_kept_to_itself(outcome)
+
+
+@pytest.mark.vllm
+@pytest.mark.parametrize("overrides", [[], ["lora=null", "rollout.max_staleness=1", "trl.learning_rate=1e-4"]], ids=["lora", "full"])
+def test_a_run_on_vllm(project, overrides):
+    outcome = train(project, "config.yaml", "generators.engine=vllm", *overrides)
+    assert outcome.code == 0, outcome.stderr
+    assert_kept_to_itself(outcome)
+    lines = read_lines(project / "run/metrics.jsonl")[1:]
+    assert [line["staleness"] for line in lines] == ([0, 1, 1, 1] if overrides else [0] * 4)
+    for line in lines:
+        assert (line["sampling/sampling_logp_difference/max"] < 1e-3) == (line["staleness"] == 0)

@@ -1,0 +1,100 @@
+import csv
+import json
+import re
+from pathlib import Path
+
+import pytest
+from datasets import Dataset, DatasetDict
+from hypothesis import given
+from hypothesis import strategies as st
+
+from actors.errors import InputError
+from pipeline.config import DataSource
+from pipeline.data import read_rows
+from tests.projects import read_lines, write_lines
+
+ROWS = [{"prompt": 'a, "b"\nc\u2028é', "answer": "007"}, {"prompt": "2020-01-01", "answer": "1.10"}]
+
+
+def read(path, role="train", **options):
+    source = DataSource(path=str(path) if isinstance(path, Path) else path, **options)
+    return list(read_rows(source, role).values())
+
+
+def write_table(path, rows, encoding="utf-8"):
+    with path.open("w", newline="", encoding=encoding) as file:
+        writer = csv.DictWriter(file, rows[0], delimiter="\t" if path.suffix == ".tsv" else ",")
+        writer.writeheader()
+        writer.writerows(rows)
+
+
+def test_every_source_gives_the_same_rows(tmp_path):
+    write_lines(tmp_path / "a.jsonl", ROWS)
+    (tmp_path / "a.json").write_text(json.dumps(ROWS, indent=1, ensure_ascii=False), encoding="utf-8")
+    write_table(tmp_path / "a.CSV", ROWS, "utf-8-sig")
+    write_table(tmp_path / "a.tsv", ROWS, "utf-16")
+    dataset = Dataset.from_list(ROWS)
+    dataset.to_parquet(tmp_path / "a.parquet")
+    dataset.save_to_disk(tmp_path / "saved")
+    for source in [*tmp_path.iterdir(), dataset, dataset.to_pandas(), ROWS]:
+        assert read(source) == ROWS, source
+
+
+def test_a_dataset_laid_out_as_on_the_hub_has_subsets_and_splits(tmp_path):
+    for split, rows in {"train": ROWS[:1], "test": ROWS[1:]}.items():
+        Dataset.from_list(rows).to_parquet(tmp_path / f"main/{split}.parquet")
+    card = "configs:\n- config_name: main\n  data_files:\n  - {split: train, path: main/train*}\n  - {split: test, path: main/test*}"
+    (tmp_path / "README.md").write_text(f"---\n{card}\n---\n")
+    assert read(tmp_path, subset="main") == ROWS[:1]
+    assert read(tmp_path, "eval", subset="main") == read(tmp_path, subset="main", split="test") == ROWS[1:]
+    with pytest.raises(InputError, match="Did you mean 'test'"):
+        read(tmp_path, subset="main", split="tests")
+
+
+def test_evaluation_never_falls_back_to_the_training_split():
+    with pytest.raises(InputError, match=r"no split 'test'; set data\.eval\.split"):
+        read(DatasetDict(train=Dataset.from_list(ROWS)), "eval")
+
+
+def test_a_missing_value_is_none():
+    assert read([{"a": 1}, {"b": "x"}]) == [{"a": 1, "b": None}, {"a": None, "b": "x"}]
+
+
+@given(st.lists(st.fixed_dictionaries({"a": st.text().map("x{}".format), "b": st.text()}), min_size=1, max_size=4))
+def test_any_text_survives_each_text_format(tmp_path_factory, rows):
+    folder = tmp_path_factory.getbasetemp()
+    write_table(folder / "rows.csv", rows)
+    write_table(folder / "rows.tsv", rows)
+    (folder / "rows.jsonl").write_text("\r\n".join(json.dumps(r, ensure_ascii=False) for r in rows), encoding="utf-8")
+    assert read(folder / "rows.csv") == read(folder / "rows.tsv") == read(folder / "rows.jsonl") == rows
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("a.jsonl", b'{"a": 1}\n\n{"a": \n', "a.jsonl line 3 is not JSON"),
+        ("a.jsonl", b'{"a": 1}\n[1]\n', "a.jsonl line 2 is not a row"),
+        ("a.jsonl", b"\n", "has no rows"),
+        ("a.csv", b"a,b\n1,2\n1,2,3\n", "a.csv line 3 has 3 cells"),
+        ("a.csv", b'a,b\n1,"2\n3,4\n', "a.csv line 2.*quotes"),
+        ("a.csv", b"a,a\n1,2\n", "'a' twice"),
+        ("a.csv", b"a\ncaf\xe9\n", "line 2 is not UTF-8"),
+        ("a.parquet", b"text", "not a readable Parquet"),
+        ("a.txt", b"text", "cannot tell the format"),
+    ],
+)
+def test_a_broken_file_gets_its_line_and_cause(tmp_path, name, content, message):
+    (tmp_path / name).write_bytes(content)
+    with pytest.raises(InputError, match=message):
+        read(tmp_path / name)
+
+
+def test_the_quickstarts_answers_are_right_and_no_calculation_is_in_both_files():
+    calculations = []
+    for file in (Path(__file__).parents[2] / "examples/arithmetic").iterdir():
+        for row in read_lines(file):
+            a, b = map(int, re.findall(r"\d+", row["question"]))
+            adds = "more" in row["question"]
+            assert int(row["answer"]) == (a + b if adds else a - b)
+            calculations.append((adds, *sorted((a, b))))
+    assert len(set(calculations)) == len(calculations) > 200
