@@ -34,7 +34,7 @@ def main(overrides: list[str]) -> None:
         while run.poll() is None:
             peak = max(peak, memory(run))
             with suppress(subprocess.TimeoutExpired, psutil.TimeoutExpired):
-                run.wait(2)
+                run.wait(5)
         seconds = time.monotonic() - began
         if not Path(folder, "model").exists():
             sys.exit("the run failed")

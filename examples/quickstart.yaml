@@ -16,14 +16,13 @@ rewards:
 lora: {r: 16, lora_alpha: 32, target_modules: all-linear}
 
 trl:
-  learning_rate: 2e-4
+  learning_rate: 3e-4
   lr_scheduler_type: constant
   beta: 0.01
   num_generations: 8
   max_completion_length: 24
-  max_steps: 16
-  eval_steps: 8
-  save_steps: 4
-  save_total_limit: 2
+  max_steps: 14
+  eval_steps: 7
+  save_steps: 7
 
 rollout: {completions_per_step: 32}

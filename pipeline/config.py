@@ -24,7 +24,7 @@ class DataSource(Section):
     @field_validator("path")
     @classmethod
     def _name_or_rows(cls, path: Any) -> Any:
-        if not path and isinstance(path, str | None):
+        if isinstance(path, str | None) and not path:
             raise ValueError("is empty; give a file, a folder or a Hub id")
         if not isinstance(path, str) and not (hasattr(path, "__len__") and hasattr(path, "__getitem__")):
             raise ValueError(f"should be a file, a folder, a Hub id or a dataset with a length, not {path!r:.80}")

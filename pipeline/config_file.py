@@ -106,9 +106,12 @@ def _resolve_paths(values: dict[str, Any], config_folder: Path, overridden: list
         if type(source) is dict and isinstance(name := source.get("path"), str):
             source["path"] = resolve(f"data.{key}.path", name, Path(name).suffix.lower() in READERS)
     for index, entry in enumerate(values["rewards"] if isinstance(values.get("rewards"), list) else []):
-        if isinstance(entry.get("fn"), str) and ".py:" in entry["fn"]:
-            file, _, function = entry["fn"].rpartition(":")
-            entry["fn"] = f"{resolve(f'rewards.{index}.fn', file, is_path=True)}:{function}"
+        if isinstance(entry.get("fn"), str) and ":" in entry["fn"]:
+            where, _, function = entry["fn"].rpartition(":")
+            file = resolve(f"rewards.{index}.fn", where.removesuffix(".py") + ".py", is_path=True)
+            # A module beside the config is loaded as a file, because its name (`rewards`) may be taken.
+            if where.endswith(".py") or os.path.exists(file):  # noqa: PTH110
+                entry["fn"] = f"{file}:{function}"
 
 
 def _explain(error: Any) -> str:

@@ -46,12 +46,16 @@ def train(folder, *arguments, once=None):
     watch.mkdir(exist_ok=True)
     (watch / "sitecustomize.py").write_text(GUARD)
     # The product has to switch these off by itself.
-    environment = {k: v for k, v in os.environ.items() if not k.startswith(("RAY_USAGE", "RAY_ENABLE", "VLLM_", "GLOO"))}
+    environment = {
+        k: v for k, v in os.environ.items() if not k.startswith(("RAY_USAGE", "RAY_ENABLE", "VLLM_", "GLOO"))
+    }
     environment["PYTHONPATH"] = str(watch)
     outcome, seen, began = Outcome(), set(), time.monotonic()
     with (watch / "stdout").open("w") as stdout, (watch / "stderr").open("w") as stderr:
         command = [sys.executable, "-m", "pipeline", "train", *map(str, arguments)]
-        run = subprocess.Popen(command, cwd=folder, env=environment, stdout=stdout, stderr=stderr, start_new_session=True)
+        run = subprocess.Popen(
+            command, cwd=folder, env=environment, stdout=stdout, stderr=stderr, start_new_session=True
+        )
         root = psutil.Process(run.pid)
         try:
             while run.poll() is None:
@@ -69,7 +73,11 @@ def train(folder, *arguments, once=None):
         finally:
             for process in filter(is_alive, seen):
                 process.kill()
-    outcome.code, outcome.stdout, outcome.stderr = run.wait(), (watch / "stdout").read_text(), (watch / "stderr").read_text()
+    outcome.code, outcome.stdout, outcome.stderr = (
+        run.wait(),
+        (watch / "stdout").read_text(),
+        (watch / "stderr").read_text(),
+    )
     outcome.contacted = (watch / "contacted").read_text() if (watch / "contacted").exists() else ""
     return outcome
 

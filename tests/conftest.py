@@ -8,6 +8,7 @@ from hypothesis import settings
 
 # Set before any library reads them: nothing here may report usage or join a cluster that it did not start.
 os.environ.update(
+    CUDA_VISIBLE_DEVICES="",  # the expected values are those of a CPU
     HF_HUB_DISABLE_TELEMETRY="1",
     RAY_AUTH_TOKEN=secrets.token_hex(16),
     RAY_TMPDIR=tempfile.mkdtemp(prefix="ray"),  # short, because it holds Unix sockets

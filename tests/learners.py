@@ -51,7 +51,9 @@ class Harness:
         self.folder, self.metrics, self.published = folder, [], []
         source = ModelSource(str(model), adapter and str(adapter))
         section = lora and LoraSection(**lora)
-        spec = LearnerSpec(source, section, LearnerOptions(**OPTIONS | options), steps, folder, tokens, False, resume_from)
+        spec = LearnerSpec(
+            source, section, LearnerOptions(**OPTIONS | options), steps, folder, tokens, False, resume_from
+        )
         self.learner = Learner(spec, make_tokenizer(), lambda: next(self._batches), self._publish)
         self.model = self.learner.model
         recorder = Gradients()

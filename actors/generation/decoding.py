@@ -4,6 +4,7 @@
 keeps finished rows in the batch and draws from one global random stream.
 """
 
+import inspect
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -79,6 +80,8 @@ class _CachedBatch:
         self._model = model
         self._mask = (torch.arange(width, device=model.device) >= width - lengths[:, None]).long()  # (rows, seen)
         self._cache: Any = None
+        bare = model.get_base_model() if hasattr(model, "get_base_model") else model
+        self._is_recurrent = "cache_params" in inspect.signature(bare.forward).parameters
         self._forward(ids)
 
     def keep(self, rows: list[int]) -> None:
@@ -91,13 +94,11 @@ class _CachedBatch:
         self._forward(tokens[:, None])
 
     def _forward(self, ids: torch.Tensor) -> None:
-        output = self._model(
-            input_ids=ids,
-            attention_mask=self._mask,
-            position_ids=(self._mask.cumsum(-1) - 1).clamp(min=0)[:, -ids.size(1) :],
-            past_key_values=self._cache,
-            use_cache=True,
-            logits_to_keep=1,
-        )
-        self._cache = output.past_key_values
+        if self._is_recurrent:  # its state has no positions, and its mask covers the new tokens alone
+            inputs = {"cache_params": self._cache, "attention_mask": self._mask[:, -ids.size(1) :]}
+        else:
+            positions = (self._mask.cumsum(-1) - 1).clamp(min=0)[:, -ids.size(1) :]
+            inputs = {"past_key_values": self._cache, "attention_mask": self._mask, "position_ids": positions}
+        output = self._model(input_ids=ids, use_cache=True, logits_to_keep=1, **inputs)
+        self._cache = output.cache_params if self._is_recurrent else output.past_key_values
         self.logits = output.logits[:, -1]

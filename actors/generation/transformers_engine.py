@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
+from peft import PeftModel
 
 from actors.generation.config import EngineSpec
 from actors.generation.decoding import decode
@@ -30,10 +31,11 @@ class TransformersEngine:
         self._turn = asyncio.Lock()
         # One thread does all the computing, which leaves the event loop free to receive weights.
         self._thread = ThreadPoolExecutor(1)
-        self._model = None if spec.lora_rank is None else self._ready(load_base(spec.source, spec.config.dtype))
+        self._adapters = _Adapters(load_base(spec.source, spec.config.dtype)) if spec.lora_rank else None
+        self._model: Any = None
 
     async def load(self, policy: Policy, folder: Path) -> None:
-        if self._spec.lora_rank is None:
+        if not self._adapters:
             self._folders.clear()
         self._folders[policy] = folder
 
@@ -59,22 +61,30 @@ class TransformersEngine:
         return await asyncio.wrap_future(self._thread.submit(work))
 
     def _activate(self, folder: Path) -> None:
-        if self._spec.lora_rank is None:
-            self._model = None  # free the old weights first
-            source = replace(self._spec.source, base=str(folder), revision=None)
-            self._model = self._ready(load_base(source, self._spec.config.dtype))
+        self._model = None  # free the old weights first
+        if self._adapters:
+            model = self._adapters.apply(folder)
         else:
-            self._model = self._ready(_with_adapter(self._model, folder))
-
-    def _ready(self, model: Any) -> Any:
+            model = load_base(replace(self._spec.source, base=str(folder), revision=None), self._spec.config.dtype)
         use_onednn(model)
-        return model.to(self._device).eval().requires_grad_(False)
+        self._model = model.to(self._device).eval().requires_grad_(False)
 
 
-def _with_adapter(model: Any, folder: Path) -> Any:
-    """The model with this adapter in place of any other. It is not merged: merging rounds small updates away."""
-    from peft import PeftModel
+class _Adapters:
+    """Puts one adapter at a time on a base model."""
 
-    base = model.unload() if isinstance(model, PeftModel) else model
-    vars(base).pop("peft_config", None)
-    return PeftModel.from_pretrained(base, str(folder))
+    def __init__(self, base: Any) -> None:
+        self._model = base
+        # Merging is much faster to decode, but in half precision it would round small updates away.
+        merges = base.dtype == torch.float32
+        self._original = {name: value.clone() for name, value in base.state_dict().items()} if merges else None
+
+    def apply(self, folder: Path) -> Any:
+        base = self._model.unload() if isinstance(self._model, PeftModel) else self._model
+        vars(base).pop("peft_config", None)
+        if self._original:
+            base.load_state_dict(self._original)  # subtracting the last adapter would not give the same bits
+        self._model = PeftModel.from_pretrained(base, str(folder))
+        if self._original:
+            self._model = self._model.merge_and_unload()
+        return self._model

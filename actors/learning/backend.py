@@ -8,8 +8,8 @@ import ray
 import torch.distributed as dist
 from ray.experimental.internal_kv import _internal_kv_get
 from ray.train.torch import TorchTrainer
-from ray.train.v2._internal.callbacks.placement_group_callback import PlacementGroupCleanerCallback
 from ray.train.torch.config import TorchConfig, _set_torch_distributed_env_vars, _TorchBackend
+from ray.train.v2._internal.callbacks.placement_group_callback import PlacementGroupCleanerCallback
 
 _listener: socket.socket | None = None  # on rank 0, between the two calls below
 

@@ -22,7 +22,9 @@ def trl_arguments(spec: LearnerSpec) -> GRPOConfig:
         options["gradient_checkpointing"] = spec.on_gpu
     if options["ddp_find_unused_parameters"] is None:  # only a vision tower or an expert can go unused
         config = load_config(spec.source)
-        options["ddp_find_unused_parameters"] = config.get_text_config() is not config or hasattr(config, "output_router_logits")
+        options["ddp_find_unused_parameters"] = config.get_text_config() is not config or hasattr(
+            config, "output_router_logits"
+        )
     return GRPOConfig(
         **options,
         output_dir=str(spec.output_dir),

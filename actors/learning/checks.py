@@ -23,7 +23,7 @@ _PLAIN_LORA = {
     *("layers_to_transform", "layers_pattern", "rank_pattern", "alpha_pattern", "target_parameters"),
     *("task_type", "init_lora_weights"),
 }
-_TRANSFORMERS_ENGINE_ONLY = {"use_dora", "lora_bias"}
+_TRANSFORMERS_ENGINE_ONLY = {"use_dora"}
 _BOOKKEEPING = {"peft_type", "peft_version", "auto_mapping", "base_model_name_or_path", "revision", "inference_mode"}
 
 

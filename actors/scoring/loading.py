@@ -37,9 +37,9 @@ def load(fn: Any) -> Any:
         advice = suggest(fn, library().__all__)
         raise InputError(f"there is no such built-in. {advice} Your own is written 'file.py:function'.")
     module = _load_file(Path(where)) if where.endswith(".py") else importlib.import_module(where)
-    if not hasattr(module, name):
+    if not callable(getattr(module, name, None)):
         callables = [key for key, value in vars(module).items() if callable(value) and not key.startswith("_")]
-        raise InputError(f"{where} has no {name!r}. {suggest(name, callables)}")
+        raise InputError(f"{where} has no callable {name!r}. {suggest(name, callables)}")
     return getattr(module, name)
 
 

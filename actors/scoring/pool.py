@@ -12,9 +12,9 @@ from ray import cloudpickle
 from ray.exceptions import OutOfMemoryError, RayActorError, RayTaskError
 
 from actors.errors import RunError, summary
+from actors.placement import Placement
 from actors.scoring.config import RewardConfig
 from actors.scoring.scorer import Call, Failure, Result, Scorer
-from actors.placement import Placement
 
 log = logging.getLogger("grpo")
 

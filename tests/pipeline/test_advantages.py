@@ -16,7 +16,8 @@ from tests.scored import scored_batch
 FAILED = Failure("no judge")
 NUMBERS = st.floats(-100, 100)
 OPTIONS = st.sampled_from(
-    [{"scale_rewards": scale} for scale in ("group", "batch", "none")] + [{"multi_objective_aggregation": "normalize_then_sum"}]
+    [{"scale_rewards": scale} for scale in ("group", "batch", "none")]
+    + [{"multi_objective_aggregation": "normalize_then_sum"}]
 )
 
 

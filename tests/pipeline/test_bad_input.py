@@ -52,7 +52,7 @@ def refusal(*arguments):
         ("model=./gone", "gone does not exist", "relative to"),
         ("model=.", "cannot load", "Check the folder"),
         ("rewards.0.fn=broken.py:f", "No module named 'not_installed'", "Install"),
-        ("rewards.0.fn=mine.py:letter", "has no 'letter'", "Did you mean 'letters'"),
+        ("rewards.0.fn=mine.py:letter", "has no callable 'letter'", "Did you mean 'letters'"),
         ("rewards.1.args.column=gold", "no column 'gold'", "args.column"),
         ("generators.tensor_parallel=4", "needs 5 GPUs", "Lower"),
         ("lora.target_modules=[q_proj, v_prj]", "no 'v_prj'", "Did you mean 'v_proj'"),
@@ -95,7 +95,9 @@ def test_a_folder_in_use_is_refused(existing_run):
 @pytest.mark.parametrize("file", ["config.yaml", "checkpoints/checkpoint-2/cursor.json"])
 def test_a_newer_format_is_refused(existing_run, file):
     path = existing_run.path / file
-    path.write_text(path.read_text().replace("format_version: 1", "format_version: 2").replace('_version": 1', '_version": 2'))
+    path.write_text(
+        path.read_text().replace("format_version: 1", "format_version: 2").replace('_version": 1', '_version": 2')
+    )
     assert "format version 2" in refusal("config.yaml")
 
 

@@ -78,7 +78,14 @@ def test_metrics_have_a_line_a_step_and_a_key_a_reward(finished):
 
 def test_the_run_folder(finished):
     run, _ = finished
-    assert {p.name for p in run.iterdir()} == {"config.yaml", "metrics.jsonl", "completions", "checkpoints", "model", "wandb"}
+    assert {p.name for p in run.iterdir()} == {
+        "config.yaml",
+        "metrics.jsonl",
+        "completions",
+        "checkpoints",
+        "model",
+        "wandb",
+    }
     assert sorted(path.name for path in (run / "checkpoints").iterdir()) == ["checkpoint-4", "checkpoint-6"]
     config = yaml.safe_load((run / "config.yaml").read_text())
     assert (config["run"]["format_version"], config["trl"]["loss_type"]) == (1, "dapo")
@@ -109,7 +116,9 @@ def test_the_same_command_on_a_finished_run_changes_nothing(finished):
 def test_ctrl_c_leaves_no_process_and_the_same_command_resumes_to_the_same_bits(finished, tmp_path, tiny_model):
     folder = make_project(tmp_path, tiny_model)
     (folder / "pause").touch()
-    interrupted = train(folder, "config.yaml", once=((folder / "paused").exists, lambda p: os.killpg(p.pid, signal.SIGINT)))
+    interrupted = train(
+        folder, "config.yaml", once=((folder / "paused").exists, lambda p: os.killpg(p.pid, signal.SIGINT))
+    )
     assert interrupted.code == 130, interrupted.stderr
     assert "Traceback" not in interrupted.stderr
     assert_kept_to_itself(interrupted)
@@ -120,24 +129,35 @@ def test_ctrl_c_leaves_no_process_and_the_same_command_resumes_to_the_same_bits(
     assert resumed.code == 0, resumed.stderr
     assert "Resuming from step 2" in resumed.stderr
     torch.testing.assert_close(weights(folder / "run"), weights(finished[0]), rtol=0, atol=0)
-    ours, unbroken = ([line | {"step_time": 0} for line in read_lines(run / "metrics.jsonl")] for run in (folder / "run", finished[0]))
+    ours, unbroken = (
+        [line | {"step_time": 0} for line in read_lines(run / "metrics.jsonl")] for run in (folder / "run", finished[0])
+    )
     assert ours == unbroken
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("title", "message"), [("ray::Generator", "a generator failed"), ("ray::RayTrainWorker", "a learner failed")])
+@pytest.mark.parametrize(
+    ("title", "message"), [("ray::Generator", "a generator failed"), ("ray::RayTrainWorker", "a learner failed")]
+)
 def test_losing_an_actor_ends_the_run_with_its_cause(project, title, message):
     def kill(root):
         next(child for child in root.children(recursive=True) if " ".join(child.cmdline()).startswith(title)).kill()
 
-    outcome = train(project, "config.yaml", "trl.max_steps=500", once=((project / "run/completions/train-000002.jsonl").exists, kill))
+    outcome = train(
+        project,
+        "config.yaml",
+        "trl.max_steps=500",
+        once=((project / "run/completions/train-000002.jsonl").exists, kill),
+    )
     assert outcome.code == 1
     assert f"error: {message}" in outcome.stderr
     assert_kept_to_itself(outcome)
 
 
 @pytest.mark.vllm
-@pytest.mark.parametrize("overrides", [[], ["lora=null", "rollout.max_staleness=1", "trl.learning_rate=1e-4"]], ids=["lora", "full"])
+@pytest.mark.parametrize(
+    "overrides", [[], ["lora=null", "rollout.max_staleness=1", "trl.learning_rate=1e-4"]], ids=["lora", "full"]
+)
 def test_a_run_on_vllm(project, overrides):
     outcome = train(project, "config.yaml", "generators.engine=vllm", *overrides)
     assert outcome.code == 0, outcome.stderr

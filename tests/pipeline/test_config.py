@@ -13,7 +13,9 @@ from pipeline.config_file import load_config
 
 MINIMAL = {"model": "a/b", "data": {"train": "c/d"}, "rewards": ["correctness"]}
 SCALARS = st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False) | st.text() | st.just("1e3")
-VALUES = st.recursive(SCALARS, lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.text(), inner, max_size=3))
+VALUES = st.recursive(
+    SCALARS, lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.text(), inner, max_size=3)
+)
 
 
 def load(*overrides, **sections):
@@ -26,15 +28,18 @@ def test_three_keys_are_enough():
     assert load("trl.num_generations=6").completions_per_step == 36
 
 
-def test_paths_are_relative_to_the_file_but_the_command_line_and_output_dir_to_the_working_folder(tmp_path, monkeypatch):
+def test_paths_are_relative_to_the_file_but_the_command_line_and_output_dir_to_the_working_folder(
+    tmp_path, monkeypatch
+):
     (tmp_path / "project/local-model").mkdir(parents=True)
-    text = "model: local-model\noutput_dir: out\ndata: {train: a.csv, eval: b.csv}\nrewards: ['r.py:f', 'r.py:g']"
+    text = "model: local-model\noutput_dir: out\ndata: {train: a.csv, eval: b.csv}\nrewards: ['rewards:f', 'r.py:g']"
+    (tmp_path / "project/rewards.py").touch()
     (tmp_path / "project/config.yaml").write_text(text)
     monkeypatch.chdir(tmp_path)
     config = load_config("project/config.yaml", ["data.eval=c.csv", "rewards.1.fn=s.py:g"])
     found = [config.model, config.output_dir, config.data.train.path, config.data.eval.path]
     found += [reward.fn for reward in config.rewards]
-    expected = ["project/local-model", "out", "project/a.csv", "c.csv", "project/r.py:f", "s.py:g"]
+    expected = ["project/local-model", "out", "project/a.csv", "c.csv", "project/rewards.py:f", "s.py:g"]
     assert list(map(Path, found)) == [tmp_path / path for path in expected]
 
 
@@ -56,7 +61,12 @@ def test_overrides_read_numbers_lists_and_plain_text():
 def test_the_callers_mapping_is_not_changed():
     values = MINIMAL | {"trl": {"warmup_ratio": 0.1}}
     load_config(values, ["data.prompt_column=q"])
-    assert values == {"model": "a/b", "data": {"train": "c/d"}, "rewards": ["correctness"], "trl": {"warmup_ratio": 0.1}}
+    assert values == {
+        "model": "a/b",
+        "data": {"train": "c/d"},
+        "rewards": ["correctness"],
+        "trl": {"warmup_ratio": 0.1},
+    }
 
 
 def test_the_resolved_config_loads_as_itself():
@@ -102,7 +112,13 @@ def test_bad_keys_and_values_are_named(override, message):
 
 @pytest.mark.parametrize(
     ("key", "value", "neutral"),
-    [("top_p", 0.9, 1.0), ("top_k", 50, 0), ("min_p", 0.1, 0.0), ("repetition_penalty", 1.1, 1), ("generation_kwargs", {"top_k": 5}, {})],
+    [
+        ("top_p", 0.9, 1.0),
+        ("top_k", 50, 0),
+        ("min_p", 0.1, 0.0),
+        ("repetition_penalty", 1.1, 1),
+        ("generation_kwargs", {"top_k": 5}, {}),
+    ],
 )
 def test_sampling_that_cannot_be_corrected_for_is_refused(key, value, neutral):
     with pytest.raises(InputError, match=f"trl.{key} is not supported: the learner cannot correct"):
@@ -135,9 +151,13 @@ def test_no_trl_option_is_ignored(field, caplog):
     try:
         config = load(trl={field.name: value})
     except InputError as error:
-        assert field.name in str(error)
+        assert field.name in str(error) or f"trl.{field.name} is read as" in caplog.text
     else:
-        kept = field.name in config.trl.model_fields_set or field.name in ("disable_dropout", "do_train", "logging_first_step")
+        kept = field.name in config.trl.model_fields_set or field.name in (
+            "disable_dropout",
+            "do_train",
+            "logging_first_step",
+        )
         assert kept or f"trl.{field.name}" in caplog.text
 
 
@@ -152,7 +172,12 @@ def test_defaults_are_trls_except_those_in_the_docs():
 
 @pytest.mark.parametrize(
     ("text", "message"),
-    [("model: a\nmodel: b", "line 2: 'model' is given twice"), ("a: [1", "line 1"), ("", "no keys"), ("- a", "no keys")],
+    [
+        ("model: a\nmodel: b", "line 2: 'model' is given twice"),
+        ("a: [1", "line 1"),
+        ("", "no keys"),
+        ("- a", "no keys"),
+    ],
 )
 def test_broken_yaml_is_named(tmp_path, text, message):
     (tmp_path / "config.yaml").write_text(text)

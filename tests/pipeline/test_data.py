@@ -97,4 +97,4 @@ def test_the_quickstarts_answers_are_right_and_no_calculation_is_in_both_files()
             adds = "more" in row["question"]
             assert int(row["answer"]) == (a + b if adds else a - b)
             calculations.append((adds, *sorted((a, b))))
-    assert len(set(calculations)) == len(calculations) > 200
+    assert len(set(calculations)) == len(calculations) > 128

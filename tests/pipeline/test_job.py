@@ -79,6 +79,10 @@ def test_an_adapter_as_the_model_is_continued(project, tiny_model):
     model.save_pretrained(project / "adapter")
     for overrides in ([], ["lora=null"]):
         learner = job(project, "model=adapter", *overrides).learner
-        assert (learner.source.base, learner.source.adapter, learner.lora) == (str(tiny_model), str(project / "adapter"), None)
+        assert (learner.source.base, learner.source.adapter, learner.lora) == (
+            str(tiny_model),
+            str(project / "adapter"),
+            None,
+        )
     with pytest.raises(InputError, match=r"lora\.r is 8, but the adapter"):
         job(project, "model=adapter", "lora.r=8")

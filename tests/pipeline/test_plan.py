@@ -19,7 +19,11 @@ def plan(project, monkeypatch):
 
 def test_on_a_cpu_the_stages_take_turns_with_every_core(plan):
     turns, overlapping = plan([(8, 0)]), plan([(8, 0)], "rollout.max_staleness=1")
-    assert (turns.engine.config.engine, turns.engine.config.dtype, turns.max_staleness) == ("transformers", "float32", 0)
+    assert (turns.engine.config.engine, turns.engine.config.dtype, turns.max_staleness) == (
+        "transformers",
+        "float32",
+        0,
+    )
     assert (turns.generators.threads, turns.learners.threads, overlapping.learners.threads) == (8, 8, 4)
     assert "CPU only" in turns.describe()
 
@@ -47,7 +51,9 @@ def test_a_gpu_without_vllm_uses_transformers_and_says_so(plan, caplog):
 
 def test_every_actor_fits_on_one_core(plan):
     crowded = plan([(1, 0)], "generators.count=3", "learners.count=2", "reward_pool.min_workers=16")
-    assert 0 < sum(role.count * role.cpus for role in (crowded.generators, crowded.learners, crowded.reward_workers)) <= 1
+    assert (
+        0 < sum(role.count * role.cpus for role in (crowded.generators, crowded.learners, crowded.reward_workers)) <= 1
+    )
 
 
 @pytest.mark.parametrize(

@@ -28,7 +28,9 @@ def test_order_follows_the_seed_and_the_epoch():
 
 
 def test_seeds_are_too_far_apart_for_groups_to_share_a_completion():
-    seeds = sorted(schedule(seed=s).seed(n, evaluation) for s in (1, 2) for n in range(500) for evaluation in (False, True))
+    seeds = sorted(
+        schedule(seed=s).seed(n, evaluation) for s in (1, 2) for n in range(500) for evaluation in (False, True)
+    )
     assert min(b - a for a, b in pairwise(seeds)) > 1024
 
 

@@ -19,7 +19,9 @@ pytestmark = pytest.mark.usefixtures("local_ray")
 def test_two_learners_and_two_generators_match_one_of_each(project, tiny_model):
     # Three groups do not divide between two learners, and their micro-batches come out unequal.
     same = ["lora=null", "rollout.completions_per_step=12", "learners.micro_batch_tokens=60", "generators.chunk_size=4"]
-    same += ["trl={num_generations: 4, max_completion_length: 8, max_steps: 4, num_iterations: 2, beta: 0.1, optim: sgd}"]
+    same += [
+        "trl={num_generations: 4, max_completion_length: 8, max_steps: 4, num_iterations: 2, beta: 0.1, optim: sgd}"
+    ]
     same += ["trl.learning_rate=0.05", "trl.loss_type=grpo", "rewards.0.fn=picky.py:letters"]
     (project / "picky.py").write_text(
         "import mine\ndef letters(completions, completion_ids):\n"
@@ -34,7 +36,9 @@ def test_two_learners_and_two_generators_match_one_of_each(project, tiny_model):
     for ours, expected in zip(read_lines(two / "metrics.jsonl"), lines, strict=True):
         assert ours | {"step_time": 0} == pytest.approx(expected | {"step_time": 0}, rel=1e-3, abs=1e-4)
     start = load_file(tiny_model / "model.safetensors")
-    moved_one, moved_two = (torch.cat([(w[name] - start[name]).flatten() for name in start]) for w in map(weights, (one, two)))
+    moved_one, moved_two = (
+        torch.cat([(w[name] - start[name]).flatten() for name in start]) for w in map(weights, (one, two))
+    )
     assert (moved_two - moved_one).norm() < 1e-4 * moved_one.norm()
 
 

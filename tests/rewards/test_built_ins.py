@@ -108,4 +108,6 @@ def test_100_kb_of_repetition_is_scored(piece):
 
 
 def test_importing_rewards_loads_neither_ray_nor_torch():
-    subprocess.run([sys.executable, "-c", "import rewards, sys; assert not {'ray', 'torch'} & set(sys.modules)"], check=True)
+    subprocess.run(
+        [sys.executable, "-c", "import rewards, sys; assert not {'ray', 'torch'} & set(sys.modules)"], check=True
+    )

@@ -86,7 +86,9 @@ def test_each_request_gets_its_group_of_ids_logprobs_and_reasons(served, tmp_pat
     harness, policy = served.serve(tmp_path)
     requests = [Request(position, PROMPT[:length], position) for position, length in [(7, 1), (8, 30), (9, 5)]]
     groups = served.run(served.groups(policy, requests))
-    assert [(g.position, g.prompt_ids, g.policy) for g in groups] == [(r.position, r.prompt_ids, policy) for r in requests]
+    assert [(g.position, g.prompt_ids, g.policy) for g in groups] == [
+        (r.position, r.prompt_ids, policy) for r in requests
+    ]
     for group in groups:
         assert len(group.completions) == SAMPLING.count
         assert gap(harness.model, group) < 1e-3

@@ -73,7 +73,7 @@ def compare(model, folder, lora, **options):
         torch.testing.assert_close(ours.metrics[step]["loss"], logs[step]["loss"], rtol=1e-4, atol=1e-6)
         assert_same_gradient(ours.gradients[step], gradients[step])
     assert batch.metrics()["reward"] == pytest.approx(logs[0]["reward"])
-    return ours.metrics, logs
+    return logs
 
 
 @pytest.fixture(autouse=True)
@@ -85,8 +85,8 @@ def _silence_experimental(monkeypatch):
 @pytest.mark.parametrize("beta", [0.0, 0.2])
 @pytest.mark.parametrize("loss_type", ["grpo", "dapo", "dr_grpo", "cispo", "sapo", "luspo", "vespo"])
 def test_loss_and_gradients_match_trl(tiny_model, tmp_path, loss_type, beta, lora):
-    rate = {"learning_rate": 0.005} if loss_type == "luspo" else {}  # it sums over tokens, so its steps are larger
-    ours, theirs = compare(tiny_model, tmp_path, lora, loss_type=loss_type, beta=beta, **rate)
+    rate = (0.5 if lora else 0.05) / (10 if loss_type == "luspo" else 1)  # luspo sums over tokens
+    theirs = compare(tiny_model, tmp_path, lora, loss_type=loss_type, beta=beta, learning_rate=rate)
     if loss_type in ("grpo", "dapo", "dr_grpo", "luspo"):
         assert 0 < theirs[1]["clip_ratio/region_mean"] < 1, "the case is too tame to test clipping"
     if beta:
@@ -111,7 +111,7 @@ def test_loss_and_gradients_match_trl(tiny_model, tmp_path, loss_type, beta, lor
     ids=lambda options: ",".join(f"{key}={value}" for key, value in options.items()),
 )
 def test_other_options_match_trl(tiny_model, tmp_path, options):
-    compare(tiny_model, tmp_path, LORA, **options)
+    compare(tiny_model, tmp_path, LORA, learning_rate=0.5, **options)
 
 
 def test_metrics_do_not_depend_on_the_micro_batches(tiny_model, tmp_path):

@@ -82,7 +82,13 @@ def test_kl_starts_at_zero_from_an_existing_adapter_and_resumes_with_it(tiny_mod
 
 @BOTH
 def test_resuming_gives_the_same_bits_and_publishes_the_checkpoint_first(tiny_model, tmp_path, lora):
-    options = {"steps": 3, "beta": 0.1, "optim": "adamw_torch_fused", "lr_scheduler_type": "cosine", "learning_rate": 1e-3}
+    options = {
+        "steps": 3,
+        "beta": 0.1,
+        "optim": "adamw_torch_fused",
+        "lr_scheduler_type": "cosine",
+        "learning_rate": 1e-3,
+    }
     whole = Harness(tiny_model, tmp_path / "whole", lora, **options)
     batches = [Batch.of(as_sampled_by(whole.model, random_samples(seed=seed)), save=True) for seed in range(3)]
     whole.run(*batches)

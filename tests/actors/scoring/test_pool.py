@@ -49,7 +49,9 @@ def score(rewards, *groups, workers=2):
     async def run():
         configs = with_names([RewardConfig(**reward) for reward in rewards])
         with closing(RewardPool(configs, sys.path, Placement(workers, 0.1))) as pool:
-            calls = [Call(f"line {n}", "", {"answer": "1"}, texts, [[0]] * len(texts)) for n, texts in enumerate(groups)]
+            calls = [
+                Call(f"line {n}", "", {"answer": "1"}, texts, [[0]] * len(texts)) for n, texts in enumerate(groups)
+            ]
             return await asyncio.gather(*map(pool.score, calls))
 
     return [[result.scores for result in results] for results in asyncio.run(run())]

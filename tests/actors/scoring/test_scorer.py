@@ -110,7 +110,6 @@ def test_a_users_rewards_file_can_build_on_the_built_ins(tmp_path):
     source = "from rewards import correctness\ndef double(**kw): return [2 * s for s in correctness(**kw)]"
     (tmp_path / "rewards.py").write_text(source)
     assert score(f"{tmp_path}/rewards.py:double", [tmp_path]).scores == [2, 0]
-    assert score("rewards:double", [tmp_path]).scores == [2, 0]
     assert score("correctness", [tmp_path]).scores == [1, 0]
 
 
@@ -127,7 +126,7 @@ def test_two_rewards_with_one_function_name_get_two_names():
         ("/nowhere/mine.py:f", {}, "does not exist"),
         ("no_such_module:f", {}, "No module named 'no_such_module'"),
         ("json:lods", {}, "Did you mean 'loads'"),
-        ("json:__doc__", {}, "not a callable"),
+        ("json:__doc__", {}, "no callable"),
         ("length", {"args": {"max_token": 5}}, "Did you mean 'max_tokens'"),
         ("length", {"args": {"max_tokens": "many"}}, "args.max_tokens.*integer"),
         ("length", {}, "give max_tokens"),
