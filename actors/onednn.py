@@ -8,7 +8,7 @@ import torch
 
 
 def use_onednn(model: torch.nn.Module) -> None:
-    """Run frozen float32 linear layers through oneDNN. torch's default, MKL, is slow on processors not made by Intel."""
+    """Run frozen float32 linear layers through oneDNN. torch's default, MKL, is slow on AMD's processors."""
     if platform.machine() == "x86_64" and torch.backends.mkldnn.is_available():
         for module in model.modules():
             if type(module) is torch.nn.Linear:

@@ -110,7 +110,7 @@ def _descends_from_ray(process: psutil.Process) -> bool:
     with suppress(psutil.Error):
         lineage = [process, *process.parents()]
         root = lineage[lineage.index(psutil.Process()) - 1]
-        return any(os.path.dirname(ray.__file__) in word for word in root.cmdline())  # noqa: PTH120
+        return any(os.path.dirname(ray.__file__) in word for word in root.cmdline())
     return False
 
 

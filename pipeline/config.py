@@ -125,7 +125,9 @@ class Config(Section):
     def _local_folder(cls, folder: Any) -> Any:
         if "://" in str(folder):
             raise ValueError("a URI is not supported; give a folder, on storage that every node mounts")
-        return Path(folder).expanduser().resolve() if isinstance(folder, str | os.PathLike) else folder
+        if folder == "":
+            raise ValueError("is empty; give a folder")
+        return Path(os.path.expanduser(folder)).resolve() if isinstance(folder, str | os.PathLike) else folder
 
     @model_validator(mode="after")
     def _whole_groups(self) -> Self:

@@ -22,7 +22,7 @@ def load_config(source: str | os.PathLike[str] | Mapping[str, Any], overrides: S
     if isinstance(source, Mapping):
         values, folder, name = _copy(dict(source)), Path.cwd(), "grpo"
     else:
-        path = Path(source).expanduser().absolute()
+        path = Path(os.path.expanduser(source)).absolute()
         values, folder, name = _copy(yaml_text.read(path)), path.parent, path.stem
         if not isinstance(values, dict):
             raise InputError(f"{path} holds no keys. It needs at least model, data.train and rewards.")
@@ -95,8 +95,8 @@ def _resolve_paths(values: dict[str, Any], config_folder: Path, overridden: list
 
     def resolve(key: str, name: str, is_path: bool = False) -> str:
         from_command_line = any(f"{key}.".startswith(f"{given}.") for given in overridden)
-        path = (Path.cwd() if from_command_line else config_folder) / Path(name).expanduser()
-        is_path = is_path or name.startswith((".", "/", "~")) or name.count("/") > 1 or os.path.exists(path)  # noqa: PTH110
+        path = (Path.cwd() if from_command_line else config_folder) / os.path.expanduser(name)
+        is_path = is_path or name.startswith((".", "/", "~")) or name.count("/") > 1 or os.path.exists(path)
         return str(path.resolve()) if name and is_path and "://" not in name else name  # or it is a Hub id
 
     if isinstance(values.get("model"), str):
@@ -110,7 +110,7 @@ def _resolve_paths(values: dict[str, Any], config_folder: Path, overridden: list
             where, _, function = entry["fn"].rpartition(":")
             file = resolve(f"rewards.{index}.fn", where.removesuffix(".py") + ".py", is_path=True)
             # A module beside the config is loaded as a file, because its name (`rewards`) may be taken.
-            if where.endswith(".py") or os.path.exists(file):  # noqa: PTH110
+            if where.endswith(".py") or os.path.exists(file):
                 entry["fn"] = f"{file}:{function}"
 
 

@@ -8,10 +8,11 @@ from functools import partial
 
 from actors.generation.fleet import Generators
 from actors.learning.learners import Learners
-from actors.types import Batch, Metrics, Policy
+from actors.types import Batch, Metrics
 from pipeline.health import Health
 from pipeline.job import Job
 from pipeline.recorder import Recorder
+from pipeline.resume import Start
 from pipeline.rollouts import Rollouts
 from pipeline.schedule import Cursor
 from pipeline.scored import ScoredBatch
@@ -25,16 +26,16 @@ class Coordinator:
     rollouts: Rollouts
     learners: Learners
     recorder: Recorder
-    first_policy: Policy
+    start: Start
 
-    async def run(self, start: Cursor) -> None:
-        trl, turns = self.job.config.trl, self.job.schedule.turns(start)
+    async def run(self) -> None:
+        turns = self.job.schedule.turns(self.start.cursor)
         health = Health(len(turns))
 
         # Generators get the learner's weights before anything is sampled, also after a restart.
-        await self._adopt_weights(start)
-        if start.step == 0 and trl.eval_on_start and trl.eval_strategy != "no":
-            self.recorder.first_evaluation(await self._evaluate(start))
+        await self._adopt_weights(self.start.cursor)
+        if self.start.evaluate:
+            await self._evaluate(self.start.cursor)
 
         ahead: deque[asyncio.Task[ScoredBatch]] = deque()
         for index, turn in enumerate(turns):
@@ -49,17 +50,17 @@ class Coordinator:
             health.check(batch, turn.start.step + 1)
             await self.learners.train(Batch.of(batch.samples(), turn.end.step - turn.start.step, turn.save))
             steps = await self._adopt_weights(turn.end)
-            seconds = time.monotonic() - began
+            self.recorder.turn(turn, batch, steps, time.monotonic() - began)
 
-            evaluation = await self._evaluate(turn.end) if turn.evaluate else None
-            self.recorder.turn(turn, batch, steps, seconds, evaluation)
+            if turn.evaluate and self.job.held_out:
+                await self._evaluate(turn.end)
 
     async def _adopt_weights(self, cursor: Cursor) -> list[Metrics]:
         """Move the learner's next weights to the generators, and return the metrics of the steps that made them."""
-        policy = replace(self.first_policy, version=cursor.version)
+        policy = replace(self.start.policy, version=cursor.version)
         steps = await self.learners.publication(partial(self.generators.stage, policy))
         self.generators.switch_to(policy)
         return steps
 
-    async def _evaluate(self, cursor: Cursor) -> ScoredBatch | None:
-        return await self.rollouts.evaluation(cursor) if self.job.held_out else None
+    async def _evaluate(self, cursor: Cursor) -> None:
+        self.recorder.evaluation(cursor.step, await self.rollouts.evaluation(cursor))

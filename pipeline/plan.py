@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 from actors.errors import InputError
 from actors.generation.config import EngineSpec, GeneratorsConfig
-from actors.generation.vllm_engine import LORA_RANKS
+from actors.generation.vllm_engine import LORA_RANKS, check_extra_arguments
 from actors.learning.checks import unusual_options
 from actors.learning.config import LearnerSpec
 from actors.placement import Placement
@@ -46,13 +46,14 @@ class Plan:
         more = " (generators.count and learners.count use more)" if used < gpus else ""
         weights = f"LoRA r{self.engine.lora_rank}" if self.engine.lora_rank else "every weight"
         memory = f", {engine.gpu_memory_utilization:.0%} of its memory" if gpus and engine.engine == "vllm" else ""
-        return (
-            f"Plan: {machine}{more}, {self.hardware.cpus} cores\n"
-            f"  generators      {self.generators.count} x {engine.engine}, {engine.dtype}, {each(self.generators)}{memory}\n"
-            f"  reward workers  {self.reward_workers.count}\n"
-            f"  learners        {self.learners.count} x TRL, {weights}, {each(self.learners)}\n"
-            f"  max_staleness   {self.max_staleness} ({'stages overlap' if self.max_staleness else 'stages take turns'})"
-        )
+        roles = {
+            "generators": f"{self.generators.count} x {engine.engine}, {engine.dtype}, {each(self.generators)}{memory}",
+            "reward workers": self.reward_workers.count,
+            "learners": f"{self.learners.count} x TRL, {weights}, {each(self.learners)}",
+            "max_staleness": f"{self.max_staleness} (stages {'overlap' if self.max_staleness else 'take turns'})",
+        }
+        lines = "".join(f"\n  {role:<16}{text}" for role, text in roles.items())
+        return f"Plan: {machine}{more}, {self.hardware.cpus} cores{lines}"
 
 
 def make_plan(job: Job, hardware: Hardware) -> Plan:
@@ -148,6 +149,7 @@ def _check_vllm(job: Job, hardware: Hardware, dtype: str) -> None:
         raise InputError(
             f"generators.engine is vllm, which is not installed. Install this package's extra 'vllm', {fix}"
         )
+    check_extra_arguments(job.config.generators.vllm_args)
     if job.model.adapter is None:
         return
     if unusual := unusual_options(job.model.adapter):

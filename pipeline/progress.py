@@ -50,7 +50,7 @@ class Progress:
             console=_console,
             disable=not (bar and _console.is_terminal),
         )
-        self._task = self._bar.add_task("loading the model", total=max_steps, completed=first_step)
+        self._task = self._bar.add_task("starting", total=max_steps, completed=first_step)
 
     def __enter__(self) -> Self:
         self._bar.start()
@@ -60,24 +60,22 @@ class Progress:
         if not self._bar.disable:
             self._bar.stop()
 
-    def update(self, step: int, metrics: Metrics, print_line: bool) -> None:
-        if "reward" in metrics:
-            self._began = self._began or time.monotonic() - (metrics["step_time"] or 0)
-            pace = (time.monotonic() - self._began) / (step - self._first_step)
-            left = timedelta(seconds=round(pace * (self._max_steps - step)))
-            status = f"step {step}/{self._max_steps}  reward {_shown(metrics['reward'])}  KL {_shown(metrics['kl'], 4)}  {left} left"
-            self._bar.update(self._task, completed=step, description=status)
-            if self._bar.disable and print_line:
-                log.info("%s", status)
-        else:
-            self._bar.update(self._task, description="training")
+    def step(self, step: int, metrics: Metrics, print_line: bool) -> None:
+        self._began = self._began or time.monotonic() - (metrics["step_time"] or 0)
+        pace = (time.monotonic() - self._began) / (step - self._first_step)
+        left = timedelta(seconds=round(pace * (self._max_steps - step)))
+        reward, kl = _shown(metrics["reward"]), _shown(metrics["kl"], digits=4)
+        status = f"step {step}/{self._max_steps}  reward {reward}  KL {kl}  {left} left"
+        self._bar.update(self._task, completed=step, description=status)
+        if self._bar.disable and print_line:
+            log.info("%s", status)
         if metrics.get("skipped"):
             log.warning("Step %d was skipped: its gradient was not finite.", step)
+
+    def evaluation(self, step: int, metrics: Metrics) -> None:
         prefix = "eval/rewards/"
-        if scores := [
-            f"{name.removeprefix(prefix)} {_shown(v)}" for name, v in metrics.items() if name.startswith(prefix)
-        ]:
-            log.info("held out at step %d: %s", step, "  ".join(scores))
+        scores = [f"{name.removeprefix(prefix)} {_shown(v)}" for name, v in metrics.items() if name.startswith(prefix)]
+        log.info("held out at step %d: %s", step, "  ".join(scores))
 
 
 def _shown(value: float | None, digits: int = 3) -> str:

@@ -31,6 +31,7 @@ class Start:
     checkpoint: Path | None
     policy: Policy
     data_hash: str
+    evaluate: bool = False  # an evaluation is due at the cursor, and has not been made
     finished: bool = False
 
     def record(self) -> dict[str, Any]:
@@ -47,10 +48,11 @@ class Start:
 def find_start(folder: RunFolder, job: Job) -> Start:
     """Only reads the folder."""
     saved, data_hash, checkpoints = folder.saved_config(), job.data_hash(), folder.checkpoints()
+    folder.metrics.read(0)  # to refuse a damaged file now
     if saved is None or not (checkpoints or folder.model.exists()):
         if saved:
             log.warning("The earlier run in %s saved no checkpoint, so this one starts over.", folder.path)
-        return Start(Cursor(), None, Policy(uuid.uuid4().hex[:12], 1, 0), data_hash)
+        return Start(Cursor(), None, Policy(uuid.uuid4().hex[:12], 1, 0), data_hash, _evaluation_due(job, Cursor(), []))
 
     changes = _changes(saved, job.config.plain())
     refused = [text for key, text in changes.items() if not (_within(key, _MAY_CHANGE) or key.endswith(".timeout_s"))]
@@ -72,11 +74,18 @@ def find_start(folder: RunFolder, job: Job) -> Start:
     cursor, max_steps = folder.cursor(checkpoints[-1]), job.schedule.max_steps
     if cursor.step > max_steps:
         raise InputError(f"the run in {folder.path} is at step {cursor.step}. Raise trl.max_steps from {max_steps}.")
-    if cursor.step < max_steps:
+    evaluate = _evaluation_due(job, cursor, folder.metrics.read(cursor.step))
+    finished = cursor.step == max_steps and not evaluate
+    if not finished:
         log.info("Resuming from step %d.%s", cursor.step, "".join(f"\n  changed: {text}" for text in changes.values()))
     elif changes:
         log.warning("No step is left to apply this to: %s.", "; ".join(changes.values()))
-    return Start(cursor, checkpoints[-1], policy, data_hash, finished=cursor.step == max_steps)
+    return Start(cursor, checkpoints[-1], policy, data_hash, evaluate, finished)
+
+
+def _evaluation_due(job: Job, cursor: Cursor, lines: list[dict[str, Any]]) -> bool:
+    made = any(line["step"] == cursor.step and "eval/reward" in line for line in lines)
+    return bool(job.held_out) and job.schedule.evaluates_at(cursor) and not made
 
 
 def _changes(before: dict[str, Any], after: dict[str, Any]) -> dict[str, str]:

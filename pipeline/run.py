@@ -4,9 +4,9 @@ import asyncio
 import logging
 import os
 import sys
-from collections.abc import Coroutine
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, closing
+from collections.abc import Coroutine, Iterator
+from concurrent.futures import ThreadPoolExecutor, wait
+from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -47,13 +47,15 @@ def run(config: Config) -> Path:
         track = stack.enter_context(tracking(config, start.policy.run))
 
         # Nothing is refused from here on, and nothing in the folder has changed before.
+        stack.enter_context(_failures_explained())
         stack.enter_context(folder.attempt(config.plain() | {"run": start.record()}, start.cursor))
         if plan:
             log.info("%s", plan.describe())
             with Progress(start.cursor.step, job.schedule.max_steps, bar=not config.trl.disable_tqdm) as progress:
                 _run_to_end(_train(job, plan, start, Recorder(job, folder, progress, track)))
         folder.export_model()
-        if config.trl.save_strategy == "no":
+        # Beside an older checkpoint it has to stay, or the run would seem to have ended there.
+        if config.trl.save_strategy == "no" and len(folder.checkpoints()) == 1:
             folder.remove(folder.checkpoints()[-1])
         log.info("The trained model is in %s.", folder.model)
     return folder.path
@@ -74,29 +76,39 @@ async def _train(job: Job, plan: Plan, start: Start, recorder: Recorder) -> None
             learners = stack.enter_context(closing(Learners(spec, job.model.tokenizer, plan.learners)))
             await generators_started
             rollouts = Rollouts(job, generators, pool, tasks)
-            await Coordinator(job, plan.max_staleness, generators, rollouts, learners, recorder, start.policy).run(
-                start.cursor
-            )
+            await Coordinator(job, plan.max_staleness, generators, rollouts, learners, recorder, start).run()
 
 
 def _run_to_end(training: Coroutine[Any, Any, None]) -> None:
     """In a thread, so that it works where a loop is already running and Ctrl-C never lands in the middle of it."""
     loop = asyncio.new_event_loop()
     task = loop.create_task(training)
-    with closing(loop), ThreadPoolExecutor(1) as thread:
-        try:
-            thread.submit(loop.run_until_complete, task).result()
-        except BaseExceptionGroup as group:
-            raise _explained(group) from None
-        finally:
+
+    def run_loop() -> None:
+        with closing(loop):
+            loop.run_until_complete(task)
+
+    running = ThreadPoolExecutor(1).submit(run_loop)
+    try:
+        running.result()
+    finally:
+        with suppress(RuntimeError):  # the loop has closed
             loop.call_soon_threadsafe(task.cancel)
+        while not running.done():
+            with suppress(KeyboardInterrupt):  # taking the actors down has its own time limits
+                wait([running])
 
 
-def _explained(error: BaseException) -> BaseException:
-    while isinstance(error, BaseExceptionGroup):
-        error = error.exceptions[0]
-    if isinstance(error, RayError):  # the pool and the learners explain their own
-        return RunError(f"a generator failed: {error}")
-    if isinstance(error, OSError):
-        return RunError(f"cannot write the run folder: {error}. The same command resumes from the last checkpoint.")
-    return error
+@contextmanager
+def _failures_explained() -> Iterator[None]:
+    try:
+        yield
+    except Exception as caught:
+        error: BaseException = caught
+        while isinstance(error, BaseExceptionGroup):
+            error = error.exceptions[0]
+        if isinstance(error, RayError):  # the pool and the learners explain their own
+            raise RunError(f"a generator failed: {error}") from None
+        if isinstance(error, OSError):
+            raise RunError(f"cannot write the run folder: {error}. The same command resumes the run.") from None
+        raise error from None

@@ -14,6 +14,7 @@ from typing import Any
 
 from actors.errors import InputError
 from pipeline import yaml_text
+from pipeline.metrics_file import MetricsFile
 from pipeline.schedule import Cursor
 
 FORMAT_VERSION = 1
@@ -25,6 +26,7 @@ _TRAINING_STATE = ("cursor.json", "trainer_state.json", "optimizer.pt", "schedul
 class RunFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
+        self.metrics = MetricsFile(path / "metrics.jsonl")
         self.model = path / "model"
         self.scratch = path / ".partial"  # where things are written before they are moved into place
 
@@ -52,12 +54,16 @@ class RunFolder:
     @staticmethod
     def cursor(checkpoint: Path) -> Cursor:
         file = checkpoint / "cursor.json"
+        fix = "Remove that folder to resume from the checkpoint before."
+        for needed in ("*.safetensors", "optimizer.pt", "scheduler.pt", "trainer_state.json"):
+            if not any(path.stat().st_size for path in checkpoint.glob(needed)):
+                raise InputError(f"{checkpoint} is damaged: it has no {needed}. {fix}")
         try:
             saved = json.loads(file.read_text())
             _check_version(saved, file)
             return Cursor(saved["step"], saved["version"], saved["position"])
         except (OSError, json.JSONDecodeError, KeyError):
-            raise InputError(f"{checkpoint} is damaged. Remove it to resume from the checkpoint before.") from None
+            raise InputError(f"{checkpoint} is damaged: cursor.json is unreadable. {fix}") from None
 
     def holds_final_model(self) -> bool:
         """Whether `model/` exists and comes from the newest checkpoint."""
@@ -102,9 +108,7 @@ class RunFolder:
         self.scratch.mkdir()
         self._replace("config.yaml", yaml_text.dump(config))
         last_kept = start.step or -1  # without a checkpoint, step 0 is evaluated again
-        metrics = self.path / "metrics.jsonl"
-        lines = metrics.read_text().split("\n")[:-1] if metrics.exists() else []  # a line without its end is torn
-        self._replace("metrics.jsonl", "".join(f"{line}\n" for line in lines if json.loads(line)["step"] <= last_kept))
+        self.metrics.rewind(last_kept, self.scratch)
         for file in self.path.glob("completions/*.jsonl"):
             if re.fullmatch(r"(train|eval)-\d+", file.stem) and _step(file) > last_kept:
                 file.unlink()
@@ -112,10 +116,6 @@ class RunFolder:
             yield
         finally:
             shutil.rmtree(self.scratch, ignore_errors=True)
-
-    def append_metrics(self, line: dict[str, Any]) -> None:
-        with (self.path / "metrics.jsonl").open("a") as file:
-            file.write(json.dumps(line, allow_nan=False) + "\n")
 
     def write_completions(self, kind: str, step: int, records: Iterable[dict[str, Any]]) -> None:
         text = "".join(json.dumps(record, default=str) + "\n" for record in records)

@@ -43,10 +43,19 @@ class Schedule:
         while start.step < self.max_steps:
             step = min(start.step + trl.num_iterations, self.max_steps)
             end, last = Cursor(step, start.version + 1, start.position + self._groups), step == self.max_steps
-            evaluate = trl.eval_strategy != "no" and (last or self._due(trl.eval_strategy, trl.eval_steps, start, end))
-            turns.append(Turn(start, end, evaluate, last or self._due(trl.save_strategy, trl.save_steps, start, end)))
+            save = last or self._due(trl.save_strategy, trl.save_steps, start, end)
+            turns.append(Turn(start, end, self.evaluates_at(end), save))
             start = end
         return turns
+
+    def evaluates_at(self, end: Cursor) -> bool:
+        trl = self._trl
+        if trl.eval_strategy == "no":
+            return False
+        if end.step == 0:
+            return trl.eval_on_start
+        start = Cursor(end.step - trl.num_iterations, end.version - 1, end.position - self._groups)
+        return end.step == self.max_steps or self._due(trl.eval_strategy, trl.eval_steps, start, end)
 
     def row(self, position: int) -> int:
         """The index of the prompt at a position. Each epoch is shuffled anew, and a batch may span two."""

@@ -37,7 +37,7 @@ def tracking(config: Config, run_id: str) -> Iterator[Tracker]:
     exit_code = 1
     try:
         run.config.update(config.plain(), allow_val_change=True)
-        yield lambda step, metrics: run.log({k: v for k, v in metrics.items() if v is not None}, step=step, commit=True)
+        yield lambda step, metrics: run.log({k: v for k, v in metrics.items() if v is not None}, step=step)
         exit_code = 0
     finally:
         run.finish(exit_code=exit_code)

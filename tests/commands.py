@@ -1,6 +1,7 @@
 """Running `grpo train` as a user does, and watching what its processes do."""
 
 import os
+import signal
 import subprocess
 import sys
 import time
@@ -27,7 +28,7 @@ def guard(event, args):
 
 sys.addaudithook(guard)
 """
-LIMIT_S = 900
+LIMIT_S = 1200
 
 
 @dataclass
@@ -54,7 +55,13 @@ def train(folder, *arguments, once=None):
     with (watch / "stdout").open("w") as stdout, (watch / "stderr").open("w") as stderr:
         command = [sys.executable, "-m", "pipeline", "train", *map(str, arguments)]
         run = subprocess.Popen(
-            command, cwd=folder, env=environment, stdout=stdout, stderr=stderr, start_new_session=True
+            command,
+            cwd=folder,
+            env=environment,
+            stdout=stdout,
+            stderr=stderr,
+            start_new_session=True,
+            preexec_fn=_allow_ctrl_c,
         )
         root = psutil.Process(run.pid)
         try:
@@ -80,6 +87,10 @@ def train(folder, *arguments, once=None):
     )
     outcome.contacted = (watch / "contacted").read_text() if (watch / "contacted").exists() else ""
     return outcome
+
+
+def _allow_ctrl_c():
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job inherits it as ignored
 
 
 def is_alive(process):

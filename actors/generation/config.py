@@ -17,8 +17,10 @@ _OWN_KEYS = {
     "revision": "trl.model_init_kwargs.revision",
     "enable_lora": "lora",
     "max_lora_rank": "lora.r",
+    "data_parallel_size": "generators.count",
+    "hf_token": "the variable HF_TOKEN",
 }
-_FIXED = {"logprobs_mode", "worker_extension_cls", "distributed_executor_backend"}
+_FIXED = {"logprobs_mode", "worker_extension_cls", "distributed_executor_backend", "pipeline_parallel_size"}
 
 
 class GeneratorsConfig(Section):

@@ -1,12 +1,14 @@
 """The main engine: vLLM's `AsyncLLM`, inside the actor."""
 
 import asyncio
+import dataclasses
 import itertools
 import os
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
+from actors.errors import InputError, suggest
 from actors.generation.config import EngineSpec
 from actors.types import Completion, Group, Policy, Request, Sampling
 
@@ -38,6 +40,14 @@ def engine_arguments(spec: EngineSpec) -> dict[str, Any]:
         rank = min(rank for rank in LORA_RANKS if rank >= spec.lora_rank)
         arguments |= {"enable_lora": True, "max_lora_rank": rank, "max_loras": spec.live_versions}
     return arguments | config.vllm_args
+
+
+def check_extra_arguments(names: Iterable[str]) -> None:
+    for name in names:
+        from vllm import AsyncEngineArgs
+
+        if name not in (known := {field.name for field in dataclasses.fields(AsyncEngineArgs)}):
+            raise InputError(f"generators.vllm_args.{name}: unknown key. {suggest(name, known)}")
 
 
 class VllmEngine:

@@ -79,11 +79,14 @@ def _check_adapter(model: Any, adapter: LoraConfig) -> None:
     for target in () if isinstance(adapter.target_modules, str) else adapter.target_modules or ():
         if not any(name == target or name.endswith(f".{target}") for name, _ in model.named_modules()):
             raise InputError(f"lora.target_modules: the model has no {target!r}. {suggest(target, layers)}")
+    tied = getattr(model.config, "tie_word_embeddings", False)
     try:
         with warnings.catch_warnings(action="ignore"), torch.device("meta"):
             model = get_peft_model(model, dataclasses.replace(adapter))
     except Exception as error:
         raise InputError(f"lora: {summary(error)} Try target_modules: all-linear.") from None
+    if tied and isinstance(model.get_input_embeddings(), BaseTunerLayer):
+        raise InputError("lora.target_modules: this model's embeddings are also its output head. Remove them.")
     if isinstance(model.get_output_embeddings(), BaseTunerLayer):
         raise InputError("lora.target_modules: TRL cannot train an adapter on the output head. Remove lm_head.")
 

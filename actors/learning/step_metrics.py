@@ -27,11 +27,13 @@ def loss_metrics(
 
 def sampling_metrics(gaps: torch.Tensor) -> Metrics:
     """How far the sampler was from the learner. `gaps` is the learner's log-probability less the sampler's."""
-    ratios = gaps.exp()
-    mine = (
-        [len(gaps), gaps.abs().sum(), ratios.sum(), gaps.abs().max(), ratios.min(), ratios.max()] if len(gaps) else []
-    )
-    ranks = [rank for rank in gather_object([[float(value) for value in mine]]) if rank]
+    mine = []
+    if len(gaps):
+        sizes, ratios = gaps.abs(), gaps.exp()
+        mine = [
+            [len(gaps), *torch.stack([sizes.sum(), ratios.sum(), sizes.max(), ratios.min(), ratios.max()]).tolist()]
+        ]
+    ranks = gather_object(mine)
     if not ranks:
         return {}
     count, gap_sum, ratio_sum, gap_max, ratio_min, ratio_max = zip(*ranks, strict=True)

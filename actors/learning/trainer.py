@@ -166,9 +166,10 @@ class Learner(GRPOTrainer):
         """Only counts steps. A real loader would fetch the next batch before the weights for it were published."""
         return DataLoader([{}] * self.args.max_steps, batch_size=1, collate_fn=lambda _: {})  # type: ignore[arg-type]
 
-    def _run_epoch(self, *args: Any, **kwargs: Any) -> None:
+    def _prepare_for_training(self, *args: Any, **kwargs: Any) -> Any:
+        prepared = super()._prepare_for_training(*args, **kwargs)
         self._publish_weights()
-        super()._run_epoch(*args, **kwargs)
+        return prepared
 
     def _maybe_log_save_evaluate(self, *args: Any, **kwargs: Any) -> None:
         super()._maybe_log_save_evaluate(*args, **kwargs)

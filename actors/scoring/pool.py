@@ -9,7 +9,7 @@ from typing import Any
 
 import ray
 from ray import cloudpickle
-from ray.exceptions import OutOfMemoryError, RayActorError, RayTaskError
+from ray.exceptions import OutOfMemoryError, RayActorError, RayError, RayTaskError
 
 from actors.errors import RunError, summary
 from actors.placement import Placement
@@ -42,7 +42,10 @@ class RewardPool:
             self._add_worker()
 
     async def started(self) -> None:
-        await asyncio.gather(*map(self._loaded, self._workers))
+        try:
+            await asyncio.gather(*map(self._loaded, self._workers))
+        except RayError as error:
+            raise RunError(f"a reward worker died while loading the rewards: {summary(error)}") from None
 
     async def score(self, call: Call) -> list[Result]:
         """Every reward's scores for one group, in the order of the config."""

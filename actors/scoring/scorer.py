@@ -17,7 +17,7 @@ from ray import cloudpickle
 
 from actors.errors import RunError, summary
 from actors.scoring.config import RewardConfig
-from actors.scoring.loading import load
+from actors.scoring.loading import is_built_in, load
 
 KEYWORDS = ("prompts", "completions", "completion_ids", "trainer_state", "log_extra", "log_metric")
 
@@ -77,10 +77,13 @@ class Reward:
         is_module = hasattr(self.function, "forward") and hasattr(self.function, "state_dict")
         self.parameters = inspect.signature(self.function.forward if is_module else self.function).parameters
         self.takes_any_keyword = any(p.kind is p.VAR_KEYWORD for p in self.parameters.values())
+        # A column that happens to be named like a built-in's option must not become its value.
+        options = self.parameters.values() if is_built_in(config.fn) else ()
+        self._defaults = {p.name: p.default for p in options if p.kind is p.KEYWORD_ONLY}
 
     def __call__(self, offered: dict[str, Any]) -> Any:
         accepted = {key: value for key, value in offered.items() if self.takes_any_keyword or key in self.parameters}
-        return self.function(**(accepted | self.args))
+        return self.function(**(accepted | self._defaults | self.args))
 
 
 class Scorer:

@@ -27,8 +27,10 @@ def existing_run(project):
     job, folder = prepare(load_config("config.yaml")), RunFolder(project / "run")
     with folder.locked(), folder.attempt(job.config.plain() | {"run": find_start(folder, job).record()}, Cursor()):
         for step in (1, 2, 3):
-            folder.append_metrics({"step": step})
+            folder.metrics.add(step, {})
         (folder.scratch / "checkpoint-2").mkdir()
+        for name in ("model.safetensors", "optimizer.pt", "scheduler.pt", "trainer_state.json"):
+            (folder.scratch / "checkpoint-2" / name).write_text("never read")
         folder.commit_checkpoint(Cursor(2, 2, 8), keep=None)
     return folder
 
@@ -57,6 +59,9 @@ def refusal(*arguments):
         ("generators.tensor_parallel=4", "needs 5 GPUs", "Lower"),
         ("lora.target_modules=[q_proj, v_prj]", "no 'v_prj'", "Did you mean 'v_proj'"),
         ("lora.target_modules=[lm_head]", "output head", "Remove lm_head"),
+        ("lora.target_modules=[embed_tokens]", "also its output head", "Remove them"),
+        ("output_dir=", "output_dir: is empty", "give a folder"),
+        ("model=~nobody-here/x", "does not exist", "relative to"),
         ("lora.init_lora_weights=pissa", "changes the base model", "Use true"),
         ("lora.bias=all", "lora.bias is not supported", "Remove"),
         ("trl.optim=adamm", "adamm", "adamw_torch"),
@@ -99,6 +104,25 @@ def test_a_newer_format_is_refused(existing_run, file):
         path.read_text().replace("format_version: 1", "format_version: 2").replace('_version": 1', '_version": 2')
     )
     assert "format version 2" in refusal("config.yaml")
+
+
+@pytest.mark.parametrize("name", ["model.safetensors", "optimizer.pt", "scheduler.pt", "cursor.json"])
+def test_a_checkpoint_that_lacks_a_file_is_refused(existing_run, name):
+    (existing_run.checkpoints()[0] / name).unlink()
+    assert "checkpoint-2 is damaged" in refusal("config.yaml")
+
+
+def test_damaged_metrics_are_refused_but_a_torn_last_line_is_not(existing_run):
+    existing_run.metrics.path.write_text('{"step": 1}\n\n{"step": 2}\n{"st')
+    assert existing_run.metrics.read(5) == [{"step": 1}, {"step": 2}]
+    existing_run.metrics.path.write_text('{"step": 1}\n{"st\n')
+    assert "line 2 is damaged" in refusal("config.yaml")
+
+
+@pytest.mark.vllm
+def test_a_misspelt_vllm_argument_is_refused(project):
+    message = refusal("config.yaml", "generators={engine: vllm, vllm_args: {enforce_egaer: true}}")
+    assert "Did you mean 'enforce_eager'" in message
 
 
 def test_a_file_that_hides_a_package_is_named(project):

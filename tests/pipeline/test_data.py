@@ -43,7 +43,8 @@ def test_every_source_gives_the_same_rows(tmp_path):
 def test_a_dataset_laid_out_as_on_the_hub_has_subsets_and_splits(tmp_path):
     for split, rows in {"train": ROWS[:1], "test": ROWS[1:]}.items():
         Dataset.from_list(rows).to_parquet(tmp_path / f"main/{split}.parquet")
-    card = "configs:\n- config_name: main\n  data_files:\n  - {split: train, path: main/train*}\n  - {split: test, path: main/test*}"
+    files = "[{split: train, path: main/train*}, {split: test, path: main/test*}]"
+    card = f"configs:\n- config_name: main\n  data_files: {files}"
     (tmp_path / "README.md").write_text(f"---\n{card}\n---\n")
     assert read(tmp_path, subset="main") == ROWS[:1]
     assert read(tmp_path, "eval", subset="main") == read(tmp_path, subset="main", split="test") == ROWS[1:]

@@ -73,3 +73,25 @@ def test_a_reward_that_keeps_failing_stops_the_run_and_frees_the_cluster(project
         pipeline.train("config.yaml")
     every_cpu = ray.remote(num_cpus=ray.cluster_resources()["CPU"])(lambda: "free")
     assert ray.get(every_cpu.remote(), timeout=30) == "free"
+
+
+def test_a_failed_last_evaluation_loses_no_training_and_the_run_can_be_extended(project):
+    (project / "mine.py").write_text(
+        "import os\ndef letters(completion_ids, trainer_state):\n"
+        "    fixed = os.path.exists(os.path.join(os.path.dirname(__file__), 'fixed'))\n"
+        "    return [ids[0] % 2 for ids in completion_ids] if fixed or trainer_state.global_step < 4 else 'broken'"
+    )
+    with pytest.raises(RuntimeError, match="reward 'letters' returned a str"):
+        pipeline.train("config.yaml")
+    before = read_lines(project / "run/metrics.jsonl")
+
+    (project / "fixed").touch()
+    *same, last = read_lines(pipeline.train("config.yaml") / "metrics.jsonl")
+    assert same == before[:-1]
+    assert last.items() > before[-1].items()
+    assert "eval/reward" in last
+
+    run = pipeline.train("config.yaml", ["trl.max_steps=6", "trl.save_strategy=no", "trl.beta=0.1"])
+    assert [line["kl"] is not None for line in read_lines(run / "metrics.jsonl")[1:]] == [False] * 4 + [True] * 2
+    with pytest.raises(ValueError, match="is at step 6"):
+        pipeline.train("config.yaml")

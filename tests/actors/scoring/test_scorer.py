@@ -12,7 +12,7 @@ from actors.errors import InputError, RunError
 from actors.scoring.checks import check_rewards
 from actors.scoring.config import RewardConfig, with_names
 from actors.scoring.loading import temporary_imports
-from actors.scoring.scorer import Call, Failure, Scorer, TrainerState
+from actors.scoring.scorer import Call, Failure, Reward, Scorer, TrainerState
 
 CALL = Call("row 1", "two and two?", {"answer": "4"}, ["4", "five"], [[7], [8, 9]], TrainerState(global_step=3))
 
@@ -155,3 +155,8 @@ def test_empty_gold_answers_are_reported_at_load(caplog):
     assert "line 2; line 3" in caplog.text
     with pytest.raises(InputError, match="in every row"):
         check("correctness", [{"answer": ""}])
+
+
+def test_a_column_named_like_a_built_ins_option_is_not_its_value():
+    reward = Reward(RewardConfig(fn="length", args={"max_tokens": 2}))
+    assert reward({"completion_ids": [[0] * 3], "margin": ["wide"]}) == [0.5]
