@@ -1,7 +1,6 @@
 """Faster linear layers on a CPU."""
 
 import platform
-from types import MethodType
 from typing import Any
 
 import torch
@@ -12,14 +11,15 @@ def use_onednn(model: torch.nn.Module) -> None:
     if platform.machine() == "x86_64" and torch.backends.mkldnn.is_available():
         for module in model.modules():
             if type(module) is torch.nn.Linear:
-                module.forward = MethodType(_forward, module)  # type: ignore[method-assign]
+                module.__class__ = _Linear
 
 
-def _forward(layer: torch.nn.Linear, inputs: torch.Tensor) -> torch.Tensor:
-    trains = any(parameter.requires_grad for parameter in layer.parameters())
-    if trains or not inputs.is_cpu or inputs.dtype != torch.float32:
-        return torch.nn.functional.linear(inputs, layer.weight, layer.bias)
-    return _FrozenLinear.apply(inputs, layer.weight, layer.bias)
+class _Linear(torch.nn.Linear):
+    def forward(self, input: torch.Tensor) -> torch.Tensor:
+        trains = any(parameter.requires_grad for parameter in self.parameters())
+        if trains or not input.is_cpu or input.dtype != torch.float32:
+            return super().forward(input)
+        return _FrozenLinear.apply(input, self.weight, self.bias)
 
 
 class _FrozenLinear(torch.autograd.Function):

@@ -75,7 +75,7 @@ def train(folder, *arguments, once=None):
                 if once and once[0]():
                     once[1](root)
                     once = None
-                time.sleep(0.3)
+                time.sleep(1)
             outcome.left_behind = [process for process in seen if is_alive(process)]
         finally:
             for process in filter(is_alive, seen):

@@ -1,6 +1,7 @@
 """The metrics of one optimiser step, from those of its micro-batches on all ranks."""
 
-from collections.abc import Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Mapping
 
 import torch
 from accelerate.utils import gather_object
@@ -8,39 +9,42 @@ from accelerate.utils import gather_object
 from actors.types import Metrics
 
 _CLIPPING = ("clip_ratio/low_mean", "clip_ratio/high_mean", "clip_ratio/region_mean", "cispo_clip_ratio")
+_EXTREMES = {"min": min, "max": max}
 
 
-def loss_metrics(
-    logged: Mapping[str, list[float]], tokens: Sequence[int], rows: Sequence[int], sequence_level: bool
-) -> Metrics:
-    """Weight TRL's means for each micro-batch, which already span the ranks, by what each is a mean of."""
-    weights = dict.fromkeys(("kl", "entropy", "aux_loss"), tokens)
-    weights |= dict.fromkeys(_CLIPPING, rows if sequence_level else tokens)
-    return {
-        name: sum(value * n for value, n in zip(logged[name], counts, strict=True)) / sum(counts)
-        if any(tokens)
-        else None
-        for name, counts in weights.items()
-        if name in logged
-    }
+class StepMetrics:
+    def __init__(self, sequence_level: bool) -> None:
+        self._sequence_level = sequence_level  # clipping is then a share of rows, not of tokens
+        self._values: list[tuple[str, float, int]] = []  # with the number of things that each is a mean of
 
+    def add(self, logged: Mapping[str, list[float]], gaps: torch.Tensor, rows: int) -> None:
+        """One micro-batch: what TRL's loss logged, and each token's log-probability less the sampler's."""
+        tokens = len(gaps)
+        if not tokens:
+            return
+        for name in ("kl", "entropy", "aux_loss", *_CLIPPING):
+            if name in logged:
+                self._values.append(
+                    (name, logged[name][0], rows if self._sequence_level and name in _CLIPPING else tokens)
+                )
+        sampling = {
+            "sampling_logp_difference/mean": gaps.abs().mean(),
+            "sampling_logp_difference/max": gaps.abs().max(),
+            "importance_sampling_ratio/min": gaps.exp().min(),
+            "importance_sampling_ratio/mean": gaps.exp().mean(),
+            "importance_sampling_ratio/max": gaps.exp().max(),
+        }
+        self._values += [(f"sampling/{name}", value.item(), tokens) for name, value in sampling.items()]
 
-def sampling_metrics(gaps: torch.Tensor) -> Metrics:
-    """How far the sampler was from the learner. `gaps` is the learner's log-probability less the sampler's."""
-    mine = []
-    if len(gaps):
-        sizes, ratios = gaps.abs(), gaps.exp()
-        mine = [
-            [len(gaps), *torch.stack([sizes.sum(), ratios.sum(), sizes.max(), ratios.min(), ratios.max()]).tolist()]
-        ]
-    ranks = gather_object(mine)
-    if not ranks:
-        return {}
-    count, gap_sum, ratio_sum, gap_max, ratio_min, ratio_max = zip(*ranks, strict=True)
-    return {
-        "sampling/sampling_logp_difference/mean": sum(gap_sum) / sum(count),
-        "sampling/sampling_logp_difference/max": max(gap_max),
-        "sampling/importance_sampling_ratio/min": min(ratio_min),
-        "sampling/importance_sampling_ratio/mean": sum(ratio_sum) / sum(count),
-        "sampling/importance_sampling_ratio/max": max(ratio_max),
-    }
+    def reduce(self) -> Metrics:
+        """A collective: every rank calls it, once a step."""
+        by_name = defaultdict(list)
+        for name, value, count in gather_object(self._values):
+            by_name[name].append((value, count))
+        metrics: Metrics = {}
+        for name, pairs in by_name.items():
+            if extreme := _EXTREMES.get(name.rpartition("/")[2]):
+                metrics[name] = extreme(value for value, _ in pairs)
+            else:
+                metrics[name] = sum(value * count for value, count in pairs) / sum(count for _, count in pairs)
+        return metrics

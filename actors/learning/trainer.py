@@ -22,12 +22,11 @@ from actors.learning.build import load_policy, lora_config, trl_arguments
 from actors.learning.config import LearnerSpec
 from actors.learning.forward import Forward, Scores
 from actors.learning.partition import micro_batches
-from actors.learning.step_metrics import loss_metrics, sampling_metrics
+from actors.learning.step_metrics import StepMetrics
 from actors.types import Batch, Completion, Metrics, Sample
 
 _MEAN_OVER_TOKENS = ("dapo", "cispo", "vespo")  # the other losses are means over rows
 _BUCKET_SIZE = "256MB"
-# Stands in when a rank has fewer micro-batches than another, because TRL's loss runs collectives on every call.
 _FILLER = Sample((0,), Completion((0,), (0.0,), (False,), "length"), 0.0)
 
 
@@ -36,8 +35,19 @@ class _MicroBatch:
     samples: list[Sample]
     inputs: dict[str, torch.Tensor]  # as TRL's loss takes them
     weight: float  # turns its own mean loss into its part of the whole batch's
-    tokens_on_all_ranks: int
-    rows_on_all_ranks: int
+
+
+@dataclass(frozen=True)
+class _OneRank:
+    """The part of `Accelerator` that TRL's loss uses, as it behaves with no other ranks."""
+
+    device: torch.device
+    num_processes: int = 1
+
+    def gather(self, tensor: torch.Tensor, reduction: str = "sum") -> torch.Tensor:
+        return tensor
+
+    gather_for_metrics = reduce = gather
 
 
 class Learner(GRPOTrainer):
@@ -45,6 +55,8 @@ class Learner(GRPOTrainer):
 
     Before the first batch and after each, rank 0 calls `publish` with a folder of weights and each step's metrics.
     """
+
+    accelerator: Any
 
     def __init__(
         self,
@@ -81,7 +93,8 @@ class Learner(GRPOTrainer):
         if self._batch is None:
             self._batch = self._next_batch()
             self._micro_batches = self._cut(self._batch)
-        total, gaps = torch.zeros((), device=self.args.device), []
+        total = torch.zeros((), device=self.args.device)
+        metrics = StepMetrics(sequence_level=self.importance_sampling_level == "sequence")
         for micro in self._micro_batches:
             with nullcontext() if micro is self._micro_batches[-1] else self.accelerator.no_sync(model):
                 self._scores = self._score(model, micro.samples, self.aux_loss_enabled)
@@ -90,14 +103,19 @@ class Learner(GRPOTrainer):
                 loss = self._compute_loss(model, micro.inputs) * micro.weight
                 self.accelerator.backward(loss)
             total += loss.detach()
-            gaps.append((old - micro.inputs["sampling_per_token_logps"])[micro.inputs["completion_mask"].bool()])
-
-        tokens = [micro.tokens_on_all_ranks for micro in self._micro_batches]
-        rows = [micro.rows_on_all_ranks for micro in self._micro_batches]
-        metrics = loss_metrics(self._metrics["train"], tokens, rows, self.importance_sampling_level == "sequence")
-        self._metrics["train"].clear()
-        self._step_metrics.append(metrics | sampling_metrics(torch.cat(gaps)))
+            gaps = (old - micro.inputs["sampling_per_token_logps"])[micro.inputs["completion_mask"].bool()]
+            metrics.add(self._metrics["train"], gaps, rows=len(micro.samples))
+            self._metrics["train"].clear()
+        self._step_metrics.append(metrics.reduce())
         return total
+
+    def _compute_loss(self, model: Any, inputs: dict[str, torch.Tensor]) -> torch.Tensor:
+        """TRL's loss on this micro-batch alone. Its gathers for metrics need equal numbers of rows on all ranks."""
+        accelerator, self.accelerator = self.accelerator, _OneRank(self.accelerator.device)
+        try:
+            return super()._compute_loss(model, inputs)
+        finally:
+            self.accelerator = accelerator
 
     def _get_per_token_logps_and_entropies(self, *args: Any, **kwargs: Any) -> tuple[Any, Any, Any]:
         return self._scores.logprobs, self._scores.entropy, self._scores.aux_loss
@@ -128,18 +146,15 @@ class Learner(GRPOTrainer):
         needs_every_row = self.beta != 0 or self.aux_loss_enabled
         useful = [sample for sample in batch.samples if sample.loss_tokens and (sample.advantage or needs_every_row)]
         mine = micro_batches(useful, self._spec.micro_batch_tokens, self._forward.footprint)
-        ranks = gather_object([[(sum(sample.loss_tokens for sample in samples), len(samples)) for samples in mine]])
+        # Ranks run equal numbers of passes, and at least the one in which they exchange gradients.
+        fillers = max(1, *gather_object([len(mine)])) - len(mine)
         prepared = []
-        for index in range(max(1, *map(len, ranks))):
-            sizes = [rank[index] if index < len(rank) else (0, 1) for rank in ranks]
-            tokens, rows = sizes[self.accelerator.process_index]
-            share = tokens / max(batch.tokens, 1) if self.loss_type in _MEAN_OVER_TOKENS else rows / max(batch.rows, 1)
-            weight = share * len(ranks) if tokens else 0.0  # DDP averages over the ranks
-            samples = mine[index] if tokens else [_FILLER]
-            prepared.append(
-                _MicroBatch(samples, self._loss_inputs(samples), weight, *map(sum, zip(*sizes, strict=True)))
-            )
-        return prepared
+        for samples in mine:
+            tokens = sum(sample.loss_tokens for sample in samples)
+            share = tokens / batch.tokens if self.loss_type in _MEAN_OVER_TOKENS else len(samples) / batch.rows
+            weight = share * self.accelerator.num_processes  # DDP averages over the ranks
+            prepared.append(_MicroBatch(samples, self._loss_inputs(samples), weight))
+        return prepared + [_MicroBatch([_FILLER], self._loss_inputs([_FILLER]), 0.0) for _ in range(fillers)]
 
     def _loss_inputs(self, samples: list[Sample]) -> dict[str, torch.Tensor]:
         def padded(field: str) -> torch.Tensor:
@@ -154,7 +169,7 @@ class Learner(GRPOTrainer):
             "completion_mask": mask,
             "sampling_per_token_logps": padded("logprobs"),
             "advantages": torch.tensor([float(sample.advantage) for sample in samples], device=self.args.device),
-            "num_items_in_batch": mask.sum() * self.accelerator.num_processes,  # TRL divides by the ranks again
+            "num_items_in_batch": mask.sum(),
         }
         if self.beta != 0:
             inputs["ref_per_token_logps"] = self._reference_logprobs(samples)

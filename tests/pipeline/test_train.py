@@ -67,6 +67,7 @@ def test_it_learns_from_callables_and_a_dataset_while_the_stages_overlap(tmp_pat
     assert pipeline.train(config) == run  # finished, so it returns at once
 
 
+@pytest.mark.slow
 def test_a_reward_that_keeps_failing_stops_the_run_and_frees_the_cluster(project):
     (project / "mine.py").write_text("def letters(completions): raise ConnectionError('the judge is down')")
     with pytest.raises(RuntimeError, match=r"reward 'letters' keeps failing.*the judge is down"):
@@ -75,6 +76,7 @@ def test_a_reward_that_keeps_failing_stops_the_run_and_frees_the_cluster(project
     assert ray.get(every_cpu.remote(), timeout=30) == "free"
 
 
+@pytest.mark.slow
 def test_a_failed_last_evaluation_loses_no_training_and_the_run_can_be_extended(project):
     (project / "mine.py").write_text(
         "import os\ndef letters(completion_ids, trainer_state):\n"
