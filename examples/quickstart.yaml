@@ -11,18 +11,16 @@ data:
 rewards:
   - {fn: correctness, weight: 2.0}
   - {fn: length, name: finished, weight: 0.5, args: {max_tokens: 23, margin: 0}} # ends before the limit of 24
-  - {fn: length, name: brevity, weight: 0.25, args: {max_tokens: 4, margin: 20}}
+  - {fn: length, name: brevity, weight: 0.25, args: {max_tokens: 16, margin: 8}}
 
 lora: {r: 16, lora_alpha: 32, target_modules: all-linear}
 
 trl:
-  learning_rate: 3e-4
-  lr_scheduler_type: constant
-  beta: 0.01
+  learning_rate: 4e-4
   num_generations: 8
   max_completion_length: 24
-  max_steps: 14
-  eval_steps: 7
-  save_steps: 7
+  max_steps: 16
+  save_steps: 4
+  save_total_limit: 2
 
 rollout: {completions_per_step: 32}

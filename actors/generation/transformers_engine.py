@@ -29,9 +29,10 @@ class TransformersEngine:
         self._folders: dict[Policy, Path] = {}
         self._active: Policy | None = None
         self._turn = asyncio.Lock()
-        # One thread does all the computing, which leaves the event loop free to receive weights.
+        # One thread does all the computing, which leaves the event loop free to receive weights. Loading is part
+        # of that: once a second thread has used OpenMP, its workers sleep between operations, at half the speed.
         self._thread = ThreadPoolExecutor(1)
-        self._adapters = _Adapters(load_base(spec.source, spec.config.dtype)) if spec.lora_rank else None
+        self._adapters = self._thread.submit(_Adapters, spec).result() if spec.lora_rank else None
         self._model: Any = None
 
     async def load(self, policy: Policy, folder: Path) -> None:
@@ -73,8 +74,8 @@ class TransformersEngine:
 class _Adapters:
     """Puts one adapter at a time on a base model."""
 
-    def __init__(self, base: Any) -> None:
-        self._model = base
+    def __init__(self, spec: EngineSpec) -> None:
+        self._model = base = load_base(spec.source, spec.config.dtype)
         # Merging is much faster to decode, but in half precision it would round small updates away.
         merges = base.dtype == torch.float32
         self._original = {name: value.clone() for name, value in base.state_dict().items()} if merges else None
