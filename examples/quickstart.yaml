@@ -19,8 +19,9 @@ trl:
   learning_rate: 4e-4
   num_generations: 8
   max_completion_length: 24
-  max_steps: 16
+  max_steps: 14
   save_steps: 4
   save_total_limit: 2
 
 rollout: {completions_per_step: 32}
+learners: {micro_batch_tokens: 256} # one group a pass, to spare a laptop's memory

@@ -91,11 +91,13 @@ def test_a_broken_file_gets_its_line_and_cause(tmp_path, name, content, message)
 
 
 def test_the_quickstarts_answers_are_right_and_no_calculation_is_in_both_files():
-    calculations = []
-    for file in (Path(__file__).parents[2] / "examples/arithmetic").iterdir():
-        for row in read_lines(file):
+    def calculations(name):
+        for row in read_lines(Path(__file__).parents[2] / f"examples/arithmetic/{name}.jsonl"):
             a, b = map(int, re.findall(r"\d+", row["question"]))
             adds = "more" in row["question"]
             assert int(row["answer"]) == (a + b if adds else a - b)
-            calculations.append((adds, *sorted((a, b))))
-    assert len(set(calculations)) == len(calculations) > 128
+            yield adds, *sorted((a, b))
+
+    held_out = set(calculations("eval"))
+    assert len(held_out) == 64
+    assert not held_out & set(calculations("train"))
