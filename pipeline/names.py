@@ -4,8 +4,6 @@ import importlib.util
 import sys
 from pathlib import Path
 
-_ACTORS = Path(__file__).resolve().parents[1] / "actors"
-
 
 class NameClashError(ValueError):
     """Bad input that cannot be an `InputError`, because that class is what fails to import."""
@@ -22,5 +20,7 @@ def refuse_name_clash(*more_folders: Path) -> None:
     if spec:
         found += map(Path, spec.submodule_search_locations or [str(spec.origin)])
     for path in found:
-        if path.exists() and _ACTORS not in (path.resolve(), path.resolve().parent):
+        package = path.parent if path.name == "__init__.py" else path
+        # A checkout of ray-grpo is no clash, even where the command comes from an installed copy.
+        if path.exists() and not (package / "generation" / "fleet.py").exists():
             raise NameClashError(f"{path.resolve()} hides ray-grpo's own package 'actors'. Rename it.")

@@ -1,7 +1,9 @@
 """Bad input exits 2 with the cause and the fix, before any model loads, and leaves the run folder alone."""
 
+import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 from typer.testing import CliRunner
@@ -130,3 +132,8 @@ def test_a_file_that_hides_a_package_is_named(project):
     result = subprocess.run([sys.executable, "-m", "pipeline", "train", "config.yaml"], capture_output=True, text=True)
     assert result.returncode == 2
     assert result.stderr == f"error: {project / 'actors.py'} hides ray-grpo's own package 'actors'. Rename it.\n"
+
+
+def test_another_checkout_is_no_clash(project):
+    shutil.copytree(Path(__file__).parents[2] / "actors", project / "actors")
+    assert load_config("config.yaml").rewards[0].name == "letters"
