@@ -104,14 +104,14 @@ def test_loss_and_gradients_match_trl(tiny_model, tmp_path, loss_type, beta, lor
         {"mask_truncated_completions": True, "loss_type": "dr_grpo"},
         {"epsilon": 0.05, "epsilon_high": 0.28, "delta": 1.5},
         {"importance_sampling_level": "sequence", "loss_type": "grpo", "beta": 0.1},
-        {"off_policy_mask_threshold": 0.05},
+        {"off_policy_mask_threshold": 0.05, "learning_rate": 0.1},
         {"temperature": 0.7, "beta": 0.1, "use_bias_correction_kl": False},
         {"gradient_checkpointing": True, "beta": 0.1},
     ],
     ids=lambda options: ",".join(f"{key}={value}" for key, value in options.items()),
 )
 def test_other_options_match_trl(tiny_model, tmp_path, options):
-    compare(tiny_model, tmp_path, LORA, learning_rate=0.5, **options)
+    compare(tiny_model, tmp_path, LORA, **{"learning_rate": 0.5} | options)
 
 
 def test_metrics_do_not_depend_on_the_micro_batches(tiny_model, tmp_path):
