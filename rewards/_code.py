@@ -1,0 +1,128 @@
+"""A reward for Python that passes a row's tests."""
+
+import functools
+import math
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+from ._failure import Failed, Unavailable
+from ._solution import module_pieces, program_pieces
+from ._test_cases import SETUP_COLUMNS, Tests, read_tests
+from ._text import Completion, text_of
+
+if TYPE_CHECKING:
+    from ._sandbox import Limits
+
+
+def code(
+    completions: Sequence[Completion],
+    prompts: Sequence[Completion] | None = None,
+    *,
+    column: str = "tests",
+    setup_column: str | None = None,
+    entry_point_column: str = "entry_point",
+    answer_tag: str = "answer",
+    test_time_s: float = 2.0,
+    total_time_s: float = 5.0,
+    memory_mb: int = 1024,
+    output_mb: int = 16,
+    unsafe_no_sandbox: bool = False,
+    **columns: Any,
+) -> list[float | None]:
+    """The share of the tests in `column` that the completion's Python passes, in a sandbox. None without tests.
+
+    Tests are asserts, test functions, HumanEval's `check(candidate)`, or pairs of input and output. Code that crashes
+    or passes a cap fails that test. The time caps count computing and sleeping, but not waiting for a core.
+    """
+    _require_columns(list(columns), column, setup_column, entry_point_column)
+    limits = _limits(test_time_s, total_time_s, memory_mb, output_mb, unsafe_no_sandbox)
+    _require_sandbox(limits)
+    used = {
+        name: columns[name] for name in (column, setup_column, entry_point_column, *SETUP_COLUMNS) if name in columns
+    }
+    score = functools.cache(functools.partial(_score, answer_tag=answer_tag, limits=limits))
+    scores: list[float | None] = []
+    last_row, tests = "", None
+    for index, completion in enumerate(completions):
+        row = {name: values[index] for name, values in used.items()} | {"prompt": prompts[index] if prompts else None}
+        if repr(row) != last_row:  # a group shares its row
+            try:
+                last_row, tests = repr(row), read_tests(row, column, setup_column, entry_point_column)
+            except ValueError:
+                last_row, tests = repr(row), None
+        scores.append(None if tests is None else score(text_of(completion), tests))
+    return scores
+
+
+def _score(text: str, tests: Tests, answer_tag: str, limits: "Limits") -> float:
+    from ._sandbox import NotRun
+    from ._test_run import share_of_pairs, share_of_script
+
+    try:
+        if tests.script is None:
+            pieces = program_pieces(text, answer_tag)
+            return share_of_pairs(pieces, tests.pairs, limits) if pieces else 0.0
+        pieces = module_pieces(text, answer_tag, tests.script.names, tests.starter)
+        shared = [(source, False) for source in tests.shared]
+        return share_of_script([*shared, *pieces], tests.script, limits) if pieces else 0.0
+    except (NotRun, OSError) as error:
+        return Failed(f"the code could not be run: {error}")
+
+
+def _require_columns(columns: list[str], column: str, setup_column: str | None, entry_point_column: str) -> None:
+    named = {"column": column, "setup_column": setup_column, "entry_point_column": entry_point_column}
+    for option, name in named.items():
+        if name not in (*columns, None) and (option, name) != ("entry_point_column", "entry_point"):
+            holds = {"column": "tests", "setup_column": "tests' setup"}.get(option, "function's name")
+            raise ValueError(f"the data has no column {name!r}; name the one with the {holds} in args.{option}")
+
+
+def _limits(test_time_s: float, total_time_s: float, memory_mb: int, output_mb: int, unsafe: bool) -> "Limits":
+    from ._sandbox import Limits
+
+    if not 0 < test_time_s < math.inf or not 0 < total_time_s < math.inf:
+        raise ValueError("test_time_s and total_time_s must be numbers of seconds above 0")
+    if memory_mb < 64 or output_mb < 1:
+        raise ValueError("memory_mb must be at least 64, which Python itself needs, and output_mb at least 1")
+    return Limits(test_time_s, total_time_s, memory_mb, output_mb, sandboxed=unsafe is not True)
+
+
+def _require_sandbox(limits: "Limits") -> None:
+    from ._bubblewrap import command
+
+    _try_once(tuple(command(limits.sandboxed)), limits)
+
+
+@functools.cache
+def _try_once(command: tuple[str, ...], limits: "Limits") -> None:
+    from ._bubblewrap import no_sandbox
+    from ._sandbox import NotRun, Sandbox
+
+    try:
+        with Sandbox("program", limits) as sandbox:
+            sandbox.wait_until_ready()
+    except (NotRun, OSError) as error:
+        raise no_sandbox(str(error)) if limits.sandboxed else Unavailable(f"code cannot run Python: {error}") from error
+
+
+def _check(columns: list[str], **args: Any) -> None:
+    options = (code.__kwdefaults__ or {}) | args
+    _require_columns(columns, options["column"], options["setup_column"], options["entry_point_column"])
+    caps = ("test_time_s", "total_time_s", "memory_mb", "output_mb", "unsafe_no_sandbox")
+    try:
+        _require_sandbox(_limits(*(options[name] for name in caps)))
+    except Unavailable as error:
+        raise ValueError(str(error)) from error
+
+
+def _check_row(row: Mapping[str, Any], **args: Any) -> str | None:
+    options = (code.__kwdefaults__ or {}) | args
+    try:
+        read_tests(row, options["column"], options["setup_column"], options["entry_point_column"])
+    except ValueError as error:
+        return str(error)
+    return None
+
+
+code.check = _check  # type: ignore[attr-defined]
+code.check_row = _check_row  # type: ignore[attr-defined]

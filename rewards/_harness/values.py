@@ -1,0 +1,108 @@
+"""Values as JSON. Reading builds only the data types named here, so it runs nothing that the writer chose."""
+
+import sys
+from collections import Counter, OrderedDict, deque
+from collections.abc import Callable
+from importlib import import_module
+from typing import Any, Protocol
+
+_MAPPINGS = (dict, OrderedDict, Counter)
+_MUTABLE = {kind.__name__: kind for kind in (list, set, deque, bytearray, *_MAPPINGS)}
+_SCALARS = (bool, int, float, str)
+
+# Each is rebuilt by calling its type with these arguments.
+_IMMUTABLE: dict[str, Callable[[Any], list[Any]]] = {
+    "builtins.bytes": lambda value: [tuple(value)],
+    "builtins.complex": lambda value: [value.real, value.imag],
+    "builtins.frozenset": lambda value: [tuple(value)],
+    "builtins.range": lambda value: [value.start, value.stop, value.step],
+    "builtins.slice": lambda value: [value.start, value.stop, value.step],
+    "decimal.Decimal": lambda value: [str(value)],
+    "fractions.Fraction": lambda value: [value.numerator, value.denominator],
+    "datetime.date": lambda value: [value.year, value.month, value.day],
+    "datetime.time": lambda value: [value.hour, value.minute, value.second, value.microsecond, value.tzinfo],
+    "datetime.datetime": lambda value: [*value.timetuple()[:6], value.microsecond, value.tzinfo],
+    "datetime.timedelta": lambda value: [value.days, value.seconds, value.microseconds],
+    "datetime.timezone": lambda value: [value.utcoffset(None)],
+}
+DATA_TYPES = {kind.__name__: kind for kind in (*_SCALARS, tuple, frozenset, bytes, complex)} | _MUTABLE
+
+
+class References(Protocol):
+    """How whatever is not data crosses over."""
+
+    def refer(self, value: object) -> Any: ...
+    def resolve(self, reference: Any) -> object: ...
+
+
+class Exchange:
+    """The values of one request and its reply. Containers are numbered, so that changes and identity carry over."""
+
+    def __init__(self, references: References) -> None:
+        self.containers: list[Any] = []
+        self._numbers: dict[int, int] = {}
+        self._references = references
+
+    def write(self, value: Any) -> Any:
+        kind = type(value)
+        if value is None or kind in _SCALARS:
+            return value
+        if kind is tuple:
+            return ["tuple", [self.write(item) for item in value]]
+        if id(value) in self._numbers:
+            return ["again", self._numbers[id(value)]]
+        if kind in _MUTABLE.values():
+            return [kind.__name__, self.contents(self._number(value))]
+        if (name := f"{kind.__module__}.{kind.__name__}") in _IMMUTABLE:
+            return [name, [self.write(part) for part in _IMMUTABLE[name](value)]]
+        if kind is type and value in DATA_TYPES.values():
+            return ["type", value.__name__]
+        if (numpy := sys.modules.get("numpy")) and issubclass(kind, numpy.ndarray | numpy.generic):
+            return ["numpy", [value.dtype.str, value.shape, [self.write(item) for item in value.ravel().tolist()]]]
+        return ["object", self._references.refer(value)]
+
+    def read(self, written: Any) -> Any:
+        if written is None or type(written) in _SCALARS:
+            return written
+        tag, body = written
+        if tag == "tuple":
+            return tuple([self.read(item) for item in body])
+        if tag == "again":
+            return self.containers[body]
+        if tag in _MUTABLE:
+            return self.fill(self._number(_MUTABLE[tag]()), body)
+        if tag in _IMMUTABLE:
+            module, name = tag.split(".")
+            return getattr(import_module(module), name)(*[self.read(part) for part in body])
+        if tag == "type":
+            return DATA_TYPES[body]
+        if tag == "numpy":
+            dtype, shape, items = body
+            return import_module("numpy").array([self.read(item) for item in items], str(dtype)).reshape(shape)[()]
+        return self._references.resolve(body)
+
+    def contents(self, container: Any) -> list[Any]:
+        return [self.write(item) for item in (container.items() if type(container) in _MAPPINGS else container)]
+
+    def fill(self, container: Any, contents: list[Any]) -> Any:
+        items = [self.read(item) for item in contents]
+        container.clear()
+        if type(container) in _MAPPINGS:
+            container.update(dict(items))
+        elif type(container) is set:
+            container.update(items)
+        else:
+            container.extend(items)
+        return container
+
+    def _number(self, container: Any) -> Any:
+        self._numbers[id(container)] = len(self.containers)
+        self.containers.append(container)
+        return container
+
+
+def data_type(value: object) -> type | None:
+    """The data type that a named tuple, a defaultdict, a dict's view or the like can be compared as."""
+    views: dict[type, type] = {type({}.keys()): set, type({}.items()): set}
+    bases = (base for base in type(value).__mro__ if DATA_TYPES.get(base.__name__) is base)
+    return views.get(type(value)) or next(bases, None)

@@ -1,0 +1,106 @@
+"""Finding the code in a completion."""
+
+import ast
+import re
+import textwrap
+from collections.abc import Collection
+
+from ._python import DEFINITIONS, IMPORTS, bound_names, called_names, fenced_blocks, parse, parsed
+from ._text import tagged
+
+Piece = tuple[str, bool]  # source, and whether it has to run without an error
+
+_MAX_CHARACTERS = 200_000  # parsing happens outside the sandbox's caps
+_THINKING_ENDS = re.compile(r"</(?:think|thinking|reasoning)>")
+_THINKING_STARTS = re.compile(r"\s*<(?:think|thinking)>")
+_CODE_STARTS = re.compile(r"^(?:(?:async )?def \w|class \w|import \w|from [\w.]+ import |@\w|\w[\w, ]{0,80}= )", re.M)
+_READS = re.compile(r"\binput\b|\bstdin\b|\b(?:open|read)\(0")
+_WRITES = re.compile(r"\bprint\b|\bstdout\b")
+
+
+def module_pieces(text: str, answer_tag: str, names: Collection[str], starter: str) -> list[Piece]:
+    """Code to import: the last block that defines one of `names`, or else the body of the prompt's open function."""
+    answer = _answer(text, answer_tag)
+    blocks = _blocks(answer)
+    defining = [source for source, tree in blocks.items() if not bound_names(tree).isdisjoint(names)]
+    # An example of use can bind a name too, by importing it.
+    written = [source for source in defining if _defines(blocks[source], names)]
+    if defining:
+        return [(starter, False), *_around((written or defining)[-1], blocks)]
+    if starter and answer.strip():
+        body = answer if answer.lstrip("\n")[:1] in " \t" else (fenced_blocks(answer) or [answer])[-1]
+        body = body if body.lstrip("\n")[:1] in " \t" else textwrap.indent(body, "    ")
+        return [(_before_prose(f"{starter.rstrip()}\n{body}"), True)]
+    return []
+
+
+def program_pieces(text: str, answer_tag: str) -> list[Piece]:
+    """Code to run: the last block that reads input, or else the last that prints."""
+    blocks = _blocks(_answer(text, answer_tag))
+    programs = [*filter(_WRITES.search, blocks), *filter(_READS.search, blocks)]
+    return _around(programs[-1], blocks) if programs else []
+
+
+def _answer(text: str, tag: str) -> str:
+    *thinking, answer = _THINKING_ENDS.split(text)
+    if not thinking and _THINKING_STARTS.match(text):
+        return ""
+    if answers := tagged(answer, tag):
+        # The tags may hold only a remark, with the code beside them.
+        answer = answers[-1] if fenced_blocks(answers[-1]) or not fenced_blocks(answer) else answer
+    answer = answer.replace(f"<{tag}>```", "\n```").replace(f"```</{tag}>", "```\n")
+    return answer if len(answer) <= _MAX_CHARACTERS else ""
+
+
+def _blocks(answer: str) -> dict[str, ast.Module]:
+    """Each stretch of valid Python, in order."""
+    bare = textwrap.dedent(answer).strip()
+    if parsed(bare):
+        sources = [bare]
+    elif not (sources := fenced_blocks(answer)):
+        start = _CODE_STARTS.search(bare)
+        sources = [_before_prose(bare[start.start() if start else 0 :])]
+    in_order = reversed(dict.fromkeys(reversed(sources)))
+    return {source: tree for source in in_order if (tree := parsed(source))}
+
+
+def _before_prose(source: str) -> str:
+    """Cut at the first line that is not Python, unless it is indented: then the code itself is broken."""
+    for _ in range(3):  # an apostrophe further down is reported before the prose above it
+        try:
+            parse(source)
+            break
+        except SyntaxError as error:
+            lines = source.split("\n")
+            if not error.lineno or error.lineno > len(lines) or lines[error.lineno - 1][:1].isspace():
+                break
+            source = "\n".join(lines[: error.lineno - 1])
+    return source
+
+
+def _defines(tree: ast.Module, names: Collection[str]) -> bool:
+    return any(not isinstance(node, IMPORTS) and not bound_names(node).isdisjoint(names) for node in tree.body)
+
+
+def _around(main: str, blocks: dict[str, ast.Module]) -> list[Piece]:
+    """The main block whole, after the imports, helpers and constants of the others. Their examples do not run."""
+    functions = {node.name for tree in blocks.values() for node in tree.body if isinstance(node, DEFINITIONS)}
+    functions.add("input")
+    before: list[Piece] = []
+    after: list[Piece] = []
+    taken: set[str] = set()
+    pieces = before
+    for source, tree in blocks.items():
+        if source == main:
+            pieces, taken = after, taken | bound_names(tree)
+            continue
+        lines = source.split("\n")
+        for node in tree.body:
+            constant = isinstance(node, ast.Assign | ast.AnnAssign) and not called_names(node) & functions
+            names = bound_names(node)
+            if (constant or isinstance(node, DEFINITIONS + IMPORTS)) and (pieces is before or not names & taken):
+                first = min(part.lineno for part in [node, *getattr(node, "decorator_list", [])])
+                if not node.col_offset:  # otherwise it follows a semicolon, and its line has been taken
+                    pieces.append(("\n".join(lines[first - 1 : node.end_lineno]), False))
+                taken |= names
+    return [*after, *before, (main, True)]
