@@ -1,39 +1,90 @@
-"""Rewards for the shape `<reasoning>…</reasoning><answer>…</answer>`."""
+"""Rewards for the shape `<reasoning>…</reasoning><answer>…</answer>`.
 
+`template_opens` says whether the prompt already ends with the opening reasoning tag. By default the prompt tells.
+"""
+
+import re
 from collections.abc import Sequence
 from typing import Any
 
-from ._text import Completion, text_of
+from ._reasoning import Prompts, PromptTexts, as_written, opened_by_prompts, outside_reasoning, with_opening
+from ._text import Completion, check_tags, tagged, text_of
 
 
 def strict_format(
-    completions: Sequence[Completion], *, reasoning_tag: str = "reasoning", answer_tag: str = "answer", **_: Any
+    completions: Sequence[Completion],
+    prompts: Prompts = None,
+    prompt_texts: PromptTexts = None,
+    *,
+    reasoning_tag: str = "reasoning",
+    answer_tag: str = "answer",
+    template_opens: bool | None = None,
+    **_: Any,
 ) -> list[float]:
     """1 if the completion is a reasoning section, then an answer section, and nothing else."""
     tags = _tags(reasoning_tag, answer_tag)
-    return [float(_is_strict(text_of(completion), tags)) for completion in completions]
+    texts = _texts(completions, prompts, prompt_texts, reasoning_tag, template_opens)
+    return [float(_is_strict(text, tags)) for text in texts]
 
 
 def soft_format(
-    completions: Sequence[Completion], *, reasoning_tag: str = "reasoning", answer_tag: str = "answer", **_: Any
+    completions: Sequence[Completion],
+    prompts: Prompts = None,
+    prompt_texts: PromptTexts = None,
+    *,
+    reasoning_tag: str = "reasoning",
+    answer_tag: str = "answer",
+    template_opens: bool | None = None,
+    **_: Any,
 ) -> list[float]:
     """1 if a reasoning section is followed by an answer section, whatever stands around them."""
     tags = _tags(reasoning_tag, answer_tag)
-    return [float(_is_soft(text_of(completion), tags)) for completion in completions]
+    texts = _texts(completions, prompts, prompt_texts, reasoning_tag, template_opens)
+    return [float(_is_soft(text, tags)) for text in texts]
 
 
 def incremental_format(
-    completions: Sequence[Completion], *, reasoning_tag: str = "reasoning", answer_tag: str = "answer", **_: Any
+    completions: Sequence[Completion],
+    prompts: Prompts = None,
+    prompt_texts: PromptTexts = None,
+    *,
+    reasoning_tag: str = "reasoning",
+    answer_tag: str = "answer",
+    template_opens: bool | None = None,
+    **_: Any,
 ) -> list[float]:
     """0.2 for each of the four tags that appears once and in order, and 0.2 more for the strict format."""
     tags = _tags(reasoning_tag, answer_tag)
-    return [(_tags_in_order(text, tags) + _is_strict(text, tags)) / 5 for text in map(text_of, completions)]
+    texts = _texts(completions, prompts, prompt_texts, reasoning_tag, template_opens)
+    return [(_tags_in_order(text, tags) + _is_strict(text, tags)) / 5 for text in texts]
+
+
+def integer(
+    completions: Sequence[Completion], *, reasoning_tag: str = "reasoning", answer_tag: str = "answer", **_: Any
+) -> list[float]:
+    """1 if the tagged answer is one integer in ASCII digits. Drafts in the reasoning do not count."""
+    check_tags(reasoning_tag=reasoning_tag, answer_tag=answer_tag)
+
+    def score(completion: Completion) -> float:
+        final, unclosed = outside_reasoning(text_of(completion), {reasoning_tag, "think", "thinking"} - {answer_tag})
+        answers = {answer.strip() for answer in tagged(final, answer_tag) or tagged(unclosed, answer_tag)}
+        return float(len(answers) == 1 and re.fullmatch(r"[+-]?[0-9]+", answers.pop()) is not None)
+
+    return [score(completion) for completion in completions]
 
 
 def _tags(reasoning: str, answer: str) -> list[str]:
-    if reasoning == answer or not all(name and not set(name) & set("<>/") for name in (reasoning, answer)):
-        raise ValueError("reasoning_tag and answer_tag must be two different names, without angle brackets")
+    check_tags(reasoning_tag=reasoning, answer_tag=answer)
     return [f"<{reasoning}>", f"</{reasoning}>", f"<{answer}>", f"</{answer}>"]
+
+
+def _texts(
+    completions: Sequence[Completion], prompts: Prompts, prompt_texts: PromptTexts, tag: str, opens: bool | None
+) -> list[str]:
+    opened = opened_by_prompts(f"<{tag}>", len(completions), prompts, prompt_texts, opens)
+    # Parsed reasoning is the reasoning section, unless the content has one of its own.
+    texts = (text_of(item) if f"<{tag}>" in text_of(item) else as_written(item, tag) for item in completions)
+    return [with_opening(text, tag, is_open) for text, is_open in zip(texts, opened, strict=True)]
 
 
 def _pieces(text: str, tags: list[str]) -> list[str] | None:

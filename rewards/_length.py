@@ -1,6 +1,6 @@
 """A reward for the length of a completion."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 
@@ -18,6 +18,12 @@ def length(
     """
     if max_tokens is None and min_tokens == 0:
         raise ValueError("give max_tokens, min_tokens or both")
+    score = band(min_tokens, max_tokens, margin)
+    return [score(len(ids)) for ids in completion_ids]
+
+
+def band(min_tokens: int, max_tokens: int | None, margin: int | None) -> Callable[[int], float]:
+    """The score of a number of tokens."""
     if min_tokens < 0 or (margin or 0) < 0 or (max_tokens is not None and max_tokens < min_tokens):
         raise ValueError("min_tokens and margin must be 0 or more, and max_tokens at least min_tokens")
 
@@ -28,4 +34,4 @@ def length(
         width = nearest if margin is None else margin
         return max(0.0, 1 - abs(tokens - nearest) / width) if width else 0.0
 
-    return [score(len(ids)) for ids in completion_ids]
+    return score

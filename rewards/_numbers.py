@@ -1,42 +1,113 @@
 """Numbers as people and models write them."""
 
 import re
+import unicodedata
+from collections import deque
+from dataclasses import dataclass
 from fractions import Fraction
 
-_MAX_DIGITS = 1000  # longer runs are no answer, and int() refuses them
+from ._units import UNITS
+from ._wording import without_markup
 
-_DECIMAL = r"(?:(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|\.\d+)"
+_MAX_DIGITS = 1000  # longer runs are no answer, and int() refuses them
+_SCALES = {"hundred": 2, "thousand": 3, "k": 3, "lakh": 5, "million": 6, "m": 6, "crore": 7, "billion": 9, "b": 9}
+_SCALES |= {"bn": 9, "trillion": 12, "tenth": -1, "hundredth": -2, "thousandth": -3, "万": 4, "亿": 8}
+
+_GROUPED = r"[1-9]\d{0,2}(?:(?:,\d{3}){1,30}|(?: \d{3}){1,30}|(?:,\d\d){1,5},\d{3})(?!\d)"
+_DECIMAL = rf"(?:(?:{_GROUPED}|\d++)(?:\.\d++)?|\.\d++)"
 _NUMBER = re.compile(
     # A hyphen after a word, digit or bracket is a dash or a subtraction, not a sign.
-    rf"(?P<sign>(?<![\w)\]])-[$€£¥]?)?(?<![\d.])(?P<top>{_DECIMAL})(?:[eE](?P<power>[+-]?\d{{1,3}})(?!\d))?"
-    rf"(?: ?/ ?(?P<bottom>{_DECIMAL}))?",
+    r"(?P<sign>(?<![\w)\]}%])-[$€£¥]?|\b[Nn]egative \$?|^\W{0,4}[Mm]inus \$?)?(?<![\d.])"
+    r"(?:(?P<whole>\d{1,9}) (?:and )?(?=\d{1,3}/\d))?"
+    rf"(?P<top>{_DECIMAL})(?:(?:[eE]| ?[\xd7x*] ?10\^[{{(]?)(?P<power>[+-]?\d{{1,3}})(?!\d)[}})]?)?"
+    rf"(?: ?/ ?(?P<bottom>{_DECIMAL}))?(?P<half> and a half)?"
+    rf"(?P<scale>(?:[ *$-]{{0,4}}(?i:{'|'.join(name for name in _SCALES if len(name) > 1)})s?\b){{1,2}}"
+    r"|(?:[kKMB])\b| ?[万亿])?(?P<percent>[ $]{0,2}(?:%|per ?cent\b))?",
     re.ASCII,
 )
-_LATEX_FRACTION = re.compile(r"\\[dt]?frac\{(-?[\d.,]{1,40})\}\{([\d.,]{1,40})\}")
-_SPELLINGS = {"\N{MINUS SIGN}": "-", "{,}": ",", ",\\!": ",", "\\$": "$", "\\%": "%", "...": " "}
+_SPELLINGS = {
+    "\N{MINUS SIGN}": "-",
+    "\N{EN DASH}": "-",
+    "{,}": ",",
+    "\\$": "$",
+    "\\%": "%",
+    "...": " ",
+    "\\approx": "≈",
+}
+_SPELLINGS |= {"\\times": "\xd7", "\\cdot": "\xd7", "^\\circ": "°", "^{\\circ}": "°", "\\degree": "°"}
+_CHARACTERS = {code: code - 0xFEE0 for code in range(0xFF01, 0xFF5F)}  # full-width forms
+_REWRITES = [
+    (re.compile(pattern), replacement)
+    for pattern, replacement in [
+        (r"<<[^<>\n]{0,200}>>|</?[a-z_]{1,20}>", ""),  # GSM8K's calculator notes, and stray tags
+        (r"(?<=\d)\*\*(?=\d)", "^"),
+        (r"\\[dt]?frac ?(?:\{ ?(-?[\d.,]{1,40}) ?\}|(\d))(?:\{ ?([\d.,]{1,40}) ?\}|(\d))", r"\0\1\2/\3\4"),
+        (r"(?<=\d) ?\0", " "),  # a mixed number
+        (r"\0", ""),
+        (r"  +", " "),
+    ]
+]
+_UNIT_POWER = re.compile(r"(?<![a-z])([a-z]{1,12}) ?\^(?:([23])(?!\d)|\{([23])\})")
 
 
-def numbers_in(text: str) -> list[Fraction]:
-    """Every number in the text, in order: `1,000`, `-$3`, `18.0`, `1e3`, `1/2` and `\\frac{1}{2}` are one each."""
-    values = (_value(match) for match in _NUMBER.finditer(_plain(text)))
-    return [value for value in values if value is not None]
+@dataclass(frozen=True)
+class Number:
+    value: Fraction | None  # None if it is too long, or divides by zero
+    percent: bool = False
+    places: int = 0  # after the decimal point
+    before: str = ""  # the text since the previous number
+    after: str = ""  # the text up to the next
+
+    def equals(self, other: "Number") -> bool:
+        """`50%` equals both 50 and 0.5. A decimal of six or more places equals what rounds to it."""
+        if self.value is None or other.value is None:
+            return False
+        if self.percent != other.percent and self.value == other.value * (Fraction(1, 100) if other.percent else 100):
+            return True
+        places = min((number.places for number in (self, other) if number.places >= 6), default=None)
+        if places is None or self.value.denominator == 1 or other.value.denominator == 1:
+            return self.value == other.value
+        return abs(self.value - other.value) <= min(Fraction(1, 2 * 10**places), abs(self.value) / 10**5)
 
 
-def without_numbers(text: str) -> str:
-    """What is left of the text when its numbers are taken out."""
-    return _NUMBER.sub(" ", _plain(text))
+def plain(text: str) -> str:
+    """The text with one spelling for each digit, sign and fraction."""
+    if not text.isascii():
+        text = re.sub(r"[^\D0-9]", lambda digit: str(int(digit[0])), text.translate(_CHARACTERS))
+        text = re.sub("[¼-¾⅐-⅞]", lambda part: r"\frac{{{}}}{{{}}}".format(*_terms(part[0])), text)
+    text = without_markup(re.sub(r"(?<=\d)!(?=\\\)|\$)", " factorial", text))
+    for spelling, usual in _SPELLINGS.items():
+        text = text.replace(spelling, usual)
+    for pattern, replacement in _REWRITES:
+        text = pattern.sub(replacement, text)
+    return _UNIT_POWER.sub(lambda m: m[1] + "²³"[int(m[2] or m[3]) - 2] if m[1] in UNITS else m[0], text)
 
 
-def _plain(text: str) -> str:
-    for spelling, plain in _SPELLINGS.items():
-        text = text.replace(spelling, plain)
-    return _LATEX_FRACTION.sub(r"\1/\2", text)
+def last_numbers(text: str, count: int) -> list[Number]:
+    """The last numbers of `plain` text: `1,000`, `-$3`, `18.0`, `1e3`, `1 1/2` and `2 million` are one each."""
+    matches = list(deque(_NUMBER.finditer(text), maxlen=count + 1))
+    starts, ends = [*(match.start() for match in matches), len(text)], [0, *(match.end() for match in matches)]
+    return [
+        Number(_value(m), bool(m["percent"]), _places(m), text[ends[i] : starts[i]], text[ends[i + 1] : starts[i + 1]])
+        for i, m in enumerate(matches)
+    ][-count:]
+
+
+def _terms(fraction: str) -> list[str]:
+    return unicodedata.normalize("NFKC", fraction).split("\N{FRACTION SLASH}")
+
+
+def _places(match: re.Match[str]) -> int:
+    return 0 if match["power"] or match["scale"] else len(match["top"].partition(".")[2])
 
 
 def _value(match: re.Match[str]) -> Fraction | None:
     if len(match[0]) > _MAX_DIGITS:
         return None
-    top, bottom = (Fraction(digits.replace(",", "")) for digits in (match["top"], match["bottom"] or "1"))
+    top, bottom = (Fraction(re.sub("[, ]", "", digits)) for digits in (match["top"], match["bottom"] or "1"))
     if not bottom:
         return None
-    return (-top if match["sign"] else top) * Fraction(10) ** int(match["power"] or 0) / bottom
+    scales = re.findall(r"\w+", (match["scale"] or "").lower())
+    power = int(match["power"] or 0) + sum(_SCALES[scale.removesuffix("s")] for scale in scales)
+    value = (int(match["whole"] or 0) + top / bottom + Fraction(bool(match["half"]), 2)) * Fraction(10) ** power
+    return -value if match["sign"] else value

@@ -10,10 +10,18 @@ def text_of(completion: Completion) -> str:
     """What the model wrote, whether TRL hands it over as a string or as chat messages."""
     if isinstance(completion, str):
         return completion
-    return "".join(message.get("content") or "" for message in completion if message.get("role") in (None, "assistant"))
+    contents = (message.get("content") or "" for message in completion if message.get("role") in (None, "assistant"))
+    return "".join(item if isinstance(item, str) else "".join(p.get("text") or "" for p in item) for item in contents)
 
 
 def tagged(text: str, tag: str) -> list[str]:
     """The contents of every closed `<tag>`, each from the opening nearest to its end. Linear in the text."""
     *closed, _ = text.split(f"</{tag}>")
     return [part.rpartition(f"<{tag}>")[2] for part in closed if f"<{tag}>" in part]
+
+
+def check_tags(**tags: str) -> None:
+    """Refuse options that cannot be the names of different tags."""
+    if len(set(tags.values())) < len(tags) or not all(name and not set(name) & set("<>/") for name in tags.values()):
+        names = "two different names" if len(tags) > 1 else "a name"
+        raise ValueError(f"{' and '.join(tags)} must be {names}, without angle brackets")

@@ -1,0 +1,104 @@
+"""Mathematical expressions: telling them from words, and comparing them."""
+
+import re
+
+from ._budget import Budget
+from ._checker import Checker
+from ._wording import REASON, hedges, sentences, without_markup
+
+_MAX_LENGTH = 500
+_MATHS = Checker("_check_maths.py")
+_FUNCTIONS = r"sqrt|pi|sin|cos|tan|log|ln|exp"
+_SPAN = re.compile(
+    r"\$\$([^$]{1,500})\$\$|(?<!\\)\$([^$\n]{1,500})\$|(?<!\\)\\[(\[]((?:[^\\]|\\[^()\[\]]){1,500}+)\\[)\]]"
+)
+_COMMAND = re.compile(rf"\\(?:begin|end)\{{\w+\}}|\\[a-zA-Z]+|(?<![a-zA-Z])(?:{_FUNCTIONS})(?![a-zA-Z])")
+_SYMBOLIC = re.compile(r"[\^√π²³]|\d\*\*\d|!(?:\\\)|\$)|sqrt|\\(?:[dt]?frac|binom|log|ln|sin|cos|tan|pi)")
+_UNIT = re.compile(
+    r"(?<=[^\s,=({])(?:\s|\\[ ,;]){0,4}\\(?:text|mathrm|mbox)\{ ?[a-zA-Z][a-zA-Z /]{0,30}(?<!\{[ei])\}(?:\^\{?\d\}?)?$"
+    r"|(?<=[\w})π]) (?:square |cubic )?(?:units?|cm|mm|km|ft|meters|inches|feet|degrees|radians)(?:\^\d|[²³])?$"
+)
+_SYMBOLS = {"π": r"\pi ", "∞": r"\infty ", "≤": r"\le ", "≥": r"\ge ", "<=": r"\le ", ">=": r"\ge ", "≠": r"\ne "}
+_SYMBOLS |= {"\xd7": r"\times ", "·": r"\cdot ", "÷": "/", "±": r"\pm ", "\N{UNION}": r"\cup ", "°": r"^\circ"}
+_SYMBOLS |= {"\N{MINUS SIGN}": "-", "²": "^2", "³": "^3", "**": "^", "√": "sqrt"}
+_REWRITES = [
+    (re.compile(pattern), replacement)
+    for pattern, replacement in [
+        (r"(?<!\\)sqrt ?(?:\(((?:[^()]|\([^()]*\))*)\)|(\d+|[a-z]))", r"\\sqrt{\1\2}"),
+        (rf"(?<![\\a-zA-Z])({_FUNCTIONS})(?![a-zA-Z])", r"\\\1"),
+        (r"\^(?:\(([^()]*)\)|(-?\d+))", r"^{\1\2}"),
+        (r",? +(?:or|and)\b", ","),
+        (r"(?<=\S) ?(?:\\approx|≈).*", ""),
+    ]
+]
+
+
+def is_expression(text: str) -> bool:
+    """Whether a gold answer is mathematics. Names, dates and times that hold digits or signs are not."""
+    text = _latex(text)
+    letters = _COMMAND.sub(" ", text)
+    if re.search(r"[^\W\d_]{4}", letters) or re.fullmatch(r"\d+(?:[-:]\d+)+|\d+(?:[/.]\d+){2,}", text):
+        return False
+    if re.search(r"[\\^=<>]", text):
+        return True
+    return bool(re.search(r"[\d+*/(-]", text)) and not re.search(r"[A-Z]|[^\W\d_]{3}", letters)
+
+
+def is_symbolic(answer: str) -> bool:
+    """Whether it takes more than school arithmetic, as `2^{10}` does. `7 + 5` only restates a question."""
+    return _SYMBOLIC.search(answer) is not None
+
+
+def final_expression(text: str) -> str:
+    """In a text that marks no answer: the last sentence that holds mathematics."""
+    parts = _sentences(text[-4 * _MAX_LENGTH :])
+    return next((part for part in reversed(parts) if re.search(r"[\d\\$^=+π√]", part)), "")
+
+
+def same_expression(gold: str, answer: str, budget: Budget) -> bool:
+    if len(answer) > 4 * _MAX_LENGTH:
+        return False
+    expected, given = _latex(gold), _latex(_mathematics_in(answer))
+    if "".join(expected.split()) == "".join(given.split()):
+        return True
+    is_prose = re.search(r"[^\W\d_]{4}|\bnot\b", _COMMAND.sub(" ", given))
+    # An unmatched brace would end the expression early, and what follows it would go unread.
+    return 0 < len(given) <= _MAX_LENGTH and not is_prose and balanced(given) and _MATHS.passes(budget, expected, given)
+
+
+def balanced(text: str) -> bool:
+    depth = 0
+    for brace in re.findall(r"\\.|[{}]", text):
+        depth += {"{": 1, "}": -1}.get(brace, 0)
+        if depth < 0:
+            break
+    return depth == 0
+
+
+def _mathematics_in(answer: str) -> str:
+    """The answer without the sentence around it. Several candidates stay together, and so make a set."""
+    first, *rest = _sentences(answer) or [""]
+    if any(hedges(part) or not re.search(r"[^\W\d_]{3}", _COMMAND.sub("", part)) for part in rest):
+        return ", ".join([first, *rest])
+    if re.search(r"\bnot\b|n't\b", first := first if hedges(first) else REASON.split(first)[0]):
+        return ""
+    first = re.split(r"\b(?:is|are|equals|get|gives)\b:?", first, maxsplit=1 if hedges(first) else 0)[-1]
+    spans = ["".join(groups) for groups in _SPAN.findall(first)]
+    outside = _SPAN.sub(" ", first)
+    return ", ".join(spans) if spans and not re.search(r"\d", outside) else first
+
+
+def _sentences(text: str) -> list[str]:
+    """Neither a line break nor a factorial ends a sentence within mathematics."""
+    text = _SPAN.sub(lambda span: re.sub(r"([!.])\s+", r"\1", span[0]).replace("\n", " "), text)
+    return sentences(re.sub(r":\s+", ": ", text))
+
+
+def _latex(text: str) -> str:
+    text = re.sub(r"^\\[(\[]|\\[)\]]$", "", text.strip(" \t\r\n*`$.,")).strip()
+    text = without_markup(_UNIT.sub("", text)).replace("\\$", "").replace("$", "")
+    for symbol, latex in _SYMBOLS.items():
+        text = text.replace(symbol, latex)
+    for pattern, replacement in _REWRITES:
+        text = pattern.sub(replacement, text)
+    return text.strip()

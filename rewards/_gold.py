@@ -1,0 +1,123 @@
+"""Reading a gold answer. Its kind decides how a completion is read."""
+
+import re
+from dataclasses import dataclass
+from decimal import Decimal
+from numbers import Real
+from typing import Any
+
+from ._answers import stated_answers
+from ._budget import Budget
+from ._claims import final_number, stated_number
+from ._expressions import balanced, final_expression, is_expression, is_symbolic, same_expression
+from ._numbers import Number, last_numbers, plain
+from ._units import UNITS, unit_of
+from ._wording import without_markup
+from ._words import as_text, concludes_with_text, final_letter, stated_letter, states_text
+
+_CHOICE = re.compile(r"([A-Za-d])\.?|\(?([A-Za-z])\)(?:\.| +([^\W_].*))?")
+
+
+@dataclass(frozen=True)
+class NumberGold:
+    number: Number
+
+    def is_stated(self, answer: str, budget: Budget) -> bool:
+        if stated := stated_number(answer):
+            return self._is(stated)
+        value = self.number.value
+        assert value is not None
+        latex = f"{Decimal(value.numerator) / value.denominator:f}" if self.number.places >= 6 else str(value)
+        return is_symbolic(answer) and same_expression(latex, answer, budget)
+
+    def is_concluded(self, text: str, budget: Budget) -> bool:
+        if number := final_number(text):
+            return self._is(number)
+        in_words = (stated_answers(text, "answer") or [text])[-1]
+        return not re.search(r"\d", text) and self._is(stated_number(in_words))
+
+    def _is(self, number: Number | None) -> bool:
+        if number is None or not number.equals(self.number):
+            return False
+        expected, given = unit_of(self.number.after), unit_of(number.after)
+        return not (expected and given) or (expected <= given and not (given - expected) & set("²³"))
+
+
+@dataclass(frozen=True)
+class ExpressionGold:
+    text: str
+
+    def is_stated(self, answer: str, budget: Budget) -> bool:
+        return as_text(answer) == as_text(self.text) or same_expression(self.text, answer, budget)
+
+    def is_concluded(self, text: str, budget: Budget) -> bool:
+        return as_text(text) == as_text(self.text) or self.is_stated(final_expression(text), budget)
+
+
+@dataclass(frozen=True)
+class ChoiceGold:
+    letter: str
+
+    def is_stated(self, answer: str, budget: Budget) -> bool:
+        return stated_letter(answer) == self.letter
+
+    def is_concluded(self, text: str, budget: Budget) -> bool:
+        return final_letter(text) == self.letter
+
+
+@dataclass(frozen=True)
+class TextGold:
+    text: str
+
+    def is_stated(self, answer: str, budget: Budget) -> bool:
+        return states_text(answer, self.text)
+
+    def is_concluded(self, text: str, budget: Budget) -> bool:
+        return concludes_with_text(text, self.text)
+
+
+Gold = NumberGold | ExpressionGold | ChoiceGold | TextGold
+
+
+def read_gold(value: Any, tag: str) -> list[Gold]:
+    """The accepted answers. There are none if the value is empty or unreadable."""
+    if hasattr(value, "tolist") and not isinstance(value, Real):  # an array, or numpy's bool
+        value = value.tolist()
+    if isinstance(value, list | tuple):
+        return [gold for item in value for gold in read_gold(item, tag)]
+    if isinstance(value, bool):
+        return [TextGold(word) for word in (("true", "yes") if value else ("false", "no"))]
+    if isinstance(value, Real | Decimal):
+        return _from_number(value)
+    return _from_text((stated_answers(value, tag) or [value])[-1]) if isinstance(value, str) else []
+
+
+def _from_number(value: Real | Decimal) -> list[Gold]:
+    try:
+        # A float's last digits are noise: 0.1 + 0.2 means 0.3.
+        text = f"{value:.15g}" if isinstance(value, float) and not value.is_integer() else str(value)
+    except ValueError:  # an int of thousands of digits
+        return []
+    return [gold for gold in _from_text(text) if isinstance(gold, NumberGold)]
+
+
+def _from_text(text: str) -> list[Gold]:
+    numbers = last_numbers(plain(text), 2)
+    if len(numbers) == 1 and not numbers[0].before.strip(" \t\r\n*_`\"'$€£¥+") and _is_unit(numbers[0].after):
+        return [] if numbers[0].value is None else [NumberGold(numbers[0])]
+    if choice := _CHOICE.fullmatch(without_markup(text).strip(" \t\r\n*_`$")):
+        return [ChoiceGold((choice[1] or choice[2]).upper()), *(_from_text(choice[3][:200]) if choice[3] else [])]
+    if not as_text(text):
+        return []
+    if len(text) <= 2000 and is_expression(text):
+        return [ExpressionGold(text)] if balanced(text) else []
+    return [TextGold(as_text(text))]
+
+
+def _is_unit(after: str) -> bool:
+    """`18 cm` and `5 apples` are numbers. `2x`, `3 pi` and `12 Angry Men` are not."""
+    after = after.rstrip(" \t\r\n*_`\"'$€£¥.")
+    if not re.fullmatch(r"(?:° ?[CF]?)?[a-zA-Z /²³]{0,40}", after) or re.match(r"[a-z](?![a-z])", after):
+        return False
+    words = re.findall(r"[a-zA-Z]+", after)
+    return all(word.lower() in UNITS or (word.islower() and len(word) > 2 and after[0] == " ") for word in words)

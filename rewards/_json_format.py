@@ -1,0 +1,74 @@
+"""A reward for valid JSON."""
+
+import json
+import re
+from collections.abc import Sequence
+from itertools import accumulate
+from typing import Any, NoReturn
+
+from ._budget import Budget
+from ._checker import Checker
+from ._reasoning import Prompts, PromptTexts, opened_by_prompts, with_opening
+from ._schema import schema_text
+from ._text import Completion, check_tags, tagged, text_of
+
+_MAX_DEPTH = 100  # the parser recurses in C
+_STRING = re.compile(r'"(?:[^"\\]|\\.)*+"?', re.DOTALL)
+_FENCE = re.compile(r"```(\w*+)(.*?)(^[ \t]*+```|```[ \t\r]*+$|\Z)", re.DOTALL | re.MULTILINE)
+_SCHEMAS = Checker("_check_schema.py")
+
+
+def json_format(
+    completions: Sequence[Completion],
+    prompts: Prompts = None,
+    prompt_texts: PromptTexts = None,
+    *,
+    schema: dict[str, Any] | str | None = None,
+    fenced: bool = False,
+    tag: str | None = None,
+    **_: Any,
+) -> list[float]:
+    """1 if the completion, after any `<think>` section, is valid JSON that meets `schema` (a mapping or a file).
+
+    With `tag`, the JSON stands in the one section of that name. With `fenced`, it may stand in one Markdown code block.
+    """
+    if tag is not None:
+        check_tags(tag=tag)
+    rules, budget = None if schema is None else schema_text(schema), Budget()
+
+    def score(completion: Completion, opened: bool | None) -> float:
+        text = text_of(completion)
+        if tag or not _is_json(text):  # a string in JSON may hold what looks like a tag or a fence
+            text = _after_thinking(text, opened)
+            text = _only(tagged(text, tag)) if tag else text
+        if fenced and not _is_json(text):
+            blocks = _FENCE.findall(text)
+            text = _only([body for language, body, closed in blocks if closed and language.lower() in ("", "json")])
+        return float(_is_json(text) and (rules is None or _SCHEMAS.passes(budget, rules, text)))
+
+    opened = opened_by_prompts("<think>", len(completions), prompts, prompt_texts)
+    return [score(completion, is_open) for completion, is_open in zip(completions, opened, strict=True)]
+
+
+def _after_thinking(text: str, opened: bool | None) -> str:
+    text = with_opening(text, "think", opened)
+    return text.partition("</think>")[2] if text.lstrip().startswith("<think>") else text
+
+
+def _only(texts: list[str]) -> str:
+    return texts[0] if len(texts) == 1 else ""
+
+
+def _is_json(text: str) -> bool:
+    brackets = re.findall(r"[\[\]{}]", _STRING.sub("", text))
+    if max(accumulate(1 if bracket in "[{" else -1 for bracket in brackets), default=0) > _MAX_DEPTH:
+        return False
+    try:
+        json.loads(text, parse_constant=_refuse, parse_int=str)  # int() refuses thousands of digits
+    except ValueError:
+        return False
+    return True
+
+
+def _refuse(constant: str) -> NoReturn:
+    raise ValueError(f"{constant} is not JSON")

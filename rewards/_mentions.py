@@ -1,0 +1,86 @@
+"""The part that a number plays in its sentence, judged by the words on either side."""
+
+import re
+
+from ._numbers import Number
+from ._units import is_conversion, unit_of
+from ._wording import HEDGE
+
+_SIGNS = r"[\xd7·÷^√±]"
+_OPERATOR_BEFORE = re.compile(
+    rf"(?:{_SIGNS}|[\w)}}] ?[+/]|\b[a-z] ?[-*]|\) ?[-*]|\\(?!(?:to|implies|\w*arrow)\b)[a-z]+"
+    r"|\}\{|[a-z]_\{?|\bsqrt|\blog|\bln|\broot of|\b(?:half|third|quarter) of|\btwice)[ ({\[]*$"
+)
+_OPERATOR_AFTER = re.compile(
+    rf"[ )}}]*(?:{_SIGNS}|[+π²³⁴-⁹]|\\(?!end|to\b|implies|\w*arrow|check)[a-z]|(?:pi|squared|cubed|factorial|sqrt)\b"
+    r"|[-*/] ?[abinxyz]\b(?! \w))|[abeinp-rt-z]\b|\([a-z][-+)]|\*[A-Za-z]{2}"
+)
+_ARITHMETIC = re.compile(r"[ ()]*[-+*x/:\xd7÷][ ()]*")
+_DENIAL_BEFORE = re.compile(
+    r"(?:(?:\bnot|\bcannot|n't|\bnever)(?: be| equal(?: to)?| exactly| (?:think|believe)[^.,]{0,30})?|≠|!=|不是"
+    r"|\b(?:anything but|except|other than|rather than|instead of|(?:wrong|incorrect) answer is)) ?$"
+)
+_DENIAL_AFTER = re.compile(r" (?:is|was|would be)(?: wrong| incorrect|(?: not|n't) (?:the|it|right|correct))\b")
+_BOUND_BEFORE = re.compile(
+    r"(?:\b(?:more|less|fewer|greater|smaller|larger|higher|lower) than|(?<![-=>])>=?|<=?|[≤≥]"
+    r"|^\W*(?:at least|at most|up to|over|under|above|below)) ?$"
+)
+_BOUND_AFTER = re.compile(r"(?: \w+)? or (?:more|less|fewer|so|greater|higher|lower|above|below)\W*$")
+_CONTEXT = re.compile(
+    r"\b(?:for|from|per|after|before|in|on|at|over|with|within|of|by|during|across|among|than|each|every|all|the"
+    r"|step|day|week)(?: (?:his|her|their|its|first|last|next|remaining|other|\w+ing))? ?$"
+)
+_RANGE = re.compile(r"(?: ?[a-z]+)?? ?(?:to|through|and|[-~&—]|±) ?")
+_LIST = re.compile(r"[\s,;|.*-]*")
+_CORRECTION = re.compile(r"\b(?:no,|wait|actually|sorry|i mean|make that)\W{0,3}(?:it is |it's )?$")
+_ALTERNATIVE = re.compile(rf"(?:{HEDGE})(?: [a-z']+){{0,4}}[ ,=(]*$")
+
+
+def _gap(number: Number) -> str:
+    return re.sub(r"\*\*|[$€£¥`]", "", number.before[-80:]).lower()
+
+
+def _after(number: Number) -> str:
+    return re.sub(r"\*\*|[$€£¥`]", "", number.after[:80])
+
+
+def is_denied(number: Number) -> bool:
+    return bool(_DENIAL_BEFORE.search(_gap(number)) or _DENIAL_AFTER.match(_after(number)))
+
+
+def stands_alone(number: Number) -> bool:
+    before, after = _gap(number), _after(number)
+    is_operand = _OPERATOR_BEFORE.search(before) or _OPERATOR_AFTER.match(after)
+    return not (is_operand or _BOUND_BEFORE.search(before) or _BOUND_AFTER.match(after))
+
+
+def is_joined(number: Number) -> bool:
+    """Whether it forms a range or a calculation with the number before it."""
+    return bool(_RANGE.fullmatch(_gap(number)) or is_calculated(number))
+
+
+def is_alternative(one: Number, other: Number) -> bool:
+    return bool(_ALTERNATIVE.search(_gap(other))) and not is_conversion(unit_of(one.after), unit_of(other.after))
+
+
+def is_correction(number: Number) -> bool:
+    return _CORRECTION.search(_gap(number)) is not None
+
+
+def is_context(number: Number) -> bool:
+    """As in `for 9 eggs` and `after 3 days`."""
+    return _CONTEXT.search(_gap(number)) is not None
+
+
+def is_listed(number: Number) -> bool:
+    """Whether nothing but punctuation separates it from what came before."""
+    return _LIST.fullmatch(_gap(number)) is not None
+
+
+def is_bare(number: Number) -> bool:
+    return is_listed(number) and _LIST.fullmatch(_after(number)) is not None
+
+
+def is_calculated(number: Number) -> bool:
+    """Whether a sign of arithmetic joins it to the number before it."""
+    return _ARITHMETIC.fullmatch(_gap(number)) is not None

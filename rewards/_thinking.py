@@ -1,0 +1,73 @@
+"""A reward for a closed thinking section and its length."""
+
+from bisect import bisect_left
+from collections.abc import Sequence
+from typing import Any
+
+from ._length import band
+from ._reasoning import Prompts, PromptTexts, opened_by_prompts
+from ._vocabulary import Vocabulary, vocabulary_of
+
+
+def thinking(
+    completion_ids: Sequence[Sequence[int]],
+    prompts: Prompts = None,
+    prompt_texts: PromptTexts = None,
+    *,
+    tokenizer: Any = None,
+    start_marker: str = "<think>",
+    end_marker: str = "</think>",
+    min_tokens: int = 0,
+    max_tokens: int | None = None,
+    margin: int | None = None,
+    template_opens: bool | None = None,
+    **_: Any,
+) -> list[float]:
+    """0 without a closed, filled thinking section. Otherwise the score that `length` gives the section's tokens.
+
+    `tokenizer` is the policy's: a Hub id, a folder or the object. Ids are read because decoding drops special tokens.
+    """
+    if not (start_marker.strip() and end_marker.strip()):
+        raise ValueError("start_marker and end_marker must not be empty; give the text that the model writes")
+    score, vocabulary = band(min_tokens, max_tokens, margin), vocabulary_of(tokenizer)
+    opened = opened_by_prompts(start_marker, len(completion_ids), prompts, prompt_texts, template_opens)
+    scores = []
+    for ids, is_open in zip(completion_ids, opened, strict=True):
+        section = _section(list(ids), start_marker, end_marker, is_open, vocabulary)
+        filled = vocabulary.decode(section, skip_special_tokens=True).replace(start_marker, "").strip()
+        scores.append(score(len(section)) if filled else 0.0)
+    return scores
+
+
+def _warm_up(*, tokenizer: Any = None, **_: Any) -> None:
+    vocabulary_of(tokenizer)
+
+
+thinking.warm_up = _warm_up  # type: ignore[attr-defined]
+
+
+def _section(ids: list[int], start: str, end: str, opened: bool | None, vocabulary: Vocabulary) -> list[int]:
+    """The tokens that lie wholly between the markers. There are none if the section is missing or not closed."""
+    opening = _find(start, ids, vocabulary)
+    if opening and opened and vocabulary.decode(ids[: opening.start], skip_special_tokens=True).strip():
+        opening = None  # the section began with the prompt
+    if opening and (closing := _find(end, ids[opening.stop :], vocabulary)):
+        return ids[opening.stop :][: closing.start]
+    if (start == "<think>" if opened is None else opened) and (closing := _find(end, ids, vocabulary)):
+        return ids[: closing.start]
+    return []
+
+
+def _find(marker: str, ids: list[int], vocabulary: Vocabulary) -> range | None:
+    """The positions of the tokens that make up the first `marker`."""
+    if (own := vocabulary.added_tokens.get(marker)) is not None:
+        return range(at := ids.index(own), at + 1) if own in ids else None
+
+    # Text has no fixed ids, since its ends merge with their neighbours. So narrow down the tokens that decode to it.
+    def holds(first: int, stop: int) -> bool:
+        return marker in vocabulary.decode(ids[first:stop], skip_special_tokens=False)
+
+    if not holds(0, len(ids)):
+        return None
+    stop = bisect_left(range(len(ids)), True, key=lambda stop: holds(0, stop))
+    return range(bisect_left(range(stop), True, key=lambda first: not holds(first, stop)) - 1, stop)

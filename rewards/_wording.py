@@ -1,0 +1,27 @@
+"""The wording and markup around an answer."""
+
+import re
+
+HEDGE = r"\b(?:or|maybe|perhaps|possibly|alternatively|(?:could|might|may)(?: also)? be|oder|ou|или)\b|或|または"
+REASON = re.compile(r"\b(?:because|since|which|as|given|where|when)\b", re.IGNORECASE)
+CONCLUSION = re.compile(r"\b(?:so|therefore|thus|hence)\b", re.IGNORECASE)
+SENTENCE_END = re.compile(r"[.!?][*_$\"')]{0,4}\s+|[\n。]")
+
+_LATEX_TEXT = re.compile(r"\\(?:text(?:bf|it|rm|normal)?|math(?:rm|bf|it)|mbox|boxed)\s?\{([^{}]{0,200})\}")
+_LATEX_LAYOUT = re.compile(r"\\(?:left|right|displaystyle)(?![a-zA-Z])|(?<!\\)\\[()\[\]!]")
+_LATEX_SPACE = re.compile(r"(?<!\\)\\(?:[ ,;:]|q?quad)|(?<=\w)~|[\u00a0\u2009\u202f]")
+
+
+def without_markup(text: str) -> str:
+    """The text without LaTeX's fonts, spacing and delimiters."""
+    for _ in range(2):
+        text = _LATEX_TEXT.sub(r" \1", text)
+    return _LATEX_SPACE.sub(" ", _LATEX_LAYOUT.sub("", text))
+
+
+def sentences(text: str) -> list[str]:
+    return [sentence.strip() for sentence in SENTENCE_END.split(text) if sentence.strip()]
+
+
+def hedges(text: str) -> bool:
+    return re.search(HEDGE, text, re.IGNORECASE) is not None
