@@ -2,17 +2,20 @@ PYTHON ?= python3
 VLLM := $(shell nvidia-smi -L >/dev/null 2>&1 && echo ,vllm)
 INSTALL := -m pip install --quiet --constraint constraints.txt
 
-.PHONY: quickstart test test-slow lint
+.PHONY: quickstart test test-slow test-long lint
 
 quickstart: .venv/installed
 	.venv/bin/grpo train examples/quickstart.yaml $(ARGS)
 
 test: .venv/installed
-	.venv/bin/pytest -m "not slow and not vllm"
+	.venv/bin/pytest -m "not slow and not vllm and not long"
 
 test-slow: .venv/installed .venv-vllm/installed
 	.venv/bin/pytest -m slow
-	.venv-vllm/bin/pytest -m vllm
+	.venv-vllm/bin/pytest -m "vllm and not long"
+
+test-long: .venv/installed .venv-vllm/installed
+	.venv-vllm/bin/pytest -m "long and vllm"
 
 lint: .venv/installed
 	.venv/bin/ruff check .

@@ -1,8 +1,32 @@
 """Reward functions. Each is a plain TRL reward function that takes text or chat completions and needs no Ray."""
 
 # Imports in this package are relative, so that it can be loaded under another name beside a user's own rewards.py.
+from ._adaptive import adaptive
+from ._code import code
 from ._correctness import correctness
-from ._format import incremental_format, soft_format, strict_format
+from ._format import incremental_format, integer, soft_format, strict_format
+from ._json_format import json_format
+from ._judge import judge
 from ._length import length
+from ._patterns import regex
+from ._reward_model import reward_model
+from ._thinking import thinking
+from ._variety import diversity, repetition
 
-__all__ = ["correctness", "incremental_format", "length", "soft_format", "strict_format"]
+__all__ = [
+    "adaptive",
+    "code",
+    "correctness",
+    "diversity",
+    "incremental_format",
+    "integer",
+    "json_format",
+    "judge",
+    "length",
+    "regex",
+    "repetition",
+    "reward_model",
+    "soft_format",
+    "strict_format",
+    "thinking",
+]

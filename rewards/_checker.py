@@ -16,12 +16,12 @@ from ._budget import Budget
 
 
 class Checker:
-    """Calls `check` in `script`, a file of this package. The process starts with the first check and is reused."""
+    """Calls `check` in `script`. The process starts with the first check and is reused."""
 
     _process: "subprocess.Popen[bytes] | None"
 
-    def __init__(self, script: str) -> None:
-        self._files = [str(Path(__file__).with_name(name)) for name in ("_checker_main.py", script)]
+    def __init__(self, script: Path) -> None:
+        self._files = [str(Path(__file__).with_name("_checker_main.py")), str(script)]
         self._forget()
         os.register_at_fork(after_in_child=self._forget)
         atexit.register(self._stop)

@@ -15,7 +15,8 @@ def opened_by_prompts(
     """For each completion, whether its prompt ends with `marker`. None where nothing tells."""
     if known is not None:
         return [known] * count
-    endings = ((prompt_texts and prompt_texts[i]) or _ending(prompts[i] if prompts else None) for i in range(count))
+    texts = prompt_texts or [None] * count
+    endings = (texts[i] or _ending(prompts[i] if prompts else None) for i in range(count))
     return [None if ending is None else ending.rstrip().endswith(marker.strip()) for ending in endings]
 
 

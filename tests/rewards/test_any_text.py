@@ -15,12 +15,18 @@ from hypothesis import given
 from hypothesis import strategies as st
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
-from rewards import correctness, incremental_format, soft_format, strict_format
-from rewards._format import integer
-from rewards._json_format import json_format
-from rewards._patterns import regex
-from rewards._thinking import thinking
-from rewards._variety import diversity, repetition
+from rewards import (
+    correctness,
+    diversity,
+    incremental_format,
+    integer,
+    json_format,
+    regex,
+    repetition,
+    soft_format,
+    strict_format,
+    thinking,
+)
 
 PIECES = [
     *["<answer>", "</answer>", "<think>", "</think>", "\\boxed{", "Answer: ", "The answer is ", "#### ", "```", "\n"],

@@ -14,7 +14,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from rewards._code import code
+from rewards import code
 from rewards._failure import Failed, Unavailable
 
 ADD = "def add(a, b):\n    return a + b\n"
@@ -540,9 +540,7 @@ def test_the_sandbox_dies_with_a_killed_worker():
     # It clears its own parent-death signal, and takes a name to be recognised by.
     stubborn = "import ctypes, time\nc = ctypes.CDLL(None)\nc.prctl(1, 0)\nc.prctl(15, b'stubborn')\ntime.sleep(40)\n"
     call = f"code([{stubborn + ADD!r}], tests=[{TESTS}], test_time_s=40, total_time_s=40)"
-    worker = psutil.Popen(
-        [sys.executable, "-c", f"from rewards._code import code; {call}"], cwd=Path(__file__).parents[2]
-    )
+    worker = psutil.Popen([sys.executable, "-c", f"from rewards import code; {call}"], cwd=Path(__file__).parents[2])
 
     def alive(processes):
         return {

@@ -3,8 +3,7 @@ import socket
 
 import pytest
 
-from rewards._json_format import json_format
-from rewards._patterns import regex
+from rewards import json_format, regex
 
 PERSON = {
     "type": "object",

@@ -2,8 +2,7 @@
 
 import pytest
 
-from rewards import correctness, incremental_format, soft_format, strict_format
-from rewards._format import integer
+from rewards import correctness, incremental_format, integer, soft_format, strict_format
 
 
 def shaped(reasoning, answer):

@@ -5,9 +5,7 @@ import pytest
 from tokenizers import Tokenizer
 from trl.chat_template_utils import parse_response, qwen3_template
 
-from rewards import incremental_format, soft_format, strict_format
-from rewards._format import integer
-from rewards._thinking import thinking
+from rewards import incremental_format, integer, soft_format, strict_format, thinking
 from tests.tiny import make_tokenizer
 
 CHAT = [{"role": "user", "content": "Reply after <think>"}]
@@ -117,7 +115,7 @@ def test_a_tokenizer_in_a_folder_is_loaded_once_and_without_torch(tmp_path):
     tokenizer.save_pretrained(tmp_path)
     program = f"""
 import os, sys
-from rewards._thinking import thinking
+from rewards import thinking
 thinking.warm_up(tokenizer=sys.argv[1], max_tokens=5)
 os.remove(sys.argv[1] + "/tokenizer.json")
 assert thinking([{tokenizer.encode("<think> one</think>")}], tokenizer=sys.argv[1]) == [1]

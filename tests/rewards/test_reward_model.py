@@ -9,8 +9,8 @@ from tokenizers import processors
 from transformers import AutoConfig, AutoModelForSequenceClassification, AutoTokenizer
 from trl import GRPOConfig, GRPOTrainer
 
+from rewards import reward_model
 from rewards._failure import Failed, Unavailable
-from rewards._reward_model import reward_model
 from tests.tiny import BOS, EOS, VOCABULARY, make_model, make_tokenizer
 
 CONTEXT = 64

@@ -1,6 +1,6 @@
 import pytest
 
-from rewards._variety import diversity, repetition
+from rewards import diversity, repetition
 
 PROSE = "She buys 3 bags of apples. Each bag of apples holds 6, so she has 3 * 6 = 18 apples in all."
 

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Literal
 
-from ._python import IMPORTS, bound_names, called_names, is_main_guard, parse
+from .source import IMPORTS, bound_names, called_names, is_main_guard, parse
 
 _MODULES = {name: name for name in (*sys.stdlib_module_names, "pytest", "numpy", "solution")} | {"np": "numpy"}
 _FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)

@@ -1,13 +1,14 @@
 """Mathematical expressions: telling them from words, and comparing them."""
 
 import re
+from pathlib import Path
 
-from ._budget import Budget
-from ._checker import Checker
-from ._wording import REASON, hedges, sentences, without_markup
+from .._budget import Budget
+from .._checker import Checker
+from .wording import REASON, hedges, sentences, without_markup
 
 _MAX_LENGTH = 500
-_MATHS = Checker("_check_maths.py")
+_MATHS = Checker(Path(__file__).with_name("check_maths.py"))
 _FUNCTIONS = r"sqrt|pi|sin|cos|tan|log|ln|exp"
 _SPAN = re.compile(
     r"\$\$([^$]{1,500})\$\$|(?<!\\)\$([^$\n]{1,500})\$|(?<!\\)\\[(\[]((?:[^\\]|\\[^()\[\]]){1,500}+)\\[)\]]"

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from transformers import AutoConfig, AutoModelForSequenceClassification, AutoTokenizer
 
-from ._failure import Failed
-from ._text import Completion
+from .._failure import Failed
+from .._text import Completion
 
 
 def describe(name: str, trust_remote_code: bool) -> tuple[Any, Any]:

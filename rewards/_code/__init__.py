@@ -5,13 +5,13 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-from ._failure import Failed, Unavailable
-from ._solution import module_pieces, program_pieces
-from ._test_cases import SETUP_COLUMNS, Tests, read_tests
-from ._text import Completion, text_of
+from .._failure import Failed, Unavailable
+from .._text import Completion, text_of
+from .cases import SETUP_COLUMNS, Tests, read_tests
+from .solution import module_pieces, program_pieces
 
 if TYPE_CHECKING:
-    from ._sandbox import Limits
+    from .sandbox import Limits
 
 
 def code(
@@ -55,8 +55,8 @@ def code(
 
 
 def _score(text: str, tests: Tests, answer_tag: str, limits: "Limits") -> float:
-    from ._sandbox import NotRun
-    from ._test_run import share_of_pairs, share_of_script
+    from .sandbox import NotRun
+    from .trial import share_of_pairs, share_of_script
 
     try:
         if tests.script is None:
@@ -78,7 +78,7 @@ def _require_columns(columns: list[str], column: str, setup_column: str | None, 
 
 
 def _limits(test_time_s: float, total_time_s: float, memory_mb: int, output_mb: int, unsafe: bool) -> "Limits":
-    from ._sandbox import Limits
+    from .sandbox import Limits
 
     if not 0 < test_time_s < math.inf or not 0 < total_time_s < math.inf:
         raise ValueError("test_time_s and total_time_s must be numbers of seconds above 0")
@@ -88,15 +88,15 @@ def _limits(test_time_s: float, total_time_s: float, memory_mb: int, output_mb: 
 
 
 def _require_sandbox(limits: "Limits") -> None:
-    from ._bubblewrap import command
+    from .bubblewrap import command
 
     _try_once(tuple(command(limits.sandboxed)), limits)
 
 
 @functools.cache
 def _try_once(command: tuple[str, ...], limits: "Limits") -> None:
-    from ._bubblewrap import no_sandbox
-    from ._sandbox import NotRun, Sandbox
+    from .bubblewrap import no_sandbox
+    from .sandbox import NotRun, Sandbox
 
     try:
         with Sandbox("program", limits) as sandbox:

@@ -4,11 +4,11 @@ import socket
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 
-from ._clock import Clock
 from ._harness.start import FAILED, PASSED
-from ._sandbox import Limits, NotRun, Sandbox
-from ._solution import Piece
-from ._test_steps import Script, Step
+from .clock import Clock
+from .sandbox import Limits, NotRun, Sandbox
+from .solution import Piece
+from .steps import Script, Step
 
 
 def share_of_pairs(pieces: list[Piece], pairs: tuple[tuple[str, str], ...], limits: Limits) -> float:

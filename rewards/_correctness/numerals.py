@@ -6,8 +6,8 @@ from collections import deque
 from dataclasses import dataclass
 from fractions import Fraction
 
-from ._units import UNITS
-from ._wording import without_markup
+from .units import UNITS
+from .wording import without_markup
 
 _MAX_DIGITS = 1000  # longer runs are no answer, and int() refuses them
 _SCALES = {"hundred": 2, "thousand": 3, "k": 3, "lakh": 5, "million": 6, "m": 6, "crore": 7, "billion": 9, "b": 9}

@@ -6,14 +6,14 @@ from decimal import Decimal
 from numbers import Real
 from typing import Any
 
-from ._answers import stated_answers
-from ._budget import Budget
-from ._claims import final_number, stated_number
-from ._expressions import balanced, final_expression, is_expression, is_symbolic, same_expression
-from ._numbers import Number, last_numbers, plain
-from ._units import UNITS, unit_of
-from ._wording import without_markup
-from ._words import as_text, concludes_with_text, final_letter, stated_letter, states_text
+from .._budget import Budget
+from .answers import stated_answers
+from .claims import final_number, stated_number
+from .expressions import balanced, final_expression, is_expression, is_symbolic, same_expression
+from .numerals import Number, last_numbers, plain
+from .units import UNITS, unit_of
+from .wording import without_markup
+from .words import as_text, concludes_with_text, final_letter, stated_letter, states_text
 
 _CHOICE = re.compile(r"([A-Za-d])\.?|\(?([A-Za-z])\)(?:\.| +([^\W_].*))?")
 

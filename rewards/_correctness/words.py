@@ -3,7 +3,7 @@
 import re
 import unicodedata
 
-from ._wording import CONCLUSION, HEDGE, REASON, SENTENCE_END, hedges, sentences, without_markup
+from .wording import CONCLUSION, HEDGE, REASON, SENTENCE_END, hedges, sentences, without_markup
 
 _DECORATION = " \t\r\n*_`\"'$€£¥%.。“”\u2018\u2019«»「」"
 _DENIAL = re.compile(r"\b(?:not|no|never|neither|wrong|incorrect|false|if|unless)\b|n't", re.IGNORECASE)

@@ -7,8 +7,8 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-from ._python import IMPORTS, fenced_blocks, parse, parsed
-from ._test_steps import Script, read_script
+from .source import IMPORTS, fenced_blocks, parse, parsed
+from .steps import Script, read_script
 
 SETUP_COLUMNS = ("test_imports", "test_setup_code")  # MBPP's
 _INPUT_KEYS = ("input", "inputs", "stdin")

@@ -8,7 +8,7 @@ from contextlib import suppress
 
 import psutil
 
-from ._sandbox import Limits, NotRun, Sandbox
+from .sandbox import Limits, NotRun, Sandbox
 
 _TICK_S = 0.02
 _MAX_THREADS = 64

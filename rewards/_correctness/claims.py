@@ -3,7 +3,7 @@
 import re
 from itertools import pairwise
 
-from ._mentions import (
+from .mentions import (
     is_alternative,
     is_bare,
     is_calculated,
@@ -14,10 +14,10 @@ from ._mentions import (
     is_listed,
     stands_alone,
 )
-from ._numbers import Number, last_numbers, plain
-from ._spelled import in_digits
-from ._units import is_conversion, unit_of
-from ._wording import CONCLUSION, REASON, SENTENCE_END, hedges
+from .numerals import Number, last_numbers, plain
+from .spelled import in_digits
+from .units import is_conversion, unit_of
+from .wording import CONCLUSION, REASON, SENTENCE_END, hedges
 
 _MOST_NUMBERS, _MAX_LENGTH = 50, 3000
 _CLAUSE = re.compile(r"([,;\n]\s|\n|\. |\b(?:or|and)\b)")

@@ -2,9 +2,9 @@
 
 import re
 
-from ._numbers import Number
-from ._units import is_conversion, unit_of
-from ._wording import HEDGE
+from .numerals import Number
+from .units import is_conversion, unit_of
+from .wording import HEDGE
 
 _SIGNS = r"[\xd7·÷^√±]"
 _OPERATOR_BEFORE = re.compile(

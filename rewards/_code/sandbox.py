@@ -16,9 +16,9 @@ from typing import IO, Self
 
 import psutil
 
-from . import _bubblewrap
+from . import bubblewrap
 from ._harness.start import READY
-from ._seccomp import syscall_filter
+from .seccomp import syscall_filter
 
 _PATIENCE_S = 20  # for steps that run none of a completion's code
 
@@ -42,7 +42,7 @@ class Sandbox:
     process: psutil.Process  # the one that runs the job
 
     def __init__(self, role: str, limits: Limits, stdin: bytes = b"", share: Sequence[int] = ()) -> None:
-        command = _bubblewrap.command(limits.sandboxed)
+        command = bubblewrap.command(limits.sandboxed)
         self._limits = limits
         with ExitStack() as stack:
             source, self._stdout, self._stderr = (stack.enter_context(_nameless_file()) for _ in range(3))
@@ -57,14 +57,14 @@ class Sandbox:
                 stdout=self._stdout,
                 stderr=self._stderr,
                 pass_fds=[theirs.fileno(), *share],
-                env=_bubblewrap.environment(home or "/tmp"),
+                env=bubblewrap.environment(home or "/tmp"),
                 cwd=home or "/",
                 start_new_session=True,
             )
             stack.callback(self._end)
             theirs.close()
             rules = syscall_filter(platform.machine()) if limits.sandboxed else b""
-            self.send((role, _resource_limits(limits), rules, _bubblewrap.packages()))
+            self.send((role, _resource_limits(limits), rules, bubblewrap.packages()))
             self._stack = stack.pop_all()
 
     def __enter__(self) -> Self:

@@ -5,11 +5,11 @@ import threading
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, Literal, get_args
 
-from ._failure import Failed, Unavailable
-from ._text import Completion
+from .._failure import Failed, Unavailable
+from .._text import Completion
 
 if TYPE_CHECKING:
-    from ._classifier import Classifier
+    from .classifier import Classifier
 
 Label = str | int | None
 TooLong = Literal["fail", "keep_end", "keep_start"]
@@ -96,7 +96,7 @@ def _load(name: str, device: str, dtype: str, trust_remote_code: bool) -> "Class
 
 @functools.cache
 def _load_once(name: str, device: str, dtype: str, trust_remote_code: bool) -> "Classifier":
-    from ._classifier import Classifier
+    from .classifier import Classifier
 
     try:
         return Classifier(name, device, dtype, trust_remote_code)
@@ -107,7 +107,7 @@ def _load_once(name: str, device: str, dtype: str, trust_remote_code: bool) -> "
 def _check(columns: list[str], **args: Any) -> None:
     import torch
 
-    from ._classifier import describe
+    from .classifier import describe
 
     options = (reward_model.__kwdefaults__ or {}) | args
     _check_sizes(options["too_long"], options["max_tokens"], options["batch_size"])

@@ -3,11 +3,11 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from ._answers import stated_answers
-from ._budget import Budget
-from ._gold import ExpressionGold, Gold, NumberGold, read_gold
-from ._reasoning import Prompts, PromptTexts, opened_by_prompts, outside_reasoning, parsed_reasoning
-from ._text import Completion, check_tags, tagged, text_of
+from .._budget import Budget
+from .._reasoning import Prompts, PromptTexts, opened_by_prompts, outside_reasoning, parsed_reasoning
+from .._text import Completion, check_tags, tagged, text_of
+from .answers import stated_answers
+from .gold import ExpressionGold, Gold, NumberGold, read_gold
 
 _MOST_WORDINGS = 8  # of one answer in one completion; each may take a check of its own
 

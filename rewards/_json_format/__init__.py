@@ -4,18 +4,19 @@ import json
 import re
 from collections.abc import Sequence
 from itertools import accumulate
+from pathlib import Path
 from typing import Any, NoReturn
 
-from ._budget import Budget
-from ._checker import Checker
-from ._reasoning import Prompts, PromptTexts, opened_by_prompts, with_opening
-from ._schema import schema_text
-from ._text import Completion, check_tags, tagged, text_of
+from .._budget import Budget
+from .._checker import Checker
+from .._reasoning import Prompts, PromptTexts, opened_by_prompts, with_opening
+from .._text import Completion, check_tags, tagged, text_of
+from .schema import schema_text
 
 _MAX_DEPTH = 100  # the parser recurses in C
 _STRING = re.compile(r'"(?:[^"\\]|\\.)*+"?', re.DOTALL)
 _FENCE = re.compile(r"```(\w*+)(.*?)(^[ \t]*+```|```[ \t\r]*+$|\Z)", re.DOTALL | re.MULTILINE)
-_SCHEMAS = Checker("_check_schema.py")
+_SCHEMAS = Checker(Path(__file__).with_name("check_schema.py"))
 
 
 def json_format(

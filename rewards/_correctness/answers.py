@@ -3,8 +3,8 @@
 import re
 from itertools import pairwise
 
-from ._text import tagged
-from ._wording import HEDGE
+from .._text import tagged
+from .wording import HEDGE
 
 _BOXED_OR_BRACE = re.compile(r"\\(?:boxed|fbox)\s?\{|\\[\\{}]|[{}]")
 _DENIED_BOX = re.compile(r"\bnot (?:\$|\\\()?$")

@@ -5,8 +5,8 @@ import re
 import textwrap
 from collections.abc import Collection
 
-from ._python import DEFINITIONS, IMPORTS, bound_names, called_names, fenced_blocks, parse, parsed
-from ._text import tagged
+from .._text import tagged
+from .source import DEFINITIONS, IMPORTS, bound_names, called_names, fenced_blocks, parse, parsed
 
 Piece = tuple[str, bool]  # source, and whether it has to run without an error
 

@@ -10,8 +10,8 @@ import sys
 import sysconfig
 from pathlib import Path
 
-from ._failure import Unavailable
-from ._seccomp import MACHINES
+from .._failure import Unavailable
+from .seccomp import MACHINES
 
 _SCRATCH_BYTES = 64 << 20
 _HARNESS = Path(__file__).resolve().parent / "_harness"

@@ -1,0 +1,121 @@
+"""A language model's verdict on a rubric."""
+
+import asyncio
+import importlib
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from .._failure import Failed, Unavailable
+from .._text import Completion, text_of
+from .account import Send
+from .desk import Question, current_desk, files
+from .options import JudgeOptions, read_text
+from .rubric import Rubric
+from .store import check_file
+from .verdicts import NoVerdictError, request_body
+
+Log = Callable[[str, float], None]
+
+
+class judge:
+    """An async reward from 0 to 1: the mean verdict of each judge and sample. docs/rewards.md lists the options.
+
+    A completion without every verdict is NaN. A spent budget, a wrong key or a long outage raises RuntimeError.
+    """
+
+    def __init__(self, **options: Any) -> None:
+        self.given = options
+        self._options = read = JudgeOptions.read(options)
+        self._rubric = Rubric(read_text(read.rubric_file, "rubric_file") if read.rubric_file else str(read.rubric))
+        self.endpoints = read.endpoints()
+        self._servers: Mapping[str, Send] = {}
+        self.__name__ = read.name
+
+    async def __call__(
+        self,
+        completions: Sequence[Completion],
+        prompts: Sequence[Any] | None = None,
+        log_metric: Log | None = None,
+        log_count: Log | None = None,
+        **columns: Any,
+    ) -> list[float | None]:
+        self._check_call(list(columns))
+        counts = Counter(calls=0, tokens=0, cache_hits=0, failures=0)
+        scoring = (
+            self._score(prompts[i] if prompts else "", text_of(completion), self._row(columns, i), counts)
+            for i, completion in enumerate(completions)
+        )
+        # Every request ends first, so that what was paid for is in the cache.
+        scores = await asyncio.gather(*scoring, return_exceptions=True)
+        for name, count in counts.items():
+            if log_count:
+                log_count(name, count)
+            elif log_metric:
+                log_metric(f"judges/{self.__name__}/{name}", count)
+        return _all_or_raise(scores)
+
+    def check(self, columns: Sequence[str]) -> None:
+        self._check_columns(columns)
+        for endpoint in self.endpoints:
+            endpoint.key()
+        for path in filter(None, files(self._options)):
+            check_file(path)
+
+    def check_row(self, row: Mapping[str, Any]) -> str | None:
+        empty = [name for name in self._rubric.columns if row[name] is None or not str(row[name]).strip()]
+        return f"the column {empty[0]!r}, which the rubric quotes, is empty" if empty else None
+
+    def serve_with(self, servers: Mapping[str, Send]) -> None:
+        """The reward pool's way to each model that has no URL."""
+        self._servers = servers
+
+    def warm_up(self) -> None:
+        if any(endpoint.base_url for endpoint in self.endpoints):
+            importlib.import_module("openai")
+
+    async def _score(self, prompt: Any, text: str, row: dict[str, Any], counts: Counter[str]) -> float | None:
+        if self.check_row(row):
+            return None
+        options, desk, asked = self._options, current_desk(), self._rubric.render(prompt, text, row)
+        asking = [
+            desk.verdict(
+                Question(options, endpoint, request_body(asked, options, endpoint), sample, text),
+                None if endpoint.base_url else self._servers[str(endpoint.model)],
+                counts,
+            )
+            for endpoint in self.endpoints
+            for sample in range(options.samples)
+        ]
+        verdicts = await asyncio.gather(*asking, return_exceptions=True)
+        missing = [verdict for verdict in verdicts if isinstance(verdict, NoVerdictError)]
+        scores = _all_or_raise([verdict for verdict in verdicts if verdict not in missing])
+        counts["failures"] += len(missing)
+        # A mean over whichever judges answered would not be comparable within the group.
+        return Failed(str(missing[0])) if missing else sum(scores) / len(scores)
+
+    def _row(self, columns: Mapping[str, Any], index: int) -> dict[str, Any]:
+        return {name: columns[name][index] for name in self._rubric.columns}
+
+    def _check_call(self, columns: Sequence[str]) -> None:
+        self._check_columns(columns)
+        options = self._options
+        if not options.folder and (options.budget_calls, options.budget_tokens) != (None, None):
+            raise ValueError("a budget is kept on disk. Give folder, such as the trainer's output_dir")
+        for endpoint in self.endpoints:
+            if not endpoint.base_url and endpoint.model not in self._servers:
+                raise Unavailable(f"only grpo itself can serve the judge {endpoint}. Give a server's base_url")
+
+    def _check_columns(self, columns: Sequence[str]) -> None:
+        if missing := [name for name in self._rubric.columns if name not in columns]:
+            raise ValueError(
+                f"the rubric quotes {{{missing[0]}}}, which is not prompt, completion or a column of the data. "
+                f"Correct it, or write {{{{{missing[0]}}}}} for the braces themselves"
+            )
+
+
+def _all_or_raise(outcomes: Sequence[Any]) -> list[Any]:
+    for outcome in outcomes:
+        if isinstance(outcome, BaseException):
+            raise outcome
+    return list(outcomes)

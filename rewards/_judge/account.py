@@ -1,0 +1,69 @@
+"""What a judge may spend, and has spent."""
+
+import asyncio
+import json
+from collections import Counter
+from collections.abc import Awaitable, Callable
+from functools import partial
+from typing import Any
+
+from .._failure import Unavailable
+from .options import JudgeOptions
+from .store import Store
+
+Body = dict[str, Any]
+Send = Callable[[Body], Awaitable[Body]]
+
+_CHARACTERS_A_TOKEN = 3
+_RECHECK_S = 0.05
+
+
+class Account:
+    """A request is charged before it leaves, by an estimate, so neither a crash nor concurrency can overspend."""
+
+    def __init__(self, store: Store) -> None:
+        self._store = store
+        self._unsettled = 0
+
+    async def pay_for(self, send: Send, options: JudgeOptions, counts: Counter[str], body: Body) -> Body:
+        name = options.name
+        estimate = len(json.dumps(body["messages"])) // _CHARACTERS_A_TOKEN + body.get("max_tokens", 0)
+        while not await self._store.spend(name, 1, estimate, partial(_has_room, options)):
+            if not self._unsettled:
+                raise Unavailable(f"the judge's budget is spent ({_limits(options)}). Raise it to go on")
+            await asyncio.sleep(_RECHECK_S)  # a request under way may cost less than its estimate
+        self._unsettled += 1
+        counts["calls"] += 1
+        calls, tokens = 0, 0  # a server does not charge for an error
+        try:
+            reply = await send(body)
+            calls, tokens = 1, _tokens_used(reply, estimate)
+            return reply
+        except (TimeoutError, asyncio.CancelledError):  # but it may have finished what nobody waited for
+            calls, tokens = 1, estimate
+            raise
+        finally:
+            counts["tokens"] += tokens
+            try:
+                await self._store.spend(name, calls - 1, tokens - estimate)
+            finally:
+                self._unsettled -= 1
+
+
+def _has_room(options: JudgeOptions, calls: int, tokens: int) -> bool:
+    limits = ((calls, options.budget_calls), (tokens, options.budget_tokens))
+    return all(limit is None or spent < limit for spent, limit in limits)
+
+
+def _limits(options: JudgeOptions) -> str:
+    limits = options.model_dump(include={"budget_calls", "budget_tokens"}, exclude_none=True)
+    return ", ".join(f"args.{key} is {value}" for key, value in limits.items())
+
+
+def _tokens_used(reply: Body, estimate: int) -> int:
+    usage = reply["usage"] if isinstance(reply.get("usage"), dict) else {}
+    for keys in (["total_tokens"], ["prompt_tokens", "completion_tokens"]):
+        parts = [usage.get(key, -1) for key in keys]
+        if all(type(part) is int and 0 <= part < 2**32 for part in parts):
+            return sum(parts)
+    return estimate

@@ -1,0 +1,96 @@
+"""What every judge on one event loop shares: lines, files, accounts and the requests under way."""
+
+import asyncio
+import hashlib
+import json
+from collections import Counter
+from dataclasses import dataclass
+from functools import cache, partial
+from pathlib import Path
+
+from .account import Account, Body, Send
+from .client import Client
+from .line import Line
+from .options import Endpoint, JudgeOptions
+from .store import Store
+from .verdicts import read_verdict
+
+_desks: dict[asyncio.AbstractEventLoop, "Desk"] = {}
+
+
+@dataclass(frozen=True)
+class Question:
+    options: JudgeOptions
+    endpoint: Endpoint
+    body: Body
+    sample: int
+    completion: str
+
+    @property
+    def key(self) -> str:
+        """Part of the cache's format."""
+        parts = [self.endpoint.url, self.body, self.sample]
+        return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()
+
+
+def current_desk() -> "Desk":
+    for ended in [loop for loop in _desks if loop.is_closed()]:
+        del _desks[ended]
+    return _desks.setdefault(asyncio.get_running_loop(), Desk())
+
+
+def files(options: JudgeOptions) -> tuple[Path, Path | None]:
+    """Where the spending is kept, and where the verdicts are."""
+    own = Path(options.folder or "~/.cache/ray-grpo", "judge.sqlite").expanduser()
+    return own, Path(options.cache).expanduser() if isinstance(options.cache, str) else own if options.cache else None
+
+
+class Desk:
+    def __init__(self) -> None:
+        self._lines: dict[tuple[str, str | None], Line] = {}
+        self._clients: dict[tuple[str | None, ...], Client] = {}
+        self._accounts: dict[tuple[Path, str], Account] = {}
+        self._store = cache(Store)
+        self._under_way: dict[str, asyncio.Task[float]] = {}
+
+    async def verdict(self, question: Question, served_by: Send | None, counts: Counter[str]) -> float:
+        key = question.key
+        if key in self._under_way:
+            score = await asyncio.shield(self._under_way[key])
+            counts["cache_hits"] += 1
+            return score
+        task = self._under_way[key] = asyncio.create_task(self._obtain(question, key, served_by, counts))
+        task.add_done_callback(lambda _: self._under_way.pop(key))
+        return await asyncio.shield(task)
+
+    async def _obtain(self, question: Question, key: str, served_by: Send | None, counts: Counter[str]) -> float:
+        options, endpoint = question.options, question.endpoint
+        ledger, verdicts = files(options)
+        line = self._line(endpoint)
+        if verdicts and (score := await self._store(verdicts).verdict(key)) is not None:
+            counts["cache_hits"] += 1
+            return score
+
+        async def send(body: Body) -> Body:
+            if served_by:  # its queue is the run's own, and waiting in it is no fault
+                return await served_by(body | {"seed": question.sample})
+            async with asyncio.timeout(options.timeout_s):
+                return await self._client(endpoint).send(body)
+
+        account = self._accounts.setdefault((ledger, options.name), Account(self._store(ledger)))
+        reply = await line.ask(partial(account.pay_for, send, options, counts), question.body, options)
+        score = read_verdict(reply["choices"][0], options, question.completion)
+        if verdicts:
+            await self._store(verdicts).keep(key, score)
+        return score
+
+    def _line(self, endpoint: Endpoint) -> Line:
+        line = self._lines.setdefault((endpoint.url, endpoint.model), Line(endpoint))
+        line.limit_to(endpoint)
+        return line
+
+    def _client(self, endpoint: Endpoint) -> Client:
+        identity = (endpoint.url, endpoint.model, endpoint.key_variable, endpoint.api_key_file)
+        if identity not in self._clients:
+            self._clients[identity] = Client(endpoint)
+        return self._clients[identity]

@@ -1,0 +1,101 @@
+"""Verdicts, and what has been spent, in SQLite. Several processes may share a file. docs/rewards.md has the format."""
+
+import asyncio
+import sqlite3
+from collections.abc import Callable
+from contextlib import closing
+from pathlib import Path
+from typing import Any
+
+from .._failure import Unavailable
+
+FORMAT_VERSION = 1
+
+_APPLICATION_ID = 0x4752504F  # "GRPO"
+_LOCK_WAIT_S = 60
+_SCHEMA = (
+    "CREATE TABLE verdicts (key TEXT PRIMARY KEY, score REAL NOT NULL) WITHOUT ROWID",
+    "CREATE TABLE spent (name TEXT PRIMARY KEY, calls INTEGER NOT NULL, tokens INTEGER NOT NULL)",
+    f"PRAGMA application_id = {_APPLICATION_ID}",
+    f"PRAGMA user_version = {FORMAT_VERSION}",
+)
+_SPEND = "INSERT INTO spent VALUES (?, ?, ?) ON CONFLICT (name) DO UPDATE SET calls = calls + ?2, tokens = tokens + ?3"
+
+Operation = Callable[[sqlite3.Connection], Any]
+
+
+class Store:
+    """Operations that wait at the same time share one transaction, so the disk's pace does not limit theirs."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._waiting: list[tuple[Operation, asyncio.Future[Any]]] = []
+        self._writer: asyncio.Task[None] | None = None
+
+    async def verdict(self, key: str) -> float | None:
+        row = await self._do(lambda db: db.execute("SELECT score FROM verdicts WHERE key = ?", (key,)).fetchone())
+        return row[0] if row else None
+
+    async def keep(self, key: str, score: float) -> None:
+        await self._do(lambda db: db.execute("INSERT OR IGNORE INTO verdicts VALUES (?, ?)", (key, score)).rowcount)
+
+    async def spend(
+        self, name: str, calls: int, tokens: int, allowed: Callable[[int, int], bool] | None = None
+    ) -> bool:
+        """Add to an account, unless `allowed` refuses the calls and tokens that it already holds."""
+
+        def operation(db: sqlite3.Connection) -> bool:
+            spent = db.execute("SELECT calls, tokens FROM spent WHERE name = ?", (name,)).fetchone() or (0, 0)
+            return (not allowed or allowed(*spent)) and bool(db.execute(_SPEND, (name, calls, tokens)).rowcount)
+
+        return await self._do(operation)
+
+    async def _do(self, operation: Operation) -> Any:
+        result = asyncio.get_running_loop().create_future()
+        self._waiting.append((operation, result))
+        if not self._writer or self._writer.done():
+            self._writer = asyncio.create_task(self._write())
+        return await asyncio.shield(result)
+
+    async def _write(self) -> None:
+        while self._waiting:
+            batch, self._waiting = self._waiting, []
+            try:
+                values = await asyncio.to_thread(self._transaction, [operation for operation, _ in batch])
+            except (sqlite3.Error, OSError, ValueError, OverflowError) as error:
+                for _, result in batch:
+                    result.set_exception(Unavailable(f"cannot use the judge's cache {self._path} ({error})"))
+            else:
+                for (_, result), value in zip(batch, values, strict=True):
+                    result.set_result(value)
+
+    def _transaction(self, operations: list[Operation]) -> list[Any]:
+        self._path.parent.mkdir(parents=True, exist_ok=True)
+        with closing(sqlite3.connect(self._path, timeout=_LOCK_WAIT_S, isolation_level=None)) as db:
+            db.execute("BEGIN IMMEDIATE")
+            for statement in _SCHEMA if _is_new(db) else ():
+                db.execute(statement)
+            values = [operation(db) for operation in operations]
+            db.execute("COMMIT")
+            return values
+
+
+def check_file(path: Path) -> None:
+    """Changes nothing."""
+    try:
+        if path.exists():
+            with closing(sqlite3.connect(path, timeout=_LOCK_WAIT_S)) as db:
+                _is_new(db)
+    except (sqlite3.Error, ValueError) as error:
+        raise ValueError(f"cannot use the judge's cache {path} ({error}). Name another file in args.cache") from None
+
+
+def _is_new(db: sqlite3.Connection) -> bool:
+    tables, owner, version = db.execute(
+        "SELECT (SELECT count(*) FROM sqlite_master), * FROM pragma_application_id, pragma_user_version"
+    ).fetchone()
+    if tables and owner != _APPLICATION_ID:
+        raise ValueError("it is another program's database")
+    if tables and version != FORMAT_VERSION:
+        raise ValueError(f"it has format version {version}, and this release reads {FORMAT_VERSION}")
+    return not tables

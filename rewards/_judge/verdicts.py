@@ -1,0 +1,118 @@
+"""Asking for a verdict, and reading one. A reply is parsed whole: nothing is ever searched for inside it."""
+
+import json
+import math
+import re
+from typing import Any
+
+from .._failure import Unavailable
+from .options import Endpoint, JudgeOptions
+
+_CANDIDATES = 20  # the most that OpenAI and vLLM give
+_THINKING = re.compile(r"\s*<think>.*?</think>", re.DOTALL)
+_FENCE = re.compile(r"```(?:json)?\n(.*)```", re.DOTALL)
+_NUMBER = re.compile(r"([-+]?(?:\d+(?:\.\d*)?|\.\d+))(?: ?/ ?(\d+(?:\.\d+)?))?", re.ASCII)
+_TRUTH = {"yes": 1.0, "true": 1.0, "no": 0.0, "false": 0.0}
+
+
+class NoVerdictError(Exception):
+    """This one request has no verdict, though the judge works."""
+
+
+def request_body(prompt: str, options: JudgeOptions, endpoint: Endpoint) -> dict[str, Any]:
+    """A chat completion request. A null in `request_args` removes a field."""
+    body: dict[str, Any] = {"model": endpoint.model}
+    if options.verdict == "probability":
+        instruction = "Answer with one word: Yes or No."
+        body |= {"max_tokens": 1, "temperature": 1.0, "logprobs": True, "top_logprobs": _CANDIDATES}
+    else:
+        low, high = options.scale
+        field, kind = ("score", "number") if options.verdict == "score" else ("verdict", "boolean")
+        value = f"a number from {low:g} (worst) to {high:g} (best)" if options.verdict == "score" else "true or false"
+        instruction = f'Reply with only a JSON object with two keys: "reason", one sentence, and "{field}", {value}.'
+        temperature = float(options.samples > 1) if options.temperature is None else options.temperature
+        body |= {"max_tokens": options.max_tokens, "temperature": temperature}
+        if endpoint.structured:
+            properties = {"reason": {"type": "string"}, field: {"type": kind}}
+            schema = {
+                "type": "object",
+                "properties": properties,
+                "required": [*properties],
+                "additionalProperties": False,
+            }
+            body["response_format"] = {
+                "type": "json_schema",
+                "json_schema": {"name": "verdict", "strict": True, "schema": schema},
+            }
+    body["messages"] = [{"role": "user", "content": f"{prompt}\n{instruction}"}]
+    return {key: value for key, value in (body | endpoint.request_args).items() if value is not None}
+
+
+def read_verdict(choice: dict[str, Any], options: JudgeOptions, completion: str) -> float:
+    """From 0 to 1."""
+    message = choice["message"] if isinstance(choice.get("message"), dict) else {}
+    if message.get("refusal"):
+        raise NoVerdictError(f"the judge refuses it: {message['refusal']!s:.200}")
+    if options.verdict == "probability":
+        return _probability_of_yes(choice)
+    reply = message.get("content")
+    if not isinstance(reply, str) or not reply.strip():
+        raise NoVerdictError(f"the judge's reply is empty{_advice(choice)}")
+    if choice.get("finish_reason") == "length":  # "1" may be the start of "10"
+        raise NoVerdictError(f"the judge's reply {reply!r:.80} is incomplete{_advice(choice)}")
+    value = _value(reply, completion)
+    verdict = _truth(value) if options.verdict == "yes_no" else _score(value, *options.scale)
+    if verdict is None:
+        wanted = "yes or no" if options.verdict == "yes_no" else "a score from {:g} to {:g}".format(*options.scale)
+        raise NoVerdictError(f"the judge's reply {reply!r:.80} is not {wanted}")
+    return verdict
+
+
+def _advice(choice: dict[str, Any]) -> str:
+    return "; raise args.max_tokens" if choice.get("finish_reason") == "length" else ""
+
+
+def _value(reply: str, completion: str) -> Any:
+    if thinking := _THINKING.match(reply):
+        reply = reply[thinking.end() :]
+    text = reply.strip()
+    if fenced := _FENCE.fullmatch(text):
+        text = fenced[1].strip()
+    try:
+        value = json.loads(text, object_pairs_hook=tuple)  # as pairs, so that a repeated key shows
+    except (ValueError, RecursionError):
+        return text
+    if not isinstance(value, tuple):
+        return value
+    if text in completion:
+        raise NoVerdictError("the judge's reply is a copy of a verdict in the completion")
+    found = [item for key, item in value if key in ("score", "verdict")]
+    return found[0] if len(found) == 1 else None
+
+
+def _truth(value: Any) -> float | None:
+    return _TRUTH.get(str(value).strip().removesuffix(".").casefold()) if isinstance(value, str | bool) else None
+
+
+def _score(value: Any, low: float, high: float) -> float | None:
+    if isinstance(value, str) and (number := _NUMBER.fullmatch(value.strip())):
+        value = float(number[1]) if float(number[2] or high) == high else None
+    if isinstance(value, bool) or not isinstance(value, int | float) or not low <= value <= high:
+        return None
+    return (value - low) / (high - low)
+
+
+def _probability_of_yes(choice: dict[str, Any]) -> float:
+    """Among the spellings of Yes and No that the first token could have been."""
+    mass = {"yes": 0.0, "no": 0.0}
+    try:
+        if choice.get("logprobs") is None and choice["message"]["content"]:
+            raise Unavailable("the judge gives no log-probabilities. Use verdict: yes_no, or another server")
+        for candidate in choice["logprobs"]["content"][0]["top_logprobs"]:
+            if (word := candidate["token"].strip().casefold()) in mass:
+                mass[word] += math.exp(min(candidate["logprob"], 0))
+    except (LookupError, TypeError, AttributeError):
+        raise NoVerdictError("the judge's reply has no readable log-probabilities") from None
+    if not mass["yes"] + mass["no"] > 0:
+        raise NoVerdictError("neither Yes nor No is among the judge's likeliest first tokens")
+    return mass["yes"] / (mass["yes"] + mass["no"])
