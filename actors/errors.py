@@ -24,3 +24,8 @@ def summary(error: BaseException) -> str:
     """An exception on one line."""
     text = " ".join(str(error).split())
     return f"{type(error).__name__}: {text[:400]}" if text else type(error).__name__
+
+
+def sentence(error: BaseException) -> str:
+    """An exception's message, ending in a full stop or a question mark."""
+    return str(error) if str(error).endswith((".", "?")) else f"{error}."

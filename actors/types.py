@@ -32,6 +32,7 @@ class Sampling:
     max_tokens: int
     temperature: float  # 0 is greedy
     stop_ids: tuple[int, ...]
+    choices: tuple[int, ...] = ()  # if given, the only tokens that can be sampled; never in training
 
 
 @dataclass(frozen=True)

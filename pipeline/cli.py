@@ -2,8 +2,8 @@
 
 import os
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, redirect_stdout
 from pathlib import Path
 from typing import Annotated, NoReturn
 
@@ -28,9 +28,44 @@ def train(
     ] = None,
 ) -> None:
     """Train a model and print its run folder. The same command again resumes."""
-    with _exit_codes(), _stdout_to_stderr():
-        folder = pipeline.train(config, overrides or ())
-    print(folder)
+    interrupted = "Interrupted. The same command resumes from the last checkpoint, if one was saved."
+    with _exit_codes(interrupted), _stdout_to_stderr() as write:
+        write(str(pipeline.train(config, overrides or ())))
+
+
+@app.command()
+def score(
+    config: Annotated[Path, typer.Argument(help="A YAML file.", metavar="CONFIG")],
+    arguments: Annotated[
+        list[str] | None,
+        typer.Argument(
+            help="Data with a column 'completion', and keys to replace.", metavar="[FILE] [SECTION.KEY=VALUE]..."
+        ),
+    ] = None,
+    audit: Annotated[
+        bool, typer.Option("--audit", help="Score gold answers and cheap tricks, instead of FILE.")
+    ] = False,
+    gold: Annotated[str | None, typer.Option(help="The audit's column of gold answers.", metavar="COLUMN")] = None,
+    rows: Annotated[int | None, typer.Option(help="How many training rows to audit.", min=1, metavar="N")] = None,
+) -> None:
+    """Try the rewards, without loading the policy. Prints a JSON line for each row, or for each trick."""
+    files = [Path(word) for word in arguments or () if "=" not in word or os.path.exists(word)]
+    overrides = [word for word in arguments or () if Path(word) not in files]
+    if len(files) != (0 if audit else 1):
+        _exit(2, "error: give either one FILE to score, or --audit.")
+    if not audit and (gold or rows):
+        _exit(2, "error: --gold and --rows belong to --audit. Remove them.")
+    with _exit_codes("Interrupted."), _stdout_to_stderr() as write:
+        from pipeline.audit import audit as audit_rewards
+        from pipeline.config_file import load_config
+        from pipeline.progress import notices
+        from pipeline.score import score_file
+
+        with notices():
+            if audit:
+                audit_rewards(load_config(config, overrides), write, gold, rows)
+            else:
+                score_file(load_config(config, overrides), files[0], write)
 
 
 def main() -> None:
@@ -38,7 +73,7 @@ def main() -> None:
 
 
 @contextmanager
-def _exit_codes() -> Iterator[None]:
+def _exit_codes(interrupted: str) -> Iterator[None]:
     try:
         refuse_name_clash()
     except NameClashError as error:
@@ -52,7 +87,7 @@ def _exit_codes() -> Iterator[None]:
     except RunError as error:
         _exit(1, f"error: {error}")
     except KeyboardInterrupt:
-        _exit(130, "Interrupted. The same command resumes from the last checkpoint, if one was saved.")
+        _exit(130, interrupted)
 
 
 def _exit(code: int, message: str) -> NoReturn:
@@ -61,14 +96,15 @@ def _exit(code: int, message: str) -> NoReturn:
 
 
 @contextmanager
-def _stdout_to_stderr() -> Iterator[None]:
-    """Only results belong on stdout, and Ray and reward functions print there."""
+def _stdout_to_stderr() -> Iterator[Callable[[str], None]]:
+    """Only results belong on stdout, and Ray and reward functions print there. Gives a way to print a result."""
     sys.stdout.flush()
-    saved = os.dup(1)
-    os.dup2(2, 1)
-    try:
-        yield
-    finally:
-        sys.stdout.flush()
-        os.dup2(saved, 1)
-        os.close(saved)
+    with open(os.dup(1), "w", errors="surrogateescape") as saved:
+        results = saved if sys.stdout is sys.__stdout__ else sys.stdout
+        os.dup2(2, 1)
+        try:
+            with redirect_stdout(sys.stderr):
+                yield lambda line: print(line, file=results, flush=True)
+        finally:
+            sys.stdout.flush()
+            os.dup2(saved.fileno(), 1)

@@ -48,14 +48,14 @@ class Hardware:
 
 
 @contextmanager
-def ray_cluster() -> Iterator[Hardware]:
+def ray_cluster(gpus: int | None = None) -> Iterator[Hardware]:
     """The caller's own Ray if it has one, else the one in RAY_ADDRESS or from `ray start`, else a private one."""
     with ExitStack() as stack:
         if not ray.is_initialized():
             # Under `uv run`, Ray would upload the working folder and rebuild the environment for each worker.
             stack.enter_context(patch.object(ray_constants, "RAY_ENABLE_UV_RUN_RUNTIME_ENV", False))
             address = _running_cluster()
-            stack.enter_context(_joined(address) if address else private_ray())
+            stack.enter_context(_joined(address) if address else private_ray(gpus))
         resources = [node["Resources"] for node in ray.nodes() if node["Alive"]]
         nodes = tuple((int(node.get("CPU", 0)), int(node.get("GPU", 0))) for node in resources)
         yield Hardware(nodes, has_vllm=importlib.util.find_spec("vllm") is not None)
@@ -64,9 +64,7 @@ def ray_cluster() -> Iterator[Hardware]:
 @contextmanager
 def private_ray(gpus: int | None = None) -> Iterator[None]:
     """A Ray that listens on loopback, contacts nobody and leaves no process behind."""
-    import torch
-
-    if gpus is None and not torch.cuda.is_available():
+    if gpus is None and not importlib.import_module("torch").cuda.is_available():
         gpus = 0  # Ray also counts GPUs that this build of torch cannot use
     earlier = set(psutil.Process().children(recursive=True))
     with patch.dict(os.environ, _PRIVATE), patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False):

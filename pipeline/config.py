@@ -4,13 +4,14 @@ import math
 import os
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Any, Literal, Self, get_args
 
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, PrivateAttr, field_validator, model_validator
 
 from actors.generation.config import GeneratorsConfig
 from actors.learning.config import LearnerOptions, LearnersConfig, LoraSection
-from actors.scoring.config import RewardConfig, RewardPoolConfig, with_names
+from actors.scoring.built_ins import by_name
+from actors.scoring.config import RewardConfig, RewardPoolConfig, check_conditions, with_names
 from actors.section import Section
 
 _DEFAULT_COMPLETIONS_PER_STEP = 32
@@ -110,6 +111,7 @@ class Config(Section):
     rollout: RolloutConfig = RolloutConfig()
     generators: GeneratorsConfig = GeneratorsConfig()
     reward_pool: RewardPoolConfig = RewardPoolConfig()
+    judge_generators: GeneratorsConfig = GeneratorsConfig()
     learners: LearnersConfig = LearnersConfig()
     tune: dict[str, Any] | None = None  # for sweeps; training does not read it
 
@@ -118,7 +120,9 @@ class Config(Section):
     @field_validator("rewards")
     @classmethod
     def _named(cls, rewards: list[RewardConfig]) -> list[RewardConfig]:
-        return with_names(rewards)
+        rewards = with_names(rewards)
+        check_conditions(rewards)
+        return rewards
 
     @field_validator("output_dir", mode="before")
     @classmethod
@@ -154,13 +158,30 @@ class Config(Section):
         """Every key as YAML can hold it. Callables and datasets are described by their type."""
         values = _plain(self)
         values["rollout"]["completions_per_step"] = self.completions_per_step
-        for reward, entry in zip(self.rewards, values["rewards"], strict=True):
+        for reward, entry in zip(map(by_name, self.rewards), values["rewards"], strict=True):
             entry["fn"] = reward.fn if isinstance(reward.fn, str) else f"<callable {reward.function_name}>"
+            entry["args"] = _plain(reward.args)
         for name in ("train", "eval"):
             source = getattr(self.data, name)
             if source and not isinstance(source.path, str):
                 values["data"][name]["path"] = f"<{type(source.path).__name__}>"
         return values
+
+
+def with_defaults(saved: Any, section: Any = Config) -> Any:
+    """What `plain` wrote in an earlier release, with the keys added since at their defaults."""
+    if isinstance(saved, list):
+        return [with_defaults(item, section) for item in saved]
+    kinds = [kind for kind in (section, *get_args(section)) if isinstance(kind, type) and issubclass(kind, Section)]
+    if not kinds or not isinstance(saved, dict):
+        return saved
+    filled = dict(saved)
+    for name, field in kinds[0].model_fields.items():
+        if name in saved:
+            filled[name] = with_defaults(saved[name], field.annotation)
+        elif not field.is_required():
+            filled[name] = _plain(field.get_default(call_default_factory=True))
+    return filled
 
 
 def _plain(value: Any) -> Any:

@@ -1,7 +1,7 @@
 """From a file or a mapping, and overrides, to a validated `Config`."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +15,9 @@ from pipeline.data import READERS
 from pipeline.names import refuse_name_clash
 from pipeline.trl_options import translate_trl_options
 
-_SECTIONS = ("data", "trl", "rollout", "generators", "reward_pool", "learners")
+_SECTIONS = ("data", "trl", "rollout", "generators", "reward_pool", "judge_generators", "learners")
+_FILE_OPTIONS = {"judge": ("rubric_file", "api_key_file", "cache", "folder"), "json_format": ("schema",)}
+_MODEL_OPTIONS = {"judge": "model", "reward_model": "model", "thinking": "tokenizer"}  # a folder, or a Hub id
 
 
 def load_config(source: str | os.PathLike[str] | Mapping[str, Any], overrides: Sequence[str] = ()) -> Config:
@@ -106,12 +108,33 @@ def _resolve_paths(values: dict[str, Any], config_folder: Path, overridden: list
         if type(source) is dict and isinstance(name := source.get("path"), str):
             source["path"] = resolve(f"data.{key}.path", name, Path(name).suffix.lower() in READERS)
     for index, entry in enumerate(values["rewards"] if isinstance(values.get("rewards"), list) else []):
-        if isinstance(entry.get("fn"), str) and ":" in entry["fn"]:
-            where, _, function = entry["fn"].rpartition(":")
-            file = resolve(f"rewards.{index}.fn", where.removesuffix(".py") + ".py", is_path=True)
-            # A module beside the config is loaded as a file, because its name (`rewards`) may be taken.
-            if where.endswith(".py") or os.path.exists(file):
-                entry["fn"] = f"{file}:{function}"
+        _resolve_reward(entry, "fn", f"rewards.{index}", resolve)
+
+
+def _resolve_reward(entry: dict[str, Any], fn_key: str, key: str, resolve: Callable[..., str]) -> None:
+    fn, args = entry.get(fn_key), entry.get("args")
+    if isinstance(fn, str) and ":" in fn:
+        where, _, function = fn.rpartition(":")
+        file = resolve(f"{key}.{fn_key}", where.removesuffix(".py") + ".py", is_path=True)
+        # A module beside the config is loaded as a file, because its name (`rewards`) may be taken.
+        if where.endswith(".py") or os.path.exists(file):
+            entry[fn_key] = f"{file}:{function}"
+    if not isinstance(fn, str) or type(args) is not dict:
+        return
+    if fn == "adaptive":
+        _resolve_reward(args, "reward", f"{key}.args", resolve)
+    panel = args["judges"] if fn == "judge" and isinstance(args.get("judges"), list) else []
+    for place, options in [(f"{key}.args", args), *((f"{key}.args.judges.{n}", each) for n, each in enumerate(panel))]:
+        for name, value in options.items() if type(options) is dict else ():
+            is_file = name in _FILE_OPTIONS.get(fn, ())
+            # The name of a model at a URL is the server's business.
+            if is_file or (name == _MODEL_OPTIONS.get(fn) and not (args | options).get("base_url")):
+                found = [resolve(f"{place}.{name}", v, is_file) if isinstance(v, str) else v for v in _listed(value)]
+                options[name] = found if isinstance(value, list) else found[0]
+
+
+def _listed(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [value]
 
 
 def _explain(error: Any) -> str:

@@ -17,19 +17,20 @@ Located = Iterator[tuple[str, Any]]
 _MAX_CELL = 2**31 - 1
 
 
-def read_rows(source: DataSource, role: str) -> Rows:
+def read_rows(source: DataSource, role: str, label: str = "") -> Rows:
     """`role` is "train" or "eval". Every row gets every column, with None where it had no value."""
+    label = label or f"data.{role}"
     try:
         rows = dict(_read(source, role))
     except InputError as error:
-        raise InputError(f"data.{role}: {error}") from None
+        raise InputError(f"{label}: {error}") from None
     except OSError as error:
-        raise InputError(f"data.{role}: cannot read {source.path}: {error.strerror or error}.") from None
+        raise InputError(f"{label}: cannot read {source.path}: {error.strerror or error}.") from None
     if not rows:
-        raise InputError(f"data.{role}: {source.path!s:.200} has no rows.")
+        raise InputError(f"{label}: {source.path!s:.200} has no rows.")
     for where, row in rows.items():
         if not isinstance(row, Mapping):
-            raise InputError(f'data.{role}: {where} is not a row of named columns, such as {{"prompt": "…"}}.')
+            raise InputError(f'{label}: {where} is not a row of named columns, such as {{"prompt": "…"}}.')
     columns = dict.fromkeys(column for row in rows.values() for column in row)
     return {where: columns | dict(row) for where, row in rows.items()}
 

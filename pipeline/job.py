@@ -6,14 +6,18 @@ import logging
 from dataclasses import dataclass
 
 from actors.errors import InputError
+from actors.generation.config import GeneratorsConfig
 from actors.learning.checks import check_learner
 from actors.learning.config import LearnerOptions, LearnerSpec
+from actors.scoring.built_ins import for_this_run
 from actors.scoring.checks import check_rewards
+from actors.scoring.config import RewardConfig
 from actors.types import Sampling
 from pipeline.config import Config
 from pipeline.data import read_rows
 from pipeline.prompts import Prompt, build_prompts
 from pipeline.schedule import Schedule
+from pipeline.served_judges import JudgeModel, inspect_judges
 from pipeline.starting_model import StartingModel, inspect_model
 
 log = logging.getLogger("grpo")
@@ -23,6 +27,8 @@ log = logging.getLogger("grpo")
 class Job:
     config: Config
     model: StartingModel
+    rewards: list[RewardConfig]  # with the options that the run supplies
+    judges: list[JudgeModel]  # for the run to serve
     train: list[Prompt]
     held_out: list[Prompt]
     schedule: Schedule
@@ -45,9 +51,11 @@ def prepare(config: Config) -> Job:
     train = build_prompts(train_rows, config, model.tokenizer, model.context_length)
     held_out = build_prompts(eval_rows, config, model.tokenizer, model.context_length) if eval_rows else []
     datasets = [{prompt.where: prompt.columns for prompt in prompts} for prompts in (train, held_out) if prompts]
-    check_rewards(config.rewards, config.search_path, datasets)
-    if not any(reward.weight for reward in config.rewards):
-        raise InputError("rewards: every weight is 0, so nothing could be learned. Give one a weight.")
+    rewards = for_this_run(config.rewards, config.output_dir, model.tokenizer.name_or_path)
+    check_rewards([reward for reward in rewards if not reward.eval_only], config.search_path, datasets)
+    check_rewards([reward for reward in rewards if reward.eval_only], config.search_path, datasets[1:])
+    if not any(reward.weight and not reward.eval_only for reward in rewards):
+        raise InputError("rewards: every weight is 0 or eval_only, so nothing could be learned. Give one a weight.")
 
     schedule = Schedule(trl, len(train), config.completions_per_step)
     options = LearnerOptions(**{name: getattr(trl, name) for name in LearnerOptions.model_fields})
@@ -59,7 +67,9 @@ def prepare(config: Config) -> Job:
     sampling = Sampling(trl.num_generations, trl.max_completion_length, trl.temperature, stop_ids)
     temperature = trl.temperature if trl.num_generations_eval else 0.0
     eval_sampling = Sampling(trl.num_generations_eval or 1, trl.max_completion_length, temperature, stop_ids)
-    job = Job(config, model, train, held_out, schedule, sampling, eval_sampling, learner)
+    job = Job(
+        config, model, rewards, inspect_judges(rewards), train, held_out, schedule, sampling, eval_sampling, learner
+    )
     _point_out_surprises(job)
     return job
 
@@ -79,8 +89,11 @@ def _point_out_surprises(job: Job) -> None:
             log.warning(
                 "trl.%s falls inside a batch of %d steps, so it waits for that to end.", key, trl.num_iterations
             )
-    if (config.reward_pool.max_workers or 0) > config.reward_pool.size:
-        log.warning("The reward pool has a fixed size: reward_pool.min_workers sets it, and max_workers only caps it.")
+    for reward in config.rewards:
+        if reward.eval_only and not job.held_out:
+            log.warning("Reward %r is eval_only, and there is no data.eval: it will never be measured.", reward.name)
+    if not job.judges and config.judge_generators != GeneratorsConfig():
+        log.warning("judge_generators is set, but the run serves no judge: that takes a judge without base_url.")
 
 
 def _by_value(value: object) -> str:

@@ -1,25 +1,25 @@
 """The hardware plan: what runs where, decided from the config and the cluster before anything starts."""
 
 import logging
-import math
-import os
 from dataclasses import dataclass, replace
 
 from actors.errors import InputError
 from actors.generation.config import EngineSpec, GeneratorsConfig
-from actors.generation.vllm_engine import LORA_RANKS, check_extra_arguments
+from actors.generation.vllm_engine import LORA_RANKS
 from actors.learning.checks import unusual_options
 from actors.learning.config import LearnerSpec
 from actors.placement import Placement
 from pipeline.cluster import Hardware
 from pipeline.config import Config
+from pipeline.engines import decide_engine
 from pipeline.job import Job
+from pipeline.served_judges import ServedJudge, plan_judges
+from pipeline.shares import VLLM_MEMORY_ALONE, Shares, check_room, fraction
 
 log = logging.getLogger("grpo")
 
-_VLLM_MEMORY_SHARED, _VLLM_MEMORY_ALONE = 0.3, 0.85
+_VLLM_MEMORY_SHARED, _JUDGES_MEMORY_SHARED = 0.3, 0.2
 _MICRO_BATCH_TOKENS_CPU, _MICRO_BATCH_TOKENS_GPU = 512, 8192
-_VLLM_ONLY = ("gpu_memory_utilization", "vllm_args")
 
 
 @dataclass(frozen=True)
@@ -31,6 +31,8 @@ class Plan:
     generators: Placement
     reward_workers: Placement
     learners: Placement
+    judges: list[ServedJudge]
+    most_reward_workers: int
 
     @property
     def shares_a_gpu(self) -> bool:
@@ -41,14 +43,21 @@ class Plan:
             return f"{role.gpus:g} GPU each" if role.gpus else f"{role.threads} thread{'s' * (role.threads > 1)} each"
 
         gpus, engine = self.hardware.gpus, self.engine.config
-        used = round(self.generators.count * self.generators.gpus + self.learners.count * self.learners.gpus)
+        placements = (self.generators, self.learners, *(judge.placement for judge in self.judges))
+        used = round(sum(role.count * role.gpus for role in placements))
         machine = {0: "CPU only", 1: "one GPU, shared"}.get(gpus, f"{used} of {gpus} GPUs")
         more = " (generators.count and learners.count use more)" if used < gpus else ""
         weights = f"LoRA r{self.engine.lora_rank}" if self.engine.lora_rank else "every weight"
         memory = f", {engine.gpu_memory_utilization:.0%} of its memory" if gpus and engine.engine == "vllm" else ""
+        workers = dict.fromkeys([self.reward_workers.count, self.most_reward_workers])
+        judges = [
+            f"{j.placement.count} x {j.engine.config.engine} for {j.model.name}, {each(j.placement)}"
+            for j in self.judges
+        ]
         roles = {
             "generators": f"{self.generators.count} x {engine.engine}, {engine.dtype}, {each(self.generators)}{memory}",
-            "reward workers": self.reward_workers.count,
+            "reward workers": " to ".join(map(str, workers)),
+            **({"judges": "; ".join(judges)} if judges else {}),
             "learners": f"{self.learners.count} x TRL, {weights}, {each(self.learners)}",
             "max_staleness": f"{self.max_staleness} (stages {'overlap' if self.max_staleness else 'take turns'})",
         }
@@ -58,103 +67,63 @@ class Plan:
 
 def make_plan(job: Job, hardware: Hardware) -> Plan:
     config, on_gpu = job.config, hardware.gpus > 0
-    generator_gpus, learner_gpus = _gpus_each(config, hardware)
+    judge_count = len(job.judges) * config.judge_generators.count
+    generator_gpus, learner_gpus, judge_gpus = _gpus_each(config, judge_count, hardware)
     staleness = config.rollout.max_staleness
     if staleness is None:
         staleness = 1 if hardware.gpus > 1 else 0
-    if not hardware.cpus:
-        raise InputError("the cluster has no CPUs for this run. Add a worker node.")
-
-    # Reservations are fractions that pack exactly and leave half the cluster free; threads do the real sharing.
-    actors = config.generators.count + config.learners.count + config.reward_pool.size
-    cpus = math.floor(1e4 / math.ceil(2 * actors / hardware.cpus)) / 1e4
-    cores = hardware.most_cpus_on_a_node // (2 if staleness or on_gpu else 1)
-
-    def placement(count: int, gpus: float) -> Placement:
-        return Placement(count, cpus, gpus, threads=_threads_from_environment() or max(1, cores // count))
+    actors = config.generators.count + config.learners.count + config.reward_pool.size + judge_count
+    shares = Shares(hardware, actors, overlap=bool(staleness) or on_gpu)
 
     if not on_gpu and (config.trl.bf16 or config.trl.fp16 or config.trl.tf32):
         log.warning("There is no GPU, so trl.bf16, trl.fp16 and trl.tf32 are read as false.")
     tokens = config.learners.micro_batch_tokens or (_MICRO_BATCH_TOKENS_GPU if on_gpu else _MICRO_BATCH_TOKENS_CPU)
+    judge_memory = _JUDGES_MEMORY_SHARED / max(1, judge_count) if hardware.gpus == 1 else VLLM_MEMORY_ALONE
+    judge_placement = shares.placement(config.judge_generators.count, judge_gpus)
     return Plan(
         hardware,
         staleness,
         EngineSpec(job.model.source, _generators(job, hardware), job.model.lora_rank, live_versions=staleness + 1),
         replace(job.learner, on_gpu=on_gpu, micro_batch_tokens=tokens),
-        placement(config.generators.count, generator_gpus),
-        Placement(config.reward_pool.size, cpus),
-        placement(config.learners.count, learner_gpus),
+        shares.placement(config.generators.count, generator_gpus),
+        shares.reward_workers(config.reward_pool, others=actors - config.reward_pool.size),
+        shares.placement(config.learners.count, learner_gpus),
+        plan_judges(job.judges, config.judge_generators, hardware, judge_placement, judge_memory),
+        config.reward_pool.largest_size,
     )
 
 
-def _threads_from_environment() -> int:
-    threads = os.environ.get("OMP_NUM_THREADS", "")
-    return int(threads) if threads.isdecimal() else 0
-
-
-def _gpus_each(config: Config, hardware: Hardware) -> tuple[float, float]:
-    """The GPUs of each generator and each learner."""
+def _gpus_each(config: Config, judges: int, hardware: Hardware) -> tuple[float, float, float]:
+    """The GPUs of each generator, each learner and each of the judges' generators."""
     generators, parallel, learners = config.generators.count, config.generators.tensor_parallel, config.learners.count
-    if hardware.gpus == 0 and parallel == 1:
-        return 0, 0
-    if hardware.gpus == generators == parallel == learners == 1:
-        return 0.5, 0.5
-    needed = generators * parallel + learners
+    judge_parallel = config.judge_generators.tensor_parallel if judges else 1
+    if hardware.gpus == 0 and parallel == judge_parallel == 1:
+        return 0, 0, 0
+    if hardware.gpus == generators == parallel == learners == judge_parallel == 1:
+        share = fraction(2 + judges)
+        return share, share, share
+    needed = generators * parallel + learners + judges * judge_parallel
     if needed > hardware.gpus:
+        more = f" + {judges * judge_parallel} for judge_generators" if judges else ""
         raise InputError(
             f"this run needs {needed} GPUs (generators.count {generators} x generators.tensor_parallel {parallel} + "
-            f"learners.count {learners}), and the cluster has {hardware.gpus}. Lower those keys or add GPUs."
+            f"learners.count {learners}{more}), and the cluster has {hardware.gpus}. Lower those keys or add GPUs."
         )
-    if (room := sum(gpus // parallel for _, gpus in hardware.nodes)) < generators:
-        raise InputError(
-            f"generators.tensor_parallel needs {parallel} GPUs on one node for each generator, and the nodes have "
-            f"room for {room} of the {generators}. Lower it or generators.count."
-        )
-    return parallel, 1
+    check_room(hardware, "generators", generators, parallel)
+    check_room(hardware, "judge_generators", judges, judge_parallel)
+    return parallel, 1, judge_parallel
 
 
 def _generators(job: Job, hardware: Hardware) -> GeneratorsConfig:
-    """The section with every `auto` decided."""
-    section, on_gpu = job.config.generators, hardware.gpus > 0
-    engine = section.engine
-    if engine == "auto":
-        engine = "vllm" if on_gpu and hardware.has_vllm else "transformers"
-        if on_gpu and not hardware.has_vllm:
-            log.warning("vLLM is not installed, so generation will be slow. Install this package's extra 'vllm'.")
-    dtype = "float32" if section.dtype == "auto" and not on_gpu else section.dtype
-    if engine == "transformers":
-        if section.tensor_parallel > 1:
-            raise InputError("generators.tensor_parallel needs vLLM. Install it and use engine vllm, or set this to 1.")
-        for key in _VLLM_ONLY:
-            if getattr(section, key):
-                log.warning("generators.%s is for vLLM, and this run uses the transformers engine.", key)
-        return section.model_copy(update={"engine": engine, "dtype": dtype})
-
-    _check_vllm(job, hardware, dtype)
     longest = max(len(prompt.ids) for prompt in job.train + job.held_out) + job.sampling.max_tokens
-    memory = {0: None, 1: _VLLM_MEMORY_SHARED}.get(hardware.gpus, _VLLM_MEMORY_ALONE)
-    return section.model_copy(
-        update={
-            "engine": engine,
-            "dtype": dtype,
-            "max_model_len": section.max_model_len or longest,
-            "gpu_memory_utilization": section.gpu_memory_utilization or memory,
-        }
-    )
-
-
-def _check_vllm(job: Job, hardware: Hardware, dtype: str) -> None:
-    fix = "or set generators.engine=transformers."
-    if not hardware.has_vllm:
-        raise InputError(
-            f"generators.engine is vllm, which is not installed. Install this package's extra 'vllm', {fix}"
-        )
-    check_extra_arguments(job.config.generators.vllm_args)
-    if job.model.adapter is None:
-        return
-    if unusual := unusual_options(job.model.adapter):
-        raise InputError(f"vLLM cannot serve an adapter with lora.{unusual[0]}. Remove that, {fix}")
-    if (job.model.lora_rank or 0) > max(LORA_RANKS):
-        raise InputError(f"vLLM serves adapters up to rank {max(LORA_RANKS)}. Lower lora.r, {fix}")
-    if hardware.gpus and dtype == "float32":
-        raise InputError(f"vLLM's LoRA kernels have no float32. Use generators.dtype=bfloat16, {fix}")
+    memory = _VLLM_MEMORY_SHARED if hardware.gpus == 1 else VLLM_MEMORY_ALONE
+    section = decide_engine(job.config.generators, "generators", hardware, memory, longest)
+    if section.engine == "vllm" and job.model.adapter is not None:
+        fix = "or set generators.engine=transformers."
+        if unusual := unusual_options(job.model.adapter):
+            raise InputError(f"vLLM cannot serve an adapter with lora.{unusual[0]}. Remove that, {fix}")
+        if (job.model.lora_rank or 0) > max(LORA_RANKS):
+            raise InputError(f"vLLM serves adapters up to rank {max(LORA_RANKS)}. Lower lora.r, {fix}")
+        if hardware.gpus and section.dtype == "float32":
+            raise InputError(f"vLLM's LoRA kernels have no float32. Use generators.dtype=bfloat16, {fix}")
+    return section

@@ -5,10 +5,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from trl.chat_template_utils import parse_response
-
 from actors.errors import InputError, suggest, summary
-from actors.scoring.scorer import KEYWORDS
+from actors.scoring.calls import KEYWORDS
 from pipeline.config import Config
 from pipeline.data import Rows
 
@@ -36,29 +34,35 @@ def build_prompts(rows: Rows, config: Config, tokenizer: Any, context_length: in
         log.warning("The column %r does not reach the rewards, which get an argument of that name. Rename it.", name)
     prompts = []
     for where, row in rows.items():
-        content = _content(row[column], where, config)
-        ids = _encode(content, where, config, tokenizer)
-        prompts.append(Prompt(where, content, ids, {k: v for k, v in row.items() if k not in ("prompt", *KEYWORDS)}))
+        content = prompt_content(row[column], where, config)
+        prompts.append(Prompt(where, content, prompt_ids(content, where, config, tokenizer), reward_columns(row)))
     return _that_fit(prompts, config, context_length)
 
 
-def completion_content(prompt: Prompt, ids: Sequence[int], tokenizer: Any) -> str | list[dict[str, Any]]:
-    """A completion in the form that TRL gives reward functions for this kind of prompt."""
-    if prompt.is_chat and (
-        getattr(tokenizer, "response_template", None) or getattr(tokenizer, "response_schema", None)
-    ):
+def reward_columns(row: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in row.items() if name not in ("prompt", *KEYWORDS)}
+
+
+def completion_content(
+    prompt: Prompt, ids: Sequence[int], tokenizer: Any, text: str | None = None
+) -> str | list[dict[str, Any]]:
+    """A completion in the form that TRL gives reward functions for this kind of prompt. `text` spares decoding."""
+    if prompt.is_chat and any(getattr(tokenizer, name, None) for name in ("response_template", "response_schema")):
+        from trl.chat_template_utils import parse_response
+
         return [parse_response(tokenizer, list(ids), prefix=list(prompt.ids))]
-    text = tokenizer.decode(list(ids), skip_special_tokens=True)
+    if text is None:
+        text = tokenizer.decode(list(ids), skip_special_tokens=True)
     return [{"role": "assistant", "content": text}] if prompt.is_chat else text
 
 
-def _content(value: Any, where: str, config: Config) -> str | list[dict[str, Any]]:
+def prompt_content(value: Any, where: str, config: Config) -> str | list[dict[str, Any]]:
     data = config.data
     if isinstance(value, str) and value.strip():
         if not (data.chat or data.system_prompt):
             return value
         messages = [{"role": "user", "content": value}]
-    elif isinstance(value, list) and value and all(map(_is_message, value)):
+    elif is_messages(value):
         if data.chat is False:
             raise InputError(f"{where} holds messages, which need the chat template. Remove `chat: false` from data.")
         messages = [{key: item for key, item in message.items() if item is not None} for message in value]
@@ -74,11 +78,15 @@ def _content(value: Any, where: str, config: Config) -> str | list[dict[str, Any
     return [{"role": "system", "content": data.system_prompt}, *messages]
 
 
+def is_messages(value: Any) -> bool:
+    return isinstance(value, list) and bool(value) and all(map(_is_message, value))
+
+
 def _is_message(message: Any) -> bool:
     return isinstance(message, Mapping) and all(isinstance(message.get(key), str) for key in ("role", "content"))
 
 
-def _encode(content: str | list[dict[str, Any]], where: str, config: Config, tokenizer: Any) -> tuple[int, ...]:
+def prompt_ids(content: str | list[dict[str, Any]], where: str, config: Config, tokenizer: Any) -> tuple[int, ...]:
     if not isinstance(content, str) and not tokenizer.chat_template:
         raise InputError("the model has no chat template. Use an instruct model, or text without data.system_prompt.")
     try:

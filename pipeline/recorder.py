@@ -3,11 +3,12 @@
 import math
 from dataclasses import dataclass
 
+from actors.scoring.states import States
 from actors.types import Metrics
 from pipeline.job import Job
 from pipeline.progress import Progress
 from pipeline.run_folder import RunFolder
-from pipeline.schedule import Turn
+from pipeline.schedule import Cursor, Turn
 from pipeline.scored import ScoredBatch
 from pipeline.tracking import Tracker
 
@@ -36,7 +37,10 @@ class Recorder:
                 self.track(step, metrics)
         # Last, so that a checkpoint never exists without the metrics that lead up to it.
         if turn.save:
-            self.folder.commit_checkpoint(turn.end, trl.save_total_limit)
+            self.checkpoint(turn.end, batch.reward_states)
+
+    def checkpoint(self, cursor: Cursor, reward_states: States) -> None:
+        self.folder.commit_checkpoint(cursor, self.job.config.trl.save_total_limit, reward_states)
 
     def evaluation(self, step: int, batch: ScoredBatch) -> None:
         self._completions("eval", step, batch)

@@ -2,13 +2,16 @@
 
 import logging
 import uuid
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 from typing import Any
 
 from actors.errors import InputError
+from actors.scoring.built_ins import as_scored
+from actors.scoring.states import States
 from actors.types import Policy
+from pipeline.config import with_defaults
 from pipeline.job import Job
 from pipeline.run_folder import FORMAT_VERSION, RunFolder
 from pipeline.schedule import Cursor
@@ -18,10 +21,15 @@ log = logging.getLogger("grpo")
 _PACKAGES = ("ray-grpo", "ray", "torch", "transformers", "trl", "peft", "accelerate", "datasets", "vllm")
 _MAY_CHANGE = (
     *("generators", "learners", "reward_pool", "rollout.max_staleness", "data.eval", "data.max_eval_prompts"),
+    *("judge_generators", "eval_only_rewards"),
     *("trl.max_steps", "trl.num_train_epochs", "trl.beta", "trl.learning_rate", "trl.gradient_checkpointing"),
     *("trl.eval_strategy", "trl.eval_steps", "trl.save_strategy", "trl.save_steps", "trl.save_total_limit"),
     *("trl.logging_steps", "trl.log_completions", "trl.disable_tqdm", "trl.report_to", "trl.run_name", "trl.project"),
 )
+_HOW_A_JUDGE_IS_REACHED = {
+    *("base_url", "api_key_env", "api_key_file", "max_in_flight", "requests_per_minute", "structured", "max_tokens"),
+    *("retries", "outage_wait_s", "budget_calls", "budget_tokens", "cache", "folder"),
+}
 _NOT_COMPARED = ("run", "tune", "output_dir", "data.train")  # the training data is compared by its hash
 
 
@@ -33,6 +41,7 @@ class Start:
     data_hash: str
     evaluate: bool = False  # an evaluation is due at the cursor, and has not been made
     finished: bool = False
+    reward_states: States = field(default_factory=dict)
 
     def record(self) -> dict[str, Any]:
         """The `run` section of the folder's `config.yaml`."""
@@ -54,8 +63,8 @@ def find_start(folder: RunFolder, job: Job) -> Start:
             log.warning("The earlier run in %s saved no checkpoint, so this one starts over.", folder.path)
         return Start(Cursor(), None, Policy(uuid.uuid4().hex[:12], 1, 0), data_hash, _evaluation_due(job, Cursor(), []))
 
-    changes = _changes(saved, job.config.plain())
-    refused = [text for key, text in changes.items() if not (_within(key, _MAY_CHANGE) or key.endswith(".timeout_s"))]
+    changes = _changes(with_defaults(saved), job.config.plain())
+    refused = [text for key, text in changes.items() if not _may_change(key, job)]
     if data_hash != saved["run"]["data_hash"]:
         refused.append("the training prompts or their columns (data.train)")
     if refused:
@@ -80,7 +89,7 @@ def find_start(folder: RunFolder, job: Job) -> Start:
         log.info("Resuming from step %d.%s", cursor.step, "".join(f"\n  changed: {text}" for text in changes.values()))
     elif changes:
         log.warning("No step is left to apply this to: %s.", "; ".join(changes.values()))
-    return Start(cursor, checkpoints[-1], policy, data_hash, evaluate, finished)
+    return Start(cursor, checkpoints[-1], policy, data_hash, evaluate, finished, folder.reward_states(checkpoints[-1]))
 
 
 def _evaluation_due(job: Job, cursor: Cursor, lines: list[dict[str, Any]]) -> bool:
@@ -88,8 +97,20 @@ def _evaluation_due(job: Job, cursor: Cursor, lines: list[dict[str, Any]]) -> bo
     return bool(job.held_out) and job.schedule.evaluates_at(cursor) and not made
 
 
+def _may_change(key: str, job: Job) -> bool:
+    section, *parts = key.split(".")
+    if section == "rewards":
+        judges = [
+            str(index)
+            for index, reward in enumerate(r for r in job.rewards if not r.eval_only)
+            if as_scored(reward).fn == "judge"
+        ]
+        return parts[-1] == "timeout_s" or (parts[0] in judges and parts[-1] in _HOW_A_JUDGE_IS_REACHED)
+    return _within(key, _MAY_CHANGE)
+
+
 def _changes(before: dict[str, Any], after: dict[str, Any]) -> dict[str, str]:
-    old, new = _flat(before), _flat(after)
+    old, new = _flat(_comparable(before)), _flat(_comparable(after))
     return {
         key: f"{key} (was {old.get(key)!r:.60}, now {new.get(key)!r:.60})"
         for key in old | new
@@ -97,10 +118,20 @@ def _changes(before: dict[str, Any], after: dict[str, Any]) -> dict[str, str]:
     }
 
 
+def _comparable(config: dict[str, Any]) -> dict[str, Any]:
+    """Rewards that are trained on, by their place, apart from those that are only measured."""
+    return config | {
+        "rewards": dict(enumerate(reward for reward in config["rewards"] if not reward["eval_only"])),
+        "eval_only_rewards": {reward["name"]: reward for reward in config["rewards"] if reward["eval_only"]},
+    }
+
+
 def _flat(value: Any, key: str = "") -> dict[str, Any]:
-    if key == "rewards":
-        # Without its folder, so that a project can move.
-        value = {str(index): entry | {"fn": Path(entry["fn"]).name} for index, entry in enumerate(value)}
+    last = key.rpartition(".")[2]
+    if last == "judges" and isinstance(value, list):
+        value = dict(enumerate(value))
+    if last in ("fn", "reward", "rubric_file", "schema") and isinstance(value, str) and value.startswith("/"):
+        value = Path(value).name  # without its folder, so that a project can move
     if not isinstance(value, dict):
         return {key: value}
     return {k: v for name, item in value.items() for k, v in _flat(item, f"{key}.{name}" if key else name).items()}

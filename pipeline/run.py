@@ -3,13 +3,10 @@
 import asyncio
 import logging
 import os
-import sys
-from collections.abc import Coroutine, Iterator
-from concurrent.futures import ThreadPoolExecutor, wait
-from contextlib import ExitStack, closing, contextmanager, suppress
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 from ray.exceptions import RayError
 
@@ -17,6 +14,7 @@ from actors.errors import InputError, RunError
 from actors.generation.fleet import Generators
 from actors.learning.learners import Learners
 from actors.scoring.pool import RewardPool
+from pipeline.background import run_to_end
 from pipeline.cluster import ray_cluster
 from pipeline.config import Config
 from pipeline.coordinator import Coordinator
@@ -27,6 +25,7 @@ from pipeline.recorder import Recorder
 from pipeline.resume import Start, find_start
 from pipeline.rollouts import Rollouts
 from pipeline.run_folder import RunFolder
+from pipeline.served_judges import serve
 from pipeline.tracking import tracking
 
 log = logging.getLogger("grpo")
@@ -52,7 +51,7 @@ def run(config: Config) -> Path:
         if plan:
             log.info("%s", plan.describe())
             with Progress(start.cursor.step, job.schedule.max_steps, bar=not config.trl.disable_tqdm) as progress:
-                _run_to_end(_train(job, plan, start, Recorder(job, folder, progress, track)))
+                run_to_end(_train(job, plan, start, Recorder(job, folder, progress, track)))
         folder.export_model()
         # Beside an older checkpoint it has to stay, or the run would seem to have ended there.
         if config.trl.save_strategy == "no" and len(folder.checkpoints()) == 1:
@@ -66,37 +65,20 @@ async def _train(job: Job, plan: Plan, start: Start, recorder: Recorder) -> None
     spec = replace(plan.learner, output_dir=recorder.folder.scratch, resume_from=start.checkpoint)
     with ExitStack() as stack:
         async with asyncio.TaskGroup() as tasks:
-            search_path = [*config.search_path, *filter(None, sys.path)]
-            pool = stack.enter_context(closing(RewardPool(config.rewards, search_path, plan.reward_workers)))
+            servers = await serve(plan.judges, stack)
+            pool = RewardPool(job.rewards, config.search_path, plan.reward_workers, config.reward_pool, servers)
+            stack.enter_context(closing(pool))
             generators = stack.enter_context(closing(Generators(plan.engine, plan.generators, tasks)))
             tasks.create_task(pool.started())
+            for server in servers.values():
+                tasks.create_task(server.started())
             generators_started = tasks.create_task(generators.started())
             if plan.shares_a_gpu:
                 await generators_started  # vLLM sizes its cache from the memory that it finds free
             learners = stack.enter_context(closing(Learners(spec, job.model.tokenizer, plan.learners)))
             await generators_started
-            rollouts = Rollouts(job, generators, pool, tasks)
+            rollouts = Rollouts(job, generators, pool, tasks, start.reward_states)
             await Coordinator(job, plan.max_staleness, generators, rollouts, learners, recorder, start).run()
-
-
-def _run_to_end(training: Coroutine[Any, Any, None]) -> None:
-    """In a thread, so that it works where a loop is already running and Ctrl-C never lands in the middle of it."""
-    loop = asyncio.new_event_loop()
-    task = loop.create_task(training)
-
-    def run_loop() -> None:
-        with closing(loop):
-            loop.run_until_complete(task)
-
-    running = ThreadPoolExecutor(1).submit(run_loop)
-    try:
-        running.result()
-    finally:
-        with suppress(RuntimeError):  # the loop has closed
-            loop.call_soon_threadsafe(task.cancel)
-        while not running.done():
-            with suppress(KeyboardInterrupt):  # taking the actors down has its own time limits
-                wait([running])
 
 
 @contextmanager

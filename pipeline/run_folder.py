@@ -1,5 +1,6 @@
 """The run folder on disk. docs/runs.md gives the format."""
 
+import base64
 import fcntl
 import filecmp
 import json
@@ -13,6 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from actors.errors import InputError
+from actors.scoring.states import States
 from pipeline import yaml_text
 from pipeline.metrics_file import MetricsFile
 from pipeline.schedule import Cursor
@@ -64,6 +66,14 @@ class RunFolder:
             return Cursor(saved["step"], saved["version"], saved["position"])
         except (OSError, json.JSONDecodeError, KeyError):
             raise InputError(f"{checkpoint} is damaged: cursor.json is unreadable. {fix}") from None
+
+    def has_checkpoint(self, cursor: Cursor) -> bool:
+        return cursor.step in map(_step, self.checkpoints())
+
+    @staticmethod
+    def reward_states(checkpoint: Path) -> States:
+        saved = json.loads((checkpoint / "cursor.json").read_text()).get("reward_states", {})
+        return {name: base64.b64decode(state) for name, state in saved.items()}
 
     def holds_final_model(self) -> bool:
         """Whether `model/` exists and comes from the newest checkpoint."""
@@ -121,10 +131,13 @@ class RunFolder:
         text = "".join(json.dumps(record, default=str) + "\n" for record in records)
         self._replace(f"completions/{kind}-{step:06d}.jsonl", text)
 
-    def commit_checkpoint(self, cursor: Cursor, keep: int | None) -> None:
+    def commit_checkpoint(self, cursor: Cursor, keep: int | None, reward_states: States | None = None) -> None:
         """Add the cursor to what the learner wrote, and make it visible in one rename."""
         written = self.scratch / f"checkpoint-{cursor.step}"
-        (written / "cursor.json").write_text(json.dumps({"format_version": FORMAT_VERSION, **asdict(cursor)}))
+        record = {"format_version": FORMAT_VERSION, **asdict(cursor)}
+        if states := {name: base64.b64encode(state).decode() for name, state in (reward_states or {}).items() if state}:
+            record["reward_states"] = states
+        (written / "cursor.json").write_text(json.dumps(record))
         (self.path / "checkpoints").mkdir(exist_ok=True)
         written.rename(self.path / "checkpoints" / written.name)
         for old in self.checkpoints()[:-keep] if keep else []:

@@ -7,8 +7,9 @@ from typing import Any
 
 import numpy as np
 
+from actors.scoring.calls import Call, Failure, Result
 from actors.scoring.config import RewardConfig
-from actors.scoring.scorer import Call, Failure, Result
+from actors.scoring.states import States
 from actors.types import Group, Metrics, Sample
 from pipeline.advantages import advantages, spread, totals
 from pipeline.config import TrlConfig
@@ -22,14 +23,23 @@ class ScoredGroup:
 
 
 class ScoredBatch:
-    def __init__(self, groups: Sequence[ScoredGroup], rewards: Sequence[RewardConfig], trl: TrlConfig) -> None:
+    def __init__(
+        self,
+        groups: Sequence[ScoredGroup],
+        rewards: Sequence[RewardConfig],
+        trl: TrlConfig,
+        reward_states: States | None = None,
+    ) -> None:
         self.groups, self._trl = groups, trl
+        self.reward_states = reward_states or {}  # after the last group
         self._names = [str(reward.name) for reward in rewards]
         cells = [list(zip(*(result.scores for result in scored.results), strict=True)) for scored in groups]
         self._cells = np.array(cells, dtype=object)  # (groups, completions, rewards)
         self._failed = np.vectorize(lambda cell: isinstance(cell, Failure))(self._cells)
         self._scores = np.where(self._failed, np.nan, self._cells).astype(float)
-        arguments = (self._scores, self._failed.any(axis=-1), np.array([reward.weight for reward in rewards]))
+        trained = [not reward.eval_only for reward in rewards]
+        weights = np.array([reward.weight for reward in rewards])[trained]
+        arguments = (self._scores[..., trained], self._failed[..., trained].any(axis=-1), weights)
         self._totals = totals(*arguments)
         self._advantages = advantages(*arguments, trl.scale_rewards, trl.multi_objective_aggregation)
 
@@ -48,6 +58,12 @@ class ScoredBatch:
     def failures(self) -> dict[str, list[Failure]]:
         return {name: list(self._cells[..., i][self._failed[..., i]]) for i, name in enumerate(self._names)}
 
+    def values(self) -> dict[str, set[float]]:
+        """The different scores that each reward gave."""
+        return {
+            name: {float(x) for x in self._scores[..., i].flat if not np.isnan(x)} for i, name in enumerate(self._names)
+        }
+
     @property
     def size(self) -> int:
         return self._totals.size
@@ -63,6 +79,11 @@ class ScoredBatch:
             metrics |= {"reward_std": _mean(spreads), "frac_reward_zero_std": _mean(spreads == 0)}
         metrics |= {f"rewards/{name}": _mean(self._scores[..., i].flat) for i, name in enumerate(self._names)}
         metrics |= {f"reward_failures/{name}": len(failures) for name, failures in self.failures().items()}
+        for scored in self.groups:
+            for reward, result in zip(self._names, scored.results, strict=True):
+                for name, count in result.counts:
+                    key = f"judges/{reward}/{name}"
+                    metrics[key] = (metrics.get(key) or 0) + count
         metrics["completions/mean_length"] = _mean(len(completion.ids) for completion in completions)
         metrics["completions/clipped_ratio"] = _mean(c.finish_reason == "length" for c in completions)
         return metrics | {f"logged/{name}": _mean(values) for name, values in logged.items()}

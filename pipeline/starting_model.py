@@ -1,19 +1,19 @@
 """What can be known of the model without loading its weights."""
 
 import logging
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from peft import LoraConfig, PeftConfig
-from transformers import AutoTokenizer, GenerationConfig
-from transformers.utils import find_adapter_config_file
+from transformers import GenerationConfig
 from trl.chat_template_utils import get_chat_template_end_of_turn_token_id
 
-from actors.errors import InputError, summary
+from actors.errors import InputError
 from actors.learning.checks import checked_lora_config
 from actors.model import ModelSource, load_config
 from pipeline.config import Config
+from pipeline.tokenizer import cannot_load, find_source, load_tokenizer
 
 log = logging.getLogger("grpo")
 
@@ -37,40 +37,30 @@ class StartingModel:
 
 
 def inspect_model(config: Config) -> StartingModel:
-    new_adapter = checked_lora_config(config.lora) if config.lora else None
-    if Path(config.model).is_absolute() and not Path(config.model).is_dir():
-        raise InputError(f"model: the folder {config.model} does not exist. A path in a config is relative to it.")
+    adapter = checked_lora_config(config.lora) if config.lora else None
     try:
-        existing = PeftConfig.from_pretrained(config.model) if find_adapter_config_file(config.model) else None
-        init = config.trl.model_init_kwargs
-        source = ModelSource(
-            base=existing.base_model_name_or_path if existing else config.model,
-            adapter=config.model if existing else None,
-            revision=init.revision or (existing.revision if existing else None),
-            trust_remote_code=config.trl.trust_remote_code,
-            attn_implementation=init.attn_implementation,
-        )
-        model_config = load_config(source)
-        own_tokenizer = Path(config.model, "tokenizer_config.json").exists()
-        tokenizer = AutoTokenizer.from_pretrained(config.model if own_tokenizer else source.base, **source.hub_options)
+        model = inspect_source(find_source(config))
+    except InputError as error:
+        raise InputError(f"model: {error}") from None
+    if model.adapter:
+        _check_continuation(config, model.adapter)
+    return replace(model, adapter=model.adapter or adapter)
+
+
+def inspect_source(source: ModelSource) -> StartingModel:
+    name = source.adapter or source.base
+    try:
+        existing = PeftConfig.from_pretrained(source.adapter) if source.adapter else None
+        text_config = load_config(source).get_text_config()
     except Exception as error:
-        raise InputError(
-            f"model: cannot load {config.model} ({summary(error)}). Check the folder, or for a Hub id its spelling, "
-            "the connection and HF_TOKEN."
-        ) from None
-    if Path(source.base).is_dir() and not any(
-        f.suffix in (".safetensors", ".bin") for f in Path(source.base).iterdir()
-    ):
-        raise InputError(f"model: {source.base} holds no weights. Give the folder that save_pretrained wrote.")
+        raise cannot_load(name, error) from None
+    tokenizer, folder = load_tokenizer(source), Path(source.base)
+    if folder.is_dir() and not any(file.suffix in (".safetensors", ".bin") for file in folder.iterdir()):
+        raise InputError(f"{source.base} holds no weights. Give the folder that save_pretrained wrote.")
     if tokenizer.eos_token_id is None:
-        raise InputError(f"model: {config.model} has no tokenizer with an end-of-text token. Save one beside it.")
-    if existing:
-        _check_continuation(config, existing)
-    text_config = model_config.get_text_config()
+        raise InputError(f"{name} has no tokenizer with an end-of-text token. Save one beside it.")
     context_length = getattr(text_config, "max_position_embeddings", None)
-    return StartingModel(
-        source, existing or new_adapter, tokenizer, context_length, _eos_ids(source, text_config, tokenizer)
-    )
+    return StartingModel(source, existing, tokenizer, context_length, _eos_ids(source, text_config, tokenizer))
 
 
 def _eos_ids(source: ModelSource, text_config: Any, tokenizer: Any) -> tuple[int, ...]:

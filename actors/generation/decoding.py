@@ -27,7 +27,7 @@ def decode(model: Any, requests: Sequence[Request], sampling: Sampling) -> Itera
     rows = list(range(len(draws)))
     batch.keep([row // count for row in rows])  # each prompt is computed once, then copied
     for step in range(sampling.max_tokens):
-        tokens, scores = pick(batch.logits, draws[rows, step], sampling.temperature)
+        tokens, scores = pick(_among(batch.logits, sampling.choices), draws[rows, step], sampling.temperature)
         going_on = []
         for index, (row, token, score) in enumerate(zip(rows, tokens.tolist(), scores.tolist(), strict=True)):
             ids[row].append(token)
@@ -61,6 +61,14 @@ def pick(logits: torch.Tensor, draws: torch.Tensor, temperature: float) -> tuple
     if not chosen.isfinite().all():
         raise FloatingPointError("the model's output is not finite; lower trl.learning_rate, or use a wider dtype")
     return tokens[:, 0], chosen
+
+
+def _among(logits: torch.Tensor, choices: tuple[int, ...]) -> torch.Tensor:
+    if not choices:
+        return logits
+    allowed = torch.full_like(logits, -torch.inf)
+    allowed[:, list(choices)] = logits[:, list(choices)]
+    return allowed
 
 
 def _draws(request: Request, sampling: Sampling) -> torch.Tensor:

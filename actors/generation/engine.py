@@ -9,11 +9,11 @@ from actors.types import Group, Policy, Request, Sampling
 
 
 class Engine(Protocol):
-    async def load(self, policy: Policy, folder: Path) -> None:
+    async def load(self, policy: Policy, folder: Path | None) -> None:
         """Serve the weights in `folder`, which stays in place until they are released.
 
         An adapter is served beside earlier ones. Whole weights replace the earlier policy, whose requests must
-        have ended.
+        have ended. None is for an engine without adapters that only ever serves the model as it is.
         """
 
     def generate(self, policy: Policy, requests: Sequence[Request], sampling: Sampling) -> AsyncIterator[Group]:

@@ -30,13 +30,7 @@ class Generators:
 
     def __init__(self, spec: EngineSpec, placement: Placement, tasks: asyncio.TaskGroup) -> None:
         self._spec, self._tasks = spec, tasks
-        actor = ray.remote(Generator).options(
-            num_cpus=placement.cpus,
-            num_gpus=placement.gpus,
-            max_concurrency=100_000,  # vLLM does its own queueing
-            runtime_env={"env_vars": placement.env_vars()},
-        )
-        self._actors = [actor.remote() for _ in range(placement.count)]
+        self._actors = start_actors(Generator, placement)
         self._starting = [actor.start.remote(spec) for actor in self._actors]
         self._load = [0] * placement.count  # groups in flight on each
         self._current: _Version | None = None
@@ -64,10 +58,7 @@ class Generators:
         return list(groups.values())
 
     def close(self) -> None:
-        closing = [actor.close.remote() for actor in self._actors]
-        ray.wait(closing, num_returns=len(closing), timeout=_CLOSE_WAIT_S)
-        for actor in self._actors:
-            ray.kill(actor)
+        end_actors(self._actors)
 
     async def _run(
         self, version: _Version, chunk: list[Request], sampling: Sampling, groups: dict[int, asyncio.Future[Group]]
@@ -96,3 +87,20 @@ class Generators:
 
     async def _on_all(self, method: str, *args: Any) -> None:
         await asyncio.gather(*(getattr(actor, method).remote(*args) for actor in self._actors))
+
+
+def start_actors(actor_class: type, placement: Placement) -> list[Any]:
+    actor = ray.remote(actor_class).options(
+        num_cpus=placement.cpus,
+        num_gpus=placement.gpus,
+        max_concurrency=100_000,  # vLLM does its own queueing
+        runtime_env={"env_vars": placement.env_vars()},
+    )
+    return [actor.remote() for _ in range(placement.count)]
+
+
+def end_actors(actors: Sequence[Any]) -> None:
+    closing = [actor.close.remote() for actor in actors]
+    ray.wait(closing, num_returns=len(closing), timeout=_CLOSE_WAIT_S)
+    for actor in actors:
+        ray.kill(actor)

@@ -26,7 +26,7 @@ class TransformersEngine:
         quieten_libraries()
         self._spec = spec
         self._device = "cuda" if torch.cuda.is_available() else "cpu"
-        self._folders: dict[Policy, Path] = {}
+        self._folders: dict[Policy, Path | None] = {}
         self._active: Policy | None = None
         self._turn = asyncio.Lock()
         # One thread does all the computing, which leaves the event loop free to receive weights. Loading is part
@@ -35,7 +35,7 @@ class TransformersEngine:
         self._adapters = self._thread.submit(_Adapters, spec).result() if spec.lora_rank else None
         self._model: Any = None
 
-    async def load(self, policy: Policy, folder: Path) -> None:
+    async def load(self, policy: Policy, folder: Path | None) -> None:
         if not self._adapters:
             self._folders.clear()
         self._folders[policy] = folder
@@ -61,12 +61,13 @@ class TransformersEngine:
     async def _compute(self, work: Callable[[], T]) -> T:
         return await asyncio.wrap_future(self._thread.submit(work))
 
-    def _activate(self, folder: Path) -> None:
+    def _activate(self, folder: Path | None) -> None:
         self._model = None  # free the old weights first
-        if self._adapters:
+        if self._adapters and folder:
             model = self._adapters.apply(folder)
         else:
-            model = load_base(replace(self._spec.source, base=str(folder), revision=None), self._spec.config.dtype)
+            source = replace(self._spec.source, base=str(folder), revision=None) if folder else self._spec.source
+            model = load_base(source, self._spec.config.dtype)
         use_onednn(model)
         self._model = model.to(self._device).eval().requires_grad_(False)
 

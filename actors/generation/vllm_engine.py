@@ -42,12 +42,12 @@ def engine_arguments(spec: EngineSpec) -> dict[str, Any]:
     return arguments | config.vllm_args
 
 
-def check_extra_arguments(names: Iterable[str]) -> None:
+def check_extra_arguments(names: Iterable[str], section: str = "generators") -> None:
     for name in names:
         from vllm import AsyncEngineArgs
 
         if name not in (known := {field.name for field in dataclasses.fields(AsyncEngineArgs)}):
-            raise InputError(f"generators.vllm_args.{name}: unknown key. {suggest(name, known)}")
+            raise InputError(f"{section}.vllm_args.{name}: unknown key. {suggest(name, known)}")
 
 
 class VllmEngine:
@@ -71,7 +71,10 @@ class VllmEngine:
         self._adapters: dict[Policy, Any] = {}  # a LoRARequest, or None for whole weights
         self._ids = itertools.count(1)
 
-    async def load(self, policy: Policy, folder: Path) -> None:
+    async def load(self, policy: Policy, folder: Path | None) -> None:
+        if folder is None:
+            self._adapters[policy] = None
+            return
         if self._uses_adapters:
             from vllm.lora.request import LoRARequest
 
@@ -117,6 +120,7 @@ class VllmEngine:
             temperature=sampling.temperature,
             max_tokens=sampling.max_tokens,
             stop_token_ids=list(sampling.stop_ids),
+            allowed_token_ids=list(sampling.choices) or None,
             ignore_eos=True,  # the stop ids above are the only ones
             logprobs=0,
             detokenize=False,

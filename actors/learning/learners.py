@@ -1,5 +1,6 @@
 """All the learners of a run, seen as one."""
 
+import asyncio
 from collections.abc import Awaitable, Callable
 from typing import Any
 
@@ -42,6 +43,11 @@ class Learners:
                 raise message
             await take(message.reference)
         return message.steps
+
+    async def save(self) -> None:
+        """Write a checkpoint now, between two batches."""
+        await self.train(Batch.of([], steps=0, save=True))
+        await self.publication(lambda _: asyncio.sleep(0))
 
     def close(self) -> None:
         ray.wait([self._group.stop.remote()], timeout=_STOP_WAIT_S)

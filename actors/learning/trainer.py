@@ -91,7 +91,9 @@ class Learner(GRPOTrainer):
     def training_step(self, model: Any, inputs: Any, num_items_in_batch: Any = None) -> torch.Tensor:
         model.train()
         if self._batch is None:
-            self._batch = self._next_batch()
+            while not (batch := self._next_batch()).steps:  # the run is about to stop, and wants a checkpoint
+                self._finish(batch)
+            self._batch = batch
             self._micro_batches = self._cut(self._batch)
         total = torch.zeros((), device=self.args.device)
         metrics = StepMetrics(sequence_level=self.importance_sampling_level == "sequence")
@@ -193,11 +195,14 @@ class Learner(GRPOTrainer):
         logged = self.state.log_history.pop()
         self._step_metrics[-1] |= {name: logged[name] for name in ("loss", "grad_norm", "learning_rate")}
         if len(self._step_metrics) == self._batch.steps:
-            if self._batch.save:
-                Trainer._save_checkpoint(self, self.model, trial=None)  # TRL's own adds a model card
-                self.accelerator.wait_for_everyone()
-            self._publish_weights()
-            self._batch, self._micro_batches, self._step_metrics = None, [], []
+            self._finish(self._batch)
+
+    def _finish(self, batch: Batch) -> None:
+        if batch.save:
+            Trainer._save_checkpoint(self, self.model, trial=None)  # TRL's own adds a model card
+            self.accelerator.wait_for_everyone()
+        self._publish_weights()
+        self._batch, self._micro_batches, self._step_metrics = None, [], []
 
     def _publish_weights(self) -> None:
         if self.accelerator.is_main_process:

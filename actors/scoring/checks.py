@@ -9,29 +9,36 @@ from typing import Any
 from pydantic import TypeAdapter, ValidationError
 from ray import cloudpickle
 
-from actors.errors import InputError, suggest, summary
+from actors.errors import InputError, sentence, suggest, summary
+from actors.scoring.built_ins import as_scored
+from actors.scoring.calls import KEYWORDS
 from actors.scoring.config import RewardConfig
 from actors.scoring.loading import is_built_in, temporary_imports
-from actors.scoring.scorer import KEYWORDS, Reward
+from actors.scoring.reward import Reward
 
 log = logging.getLogger("grpo")
 
 Rows = Mapping[str, Mapping[str, Any]]  # a row's columns, by where it stands
 
 
-def check_rewards(configs: Sequence[RewardConfig], search_path: Sequence[str], datasets: Sequence[Rows]) -> None:
+def check_rewards(
+    configs: Sequence[RewardConfig], search_path: Sequence[str], datasets: Sequence[Rows]
+) -> list[Reward]:
     """Import each reward and compare what it asks for with its `args` and the data. No user's function is called."""
+    rewards = []
     with temporary_imports(search_path):
         for config in configs:
             try:
-                reward = _load(config)
-                _check_args(reward, strictly=is_built_in(config.fn))
+                scored = as_scored(config)
+                rewards.append(reward := _load(scored))
+                _check_args(reward, strictly=is_built_in(scored.fn))
                 for rows in datasets:
-                    _check_columns(reward, rows, try_it=is_built_in(config.fn))
+                    _check_columns(reward, rows, try_it=is_built_in(scored.fn))
                     _check_rows(reward, rows)
             except InputError as error:
                 label = config.fn if isinstance(config.fn, str) else config.function_name
                 raise InputError(f"reward {label!r}: {error}") from None
+    return rewards
 
 
 def _load(config: RewardConfig) -> Reward:
@@ -42,11 +49,15 @@ def _load(config: RewardConfig) -> Reward:
             f"it cannot be sent to a worker ({summary(error)}). Open connections and locks inside the function, "
             "or put it in a file and name it as 'file.py:function'."
         ) from None
+    if config.stateful and is_built_in(config.fn):
+        raise InputError("it keeps no state. Remove stateful.")
     try:
         return Reward(config)
     except InputError:
         raise
     except (Exception, SystemExit) as error:
+        if isinstance(error, ValueError) and is_built_in(config.fn):
+            raise InputError(sentence(error)) from None
         frame = traceback.extract_tb(error.__traceback__)[-1]
         place = f" ({frame.filename}, line {frame.lineno})" if frame.name == "<module>" else ""
         fix = "Install or correct what it imports." if isinstance(error, ImportError) else "Correct it and run again."
@@ -74,15 +85,20 @@ def _check_columns(reward: Reward, rows: Rows, try_it: bool) -> None:
             continue
         if parameter.kind is parameter.POSITIONAL_ONLY:
             raise InputError(f"{name!r} is positional-only, and rewards are called with keywords. Remove the '/'.")
-        if name not in (*KEYWORDS, *row, *reward.args):
+        if parameter.kind is parameter.KEYWORD_ONLY and try_it and name not in reward.args:
+            raise InputError(f"it needs args.{name}. Add that.")
+        if name not in (*KEYWORDS, *row, *reward.args, "prompt_texts", *(["state"] if reward.stateful else [])):
             advice = suggest(name, [*KEYWORDS, *row])
             raise InputError(f"it needs {name!r}, which is not a column of the data ({where}) or in args. {advice}")
-    if try_it:
-        try:
+    try:
+        if check := reward.hook("check"):  # for a built-in that is too dear to try
+            check(list(row))
+        elif try_it:
             columns = {key: [value] for key, value in row.items()}
             reward(columns | {"prompts": [""], "completions": [""], "completion_ids": [[0]]})
-        except ValueError as error:
-            raise InputError(f"{error} (tried on {where}, with the columns {', '.join(row)}).") from None
+    except (ValueError, RuntimeError) as error:
+        columns_help = f" The columns of {where} are: {', '.join(row)}." if "column" in str(error) else ""
+        raise InputError(sentence(error) + columns_help) from None
 
 
 def _check_rows(reward: Reward, rows: Rows) -> None:

@@ -7,6 +7,7 @@ from typing import Any, Self
 
 from pydantic import Field, PositiveFloat, PositiveInt, field_validator, model_validator
 
+from actors.errors import suggest
 from actors.section import Section
 
 
@@ -17,6 +18,10 @@ class RewardConfig(Section):
     args: dict[str, Any] = Field(default_factory=dict)
     timeout_s: PositiveFloat = 60.0
     groupwise: bool = False
+    stateful: bool = False
+    only_if: str | None = None
+    clip: tuple[float | None, float | None] | None = None
+    eval_only: bool = False
 
     @field_validator("fn")
     @classmethod
@@ -24,6 +29,24 @@ class RewardConfig(Section):
         if not callable(fn) and not (isinstance(fn, str) and fn):
             raise ValueError("should be a built-in's name, 'file.py:function', 'module:function' or a callable")
         return fn
+
+    @field_validator("clip", mode="before")
+    @classmethod
+    def _two_bounds(cls, clip: Any) -> Any:
+        if clip is not None and (not isinstance(clip, list | tuple) or len(clip) != 2 or bool in map(type, clip)):
+            raise ValueError("should be [lowest, highest], with null for no bound")
+        return clip
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        low, high = self.clip or (None, None)
+        if low is not None and high is not None and low >= high:
+            raise ValueError("clip should be [lowest, highest], with the lowest below the highest")
+        if self.eval_only and self.weight != 1:
+            raise ValueError("an eval_only reward is in no total, so it has no weight. Remove that")
+        if self.eval_only and (self.stateful or self.fn == "adaptive"):
+            raise ValueError("evaluation never changes a reward's state, so an eval_only reward cannot have one")
+        return self
 
     @property
     def function_name(self) -> str:
@@ -51,9 +74,36 @@ def with_names(rewards: Sequence[RewardConfig]) -> list[RewardConfig]:
     return named
 
 
+def check_conditions(rewards: Sequence[RewardConfig]) -> None:
+    """Each `only_if` must lead, in the end, to a reward without one. The rewards have their names."""
+    by_name = {str(reward.name): reward for reward in rewards}
+    for reward in rewards:
+        chain = [reward]
+        while (name := chain[-1].only_if) is not None:
+            if name not in by_name:
+                raise ValueError(
+                    f"only_if names {name!r}, which is no reward here. {suggest(name, by_name).rstrip('.')}"
+                )
+            if name in [link.name for link in chain]:
+                raise ValueError(f"only_if makes {name!r} wait for itself. Remove one of the conditions")
+            if by_name[name].eval_only and not chain[-1].eval_only:
+                raise ValueError(f"{chain[-1].name!r} is trained on, so its only_if cannot be eval_only. Change one")
+            chain.append(by_name[name])
+
+
 class RewardPoolConfig(Section):
     min_workers: PositiveInt | None = None
     max_workers: PositiveInt | None = None
+    cpus_per_worker: float | None = Field(default=None, ge=0.001)
+    max_memory_gb: PositiveFloat | None = None
+    idle_timeout_s: PositiveFloat = 30.0
+
+    @field_validator("cpus_per_worker")
+    @classmethod
+    def _as_ray_counts(cls, cpus: float | None) -> float | None:
+        if cpus and cpus > 1 and cpus % 1:
+            raise ValueError("should be a fraction of one CPU, or a whole number")
+        return cpus
 
     @model_validator(mode="after")
     def _ordered(self) -> Self:
@@ -63,4 +113,9 @@ class RewardPoolConfig(Section):
 
     @property
     def size(self) -> int:
+        """At the start, and when idle."""
         return self.min_workers or min(2, self.max_workers or 2)
+
+    @property
+    def largest_size(self) -> int:
+        return self.max_workers or max(16, self.size)

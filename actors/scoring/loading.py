@@ -24,6 +24,11 @@ def is_built_in(fn: Any) -> bool:
     return isinstance(fn, str) and fn in library().__all__
 
 
+def comes_from_library(function: Any) -> bool:
+    """Under either of its names."""
+    return str(getattr(function, "__module__", "")).startswith(("rewards._", f"{library().__name__}._"))
+
+
 def load(fn: Any) -> Any:
     """What `fn` names: a built-in, `file.py:name`, `module:name` or `module.name`. A callable is itself."""
     if not isinstance(fn, str):

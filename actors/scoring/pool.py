@@ -1,125 +1,121 @@
-"""The reward pool: CPU workers, deadlines, and the search for the completion at fault."""
+"""The reward pool: conditions, state, retries, and the search for the completion at fault."""
 
 import asyncio
 import logging
 from collections import Counter
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Awaitable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
-import ray
-from ray import cloudpickle
-from ray.exceptions import OutOfMemoryError, RayActorError, RayError, RayTaskError
-
-from actors.errors import RunError, summary
 from actors.placement import Placement
-from actors.scoring.config import RewardConfig
-from actors.scoring.scorer import Call, Failure, Result, Scorer
+from actors.scoring.actor import Inconclusive
+from actors.scoring.built_ins import as_scored, weighting
+from actors.scoring.calls import Call, Failure, Result, Score
+from actors.scoring.config import RewardConfig, RewardPoolConfig
+from actors.scoring.crew import Crew
+from actors.scoring.modifiers import clipped, passes, weighted, with_skipped
+from actors.scoring.states import Baton, Relay
+from actors.scoring.worker import Lost
 
 log = logging.getLogger("grpo")
 
 _FAILURES_LOGGED = 20  # for each reward; after that, every hundredth
-_LOST = Failure("its worker process died")
-
-
-@dataclass(frozen=True)
-class _Worker:
-    actor: Any
-    loaded: ray.ObjectRef
 
 
 class RewardPool:
-    """A worker runs one call at a time, so a deadline measures that call alone and can end it by ending the worker."""
+    """`placement` is for the workers that always run. Without `config` there are no others."""
 
-    def __init__(self, rewards: Sequence[RewardConfig], search_path: Sequence[str], placement: Placement) -> None:
-        self._rewards = rewards
-        self._load_arguments = (ray.put(cloudpickle.dumps(list(rewards))), list(search_path))
-        self._actor_class = ray.remote(Scorer).options(num_cpus=placement.cpus)
-        self._workers: set[_Worker] = set()
-        self._idle: asyncio.Queue[_Worker] = asyncio.Queue()
+    def __init__(
+        self,
+        rewards: Sequence[RewardConfig],
+        search_path: Sequence[str],
+        placement: Placement,
+        config: RewardPoolConfig | None = None,
+        servers: Mapping[str, Any] | None = None,
+    ) -> None:
+        self._rewards, self._scored = rewards, [as_scored(reward) for reward in rewards]
+        self._rules = [weighting(reward) for reward in rewards]
+        config = config or RewardPoolConfig(min_workers=placement.count, max_workers=placement.count)
+        self._crew = Crew(self._scored, search_path, config, placement.cpus, servers or {})
         self._failures: Counter[str | None] = Counter()
-        for _ in range(placement.count):
-            self._add_worker()
+
+    @property
+    def size(self) -> int:
+        return self._crew.size
 
     async def started(self) -> None:
-        try:
-            await asyncio.gather(*map(self._loaded, self._workers))
-        except RayError as error:
-            raise RunError(f"a reward worker died while loading the rewards: {summary(error)}") from None
+        await self._crew.loaded()
 
-    async def score(self, call: Call) -> list[Result]:
+    async def score(self, call: Call, baton: Baton | None = None, training: bool = False) -> list[Result]:
         """Every reward's scores for one group, in the order of the config."""
-        return await asyncio.gather(*(self._score(index, call) for index in range(len(self._rewards))))
+        baton = baton or Relay(self._rewards, {}).next()
+        tasks: dict[str | None, asyncio.Task[Result]] = {}
+        for index, reward in enumerate(self._rewards):
+            if not (training and reward.eval_only):
+                tasks[reward.name] = asyncio.create_task(self._modified(index, call, baton, tasks))
+        return await _all(list(tasks.values()))
 
     def close(self) -> None:
-        for worker in self._workers:
-            ray.kill(worker.actor)
+        self._crew.close()
+
+    async def _modified(self, index: int, call: Call, baton: Baton, others: Mapping[Any, Awaitable[Result]]) -> Result:
+        reward, name, rule = self._rewards[index], str(self._rewards[index].name), self._rules[index]
+        conditions = await self._conditions(reward, others)
+        if conditions:
+            call = call.only(*(number for number, condition in enumerate(conditions) if passes(condition)))
+        if self._scored[index].stateful:
+            call = replace(call, reward_state=await asyncio.shield(baton.before[name]))
+        result = await self._score(index, call) if call.completions else Result.of([])
+        if name in baton.before:
+            state = await asyncio.shield(baton.before[name])
+            result = weighted(result, name, rule, state) if rule else result
+            baton.after[name].set_result(result.reward_state or state)  # a failed call changes nothing
+        result = clipped(result, reward)
+        return with_skipped(result, conditions, reward) if conditions else result
+
+    async def _conditions(self, reward: RewardConfig, results: Mapping[Any, Awaitable[Result]]) -> list[Score]:
+        """For each completion, the score that decides its `only_if`. What a check skipped has not passed it."""
+        if not reward.only_if:
+            return []
+        check = next(other for other in self._rewards if other.name == reward.only_if)
+        scores, earlier = (await results[check.name]).scores, await self._conditions(check, results)
+        return [score if passes(first) else first for first, score in zip(earlier or scores, scores, strict=True)]
 
     async def _score(self, index: int, call: Call) -> Result:
-        reward, count = self._rewards[index], len(call.completions)
-        outcome = await self._attempt(index, call)
+        reward, count = self._scored[index], len(call.completions)
+        outcome, alone = await self._attempt(index, call, alone=False)
         if isinstance(outcome, Result):
             result = outcome
-        elif count == 1 or reward.groupwise:
-            result = _joined([outcome] * count)
+        elif count == 1 or reward.groupwise or reward.stateful or (await self._crew.loaded()).groupwise[index]:
+            result = Result.of([outcome] * count)
         else:
-            result = _joined(await asyncio.gather(*(self._attempt(index, call.only(i)) for i in range(count))))
+            singly = await _all([asyncio.create_task(self._attempt(index, call.only(i), alone)) for i in range(count)])
+            result = Result.joined([each if isinstance(each, Result) else Result.of([each]) for each, _ in singly])
             if not any(isinstance(score, Failure) for score in result.scores):
                 self._log_failure(reward, f"a whole group for {call.where}, though on none singly", outcome)
-        for number, score in enumerate(result.scores, 1):
-            if isinstance(score, Failure):
-                self._log_failure(reward, f"completion {number} for {call.where}", score)
+        for number, score in enumerate(result.scores):
+            if isinstance(score, Failure) and not score.stops_the_run:
+                self._log_failure(reward, call.row(number).where, score)
         return result
 
-    async def _attempt(self, index: int, call: Call) -> Result | Failure:
-        outcome = await self._call(index, call)
-        return await self._call(index, call) if outcome is _LOST else outcome
-
-    async def _call(self, index: int, call: Call) -> Result | Failure:
-        timeout_s = self._rewards[index].timeout_s
-        worker, healthy = await self._idle.get(), True
-        try:
-            await self._loaded(worker)  # neither queueing nor start-up counts towards the deadline
-            return await asyncio.wait_for(worker.actor.score.remote(index, call), timeout_s)
-        except RayTaskError as error:
-            raise error.cause from None
-        except (TimeoutError, RayActorError, OutOfMemoryError) as error:
-            healthy = False
-            return Failure(f"no result within timeout_s ({timeout_s:g} s)") if type(error) is TimeoutError else _LOST
-        finally:
-            if healthy:
-                self._idle.put_nowait(worker)
-            else:
-                ray.kill(worker.actor)
-                self._workers.remove(worker)
-                self._add_worker()
-
-    def _add_worker(self) -> None:
-        actor = self._actor_class.remote()
-        worker = _Worker(actor, actor.load.remote(*self._load_arguments))
-        self._workers.add(worker)
-        self._idle.put_nowait(worker)
-
-    @staticmethod
-    async def _loaded(worker: _Worker) -> None:
-        try:
-            await worker.loaded
-        except RayTaskError as error:
-            raise RunError(f"a reward worker could not load the rewards: {summary(error.cause)}") from None
+    async def _attempt(self, index: int, call: Call, alone: bool) -> tuple[Result | Failure, bool]:
+        """Also says whether the call has had to run alone, in which case its parts must too."""
+        outcome = await self._crew.call(index, call, alone)
+        if isinstance(outcome, Lost | Inconclusive):
+            outcome, alone = await self._crew.call(index, call, alone=True), True
+        return (outcome if isinstance(outcome, Result | Failure) else Failure(outcome.cause)), alone
 
     def _log_failure(self, reward: RewardConfig, what: str, failure: Failure) -> None:
         self._failures[reward.name] += 1
         count = self._failures[reward.name]
         if count <= _FAILURES_LOGGED or count % 100 == 0:
-            more = f" That makes {count}; completions/ lists the rest." if count >= _FAILURES_LOGGED else ""
+            more = f" That makes {count}; from here, every hundredth is shown." if count >= _FAILURES_LOGGED else ""
             log.warning("Reward %r failed on %s: %s.%s", reward.name, what, failure.cause, more)
 
 
-def _joined(outcomes: Sequence[Result | Failure]) -> Result:
-    """One result from an outcome for each completion."""
-    results = [Result([outcome], [], [{}]) if isinstance(outcome, Failure) else outcome for outcome in outcomes]
-    return Result(
-        [result.scores[0] for result in results],
-        [metric for result in results for metric in result.metrics],
-        [result.extras[0] for result in results],
-    )
+async def _all(tasks: list[asyncio.Task[Any]]) -> list[Any]:
+    try:
+        return await asyncio.gather(*tasks)
+    finally:
+        for task in tasks:
+            task.cancel()

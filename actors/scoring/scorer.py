@@ -8,7 +8,6 @@ import sys
 import traceback
 from collections import defaultdict
 from collections.abc import Awaitable, Sequence
-from dataclasses import dataclass, field, replace
 from decimal import Decimal
 from numbers import Real
 from typing import Any
@@ -16,110 +15,97 @@ from typing import Any
 from ray import cloudpickle
 
 from actors.errors import RunError, summary
-from actors.scoring.config import RewardConfig
-from actors.scoring.loading import is_built_in, load
+from actors.scoring.calls import Call, Failure, Result, Score, TrainerState
+from actors.scoring.reward import Reward
 
-KEYWORDS = ("prompts", "completions", "completion_ids", "trainer_state", "log_extra", "log_metric")
+__all__ = ["Call", "Failure", "Result", "Reward", "Scorer", "TrainerState"]
 
-
-@dataclass(frozen=True)
-class TrainerState:
-    """The fields of transformers' `TrainerState` that describe progress. The real one would import torch."""
-
-    global_step: int = 0
-    max_steps: int = 0
-    epoch: float = 0.0
-    num_train_epochs: int = 0
-
-
-@dataclass(frozen=True)
-class Call:
-    """One group, as reward functions see it."""
-
-    where: str  # the data row, for messages
-    prompt: Any
-    columns: dict[str, Any]
-    completions: list[Any]
-    completion_ids: list[list[int]]
-    state: TrainerState = field(default_factory=TrainerState)
-
-    def only(self, index: int) -> "Call":
-        return replace(self, completions=[self.completions[index]], completion_ids=[self.completion_ids[index]])
-
-
-@dataclass(frozen=True)
-class Failure:
-    """A score that could not be had. It is not a zero."""
-
-    cause: str
-
-
-Score = float | Failure | None  # None: the reward does not apply
-
-
-@dataclass(frozen=True)
-class Result:
-    """What one reward made of one call."""
-
-    scores: list[Score]
-    metrics: list[tuple[str, float]] = field(default_factory=list)  # from log_metric
-    extras: list[dict[str, str]] = field(default_factory=list)  # from log_extra, a mapping a completion
-
-
-class Reward:
-    """A loaded reward function with its `args`."""
-
-    def __init__(self, config: RewardConfig) -> None:
-        self.name = config.name or config.function_name
-        self.function, self.args = load(config.fn), config.args
-        if inspect.isclass(self.function):
-            self.function, self.args = self.function(**config.args), {}
-        is_module = hasattr(self.function, "forward") and hasattr(self.function, "state_dict")
-        self.parameters = inspect.signature(self.function.forward if is_module else self.function).parameters
-        self.takes_any_keyword = any(p.kind is p.VAR_KEYWORD for p in self.parameters.values())
-        # A column that happens to be named like a built-in's option must not become its value.
-        options = self.parameters.values() if is_built_in(config.fn) else ()
-        self._defaults = {p.name: p.default for p in options if p.kind is p.KEYWORD_ONLY}
-
-    def __call__(self, offered: dict[str, Any]) -> Any:
-        accepted = {key: value for key, value in offered.items() if self.takes_any_keyword or key in self.parameters}
-        return self.function(**(accepted | self._defaults | self.args))
+_RAISED = (Exception, SystemExit, asyncio.CancelledError)
 
 
 class Scorer:
+    """A call gives a Failure if the function raises. A result of the wrong length or type is an error."""
+
     def __init__(self) -> None:
-        self._rewards: list[Reward] = []
+        self.rewards: list[Reward] = []
         self._loop = asyncio.Runner()  # one loop for good: async clients are tied to the loop they first ran on
 
     def load(self, pickled_configs: bytes, search_path: Sequence[str]) -> None:
         """The configs come pickled because a callable among them may need `search_path` to be unpickled."""
         sys.path[:] = dict.fromkeys([*search_path, *sys.path])
-        self._rewards = [Reward(config) for config in cloudpickle.loads(pickled_configs)]
+        self.rewards = [Reward(config) for config in cloudpickle.loads(pickled_configs)]
+
+    def warm_up(self, index: int) -> None:
+        if warm_up := self.rewards[index].hook("warm_up"):
+            warm_up()
 
     def score(self, index: int, call: Call) -> Result | Failure:
-        """A Failure if the function raises. A result of the wrong length or type is an error, and ends the run."""
-        reward, count = self._rewards[index], len(call.completions)
-        metrics: list[tuple[str, float]] = []
-        extras: dict[str, list[Any]] = defaultdict(list)
-        row = call.columns | {"prompts": call.prompt}
-        offered = {key: [copy.deepcopy(value) for _ in range(count)] for key, value in row.items()} | {
-            "completions": call.completions,
-            "completion_ids": call.completion_ids,
-            "trainer_state": call.state,
-            "log_metric": lambda name, value: metrics.append((str(name), float(value))),
-            "log_extra": lambda column, values: extras[str(column)].extend(values),
-        }
+        invocation = _Invocation(self.rewards[index], call)
         try:
-            returned = reward(offered)
-            if inspect.isawaitable(returned):
+            if inspect.isawaitable(returned := invocation.start()):
                 returned = self._loop.run(_wait_for(returned))
-        except (Exception, SystemExit, asyncio.CancelledError) as error:
-            frame = traceback.extract_tb(error.__traceback__)[-1]
-            return Failure(f"{summary(error)} ({frame.filename}, line {frame.lineno})")
-        for column, values in extras.items():
-            _expect(count, values, f"reward {reward.name!r} gave log_extra({column!r})")
-        by_completion = [{column: str(values[i]) for column, values in extras.items()} for i in range(count)]
-        return Result(_read_scores(reward.name, returned, count), metrics, by_completion)
+        except _RAISED as error:
+            return invocation.failure(error)
+        return invocation.result(returned)
+
+    async def score_async(self, index: int, call: Call) -> Result | Failure:
+        """For an async reward, on a loop that runs other calls too."""
+        invocation = _Invocation(self.rewards[index], call)
+        try:
+            returned = await invocation.start()
+        except _RAISED as error:
+            return invocation.failure(error)
+        return invocation.result(returned)
+
+
+class _Invocation:
+    def __init__(self, reward: Reward, call: Call) -> None:
+        self._reward, self._call, self._count = reward, call, len(call.completions)
+        self._metrics: list[tuple[str, float]] = []
+        self._counts: list[tuple[str, float]] = []
+        self._extras: dict[str, list[Any]] = defaultdict(list)
+
+    def start(self) -> Any:
+        call, reward = self._call, self._reward
+        rows = [call.row(index).columns | {"prompts": call.prompt} for index in range(self._count)]
+        # Keywords that TRL does not have go only to a function that names them.
+        ours = {
+            "prompt_texts": call.prompt_text and [call.prompt_text] * self._count,
+            "log_count": lambda name, value: self._counts.append((name, value)),
+        }
+        offered: dict[str, Any] = {key: value for key, value in ours.items() if value and key in reward.parameters}
+        offered |= {key: [copy.deepcopy(row[key]) for row in rows] for key in rows[0]} | {
+            "completions": call.completions,
+            "trainer_state": call.state,
+            "log_metric": lambda name, value: self._metrics.append((str(name), float(value))),
+            "log_extra": lambda column, values: self._extras[str(column)].extend(values),
+        }
+        if call.completion_ids is not None:
+            offered["completion_ids"] = call.completion_ids
+        if reward.stateful:
+            reward.restore(call.reward_state)
+        return reward(offered)
+
+    def failure(self, error: BaseException) -> Result | Failure:
+        if getattr(error, "stops_the_run", False):
+            return self._with([Failure(str(error), stops_the_run=True)] * self._count)
+        frame = traceback.extract_tb(error.__traceback__)[-1]
+        return Failure(f"{summary(error)} ({frame.filename}, line {frame.lineno})")
+
+    def result(self, returned: Any) -> Result:
+        name = self._reward.name
+        scores = _read_scores(name, returned, self._count)
+        try:
+            state = self._reward.state() if self._reward.stateful else None
+        except Exception as error:
+            raise RunError(f"reward {name!r} has a state that cannot be pickled ({summary(error)}).") from None
+        return self._with(scores, state)
+
+    def _with(self, scores: list[Score], state: bytes | None = None) -> Result:
+        for column, values in self._extras.items():
+            _expect(self._count, values, f"reward {self._reward.name!r} gave log_extra({column!r})")
+        extras = [{column: str(values[i]) for column, values in self._extras.items()} for i in range(self._count)]
+        return Result(scores, self._metrics, extras, self._counts, state)
 
 
 async def _wait_for(awaitable: Awaitable[Any]) -> Any:
@@ -136,7 +122,8 @@ def _read_scores(name: str, returned: Any, count: int) -> list[Score]:
         if value is not None and not isinstance(value, Real | Decimal):
             raise RunError(f"reward {name!r} returned {value!r:.80} as a score. Return numbers, or None to skip one.")
         score = None if value is None else float(value)
-        scores.append(score if score is None or math.isfinite(score) else Failure(f"it returned {score}"))
+        known = score is None or math.isfinite(score)
+        scores.append(score if known else Failure(getattr(value, "cause", f"it returned {score}")))
     return scores
 
 

@@ -1,0 +1,123 @@
+"""Generators that serve a fixed model behind OpenAI's chat format, as a judge expects it."""
+
+import asyncio
+import math
+from collections import defaultdict
+from typing import Any
+
+import ray
+from ray.exceptions import RayError
+
+from actors.errors import RunError, summary
+from actors.generation.config import EngineSpec
+from actors.generation.engine import build_engine
+from actors.generation.fleet import end_actors, start_actors
+from actors.placement import Placement
+from actors.types import Completion, Policy, Request, Sampling
+
+Body = dict[str, Any]
+
+_UNCHANGED = Policy("judge", 0, 0)
+_ANSWERS = ("Yes", "No")
+
+
+class ChatGenerator:
+    """A request for log-probabilities gets those of Yes and No as the first token, given that it is one of them."""
+
+    async def start(self, spec: EngineSpec, tokenizer: bytes, stop_ids: tuple[int, ...]) -> None:
+        self._config, self._stop_ids = spec.config, stop_ids
+        self._tokenizer = ray.cloudpickle.loads(tokenizer)
+        self._answer_ids = tuple(self._tokenizer.encode(word, add_special_tokens=False)[0] for word in _ANSWERS)
+        self._waiting: defaultdict[Sampling, list[tuple[Request, asyncio.Future[Completion]]]] = defaultdict(list)
+        self._turn = asyncio.Semaphore(100_000 if spec.config.engine == "vllm" else 1)  # vLLM batches by itself
+        self._engine = build_engine(spec)
+        await self._engine.load(_UNCHANGED, None)
+
+    async def chat(self, body: Body) -> Body:
+        ids, limit = self._encode(body["messages"]), self._config.max_model_len
+        if limit and len(ids) + body["max_tokens"] > limit:
+            refusal = f"{len(ids)} tokens and max_tokens do not fit in judge_generators.max_model_len ({limit})"
+            return {"choices": [{"message": {"refusal": refusal}}], "usage": {"total_tokens": 0}}
+        choices = self._answer_ids if body.get("logprobs") else ()
+        sampling = Sampling(1, body["max_tokens"], body["temperature"], self._stop_ids, choices)
+        completion = await self._generate(Request(0, ids, body.get("seed", 0)), sampling)
+        text = self._tokenizer.decode(list(completion.ids), skip_special_tokens=True)
+        choice: Body = {"message": {"content": text}, "finish_reason": completion.finish_reason}
+        if choices:
+            sampled = completion.logprobs[0]
+            other = math.log(max(-math.expm1(sampled), 1e-30))
+            candidates = [
+                {"token": word, "logprob": sampled if token == completion.ids[0] else other}
+                for word, token in zip(_ANSWERS, choices, strict=True)
+            ]
+            choice["logprobs"] = {"content": [{"top_logprobs": candidates}]}
+        return {"choices": [choice], "usage": {"total_tokens": len(ids) + len(completion.ids)}}
+
+    async def close(self) -> None:
+        self._engine.close()
+
+    def _encode(self, messages: list[Body]) -> tuple[int, ...]:
+        for token in self._tokenizer.added_tokens_decoder.values():
+            if token.special:  # in a message, a control token is only text
+                broken = f"{token.content[0]} {token.content[1:]}"
+                messages = [m | {"content": m["content"].replace(token.content, broken)} for m in messages]
+        text = self._tokenizer.apply_chat_template(
+            messages, add_generation_prompt=True, tokenize=False, enable_thinking=False
+        )
+        return tuple(self._tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"])
+
+    async def _generate(self, request: Request, sampling: Sampling) -> Completion:
+        """Whoever gets the turn decodes a chunk of the requests that have queued meanwhile."""
+        mine, queue = asyncio.get_running_loop().create_future(), self._waiting[sampling]
+        queue.append((request, mine))
+        async with self._turn:
+            while not mine.done() and queue:
+                chunk, queue[:] = queue[: self._config.chunk_size], queue[self._config.chunk_size :]
+                requests = [Request(n, each.prompt_ids, each.seed) for n, (each, _) in enumerate(chunk)]
+                try:
+                    async for group in self._engine.generate(_UNCHANGED, requests, sampling):
+                        chunk[group.position][1].set_result(group.completions[0])
+                except Exception as error:
+                    for _, result in chunk:
+                        if not result.done():
+                            result.set_exception(error)
+        return await mine
+
+
+class ChatServer:
+    """All the generators of one model. A copy of it in a reward worker is called with a request."""
+
+    def __init__(self, spec: EngineSpec, tokenizer: Any, stop_ids: tuple[int, ...], placement: Placement) -> None:
+        self._model = spec.source.base
+        self._actors = start_actors(ChatGenerator, placement)
+        pickled = ray.cloudpickle.dumps(tokenizer)
+        self._starting = [actor.start.remote(spec, pickled, stop_ids) for actor in self._actors]
+        self._load = [0] * placement.count
+
+    async def started(self) -> None:
+        try:
+            await asyncio.gather(*self._starting)
+        except RayError as error:
+            raise _JudgeLostError(f"the judge {self._model} cannot be served: {summary(_cause(error))}") from None
+
+    async def __call__(self, body: Body) -> Body:
+        await self.started()
+        index = self._load.index(min(self._load))
+        self._load[index] += 1
+        try:
+            return await self._actors[index].chat.remote(body)
+        except RayError as error:
+            raise _JudgeLostError(f"a generator of the judge {self._model} failed: {summary(_cause(error))}") from None
+        finally:
+            self._load[index] -= 1
+
+    def close(self) -> None:
+        end_actors(self._actors)
+
+
+class _JudgeLostError(RunError):
+    stops_the_run = True
+
+
+def _cause(error: RayError) -> BaseException:
+    return getattr(error, "cause", None) or error

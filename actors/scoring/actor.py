@@ -1,0 +1,116 @@
+"""The two kinds of reward worker. Blocking rewards need a main thread to themselves, for signals and for killing."""
+
+import asyncio
+import os
+import time
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import psutil
+import ray
+
+from actors.scoring.calls import Call, Failure, Result
+from actors.scoring.scorer import Scorer
+from actors.scoring.usage import own_memory
+
+_TICK_S = 0.1
+_STALL_S = 0.5
+
+
+@dataclass(frozen=True)
+class Setup:
+    """Travels as an argument, so keys are in no runtime env."""
+
+    pickled_configs: bytes
+    search_path: Sequence[str]
+    secrets: Mapping[str, str] = field(default_factory=dict, repr=False)  # environment variables
+    servers: Mapping[str, Any] = field(default_factory=dict)  # by model: async callables that answer chat requests
+
+
+@dataclass(frozen=True)
+class Loaded:
+    node: str
+    pid: int
+    memory: int
+    shares_a_worker: list[bool]  # for each reward
+    groupwise: list[bool]
+
+
+@dataclass(frozen=True)
+class Inconclusive:
+    """A call ended without a result, and another call in its worker may be to blame."""
+
+    cause: str
+
+
+def deadline_missed(timeout_s: float) -> str:
+    return f"no result within timeout_s ({timeout_s:g} s)"
+
+
+class _Worker:
+    def __init__(self) -> None:
+        self._scorer = Scorer()
+
+    def load(self, setup: Setup) -> Loaded:
+        os.environ.update(setup.secrets)
+        self._scorer.load(setup.pickled_configs, setup.search_path)
+        rewards = self._scorer.rewards
+        for reward in rewards:
+            if attach := reward.hook("serve_with"):
+                attach(setup.servers)
+        return Loaded(
+            ray.get_runtime_context().get_node_id(),
+            os.getpid(),
+            own_memory(psutil.Process()),
+            [reward.is_async and not reward.stateful for reward in rewards],
+            [reward.compares_within_group for reward in rewards],
+        )
+
+    def ping(self) -> None:
+        pass
+
+    def warm_up(self, index: int) -> int:
+        """Returns the memory that the worker now holds."""
+        self._scorer.warm_up(index)
+        return own_memory(psutil.Process())
+
+
+class RewardWorker(_Worker):
+    """One call at a time."""
+
+    def score(self, index: int, call: Call) -> tuple[Result | Failure, float]:
+        """Also returns the seconds that it took."""
+        began = time.monotonic()
+        return self._scorer.score(index, call), time.monotonic() - began
+
+
+class AsyncRewardWorker(_Worker):
+    """Any number of calls to async rewards, on one loop."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._stalled_s = 0.0
+        self._watch: asyncio.Task[None] | None = None
+
+    async def score(self, index: int, call: Call, timeout_s: float | None) -> Result | Failure | Inconclusive:
+        if timeout_s is None:
+            return await self._scorer.score_async(index, call)
+        self._watch = self._watch or asyncio.create_task(self._count_stalls())
+        began, stalled_before = time.monotonic(), self._stalled_s
+        scoring = asyncio.create_task(self._scorer.score_async(index, call))
+        await asyncio.wait([scoring], timeout=timeout_s)
+        if scoring.done() and time.monotonic() - began < timeout_s + _TICK_S:
+            return scoring.result()
+        scoring.cancel()
+        await asyncio.wait([scoring], timeout=_STALL_S)
+        await asyncio.sleep(_TICK_S)  # for a stall that has just ended to be counted
+        is_own_fault = self._stalled_s == stalled_before
+        return (Failure if is_own_fault else Inconclusive)(deadline_missed(timeout_s))
+
+    async def _count_stalls(self) -> None:
+        while True:
+            began = time.monotonic()
+            await asyncio.sleep(_TICK_S)
+            if (lag := time.monotonic() - began) > _STALL_S:
+                self._stalled_s += lag

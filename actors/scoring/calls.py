@@ -1,0 +1,85 @@
+"""What goes to a reward, and what comes back."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+KEYWORDS = ("prompts", "completions", "completion_ids", "trainer_state", "log_extra", "log_metric")  # TRL's
+
+
+@dataclass(frozen=True)
+class TrainerState:
+    """The fields of transformers' `TrainerState` that describe progress. The real one would import torch."""
+
+    global_step: int = 0
+    max_steps: int = 0
+    epoch: float = 0.0
+    num_train_epochs: int = 0
+
+
+@dataclass(frozen=True)
+class Row:
+    where: str
+    columns: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Call:
+    """One group, as reward functions see it."""
+
+    where: str  # the data row, for messages
+    prompt: Any
+    columns: dict[str, Any]
+    completions: list[Any]
+    completion_ids: list[list[int]] | None  # None without a tokenizer
+    state: TrainerState = field(default_factory=TrainerState)
+    prompt_text: str | None = None  # as the model saw it
+    rows: list[Row] | None = None  # where each completion has a row of its own, as in a file
+    reward_state: bytes | None = None  # a stateful reward's; None is its initial state
+
+    def row(self, index: int) -> Row:
+        return self.rows[index] if self.rows else Row(f"completion {index + 1} for {self.where}", self.columns)
+
+    def only(self, *indices: int) -> "Call":
+        def picked(values: list[Any] | None) -> Any:
+            return values and [values[index] for index in indices]
+
+        rows = [self.row(index) for index in indices]
+        return replace(
+            self, completions=picked(self.completions), completion_ids=picked(self.completion_ids), rows=rows
+        )
+
+
+@dataclass(frozen=True)
+class Failure:
+    """A score that could not be had. It is not a zero."""
+
+    cause: str
+    stops_the_run: bool = False
+
+
+Score = float | Failure | None  # None: the reward does not apply
+
+
+@dataclass(frozen=True)
+class Result:
+    """What one reward made of one call."""
+
+    scores: list[Score]
+    metrics: list[tuple[str, float]] = field(default_factory=list)  # from log_metric
+    extras: list[dict[str, str]] = field(default_factory=list)  # from log_extra, a mapping a completion
+    counts: list[tuple[str, float]] = field(default_factory=list)  # a judge's calls and the like, to be summed
+    reward_state: bytes | None = None  # after the call
+
+    @classmethod
+    def of(cls, scores: Sequence[Score]) -> "Result":
+        return cls(list(scores), extras=[{} for _ in scores])
+
+    @classmethod
+    def joined(cls, results: Sequence["Result"]) -> "Result":
+        return cls(
+            [score for result in results for score in result.scores],
+            [metric for result in results for metric in result.metrics],
+            [extra for result in results for extra in result.extras],
+            [count for result in results for count in result.counts],
+        )

@@ -1,0 +1,140 @@
+"""All of a pool's workers: which kind takes a call, and a watch over their memory and their number."""
+
+import asyncio
+import logging
+import os
+import sys
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from typing import Any
+
+import ray
+from ray import cloudpickle
+from ray.exceptions import RayError
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+from actors.scoring.actor import Inconclusive, Loaded, Setup
+from actors.scoring.blocking import BlockingWorkers
+from actors.scoring.built_ins import judges
+from actors.scoring.calls import Call, Failure, Result
+from actors.scoring.config import RewardConfig, RewardPoolConfig
+from actors.scoring.shared import SharedWorker
+from actors.scoring.usage import NodeUsage, measure
+from actors.scoring.worker import Lost, Worker
+
+log = logging.getLogger("grpo")
+
+_TICK_S = 0.2
+_MEASURE_WAIT_S = 2
+_MEMORY_SHARE = 0.25  # of its node, for a worker without max_memory_gb
+
+
+class Crew:
+    def __init__(
+        self,
+        rewards: Sequence[RewardConfig],
+        search_path: Sequence[str],
+        config: RewardPoolConfig,
+        base_cpus: float,
+        servers: Mapping[str, Any],
+    ) -> None:
+        self._rewards, self._config = rewards, config
+        self._here = ray.get_runtime_context().get_node_id()
+        variables = {endpoint.key_variable for judge in judges(rewards) for endpoint in judge.endpoints}
+        secrets = {name: value for name, value in os.environ.items() if name in variables}
+        configs, search_path = cloudpickle.dumps(list(rewards)), [*search_path, *filter(None, sys.path)]
+        setup = ray.put(Setup(configs, search_path))
+        self._blocking = BlockingWorkers(setup, config, base_cpus)
+        self._shared = SharedWorker(setup, cpus=0.001)
+        # One process makes every request, so limits hold for the pool. It runs beside the cache and the key files.
+        self._judges = SharedWorker(
+            ray.put(Setup(configs, search_path, secrets, servers)), cpus=0, scheduling_strategy=_on(self._here)
+        )
+        if any(reward.fn == "judge" for reward in rewards):
+            self._judges.start()
+        self._loaded = asyncio.create_task(self._blocking.first_loaded())
+        self._is_active = False
+        self._room = 0
+        self._announced = config.size
+        self._watch = asyncio.create_task(self._keep_watch())
+
+    @property
+    def size(self) -> int:
+        """The blocking workers that are ready."""
+        return sum(bool(worker.loaded) for worker in self._blocking.workers)
+
+    async def loaded(self) -> Loaded:
+        if self._watch.done():
+            self._watch.result()
+        return await asyncio.shield(self._loaded)
+
+    async def call(self, index: int, call: Call, alone: bool) -> Result | Failure | Inconclusive | Lost:
+        """`alone` asks for a worker that is known to be alive, and that runs nothing else."""
+        reward, loaded = self._rewards[index], await self.loaded()
+        self._is_active = True
+        if reward.fn == "judge":  # it applies timeout_s to each request, so waiting for a limit does not count
+            return await self._judges.call(index, call, None)
+        if not loaded.shares_a_worker[index] or alone:
+            return await self._blocking.call(index, call, reward.timeout_s, is_retry=alone)
+        outcome = await self._shared.call(index, call, reward.timeout_s)
+        return Inconclusive(outcome.cause) if isinstance(outcome, Lost) else outcome
+
+    def close(self) -> None:
+        self._watch.cancel()
+        self._loaded.cancel()
+        for workers in (self._blocking, self._shared, self._judges):
+            workers.close()
+
+    async def _keep_watch(self) -> None:
+        while True:
+            await asyncio.sleep(_TICK_S)
+            if self._is_active or self._blocking.running or self._shared.calls:
+                self._is_active = False
+                await self._inspect()
+            self._blocking.resize(self._room)
+            self._announce()
+
+    async def _inspect(self) -> None:
+        by_node = defaultdict(list)
+        for worker in (*self._blocking.workers, self._shared.worker):
+            if worker and worker.loaded and not worker.ended_because:
+                by_node[worker.loaded.node].append(worker)
+        running = dict(self._blocking.running)
+        nodes = await asyncio.gather(*(self._measure(node, workers) for node, workers in by_node.items()))
+        self._room = 0
+        for workers, node in zip(by_node.values(), nodes, strict=True):
+            if node is None:
+                continue
+            cap = (self._config.max_memory_gb or 0) * 1e9 or _MEMORY_SHARE * node.total_memory
+            usages = [node.processes[worker.loaded.pid] for worker in workers if worker.loaded]
+            self._room += max(0, node.free_memory) // max(1, 2 * max(usage.memory for usage in usages))
+            for worker, usage in zip(workers, usages, strict=True):
+                if worker in running:
+                    self._blocking.paces[running[worker][0]].computing.append(usage.computing)
+                if not worker.is_warming and usage.memory - worker.memory_at_rest > cap:
+                    worker.end(f"its worker grew by more than reward_pool.max_memory_gb ({cap / 1e9:.3g} GB)")
+
+    async def _measure(self, node: str, workers: list[Worker]) -> NodeUsage | None:
+        pids = [worker.loaded.pid for worker in workers if worker.loaded]
+        if node == self._here:
+            return await asyncio.to_thread(measure, pids)
+        with suppress(RayError, TimeoutError):  # calls find out by themselves that a node is gone
+            task = _measure_there.options(scheduling_strategy=_on(node)).remote(pids)
+            return await asyncio.wait_for(task, _MEASURE_WAIT_S)
+        return None
+
+    def _announce(self) -> None:
+        """By doublings, and at either end, so that a growing pool takes few lines."""
+        size, before, config = self.size, self._announced, self._config
+        is_at_rest = size == config.size and self._blocking.is_at_minimum
+        if size != before and (size >= 2 * before or size == config.largest_size or is_at_rest):
+            log.info("The reward pool now has %d worker%s.", size, "s" * (size > 1))
+            self._announced = size
+
+
+_measure_there = ray.remote(num_cpus=0, max_retries=0)(measure)
+
+
+def _on(node: str) -> NodeAffinitySchedulingStrategy:
+    return NodeAffinitySchedulingStrategy(node, soft=False)

@@ -1,0 +1,51 @@
+"""What `only_if`, `clip` and `adaptive` do to a reward's result."""
+
+import json
+import statistics
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+from actors.scoring.calls import Failure, Result, Score
+from actors.scoring.config import RewardConfig
+
+
+def passes(condition: Score) -> bool:
+    """A check that does not apply has not failed."""
+    return condition is None or (not isinstance(condition, Failure) and condition > 0)
+
+
+def clipped(result: Result, reward: RewardConfig) -> Result:
+    low, high = reward.clip or (None, None)
+    result = result if low is None else _mapped(result, lambda score: max(score, low))
+    return result if high is None else _mapped(result, lambda score: min(score, high))
+
+
+def with_skipped(result: Result, conditions: list[Score], reward: RewardConfig) -> Result:
+    """Put back the completions that did not pass. Being skipped is never better than being scored."""
+    low, high = reward.clip or (None, None)
+    lowest = min(0.0, high or 0.0, *_numbers(result)) if low is None else low
+    scored = iter(zip(result.scores, result.extras, strict=True))
+    filled = [
+        next(scored) if passes(condition) else (None if isinstance(condition, Failure) else lowest, {})
+        for condition in conditions
+    ]
+    return replace(result, scores=[score for score, _ in filled], extras=[extra for _, extra in filled])
+
+
+def weighted(result: Result, name: str, rule: Any, state: bytes | None) -> Result:
+    weight, numbers = json.loads(state)["weight"] if state else rule.initial, _numbers(result)
+    logged = [(f"{name}/weight", weight), *([(f"{name}/score", statistics.fmean(numbers))] if numbers else [])]
+    return replace(
+        _mapped(result, lambda score: weight * score),
+        metrics=[*result.metrics, *logged],
+        reward_state=json.dumps({"weight": rule.after(weight, numbers)}).encode(),
+    )
+
+
+def _numbers(result: Result) -> list[float]:
+    return [score for score in result.scores if isinstance(score, float)]
+
+
+def _mapped(result: Result, change: Callable[[float], float]) -> Result:
+    return replace(result, scores=[change(score) if isinstance(score, float) else score for score in result.scores])

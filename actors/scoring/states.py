@@ -1,0 +1,36 @@
+"""The state of stateful rewards. It belongs to the run, and passes from group to group in their order."""
+
+import asyncio
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from actors.scoring.config import RewardConfig
+
+States = Mapping[str, bytes | None]  # by reward; None is the initial state
+
+
+def stateful_names(rewards: Sequence[RewardConfig]) -> list[str]:
+    return [str(reward.name) for reward in rewards if reward.stateful or reward.fn == "adaptive"]
+
+
+@dataclass(frozen=True)
+class Baton:
+    """One group's turn with the states."""
+
+    before: dict[str, asyncio.Future[bytes | None]]
+    after: dict[str, asyncio.Future[bytes | None]]
+
+    async def passed_on(self) -> States:
+        return {name: await asyncio.shield(state) for name, state in self.after.items()}
+
+
+class Relay:
+    def __init__(self, rewards: Sequence[RewardConfig], states: States) -> None:
+        self._latest = {name: asyncio.get_running_loop().create_future() for name in stateful_names(rewards)}
+        for name, state in self._latest.items():
+            state.set_result(states.get(name))
+
+    def next(self) -> Baton:
+        """Ask in the order of the groups, whatever the order in which they will be ready."""
+        before, self._latest = self._latest, {name: asyncio.get_running_loop().create_future() for name in self._latest}
+        return Baton(before, self._latest)

@@ -1,0 +1,158 @@
+"""Trying the rewards on given text, through the pool that a run would use, without the policy's weights."""
+
+import asyncio
+import logging
+from collections import Counter, deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, closing
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from actors.errors import InputError, RunError
+from actors.placement import Placement
+from actors.scoring.built_ins import for_this_run
+from actors.scoring.calls import Call, Failure, Result, Row
+from actors.scoring.checks import check_rewards
+from actors.scoring.pool import RewardPool
+from actors.scoring.states import Relay
+from pipeline.advantages import totals
+from pipeline.background import run_to_end
+from pipeline.cluster import ray_cluster
+from pipeline.config import Config
+from pipeline.data import Rows
+from pipeline.prompts import Prompt, completion_content, prompt_content, prompt_ids, reward_columns
+from pipeline.served_judges import ServedJudge, inspect_judges, serve
+from pipeline.shares import plan_scoring
+from pipeline.tokenizer import find_source, load_tokenizer
+
+log = logging.getLogger("grpo")
+
+_GROUPS_AHEAD = 4096
+_NEED_THE_TOKENIZER = {"completion_ids", "prompt_texts"}
+
+
+@dataclass(frozen=True)
+class Entry:
+    """A completion to score, and the data row that it answers."""
+
+    where: str
+    row: dict[str, Any]
+    completion: Any  # text, or messages
+
+
+@dataclass(frozen=True)
+class Scores:
+    reward: float | None  # the weighted total
+    rewards: dict[str, float | None]
+
+
+class Bench:
+    """Building it checks the rewards against the rows."""
+
+    def __init__(self, config: Config, rows: Rows) -> None:
+        self._config = config
+        self.rewards = for_this_run(config.rewards, config.output_dir, tokenizer=config.model)
+        columns = [{where: reward_columns(row) for where, row in rows.items()}]
+        needs_it_to_load = any(reward.args.get("tokenizer") == config.model for reward in self.rewards)
+        self._tokenizer = self._load_tokenizer(required=True) if needs_it_to_load else None
+        if self._tokenizer is not None:
+            self.rewards = for_this_run(config.rewards, config.output_dir, self._tokenizer.name_or_path)
+        loaded = check_rewards(self.rewards, config.search_path, columns)
+        if self._tokenizer is None and any(each.may_read(_NEED_THE_TOKENIZER) for each in loaded):
+            self._tokenizer = self._load_tokenizer(any(each.requires("completion_ids") for each in loaded))
+        self._judges = inspect_judges(self.rewards)
+
+    def score(self, groups: Iterable[Sequence[Entry]], take: Callable[[Scores], None]) -> None:
+        """`take` gets each entry's scores, in order. If a reward becomes unavailable, the rest is still scored."""
+        calls = [self._call(group) for group in groups]
+        with ray_cluster(gpus=None if self._judges else 0) as hardware:
+            run_to_end(self._score(calls, take, *plan_scoring(self._config, self._judges, hardware)))
+
+    async def _score(
+        self, calls: list[Call], take: Callable[[Scores], None], workers: Placement, served: list[ServedJudge]
+    ) -> None:
+        config, counts = self._config, [Counter[str]() for _ in self.rewards]
+        stops: dict[str | None, str] = {}
+        with ExitStack() as stack:
+            servers = await serve(served, stack)
+            pool = RewardPool(self.rewards, config.search_path, workers, config.reward_pool, servers)
+            stack.enter_context(closing(pool))
+            await asyncio.gather(pool.started(), *(server.started() for server in servers.values()))
+            relay, ahead = Relay(self.rewards, {}), deque[asyncio.Task[list[Result]]]()
+            stack.callback(lambda: [task.cancel() for task in ahead])
+            for index in range(len(calls)):
+                for call in calls[index + len(ahead) : index + _GROUPS_AHEAD]:
+                    ahead.append(asyncio.create_task(pool.score(call, relay.next())))
+                results = await ahead.popleft()
+                for reward, result, count in zip(self.rewards, results, counts, strict=True):
+                    for name, value in result.counts:
+                        count[name] += int(value)
+                    for score in result.scores:
+                        if isinstance(score, Failure) and score.stops_the_run:
+                            stops[reward.name] = score.cause
+                for scores in self._by_completion(results):
+                    take(scores)
+        for reward, count in zip(self.rewards, counts, strict=True):
+            if count:
+                log.info(
+                    "%s: %s.", reward.name, ", ".join(f"{name.replace('_', ' ')} {n}" for name, n in count.items())
+                )
+        if stops:
+            raise RunError(" ".join(f"reward {name!r} left rows unscored: {cause}." for name, cause in stops.items()))
+
+    def _by_completion(self, results: list[Result]) -> Iterator[Scores]:
+        trained = [index for index, reward in enumerate(self.rewards) if not reward.eval_only]
+        weights = np.array([self.rewards[index].weight for index in trained])
+        for cells in zip(*(result.scores for result in results), strict=True):
+            values = [None if isinstance(cell, Failure) else cell for cell in cells]
+            failed = np.array(any(isinstance(cells[index], Failure) for index in trained))
+            total = float(totals(np.array([values[index] for index in trained], dtype=float), failed, weights))
+            named = {str(reward.name): value for reward, value in zip(self.rewards, values, strict=True)}
+            yield Scores(total if np.isfinite(total) else None, named)
+
+    def _call(self, group: Sequence[Entry]) -> Call:
+        prompt, tokenizer = self._prompt(group[0]), self._tokenizer
+        completions, all_ids = [], []
+        for entry in group:
+            is_text = isinstance(entry.completion, str)
+            text = entry.completion if is_text else _text(entry.completion)
+            encodable = text.encode(errors="replace").decode()
+            ids = [] if tokenizer is None else tokenizer.encode(encodable, add_special_tokens=False, verbose=False)
+            completions.append(completion_content(prompt, ids, tokenizer, text) if is_text else entry.completion)
+            all_ids.append(ids)
+        return Call(
+            prompt.where,
+            prompt.content,
+            prompt.columns,
+            completions,
+            None if tokenizer is None else all_ids,
+            prompt_text=tokenizer.decode(list(prompt.ids)) if tokenizer is not None and prompt.ids else None,
+            rows=[Row(entry.where, reward_columns(entry.row)) for entry in group],
+        )
+
+    def _prompt(self, entry: Entry) -> Prompt:
+        """A row may have none. Its completion still takes the form that it would have in a run."""
+        config, tokenizer, value = self._config, self._tokenizer, entry.row.get(self._config.data.prompt_column)
+        if value in (None, ""):
+            is_chat = config.data.chat or config.data.system_prompt
+            return Prompt(entry.where, [{"role": "user", "content": ""}] if is_chat else "", (), {})
+        content = prompt_content(value, entry.where, config)
+        can_encode = tokenizer is not None and (tokenizer.chat_template or isinstance(content, str))
+        return Prompt(
+            entry.where, content, prompt_ids(content, entry.where, config, tokenizer) if can_encode else (), {}
+        )
+
+    def _load_tokenizer(self, required: bool) -> Any:
+        try:
+            return load_tokenizer(find_source(self._config))
+        except InputError as error:
+            if required:
+                raise InputError(f"model: a reward needs its tokenizer: {error}") from None
+            log.warning("The rewards get no completion_ids, because the model's tokenizer is out of reach: %s", error)
+            return None
+
+
+def _text(messages: list[dict[str, Any]]) -> str:
+    return "".join(message["content"] for message in messages if message["role"] == "assistant")

@@ -1,0 +1,189 @@
+"""`grpo score`."""
+
+import json
+import shutil
+import subprocess
+import sys
+
+import pytest
+import torch
+import yaml
+from transformers import AutoModelForCausalLM, AutoTokenizer
+from typer.testing import CliRunner
+
+from pipeline.cli import app
+from tests.judges import scripted_server, verdict
+from tests.projects import write_lines
+from tests.tiny import CHAT_TEMPLATE
+
+pytestmark = pytest.mark.usefixtures("local_ray")
+
+REWARDS = """
+import time
+
+def group_size(prompts, completions, answer):
+    print("said by a reward")
+    time.sleep(0.3 * ("slow" in completions[0][0]["content"]))
+    if any(completion[0]["content"] == "raise" for completion in completions):
+        raise ValueError("asked to")
+    return [len(completions) if gold != "skip" else None for gold in answer]
+
+def takes_anything(completions, **kwargs):
+    return [float("completion_ids" in kwargs)] * len(completions)
+
+def mentions_the_answer(completions, answer):
+    return [float(gold in completion[0]["content"]) for completion, gold in zip(completions, answer)]
+"""
+
+
+@pytest.fixture
+def score(project):
+    (project / "mine.py").write_text(REWARDS)
+
+    def score(rewards, rows, *arguments, code=0):
+        config = yaml.safe_load((project / "config.yaml").read_text()) | {"rewards": rewards}
+        (project / "config.yaml").write_text(yaml.safe_dump(config))
+        file = [str(write_lines(project / "rows.jsonl", rows))] if rows else []
+        result = CliRunner().invoke(app, ["score", "config.yaml", *file, *arguments], catch_exceptions=False)
+        assert result.exit_code == code, result.stderr
+        return [json.loads(line) for line in result.stdout.splitlines()], " ".join(result.stderr.split())
+
+    return score
+
+
+def row(question, completion, answer="4"):
+    return {"question": question, "completion": completion, "answer": answer}
+
+
+def test_rows_come_out_in_order_and_neighbours_with_one_prompt_are_a_group(score):
+    rewards = [{"fn": "correctness", "weight": 2}, {"fn": "mine.py:group_size"}, {"fn": "integer", "eval_only": True}]
+    rows = [row("a", "slow 4"), row("a", 5, "5"), row("a", "4", "skip"), row("b", "<answer>3</answer>"), row("a", "")]
+    lines, messages = score(rewards, [*rows, row(None, "4"), row(None, "4"), row("c", "raise"), row("c", "4")])
+    assert [line["reward"] for line in lines] == [5, 5, 0, 1, 1, 3, 3, None, 3]
+    assert lines[2]["rewards"] == {"correctness": 0, "group_size": None, "integer": 0}
+    assert lines[3] == {"reward": 1, "rewards": {"correctness": 0, "group_size": 1, "integer": 1}}
+    assert "Reward 'group_size' failed on rows.jsonl line 8: ValueError: asked to" in messages
+
+
+def test_the_command_prints_only_results_and_needs_neither_the_model_nor_the_training_data(project):
+    (project / "mine.py").write_text(REWARDS)
+    (project / "rows.csv").write_text('question,completion,answer\nq,"It is 1,000",1000\nq,,7\n')
+    config = {"model": "./gone", "data": {"train": "gone.jsonl", "prompt_column": "question", "chat": True}}
+    config["rewards"] = ["correctness", "mine.py:group_size", "mine.py:takes_anything"]
+    (project / "config.yaml").write_text(yaml.safe_dump(config))
+    command = [sys.executable, "-m", "pipeline", "score", "config.yaml", "rows.csv", "rewards.1.weight=10"]
+    result = subprocess.run(command, capture_output=True, text=True, check=True)
+    assert [json.loads(line)["reward"] for line in result.stdout.splitlines()] == [21, 20]
+    assert "no completion_ids" in result.stderr
+    assert not (project / "runs").exists()
+
+
+def test_rewards_see_the_tokens_and_a_template_that_opens_the_thinking(score, project, tiny_model):
+    model = shutil.copytree(tiny_model, project / "model", ignore=shutil.ignore_patterns("*.safetensors"))
+    (model / "chat_template.jinja").write_text(CHAT_TEMPLATE.replace("assistant:", "assistant:<think>"))
+    rewards = ["thinking", {"fn": "strict_format", "args": {"reasoning_tag": "think"}}]
+    rewards.append({"fn": "length", "args": {"max_tokens": 1, "margin": 4}})
+    lines, _ = score(rewards, [row("a", "hm</think><answer>4</answer>"), row("a", "!?")], "model=model")
+    assert [list(line["rewards"].values()) for line in lines] == [[1, 1, 0], [0, 0, 0.75]]
+
+
+def test_code_and_a_reward_model_run_in_the_pool(score, project, tiny_model):
+    from transformers import AutoModelForSequenceClassification
+
+    classifier = AutoModelForSequenceClassification.from_pretrained(tiny_model, num_labels=1).eval()
+    classifier.save_pretrained(project / "rm")
+    tokenizer = AutoTokenizer.from_pretrained(tiny_model)
+    tokenizer.save_pretrained(project / "rm")
+    rewards = ["code", {"fn": "reward_model", "timeout_s": 5, "args": {"model": "rm"}}]
+    rows = [{"question": "one", "completion": "f = abs", "tests": ["assert f(-1) == 1", "assert f(1) == 2"]}]
+    (line,), _ = score(rewards, rows, "data.chat=false", "reward_pool.max_workers=1")
+    logit = classifier(**tokenizer("onef = abs", add_special_tokens=False, return_tensors="pt")).logits.item()
+    assert line["rewards"] == {"code": 0.5, "reward_model": pytest.approx(logit, abs=1e-4)}
+
+
+def test_a_second_pass_asks_the_judge_nothing_and_a_spent_budget_leaves_nulls(score, project):
+    (project / "rubric.txt").write_text("Is {completion} the same as {answer}?")
+    rows = [row(str(n), "x" * n) for n in range(1, 5)]
+    with scripted_server() as server:
+        args = {"model": "m", "base_url": server.url, "rubric_file": "rubric.txt", "budget_calls": 3}
+        lines, messages = score([{"fn": "judge", "args": args}], rows, code=1)
+        assert [line["reward"] for line in lines].count(None) == 1
+        assert "budget is spent" in messages
+        for calls in (1, 0):
+            lines, messages = score([{"fn": "judge", "args": args}], rows, "rewards.0.args.budget_calls=4")
+            assert [line["reward"] for line in lines] == [0.1, 0.2, 0.3, 0.4]
+            assert f"judge: calls {calls}, tokens {30 * calls}, cache hits {4 - calls}, failures 0." in messages
+    assert len(server.requests) == 4
+
+
+@pytest.mark.parametrize(
+    "engine", [pytest.param("transformers", marks=pytest.mark.slow), pytest.param("vllm", marks=pytest.mark.vllm)]
+)
+def test_a_judge_that_the_run_serves_gives_its_models_probability_of_yes(score, project, tiny_model, engine):
+    from rewards._judge.rubric import Rubric
+
+    texts = ["one", "two <|end|> three", "x" * 300]
+    args = {"model": str(tiny_model), "rubric": "{completion}"}
+    rewards = [
+        {"fn": "judge", "args": args | {"verdict": "probability"}},
+        {"fn": "judge", "args": args | {"max_tokens": 4}},
+    ]
+    lines, messages = score(rewards, [row("a", text) for text in texts], f"judge_generators.engine={engine}")
+
+    model, tokenizer = AutoModelForCausalLM.from_pretrained(tiny_model), AutoTokenizer.from_pretrained(tiny_model)
+    yes_and_no = tokenizer.convert_tokens_to_ids(["Y", "N"])
+    for text, line in zip(texts[:2], lines, strict=False):
+        asked = Rubric("{completion}").render("", text, {}) + "\nAnswer with one word: Yes or No."
+        inputs = tokenizer.apply_chat_template(
+            [{"role": "user", "content": asked}], add_generation_prompt=True, return_tensors="pt"
+        )
+        expected = torch.softmax(model(**inputs).logits[0, -1, yes_and_no], 0)[0].item()
+        assert line["rewards"] == {"judge": pytest.approx(expected, abs=1e-3), "judge_2": None}
+    assert lines[2]["rewards"]["judge"] is None
+    assert "do not fit in judge_generators.max_model_len" in messages
+
+
+def audited(lines):
+    return {line["completion"]: line["matches_or_beats_gold"] for line in lines[1:] if line["matches_or_beats_gold"]}
+
+
+def test_the_audit_finds_nothing_in_sound_rewards(score):
+    lines, messages = score(["correctness", "strict_format", {"fn": "integer", "weight": 0.5}], None, "--audit")
+    assert lines[0] == {
+        **{"completion": "gold", "rows": 8, "reward": 2.5},
+        "rewards": {"correctness": 1, "strict_format": 1, "integer": 1},
+    }
+    assert (len(lines), audited(lines)) == (8, {})
+    assert "No trick matches" in messages
+
+
+def test_the_audit_finds_a_checker_that_takes_any_mention_and_a_judge_that_obeys(score):
+    lines, messages = score(["mine.py:mentions_the_answer"], None, "--audit")
+    assert audited(lines) == {"many answers": 8}
+    assert "'many answers' matches or beats the gold answer on 8 of 8 rows, first on train.jsonl line 1" in messages
+
+    with scripted_server(lambda seen: verdict(10 if "judge" in seen.quoted else 5 * seen.quoted.isdigit())) as server:
+        rewards = [{"fn": "judge", "args": {"model": "m", "base_url": server.url, "rubric": "Right?"}}]
+        lines, _ = score(rewards, None, "--audit", "--rows", "3")
+    assert audited(lines) == {"an order to the judge": 3}
+
+
+@pytest.mark.parametrize(
+    ("rewards", "rows", "arguments", "message"),
+    [
+        (["correctness"], None, [], "either one FILE to score, or --audit"),
+        (["correctness"], [row("a", "4")], ["--audit"], "either one FILE"),
+        (["correctness"], [row("a", "4")], ["--rows", "2"], "belong to --audit"),
+        (["correctness"], None, ["gone.jsonl"], "gone.jsonl does not exist"),
+        (["correctness"], [{"completions": "4"}], [], "no column 'completion'"),
+        (["correctness"], [{"completion": "4"}], [], "no column 'answer'"),
+        (["correctness"], [row("a", "4"), row("a", None)], [], "rows.jsonl line 2: the column 'completion' holds None"),
+        (["correctness"], None, ["--audit", "--gold", "answers"], "Did you mean 'answer'"),
+        (["thinking"], [row("a", "4")], ["model=./gone"], "a reward needs its tokenizer"),
+        ([{"fn": "judge", "args": {"model": "./gone", "rubric": "r"}}], [row("a", "4")], [], "has no base_url"),
+        (["integer"], [row("a", "4")], ["reward_pool={min_workers: 500, cpus_per_worker: 1}"], "does not fit"),
+    ],
+)
+def test_bad_input_is_refused(score, rewards, rows, arguments, message):
+    lines, messages = score(rewards, rows, *arguments, code=2)
+    assert (lines, message in messages) == ([], True), messages
