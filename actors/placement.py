@@ -1,7 +1,13 @@
 """Where and how the actors of one role run."""
 
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any
+
+from pydantic import Field, field_validator
+from ray._private.label_utils import validate_label_selector
+
+from actors.section import Section
 
 # glibc hands large blocks back to the kernel, and then faults in every page of the next tensor again.
 _KEEP_FREED_MEMORY = {
@@ -12,6 +18,20 @@ _KEEP_FREED_MEMORY = {
 }
 
 
+class Placed(Section):
+    """The keys by which any role chooses its nodes."""
+
+    accelerator_type: str | None = Field(default=None, min_length=1)
+    labels: dict[str, str] = Field(default_factory=dict)
+
+    @field_validator("labels")
+    @classmethod
+    def _as_ray_reads_them(cls, labels: dict[str, str]) -> dict[str, str]:
+        if problem := validate_label_selector(labels):
+            raise ValueError(" ".join(problem.split()).rstrip("."))
+        return labels
+
+
 @dataclass(frozen=True)
 class Placement:
     """What each actor reserves from Ray, and how many threads it computes with."""
@@ -20,6 +40,17 @@ class Placement:
     cpus: float
     gpus: float = 0
     threads: int = 1
+    accelerator_type: str | None = None
+    labels: dict[str, str] = field(default_factory=dict)
+
+    def nodes(self) -> dict[str, Any]:
+        """Ray's options for the choice of node."""
+        return {"accelerator_type": self.accelerator_type, "label_selector": self.labels or None}
+
+    def __str__(self) -> str:
+        needs = [f"{self.gpus:g} GPU"] * bool(self.gpus) + [f"{self.cpus:g} CPU"]
+        needs += [f"accelerator_type {self.accelerator_type}"] * bool(self.accelerator_type)
+        return f"{self.count} x ({', '.join([*needs, *(f'{key}={value}' for key, value in self.labels.items())])})"
 
     def env_vars(self) -> dict[str, str]:
         """For an actor that holds a model. A variable that the user or the job has set keeps its value."""

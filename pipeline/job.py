@@ -4,6 +4,7 @@ import hashlib
 import json
 import logging
 from dataclasses import dataclass
+from pathlib import Path
 
 from actors.errors import InputError
 from actors.generation.config import GeneratorsConfig
@@ -60,7 +61,9 @@ def prepare(config: Config) -> Job:
     schedule = Schedule(trl, len(train), config.completions_per_step)
     options = LearnerOptions(**{name: getattr(trl, name) for name in LearnerOptions.model_fields})
     new_adapter = None if model.source.adapter else config.lora
-    learner = LearnerSpec(model.source, new_adapter, options, schedule.max_steps, config.output_dir)
+    learner = LearnerSpec(
+        model.source, new_adapter, options, schedule.max_steps, Path(), strategy=config.learners.strategy
+    )
     check_learner(learner, model.adapter)
 
     stop_ids = model.stop_ids(chat=any(prompt.is_chat for prompt in train + held_out))

@@ -39,7 +39,7 @@ _REASONS = {
     **dict.fromkeys(("vllm_structured_outputs_regex", "vllm_guided_decoding_regex"), _UNCORRECTED),
     **dict.fromkeys(("top_entropy_quantile", "entropy_coef", "use_adaptive_entropy"), _PARTITION),
     **dict.fromkeys(("use_cpu", "no_cuda"), "the hardware plan decides. Hide GPUs with CUDA_VISIBLE_DEVICES="),
-    **dict.fromkeys(("fsdp", "fsdp_config", "deepspeed"), "learners use DDP. Remove it"),
+    **dict.fromkeys(("fsdp", "fsdp_config", "deepspeed"), "learners.strategy chooses ddp or fsdp. Remove it"),
     **dict.fromkeys(("resume_from_checkpoint", "overwrite_output_dir"), "a run resumes from its output_dir. Remove it"),
     "use_liger_loss": "TRL has removed it, and its own output head is fused. Remove it",
     "sync_ref_model": "the reference stays frozen. Remove it",

@@ -3,10 +3,10 @@
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from pydantic import Field, PositiveInt, field_validator
+from pydantic import Field, PositiveFloat, PositiveInt, field_validator
 
 from actors.model import ModelSource
-from actors.section import Section
+from actors.placement import Placed
 
 _OWN_KEYS = {
     "dtype": "generators.dtype",
@@ -23,7 +23,7 @@ _OWN_KEYS = {
 _FIXED = {"logprobs_mode", "worker_extension_cls", "distributed_executor_backend", "pipeline_parallel_size"}
 
 
-class GeneratorsConfig(Section):
+class GeneratorsConfig(Placed):
     count: PositiveInt = 1
     engine: Literal["auto", "vllm", "transformers"] = "auto"
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
@@ -32,6 +32,7 @@ class GeneratorsConfig(Section):
     max_model_len: PositiveInt | None = None
     vllm_args: dict[str, Any] = Field(default_factory=dict)
     chunk_size: PositiveInt = 32
+    timeout_s: PositiveFloat = 900.0
 
     @field_validator("vllm_args")
     @classmethod

@@ -7,12 +7,13 @@ from typing import Any, Literal
 from pydantic import ConfigDict, Field, NonNegativeFloat, PositiveFloat, PositiveInt, field_validator
 
 from actors.model import ModelSource
+from actors.placement import Placed
 from actors.section import Section
 
 
-class LearnersConfig(Section):
+class LearnersConfig(Placed):
     count: PositiveInt = 1
-    strategy: Literal["ddp"] = "ddp"
+    strategy: Literal["ddp", "fsdp"] = "ddp"
     micro_batch_tokens: PositiveInt | None = None
 
 
@@ -105,7 +106,8 @@ class LearnerSpec:
     lora: LoraSection | None  # a new adapter
     options: LearnerOptions
     max_steps: int
-    output_dir: Path  # checkpoints are written here, on storage that the coordinator sees too
+    output_dir: Path  # rank 0 writes checkpoints here
     micro_batch_tokens: int = 1024
     on_gpu: bool = False
     resume_from: Path | None = None
+    strategy: Literal["ddp", "fsdp"] = "ddp"

@@ -8,6 +8,7 @@ from typing import Any, Self
 from pydantic import Field, PositiveFloat, PositiveInt, field_validator, model_validator
 
 from actors.errors import suggest
+from actors.placement import Placed
 from actors.section import Section
 
 
@@ -91,7 +92,7 @@ def check_conditions(rewards: Sequence[RewardConfig]) -> None:
             chain.append(by_name[name])
 
 
-class RewardPoolConfig(Section):
+class RewardPoolConfig(Placed):
     min_workers: PositiveInt | None = None
     max_workers: PositiveInt | None = None
     cpus_per_worker: float | None = Field(default=None, ge=0.001)

@@ -43,6 +43,29 @@ def test_paths_are_relative_to_the_file_but_the_command_line_and_output_dir_to_t
     assert list(map(Path, found)) == [tmp_path / path for path in expected]
 
 
+def test_the_paths_among_a_built_ins_options_are_relative_to_the_file(tmp_path):
+    (tmp_path / "local").mkdir()
+    panel = [{"model": "local"}, {"model": "a/b"}, {"model": "/served/there", "base_url": "http://localhost"}]
+    rewards = [
+        {
+            "fn": "adaptive",
+            "args": {"reward": "judge", "args": {"rubric_file": "r.txt", "cache": False, "judges": panel}},
+        },
+        {"fn": "adaptive", "args": {"reward": "mine.py:f", "args": {"schema": "as typed"}}},
+        {"fn": "reward_model", "args": {"model": ["local", "a/b"]}},
+        {"fn": "json_format", "args": {"schema": "s.json"}},
+    ]
+    (tmp_path / "config.yaml").write_text(yaml_text.dump(MINIMAL | {"rewards": rewards}))
+    judge, mine, models, schema = (reward.args for reward in load_config(tmp_path / "config.yaml").rewards)
+    assert judge["args"] == {
+        "rubric_file": f"{tmp_path}/r.txt",
+        "cache": False,
+        "judges": [{"model": f"{tmp_path}/local"}, *panel[1:]],
+    }
+    assert mine == {"reward": f"{tmp_path}/mine.py:f", "args": {"schema": "as typed"}}
+    assert (models["model"], schema["schema"]) == ([f"{tmp_path}/local", "a/b"], f"{tmp_path}/s.json")
+
+
 def test_overrides_read_numbers_lists_and_plain_text():
     config = load(
         "trl.learning_rate=2e-4",

@@ -44,6 +44,16 @@ def test_with_more_gpus_each_role_has_its_own_and_they_overlap(plan):
     assert "7 of 8 GPUs" in apart.describe()
 
 
+def test_a_judge_that_the_run_serves_gets_a_share_or_gpus_of_its_own(plan, tiny_model):
+    judge = f"rewards.1={{fn: judge, args: {{model: {tiny_model}, rubric: r}}}}"
+    shared, apart = plan([(8, 1)], judge), plan([(16, 4)], judge, "judge_generators.count=2")
+    assert shared.generators.gpus == shared.learners.gpus == shared.judges[0].placement.gpus == 0.3333
+    assert shared.judges[0].engine.config.gpu_memory_utilization == 0.2
+    assert "4 of 4 GPUs" in apart.describe()
+    with pytest.raises(InputError, match=r"needs 3 GPUs.*1 for judge_generators"):
+        plan([(8, 2)], judge)
+
+
 def test_a_gpu_without_vllm_uses_transformers_and_says_so(plan, caplog):
     assert plan([(8, 1)], vllm=False).engine.config.engine == "transformers"
     assert "vLLM is not installed" in caplog.text
