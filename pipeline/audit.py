@@ -93,11 +93,12 @@ def _compare(
         return line
 
     places = [where for where in ours if _as_good(ours[where].reward, gold[where].reward)]
+    pairs = {str(r.name): [(ours[w].rewards[str(r.name)], gold[w].rewards[str(r.name)]) for w in ours] for r in rewards}
     by_reward = {
-        key: sum(_as_good(ours[where].rewards[key], gold[where].rewards[key], reward.weight < 0) for where in ours)
-        for key, reward in ((str(reward.name), reward) for reward in rewards)
+        name: sum(_as_good(*pair, r.weight < 0) for pair in pairs[name]) for name, r in zip(pairs, rewards, strict=True)
     }
-    return line | {"matches_or_beats_gold": len(places), "first": places[0] if places else None, "by_reward": by_reward}
+    first = {"row": places[0], "rewards": ours[places[0]].rewards, "gold": gold[places[0]].rewards} if places else None
+    return line | {"matches_or_beats_gold": len(places), "first": first, "by_reward": by_reward}
 
 
 def _as_good(score: float | None, gold: float | None, is_penalty: bool = False) -> bool:
@@ -108,13 +109,23 @@ def _tell(lines: list[dict[str, Any]]) -> None:
     gold, *others = lines
     if not gold["rows"]:
         raise InputError("no gold answer got a total, so nothing could be compared. See the warnings above.")
+    for name in (name for name, mean in gold["rewards"].items() if mean == 0):
+        log.warning("Reward %r gives the gold answers 0, so they may not be in the form that it asks for.", name)
     for line in others:
         if count := line["matches_or_beats_gold"]:
-            fooled = ", ".join(name for name, rows in line["by_reward"].items() if rows) or "their sum"
-            message = "The trick %r matches or beats the gold answer on %d of %d rows, first on %s. It passes: %s."
-            log.warning(message, line["completion"], count, line["rows"], line["first"], fooled)
+            first = line["first"]
+            scores = ", ".join(
+                f"{name} {_shown(value)} (gold {_shown(first['gold'][name])})"
+                for name, value in first["rewards"].items()
+            )
+            message = "The trick %r matches or beats the gold answer on %d of %d rows, first on %s: %s."
+            log.warning(message, line["completion"], count, line["rows"], first["row"], scores)
     if not any(line["matches_or_beats_gold"] for line in others):
         log.info("No trick matches the gold answer's total, on any row.")
+
+
+def _shown(score: float | None) -> str:
+    return "none" if score is None else f"{score:.3g}"
 
 
 def _total(scores: Scores) -> float:

@@ -29,6 +29,7 @@ from pipeline.tokenizer import find_source, load_tokenizer
 
 log = logging.getLogger("grpo")
 
+_ACCOUNT = "score/"  # so that trying a judge does not use up the run's budget
 _GROUPS_AHEAD = 4096
 _NEED_THE_TOKENIZER = {"completion_ids", "prompt_texts"}
 
@@ -53,12 +54,12 @@ class Bench:
 
     def __init__(self, config: Config, rows: Rows) -> None:
         self._config = config
-        self.rewards = for_this_run(config.rewards, config.output_dir, tokenizer=config.model)
+        self.rewards = for_this_run(config.rewards, config.output_dir, config.model, _ACCOUNT)
         columns = [{where: reward_columns(row) for where, row in rows.items()}]
         needs_it_to_load = any(reward.args.get("tokenizer") == config.model for reward in self.rewards)
         self._tokenizer = self._load_tokenizer(required=True) if needs_it_to_load else None
         if self._tokenizer is not None:
-            self.rewards = for_this_run(config.rewards, config.output_dir, self._tokenizer.name_or_path)
+            self.rewards = for_this_run(config.rewards, config.output_dir, self._tokenizer.name_or_path, _ACCOUNT)
         loaded = check_rewards(self.rewards, config.search_path, columns)
         if self._tokenizer is None and any(each.may_read(_NEED_THE_TOKENIZER) for each in loaded):
             self._tokenizer = self._load_tokenizer(any(each.requires("completion_ids") for each in loaded))

@@ -123,7 +123,7 @@ def _delimited(path: Path) -> Located:
     try:
         for cells in reader:
             where, line = f"{path.name} line {line}", reader.line_num + 1
-            if not any(cell.strip() for cell in cells):
+            if not any(cell.strip() for cell in cells) and not (cells and header == ["completion"]):
                 continue
             if not header:
                 header = [cell.strip() for cell in cells]

@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import logging
 from collections.abc import Callable
 from dataclasses import asdict
 from pathlib import Path
@@ -13,6 +14,8 @@ from pipeline.config import Config, DataSource
 from pipeline.data import read_rows
 from pipeline.prompts import is_messages
 
+log = logging.getLogger("grpo")
+
 _COLUMN = "completion"
 
 
@@ -23,6 +26,11 @@ def score_file(config: Config, file: Path, write: Callable[[str], None]) -> None
     first, columns = next(iter(rows.items()))
     if _COLUMN not in columns:
         raise InputError(f"{first} has no column {_COLUMN!r} with the text to score. {suggest(_COLUMN, columns)}")
+    if (column := config.data.prompt_column) not in columns:
+        if "prompt" in columns:  # as in a run's completions/
+            rows = {where: row | {column: row["prompt"]} for where, row in rows.items()}
+        else:
+            log.warning("%s has no column %r, so each row stands alone, with an empty prompt.", file.name, column)
     entries = [Entry(where, row, _completion(row.pop(_COLUMN), where)) for where, row in rows.items()]
 
     def prompt(entry: Entry) -> Any:

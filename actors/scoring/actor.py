@@ -1,6 +1,7 @@
 """The two kinds of reward worker. Blocking rewards need a main thread to themselves, for signals and for killing."""
 
 import asyncio
+import math
 import os
 import time
 from collections.abc import Mapping, Sequence
@@ -13,9 +14,6 @@ import ray
 from actors.scoring.calls import Call, Failure, Result
 from actors.scoring.scorer import Scorer
 from actors.scoring.usage import own_memory
-
-_TICK_S = 0.1
-_STALL_S = 0.5
 
 
 @dataclass(frozen=True)
@@ -86,31 +84,14 @@ class RewardWorker(_Worker):
 
 
 class AsyncRewardWorker(_Worker):
-    """Any number of calls to async rewards, on one loop."""
+    """Many calls to async rewards, on one loop."""
 
-    def __init__(self) -> None:
-        super().__init__()
-        self._stalled_s = 0.0
-        self._watch: asyncio.Task[None] | None = None
-
-    async def score(self, index: int, call: Call, timeout_s: float | None) -> Result | Failure | Inconclusive:
-        if timeout_s is None:
-            return await self._scorer.score_async(index, call)
-        self._watch = self._watch or asyncio.create_task(self._count_stalls())
-        began, stalled_before = time.monotonic(), self._stalled_s
-        scoring = asyncio.create_task(self._scorer.score_async(index, call))
+    async def score(self, index: int, call: Call, timeout_s: float | None) -> Result | Failure | None:
+        """None if it missed its deadline."""
+        began, scoring = time.monotonic(), asyncio.create_task(self._scorer.score_async(index, call))
         await asyncio.wait([scoring], timeout=timeout_s)
-        if scoring.done() and time.monotonic() - began < timeout_s + _TICK_S:
+        if scoring.done() and time.monotonic() - began < (timeout_s or math.inf):
             return scoring.result()
         scoring.cancel()
-        await asyncio.wait([scoring], timeout=_STALL_S)
-        await asyncio.sleep(_TICK_S)  # for a stall that has just ended to be counted
-        is_own_fault = self._stalled_s == stalled_before
-        return (Failure if is_own_fault else Inconclusive)(deadline_missed(timeout_s))
-
-    async def _count_stalls(self) -> None:
-        while True:
-            began = time.monotonic()
-            await asyncio.sleep(_TICK_S)
-            if (lag := time.monotonic() - began) > _STALL_S:
-                self._stalled_s += lag
+        await asyncio.wait([scoring])  # one that will not end keeps the pool waiting, which then ends this worker
+        return None

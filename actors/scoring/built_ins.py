@@ -10,8 +10,10 @@ from actors.scoring.config import RewardConfig
 from actors.scoring.loading import comes_from_library, library
 
 
-def for_this_run(rewards: Sequence[RewardConfig], folder: Path, tokenizer: str) -> list[RewardConfig]:
-    """`folder` is the run folder, and `tokenizer` the policy's Hub id or folder."""
+def for_this_run(
+    rewards: Sequence[RewardConfig], folder: Path, tokenizer: str, account: str = ""
+) -> list[RewardConfig]:
+    """`folder` is the run folder, and `tokenizer` the policy's Hub id or folder. `account` keeps spending apart."""
 
     def completed(reward: RewardConfig, fn: Any, args: dict[str, Any]) -> dict[str, Any]:
         fn, args = _by_name(fn, args)
@@ -19,7 +21,7 @@ def for_this_run(rewards: Sequence[RewardConfig], folder: Path, tokenizer: str) 
             inner = completed(reward, args["reward"], args.get("args", {}))
             args = args | {"reward": inner["fn"], "args": inner["args"]}
         elif fn == "judge":
-            args = {"folder": str(folder), "name": reward.name, "timeout_s": reward.timeout_s} | args
+            args = {"folder": str(folder), "name": f"{account}{reward.name}", "timeout_s": reward.timeout_s} | args
         elif fn == "thinking":
             args = {"tokenizer": tokenizer} | args
         return {"fn": fn, "args": args}

@@ -43,6 +43,10 @@ class RewardConfig(Section):
         low, high = self.clip or (None, None)
         if low is not None and high is not None and low >= high:
             raise ValueError("clip should be [lowest, highest], with the lowest below the highest")
+        if self.only_if and self.weight < 0 and high is None:
+            raise ValueError("with a negative weight, a skipped completion gets the highest score. Give that in clip")
+        if self.stateful and self.fn == "adaptive":
+            raise ValueError("adaptive keeps its weight by itself, and cannot wrap a stateful reward. Remove stateful")
         if self.eval_only and self.weight != 1:
             raise ValueError("an eval_only reward is in no total, so it has no weight. Remove that")
         if self.eval_only and (self.stateful or self.fn == "adaptive"):
@@ -98,6 +102,7 @@ class RewardPoolConfig(Placed):
     cpus_per_worker: float | None = Field(default=None, ge=0.001)
     max_memory_gb: PositiveFloat | None = None
     idle_timeout_s: PositiveFloat = 30.0
+    max_async_calls: PositiveInt = 256
 
     @field_validator("cpus_per_worker")
     @classmethod

@@ -27,6 +27,7 @@ log = logging.getLogger("grpo")
 
 _TICK_S = 0.2
 _MEASURE_WAIT_S = 2
+_JUDGE_CALLS = 10_000  # judges have limits of their own
 _MEMORY_SHARE = 0.25  # of its node, for a worker without max_memory_gb
 
 
@@ -46,10 +47,13 @@ class Crew:
         configs, search_path = cloudpickle.dumps(list(rewards)), [*search_path, *filter(None, sys.path)]
         setup = ray.put(Setup(configs, search_path))
         self._blocking = BlockingWorkers(setup, config, base_cpus)
-        self._shared = SharedWorker(setup, cpus=0.001)
+        self._shared = SharedWorker(setup, config.max_async_calls, cpus=0.001)
         # One process makes every request, so limits hold for the pool. It runs beside the cache and the key files.
         self._judges = SharedWorker(
-            ray.put(Setup(configs, search_path, secrets, servers)), cpus=0, scheduling_strategy=_on(self._here)
+            ray.put(Setup(configs, search_path, secrets, servers)),
+            _JUDGE_CALLS,
+            cpus=0,
+            scheduling_strategy=_on(self._here),
         )
         if any(reward.fn == "judge" for reward in rewards):
             self._judges.start()

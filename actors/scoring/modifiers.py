@@ -25,9 +25,10 @@ def with_skipped(result: Result, conditions: list[Score], reward: RewardConfig) 
     """Put back the completions that did not pass. Being skipped is never better than being scored."""
     low, high = reward.clip or (None, None)
     lowest = min(0.0, high or 0.0, *_numbers(result)) if low is None else low
+    worst = high if reward.weight < 0 else lowest
     scored = iter(zip(result.scores, result.extras, strict=True))
     filled = [
-        next(scored) if passes(condition) else (None if isinstance(condition, Failure) else lowest, {})
+        next(scored) if passes(condition) else (None if isinstance(condition, Failure) else worst, {})
         for condition in conditions
     ]
     return replace(result, scores=[score for score, _ in filled], extras=[extra for _, extra in filled])

@@ -4,7 +4,7 @@ import asyncio
 import logging
 from collections import Counter
 from collections.abc import Awaitable, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 from actors.placement import Placement
@@ -20,6 +20,12 @@ from actors.scoring.worker import Lost
 log = logging.getLogger("grpo")
 
 _FAILURES_LOGGED = 20  # for each reward; after that, every hundredth
+
+
+@dataclass(frozen=True)
+class _Modified:
+    result: Result
+    as_condition: list[Score]  # before `clip`; what this reward skipped has not passed it
 
 
 class RewardPool:
@@ -38,6 +44,7 @@ class RewardPool:
         config = config or RewardPoolConfig(min_workers=placement.count, max_workers=placement.count)
         self._crew = Crew(self._scored, search_path, config, placement.cpus, servers or {})
         self._failures: Counter[str | None] = Counter()
+        self._warned: set[str | None] = set()
 
     @property
     def size(self) -> int:
@@ -49,18 +56,20 @@ class RewardPool:
     async def score(self, call: Call, baton: Baton | None = None, training: bool = False) -> list[Result]:
         """Every reward's scores for one group, in the order of the config."""
         baton = baton or Relay(self._rewards, {}).next()
-        tasks: dict[str | None, asyncio.Task[Result]] = {}
+        tasks: dict[str | None, asyncio.Task[_Modified]] = {}
         for index, reward in enumerate(self._rewards):
             if not (training and reward.eval_only):
                 tasks[reward.name] = asyncio.create_task(self._modified(index, call, baton, tasks))
-        return await _all(list(tasks.values()))
+        return [modified.result for modified in await _all(list(tasks.values()))]
 
     def close(self) -> None:
         self._crew.close()
 
-    async def _modified(self, index: int, call: Call, baton: Baton, others: Mapping[Any, Awaitable[Result]]) -> Result:
+    async def _modified(
+        self, index: int, call: Call, baton: Baton, others: Mapping[Any, Awaitable[_Modified]]
+    ) -> _Modified:
         reward, name, rule = self._rewards[index], str(self._rewards[index].name), self._rules[index]
-        conditions = await self._conditions(reward, others)
+        conditions = (await others[reward.only_if]).as_condition if reward.only_if else []
         if conditions:
             call = call.only(*(number for number, condition in enumerate(conditions) if passes(condition)))
         if self._scored[index].stateful:
@@ -70,16 +79,23 @@ class RewardPool:
             state = await asyncio.shield(baton.before[name])
             result = weighted(result, name, rule, state) if rule else result
             baton.after[name].set_result(result.reward_state or state)  # a failed call changes nothing
-        result = clipped(result, reward)
-        return with_skipped(result, conditions, reward) if conditions else result
+        if not conditions:
+            return _Modified(clipped(result, reward), result.scores)
+        self._point_out_a_missing_floor(reward, result)
+        own = iter(result.scores)
+        as_condition = [next(own) if passes(condition) else condition for condition in conditions]
+        return _Modified(with_skipped(clipped(result, reward), conditions, reward), as_condition)
 
-    async def _conditions(self, reward: RewardConfig, results: Mapping[Any, Awaitable[Result]]) -> list[Score]:
-        """For each completion, the score that decides its `only_if`. What a check skipped has not passed it."""
-        if not reward.only_if:
-            return []
-        check = next(other for other in self._rewards if other.name == reward.only_if)
-        scores, earlier = (await results[check.name]).scores, await self._conditions(check, results)
-        return [score if passes(first) else first for first, score in zip(earlier or scores, scores, strict=True)]
+    def _point_out_a_missing_floor(self, reward: RewardConfig, result: Result) -> None:
+        goes_negative = any(isinstance(score, float) and score < 0 for score in result.scores)
+        if (
+            goes_negative
+            and reward.weight > 0
+            and (reward.clip or [None])[0] is None
+            and reward.name not in self._warned
+        ):
+            self._warned.add(reward.name)
+            log.warning("Reward %r has only_if and negative scores. Give its lowest score in clip.", reward.name)
 
     async def _score(self, index: int, call: Call) -> Result:
         reward, count = self._scored[index], len(call.completions)

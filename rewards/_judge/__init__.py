@@ -2,6 +2,7 @@
 
 import asyncio
 import importlib
+import math
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -63,7 +64,7 @@ class judge:
             check_file(path)
 
     def check_row(self, row: Mapping[str, Any]) -> str | None:
-        empty = [name for name in self._rubric.columns if row[name] is None or not str(row[name]).strip()]
+        empty = [name for name in self._rubric.columns if _is_empty(row[name])]
         return f"the column {empty[0]!r}, which the rubric quotes, is empty" if empty else None
 
     def serve_with(self, servers: Mapping[str, Send]) -> None:
@@ -112,6 +113,10 @@ class judge:
                 f"the rubric quotes {{{missing[0]}}}, which is not prompt, completion or a column of the data. "
                 f"Correct it, or write {{{{{missing[0]}}}}} for the braces themselves"
             )
+
+
+def _is_empty(value: Any) -> bool:
+    return value is None or (isinstance(value, float) and math.isnan(value)) or not str(value).strip()
 
 
 def _all_or_raise(outcomes: Sequence[Any]) -> list[Any]:

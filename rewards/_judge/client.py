@@ -27,8 +27,11 @@ _REFUSES_THIS_REQUEST = (400, 413, 422)
 class PassingError(Exception):
     """Worth another try."""
 
-    def __init__(self, cause: str, retry_after_s: float | None = None, rate_limit: bool = False) -> None:
+    def __init__(
+        self, cause: str, retry_after_s: float | None = None, rate_limit: bool = False, if_general: str = ""
+    ) -> None:
         super().__init__(cause)
+        self.if_general = if_general  # why to stop at once, if every request gets this error
         self.retry_after_s, self.rate_limit = retry_after_s, rate_limit
 
 
@@ -83,7 +86,9 @@ class Client:
             status = 402
         if status in (408, 409, 429) or status >= 500:
             return PassingError(cause, retry_after_s(headers), rate_limit=status == 429)
-        return Unavailable(f"the judge {self._endpoint} answers {cause}. {_FIXES.get(status, _FIXES[404])}")
+        message = f"the judge {self._endpoint} answers {cause}. {_FIXES.get(status, _FIXES[404])}"
+        # A filter may forbid one text, and a resumed run would meet that text again.
+        return PassingError(cause, if_general=message) if status == 403 else Unavailable(message)
 
     def _quoted(self, text: str) -> str:
         return " ".join(self._without_key(text).split())[:200] or "empty"

@@ -18,7 +18,12 @@ from .verdicts import NoVerdictError
 log = logging.getLogger("grpo")
 
 _FIRST_BACKOFF_S, _LONGEST_BACKOFF_S = 0.5, 15.0
+_SEEMS_DOWN = 8  # errors in a row
 _GIVEN_UP_S = 60  # for so long after giving up, requests fail at once
+
+
+class _HeldError(Exception):
+    pass
 
 
 class Line:
@@ -31,6 +36,7 @@ class Line:
         self._in_flight = 0
         self._next_start = 0.0
         self._failing_since: float | None = None  # with no answer after it
+        self._errors_in_a_row = 0
         self._probe: asyncio.Task[None] | None = None
         self._given_up = (-math.inf, "")
 
@@ -40,30 +46,36 @@ class Line:
 
     async def ask(self, send: Send, body: Body, options: JudgeOptions) -> Body:
         """A request fails alone only on a try that follows proof that the judge answers others."""
-        errors, last_try = 0, False
-        for tries in itertools.count():
+        tries = errors = 0
+        last_try = False
+        while True:
             try:
                 return await self._try(send, body, options)
+            except _HeldError:
+                await self._until_it_answers(send, body, options)
             except PassingError as error:
+                tries, errors = tries + 1, errors + (not error.rate_limit)
                 if last_try:
-                    self._failing_since = None  # or the next error, hours later, would seem a long outage
-                    raise NoVerdictError(f"the judge failed on it {tries + 1} times, last with {error}") from None
-                errors += not error.rate_limit
-                last_try = errors >= options.retries or self._patience_left(options) <= 0
-                if error.retry_after_s is None:
-                    await asyncio.sleep(_backoff(tries))
-                if last_try:
+                    self._answered()  # or the next error, hours later, would seem a long outage
+                    raise NoVerdictError(f"the judge failed on it {tries} times, last with {error}") from None
+                last_try = errors >= options.retries or self._patience_left(options) <= 0 or bool(error.if_general)
+                if last_try or self._errors_in_a_row >= _SEEMS_DOWN:
                     await self._until_it_answers(send, body, options)
-        raise AssertionError
+                if error.retry_after_s is None:
+                    await asyncio.sleep(_backoff(tries - 1))
 
     async def _until_it_answers(self, send: Send, like: Body, options: JudgeOptions) -> None:
-        if self._failing_since is None:
-            return
-        if not self._probe or self._probe.done():
+        """One short request is repeated, and all others are held."""
+        if self._failing_since is not None and not self._is_probing:
             hello = like | {"messages": [{"role": "user", "content": "Say OK."}]}
             hello.pop("response_format", None)
             self._probe = asyncio.create_task(self._keep_trying(send, hello, options))
-        await asyncio.shield(self._probe)
+        if self._probe and self._is_probing:
+            await asyncio.shield(self._probe)
+
+    @property
+    def _is_probing(self) -> bool:
+        return bool(self._probe and not self._probe.done())
 
     async def _keep_trying(self, send: Send, hello: Body, options: JudgeOptions) -> None:
         for tries in itertools.count():
@@ -73,7 +85,7 @@ class Line:
             except NoVerdictError:  # a refusal is an answer too
                 return
             except PassingError as error:
-                if (left := self._patience_left(options)) <= 0:
+                if (left := self._patience_left(options)) <= 0 or error.if_general:
                     raise self._give_up(error, options) from None
                 if not tries:
                     log.warning("The judge %s fails with %s. Waiting up to %.0f s more.", self._endpoint, error, left)
@@ -84,34 +96,45 @@ class Line:
             try:
                 reply = await send(body)
             except NoVerdictError:
-                self._failing_since = None
+                self._answered()
                 raise
             except TimeoutError:
-                self._failing_since = self._failing_since or time.monotonic()
-                raise PassingError(f"no reply within timeout_s ({options.timeout_s:g} s)") from None
+                raise self._failed(
+                    PassingError(f"no reply within timeout_s ({options.timeout_s:g} s)"), options
+                ) from None
             except PassingError as error:
-                self._failing_since = self._failing_since or time.monotonic()
-                if (error.retry_after_s or 0) > max(self._patience_left(options), _LONGEST_BACKOFF_S):
-                    raise self._give_up(error, options) from None
-                if error.rate_limit or error.retry_after_s is not None:  # it means every request, not this one
-                    pause = _FIRST_BACKOFF_S if error.retry_after_s is None else max(error.retry_after_s, 0.05)
-                    self._next_start = max(self._next_start, time.monotonic() + pause)
-                raise
-        self._failing_since = None
+                raise self._failed(error, options) from None
+        self._answered()
         return reply
+
+    def _answered(self) -> None:
+        self._failing_since, self._errors_in_a_row = None, 0
+
+    def _failed(self, error: PassingError, options: JudgeOptions) -> Exception:
+        self._failing_since = self._failing_since or time.monotonic()
+        self._errors_in_a_row += not error.rate_limit
+        if (error.retry_after_s or 0) > max(self._patience_left(options), _LONGEST_BACKOFF_S):
+            return self._give_up(error, options)
+        if error.rate_limit or error.retry_after_s is not None:  # it means every request, not this one
+            pause = _FIRST_BACKOFF_S if error.retry_after_s is None else max(error.retry_after_s, 0.05)
+            self._next_start = max(self._next_start, time.monotonic() + pause)
+        return error
 
     @asynccontextmanager
     async def _slot(self) -> AsyncIterator[None]:
         async with self._turn:
-            while self._in_flight >= self._max_in_flight:
-                self._freed.clear()
-                await self._freed.wait()
-            while time.monotonic() - self._given_up[0] > _GIVEN_UP_S:
-                if (wait := self._next_start - time.monotonic()) <= 0:
+            while True:
+                if time.monotonic() - self._given_up[0] < _GIVEN_UP_S:
+                    raise Unavailable(self._given_up[1])
+                if self._is_probing and asyncio.current_task() is not self._probe:
+                    raise _HeldError
+                if self._in_flight >= self._max_in_flight:
+                    self._freed.clear()
+                    await self._freed.wait()
+                elif (wait := self._next_start - time.monotonic()) > 0:
+                    await asyncio.sleep(wait)
+                else:
                     break
-                await asyncio.sleep(wait)
-            else:
-                raise Unavailable(self._given_up[1])
             self._next_start = time.monotonic() + self._interval_s  # evenly, because servers count seconds too
             self._in_flight += 1
         try:
@@ -126,7 +149,7 @@ class Line:
 
     def _give_up(self, error: PassingError, options: JudgeOptions) -> Unavailable:
         asks = f" and asks for a pause of {error.retry_after_s:.0f} s" if error.retry_after_s else ""
-        message = (
+        message = error.if_general or (
             f"the judge {self._endpoint} is out of reach for longer than args.outage_wait_s "
             f"({options.outage_wait_s:g} s): it fails with {error}{asks}. Bring it back, or wait longer"
         )

@@ -62,7 +62,9 @@ class Endpoint(Options):
         if self.api_key_file:
             place, key = f"the file {self.api_key_file}", read_text(self.api_key_file, "api_key_file").strip()
         else:
-            place, key = f"the variable {self.key_variable}", os.environ.get(self.key_variable or "", "").strip()
+            name = str(self.key_variable)
+            place = f"the variable {name if name.isupper() else 'that api_key_env names'}"  # or it may be a pasted key
+            key = os.environ.get(self.key_variable or "", "").strip()
         if not key and (self.api_key_file or self.api_key_env):
             raise ValueError(f"{place} holds no key. Put the judge's key there")
         if not re.fullmatch(r"[!-~]*", key):

@@ -118,6 +118,8 @@ def test_the_resolved_config_loads_as_itself():
         ("rewards=[{fn: length, only_if: regex}, {fn: regex, only_if: length}]", "wait for itself"),
         ("rewards=[{fn: length, only_if: regex}, {fn: regex, eval_only: true}]", "its only_if cannot be eval_only"),
         ("rewards.0={fn: regex, eval_only: true, weight: 2}", "has no weight"),
+        ("rewards=[length, {fn: regex, only_if: length, weight: -1}]", "highest score. Give that in clip"),
+        ("rewards.0={fn: adaptive, stateful: true}", "cannot wrap a stateful reward"),
         ("rewards.0.clip=1", "rewards.0.clip: should be .lowest, highest."),
         ("rewards.0.clip=[1, 0]", "the lowest below the highest"),
         ("reward_pool.cpus_per_worker=1.5", "a fraction of one CPU, or a whole number"),

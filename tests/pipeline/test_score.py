@@ -78,6 +78,12 @@ def test_the_command_prints_only_results_and_needs_neither_the_model_nor_the_tra
     assert not (project / "runs").exists()
 
 
+def test_a_column_named_prompt_stands_in_for_the_configs_and_having_neither_is_said(score):
+    rows = [{"prompt": "a", "completion": "4", "answer": "4"}] * 2
+    assert [line["reward"] for line in score(["mine.py:group_size"], rows)[0]] == [2, 2]
+    assert "no column 'question'" in score(["integer"], [{"completion": "4"}])[1]
+
+
 def test_rewards_see_the_tokens_and_a_template_that_opens_the_thinking(score, project, tiny_model):
     model = shutil.copytree(tiny_model, project / "model", ignore=shutil.ignore_patterns("*.safetensors"))
     (model / "chat_template.jinja").write_text(CHAT_TEMPLATE.replace("assistant:", "assistant:<think>"))

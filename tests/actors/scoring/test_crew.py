@@ -110,6 +110,19 @@ def test_async_calls_share_one_worker():
     assert len({pid for [[pid]] in score([{"fn": Meeting}], *[["a"]] * 100, max_workers=1)}) == 1
 
 
+def test_an_async_reward_that_queues_behind_its_own_limit_misses_no_deadline():
+    class OneAtATime:
+        def __init__(self):
+            self.turn = asyncio.Lock()
+
+        async def __call__(self, completions):
+            async with self.turn:
+                await asyncio.sleep(0.3)
+            return [1]
+
+    assert score([{"fn": OneAtATime, "timeout_s": 1.5}], *[["a"]] * 8, max_workers=1) == [[[1]]] * 8
+
+
 @pytest.mark.parametrize(
     ("fault", "cause"), [("wait", "timeout_s"), ("block", "timeout_s"), ("crash", "died"), ("exit", "SystemExit")]
 )

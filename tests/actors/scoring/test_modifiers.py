@@ -29,15 +29,17 @@ def test_only_if_skips_at_the_lowest_score_and_clip_bounds_the_rest():
             {"fn": dear, "only_if": "check", "args": {"by": -1}},
             {"fn": dear, "only_if": "check", "clip": [2, 4]},
             {"fn": dear, "only_if": "dear_2", "name": "last"},
-            {"fn": check, "clip": [None, 0.25]},
+            {"fn": check, "clip": [0.1, 0.25]},
+            {"fn": dear, "only_if": "check", "weight": -1, "clip": [None, 5]},
         ],
         ["a", "no", "n/a", "broken", "longer"],
         ["no"],
     )
     assert some[:3] == [[1, 0, 3, None, 6], [-1, -6, -3, None, -6], [2, 2, 3, None, 4]]
     assert some[3] == [0, 0, 0, None, 0]
-    assert some[4] == [0.25, 0, None, Failure("it returned nan"), 0.25]
-    assert none == [[0], [0], [2], [0], [0]]
+    assert some[4] == [0.25, 0.1, None, Failure("it returned nan"), 0.25]
+    assert some[5] == [1, 5, 3, None, 5]
+    assert none == [[0], [0], [2], [0], [0.1], [5]]
 
 
 def test_state_passes_in_the_order_of_the_groups_and_a_failed_call_leaves_it_alone():

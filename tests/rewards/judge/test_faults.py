@@ -101,6 +101,21 @@ def test_an_outage_beyond_the_wait_raises(server, ask, reply):
         ask(["a", "b"], outage_wait_s=0.3)
 
 
+def test_in_an_outage_the_backlog_is_held_back(server, ask):
+    server.script = slow
+    with pytest.raises(RuntimeError, match="out of reach"):
+        ask([str(number) for number in range(200)], timeout_s=0.1, outage_wait_s=0.5, max_in_flight=4, budget_calls=40)
+    assert sum(seen.quoted is not None for seen in server.requests) <= 12
+
+
+def test_one_forbidden_text_fails_alone_and_a_forbidden_key_raises(server, ask):
+    server.script = lambda seen: error(403) if seen.quoted == "bad" else by_length(seen)
+    assert "HTTP 403" in ask(["bad"])[0].cause
+    server.script = lambda seen: error(403)
+    with pytest.raises(RuntimeError, match="Check the key's permissions"):
+        ask(["good"])
+
+
 def test_a_server_that_is_not_there_is_an_outage(ask):
     with socket.socket() as unused:
         unused.bind(("127.0.0.1", 0))
