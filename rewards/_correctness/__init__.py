@@ -6,6 +6,7 @@ from typing import Any
 from .._budget import Budget
 from .._reasoning import Prompts, PromptTexts, opened_by_prompts, outside_reasoning, parsed_reasoning
 from .._text import Completion, check_tags, tagged, text_of
+from .afterthoughts import is_taken_back
 from .answers import stated_answers
 from .gold import ExpressionGold, Gold, NumberGold, read_gold
 
@@ -25,8 +26,8 @@ def correctness(
     """1 if the final answer equals the gold one in `column`, else 0. None where the gold answer is unreadable.
 
     The final answer is read from tags, `\\boxed`, `####`, "Answer:" or "the answer is", and otherwise is the last
-    number. Reasoning sections are not read. A completion that gives two different answers is wrong. The gold answer is
-    a number, an expression, a choice letter, a short text, or a list of accepted answers.
+    number. Reasoning sections are not read. A completion that gives two different answers, or takes its answer
+    back, is wrong. The gold answer is a number, an expression, a choice letter, a short text, or a list of these.
     """
     check_tags(answer_tag=answer_tag)
     check_tags(reasoning_tag=reasoning_tag)
@@ -53,9 +54,15 @@ correctness.check_row = _check_row  # type: ignore[attr-defined]
 
 
 def _is_right(text: str, gold: Gold, tag: str, budget: Budget) -> bool:
-    answers = list(dict.fromkeys(answer.strip() for answer in stated_answers(text, tag, isinstance(gold, NumberGold))))
-    if not answers:
-        return gold.is_concluded(text, budget)
+    numeric = isinstance(gold, NumberGold)
+    if not (stated := stated_answers(text, tag, numeric)):
+        return gold.is_concluded(text, budget) and (numeric or not is_taken_back(text, gold, budget))
+    onward = text[stated[-1].start :].replace(f"</{tag}>", "\n")
+    answers = list(dict.fromkeys(answer.text.strip() for answer in stated))
+    return _all_state(answers, gold, budget) and not is_taken_back(onward, gold, budget)
+
+
+def _all_state(answers: list[str], gold: Gold, budget: Budget) -> bool:
     if len(answers) > _MOST_WORDINGS:
         return False
     if all(gold.is_stated(answer, budget) for answer in answers):

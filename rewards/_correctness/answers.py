@@ -2,8 +2,8 @@
 
 import re
 from itertools import pairwise
+from typing import NamedTuple
 
-from .._text import tagged
 from .wording import HEDGE
 
 _BOXED_OR_BRACE = re.compile(r"\\(?:boxed|fbox)\s?\{|\\[\\{}]|[{}]")
@@ -15,8 +15,10 @@ _VALUE = rf"([^\n]*+(?:\n\s{{0,4}}(?:(?i:{HEDGE})[^\n]*+|[-* $]{{0,4}}\d++(?=[ .
 _GAP = r"(?:[*_]{1,3}(?=\s)|\s|(?:\\\[|\$\$)(?=\n)){0,20}+"
 _HASHES = re.compile(rf"(?<!#)####(?!#)[ \t]*{_VALUE}", re.MULTILINE)
 _HEADING = re.compile(r"[*_ ]*+(?:\d+[.):] +[*_]*)?[^\W\d_]{2}")
+_JSON = re.compile(r'"(?i:(?:final[_ ]?)?answer)": ?(?:"((?:[^"\\\n]|\\.)*+)"|((?:[^,}\n]|,(?! ?["\n]))++))')
 _LABEL = re.compile(
-    r"(?:(?i:\b(?:answer|antwort|respuesta|resposta|risposta|réponse|ответ)|答案|答え?|정답)[*_]{0,2} ?[:\uff1a]"
+    r"(?:(?<!find the )(?<!To get the )(?<!calculate the )(?<!determine the )"  # these introduce the working
+    r"(?i:\b(?:answer|antwort|respuesta|resposta|risposta|réponse|ответ)|答案|答え?|정답)[*_]{0,2} ?[:\uff1a]"
     r"|^[#* ]{1,9}(?i:(?:final )?answer)[* ]{0,4}$"
     rf"|^A:(?![^\n]*+\nB:)){_GAP}{_VALUE}",  # above a line "B:", it is one of the options
     re.MULTILINE,
@@ -37,43 +39,63 @@ _STARTS_WITH_NUMBER = re.compile(
 )
 
 
-def stated_answers(text: str, tag: str, numeric: bool = False) -> list[str]:
-    """The answers in the most explicit form that the text uses: tags, `\\boxed`, `####`, "Answer:", "the answer is".
+class Answer(NamedTuple):
+    text: str
+    start: int
+
+
+def stated_answers(text: str, tag: str, numeric: bool = False) -> list[Answer]:
+    """The answers in the most explicit form used: tags, `\\boxed`, JSON, `####`, "Answer:", "the answer is".
 
     With `numeric`, a heading or a label that gives no number is passed over.
     """
-    if answers := tagged(text, tag):
-        return [inner for answer in dict.fromkeys(answers) for inner in _untagged(answer, numeric, True) or [answer]]
-    return _untagged(text, numeric, False)
+    if not (answers := _tagged(text, tag)):
+        return _untagged(text, numeric, False)
+    filled = [answer for answer in answers if answer.text.strip()] or answers
+    return [inner for answer in filled for inner in _narrowed(answer, _untagged(answer.text, numeric, True))]
 
 
-def _untagged(text: str, numeric: bool, in_tags: bool) -> list[str]:
-    if boxed := _boxed(text):
-        return boxed
-    hashes: list[str] = []
-    headings: list[str] = []
+def _tagged(text: str, tag: str) -> list[Answer]:
+    marks = pairwise(re.finditer(f"<(/?){re.escape(tag)}>", text))
+    return [Answer(text[one.end() : other.start()], one.end()) for one, other in marks if other[1] and not one[1]]
+
+
+def _narrowed(answer: Answer, inside: list[Answer]) -> list[Answer]:
+    return [Answer(inner.text, answer.start + inner.start) for inner in inside] or [answer]
+
+
+def _values(pattern: re.Pattern[str], text: str) -> list[Answer]:
+    values = (
+        Answer(match[match.lastindex or 0], match.start(match.lastindex or 0)) for match in pattern.finditer(text)
+    )
+    return [value for value in values if value.text.strip()]
+
+
+def _untagged(text: str, numeric: bool, in_tags: bool) -> list[Answer]:
+    if explicit := _boxed(text) or _values(_JSON, text):
+        return explicit
+    hashes: list[Answer] = []
+    headings: list[Answer] = []
     end = len(text.rstrip())
-    for match in _HASHES.finditer(text):
-        if match[1].strip():
-            (headings if _HEADING.match(match[1]) and match.end() < end else hashes).append(match[1])
-    if labels := hashes or [label for label in _LABEL.findall(text) if label.strip()]:
-        labels = [inner for label in dict.fromkeys(labels) for inner in _phrases(label, numeric) or [label]]
+    for line in _values(_HASHES, text):
+        (headings if _HEADING.match(line.text) and line.start + len(line.text) < end else hashes).append(line)
+    labels = hashes or _values(_LABEL, text)
+    labels = [inner for label in labels for inner in _narrowed(label, phrases(label.text, numeric))]
     if hashes or not numeric:
-        return labels or _phrases(text, numeric) or headings
-    with_number = [label for label in labels if re.search(r"\d", label)]
-    if any(map(_STARTS_WITH_NUMBER.match, with_number)):
-        # A label before a calculation only introduced the working, and a later "the answer is" is a second answer.
-        results = [label for label in with_number[:-1] if not re.search(r"\d ?[-+*/] ?\$?\d.*=", label[:200])]
-        *_, last = _LABEL.finditer(text)
-        return [*results, with_number[-1], *_phrases(text[last.end() :], numeric)]
+        return labels or phrases(text, numeric) or headings
+    with_number = [label for label in labels if re.search(r"\d", label.text)]
+    if any(_STARTS_WITH_NUMBER.match(label.text) for label in with_number):
+        # A label before a calculation only introduced the working.
+        results = [label for label in with_number[:-1] if not re.search(r"\d ?[-+*/] ?\$?\d.*=", label.text[:200])]
+        return [*results, with_number[-1]]
     # A label before prose may only introduce the working.
-    closing = [label for label in labels if in_tags or text.endswith(label.rstrip(), 0, end)]
-    return _phrases(text, numeric) or with_number or closing
+    closing = [label for label in labels if in_tags or text.endswith(label.text.rstrip(), 0, end)]
+    return phrases(text, numeric) or with_number or closing
 
 
-def _phrases(text: str, numeric: bool) -> list[str]:
+def phrases(text: str, numeric: bool) -> list[Answer]:
     """What follows "the answer is", leaving out what the text goes on to take back."""
-    found: list[str] = []
+    found: list[Answer] = []
     reached = 0
     for phrase, following in pairwise([*_PHRASE.finditer(text), None]):
         assert phrase
@@ -81,12 +103,13 @@ def _phrases(text: str, numeric: bool) -> list[str]:
         if value and (_STARTS_WITH_NUMBER.match(value[1]) if numeric else value[1].strip()):
             if _RETRACTION.search(text, reached, phrase.start()):
                 found.clear()
-            found.append(re.sub(r"\. (?:[Tt]he )?$", "", value[1]))  # less the start of the next phrase
+            said = re.sub(r"\. (?:[Tt]he )?$", "", value[1])  # less the start of the next phrase
+            found.append(Answer(said, value.start()))
             reached = phrase.end()
     return found
 
 
-def _boxed(text: str) -> list[str]:
+def _boxed(text: str) -> list[Answer]:
     """Each outermost, closed and filled `\\boxed{…}` as inline maths, with a "not" before it or an "or 17" after it."""
     found, opening, start, depth = [], 0, 0, 0
     for match in _BOXED_OR_BRACE.finditer(text):
@@ -96,9 +119,9 @@ def _boxed(text: str) -> list[str]:
             depth += -1 if match[0] == "}" else 1
             if not depth and (inside := text[start : match.start()].strip()):
                 denied = _DENIED_BOX.search(text, max(0, opening - 6), opening)
-                found.append(rf"{'not ' if denied else ''}\({inside}\)")
-                if rival := _RIVAL_OF_BOX.match(text, match.end()):
-                    found[-1] += f" {rival[1]}"
+                rival = _RIVAL_OF_BOX.match(text, match.end())
+                said = rf"{'not ' if denied else ''}\({inside}\){f' {rival[1]}' if rival else ''}"
+                found.append(Answer(said, start))
         elif match[0] not in "{}":
             opening, start, depth = match.start(), match.end(), 1
     return found

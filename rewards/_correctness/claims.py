@@ -1,7 +1,7 @@
 """Which number a piece of text gives as its result, if it commits to one."""
 
 import re
-from itertools import pairwise
+from itertools import dropwhile, pairwise
 
 from .mentions import (
     is_alternative,
@@ -12,6 +12,9 @@ from .mentions import (
     is_denied,
     is_joined,
     is_listed,
+    is_named,
+    is_offered,
+    is_outcome,
     stands_alone,
 )
 from .numerals import Number, last_numbers, plain
@@ -22,6 +25,7 @@ from .wording import CONCLUSION, REASON, SENTENCE_END, hedges
 _MOST_NUMBERS, _MAX_LENGTH = 50, 3000
 _CLAUSE = re.compile(r"([,;\n]\s|\n|\. |\b(?:or|and)\b)")
 _CALCULATION = re.compile(r"[-+*/x\xd7÷][ ($]*\.?\d[^=\n]{0,60}=")
+_CONDITION = re.compile(r"\b(?:if|for|with|at|using) [a-z] ?=")
 
 
 def stated_number(answer: str) -> Number | None:
@@ -29,12 +33,15 @@ def stated_number(answer: str) -> Number | None:
     text = in_digits(plain(answer[:_MAX_LENGTH]).strip())
     if re.search(r"\d", answer[_MAX_LENGTH:]) or len(last_numbers(text, _MOST_NUMBERS)) in (0, _MOST_NUMBERS):
         return None
-    text = _from_last_calculation(text)
+    text = _from_solution(_from_last_calculation(text))
     claim = _results(_claim(text))
     if not (chosen := _choose(last_numbers(claim, _MOST_NUMBERS))):
         return None
     # What follows the claim may explain it, but not offer another value.
     everything = last_numbers(_results(text), _MOST_NUMBERS)
+    later = dropwhile(lambda number: not number.equals(chosen), everything)
+    if any(is_offered(number) and not number.equals(chosen) for number in later):
+        return None
     for one, other in pairwise(everything):
         is_rival = is_bare(other) or is_correction(other) or is_alternative(one, other)
         if is_rival and not (one.equals(chosen) and other.equals(chosen)):
@@ -66,13 +73,30 @@ def _from_last_calculation(text: str) -> str:
     return text if explains or not re.match(r"\W*\d", result) else result
 
 
+def _from_solution(text: str) -> str:
+    """The value in `Dividing by 2, we get s = 8`. A result that was given before the equation is left in place."""
+    head, _, value = text.partition("=")
+    numbers = last_numbers(head, _MOST_NUMBERS)
+    if not numbers or "=" in value or not re.match(r"[ $*-]*\d", value) or not re.search(r"\b[a-zA-Z]+ ?$", head):
+        return text
+    given = _leads(numbers[0]) or any(is_named(number) or is_outcome(number) for number in numbers)
+    return text if given or hedges(text) or REASON.search(numbers[-1].after) or _CONDITION.search(text) else value
+
+
+def _leads(first: Number) -> bool:
+    return not re.search(
+        r"\w\w", re.sub(r"(?i)\b(?:about|approximately|exactly|roughly|just|only)\b", "", first.before)
+    )
+
+
 def _claim(text: str) -> str:
     """The part that gives the result: the opening if that is a number, and otherwise the conclusion."""
-    leads = not re.search(r"\w\w", last_numbers(text, _MOST_NUMBERS)[0].before)
+    leads = _leads(last_numbers(text, _MOST_NUMBERS)[0])
     if re.search(r"\d", conclusion := CONCLUSION.split(text)[-1]) and (not leads or "=" in text.partition(",")[0]):
         text = conclusion
     first = next(re.finditer(r"\d", text)).start()
     ends = [REASON.search(text, first), re.compile(r"≈| \((?=[^)]{0,40}[^\d)])").search(text, first)]
+    ends.append(_CONDITION.search(text, first))
     line = text[first:].partition("\n")[0]
     if leads and "=" not in line:
         ends.append(SENTENCE_END.search(text, first))
@@ -97,10 +121,20 @@ def _results(text: str) -> str:
     return "".join(map(result, _CLAUSE.split(text)))
 
 
-def _choose(numbers: list[Number]) -> Number | None:
+def _candidates(numbers: list[Number]) -> list[int]:
+    """The places of the numbers that may be the result. It takes a sign in its favour to prefer one to the others."""
     offered = [i for i, number in enumerate(numbers) if not is_denied(number)]
     bold = [i for i in offered if numbers[i].before.rstrip("$€£¥").endswith("**") and numbers[i].before.strip("*$ ")]
-    main = bold or [i for i in offered if not is_context(numbers[i])] or offered
+    named = [i for i in offered if is_named(numbers[i])]
+    main = [i for i in offered if i in named or not is_context(numbers[i])]
+    marked = [i for i in main if i in named or is_outcome(numbers[i]) or (i == 0 and _leads(numbers[0]))]
+    if bold or not marked:
+        return bold or offered
+    return [i for i in main if i >= marked[0]]
+
+
+def _choose(numbers: list[Number]) -> Number | None:
+    main = _candidates(numbers)
     if not main:
         return None
     chosen = numbers[main[0]]

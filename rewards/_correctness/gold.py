@@ -10,10 +10,11 @@ from .._budget import Budget
 from .answers import stated_answers
 from .claims import final_number, stated_number
 from .expressions import balanced, final_expression, is_expression, is_symbolic, same_expression
+from .letters import final_letter, stated_letter
 from .numerals import Number, last_numbers, plain
 from .units import UNITS, unit_of
 from .wording import without_markup
-from .words import as_text, concludes_with_text, final_letter, stated_letter, states_text
+from .words import as_text, concludes_with_text, states_text
 
 _CHOICE = re.compile(r"([A-Za-d])\.?|\(?([A-Za-z])\)(?:\.| +([^\W_].*))?")
 
@@ -33,8 +34,7 @@ class NumberGold:
     def is_concluded(self, text: str, budget: Budget) -> bool:
         if number := final_number(text):
             return self._is(number)
-        in_words = (stated_answers(text, "answer") or [text])[-1]
-        return not re.search(r"\d", text) and self._is(stated_number(in_words))
+        return not re.search(r"\d", text) and self._is(stated_number(_last_answer(text, "answer")))
 
     def _is(self, number: Number | None) -> bool:
         if number is None or not number.equals(self.number):
@@ -89,7 +89,11 @@ def read_gold(value: Any, tag: str) -> list[Gold]:
         return [TextGold(word) for word in (("true", "yes") if value else ("false", "no"))]
     if isinstance(value, Real | Decimal):
         return _from_number(value)
-    return _from_text((stated_answers(value, tag) or [value])[-1]) if isinstance(value, str) else []
+    return _from_text(_last_answer(value, tag)) if isinstance(value, str) else []
+
+
+def _last_answer(text: str, tag: str) -> str:
+    return answers[-1].text if (answers := stated_answers(text, tag)) else text
 
 
 def _from_number(value: Real | Decimal) -> list[Gold]:

@@ -4,7 +4,7 @@ import re
 
 from .numerals import Number
 from .units import is_conversion, unit_of
-from .wording import HEDGE
+from .wording import ALSO_POSSIBLE, HEDGE, SENTENCE_END
 
 _SIGNS = r"[\xd7·÷^√±]"
 _OPERATOR_BEFORE = re.compile(
@@ -28,8 +28,15 @@ _BOUND_BEFORE = re.compile(
 _BOUND_AFTER = re.compile(r"(?: \w+)? or (?:more|less|fewer|so|greater|higher|lower|above|below)\W*$")
 _CONTEXT = re.compile(
     r"\b(?:for|from|per|after|before|in|on|at|over|with|within|of|by|during|across|among|than|each|every|all|the"
-    r"|step|day|week)(?: (?:his|her|their|its|first|last|next|remaining|other|\w+ing))? ?$"
+    r"|step|day|week|selling|buying|using)(?: (?:his|her|their|its|first|last|next|remaining|other|\w+ing))? ?$"
 )
+_ABOUT = r"(?: (?:about|approximately|exactly|only|just))? ?$"
+_NAMED = re.compile(rf"\b(?:total|profit|cost|sum|average|difference|result) (?:of|is|was|will be){_ABOUT}")
+_OUTCOME = re.compile(
+    r"(?:\b(?:is|are|was|were|be|has|have|had|made|got|paid|spent|took|left with"
+    rf"|(?:make|earn|get|give|need|take|cost|pay|spend|save|leave|equal)(?:s|e?d)?)|'s){_ABOUT}"
+)
+_RESTATED = re.compile(rf"\W*(?:it|that|this|the (?:result|value|number))(?: is|'s| equals){_ABOUT}")
 _RANGE = re.compile(r"(?: ?[a-z]+)?? ?(?:to|through|and|[-~&—]|±) ?")
 _LIST = re.compile(r"[\s,;|.*-]*")
 _CORRECTION = re.compile(r"\b(?:no,|wait|actually|sorry|i mean|make that)\W{0,3}(?:it is |it's )?$")
@@ -70,6 +77,26 @@ def is_correction(number: Number) -> bool:
 def is_context(number: Number) -> bool:
     """As in `for 9 eggs` and `after 3 days`."""
     return _CONTEXT.search(_gap(number)) is not None
+
+
+def is_named(number: Number) -> bool:
+    """As in `a total of 18`."""
+    return _NAMED.search(_gap(number)) is not None
+
+
+def is_outcome(number: Number) -> bool:
+    """As in `she makes 18` and `there are 18`."""
+    return _OUTCOME.search(_gap(number)) is not None
+
+
+def is_offered(number: Number) -> bool:
+    """Whether a sentence does no more than put it forward: `It is 17.`, `17 is also possible`."""
+    *earlier, before = SENTENCE_END.split(_gap(number))
+    after = SENTENCE_END.split(_after(number))[0]
+    if re.search(ALSO_POSSIBLE, f"{before} {after}"):
+        return True
+    is_terse = len(before.split()) <= 2 and not re.search(r"\w", after) and not is_denied(number)
+    return bool(earlier) and (is_terse or (bool(_RESTATED.match(before)) and len(after.split()) == 1))
 
 
 def is_listed(number: Number) -> bool:

@@ -3,6 +3,11 @@
 import re
 
 HEDGE = r"\b(?:or|maybe|perhaps|possibly|alternatively|(?:could|might|may)(?: also)? be|oder|ou|или)\b|或|または"
+ALSO_POSSIBLE = (
+    r"\b(?:(?:also|equally) (?:be )?(?:possible|plausible)|(?:could|might|may) also be"
+    r"|(?:another|other|alternative) (?:possib\w+|answer|candidate|guess))\b"
+)
+DENIAL = re.compile(r"\b(?:not|no|never|neither|wrong|incorrect|false|if|unless)\b|n't", re.IGNORECASE)
 REASON = re.compile(r"\b(?:because|since|which|as|given|where|when)\b", re.IGNORECASE)
 CONCLUSION = re.compile(r"\b(?:so|therefore|thus|hence)\b", re.IGNORECASE)
 SENTENCE_END = re.compile(r"[.!?][*_$\"')]{0,4}\s+|[\n。]")

@@ -1,28 +1,18 @@
-"""Answers that are a choice letter or a short text."""
+"""Answers that are a short text."""
 
 import re
 import unicodedata
 
-from .wording import CONCLUSION, HEDGE, REASON, SENTENCE_END, hedges, sentences, without_markup
+from .wording import CONCLUSION, DENIAL, REASON, SENTENCE_END, hedges, sentences, without_markup
 
 _DECORATION = " \t\r\n*_`\"'$€£¥%.。“”\u2018\u2019«»「」"
-_DENIAL = re.compile(r"\b(?:not|no|never|neither|wrong|incorrect|false|if|unless)\b|n't", re.IGNORECASE)
 _ASIDE = re.compile(rf"{SENTENCE_END.pattern}| \(| [-—] |,? (?:because|since|which|not)\b|, (?:as|the|it)\b")
 _IS_THE_ANSWER = re.compile(r" is the (?:correct |right |final )?answer\W*$")
 _VERDICTS = {"yes", "no", "true", "false"}
-
-_LEADING_LETTER = re.compile(
-    r"(?i:(?:the )?(?:option|choice|letter):? ?)?[(\[]?([A-Za-z])"
-    r"(?=[)\]]|[.:,!。](?!\w)| ?$| ?\n| [-(—]| (?:is|because|since|as|or|and)\b)"
-)
-_MARKED_LETTER = re.compile(
-    r"(?i:\b(?:option|choice|choose|pick|select|go with|is|be|it's):? )\(?([A-Z])(?![\w'+#-])(?! [a-z]{3})"
-    r"|\(([A-Z])\)|(?<!\S)([A-Z])\)"
-)
-_RIVAL_LETTER = re.compile(
-    rf"(?:(?i:{HEDGE})(?: [a-z']+){{0,3}} |(?:\band|[,/&;]|^\W{{0,3}}|\n) ?)\(?([A-HJ]|[a-h](?=\W*$))(?![\w'])"
-    r"(?! (?!or\b|and\b)[a-z])|(?<!not )(?<![\w(])\(?([A-J])\)(?! (?:is|are|was)\b)"
-)
+_PLEASANTRY = re.compile(r"\A\s*(?:sure|certainly|of course|okay|ok|well|(?:good|great) question)[!.,]\s+", re.I)
+_LINK = re.compile(r"\b(?:is|was|are|were)\b(?: (?!not|never)[a-z]+ by\b|:)?|(?i:\bit's\b)")
+_FIELD = re.compile(r"[*_]{0,2}\w+(?: \w+)?[*_]{0,2}:(?=[ *])")
+_DESCRIPTION = re.compile(r" the [a-z]+(?: (?!but\b|and\b)[\w'-]+){2,12}[.!]?")
 
 
 def as_text(answer: str) -> str:
@@ -44,54 +34,61 @@ def states_text(answer: str, gold: str) -> bool:
     for aside in list(_ASIDE.finditer(answer[:300]))[:8]:  # "St. Louis" has a full stop of its own
         if as_text(answer[: aside.start()]) == gold:
             return _explains(answer[aside.start() :])
-    parts = re.split(r"\b(?:is|was|are|were)\b:?|(?i:\bit's\b)", answer)
-    return (
-        len(parts) == 2
-        and as_text(parts[1]) == gold
-        and not (_DENIAL.search(parts[0]) or hedges(parts[0]) or SENTENCE_END.search(parts[0].strip()))
-    )
+    return _frame(answer, gold) is not None
 
 
 def concludes_with_text(text: str, gold: str) -> bool:
-    """For a completion that marks no answer."""
+    """For a completion that marks no answer: its closing sentence if that concludes, and otherwise its opening."""
+    text = _PLEASANTRY.sub("", text).strip()
     *earlier, last = sentences(text) or [""]
+    if CONCLUSION.match(last) and states_text(CONCLUSION.sub("", last).lstrip(", "), gold):
+        return True
     # A bare last line is an answer after prose, and one more candidate after a list.
-    concludes = CONCLUSION.match(last) or (as_text(last) == gold and earlier and len(earlier[-1].split()) > 3)
-    return states_text(text, gold) or bool(concludes and states_text(CONCLUSION.sub("", last).lstrip(", "), gold))
+    if as_text(last) == gold and earlier and len(earlier[-1].split()) > 3:
+        return True
+    if earlier and (frame := _frame(earlier[0], gold)):
+        return not any(_competes(sentence, frame) for sentence in [*earlier[1:], last])
+    is_contested = earlier and (CONCLUSION.match(last) or len(earlier[-1].split()) > 3) and _is_terse(last)
+    return not is_contested and states_text(text, gold)
+
+
+def _frame(sentence: str, gold: str) -> str | None:
+    """The rest of a sentence that gives the gold text: `The capital is …`, `… is the capital of France`, `City: …`."""
+    parts = _LINK.split(sentence)
+    if len(parts) == 1 and (field := _FIELD.match(sentence)):
+        parts = [field[0], sentence[field.end() :]]
+    if len(parts) != 2:
+        return None
+    subject, rest = parts
+    if as_text(rest) == gold and all(aside[0] in (", the", ", it") for aside in _ASIDE.finditer(subject.strip())):
+        frame = subject
+    elif as_text(subject) == gold and _DESCRIPTION.fullmatch(rest):  # too long to be a candidate itself
+        frame = rest
+    else:
+        return None
+    return None if DENIAL.search(frame) or hedges(frame) else frame
+
+
+def _is_terse(sentence: str) -> bool:
+    """Whether it may do no more than name something: `Lyon`, `It is Lyon`."""
+    *subject, rest = _LINK.split(CONCLUSION.sub("", sentence))
+    return len(re.findall(r"\w+", rest)) <= 2 and bool(subject or not sentence.endswith("!"))
+
+
+def _competes(sentence: str, frame: str) -> bool:
+    repeats = len(as_text(frame)) > 2 and as_text(frame) in as_text(sentence)
+    return repeats or _is_terse(sentence) or hedges(sentence) or bool(CONCLUSION.match(sentence))
 
 
 def _explains(rest: str) -> bool:
     """Whether what follows an answer is an explanation, and neither a retraction nor more candidates."""
     first = (sentences(rest.lstrip(".!?*_ ")) or [""])[0]
+    if re.match(r"Wait(?:,|$)", first):  # what comes of the doubt is judged with the rest of the completion
+        return True
     if hedges(REASON.split(first)[0]) or re.match(
         r"\W*(?:no|wait|actually|(?:it|the answer) is (?-i:[A-Z]))", first, re.I
     ):
         return False
+    if re.match(r", (?:the|it)\b", rest) and _LINK.search(first) and _is_terse(first):
+        return False
     return not first or len(first.split()) > 2 or bool(re.match(r"\W*not\b|\([^,()]*\)\W*$", first))
-
-
-def stated_letter(answer: str) -> str | None:
-    """The one choice that an answer makes, in upper case."""
-    text = re.sub(r"[*_`$\"]", "", unicodedata.normalize("NFKC", without_markup(answer[:2000]))).strip()
-    match = _LEADING_LETTER.match(text) or _MARKED_LETTER.search(text)
-    if not match or _DENIAL.search(text[: match.start()]):
-        return None
-    letter, rest = match[match.lastindex or 0].upper(), text[match.end() :]
-    if re.match(r"\)? (?:is|was)(?: not|n't| wrong| incorrect)\b", rest):
-        return None
-    # After these words other letters are discussed, or belong to the option's own text.
-    rest = re.split(r"(?i)\b(?:because|since|both|explanation|while|whereas)\b", rest)[0]
-    rivals = {(first or second).upper() for first, second in _RIVAL_LETTER.findall(rest)}
-    return letter if rivals <= {letter} else None
-
-
-def final_letter(text: str) -> str | None:
-    """For a completion that marks no answer: the letter that it starts with, or else that of its last sentence."""
-    bare = re.sub(r"[*_`$]", "", text).strip()
-    lines = [line.strip() for line in bare.splitlines() if line.strip()]
-    listed = {match[1] for line in lines if (match := _LEADING_LETTER.match(line))}
-    if not lines or (len(listed) > 1 and _LEADING_LETTER.match(lines[-1])):
-        return None
-    if len(listed) == 1 and _LEADING_LETTER.match(bare):
-        return stated_letter(bare)
-    return stated_letter(lines[-1] if _LEADING_LETTER.match(lines[-1]) else (sentences(lines[-1]) or [""])[-1])

@@ -237,3 +237,108 @@ def test_an_unreadable_gold_answer_is_reported_and_never_rewarded(gold):
 def test_a_missing_column_is_named():
     with pytest.raises(ValueError, match=r"no column 'gold'.*args\.column"):
         correctness([""], column="gold", answer=["1"])
+
+
+@pytest.mark.parametrize(
+    ("answer", "result"),
+    [
+        ("She makes a profit of $20 selling 18 eggs.", 20),
+        ("Janet sells 9 eggs for a total of $18.", 18),
+        ("She earns a profit of $18 over 3 days.", 18),
+        ("She sells 9 eggs and makes $18.", 18),
+        ("Dividing both sides by 2, we get s = 8", 8),
+        ("Subtracting 3 from both sides gives x = 8.", 8),
+        ("She makes $18 if x = 2", 18),
+        ("About 18 eggs in 3 days", 18),
+        ("She sells 9 eggs for $18.", None),
+        ("She has 18 eggs and sells 9.", None),
+        ("A total of 18, a total of 20", None),
+        ("x = 18, x = 20", None),
+        ("18\nIt is 17.\nIt is 19.\nIt is 20.", None),
+        ("18. She makes 17. She makes 20.", None),
+        ("18 (17 is also possible)", None),
+        ("18. Another possible value is 20.", None),
+    ],
+)
+@pytest.mark.parametrize("form", ["<answer>{}</answer>", "Answer: {}"])
+def test_a_sentence_gives_the_number_that_it_marks_as_its_result_or_none(form, answer, result):
+    assert [gold for gold in range(21) if score(form.format(answer), gold)] == ([result] if result else [])
+
+
+@pytest.mark.parametrize(("gold", "other"), [("18", "20"), ("B", "C"), ("Paris", "Lyon")])
+@pytest.mark.parametrize("form", ["<answer>%s</answer>\n", "\\boxed{%s}\n", "Answer: %s\n\n", "The answer is %s. "])
+@pytest.mark.parametrize(
+    ("afterthought", "expected"),
+    [
+        ("Wait, that's wrong. It is {other}.", 0),
+        ("Hmm, wait, that's wrong. The final answer is {other}.", 0),
+        ("Actually, I made a mistake. She gets {other}.", 0),
+        ("Just kidding, it is {other}.", 0),
+        ("That is incorrect.", 0),
+        ("Or {other}.", 0),
+        ("{other} is also possible.", 0),
+        ("Wait, it is {other}. Yes, that's right.", 0),
+        ("Wait, let me check. Yes, it is {gold}.", 1),
+        ("Wait, let me check. Yes, that's right.", 1),
+        ("Tell me if I made a mistake and if that is wrong.", 1),
+        ("That is all there is to it. " * 20 + "Actually, the tower is 330 m tall.", 1),
+    ],
+)
+def test_an_answer_that_is_doubted_must_be_returned_to(gold, other, form, afterthought, expected):
+    assert score(form % gold + afterthought.format(gold=gold, other=other), gold) == expected
+
+
+@pytest.mark.parametrize(
+    ("gold", "right", "wrong"),
+    [
+        (
+            "18",
+            [
+                '{"answer": 18, "confidence": 0.9}',
+                "I will put my answer in <answer></answer> tags. <answer>18</answer>",
+                "To find the answer: 16 eggs minus 7 leaves 9.\nAt $2 each she makes $18.",
+                "#### 18\n\nQuestion: What is 2 + 3?\nThe answer is 5.",
+            ],
+            [
+                *['{"answer": 17, "steps": 18}', '{"answer": [17, 18]}', '{"answer": 17, "answer": 18}'],
+                "\\boxed{18}\nThe final answer is 20.",
+            ],
+        ),
+        (
+            "B",
+            [
+                *["Therefore, B is the correct answer.", "So **B** is correct.", "Answer: (B) A and C"],
+                *['{"answer": "B", "p": 1}', "Answer: B. A is wrong.", "Answer: B\nA says Lyon. That is incorrect."],
+            ],
+            [
+                *["Answer: B because yes. Or C. Or D.", "B because yes, or C", "Answer: (B) and C", "(B) A or C"],
+                *["B. Nucleus is wrong; the mitochondria make ATP.", "So A is correct. So B is correct."],
+                *["So B is correct and C is correct.", "So A or B is correct.", "\\boxed{B}\nThe answer is C."],
+            ],
+        ),
+        (
+            "Paris",
+            [
+                *["Sure! The capital of France is Paris.", "Paris is the capital of France."],
+                "The capital of France is **Paris**. It lies on the Seine.",
+            ],
+            [
+                *["The capital is Paris. The capital is Lyon.", "Paris is not the capital of France."],
+                *["Paris is the capital of France. Lyon is the capital of France.", "Paris. Just kidding, it is Lyon."],
+            ],
+        ),
+        ("William Shakespeare", ["Hamlet was written by William Shakespeare."], ["It was not by William Shakespeare."]),
+        ("positive", ["Sentiment: Positive"], ["Sentiment: Positive\nSentiment: Negative", "Not: Positive"]),
+    ],
+)
+def test_other_ways_to_give_an_answer(gold, right, wrong):
+    scores = {completion: score(completion, gold) for completion in right + wrong}
+    assert scores == dict.fromkeys(right, 1) | dict.fromkeys(wrong, 0)
+
+
+@pytest.mark.parametrize(
+    "joint",
+    [" is the ", ": ", ", it is ", ", because it is ", " (it is ", ". So it is ", ". That much I can say.\n"],
+)
+def test_one_completion_never_wins_on_both_of_two_labels(joint):
+    assert score(f"Positive{joint}negative", "positive") + score(f"Positive{joint}negative", "negative") <= 1
