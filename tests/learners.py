@@ -45,19 +45,22 @@ def assert_same_gradient(actual, expected):
 
 
 class Harness:
-    """Keeps each step's metrics and gradient, and a copy of each set of published weights."""
+    """Keeps each step's metrics and, unless sharded, its gradient, and a copy of each set of published weights."""
 
-    def __init__(self, model, folder, lora=None, adapter=None, steps=1, tokens=40, resume_from=None, **options):
+    def __init__(
+        self, model, folder, lora=None, adapter=None, steps=1, tokens=40, resume_from=None, strategy="ddp", **options
+    ):
         self.folder, self.metrics, self.published = folder, [], []
         source = ModelSource(str(model), adapter and str(adapter))
         section = lora and LoraSection(**lora)
         spec = LearnerSpec(
-            source, section, LearnerOptions(**OPTIONS | options), steps, folder, tokens, False, resume_from
+            source, section, LearnerOptions(**OPTIONS | options), steps, folder, tokens, False, resume_from, strategy
         )
         self.learner = Learner(spec, make_tokenizer(), lambda: next(self._batches), self._publish)
         self.model = self.learner.model
         recorder = Gradients()
-        self.learner.add_callback(recorder)
+        if strategy == "ddp":
+            self.learner.add_callback(recorder)
         self.gradients = recorder.steps
 
     def run(self, *batches):

@@ -14,7 +14,8 @@ from transformers import Trainer, get_scheduler
 from actors.errors import InputError, suggest, summary
 from actors.learning.build import lora_config, trl_arguments
 from actors.learning.config import LearnerSpec, LoraSection
-from actors.model import load_skeleton
+from actors.learning.sharding import OPTIMISERS, layers
+from actors.model import load_config, load_skeleton
 
 log = logging.getLogger("grpo")
 
@@ -35,6 +36,8 @@ def check_learner(spec: LearnerSpec, adapter: LoraConfig | None) -> None:
         raise InputError(f"model: {spec.source.base} cannot be built ({summary(error)}).") from None
     if model.config.is_encoder_decoder or not model.can_generate():
         raise InputError(f"model: a {type(model).__name__} is not a causal language model. Choose one that is.")
+    if spec.strategy == "fsdp":
+        _check_sharding(spec, model, trains_every_weight=adapter is None)
     if adapter:
         _check_adapter(model, adapter)
     _check_optimiser(spec, model)
@@ -73,12 +76,12 @@ def _check_adapter(model: Any, adapter: LoraConfig) -> None:
         raise InputError("lora.task_type must be CAUSAL_LM. Remove it.")
     if adapter.lora_dropout:
         log.warning("lora.lora_dropout is turned off: the learner must compute the distribution that was sampled.")
-    layers = {
+    weighted = {
         name.rpartition(".")[2] for name, module in model.named_modules() if getattr(module, "weight", None) is not None
     }
     for target in () if isinstance(adapter.target_modules, str) else adapter.target_modules or ():
         if not any(name == target or name.endswith(f".{target}") for name, _ in model.named_modules()):
-            raise InputError(f"lora.target_modules: the model has no {target!r}. {suggest(target, layers)}")
+            raise InputError(f"lora.target_modules: the model has no {target!r}. {suggest(target, weighted)}")
     tied = getattr(model.config, "tie_word_embeddings", False)
     try:
         with warnings.catch_warnings(action="ignore"), torch.device("meta"):
@@ -89,6 +92,34 @@ def _check_adapter(model: Any, adapter: LoraConfig) -> None:
         raise InputError("lora.target_modules: this model's embeddings are also its output head. Remove them.")
     if isinstance(model.get_output_embeddings(), BaseTunerLayer):
         raise InputError("lora.target_modules: TRL cannot train an adapter on the output head. Remove lm_head.")
+
+
+def _check_sharding(spec: LearnerSpec, model: Any, trains_every_weight: bool) -> None:
+    options, kind = spec.options, type(model).__name__
+    if options.optim not in OPTIMISERS:
+        raise InputError(
+            f"trl.optim {options.optim} cannot update the sharded weights of learners.strategy fsdp. "
+            f"Use one of {', '.join(OPTIMISERS)}."
+        )
+    if not layers(model):
+        raise InputError(f"learners.strategy: fsdp finds no layers in a {kind} to gather one at a time. Use ddp.")
+    for name, parameter in model.named_parameters():
+        if not parameter.ndim:
+            raise InputError(f"learners.strategy: fsdp cannot shard {name}, a single number in a {kind}. Use ddp.")
+    dtype: str = options.model_init_kwargs.dtype
+    if dtype == "auto":
+        dtype = str(load_config(spec.source).dtype).removeprefix("torch.")
+    if trains_every_weight and dtype in ("bfloat16", "float16"):
+        # FSDP needs one type for all the trained weights that it gathers together.
+        advice = f"which learners.strategy fsdp cannot mix with {dtype}. Set trl.model_init_kwargs.dtype to float32."
+        if options.cast_lm_head_to_fp32:
+            raise InputError(f"trl.cast_lm_head_to_fp32 keeps the head in float32, {advice}")
+        kept = [*(model._keep_in_fp32_modules_strict or ())]
+        if dtype == "float16":
+            kept += model._keep_in_fp32_modules or ()
+        for name, _ in model.named_parameters():
+            if any(part in name for part in kept):
+                raise InputError(f"model: a {kind} keeps {name} in float32, {advice}")
 
 
 def _check_optimiser(spec: LearnerSpec, model: Any) -> None:

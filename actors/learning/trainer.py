@@ -15,6 +15,7 @@ from peft import PeftModel, load_peft_weights, set_peft_model_state_dict
 from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import DataLoader
 from transformers import PrinterCallback, Trainer
+from transformers.trainer import OPTIMIZER_NAME, SCHEDULER_NAME
 from trl import GRPOTrainer
 from trl.trainer.utils import use_adapter
 
@@ -22,6 +23,7 @@ from actors.learning.build import load_policy, lora_config, trl_arguments
 from actors.learning.config import LearnerSpec
 from actors.learning.forward import Forward, Scores
 from actors.learning.partition import micro_batches
+from actors.learning.sharding import Sharded, gather_optimiser, gather_weights, load_optimiser
 from actors.learning.step_metrics import StepMetrics
 from actors.types import Batch, Completion, Metrics, Sample
 
@@ -57,6 +59,7 @@ class Learner(GRPOTrainer):
     """
 
     accelerator: Any
+    ref_model: Any
 
     def __init__(
         self,
@@ -65,8 +68,10 @@ class Learner(GRPOTrainer):
         next_batch: Callable[[], Batch],
         publish: Callable[[Path, list[Metrics]], None],
     ) -> None:
+        args = trl_arguments(spec)
+        self._shards = spec.strategy == "fsdp" and args.world_size > 1
         super().__init__(
-            args=trl_arguments(spec),
+            args=args,
             model=load_policy(spec),
             peft_config=lora_config(spec.lora) if spec.lora else None,
             processing_class=tokenizer,
@@ -74,6 +79,8 @@ class Learner(GRPOTrainer):
             reward_funcs=lambda **_: None,
             train_dataset=Dataset.from_dict({"prompt": [""]}),
         )
+        if self._shards and self.ref_model is not None:
+            self.ref_model = Sharded(self.ref_model, args)
         self.use_vllm = True  # from here on, this only makes TRL's loss correct for the sampler's log-probabilities
         self.remove_callback(PrinterCallback)
         self._spec, self._next_batch, self._publish = spec, next_batch, publish
@@ -85,6 +92,12 @@ class Learner(GRPOTrainer):
     def run(self) -> None:
         resume_from = self._spec.resume_from
         self.train(resume_from_checkpoint=str(resume_from) if resume_from else None)
+
+    def _move_model_to_device(self, model: Any, device: torch.device) -> None:
+        if self._shards:
+            self.accelerator.device_placement = False  # or TRL would move the whole reference model there
+        else:
+            super()._move_model_to_device(model, device)
 
     # One step
 
@@ -131,7 +144,7 @@ class Learner(GRPOTrainer):
         return grad_norm
 
     def _score(self, model: Any, samples: Sequence[Sample], with_aux_loss: bool = False) -> Scores:
-        bare = self.accelerator.unwrap_model(model)
+        bare = model.module if isinstance(model, Sharded) else self.accelerator.unwrap_model(model)
         backbone = (bare.get_base_model() if isinstance(bare, PeftModel) else bare).base_model
         with self.accelerator.autocast():
             return self._forward(model, backbone, samples, with_aux_loss)
@@ -142,7 +155,7 @@ class Learner(GRPOTrainer):
             return self._score(self.ref_model, samples).logprobs
         # TRL keeps a frozen copy of an adapter that training continues from.
         with use_adapter(self.model, "ref" if "ref" in self.model.peft_config else None):
-            return self._score(self.model, samples).logprobs
+            return self._score(self.model_wrapped if self._shards else self.model, samples).logprobs
 
     def _cut(self, batch: Batch) -> list[_MicroBatch]:
         needs_every_row = self.beta != 0 or self.aux_loss_enabled
@@ -154,7 +167,7 @@ class Learner(GRPOTrainer):
         for samples in mine:
             tokens = sum(sample.loss_tokens for sample in samples)
             share = tokens / batch.tokens if self.loss_type in _MEAN_OVER_TOKENS else len(samples) / batch.rows
-            weight = share * self.accelerator.num_processes  # DDP averages over the ranks
+            weight = share * self.accelerator.num_processes  # DDP and FSDP average over the ranks
             prepared.append(_MicroBatch(samples, self._loss_inputs(samples), weight))
         return prepared + [_MicroBatch([_FILLER], self._loss_inputs([_FILLER]), 0.0) for _ in range(fillers)]
 
@@ -184,6 +197,8 @@ class Learner(GRPOTrainer):
         return DataLoader([{}] * self.args.max_steps, batch_size=1, collate_fn=lambda _: {})  # type: ignore[arg-type]
 
     def _prepare_for_training(self, *args: Any, **kwargs: Any) -> Any:
+        if self._shards:  # a checkpoint's weights are loaded by now, and the optimiser is not yet made
+            self.model_wrapped = Sharded(self.model, self.args)
         prepared = super()._prepare_for_training(*args, **kwargs)
         self._publish_weights()
         return prepared
@@ -205,24 +220,39 @@ class Learner(GRPOTrainer):
         self._batch, self._micro_batches, self._step_metrics = None, [], []
 
     def _publish_weights(self) -> None:
+        weights = gather_weights(self.model) if self._shards else None
         if self.accelerator.is_main_process:
             with tempfile.TemporaryDirectory(prefix="grpo-publish-") as folder:
-                self._write_weights(folder, max_shard_size=_BUCKET_SIZE)
+                self._write_weights(folder, weights, max_shard_size=_BUCKET_SIZE)
                 self._publish(Path(folder), self._step_metrics)
 
     # Checkpoints
 
-    def _write_weights(self, folder: str, **options: Any) -> None:
+    def _write_weights(self, folder: str, weights: dict[str, Any] | None, **options: Any) -> None:
         if isinstance(self.model, PeftModel):
-            self.model.save_pretrained(folder, selected_adapters=["default"], save_embedding_layers=False)
+            self.model.save_pretrained(
+                folder, state_dict=weights, selected_adapters=["default"], save_embedding_layers=False
+            )
             Path(folder, "README.md").unlink(missing_ok=True)  # an unfilled template
         else:
             self.model.config.use_cache = True  # the Trainer turns it off, which would slow the saved model
-            self.model.save_pretrained(folder, **options)
+            self.model.save_pretrained(folder, state_dict=weights, **options)
 
-    def _save(self, output_dir: str, state_dict: Any = None) -> None:
-        self._write_weights(output_dir)
-        self.processing_class.save_pretrained(output_dir)
+    def save_model(self, output_dir: str, _internal_call: bool = False) -> None:
+        weights = gather_weights(self.model) if self._shards else None
+        if self.accelerator.is_main_process:
+            self._write_weights(output_dir, weights)
+            self.processing_class.save_pretrained(output_dir)
+
+    def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
+        state = gather_optimiser(self.optimizer) if self._shards else self.optimizer.state_dict()
+        if self.accelerator.is_main_process:
+            torch.save(state, Path(output_dir, OPTIMIZER_NAME))
+            torch.save(self.lr_scheduler.state_dict(), Path(output_dir, SCHEDULER_NAME))
+
+    def _save_rng_state(self, output_dir: str) -> None:
+        if self.accelerator.is_main_process or not self._shards:  # no step draws a random number
+            super()._save_rng_state(output_dir)
 
     def _load_from_checkpoint(self, resume_from_checkpoint: str, model: Any = None) -> None:
         if isinstance(self.model, PeftModel):
@@ -231,9 +261,13 @@ class Learner(GRPOTrainer):
             saved = type(self.model).from_pretrained(resume_from_checkpoint, dtype=self.model.dtype)
             self.model.load_state_dict(saved.state_dict())
 
-    def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
-        """The saved learning rate belongs to the old schedule, and `max_steps` or the rate may have changed."""
-        super()._load_optimizer_and_scheduler(checkpoint)
+    def _load_optimizer_and_scheduler(self, checkpoint: str) -> None:
+        if self._shards:
+            load_optimiser(self.optimizer, Path(checkpoint, OPTIMIZER_NAME))
+            self.lr_scheduler.load_state_dict(torch.load(Path(checkpoint, SCHEDULER_NAME), weights_only=True))
+        else:
+            super()._load_optimizer_and_scheduler(checkpoint)
+        # The saved learning rate belongs to the old schedule, and `max_steps` or the rate may have changed.
         schedule = self.lr_scheduler
         schedule.base_lrs = [self.args.learning_rate] * len(schedule.base_lrs)
         schedule._last_lr = [self.args.learning_rate * factor(schedule.last_epoch) for factor in schedule.lr_lambdas]

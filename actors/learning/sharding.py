@@ -1,0 +1,113 @@
+"""FSDP2: splitting a model and its optimiser's state between the ranks, and putting them together again.
+
+It calls torch directly. accelerate's FSDP runs DDP on a CPU, and saves checkpoints that DDP cannot read.
+"""
+
+import math
+from collections import Counter
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from peft import PeftModel
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.distributed.tensor import DTensor
+from transformers.modeling_layers import GradientCheckpointingLayer
+
+# These update each number on its own, so a shard's update is a shard of the whole update.
+OPTIMISERS = ("adamw_torch_fused", "adamw_torch", "sgd", "adagrad", "rmsprop")
+
+
+class Sharded(torch.nn.Module):
+    """Shards `module` in place, moving one layer at a time to the device. Every pass through it is a collective.
+
+    What is outside the layers is gathered for a whole pass, so TRL's fused head can read tied embeddings. That unit
+    is this wrapper because FSDP replaces a unit's class, and transformers saves a model by its class.
+    Unlike DDP it has no `no_sync`: gradients are scattered after each micro-batch, and accumulate as shards.
+    """
+
+    def __init__(self, module: Any, args: Any) -> None:
+        super().__init__()
+        self.module = module
+        if args.device.type == "cuda":
+            torch.cuda.set_device(args.device)  # FSDP shards onto the current one
+        mesh = DeviceMesh.from_group(dist.group.WORLD, args.device.type)  # type: ignore[arg-type]
+        exact = MixedPrecisionPolicy(reduce_dtype=torch.float32)
+        # Left to autocast, a 16-bit copy of every gathered weight would stay on the device until the backward pass.
+        dtype = torch.bfloat16 if args.bf16 else torch.float16 if args.fp16 else None
+        mixed = MixedPrecisionPolicy(param_dtype=dtype, reduce_dtype=torch.float32)
+        for layer in reversed(layers(module)):  # inner ones first
+            unit = fully_shard(layer, mesh=mesh, mp_policy=mixed)
+            unit.set_reduce_scatter_unused_params(True)  # an expert may get tokens on some ranks only
+        # peft freezes an adapter through the parameters that it finds, which between passes must be the shards.
+        root = fully_shard(
+            self, mesh=mesh, mp_policy=exact if args.cast_lm_head_to_fp32 else mixed, reshard_after_forward=True
+        )
+        # FSDP would note the gradients' types in the first pass, which may be the reference's, with nothing to train.
+        root._get_fsdp_state()._lazy_init()
+        # It lists each pass until the next backward one, and for a reference model that never comes.
+        self.register_forward_hook(lambda *_: None if torch.is_grad_enabled() else root.reset_iter_state())
+
+    def forward(self, **inputs: Any) -> Any:
+        return self.module(**inputs)
+
+
+def layers(model: Any) -> list[torch.nn.Module]:
+    """The blocks that are gathered one at a time. One that shares a weight with another cannot be."""
+    uses = Counter(id(parameter) for _, parameter in model.named_parameters(remove_duplicate=False))
+    names = getattr(model, "_no_split_modules", None) or ()
+    return [
+        block
+        for stack in model.modules()
+        if isinstance(stack, torch.nn.ModuleList)
+        for block in stack
+        if isinstance(block, GradientCheckpointingLayer) or type(block).__name__ in names
+        if all(uses[id(parameter)] == 1 for parameter in block.parameters())
+    ]
+
+
+def gather_weights(model: Any) -> dict[str, Any]:
+    """A collective. Rank 0 gets the state to save, in host memory: for a peft model, that of the adapter alone."""
+    state = model.state_dict(keep_vars=True)
+    if isinstance(model, PeftModel):
+        state = {name: tensor for name, tensor in state.items() if tensor.requires_grad}
+    return _gather(state)
+
+
+def gather_optimiser(optimiser: torch.optim.Optimizer) -> dict[str, Any]:
+    """A collective. Rank 0 gets the state that an optimiser of the whole model would have, in host memory."""
+    saved = optimiser.state_dict()
+    return saved | {"state": {index: _gather(state) for index, state in sorted(saved["state"].items())}}
+
+
+def load_optimiser(optimiser: torch.optim.Optimizer, file: Path) -> None:
+    """Read this rank's part of a whole optimiser's state."""
+    saved = torch.load(file, map_location="cpu", mmap=True, weights_only=True)
+    parameters = [parameter for group in optimiser.param_groups for parameter in group["params"]]
+    for index, state in saved["state"].items():
+        for name, value in state.items():
+            if isinstance(value, torch.Tensor):
+                state[name] = _shard_like(parameters[index], value) if value.ndim else value.clone()
+    optimiser.load_state_dict(saved)
+
+
+@torch.no_grad()
+def _gather(state: Mapping[str, Any]) -> dict[str, Any]:
+    whole = {}
+    for key, value in {id(value): value for value in state.values()}.items():  # tied weights stay one tensor
+        if isinstance(value, DTensor):
+            value = value.full_tensor()
+        if dist.get_rank() == 0:
+            whole[key] = value.to("cpu", copy=True) if isinstance(value, torch.Tensor) else value
+    return {name: whole[id(value)] for name, value in state.items() if id(value) in whole}
+
+
+@torch.no_grad()
+def _shard_like(parameter: Any, whole: torch.Tensor) -> torch.Tensor:
+    rows = math.ceil(len(whole) / dist.get_world_size())  # the last ranks may have fewer, or none
+    shard: Any = torch.empty_like(parameter)
+    shard.to_local().copy_(whole[dist.get_rank() * rows :][:rows])
+    return shard

@@ -1,0 +1,336 @@
+"""Two gloo ranks, started once, run every case. Each has folders of its own, as on two machines."""
+
+import contextlib
+import gc
+import multiprocessing.connection
+import os
+import shutil
+import traceback
+import weakref
+from dataclasses import replace
+from datetime import timedelta
+from pathlib import Path
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+from peft import LoraConfig, get_peft_model
+from safetensors.torch import load_file
+from torch.distributed.tensor import DTensor
+from transformers import TrainerCallback
+
+from actors.errors import InputError
+from actors.learning.build import trl_arguments
+from actors.learning.checks import check_learner
+from actors.learning.config import LearnerOptions, LearnerSpec
+from actors.learning.sharding import OPTIMISERS, layers
+from actors.model import ModelSource
+from actors.types import Batch
+from tests.learners import LORA, Harness, as_sampled_by, random_samples
+from tests.tiny import make_model, nudge, save_model
+
+pytestmark = pytest.mark.slow
+
+# A large epsilon keeps Adam from blowing rounding errors up.
+ADAM = {"optim": "adamw_torch_fused", "learning_rate": 1e-3, "adam_epsilon": 1e-3, "lr_scheduler_type": "cosine"}
+ODD_LORA = LORA | {"r": 3, "target_modules": ["q_proj", "down_proj"]}  # its matrices do not divide between two ranks
+TIMEOUT_S = 120
+
+
+def serve(rank, store, connection):
+    os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE="2", LOCAL_WORLD_SIZE="2", NODE_RANK="0")
+    os.environ.update(ACCELERATE_TORCH_DEVICE="cpu", OMP_NUM_THREADS="1")
+    os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+    torch.set_num_threads(1)
+    timeout = timedelta(seconds=TIMEOUT_S / 2)
+    dist.init_process_group("gloo", store=dist.FileStore(store, 2), rank=rank, world_size=2, timeout=timeout)
+    while True:
+        function, args, kwargs = connection.recv()
+        try:
+            connection.send((function(*args, **kwargs), None))
+        except Exception:
+            connection.send((None, traceback.format_exc()))
+
+
+class Ranks:
+    """Calls a function on both ranks. After a failure they may be out of step, so new ones start."""
+
+    def __init__(self, folders):
+        self._folders, self._processes = folders, []
+
+    def __call__(self, function, *args, **kwargs):
+        if not self._processes:
+            self._start()
+        for connection in self._connections:
+            connection.send((function, args, kwargs))
+        results, waiting = {}, list(self._connections)
+        try:
+            while waiting:
+                ready = multiprocessing.connection.wait(waiting, TIMEOUT_S)
+                assert ready, "the ranks hang"
+                results[ready[0]], error = ready[0].recv()
+                assert not error, error
+                waiting.remove(ready[0])
+        except BaseException:
+            self.close()
+            raise
+        return [results[connection] for connection in self._connections]
+
+    def _start(self):
+        context, store = multiprocessing.get_context("forkserver"), str(self._folders.mktemp("store") / "file")
+        context.set_forkserver_preload(["tests.learners"])  # imported once for both ranks
+        self._connections, theirs = zip(context.Pipe(), context.Pipe(), strict=True)
+        self._processes = [context.Process(target=serve, args=(rank, store, theirs[rank])) for rank in range(2)]
+        for process in self._processes:
+            process.start()
+
+    def close(self):
+        while self._processes:
+            process = self._processes.pop()
+            process.kill()
+            process.join()
+
+
+@pytest.fixture(scope="module")
+def on_two_ranks(tmp_path_factory):
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)  # a tiny model gains nothing from more, and they crawl on a busy machine
+    with contextlib.closing(Ranks(tmp_path_factory)) as ranks:
+        yield ranks
+    torch.set_num_threads(threads)
+
+
+def share(batch, cut):
+    """Rank 0 takes the samples before `cut`."""
+    if not dist.is_initialized():
+        return batch
+    return replace(batch, samples=batch.samples[cut:] if dist.get_rank() else batch.samples[:cut])
+
+
+def train(model, folder, batches, cuts=(3, 8, 0), strategy="fsdp", resume_from=None, precision=None, **options):
+    """Returns the metrics. The default shares are unequal, and then leave each rank in turn with nothing."""
+    if dist.is_initialized() and dist.get_rank():
+        folder = folder.with_name(f"{folder.name}-rank-1")
+    if resume_from:
+        resume_from = shutil.copytree(resume_from, folder / "resumed-from")
+    with in_precision(precision):
+        harness = Harness(model, folder, tokens=70, strategy=strategy, resume_from=resume_from, **options)
+        if precision == "fp16":  # accelerate scales the loss on a GPU only
+            harness.learner.accelerator.native_amp = True
+            harness.learner.accelerator.scaler = torch.amp.GradScaler("cpu", init_scale=64.0)
+        return harness.run(*(share(batch, cut) for batch, cut in zip(batches, cuts, strict=False))).metrics
+
+
+def in_precision(precision):
+    """The product trains in float32 on a CPU, where only a test wants a GPU's mixed precision."""
+
+    def arguments(spec):
+        args = trl_arguments(spec)
+        if precision:
+            setattr(args, precision, True)
+            args.mixed_precision = precision
+        return args
+
+    return mock.patch("actors.learning.trainer.trl_arguments", arguments)
+
+
+def make_batches(count, steps=1):
+    model = make_model()
+    return [
+        Batch.of(as_sampled_by(model, random_samples(groups=2, seed=seed)), steps, save=True) for seed in range(count)
+    ]
+
+
+def weights(folder):
+    return {name: value for file in sorted(folder.glob("*.safetensors")) for name, value in load_file(file).items()}
+
+
+def contents(folder):
+    return {file.name: file.read_bytes() for file in folder.iterdir()}
+
+
+def assert_same_update(ours, theirs, start, tolerance=1e-4):
+    ours, theirs, start = weights(ours), weights(theirs), weights(start)
+    assert ours.keys() == theirs.keys()
+    error, update = (torch.cat([(w[name] - theirs[name]).flatten() for name in theirs]).norm() for w in (ours, start))
+    assert error < tolerance * update
+
+
+def assert_same_metrics(ours, theirs):
+    assert ours == [pytest.approx(step, rel=1e-3, abs=1e-5) for step in theirs]
+
+
+def assert_matches_one_learner(on_two_ranks, model, folder, batches, **options):
+    options["steps"] = sum(batch.steps for batch in batches)
+    expected = train(model, folder / "one", batches, strategy="ddp", **options)
+    metrics, unpublished = on_two_ranks(train, model, folder / "two", batches, **options)
+    assert_same_metrics(metrics, expected)
+    assert not unpublished
+    first, last = "published-0", f"published-{len(batches)}"
+    assert_same_files(folder / "two" / first, folder / "one" / first)
+    assert_same_update(folder / "two" / last, folder / "one" / last, folder / "one" / first)
+    return metrics
+
+
+def assert_same_files(ours, theirs):
+    ours, theirs = contents(ours), contents(theirs)
+    for files in (ours, theirs):  # peft writes its set of targets in each process's own order
+        files["adapter_config.json"] = sorted(files.get("adapter_config.json", b"").replace(b",", b"").splitlines())
+    assert ours == theirs
+
+
+@pytest.mark.parametrize(("lora", "beta"), [(ODD_LORA, 0.1), (None, 0.1), (None, 0.0)], ids=["lora", "full", "no-kl"])
+def test_two_ranks_match_one_learner(on_two_ranks, tiny_model, tmp_path, lora, beta):
+    options = {"lora": lora, "beta": beta, "num_iterations": 2, "max_grad_norm": 0.2}
+    options["gradient_checkpointing"] = bool(beta)
+    metrics = assert_matches_one_learner(on_two_ranks, tiny_model, tmp_path, make_batches(3, steps=2), **options)
+    assert all(step["grad_norm"] > 0.2 for step in metrics), "nothing was clipped"
+    assert not beta or metrics[-1]["kl"] > 1e-5
+
+
+def test_an_existing_adapter_goes_on_training_and_is_the_reference(on_two_ranks, tiny_model, tmp_path):
+    adapter = tmp_path / "adapter"
+    nudge(get_peft_model(make_model(), LoraConfig(**LORA, use_dora=True)), scale=0.1).save_pretrained(adapter)
+    metrics = assert_matches_one_learner(on_two_ranks, tiny_model, tmp_path, make_batches(2), adapter=adapter, beta=0.1)
+    assert metrics[0]["kl"] == pytest.approx(0, abs=1e-9)
+    assert metrics[1]["kl"] > 1e-5
+
+
+def test_a_mixture_of_experts_with_an_untied_head_matches_one_learner(on_two_ranks, tmp_path):
+    model = save_model(tmp_path / "model", "mixtral", num_local_experts=3, tie_word_embeddings=False)
+    assert_matches_one_learner(on_two_ranks, model, tmp_path, make_batches(2), router_aux_loss_coef=0.0)
+
+
+@pytest.mark.parametrize("lora", [ODD_LORA, None], ids=["lora", "full"])
+def test_resuming_gives_the_same_bits_and_works_across_strategies(on_two_ranks, tiny_model, tmp_path, lora):
+    options, batches = ADAM | {"lora": lora, "steps": 3, "beta": 0.1}, make_batches(3)
+    metrics, _ = on_two_ranks(train, tiny_model, tmp_path / "fsdp", batches, **options)
+    train(tiny_model, tmp_path / "one", batches, strategy="ddp", **options)
+    ours, theirs = tmp_path / "fsdp/checkpoint-1", tmp_path / "one/checkpoint-1"
+    assert contents(ours).keys() - {"rng_state_0.pth"} == contents(theirs).keys() - {"rng_state.pth"}
+    assert not list((tmp_path / "fsdp-rank-1").glob("checkpoint-*"))
+
+    options |= {"batches": batches[1:], "cuts": (8, 0)}
+    resumed, _ = on_two_ranks(train, tiny_model, tmp_path / "same", resume_from=ours, **options)
+    assert resumed == metrics[1:]
+    assert contents(tmp_path / "same/published-2") == contents(tmp_path / "fsdp/published-3")
+
+    train(tiny_model, tmp_path / "to-one", resume_from=ours, **options)  # fsdp, with nobody to share with
+    on_two_ranks(train, tiny_model, tmp_path / "to-ddp", resume_from=ours, strategy="ddp", **options)
+    on_two_ranks(train, tiny_model, tmp_path / "to-fsdp", resume_from=theirs, **options)
+    for name in ("to-one", "to-ddp", "to-fsdp"):
+        assert_same_update(tmp_path / name / "published-2", tmp_path / "one/published-3", theirs)
+
+
+@pytest.mark.parametrize("optim", [name for name in OPTIMISERS if name != ADAM["optim"]])
+def test_every_accepted_optimiser_goes_on_from_one_learners_state(on_two_ranks, tiny_model, tmp_path, optim):
+    options = ADAM | {"lora": ODD_LORA | {"r": 1}, "steps": 2, "optim": optim}  # some of rank 1's shards are empty
+    options["optim_args"] = {"sgd": "momentum=0.9", "adagrad": "eps=1e-3", "rmsprop": "eps=1e-3"}.get(optim)
+    batches = make_batches(2)
+    train(tiny_model, tmp_path / "one", batches, strategy="ddp", **options)
+    start = tmp_path / "one/checkpoint-1"
+    on_two_ranks(train, tiny_model, tmp_path / "two", batches[1:], resume_from=start, **options)
+    assert_same_update(tmp_path / "two/published-1", tmp_path / "one/published-2", start)
+    ours, theirs = (torch.load(tmp_path / run / "checkpoint-2/optimizer.pt")["state"] for run in ("two", "one"))
+    torch.testing.assert_close(ours, theirs, rtol=1e-3, atol=1e-5)
+
+
+def test_a_batch_of_no_steps_only_saves(on_two_ranks, tiny_model, tmp_path):
+    save, batch = Batch.of([], steps=0, save=True), replace(make_batches(1)[0], save=False)
+    metrics, _ = on_two_ranks(train, tiny_model, tmp_path / "run", [save, batch], **ADAM)
+    assert len(metrics) == 1
+    torch.testing.assert_close(weights(tmp_path / "run/checkpoint-0"), weights(tiny_model), rtol=0, atol=0)
+    on_two_ranks(
+        train, tiny_model, tmp_path / "again", [batch], (8,), resume_from=tmp_path / "run/checkpoint-0", **ADAM
+    )
+    assert contents(tmp_path / "again/published-1") == contents(tmp_path / "run/published-2")
+
+
+@pytest.mark.parametrize("precision", [None, "fp16"])
+def test_one_ranks_infinite_gradient_skips_the_step_on_both(on_two_ranks, tiny_model, tmp_path, precision):
+    (good,) = make_batches(1)
+    bad = replace(good, samples=(*good.samples[:-1], replace(good.samples[-1], advantage=float("inf"))))
+    options = ADAM | {"steps": 2, "max_grad_norm": 1.0, "precision": precision}
+    metrics, _ = on_two_ranks(train, tiny_model, tmp_path / "run", [bad, good], (4, 4), **options)
+    assert [step.get("skipped") for step in metrics] == [1, None]
+    before, skipped, after = (contents(tmp_path / f"run/published-{number}") for number in range(3))
+    assert before == skipped != after
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"cast_lm_head_to_fp32": True},
+        {"lora": ODD_LORA},
+        {"lora": ODD_LORA, "model_init_kwargs": {"dtype": "bfloat16"}},
+    ],
+    ids=["full", "lora", "lora-on-bfloat16"],
+)
+def test_mixed_precision_is_close_to_one_learners_and_trains_float32(on_two_ranks, tiny_model, tmp_path, options):
+    options = options | {"precision": "bf16", "beta": 0.1, "gradient_checkpointing": True}
+    batches = make_batches(1)
+    train(tiny_model, tmp_path / "one", batches, strategy="ddp", **options)
+    on_two_ranks(train, tiny_model, tmp_path / "two", batches, **options)
+    ours, theirs = tmp_path / "two/published-1", tmp_path / "one/published-1"
+    assert {value.dtype for value in weights(ours).values()} == {torch.float32}
+    assert_same_update(ours, theirs, tmp_path / "one/published-0", tolerance=0.1)
+
+
+def held(tensors):
+    """The part of these tensors' numbers that is in this rank's memory."""
+    tensors = list(tensors)
+    local = [tensor.to_local() if isinstance(tensor, DTensor) else tensor for tensor in tensors]
+    return sum(tensor.numel() for tensor in local) / sum(tensor.numel() for tensor in tensors)
+
+
+def measure_memory(model, folder, batch):
+    with mock.patch.object(torch.nn.Module, "to", side_effect=AssertionError("a whole module was moved")):
+        harness = Harness(model, folder / str(dist.get_rank()), strategy="fsdp", beta=0.1, **ADAM)
+    learner, blocks = harness.learner, layers(harness.model)
+    originals = [weakref.ref(parameter) for parameter in harness.model.parameters()]
+    seen = {"whole layers": set(), "gradients between passes": set()}
+
+    def whole(block):
+        return not any(isinstance(parameter, DTensor) for parameter in block.parameters())
+
+    def before_pass(module, args):
+        if (gradient := blocks[0].mlp.up_proj.weight.grad) is not None:
+            seen["gradients between passes"].add(held([gradient]))
+
+    class AfterStep(TrainerCallback):
+        def on_optimizer_step(self, args, state, control, model, optimizer, **kwargs):
+            seen["weights"] = held(model.parameters())
+            seen["reference"] = held(learner.ref_model.parameters())
+            seen["gradients"] = held(parameter.grad for parameter in model.parameters())
+            seen["optimiser"] = held(state["exp_avg"] for state in optimizer.state.values())
+
+    harness.model.register_forward_pre_hook(before_pass)
+    for block in blocks:
+        block.mlp.register_forward_pre_hook(lambda *_: seen["whole layers"].add(sum(map(whole, blocks))))
+    learner.add_callback(AfterStep())
+    harness.run(share(batch, 4))
+    gc.collect()
+    seen["passes remembered"] = len(learner.ref_model._get_fsdp_state()._comm_ctx.post_forward_order)
+    return seen | {"originals": sum(original() is not None for original in originals)}
+
+
+def test_a_rank_holds_half_of_everything_and_one_whole_layer_at_a_time(on_two_ranks, tiny_model, tmp_path):
+    expected = dict.fromkeys(("weights", "reference", "gradients", "optimiser"), 0.5)
+    expected |= {"whole layers": {1}, "gradients between passes": {0.5}, "originals": 0, "passes remembered": 0}
+    assert on_two_ranks(measure_memory, tiny_model, tmp_path, make_batches(1)[0]) == [expected] * 2
+
+
+@pytest.mark.parametrize(
+    ("options", "named"),
+    [
+        ({"optim": "adafactor"}, "trl.optim adafactor"),
+        ({"cast_lm_head_to_fp32": True, "model_init_kwargs": {"dtype": "bfloat16"}}, "trl.cast_lm_head_to_fp32"),
+    ],
+)
+def test_what_cannot_be_sharded_is_refused_by_name(tiny_model, options, named):
+    spec = LearnerSpec(ModelSource(str(tiny_model)), None, LearnerOptions(**options), 1, Path())
+    check_learner(spec, None)
+    check_learner(replace(spec, strategy="fsdp", options=LearnerOptions()), None)
+    with pytest.raises(InputError, match=f"{named}.*learners.strategy fsdp"):
+        check_learner(replace(spec, strategy="fsdp"), None)
