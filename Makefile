@@ -1,20 +1,25 @@
 PYTHON ?= python3
 VLLM := $(shell nvidia-smi -L >/dev/null 2>&1 && echo ,vllm)
 INSTALL := -m pip install --quiet --constraint constraints.txt
+LOOPBACK_ONLY := unshare --map-root-user --net sh -c 'ip link set lo up && exec "$$@"' sh
 
-.PHONY: quickstart test test-slow test-long lint
+.PHONY: quickstart test test-slow test-cluster test-long lint
 
 quickstart: .venv/installed
 	.venv/bin/grpo train examples/quickstart.yaml $(ARGS)
 
 test: .venv/installed
-	.venv/bin/pytest -m "not slow and not vllm and not long"
+	.venv/bin/pytest -m "not (slow or vllm or cluster or long)"
 
 test-slow: .venv/installed .venv-vllm/installed
-	.venv/bin/pytest -m slow
+	.venv/bin/pytest -m "slow and not long"
 	.venv-vllm/bin/pytest -m "vllm and not long"
 
+test-cluster: .venv/installed
+	$(LOOPBACK_ONLY) .venv/bin/pytest -m "cluster and not long"
+
 test-long: .venv/installed .venv-vllm/installed
+	$(LOOPBACK_ONLY) .venv/bin/pytest -m "long and not vllm"
 	.venv-vllm/bin/pytest -m "long and vllm"
 
 lint: .venv/installed

@@ -1,7 +1,17 @@
-"""The two errors that reach a user as a message rather than a traceback."""
+"""The errors that reach a user as a message rather than a traceback."""
 
 import difflib
 from collections.abc import Iterable
+
+_OUT_OF_DISK = (
+    "no space left",
+    "quota exceeded",
+    "outofdiskerror",
+    "file write failed",
+    "unexpected pos",
+    "iostream error",
+)
+_OUT_OF_MEMORY = ("memoryerror", "out of memory", "low on memory", "t allocate memory", "available kv cache memory")
 
 
 class InputError(ValueError):
@@ -10,6 +20,25 @@ class InputError(ValueError):
 
 class RunError(RuntimeError):
     """A run that had started cannot go on. The command exits 1."""
+
+
+class LostError(RunError):
+    """A part of the run is gone through no fault of its own, so a restart from the last checkpoint may succeed."""
+
+
+class StoppedError(RunError):
+    """The run was asked to stop. The command exits 143."""
+
+
+def advice(error: BaseException, memory_fix: str) -> str:
+    """What to do if the error means that memory or a disk is full, after a space. Libraries only tell by their text."""
+    text = f"{type(error).__name__} {error}".lower()
+    if any(sign in text for sign in _OUT_OF_DISK):
+        fix = "Free some space in output_dir and the temporary folder, or lower trl.save_total_limit"
+        return f" A disk is full. {fix}. The last checkpoint is intact, and the same command resumes from it."
+    if any(sign in text for sign in _OUT_OF_MEMORY):
+        return f" Memory ran out. {memory_fix}. The last checkpoint is intact, and the same command resumes from it."
+    return ""
 
 
 def suggest(name: str, valid: Iterable[str]) -> str:

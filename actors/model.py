@@ -1,8 +1,10 @@
 """Loading the policy. Generators and learners both do it here, so their weights have the same names."""
 
 import logging
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any
+
+from actors.supplies import Supplies
 
 
 @dataclass(frozen=True)
@@ -14,6 +16,14 @@ class ModelSource:
     revision: str | None = None
     trust_remote_code: bool = False
     attn_implementation: str | None = None
+    supplies: Supplies = field(default_factory=Supplies)
+
+    def here(self) -> "ModelSource":
+        """For an actor: gives it the driver's keys, and a copy of any folder that its node lacks."""
+        self.supplies.set_keys()
+        return replace(
+            self, base=self.supplies.here(self.base), adapter=self.adapter and self.supplies.here(self.adapter)
+        )
 
     @property
     def hub_options(self) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """Where and how the actors of one role run."""
 
 import os
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -52,9 +53,14 @@ class Placement:
         needs += [f"accelerator_type {self.accelerator_type}"] * bool(self.accelerator_type)
         return f"{self.count} x ({', '.join([*needs, *(f'{key}={value}' for key, value in self.labels.items())])})"
 
-    def env_vars(self) -> dict[str, str]:
+    def env_vars(self, more: Mapping[str, str] | None = None) -> dict[str, str]:
         """For an actor that holds a model. A variable that the user or the job has set keeps its value."""
-        defaults = {"HF_HUB_DISABLE_TELEMETRY": "1", "TORCH_CPP_LOG_LEVEL": "ERROR"}
+        defaults = {
+            "HF_HUB_DISABLE_TELEMETRY": "1",
+            "TORCH_CPP_LOG_LEVEL": "ERROR",
+            "RAY_WARN_BLOCKING_GET_INSIDE_ASYNC": "0",
+            **(more or {}),
+        }
         if not self.gpus:
             defaults |= _KEEP_FREED_MEMORY
         variables = {name: os.environ.get(name, value) for name, value in defaults.items()}

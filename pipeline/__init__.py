@@ -10,8 +10,8 @@ from pipeline.names import refuse_name_clash
 __all__ = ["train"]
 
 
-def train(config: str | os.PathLike[str] | Mapping[str, Any], overrides: Sequence[str] = ()) -> Path:
-    """Train, or resume the run in `output_dir`, and return the run folder.
+def train(config: str | os.PathLike[str] | Mapping[str, Any], overrides: Sequence[str] = ()) -> Any:
+    """Train, or resume the run in `output_dir`, and return the run folder: a Path, or a URI as text.
 
     `config` is a YAML file or a mapping with the same keys, in which rewards may be callables and data may be
     datasets or lists of rows. `overrides` are `section.key=value` strings. Bad input raises ValueError before any
@@ -26,4 +26,5 @@ def train(config: str | os.PathLike[str] | Mapping[str, Any], overrides: Sequenc
         loaded = load_config(config, overrides)
         from pipeline.run import run
 
-        return run(loaded)
+        folder = run(loaded)
+    return folder if isinstance(folder, Path) else str(folder)

@@ -15,16 +15,17 @@ from actors.placement import Placement
 from actors.scoring.built_ins import for_this_run
 from actors.scoring.calls import Call, Failure, Result, Row
 from actors.scoring.checks import check_rewards
-from actors.scoring.pool import RewardPool
 from actors.scoring.states import Relay
 from pipeline.advantages import totals
 from pipeline.background import run_to_end
+from pipeline.brief import RewardKit
 from pipeline.cluster import ray_cluster
 from pipeline.config import Config
 from pipeline.data import Rows
 from pipeline.prompts import Prompt, completion_content, prompt_content, prompt_ids, reward_columns
 from pipeline.served_judges import ServedJudge, inspect_judges, serve
 from pipeline.shares import plan_scoring
+from pipeline.shipping import reward_kit
 from pipeline.tokenizer import find_source, load_tokenizer
 
 log = logging.getLogger("grpo")
@@ -69,16 +70,23 @@ class Bench:
         """`take` gets each entry's scores, in order. If a reward becomes unavailable, the rest is still scored."""
         calls = [self._call(group) for group in groups]
         with ray_cluster(gpus=None if self._judges else 0) as hardware:
-            run_to_end(self._score(calls, take, *plan_scoring(self._config, self._judges, hardware)))
+            workers, served = plan_scoring(self._config, self._judges, hardware)
+            with reward_kit(self._config, self.rewards) as kit:
+                run_to_end(self._score(calls, take, kit, workers, served))
 
     async def _score(
-        self, calls: list[Call], take: Callable[[Scores], None], workers: Placement, served: list[ServedJudge]
+        self,
+        calls: list[Call],
+        take: Callable[[Scores], None],
+        kit: RewardKit,
+        workers: Placement,
+        served: list[ServedJudge],
     ) -> None:
-        config, counts = self._config, [Counter[str]() for _ in self.rewards]
+        counts = [Counter[str]() for _ in self.rewards]
         stops: dict[str | None, str] = {}
         with ExitStack() as stack:
             servers = await serve(served, stack)
-            pool = RewardPool(self.rewards, config.search_path, workers, config.reward_pool, servers)
+            pool = kit.start_pool(workers, servers)
             stack.enter_context(closing(pool))
             await asyncio.gather(pool.started(), *(server.started() for server in servers.values()))
             relay, ahead = Relay(self.rewards, {}), deque[asyncio.Task[list[Result]]]()

@@ -22,7 +22,7 @@ def grpo() -> None:
 
 @app.command()
 def train(
-    config: Annotated[Path, typer.Argument(help="A YAML file.", metavar="CONFIG")],
+    config: Annotated[str, typer.Argument(help="A YAML file, or a run folder.", metavar="CONFIG")],
     overrides: Annotated[
         list[str] | None, typer.Argument(help="Replace keys.", metavar="[SECTION.KEY=VALUE]...")
     ] = None,
@@ -35,7 +35,7 @@ def train(
 
 @app.command()
 def score(
-    config: Annotated[Path, typer.Argument(help="A YAML file.", metavar="CONFIG")],
+    config: Annotated[str, typer.Argument(help="A YAML file, or a run folder.", metavar="CONFIG")],
     arguments: Annotated[
         list[str] | None,
         typer.Argument(
@@ -78,12 +78,14 @@ def _exit_codes(interrupted: str) -> Iterator[None]:
         refuse_name_clash()
     except NameClashError as error:
         _exit(2, f"error: {error}")
-    from actors.errors import InputError, RunError
+    from actors.errors import InputError, RunError, StoppedError
 
     try:
         yield
     except (InputError, NameClashError) as error:
         _exit(2, f"error: {error}")
+    except StoppedError as error:
+        _exit(143, str(error))
     except RunError as error:
         _exit(1, f"error: {error}")
     except KeyboardInterrupt:

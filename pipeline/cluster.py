@@ -7,16 +7,19 @@ import socket
 import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass
 from unittest.mock import patch
 
 import psutil
 import ray
 from ray._private import ray_constants
-from ray._private.node import Node
+from ray._private.node import Node as RayNode
 from ray._private.utils import read_ray_address
 
 from actors.errors import InputError, summary
+from pipeline.autoscaler import autoscaler_config, nodes_to_come
+from pipeline.hardware import Hardware, Node
+
+__all__ = ["Hardware", "private_ray", "ray_cluster", "survey"]
 
 _LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 _PRIVATE = {
@@ -29,24 +32,6 @@ _PRIVATE = {
 _EXIT_WAIT_S = 3
 
 
-@dataclass(frozen=True)
-class Hardware:
-    nodes: tuple[tuple[int, int], ...]  # the CPUs and GPUs of each
-    has_vllm: bool
-
-    @property
-    def cpus(self) -> int:
-        return sum(cpus for cpus, _ in self.nodes)
-
-    @property
-    def gpus(self) -> int:
-        return sum(gpus for _, gpus in self.nodes)
-
-    @property
-    def most_cpus_on_a_node(self) -> int:
-        return max(cpus for cpus, _ in self.nodes)
-
-
 @contextmanager
 def ray_cluster(gpus: int | None = None) -> Iterator[Hardware]:
     """The caller's own Ray if it has one, else the one in RAY_ADDRESS or from `ray start`, else a private one."""
@@ -54,11 +39,19 @@ def ray_cluster(gpus: int | None = None) -> Iterator[Hardware]:
         if not ray.is_initialized():
             # Under `uv run`, Ray would upload the working folder and rebuild the environment for each worker.
             stack.enter_context(patch.object(ray_constants, "RAY_ENABLE_UV_RUN_RUNTIME_ENV", False))
+            if not sys.stderr.isatty():
+                os.environ.setdefault("RAY_COLOR_PREFIX", "0")
             address = _running_cluster()
             stack.enter_context(_joined(address) if address else private_ray(gpus))
-        resources = [node["Resources"] for node in ray.nodes() if node["Alive"]]
-        nodes = tuple((int(node.get("CPU", 0)), int(node.get("GPU", 0))) for node in resources)
-        yield Hardware(nodes, has_vllm=importlib.util.find_spec("vllm") is not None)
+        yield survey()
+
+
+def survey() -> Hardware:
+    nodes = [Node.of(node["Resources"], node["Labels"], is_up=True) for node in ray.nodes() if node["Alive"]]
+    is_own = len(nodes) == 1 and ray._private.worker._global_node.head
+    nodes += [] if is_own else nodes_to_come(autoscaler_config(), nodes)
+    sizes = tuple((int(node.cpus), node.gpus) for node in nodes)
+    return Hardware(sizes, importlib.util.find_spec("vllm") is not None, tuple(nodes), is_own)
 
 
 @contextmanager
@@ -71,7 +64,7 @@ def private_ray(gpus: int | None = None) -> Iterator[None]:
         try:
             # Even without a dashboard, Ray's API server asks cloud metadata addresses where it runs, and has no
             # switch for that. Nothing here needs the server, so it is never started.
-            with patch.object(Node, "start_api_server"):
+            with patch.object(RayNode, "start_api_server"):
                 ray.init("local", num_gpus=gpus, include_dashboard=False, logging_level=logging.ERROR)
             yield
         finally:

@@ -6,13 +6,25 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Literal, Self, get_args
 
-from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, PrivateAttr, field_validator, model_validator
+from pydantic import (
+    Field,
+    InstanceOf,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    PrivateAttr,
+    field_validator,
+    model_validator,
+)
 
 from actors.generation.config import GeneratorsConfig
 from actors.learning.config import LearnerOptions, LearnersConfig, LoraSection
+from actors.placement import Placed
 from actors.scoring.built_ins import by_name
 from actors.scoring.config import RewardConfig, RewardPoolConfig, check_conditions, with_names
 from actors.section import Section
+from actors.storage import RemotePath, locate
+from pipeline.ray_job import OUTPUT_ROOT
 
 _DEFAULT_COMPLETIONS_PER_STEP = 32
 
@@ -56,6 +68,10 @@ class DataConfig(Section):
 class RolloutConfig(Section):
     completions_per_step: PositiveInt | None = None
     max_staleness: NonNegativeInt | None = None
+
+
+class CoordinatorConfig(Placed):
+    max_restarts: NonNegativeInt = 5
 
 
 class TrlConfig(LearnerOptions):
@@ -103,7 +119,7 @@ class TrlConfig(LearnerOptions):
 
 class Config(Section):
     model: str = Field(min_length=1)
-    output_dir: Path
+    output_dir: InstanceOf[Path] | InstanceOf[RemotePath]
     data: DataConfig
     rewards: list[RewardConfig] = Field(min_length=1)
     lora: LoraSection | None = None
@@ -113,6 +129,7 @@ class Config(Section):
     reward_pool: RewardPoolConfig = RewardPoolConfig()
     judge_generators: GeneratorsConfig = GeneratorsConfig()
     learners: LearnersConfig = LearnersConfig()
+    coordinator: CoordinatorConfig = CoordinatorConfig()
     tune: dict[str, Any] | None = None  # for sweeps; training does not read it
 
     _folder: Path = PrivateAttr(default_factory=Path.cwd)
@@ -126,12 +143,16 @@ class Config(Section):
 
     @field_validator("output_dir", mode="before")
     @classmethod
-    def _local_folder(cls, folder: Any) -> Any:
-        if "://" in str(folder):
-            raise ValueError("a URI is not supported; give a folder, on storage that every node mounts")
-        if folder == "":
-            raise ValueError("is empty; give a folder")
-        return Path(os.path.expanduser(folder)).resolve() if isinstance(folder, str | os.PathLike) else folder
+    def _folder_or_uri(cls, folder: Any) -> Any:
+        if not isinstance(folder, str | os.PathLike) or not (name := os.fspath(folder)):
+            raise ValueError(
+                "is empty; give a folder" if folder == "" else f"should be a folder or a URI, not {folder!r:.80}"
+            )
+        root = os.environ.get(OUTPUT_ROOT)
+        if not root or "://" in name or name.startswith(("/", "~")):
+            return locate(name)
+        location, mark, query = root.partition("?")
+        return locate(f"{location.rstrip('/')}/{os.path.normpath(name)}{mark}{query}")
 
     @model_validator(mode="after")
     def _whole_groups(self) -> Self:
@@ -193,4 +214,4 @@ def _plain(value: Any) -> Any:
         return [_plain(item) for item in (sorted(value, key=str) if isinstance(value, set) else value)]
     if type(value) in (str, int, float, bool, type(None)):
         return value
-    return str(value) if isinstance(value, Path) else f"<{type(value).__name__}>"
+    return str(value) if isinstance(value, Path | RemotePath) else f"<{type(value).__name__}>"

@@ -9,13 +9,15 @@ from pydantic import ValidationError
 
 from actors.errors import InputError
 from actors.section import UnknownKeyError
+from actors.storage import Place, locate
 from pipeline import yaml_text
 from pipeline.config import Config
 from pipeline.data import READERS
 from pipeline.names import refuse_name_clash
+from pipeline.stored_config import adopt
 from pipeline.trl_options import translate_trl_options
 
-_SECTIONS = ("data", "trl", "rollout", "generators", "reward_pool", "judge_generators", "learners")
+_SECTIONS = ("data", "trl", "rollout", "generators", "reward_pool", "judge_generators", "learners", "coordinator")
 _FILE_OPTIONS = {"judge": ("rubric_file", "api_key_file", "cache", "folder"), "json_format": ("schema",)}
 _MODEL_OPTIONS = {"judge": "model", "reward_model": "model", "thinking": "tokenizer"}  # a folder, or a Hub id
 
@@ -24,13 +26,14 @@ def load_config(source: str | os.PathLike[str] | Mapping[str, Any], overrides: S
     if isinstance(source, Mapping):
         values, folder, name = _copy(dict(source)), Path.cwd(), "grpo"
     else:
-        path = Path(os.path.expanduser(source)).absolute()
-        values, folder, name = _copy(yaml_text.read(path)), path.parent, path.stem
+        path = _config_file(os.fspath(source))
+        values, name = _copy(yaml_text.read(path)), Path(path.name).stem
+        folder = path.parent if isinstance(path, Path) else Path.cwd()
         if not isinstance(values, dict):
             raise InputError(f"{path} holds no keys. It needs at least model, data.train and rewards.")
     refuse_name_clash(folder)
     if isinstance(values.get("run"), dict) and "format_version" in values["run"]:
-        del values["run"]  # a run folder's record of itself
+        folder = adopt(values, folder if isinstance(source, Mapping) else path.parent) or folder
 
     overridden = [_override(values, override) for override in overrides]
     _expand_shorthand(values)
@@ -43,6 +46,16 @@ def load_config(source: str | os.PathLike[str] | Mapping[str, Any], overrides: S
         raise InputError("\n".join(dict.fromkeys(map(_explain, error.errors())))) from None
     config._folder = folder
     return config
+
+
+def _config_file(name: str) -> Place:
+    """A run folder stands for its config.yaml."""
+    try:
+        path = locate(name) if "://" in name else Path(os.path.expanduser(name)).absolute()
+    except ValueError as error:
+        raise InputError(f"the config {error}.") from None
+    is_folder = path.is_dir() if isinstance(path, Path) else not path.name.endswith((".yaml", ".yml", ".json"))
+    return path / "config.yaml" if is_folder else path
 
 
 def _copy(value: Any) -> Any:

@@ -3,81 +3,98 @@
 import asyncio
 import time
 from collections import deque
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import Any
 
-from actors.errors import RunError
+from actors.errors import RunError, StoppedError
 from actors.generation.fleet import Generators
 from actors.learning.learners import Learners
-from actors.scoring.states import States
 from actors.types import Batch, Metrics
+from pipeline.brief import Brief
+from pipeline.events import Evaluated, Event, Saved, Trained
 from pipeline.health import Health, unavailable
-from pipeline.job import Job
-from pipeline.recorder import Recorder
-from pipeline.resume import Start
 from pipeline.rollouts import Rollouts
-from pipeline.schedule import Cursor
+from pipeline.schedule import Turn
 from pipeline.scored import ScoredBatch
 
 
-@dataclass(frozen=True)
+@dataclass
 class Coordinator:
-    job: Job
-    max_staleness: int
+    brief: Brief
     generators: Generators
     rollouts: Rollouts
     learners: Learners
-    recorder: Recorder
-    start: Start
+    tell: Callable[[Event], None]
+    stop: asyncio.Future[None]  # resolves when the run is asked to stop
+
+    def __post_init__(self) -> None:
+        self._cursor = self._saved = self.brief.cursor
+        self._states = self.brief.reward_states
 
     async def run(self) -> None:
-        turns = self.job.schedule.turns(self.start.cursor)
+        turns = self.brief.schedule.turns(self._cursor)
         health = Health(len(turns))
 
         # Generators get the learner's weights before anything is sampled, also after a restart.
-        await self._adopt_weights(self.start.cursor)
-        states = self.start.reward_states
-        if self.start.evaluate:
-            await self._evaluate(self.start.cursor, states)
+        await self._adopt_weights()
+        if self.brief.evaluate_first:
+            await self._evaluate()
 
         ahead: deque[asyncio.Task[ScoredBatch]] = deque()
         for index, turn in enumerate(turns):
             began = time.monotonic()
 
             # Start every batch that the current weights are fresh enough for.
-            for later in turns[index + len(ahead) : index + 1 + self.max_staleness]:
+            for later in turns[index + len(ahead) : index + 1 + self.brief.plan.max_staleness]:
                 ahead.append(self.rollouts.training(later))
 
             # Train on the oldest, while the others are sampled and scored.
-            batch = await ahead.popleft()
-            await self._stop_if_unavailable(batch, turn.start, states)
+            batch = await self._unless_stopped(ahead.popleft())
             health.check(batch, turn.start.step + 1)
-            states = batch.reward_states
             await self.learners.train(Batch.of(batch.samples(), turn.end.step - turn.start.step, turn.save))
-            steps = await self._adopt_weights(turn.end)
-            self.recorder.turn(turn, batch, steps, time.monotonic() - began)
+            self._cursor, self._states = turn.end, batch.reward_states
+            self._tell_of(turn, batch, await self._adopt_weights(), time.monotonic() - began)
 
-            if turn.evaluate and self.job.held_out:
-                await self._evaluate(turn.end, states)
+            if turn.save:
+                self._commit()
+            if turn.evaluate and self.brief.held_out:
+                await self._evaluate()
 
-    async def _adopt_weights(self, cursor: Cursor) -> list[Metrics]:
+    async def _adopt_weights(self) -> list[Metrics]:
         """Move the learner's next weights to the generators, and return the metrics of the steps that made them."""
-        policy = replace(self.start.policy, version=cursor.version)
+        policy = replace(self.brief.policy, version=self._cursor.version)
         steps = await self.learners.publication(partial(self.generators.stage, policy))
         self.generators.switch_to(policy)
         return steps
 
-    async def _evaluate(self, cursor: Cursor, states: States) -> None:
-        batch = await self.rollouts.evaluation(cursor, states)
-        await self._stop_if_unavailable(batch, cursor, states)
-        self.recorder.evaluation(cursor.step, batch)
+    async def _evaluate(self) -> None:
+        batch = await self._unless_stopped(self.rollouts.evaluation(self._cursor, self._states))
+        self.tell(Evaluated(self._cursor.step, batch.metrics(), list(batch.records())))
 
-    async def _stop_if_unavailable(self, batch: ScoredBatch, cursor: Cursor, states: States) -> None:
-        """A spent budget or a lasting outage costs no training: the run stops at a checkpoint before the batch."""
-        if not (cause := unavailable(batch)):
-            return
-        if cursor.step and not self.recorder.folder.has_checkpoint(cursor):
+    async def _unless_stopped(self, batch: asyncio.Task[ScoredBatch]) -> ScoredBatch:
+        """A request to stop, a spent budget or a lasting outage costs no training: the run saves where it stands."""
+        either: set[asyncio.Future[Any]] = {batch, self.stop}
+        await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
+        error, cause = (StoppedError, "Stopped.") if self.stop.done() else (RunError, unavailable(batch.result()))
+        if not cause:
+            return batch.result()
+        if self._cursor != self._saved:
             await self.learners.save()
-            self.recorder.checkpoint(cursor, states)
-        saved = f"Step {cursor.step} is saved, and the" if cursor.step else "No step was made. The"
-        raise RunError(f"{cause} {saved} same command resumes the run.")
+            self._commit()
+        saved = f"Step {self._cursor.step} is saved, and the" if self._cursor.step else "No step was made. The"
+        raise error(f"{cause} {saved} same command resumes the run.")
+
+    def _commit(self) -> None:
+        self._saved = self._cursor
+        self.tell(Saved(self._cursor, self._states))
+
+    def _tell_of(self, turn: Turn, batch: ScoredBatch, steps: list[Metrics], seconds: float) -> None:
+        shared = batch.metrics() | {
+            "kl": None,  # there is no reference to measure it against unless beta is above 0
+            "epoch": self.brief.schedule.epoch(turn.end.position),
+            "staleness": turn.start.version - min(scored.group.policy.version for scored in batch.groups),
+            "step_time": seconds / len(steps),
+        }
+        self.tell(Trained(turn, [shared | learned for learned in steps], list(batch.records())))

@@ -5,7 +5,7 @@ import logging
 from actors.errors import InputError
 from actors.generation.config import GeneratorsConfig
 from actors.generation.vllm_engine import check_extra_arguments
-from pipeline.cluster import Hardware
+from pipeline.hardware import Hardware
 
 log = logging.getLogger("grpo")
 

@@ -9,18 +9,21 @@ class NameClashError(ValueError):
     """Bad input that cannot be an `InputError`, because that class is what fails to import."""
 
 
-def refuse_name_clash(*more_folders: Path) -> None:
+_TELLTALES = {"actors": "generation/fleet.py", "pipeline": "coordinator.py"}
+
+
+def refuse_name_clash(*more_folders: Path, package: str = "actors") -> None:
     """Workers import `actors` by name, with the working folder and the script's folder first on their path.
 
-    They never import `pipeline` or `tune`, and they find the built-in rewards by location.
+    Only a coordinator on a cluster imports `pipeline`, and the built-in rewards are found by location.
     """
     folders = (Path.cwd(), Path(sys.argv[0]).parent, *more_folders)
-    found = [folder / name for folder in folders for name in ("actors.py", "actors/__init__.py")]
-    spec = importlib.util.find_spec("actors")
+    found = [folder / name for folder in folders for name in (f"{package}.py", f"{package}/__init__.py")]
+    spec = importlib.util.find_spec(package)
     if spec:
         found += map(Path, spec.submodule_search_locations or [str(spec.origin)])
     for path in found:
-        package = path.parent if path.name == "__init__.py" else path
+        folder = path.parent if path.name == "__init__.py" else path
         # A checkout of ray-grpo is no clash, even where the command comes from an installed copy.
-        if path.exists() and not (package / "generation" / "fleet.py").exists():
-            raise NameClashError(f"{path.resolve()} hides ray-grpo's own package 'actors'. Rename it.")
+        if path.exists() and not (folder / _TELLTALES[package]).exists():
+            raise NameClashError(f"{path.resolve()} hides ray-grpo's own package {package!r}. Rename it.")

@@ -2,19 +2,22 @@
 
 import logging
 from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
 
 from actors.errors import InputError
 from actors.generation.config import EngineSpec, GeneratorsConfig
 from actors.generation.vllm_engine import LORA_RANKS
-from actors.learning.checks import unusual_options
 from actors.learning.config import LearnerSpec
 from actors.placement import Placement
-from pipeline.cluster import Hardware
 from pipeline.config import Config
 from pipeline.engines import decide_engine
-from pipeline.job import Job
+from pipeline.hardware import Hardware
+from pipeline.keys import STORAGE_KEYS, supplied
 from pipeline.served_judges import ServedJudge, plan_judges
-from pipeline.shares import VLLM_MEMORY_ALONE, Shares, check_room, fraction
+from pipeline.shares import VLLM_MEMORY_ALONE, Shares, check_room, fraction, judge_roles
+
+if TYPE_CHECKING:  # a coordinator reads a plan, and need not import TRL for that
+    from pipeline.job import Job
 
 log = logging.getLogger("grpo")
 
@@ -33,6 +36,13 @@ class Plan:
     learners: Placement
     judges: list[ServedJudge]
     most_reward_workers: int
+    coordinator: Placement
+
+    @property
+    def roles(self) -> dict[str, Placement]:
+        """By the section of the config that describes each."""
+        roles = {"generators": self.generators, "learners": self.learners, "reward_pool": self.reward_workers}
+        return roles | judge_roles(self.judges) | ({} if self.hardware.is_own else {"coordinator": self.coordinator})
 
     @property
     def shares_a_gpu(self) -> bool:
@@ -49,6 +59,7 @@ class Plan:
         more = " (generators.count and learners.count use more)" if used < gpus else ""
         weights = f"LoRA r{self.engine.lora_rank}" if self.engine.lora_rank else "every weight"
         memory = f", {engine.gpu_memory_utilization:.0%} of its memory" if gpus and engine.engine == "vllm" else ""
+        trainer = "TRL with FSDP" if self.learner.strategy == "fsdp" else "TRL"
         workers = dict.fromkeys([self.reward_workers.count, self.most_reward_workers])
         judges = [
             f"{j.placement.count} x {j.engine.config.engine} for {j.model.name}, {each(j.placement)}"
@@ -58,14 +69,14 @@ class Plan:
             "generators": f"{self.generators.count} x {engine.engine}, {engine.dtype}, {each(self.generators)}{memory}",
             "reward workers": " to ".join(map(str, workers)),
             **({"judges": "; ".join(judges)} if judges else {}),
-            "learners": f"{self.learners.count} x TRL, {weights}, {each(self.learners)}",
+            "learners": f"{self.learners.count} x {trainer}, {weights}, {each(self.learners)}",
             "max_staleness": f"{self.max_staleness} (stages {'overlap' if self.max_staleness else 'take turns'})",
         }
         lines = "".join(f"\n  {role:<16}{text}" for role, text in roles.items())
         return f"Plan: {machine}{more}, {self.hardware.cpus} cores{lines}"
 
 
-def make_plan(job: Job, hardware: Hardware) -> Plan:
+def make_plan(job: "Job", hardware: Hardware) -> Plan:
     config, on_gpu = job.config, hardware.gpus > 0
     judge_count = len(job.judges) * config.judge_generators.count
     generator_gpus, learner_gpus, judge_gpus = _gpus_each(config, judge_count, hardware)
@@ -79,18 +90,23 @@ def make_plan(job: Job, hardware: Hardware) -> Plan:
         log.warning("There is no GPU, so trl.bf16, trl.fp16 and trl.tf32 are read as false.")
     tokens = config.learners.micro_batch_tokens or (_MICRO_BATCH_TOKENS_GPU if on_gpu else _MICRO_BATCH_TOKENS_CPU)
     judge_memory = _JUDGES_MEMORY_SHARED / max(1, judge_count) if hardware.gpus == 1 else VLLM_MEMORY_ALONE
-    judge_placement = shares.placement(config.judge_generators.count, judge_gpus)
-    return Plan(
+    judge_placement = shares.placement(config.judge_generators, config.judge_generators.count, judge_gpus)
+    plan = Plan(
         hardware,
         staleness,
-        EngineSpec(job.model.source, _generators(job, hardware), job.model.lora_rank, live_versions=staleness + 1),
-        replace(job.learner, on_gpu=on_gpu, micro_batch_tokens=tokens),
-        shares.placement(config.generators.count, generator_gpus),
-        shares.reward_workers(config.reward_pool, others=actors - config.reward_pool.size),
-        shares.placement(config.learners.count, learner_gpus),
+        EngineSpec(
+            supplied(job.model.source), _generators(job, hardware), job.model.lora_rank, live_versions=staleness + 1
+        ),
+        replace(job.learner, source=supplied(job.model.source, STORAGE_KEYS), on_gpu=on_gpu, micro_batch_tokens=tokens),
+        shares.placement(config.generators, config.generators.count, generator_gpus),
+        shares.reward_workers(config.reward_pool),
+        shares.placement(config.learners, config.learners.count, learner_gpus),
         plan_judges(job.judges, config.judge_generators, hardware, judge_placement, judge_memory),
         config.reward_pool.largest_size,
+        shares.coordinator(config.coordinator),
     )
+    shares.check(plan.roles)
+    return plan
 
 
 def _gpus_each(config: Config, judges: int, hardware: Hardware) -> tuple[float, float, float]:
@@ -107,14 +123,17 @@ def _gpus_each(config: Config, judges: int, hardware: Hardware) -> tuple[float, 
         more = f" + {judges * judge_parallel} for judge_generators" if judges else ""
         raise InputError(
             f"this run needs {needed} GPUs (generators.count {generators} x generators.tensor_parallel {parallel} + "
-            f"learners.count {learners}{more}), and the cluster has {hardware.gpus}. Lower those keys or add GPUs."
+            f"learners.count {learners}{more}), and the cluster has {hardware.gpus} at most. "
+            "Lower those keys or add GPUs."
         )
     check_room(hardware, "generators", generators, parallel)
     check_room(hardware, "judge_generators", judges, judge_parallel)
     return parallel, 1, judge_parallel
 
 
-def _generators(job: Job, hardware: Hardware) -> GeneratorsConfig:
+def _generators(job: "Job", hardware: Hardware) -> GeneratorsConfig:
+    from actors.learning.checks import unusual_options
+
     longest = max(len(prompt.ids) for prompt in job.train + job.held_out) + job.sampling.max_tokens
     memory = _VLLM_MEMORY_SHARED if hardware.gpus == 1 else VLLM_MEMORY_ALONE
     section = decide_engine(job.config.generators, "generators", hardware, memory, longest)

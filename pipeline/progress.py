@@ -43,6 +43,7 @@ class Progress:
     def __init__(self, first_step: int, max_steps: int, bar: bool) -> None:
         self._first_step, self._max_steps = first_step, max_steps
         self._began: float | None = None
+        self._skipped = 0
         self._bar = rich.progress.Progress(
             rich.progress.SpinnerColumn(),
             rich.progress.BarColumn(bar_width=24),
@@ -70,7 +71,8 @@ class Progress:
         if self._bar.disable and print_line:
             log.info("%s", status)
         if metrics.get("skipped"):
-            log.warning("Step %d was skipped: its gradient was not finite.", step)
+            self._skipped += 1
+            log.warning("Step %d was skipped: its gradient was not finite. That makes %d.", step, self._skipped)
 
     def evaluation(self, step: int, metrics: Metrics) -> None:
         prefix = "eval/rewards/"

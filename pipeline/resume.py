@@ -10,10 +10,13 @@ from typing import Any
 from actors.errors import InputError
 from actors.scoring.built_ins import as_scored
 from actors.scoring.states import States
+from actors.storage import Place
 from actors.types import Policy
+from pipeline.checkpoint_files import FORMAT_VERSION, read_cursor
 from pipeline.config import with_defaults
 from pipeline.job import Job
-from pipeline.run_folder import FORMAT_VERSION, RunFolder
+from pipeline.ray_job import in_working_copy
+from pipeline.run_folder import RunFolder
 from pipeline.schedule import Cursor
 
 log = logging.getLogger("grpo")
@@ -21,7 +24,7 @@ log = logging.getLogger("grpo")
 _PACKAGES = ("ray-grpo", "ray", "torch", "transformers", "trl", "peft", "accelerate", "datasets", "vllm")
 _MAY_CHANGE = (
     *("generators", "learners", "reward_pool", "rollout.max_staleness", "data.eval", "data.max_eval_prompts"),
-    *("judge_generators", "eval_only_rewards"),
+    *("judge_generators", "coordinator", "eval_only_rewards"),
     *("trl.max_steps", "trl.num_train_epochs", "trl.beta", "trl.learning_rate", "trl.gradient_checkpointing"),
     *("trl.eval_strategy", "trl.eval_steps", "trl.save_strategy", "trl.save_steps", "trl.save_total_limit"),
     *("trl.logging_steps", "trl.log_completions", "trl.disable_tqdm", "trl.report_to", "trl.run_name", "trl.project"),
@@ -36,7 +39,7 @@ _NOT_COMPARED = ("run", "tune", "output_dir", "data.train")  # the training data
 @dataclass(frozen=True)
 class Start:
     cursor: Cursor
-    checkpoint: Path | None
+    checkpoint: Place | None
     policy: Policy
     data_hash: str
     evaluate: bool = False  # an evaluation is due at the cursor, and has not been made
@@ -58,21 +61,25 @@ def find_start(folder: RunFolder, job: Job) -> Start:
     """Only reads the folder."""
     saved, data_hash, checkpoints = folder.saved_config(), job.data_hash(), folder.checkpoints()
     folder.metrics.read(0)  # to refuse a damaged file now
+    changes = _changes(with_defaults(saved), job.config.plain()) if saved else {}
+    refused = [text for key, text in changes.items() if not _may_change(key, job)]
+    if saved and data_hash != saved["run"]["data_hash"]:
+        refused.append("the training prompts or their columns (data.train)")
+    policy = (
+        Policy(saved["run"]["id"], saved["run"]["attempt"] + 1, 0)
+        if saved and not refused
+        else Policy(uuid.uuid4().hex[:12], 1, 0)
+    )
     if saved is None or not (checkpoints or folder.model.exists()):
         if saved:
-            log.warning("The earlier run in %s saved no checkpoint, so this one starts over.", folder.path)
-        return Start(Cursor(), None, Policy(uuid.uuid4().hex[:12], 1, 0), data_hash, _evaluation_due(job, Cursor(), []))
+            log.warning("The earlier attempt in %s saved no checkpoint, so this one starts over.", folder.path)
+        return Start(Cursor(), None, policy, data_hash, _evaluation_due(job, Cursor(), []))
 
-    changes = _changes(with_defaults(saved), job.config.plain())
-    refused = [text for key, text in changes.items() if not _may_change(key, job)]
-    if data_hash != saved["run"]["data_hash"]:
-        refused.append("the training prompts or their columns (data.train)")
     if refused:
         raise InputError(
             f"{folder.path} holds a run that differs in: {'; '.join(refused)}. Undo that to resume it, or choose "
             "another output_dir for a new run."
         )
-    policy = Policy(saved["run"]["id"], saved["run"]["attempt"] + 1, 0)
     if not checkpoints:
         if changes:
             raise InputError(
@@ -80,7 +87,7 @@ def find_start(folder: RunFolder, job: Job) -> Start:
             )
         return Start(Cursor(), None, policy, data_hash, finished=True)
 
-    cursor, max_steps = folder.cursor(checkpoints[-1]), job.schedule.max_steps
+    (cursor, reward_states), max_steps = read_cursor(checkpoints[-1]), job.schedule.max_steps
     if cursor.step > max_steps:
         raise InputError(f"the run in {folder.path} is at step {cursor.step}. Raise trl.max_steps from {max_steps}.")
     evaluate = _evaluation_due(job, cursor, folder.metrics.read(cursor.step))
@@ -89,7 +96,7 @@ def find_start(folder: RunFolder, job: Job) -> Start:
         log.info("Resuming from step %d.%s", cursor.step, "".join(f"\n  changed: {text}" for text in changes.values()))
     elif changes:
         log.warning("No step is left to apply this to: %s.", "; ".join(changes.values()))
-    return Start(cursor, checkpoints[-1], policy, data_hash, evaluate, finished, folder.reward_states(checkpoints[-1]))
+    return Start(cursor, checkpoints[-1], policy, data_hash, evaluate, finished, reward_states)
 
 
 def _evaluation_due(job: Job, cursor: Cursor, lines: list[dict[str, Any]]) -> bool:
@@ -114,8 +121,17 @@ def _changes(before: dict[str, Any], after: dict[str, Any]) -> dict[str, str]:
     return {
         key: f"{key} (was {old.get(key)!r:.60}, now {new.get(key)!r:.60})"
         for key in old | new
-        if old.get(key) != new.get(key) and not _within(key, _NOT_COMPARED)
+        if _differ(old.get(key), new.get(key)) and not _within(key, _NOT_COMPARED)
     }
+
+
+def _differ(old: Any, new: Any) -> bool:
+    """A path in one job's copy of its folder is the same path in another's, and in the folder itself."""
+    if isinstance(old, str) and isinstance(new, str):
+        return old != new and not any(b.endswith(in_working_copy(a) or "\0") for a, b in ((old, new), (new, old)))
+    if isinstance(old, list) and isinstance(new, list) and len(old) == len(new):
+        return any(map(_differ, old, new))
+    return old != new
 
 
 def _comparable(config: dict[str, Any]) -> dict[str, Any]:

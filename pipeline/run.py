@@ -1,96 +1,124 @@
-"""One run from start to end: check everything, start the actors, train, and take them down again."""
+"""One run from start to end: check everything, then make attempts until one finishes."""
 
-import asyncio
 import logging
-import os
+import threading
 from collections.abc import Iterator
-from contextlib import ExitStack, closing, contextmanager
-from dataclasses import replace
-from pathlib import Path
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
 
-from ray.exceptions import RayError
-
-from actors.errors import InputError, RunError
-from actors.generation.fleet import Generators
-from actors.learning.learners import Learners
-from actors.scoring.pool import RewardPool
-from pipeline.background import run_to_end
+from actors.errors import InputError, LostError, RunError, StoppedError, advice
+from actors.learning.worker import Checkpoints
+from actors.storage import Place
+from pipeline.brief import Brief, RewardKit
 from pipeline.cluster import ray_cluster
 from pipeline.config import Config
-from pipeline.coordinator import Coordinator
 from pipeline.job import Job, prepare
+from pipeline.names import refuse_name_clash
 from pipeline.plan import Plan, make_plan
 from pipeline.progress import Progress
+from pipeline.ray_job import refuse_temporary_folder
 from pipeline.recorder import Recorder
+from pipeline.remote_run_folder import open_run_folder
 from pipeline.resume import Start, find_start
-from pipeline.rollouts import Rollouts
+from pipeline.reward_files import files_to_keep
 from pipeline.run_folder import RunFolder
-from pipeline.served_judges import serve
-from pipeline.tracking import tracking
+from pipeline.shipping import reward_kit
+from pipeline.supervisor import stop_requests, supervise
+from pipeline.tracking import Tracker, tracking
 
 log = logging.getLogger("grpo")
 
 
-def run(config: Config) -> Path:
-    if "RAY_JOB_CONFIG_JSON_ENV_VAR" in os.environ and "runtime_resources" in config.output_dir.parts:
-        raise InputError(
-            "output_dir is inside Ray's temporary copy of the job. Give an absolute path on shared storage."
-        )
-    job, folder = prepare(config), RunFolder(config.output_dir)
-    with folder.locked(), ExitStack() as stack:
+def run(config: Config) -> Place:
+    refuse_temporary_folder(config.output_dir)
+    job, folder = prepare(config), open_run_folder(config.output_dir)
+    with _storage_errors(InputError), folder.locked(), ExitStack() as stack:
         start = find_start(folder, job)
         if start.finished and folder.holds_final_model():
             log.info("This run is finished. A higher trl.max_steps trains it further.")
             return folder.path
         plan = None if start.finished else make_plan(job, stack.enter_context(ray_cluster()))
+        if plan and not plan.hardware.is_own:
+            refuse_name_clash(package="pipeline")
         track = stack.enter_context(tracking(config, start.policy.run))
+        kit = stack.enter_context(reward_kit(config, job.rewards)) if plan else None
 
         # Nothing is refused from here on, and nothing in the folder has changed before.
-        stack.enter_context(_failures_explained())
-        stack.enter_context(folder.attempt(config.plain() | {"run": start.record()}, start.cursor))
+        stack.enter_context(_storage_errors(RunError))
         if plan:
             log.info("%s", plan.describe())
-            with Progress(start.cursor.step, job.schedule.max_steps, bar=not config.trl.disable_tqdm) as progress:
-                run_to_end(_train(job, plan, start, Recorder(job, folder, progress, track)))
-        folder.export_model()
-        # Beside an older checkpoint it has to stay, or the run would seem to have ended there.
-        if config.trl.save_strategy == "no" and len(folder.checkpoints()) == 1:
-            folder.remove(folder.checkpoints()[-1])
+        _Run(job, folder, plan, kit, track, stack.enter_context(stop_requests())).to_the_end(start)
         log.info("The trained model is in %s.", folder.model)
     return folder.path
 
 
-async def _train(job: Job, plan: Plan, start: Start, recorder: Recorder) -> None:
-    config = job.config
-    spec = replace(plan.learner, output_dir=recorder.folder.scratch, resume_from=start.checkpoint)
-    with ExitStack() as stack:
-        async with asyncio.TaskGroup() as tasks:
-            servers = await serve(plan.judges, stack)
-            pool = RewardPool(job.rewards, config.search_path, plan.reward_workers, config.reward_pool, servers)
-            stack.enter_context(closing(pool))
-            generators = stack.enter_context(closing(Generators(plan.engine, plan.generators, tasks)))
-            tasks.create_task(pool.started())
-            for server in servers.values():
-                tasks.create_task(server.started())
-            generators_started = tasks.create_task(generators.started())
-            if plan.shares_a_gpu:
-                await generators_started  # vLLM sizes its cache from the memory that it finds free
-            learners = stack.enter_context(closing(Learners(spec, job.model.tokenizer, plan.learners)))
-            await generators_started
-            rollouts = Rollouts(job, generators, pool, tasks, start.reward_states)
-            await Coordinator(job, plan.max_staleness, generators, rollouts, learners, recorder, start).run()
+@dataclass(frozen=True)
+class _Run:
+    job: Job
+    folder: RunFolder
+    plan: Plan | None  # None if only the model is left to write
+    kit: RewardKit | None
+    track: Tracker
+    stop: threading.Event
+
+    def to_the_end(self, start: Start) -> None:
+        config, restarts = self.job.config, 0
+        files = files_to_keep(self.job.rewards, config.search_path)
+        while True:
+            try:
+                with self.folder.attempt(config.plain() | {"run": start.record()}, start.cursor, files):
+                    return self._attempt(start)
+            except LostError as error:
+                if self.stop.is_set():
+                    raise StoppedError("Stopped. The same command resumes the run from its last checkpoint.") from None
+                log.warning("The attempt has ended: %s.", str(error).rstrip("."))
+                before, start = start.cursor, find_start(self.folder, self.job)
+                restarts = restarts + 1 if start.cursor == before else 1
+                if restarts > config.coordinator.max_restarts:
+                    raise RunError(
+                        f"{str(error).rstrip('.')}, and coordinator.max_restarts ({config.coordinator.max_restarts}) "
+                        "allows no more restarts without a new checkpoint. If the node ran out of memory, lower "
+                        "learners.micro_batch_tokens; on spot machines, lower trl.save_steps. The same command resumes."
+                    ) from None
+
+    def _attempt(self, start: Start) -> None:
+        job, folder, trl = self.job, self.folder, self.job.config.trl
+        if self.plan and self.kit and not start.finished:
+            brief = Brief(
+                plan=self.plan,
+                trl=trl,
+                tokenizer=job.model.tokenizer,
+                train=job.train,
+                held_out=job.held_out,
+                schedule=job.schedule,
+                sampling=job.sampling,
+                eval_sampling=job.eval_sampling,
+                kit=self.kit,
+                cursor=start.cursor,
+                policy=start.policy,
+                evaluate_first=start.evaluate,
+                reward_states=start.reward_states,
+                checkpoints=Checkpoints(folder.checkpoint_destination, start.checkpoint),
+            )
+            _train(brief, self)
+        folder.export_model()
+        # Beside an older checkpoint it has to stay, or the run would seem to have ended there.
+        if trl.save_strategy == "no" and len(folder.checkpoints()) == 1:
+            folder.remove(folder.checkpoints()[-1])
+
+
+def _train(brief: Brief, run: _Run) -> None:
+    with Progress(brief.cursor.step, brief.schedule.max_steps, bar=not brief.trl.disable_tqdm) as progress:
+        supervise(brief, Recorder(run.job, run.folder, progress, run.track), run.stop)
 
 
 @contextmanager
-def _failures_explained() -> Iterator[None]:
+def _storage_errors(kind: type[Exception]) -> Iterator[None]:
     try:
         yield
-    except Exception as caught:
-        error: BaseException = caught
-        while isinstance(error, BaseExceptionGroup):
-            error = error.exceptions[0]
-        if isinstance(error, RayError):  # the pool and the learners explain their own
-            raise RunError(f"a generator failed: {error}") from None
-        if isinstance(error, OSError):
-            raise RunError(f"cannot write the run folder: {error}. The same command resumes the run.") from None
-        raise error from None
+    except OSError as error:
+        fix = (
+            advice(error, "Free some")
+            or " Check that it is within reach, and its credentials. The same command resumes."
+        )
+        raise kind(f"cannot use the run's storage: {error}.{fix}") from None

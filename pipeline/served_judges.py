@@ -12,8 +12,9 @@ from actors.model import ModelSource
 from actors.placement import Placement
 from actors.scoring.built_ins import judges
 from actors.scoring.config import RewardConfig
-from pipeline.cluster import Hardware
 from pipeline.engines import decide_engine
+from pipeline.hardware import Hardware
+from pipeline.keys import supplied
 
 _LONGEST = 8192  # tokens by default: vLLM will not start without memory for one whole context
 
@@ -45,7 +46,9 @@ def plan_judges(
     for model in models:
         longest = section.max_model_len or min(model.context_length or _LONGEST, _LONGEST)
         config = decide_engine(section, "judge_generators", hardware, memory, longest)
-        engine = EngineSpec(ModelSource(model.name), config.model_copy(update={"max_model_len": longest}), None)
+        engine = EngineSpec(
+            supplied(ModelSource(model.name)), config.model_copy(update={"max_model_len": longest}), None
+        )
         served.append(ServedJudge(model, engine, placement))
     return served
 

@@ -1,18 +1,24 @@
 """Dividing CPUs and GPUs among actors."""
 
+import logging
 import math
-import os
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 
 from actors.errors import InputError
-from actors.placement import Placement
+from actors.placement import Placed, Placement
 from actors.scoring.config import RewardPoolConfig
-from pipeline.cluster import Hardware
 from pipeline.config import Config
+from pipeline.hardware import Hardware, misfit
+from pipeline.ray_job import users_variable
 from pipeline.served_judges import JudgeModel, ServedJudge, plan_judges
 
+log = logging.getLogger("grpo")
+
 VLLM_MEMORY_ALONE = 0.85
+
+_FOR_REWARDS = {"ray-grpo/role": "rewards"}
+_NOT_SPOT = {"ray.io/market-type": "!spot"}
 
 
 @dataclass(frozen=True)
@@ -29,23 +35,45 @@ class Shares:
 
     @property
     def cpus(self) -> float:
-        return fraction(math.ceil(2 * self.actors / self.hardware.cpus))
+        share = fraction(math.ceil(2 * self.actors / self.hardware.cpus))
+        if self.hardware.is_own:
+            return share
+        # So small that labels, a lost node or another job do not leave an actor without room.
+        smallest = min(node.cpus for node in self.hardware.possible if node.cpus)
+        return min(share, max(0.001, round(smallest / min(32, 2 * self.actors), 3)))
 
-    def placement(self, count: int, gpus: float) -> Placement:
-        threads = os.environ.get("OMP_NUM_THREADS", "")
-        cores = self.hardware.most_cpus_on_a_node // (2 if self.overlap else 1)
-        return Placement(count, self.cpus, gpus, (int(threads) if threads.isdecimal() else 0) or max(1, cores // count))
+    def placement(self, section: Placed, count: int, gpus: float) -> Placement:
+        role = Placement(count, self.cpus, gpus, 1, section.accelerator_type, section.labels)
+        suited = [node.cpus for node in self.hardware.possible if node.suits(role) and node.gpus >= gpus]
+        cores = int(max(suited, default=1)) // (2 if self.overlap else 1)
+        threads = users_variable("OMP_NUM_THREADS")
+        return replace(role, threads=(int(threads) if threads.isdecimal() else 0) or max(1, cores // count))
 
-    def reward_workers(self, config: RewardPoolConfig, others: int) -> Placement:
-        """The workers that always run. They must leave room for `others` actors."""
-        cpus = config.cpus_per_worker or self.cpus
-        room = sum(math.floor(node_cpus / cpus + 1e-9) for node_cpus, _ in self.hardware.nodes)
-        if room < config.size or config.size * cpus + others * self.cpus >= self.hardware.cpus:
+    def reward_workers(self, config: RewardPoolConfig) -> Placement:
+        """The workers that always run."""
+        role = replace(self.placement(config, config.size, 0), cpus=config.cpus_per_worker or self.cpus)
+        return self._preferring(role, _FOR_REWARDS)
+
+    def coordinator(self, section: Placed) -> Placement:
+        return self._preferring(self.placement(section, 1, 0), _NOT_SPOT)
+
+    def check(self, roles: Mapping[str, Placement]) -> None:
+        nodes = self.hardware.possible
+        if problem := misfit(roles, nodes):
+            gpus, cpus = (sum(r.count * getattr(r, kind) for r in roles.values()) for kind in ("gpus", "cpus"))
             raise InputError(
-                f"reward_pool.min_workers {config.size} x reward_pool.cpus_per_worker {cpus:g} does not fit beside the "
-                f"other actors on {self.hardware.cpus} CPUs. Lower one of those keys."
+                f"this run does not fit: it needs {problem}. In all it needs {gpus:.3g} GPUs and {cpus:.3g} CPUs, and "
+                f"the cluster can have {self.hardware.gpus} and {self.hardware.cpus}. Change those keys, or add nodes."
             )
-        return Placement(config.size, cpus)
+        if problem := misfit(roles, [node for node in nodes if node.is_up]):
+            log.info("Waiting for the autoscaler to add nodes: this run needs %s.", problem)
+
+    def _preferring(self, role: Placement, labels: dict[str, str]) -> Placement:
+        """Unless the user has chosen, or the cluster has no such node, or only such nodes."""
+        preferred = replace(role, labels=labels)
+        makes_a_difference = not all(node.suits(preferred) for node in self.hardware.possible)
+        is_free = not role.labels and not role.accelerator_type
+        return preferred if is_free and makes_a_difference and self.hardware.offers(preferred) else role
 
 
 def plan_scoring(
@@ -61,8 +89,14 @@ def plan_scoring(
         gpus = section.tensor_parallel
     # Counted as a run's actors are, which leaves room for the pool to grow.
     shares = Shares(hardware, config.reward_pool.size + max(count, 2), overlap=False)
-    served = plan_judges(judges, section, hardware, shares.placement(section.count, gpus), memory)
-    return shares.reward_workers(config.reward_pool, others=count), served
+    served = plan_judges(judges, section, hardware, shares.placement(section, section.count, gpus), memory)
+    workers = shares.reward_workers(config.reward_pool)
+    shares.check({"reward_pool": workers} | judge_roles(served))
+    return workers, served
+
+
+def judge_roles(served: Sequence[ServedJudge]) -> dict[str, Placement]:
+    return {f"judge_generators for {judge.model.name}": judge.placement for judge in served}
 
 
 def check_room(hardware: Hardware, key: str, count: int, parallel: int) -> None:

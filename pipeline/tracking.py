@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from pathlib import Path
 
 from actors.errors import InputError, summary
 from actors.types import Metrics
@@ -27,8 +28,8 @@ def tracking(config: Config, run_id: str) -> Iterator[Tracker]:
             id=run_id,
             resume="allow",
             reinit="create_new",
-            dir=os.environ.get("WANDB_DIR", config.output_dir),
-            settings=wandb.Settings(console="off"),
+            dir=os.environ.get("WANDB_DIR", config.output_dir if isinstance(config.output_dir, Path) else Path.home()),
+            settings=wandb.Settings(console="off", quiet=True),
         )
     except wandb.Error as error:
         raise InputError(
@@ -37,7 +38,12 @@ def tracking(config: Config, run_id: str) -> Iterator[Tracker]:
     exit_code = 1
     try:
         run.config.update(config.plain(), allow_val_change=True)
-        yield lambda step, metrics: run.log({k: v for k, v in metrics.items() if v is not None}, step=step)
+
+        def track(step: int, metrics: Metrics) -> None:
+            if step >= run.step:  # wandb cannot rewind, so steps that are made again keep their first values
+                run.log({name: value for name, value in metrics.items() if value is not None}, step=step)
+
+        yield track
         exit_code = 0
     finally:
         run.finish(exit_code=exit_code)

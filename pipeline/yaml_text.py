@@ -1,12 +1,12 @@
 """YAML as people write it: `2e-4` is a number, and a repeated key is a mistake."""
 
 import re
-from pathlib import Path
 from typing import Any
 
 import yaml
 
 from actors.errors import InputError
+from actors.storage import Place
 
 _EXPONENT = ("tag:yaml.org,2002:float", re.compile(r"^[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+$"), list("-+.0123456789"))
 
@@ -32,11 +32,11 @@ _Dumper.add_implicit_resolver(*_EXPONENT)
 _Loader.add_constructor("tag:yaml.org,2002:timestamp", lambda loader, node: node.value)
 
 
-def read(path: Path) -> Any:
+def read(path: Place) -> Any:
     try:
         return parse(path.read_bytes(), str(path))
     except OSError as error:
-        raise InputError(f"cannot read {path}: {error.strerror}. Check the path.") from None
+        raise InputError(f"cannot read {path}: {error.strerror or error}. Check the path.") from None
 
 
 def parse(text: str | bytes, origin: str) -> Any:

@@ -11,17 +11,24 @@ from dataclasses import dataclass, field
 import psutil
 
 # Loaded by every Python process of the run. It notes any other host than this one, and stops the attempt.
+# A file die-in-checkpoint-N beside its folder kills, once, the learner that has written most of that checkpoint.
 GUARD = """
 import os, sys
 
 def guard(event, args):
+    if event in ("open", "shutil.rmtree") and "checkpoint-" in str(args[0]):
+        folder, name = os.path.split(str(args[0]))
+        name = os.path.basename(folder) if name == "trainer_state.json" and "/.partial/" in folder else name
+        if os.path.exists(order := os.path.join(os.path.dirname(os.path.dirname(__file__)), "die-in-" + name)):
+            os.remove(order)
+            os.kill(os.getpid(), 9)
     if event in ("socket.connect", "socket.sendto") and isinstance(args[1], tuple):
         host = args[1][0]
     elif event in ("socket.getaddrinfo", "socket.gethostbyname"):
         host = args[0]
     else:
         return
-    if host not in (None, "", "localhost", "127.0.0.1", "::1", os.uname().nodename):
+    if host not in (None, "", "0.0.0.0", "localhost", "::1", os.uname().nodename) and not str(host).startswith("127.0.0."):
         with open(os.path.join(os.path.dirname(__file__), "contacted"), "a") as file:
             print(host, sys.argv[0], file=file)
         raise OSError("refused by the test")
@@ -41,7 +48,7 @@ class Outcome:
     left_behind: list = field(default_factory=list)
 
 
-def train(folder, *arguments, once=None):
+def train(folder, *arguments, once=None, threads=None):
     """`once` is a condition and an action, which gets the command's process as soon as the condition holds."""
     watch = folder / ".watch"
     watch.mkdir(exist_ok=True)
@@ -51,6 +58,7 @@ def train(folder, *arguments, once=None):
         k: v for k, v in os.environ.items() if not k.startswith(("RAY_USAGE", "RAY_ENABLE", "VLLM_", "GLOO"))
     }
     environment["PYTHONPATH"] = str(watch)
+    environment |= {"OMP_NUM_THREADS": str(threads)} if threads else {}
     outcome, seen, began = Outcome(), set(), time.monotonic()
     with (watch / "stdout").open("w") as stdout, (watch / "stderr").open("w") as stderr:
         command = [sys.executable, "-m", "pipeline", "train", *map(str, arguments)]
@@ -91,6 +99,14 @@ def train(folder, *arguments, once=None):
 
 def _allow_ctrl_c():
     signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job inherits it as ignored
+
+
+def titled(root, title):
+    found = []
+    for process in root.children(recursive=True):
+        with suppress(psutil.Error):
+            found += [process] * " ".join(process.cmdline()).startswith(title)
+    return found
 
 
 def is_alive(process):

@@ -8,6 +8,7 @@ from hypothesis import settings
 
 # Set before any library reads them: nothing here may report usage or join a cluster that it did not start.
 os.environ.update(
+    AWS_EC2_METADATA_DISABLED="true",
     CUDA_VISIBLE_DEVICES="",  # the expected values are those of a CPU
     HF_HUB_DISABLE_TELEMETRY="1",
     RAY_AUTH_TOKEN=secrets.token_hex(16),
@@ -49,3 +50,12 @@ def project(tmp_path, tiny_model, monkeypatch):
 
     monkeypatch.chdir(tmp_path)
     return write_project(tmp_path, tiny_model)
+
+
+@pytest.fixture(scope="session")
+def s3(tmp_path_factory):
+    """The variables that reach an S3 server with a bucket `bucket`. They are set in this process too."""
+    from tests.clusters import s3_server
+
+    with s3_server(tmp_path_factory.mktemp("s3")) as variables:
+        yield variables

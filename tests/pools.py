@@ -9,6 +9,7 @@ from actors.scoring.built_ins import for_this_run
 from actors.scoring.calls import Call
 from actors.scoring.config import RewardConfig, RewardPoolConfig, with_names
 from actors.scoring.pool import RewardPool
+from actors.supplies import Supplies
 
 
 def configs(rewards, folder="."):
@@ -16,9 +17,13 @@ def configs(rewards, folder="."):
 
 
 @asynccontextmanager
-async def running_pool(rewards, folder=".", **options):
+async def running_pool(rewards, folder=".", secrets=None, **options):
     config = RewardPoolConfig(**{"min_workers": 1} | options)
-    with closing(RewardPool(configs(rewards, folder), [], Placement(config.size, 0.1), config)) as pool:
+    with closing(
+        RewardPool(
+            configs(rewards, folder), [], Placement(config.size, 0.1), config, supplies=Supplies(secrets=secrets or {})
+        )
+    ) as pool:
         await pool.started()
         yield pool
 

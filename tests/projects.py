@@ -2,6 +2,7 @@
 
 import json
 
+import torch
 import yaml
 from safetensors.torch import load_file
 
@@ -41,6 +42,18 @@ def read_lines(path):
 def weights(run):
     (file,) = (run / "model").glob("*.safetensors")
     return load_file(file)
+
+
+def assert_same_run(ours, unbroken, but="step_time"):
+    torch.testing.assert_close(weights(ours), weights(unbroken), rtol=0, atol=0)
+    lines, expected = (
+        [
+            {k: v for k, v in line.items() if k != "step_time" and but not in k}
+            for line in read_lines(run / "metrics.jsonl")
+        ]
+        for run in (ours, unbroken)
+    )
+    assert lines == expected
 
 
 def snapshot(folder):

@@ -2,12 +2,14 @@
 
 import asyncio
 import shutil
-import tempfile
 from collections.abc import AsyncIterator
+from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
 
 from actors.generation.config import EngineSpec
 from actors.generation.engine import Engine, build_engine
+from actors.scratch import scratch_folder
 from actors.types import Bucket, Group, Policy, Request, Sampling
 
 
@@ -15,19 +17,27 @@ class Generator:
     """Collects each policy's buckets in a folder on its own node and hands that to the engine."""
 
     def __init__(self) -> None:
-        self._folder = tempfile.TemporaryDirectory(prefix="grpo-weights-")
+        self._cleanup = ExitStack()
+        self._folder = self._cleanup.enter_context(scratch_folder())
+        self._calls_ended = 0
         self._engine: Engine | None = None
 
     async def start(self, spec: EngineSpec) -> None:
-        self._engine = build_engine(spec)
+        self._engine = build_engine(replace(spec, source=await asyncio.to_thread(spec.source.here)))
+
+    async def progress(self) -> int:
+        """A number that keeps rising unless the generator is idle or hung."""
+        return self._calls_ended + (self._engine.progress if self._engine else 0)
 
     async def stage(self, policy: Policy, bucket: Bucket) -> None:
         self._path(policy).mkdir(exist_ok=True)
         await asyncio.to_thread((self._path(policy) / bucket.name).write_bytes, bucket.data)
+        self._calls_ended += 1
 
     async def load(self, policy: Policy) -> None:
         assert self._engine
         await self._engine.load(policy, self._path(policy))
+        self._calls_ended += 1
 
     async def generate(self, policy: Policy, requests: list[Request], sampling: Sampling) -> AsyncIterator[Group]:
         assert self._engine
@@ -40,9 +50,9 @@ class Generator:
         await asyncio.to_thread(shutil.rmtree, self._path(policy))
 
     async def close(self) -> None:
-        self._folder.cleanup()
+        self._cleanup.close()
         if self._engine:
             self._engine.close()
 
     def _path(self, policy: Policy) -> Path:
-        return Path(self._folder.name) / str(policy)
+        return self._folder / str(policy)

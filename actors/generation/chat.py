@@ -3,6 +3,7 @@
 import asyncio
 import math
 from collections import defaultdict
+from dataclasses import replace
 from typing import Any
 
 import ray
@@ -11,7 +12,7 @@ from ray.exceptions import RayError
 from actors.errors import RunError, summary
 from actors.generation.config import EngineSpec
 from actors.generation.engine import build_engine
-from actors.generation.fleet import end_actors, start_actors
+from actors.generation.member import end_actors, start_actor
 from actors.placement import Placement
 from actors.types import Completion, Policy, Request, Sampling
 
@@ -19,21 +20,26 @@ Body = dict[str, Any]
 
 _UNCHANGED = Policy("judge", 0, 0)
 _ANSWERS = ("Yes", "No")
+_RECOVERY = {"max_restarts": 20, "max_task_retries": 3}
 
 
 class ChatGenerator:
     """A request for log-probabilities gets those of Yes and No as the first token, given that it is one of them."""
 
-    async def start(self, spec: EngineSpec, tokenizer: bytes, stop_ids: tuple[int, ...]) -> None:
-        self._config, self._stop_ids = spec.config, stop_ids
+    def __init__(self, spec: EngineSpec, tokenizer: bytes, stop_ids: tuple[int, ...]) -> None:
+        self._spec, self._config, self._stop_ids = spec, spec.config, stop_ids
+        self._starting: asyncio.Task[None] | None = None
         self._tokenizer = ray.cloudpickle.loads(tokenizer)
         self._answer_ids = tuple(self._tokenizer.encode(word, add_special_tokens=False)[0] for word in _ANSWERS)
         self._waiting: defaultdict[Sampling, list[tuple[Request, asyncio.Future[Completion]]]] = defaultdict(list)
         self._turn = asyncio.Semaphore(100_000 if spec.config.engine == "vllm" else 1)  # vLLM batches by itself
-        self._engine = build_engine(spec)
-        await self._engine.load(_UNCHANGED, None)
+
+    async def start(self) -> None:
+        self._starting = self._starting or asyncio.create_task(self._load())
+        await self._starting
 
     async def chat(self, body: Body) -> Body:
+        await self.start()  # Ray may have restarted this actor
         ids, limit = self._encode(body["messages"]), self._config.max_model_len
         if limit and len(ids) + body["max_tokens"] > limit:
             refusal = f"{len(ids)} tokens and max_tokens do not fit in judge_generators.max_model_len ({limit})"
@@ -55,6 +61,10 @@ class ChatGenerator:
 
     async def close(self) -> None:
         self._engine.close()
+
+    async def _load(self) -> None:
+        self._engine = build_engine(replace(self._spec, source=await asyncio.to_thread(self._spec.source.here)))
+        await self._engine.load(_UNCHANGED, None)
 
     def _encode(self, messages: list[Body]) -> tuple[int, ...]:
         for token in self._tokenizer.added_tokens_decoder.values():
@@ -89,10 +99,14 @@ class ChatServer:
 
     def __init__(self, spec: EngineSpec, tokenizer: Any, stop_ids: tuple[int, ...], placement: Placement) -> None:
         self._model = spec.source.base
-        self._actors = start_actors(ChatGenerator, placement)
-        pickled = ray.cloudpickle.dumps(tokenizer)
-        self._starting = [actor.start.remote(spec, pickled, stop_ids) for actor in self._actors]
+        arguments = (spec, ray.cloudpickle.dumps(tokenizer), stop_ids)
+        self._actors = [start_actor(ChatGenerator, placement, *arguments, **_RECOVERY) for _ in range(placement.count)]
+        self._placed = [actor.__ray_ready__.remote() for actor in self._actors]
+        self._starting = [actor.start.remote() for actor in self._actors]
         self._load = [0] * placement.count
+
+    async def placed(self) -> None:
+        await asyncio.gather(*self._placed, return_exceptions=True)
 
     async def started(self) -> None:
         try:

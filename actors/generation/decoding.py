@@ -5,7 +5,7 @@ keeps finished rows in the batch and draws from one global random stream.
 """
 
 import inspect
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,7 +15,9 @@ from actors.types import Completion, Request, Sampling
 
 
 @torch.no_grad()
-def decode(model: Any, requests: Sequence[Request], sampling: Sampling) -> Iterator[tuple[Request, list[Completion]]]:
+def decode(
+    model: Any, requests: Sequence[Request], sampling: Sampling, on_step: Callable[[], None] = lambda: None
+) -> Iterator[tuple[Request, list[Completion]]]:
     """Decode the requests as one batch, and yield each one's completions when the last of them ends."""
     count = sampling.count
     draws = torch.cat([_draws(request, sampling) for request in requests]).to(model.device)  # (rows, max_tokens)
@@ -28,6 +30,7 @@ def decode(model: Any, requests: Sequence[Request], sampling: Sampling) -> Itera
     batch.keep([row // count for row in rows])  # each prompt is computed once, then copied
     for step in range(sampling.max_tokens):
         tokens, scores = pick(_among(batch.logits, sampling.choices), draws[rows, step], sampling.temperature)
+        on_step()
         going_on = []
         for index, (row, token, score) in enumerate(zip(rows, tokens.tolist(), scores.tolist(), strict=True)):
             ids[row].append(token)

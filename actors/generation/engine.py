@@ -9,6 +9,8 @@ from actors.types import Group, Policy, Request, Sampling
 
 
 class Engine(Protocol):
+    progress: int  # rises as it works
+
     async def load(self, policy: Policy, folder: Path | None) -> None:
         """Serve the weights in `folder`, which stays in place until they are released.
 

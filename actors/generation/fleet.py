@@ -1,24 +1,32 @@
-"""All the generators of a run, seen as one: routing and versions."""
+"""All the generators of a run, seen as one: routing, versions and replacement."""
 
 import asyncio
-from collections.abc import Sequence
+import itertools
+import logging
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import Any
 
 import ray
 
-from actors.generation.actor import Generator
+from actors.errors import RunError
 from actors.generation.config import EngineSpec
+from actors.generation.member import Member, MemberLostError, Version, end_actors
 from actors.placement import Placement
 from actors.types import Group, Policy, Request, Sampling
 
-_CLOSE_WAIT_S = 5
+log = logging.getLogger("grpo")
+
+_TRIES = 3  # at starting a generator, and at a chunk
+_IF_IT_RECURS = "If the node is short of memory, lower generators.count or chunk_size"
 
 
 @dataclass(frozen=True)
-class _Version:
-    policy: Policy
-    loaded: asyncio.Task[None]
+class _Period:
+    """The time in which a version takes requests."""
+
+    version: Version
+    may_load: asyncio.Task[None]
     chunks: list[asyncio.Task[None]] = field(default_factory=list)
 
 
@@ -29,22 +37,37 @@ class Generators:
     """
 
     def __init__(self, spec: EngineSpec, placement: Placement, tasks: asyncio.TaskGroup) -> None:
-        self._spec, self._tasks = spec, tasks
-        self._actors = start_actors(Generator, placement)
-        self._starting = [actor.start.remote(spec) for actor in self._actors]
-        self._load = [0] * placement.count  # groups in flight on each
-        self._current: _Version | None = None
+        self._spec, self._placement, self._tasks = spec, placement, tasks
+        self._members = [Member(spec, placement) for _ in range(placement.count)]
+        self._coming: dict[Policy, Version] = {}
+        self._current: _Period | None = None
+        self._changed = asyncio.Event()
+        self._error: Exception | None = None
+        self._tending = [asyncio.create_task(self._tend(slot)) for slot in range(placement.count)]
+
+    async def placed(self) -> None:
+        await asyncio.gather(*(member.placed for member in self._members), return_exceptions=True)
 
     async def started(self) -> None:
-        await asyncio.gather(*self._starting)
+        await self._until(lambda: all(member.is_ready for member in self._members))
 
     async def stage(self, policy: Policy, bucket: ray.ObjectRef) -> None:
-        """Copy one bucket of a coming policy to every generator."""
-        await self._on_all("stage", policy, bucket)
+        """Copy one bucket of a coming policy to every generator that is up. Others fetch it when they need it."""
+        version = self._coming.setdefault(policy, Version(policy))
+        version.buckets.append(bucket)
+
+        async def copy(member: Member) -> None:
+            with suppress(MemberLostError):
+                await member.stage(version)
+
+        await asyncio.gather(*(copy(member) for member in self._members if member.is_ready))
 
     def switch_to(self, policy: Policy) -> None:
         """Serve later requests with a policy whose buckets are all staged. Does not wait."""
-        self._current = _Version(policy, self._tasks.create_task(self._replace(self._current, policy)))
+        old = self._current
+        self._current = _Period(self._coming.pop(policy), self._tasks.create_task(self._make_way(old)))
+        if old:
+            self._tasks.create_task(self._release(old))
 
     def generate(self, requests: Sequence[Request], sampling: Sampling) -> list[asyncio.Future[Group]]:
         """Start the requests. Each future resolves as soon as its own group is complete."""
@@ -58,49 +81,61 @@ class Generators:
         return list(groups.values())
 
     def close(self) -> None:
-        end_actors(self._actors)
+        for task in self._tending:
+            task.cancel()
+        end_actors([member.actor for member in self._members])
 
     async def _run(
-        self, version: _Version, chunk: list[Request], sampling: Sampling, groups: dict[int, asyncio.Future[Group]]
+        self, period: _Period, chunk: list[Request], sampling: Sampling, groups: dict[int, asyncio.Future[Group]]
     ) -> None:
-        await version.loaded
-        index = self._load.index(min(self._load))
-        self._load[index] += len(chunk)
-        async for reference in self._actors[index].generate.remote(version.policy, chunk, sampling):
-            group = await reference
-            self._load[index] -= 1
-            if not groups[group.position].cancelled():
-                groups[group.position].set_result(group)
+        """A lost chunk is redone whole, so its groups come out as they would have."""
+        await period.may_load
+        for losses in itertools.count(1):
+            await self._until(lambda: any(member.is_ready for member in self._members))
+            member = min((member for member in self._members if member.is_ready), key=lambda member: member.load)
+            member.load += len(chunk)
+            try:
+                async for group in member.generate(period.version, chunk, sampling):
+                    member.load -= 1
+                    if not groups[group.position].done():
+                        groups[group.position].set_result(group)
+                return
+            except MemberLostError as error:
+                if losses >= _TRIES + len(self._members):  # more than one lost node explains
+                    raise RunError(
+                        f"{losses} generators were lost on the same prompts: {error}. {_IF_IT_RECURS}."
+                    ) from None
 
-    async def _replace(self, old: _Version | None, policy: Policy) -> None:
-        if old:
-            await old.loaded
-            if self._spec.lora_rank is None:  # whole weights change in place, under no running request
-                await asyncio.gather(*old.chunks)
-        await self._on_all("load", policy)
-        if old:
-            self._tasks.create_task(self._release(old))
+    async def _make_way(self, old: _Period | None) -> None:
+        if old and self._spec.lora_rank is None:  # whole weights change in place, under no running request
+            await asyncio.gather(old.may_load, *old.chunks)
 
-    async def _release(self, version: _Version) -> None:
-        await asyncio.gather(*version.chunks)
-        await self._on_all("release", version.policy)
+    async def _release(self, period: _Period) -> None:
+        await asyncio.gather(*period.chunks)
+        await asyncio.gather(*(member.release(period.version) for member in self._members))
 
-    async def _on_all(self, method: str, *args: Any) -> None:
-        await asyncio.gather(*(getattr(actor, method).remote(*args) for actor in self._actors))
+    async def _tend(self, slot: int) -> None:
+        failed_starts = 0
+        while not self._error:
+            try:
+                failed_starts += 1
+                await self._members[slot].start()
+                failed_starts = 0
+                self._changed.set()
+                await self._members[slot].watch()
+            except MemberLostError as error:
+                if failed_starts >= _TRIES:
+                    self._error = RunError(f"a generator keeps failing to start: {error}. {_IF_IT_RECURS}.")
+                else:
+                    log.warning("A generator was lost: %s. It is being replaced, and its groups are redone.", error)
+                    self._members[slot] = Member(self._spec, self._placement)
+            except Exception as error:
+                self._error = error
+        self._changed.set()
 
-
-def start_actors(actor_class: type, placement: Placement) -> list[Any]:
-    actor = ray.remote(actor_class).options(
-        num_cpus=placement.cpus,
-        num_gpus=placement.gpus,
-        max_concurrency=100_000,  # vLLM does its own queueing
-        runtime_env={"env_vars": placement.env_vars()},
-    )
-    return [actor.remote() for _ in range(placement.count)]
-
-
-def end_actors(actors: Sequence[Any]) -> None:
-    closing = [actor.close.remote() for actor in actors]
-    ray.wait(closing, num_returns=len(closing), timeout=_CLOSE_WAIT_S)
-    for actor in actors:
-        ray.kill(actor)
+    async def _until(self, condition: Callable[[], bool]) -> None:
+        while not self._error and not condition():
+            self._changed.clear()
+            await self._changed.wait()
+        if self._error:
+            raise self._error

@@ -34,6 +34,7 @@ class TransformersEngine:
         self._thread = ThreadPoolExecutor(1)
         self._adapters = self._thread.submit(_Adapters, spec).result() if spec.lora_rank else None
         self._model: Any = None
+        self.progress = 0
 
     async def load(self, policy: Policy, folder: Path | None) -> None:
         if not self._adapters:
@@ -47,7 +48,7 @@ class TransformersEngine:
                 self._active = None
                 await self._compute(lambda: self._activate(folder))
                 self._active = policy
-            groups = decode(self._model, requests, sampling)
+            groups = decode(self._model, requests, sampling, self._advance)
             while finished := await self._compute(lambda: next(groups, None)):
                 request, completions = finished
                 yield Group(request.position, request.prompt_ids, tuple(completions), policy)
@@ -57,6 +58,9 @@ class TransformersEngine:
 
     def close(self) -> None:
         self._thread.shutdown(wait=False, cancel_futures=True)
+
+    def _advance(self) -> None:
+        self.progress += 1
 
     async def _compute(self, work: Callable[[], T]) -> T:
         return await asyncio.wrap_future(self._thread.submit(work))

@@ -70,6 +70,7 @@ class VllmEngine:
         self._uses_adapters = spec.lora_rank is not None
         self._adapters: dict[Policy, Any] = {}  # a LoRARequest, or None for whole weights
         self._ids = itertools.count(1)
+        self.progress = 0
 
     async def load(self, policy: Policy, folder: Path | None) -> None:
         if folder is None:
@@ -129,6 +130,7 @@ class VllmEngine:
         prompt = TokensPrompt(prompt_token_ids=list(request.prompt_ids))
         stream = self._llm.generate(prompt, parameters, f"group-{next(self._ids)}", lora_request=adapter)
         (result,) = [result async for result in stream]
+        self.progress += 1
         completions = tuple(_completion(output, sampling) for output in sorted(result.outputs, key=lambda o: o.index))
         return Group(request.position, request.prompt_ids, completions * (sampling.count // parameters.n), policy)
 

@@ -1,60 +1,51 @@
 """The Ray side of learning: an actor that runs Ray Train and passes messages to and from its workers."""
 
 import asyncio
-import pickle
-from collections import deque
-from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import ray
 
-from actors.errors import RunError
+from actors.errors import LostError, RunError, advice
 from actors.learning.config import LearnerSpec
-from actors.model import quieten_libraries
+from actors.learning.worker import MEMORY_FIX, BucketReady, Checkpoints, Published, work
 from actors.placement import Placement
-from actors.types import Batch, Bucket, Metrics
+from actors.scratch import scratch_folder
+from actors.types import Batch
 
-_BUCKETS_IN_FLIGHT = 2
 _STOP_WAIT_S = 5
 
-
-@dataclass(frozen=True)
-class BucketReady:
-    reference: ray.ObjectRef  # inside a dataclass, so that Ray passes it on without fetching it
-
-
-@dataclass(frozen=True)
-class Published:
-    """Follows the last bucket of a policy."""
-
-    steps: list[Metrics]
+Message = BucketReady | Published | RunError
 
 
 class LearnerGroup:
     def __init__(self, ranks: int) -> None:
         self._inboxes: list[asyncio.Queue[Batch]] = [asyncio.Queue() for _ in range(ranks)]
-        self._outbox: asyncio.Queue[tuple[BucketReady | Published | RunError, asyncio.Event]] = asyncio.Queue()
+        self._outbox: asyncio.Queue[tuple[Message, asyncio.Event]] = asyncio.Queue()
         self._handled = asyncio.Event()
         self._workers: list[Any] = []
-        self._stopped = asyncio.Event()
+        self._placed, self._stopped = asyncio.Event(), asyncio.Event()
 
     # Called by the coordinator
 
-    async def run(self, spec: LearnerSpec, tokenizer: bytes, placement: Placement) -> None:
+    async def run(self, spec: LearnerSpec, tokenizer: bytes, placement: Placement, checkpoints: Checkpoints) -> None:
         myself = ray.get_runtime_context().current_actor
         try:
-            await asyncio.to_thread(_fit, myself, spec, tokenizer, placement)
-        except Exception as error:
-            self._outbox.put_nowait((RunError(f"a learner failed: {error}"), asyncio.Event()))
+            await asyncio.to_thread(_fit, lambda: work(myself, spec, tokenizer, checkpoints), spec, placement)
+        except Exception as error:  # a worker that could still speak has given its own cause first
+            cause = "a learner's process or node died" if self._workers else f"the learners could not start: {error}"
+            await self.send(LostError(f"{cause}.{advice(error, MEMORY_FIX)}".removesuffix(".")))
         finally:
+            self._placed.set()
             self._stopped.set()
+
+    async def placed(self) -> None:
+        await self._placed.wait()
 
     async def deliver(self, shares: list[Batch]) -> None:
         for inbox, share in zip(self._inboxes, shares, strict=True):
             inbox.put_nowait(share)
 
-    async def receive(self) -> BucketReady | Published | RunError:
+    async def receive(self) -> Message:
         """The next message. Asking for it acknowledges the one before."""
         self._handled.set()
         message, self._handled = await self._outbox.get()
@@ -71,11 +62,12 @@ class LearnerGroup:
 
     async def register(self, worker: Any) -> None:
         self._workers.append(worker)
+        self._placed.set()  # they are placed together or not at all
 
     async def next_batch(self, rank: int) -> Batch:
         return await self._inboxes[rank].get()
 
-    async def send(self, message: BucketReady | Published) -> None:
+    async def send(self, message: Message) -> None:
         """For a bucket, returns when every generator has it."""
         handled = asyncio.Event()
         self._outbox.put_nowait((message, handled))
@@ -83,39 +75,23 @@ class LearnerGroup:
             await handled.wait()
 
 
-def _fit(group: Any, spec: LearnerSpec, tokenizer: bytes, placement: Placement) -> None:
+def _fit(train: Any, spec: LearnerSpec, placement: Placement) -> None:
     from ray.train import FailureConfig, LoggingConfig, RunConfig, ScalingConfig
 
     from actors.learning.backend import NodeBoundTorchConfig, Trainer
 
     resources = {"CPU": placement.cpus} | ({"GPU": placement.gpus} if spec.on_gpu else {})
-    Trainer(
-        lambda: _train(group, spec, tokenizer),
-        torch_config=NodeBoundTorchConfig("nccl" if spec.on_gpu else "gloo", timeout_s=spec.options.ddp_timeout),
-        scaling_config=ScalingConfig(num_workers=placement.count, use_gpu=spec.on_gpu, resources_per_worker=resources),
-        run_config=RunConfig(
-            name="ray-train",
-            storage_path=str(spec.output_dir),
-            failure_config=FailureConfig(max_failures=0, controller_failure_limit=0),  # by default it retries forever
-            logging_config=LoggingConfig(log_level="CRITICAL"),  # errors reach the user through the coordinator
-        ),
-    ).fit()
-
-
-def _train(group: Any, spec: LearnerSpec, tokenizer: bytes) -> None:
-    ray.get(group.register.remote(ray.get_runtime_context().current_actor))
-    from actors.learning.trainer import Learner
-
-    quieten_libraries()
-    rank = ray.train.get_context().get_world_rank()
-
-    def publish(folder: Path, steps: list[Metrics]) -> None:
-        in_flight: deque[ray.ObjectRef] = deque()
-        for file in sorted(folder.iterdir()):
-            if len(in_flight) == _BUCKETS_IN_FLIGHT:
-                ray.get(in_flight.popleft())
-            in_flight.append(group.send.remote(BucketReady(ray.put(Bucket(file.name, file.read_bytes())))))
-        ray.get(list(in_flight))
-        ray.get(group.send.remote(Published(steps)))
-
-    Learner(spec, pickle.loads(tokenizer), lambda: ray.get(group.next_batch.remote(rank)), publish).run()
+    with scratch_folder() as storage:  # only Ray Train's controller uses it, and that runs on this node
+        Trainer(
+            train,
+            torch_config=NodeBoundTorchConfig("nccl" if spec.on_gpu else "gloo", timeout_s=spec.options.ddp_timeout),
+            scaling_config=ScalingConfig(
+                num_workers=placement.count, use_gpu=spec.on_gpu, resources_per_worker=resources, **placement.nodes()
+            ),
+            run_config=RunConfig(
+                name=storage.name,
+                storage_path=str(storage),
+                failure_config=FailureConfig(max_failures=0, controller_failure_limit=0, max_preemption_failures=0),
+                logging_config=LoggingConfig(log_level="CRITICAL"),  # errors reach the user through the coordinator
+            ),
+        ).fit()

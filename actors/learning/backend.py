@@ -5,6 +5,7 @@ from datetime import timedelta
 from typing import Any
 
 import ray
+import torch
 import torch.distributed as dist
 from ray.experimental.internal_kv import _internal_kv_get
 from ray.train.torch import TorchTrainer
@@ -27,6 +28,7 @@ def _join(address: str, port: int, backend: str, timeout_s: int) -> None:
     rank, ranks, timeout = context.get_world_rank(), context.get_world_size(), timedelta(seconds=timeout_s)
     descriptor = _listener.detach() if _listener else None
     store = dist.TCPStore(address, port, ranks, rank == 0, timeout, master_listen_fd=descriptor)  # type: ignore[attr-defined]
+    backend = backend if torch.cuda.is_available() else "gloo"
     dist.init_process_group(backend, store=store, rank=rank, world_size=ranks, timeout=timeout)
 
 

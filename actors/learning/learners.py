@@ -6,31 +6,37 @@ from typing import Any
 
 import ray
 
-from actors.errors import RunError
-from actors.learning.actor import LearnerGroup, Published
+from actors.errors import LostError, RunError
+from actors.learning.actor import LearnerGroup
 from actors.learning.config import LearnerSpec
 from actors.learning.partition import shares
+from actors.learning.worker import Checkpoints, Published
 from actors.placement import Placement
+from actors.supplies import on_node, this_node
 from actors.types import Batch, Metrics
 
 _STOP_WAIT_S = 10
 _RAY_TRAIN_SETTINGS = {
     "RAY_CHDIR_TO_TRIAL_DIR": "0",
-    "RAY_WARN_BLOCKING_GET_INSIDE_ASYNC": "0",
     "RAY_TRAIN_ENABLE_PREEMPTION_WATCHER": "0",
     "RAY_TRAIN_ENABLE_PRINT_PATCH": "0",
     "RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "0.5",
-    "RAY_TRAIN_WORKER_GROUP_START_TIMEOUT_S": "600",
+    "RAY_TRAIN_WORKER_GROUP_START_TIMEOUT_S": str(30 * 86_400),  # the autoscaler or another job may take long
 }
 
 
 class Learners:
-    def __init__(self, spec: LearnerSpec, tokenizer: Any, placement: Placement) -> None:
+    def __init__(self, spec: LearnerSpec, tokenizer: Any, placement: Placement, checkpoints: Checkpoints) -> None:
         self._count = placement.count
-        variables = _RAY_TRAIN_SETTINGS | placement.env_vars()  # the workers inherit them
-        actor = ray.remote(LearnerGroup).options(num_cpus=0, runtime_env={"env_vars": variables})
+        variables = placement.env_vars(_RAY_TRAIN_SETTINGS)  # the workers inherit them
+        actor = ray.remote(LearnerGroup).options(
+            num_cpus=0, runtime_env={"env_vars": variables}, **on_node(this_node())
+        )
         self._group = actor.remote(placement.count)
-        self._group.run.remote(spec, ray.cloudpickle.dumps(tokenizer), placement)
+        self._group.run.remote(spec, ray.cloudpickle.dumps(tokenizer), placement, checkpoints)
+
+    async def placed(self) -> None:
+        await _answer(self._group.placed.remote())
 
     async def train(self, batch: Batch) -> None:
         """Hand each learner its share. `publication` follows."""
@@ -58,4 +64,4 @@ async def _answer(call: ray.ObjectRef) -> Any:
     try:
         return await call
     except ray.exceptions.RayError as error:
-        raise RunError(f"the learners were lost: {error}") from None
+        raise LostError(f"the learners' Ray Train run was lost ({type(error).__name__})") from None

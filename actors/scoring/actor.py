@@ -9,11 +9,12 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import psutil
-import ray
 
 from actors.scoring.calls import Call, Failure, Result
+from actors.scoring.code import Code
 from actors.scoring.scorer import Scorer
 from actors.scoring.usage import own_memory
+from actors.supplies import Supplies, this_node
 
 
 @dataclass(frozen=True)
@@ -22,7 +23,8 @@ class Setup:
 
     pickled_configs: bytes
     search_path: Sequence[str]
-    secrets: Mapping[str, str] = field(default_factory=dict, repr=False)  # environment variables
+    supplies: Supplies
+    code: Code
     servers: Mapping[str, Any] = field(default_factory=dict)  # by model: async callables that answer chat requests
 
 
@@ -51,14 +53,16 @@ class _Worker:
         self._scorer = Scorer()
 
     def load(self, setup: Setup) -> Loaded:
-        os.environ.update(setup.secrets)
-        self._scorer.load(setup.pickled_configs, setup.search_path)
+        setup.supplies.set_keys()
+        here = setup.supplies.here
+        setup.code.install(here)
+        self._scorer.load(setup.pickled_configs, [here(folder) for folder in setup.search_path], here)
         rewards = self._scorer.rewards
         for reward in rewards:
             if attach := reward.hook("serve_with"):
                 attach(setup.servers)
         return Loaded(
-            ray.get_runtime_context().get_node_id(),
+            this_node(),
             os.getpid(),
             own_memory(psutil.Process()),
             [reward.is_async and not reward.stateful for reward in rewards],

@@ -8,6 +8,7 @@ import ray
 from ray.exceptions import RayTaskError
 
 from actors.errors import RunError, summary
+from actors.placement import Placement
 from actors.scoring.actor import Loaded, RewardWorker, deadline_missed
 from actors.scoring.calls import Call, Failure, Result
 from actors.scoring.config import RewardPoolConfig
@@ -25,8 +26,8 @@ class BlockingWorkers:
     A worker that Ray has no room for stays pending, which is how the autoscaler learns of the need.
     """
 
-    def __init__(self, setup: ray.ObjectRef, config: RewardPoolConfig, base_cpus: float) -> None:
-        self._setup, self._config, self._base_cpus = setup, config, base_cpus
+    def __init__(self, setup: ray.ObjectRef, config: RewardPoolConfig, placement: Placement) -> None:
+        self._setup, self._config, self._placement = setup, config, placement
         self.workers: list[Worker] = []  # from the oldest
         self.running: dict[Worker, tuple[int, float]] = {}  # the reward, and since when
         self.paces: defaultdict[int, Pace] = defaultdict(Pace)
@@ -156,12 +157,12 @@ class BlockingWorkers:
     def _fill_to_minimum(self) -> None:
         self.workers = [worker for worker in self.workers if not worker.ended_because]
         while len(self.workers) < self._config.size and not self._error:
-            self._add(self._config.cpus_per_worker or self._base_cpus)
+            self._add(self._config.cpus_per_worker or self._placement.cpus)
 
     def _add(self, cpus: float) -> None:
         if self._error:
             return
-        worker = Worker(RewardWorker, self._setup, cpus)
+        worker = Worker(RewardWorker, self._setup, cpus, **self._placement.nodes())
         worker.loading.add_done_callback(lambda _: self._started(worker))
         self.workers.append(worker)
 

@@ -2,16 +2,16 @@
 
 import functools
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 from actors.errors import InputError, sentence
 from actors.scoring.config import RewardConfig
 from actors.scoring.loading import comes_from_library, library
+from actors.storage import Place
 
 
 def for_this_run(
-    rewards: Sequence[RewardConfig], folder: Path, tokenizer: str, account: str = ""
+    rewards: Sequence[RewardConfig], folder: Place, tokenizer: str, account: str = ""
 ) -> list[RewardConfig]:
     """`folder` is the run folder, and `tokenizer` the policy's Hub id or folder. `account` keeps spending apart."""
 
@@ -21,7 +21,11 @@ def for_this_run(
             inner = completed(reward, args["reward"], args.get("args", {}))
             args = args | {"reward": inner["fn"], "args": inner["args"]}
         elif fn == "judge":
-            args = {"folder": str(folder), "name": f"{account}{reward.name}", "timeout_s": reward.timeout_s} | args
+            args = {
+                "folder": getattr(folder, "uri", str(folder)),
+                "name": f"{account}{reward.name}",
+                "timeout_s": reward.timeout_s,
+            } | args
         elif fn == "thinking":
             args = {"tokenizer": tokenizer} | args
         return {"fn": fn, "args": args}

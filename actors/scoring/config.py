@@ -2,7 +2,7 @@
 
 import functools
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Self
 
 from pydantic import Field, PositiveFloat, PositiveInt, field_validator, model_validator
@@ -53,12 +53,27 @@ class RewardConfig(Section):
             raise ValueError("evaluation never changes a reward's state, so an eval_only reward cannot have one")
         return self
 
+    def with_paths(self, moved: Callable[[str], str]) -> Self:
+        """`moved` gets the reward's file and every text in its args, and changes those that are paths it knows."""
+        return self.model_copy(update={"fn": with_paths(self.fn, moved), "args": with_paths(self.args, moved)})
+
     @property
     def function_name(self) -> str:
         fn = self.fn
         while isinstance(fn, functools.partial):
             fn = fn.func
         return re.split("[:.]", fn)[-1] if isinstance(fn, str) else getattr(fn, "__name__", type(fn).__name__)
+
+
+def with_paths(value: Any, moved: Callable[[str], str]) -> Any:
+    if type(value) is dict:
+        return {key: with_paths(item, moved) for key, item in value.items()}
+    if type(value) is list:
+        return [with_paths(item, moved) for item in value]
+    if type(value) is not str:
+        return value
+    file, separator, function = value.rpartition(".py:")
+    return f"{moved(file + '.py')}:{function}" if separator and function.isidentifier() else moved(value)
 
 
 def with_names(rewards: Sequence[RewardConfig]) -> list[RewardConfig]:

@@ -2,26 +2,23 @@
 
 import asyncio
 import logging
-import os
-import sys
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
-from typing import Any
+from dataclasses import replace
 
 import ray
-from ray import cloudpickle
 from ray.exceptions import RayError
-from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
+from actors.placement import Placement
 from actors.scoring.actor import Inconclusive, Loaded, Setup
 from actors.scoring.blocking import BlockingWorkers
-from actors.scoring.built_ins import judges
 from actors.scoring.calls import Call, Failure, Result
 from actors.scoring.config import RewardConfig, RewardPoolConfig
 from actors.scoring.shared import SharedWorker
 from actors.scoring.usage import NodeUsage, measure
 from actors.scoring.worker import Lost, Worker
+from actors.supplies import on_node, this_node
 
 log = logging.getLogger("grpo")
 
@@ -33,28 +30,14 @@ _MEMORY_SHARE = 0.25  # of its node, for a worker without max_memory_gb
 
 class Crew:
     def __init__(
-        self,
-        rewards: Sequence[RewardConfig],
-        search_path: Sequence[str],
-        config: RewardPoolConfig,
-        base_cpus: float,
-        servers: Mapping[str, Any],
+        self, rewards: Sequence[RewardConfig], setup: Setup, config: RewardPoolConfig, placement: Placement
     ) -> None:
-        self._rewards, self._config = rewards, config
-        self._here = ray.get_runtime_context().get_node_id()
-        variables = {endpoint.key_variable for judge in judges(rewards) for endpoint in judge.endpoints}
-        secrets = {name: value for name, value in os.environ.items() if name in variables}
-        configs, search_path = cloudpickle.dumps(list(rewards)), [*search_path, *filter(None, sys.path)]
-        setup = ray.put(Setup(configs, search_path))
-        self._blocking = BlockingWorkers(setup, config, base_cpus)
-        self._shared = SharedWorker(setup, config.max_async_calls, cpus=0.001)
+        self._rewards, self._config, self._here = rewards, config, this_node()
+        shared_setup = ray.put(replace(setup, servers={}))
+        self._blocking = BlockingWorkers(shared_setup, config, placement)
+        self._shared = SharedWorker(shared_setup, config.max_async_calls, cpus=0.001, **placement.nodes())
         # One process makes every request, so limits hold for the pool. It runs beside the cache and the key files.
-        self._judges = SharedWorker(
-            ray.put(Setup(configs, search_path, secrets, servers)),
-            _JUDGE_CALLS,
-            cpus=0,
-            scheduling_strategy=_on(self._here),
-        )
+        self._judges = SharedWorker(ray.put(setup), _JUDGE_CALLS, cpus=0, **on_node(setup.supplies.node or self._here))
         if any(reward.fn == "judge" for reward in rewards):
             self._judges.start()
         self._loaded = asyncio.create_task(self._blocking.first_loaded())
@@ -124,7 +107,7 @@ class Crew:
         if node == self._here:
             return await asyncio.to_thread(measure, pids)
         with suppress(RayError, TimeoutError):  # calls find out by themselves that a node is gone
-            task = _measure_there.options(scheduling_strategy=_on(node)).remote(pids)
+            task = _measure_there.options(**on_node(node)).remote(pids)
             return await asyncio.wait_for(task, _MEASURE_WAIT_S)
         return None
 
@@ -138,7 +121,3 @@ class Crew:
 
 
 _measure_there = ray.remote(num_cpus=0, max_retries=0)(measure)
-
-
-def _on(node: str) -> NodeAffinitySchedulingStrategy:
-    return NodeAffinitySchedulingStrategy(node, soft=False)

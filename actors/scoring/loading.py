@@ -12,6 +12,7 @@ from types import ModuleType
 from typing import Any
 
 from actors.errors import InputError, suggest
+from actors.scoring.code import Loader
 
 
 @functools.cache
@@ -91,7 +92,7 @@ def _load_file(path: Path) -> ModuleType:
 
 
 def _execute(name: str, path: Path) -> ModuleType:
-    spec = importlib.util.spec_from_file_location(name, path)
+    spec = importlib.util.spec_from_file_location(name, path, loader=Loader(name, str(path)))
     assert spec and spec.loader
     module = sys.modules[name] = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)

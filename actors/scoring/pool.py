@@ -2,20 +2,25 @@
 
 import asyncio
 import logging
+import sys
 from collections import Counter
 from collections.abc import Awaitable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+from ray import cloudpickle
+
 from actors.placement import Placement
-from actors.scoring.actor import Inconclusive
+from actors.scoring.actor import Inconclusive, Setup
 from actors.scoring.built_ins import as_scored, weighting
 from actors.scoring.calls import Call, Failure, Result, Score
+from actors.scoring.code import Code
 from actors.scoring.config import RewardConfig, RewardPoolConfig
 from actors.scoring.crew import Crew
 from actors.scoring.modifiers import clipped, passes, weighted, with_skipped
 from actors.scoring.states import Baton, Relay
 from actors.scoring.worker import Lost
+from actors.supplies import Supplies
 
 log = logging.getLogger("grpo")
 
@@ -38,11 +43,15 @@ class RewardPool:
         placement: Placement,
         config: RewardPoolConfig | None = None,
         servers: Mapping[str, Any] | None = None,
+        supplies: Supplies | None = None,
+        code: Code | None = None,
     ) -> None:
         self._rewards, self._scored = rewards, [as_scored(reward) for reward in rewards]
         self._rules = [weighting(reward) for reward in rewards]
         config = config or RewardPoolConfig(min_workers=placement.count, max_workers=placement.count)
-        self._crew = Crew(self._scored, search_path, config, placement.cpus, servers or {})
+        path = [*search_path, *filter(None, sys.path)]
+        setup = Setup(cloudpickle.dumps(self._scored), path, supplies or Supplies(), code or Code(), servers or {})
+        self._crew = Crew(self._scored, setup, config, placement)
         self._failures: Counter[str | None] = Counter()
         self._warned: set[str | None] = set()
 

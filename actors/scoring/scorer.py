@@ -7,7 +7,7 @@ import math
 import sys
 import traceback
 from collections import defaultdict
-from collections.abc import Awaitable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from decimal import Decimal
 from numbers import Real
 from typing import Any
@@ -30,10 +30,10 @@ class Scorer:
         self.rewards: list[Reward] = []
         self._loop = asyncio.Runner()  # one loop for good: async clients are tied to the loop they first ran on
 
-    def load(self, pickled_configs: bytes, search_path: Sequence[str]) -> None:
+    def load(self, pickled_configs: bytes, search_path: Sequence[str], here: Callable[[str], str] = str) -> None:
         """The configs come pickled because a callable among them may need `search_path` to be unpickled."""
         sys.path[:] = dict.fromkeys([*search_path, *sys.path])
-        self.rewards = [Reward(config) for config in cloudpickle.loads(pickled_configs)]
+        self.rewards = [Reward(config.with_paths(here)) for config in cloudpickle.loads(pickled_configs)]
 
     def warm_up(self, index: int) -> None:
         if warm_up := self.rewards[index].hook("warm_up"):

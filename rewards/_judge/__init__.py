@@ -103,6 +103,8 @@ class judge:
         options = self._options
         if not options.folder and (options.budget_calls, options.budget_tokens) != (None, None):
             raise ValueError("a budget is kept on disk. Give folder, such as the trainer's output_dir")
+        if "://" in f"{options.folder}{options.cache}":
+            raise ValueError("only grpo itself can keep a judge's files at a URI. Give a path")
         for endpoint in self.endpoints:
             if not endpoint.base_url and endpoint.model not in self._servers:
                 raise Unavailable(f"only grpo itself can serve the judge {endpoint}. Give a server's base_url")

@@ -50,6 +50,24 @@ class Store:
 
         return await self._do(operation)
 
+    def exchange_verdicts(self, more: dict[str, float]) -> dict[str, float]:
+        """For copying to and from other storage: adds these, and returns all."""
+
+        def operation(db: sqlite3.Connection) -> dict[str, float]:
+            db.executemany("INSERT OR IGNORE INTO verdicts VALUES (?, ?)", more.items())
+            return dict(db.execute("SELECT key, score FROM verdicts"))
+
+        return self._transaction([operation])[0]
+
+    def exchange_spending(self, name: str, calls: int = 0, tokens: int = 0) -> tuple[int, int]:
+        """The same for an account."""
+
+        def operation(db: sqlite3.Connection) -> tuple[int, int]:
+            db.execute(_SPEND, (name, calls, tokens))
+            return db.execute("SELECT calls, tokens FROM spent WHERE name = ?", (name,)).fetchone()
+
+        return self._transaction([operation])[0]
+
     async def _do(self, operation: Operation) -> Any:
         result = asyncio.get_running_loop().create_future()
         self._waiting.append((operation, result))

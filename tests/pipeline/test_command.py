@@ -11,8 +11,8 @@ import torch
 import yaml
 from peft import AutoPeftModelForCausalLM
 
-from tests.commands import assert_kept_to_itself, train
-from tests.projects import read_lines, snapshot, weights, write_project
+from tests.commands import assert_kept_to_itself, titled, train
+from tests.projects import assert_same_run, read_lines, snapshot, write_project
 
 # A file with the name of the built-in package, a helper beside it, an async reward and a noisy one.
 REWARDS = """
@@ -26,6 +26,7 @@ async def letters(completions, trainer_state):
     print("said by a reward")
     return [count_letters(completion[0]["content"]) for completion in completions]
 """
+THREADS = 1  # the low bits depend on it
 SECTIONS = {
     "rewards": [{"fn": "rewards.py:letters", "weight": 0.1}, {"fn": "mine.py:letters"}, {"fn": "correctness"}],
     "trl": {
@@ -44,7 +45,7 @@ def make_project(folder, model):
 @pytest.fixture(scope="module")
 def finished(tmp_path_factory, tiny_model):
     folder = make_project(tmp_path_factory.mktemp("project"), tiny_model)
-    outcome = train(folder, "config.yaml", "trl.report_to=wandb")
+    outcome = train(folder, "config.yaml", "trl.report_to=wandb", threads=THREADS)
     assert outcome.code == 0, outcome.stderr
     return folder / "run", outcome
 
@@ -85,8 +86,11 @@ def test_the_run_folder(finished):
         "checkpoints",
         "model",
         "wandb",
+        "reward_files",
+        ".rayignore",
     }
     assert sorted(path.name for path in (run / "checkpoints").iterdir()) == ["checkpoint-4", "checkpoint-6"]
+    assert sorted(path.name for path in (run / "reward_files").iterdir()) == ["helper.py", "mine.py", "rewards.py"]
     config = yaml.safe_load((run / "config.yaml").read_text())
     assert (config["run"]["format_version"], config["trl"]["loss_type"]) == (1, "dapo")
     assert config["run"]["packages"]["torch"] == torch.__version__
@@ -117,7 +121,10 @@ def test_ctrl_c_leaves_no_process_and_the_same_command_resumes_to_the_same_bits(
     folder = make_project(tmp_path, tiny_model)
     (folder / "pause").touch()
     interrupted = train(
-        folder, "config.yaml", once=((folder / "paused").exists, lambda p: os.killpg(p.pid, signal.SIGINT))
+        folder,
+        "config.yaml",
+        once=((folder / "paused").exists, lambda p: os.killpg(p.pid, signal.SIGINT)),
+        threads=THREADS,
     )
     assert interrupted.code == 130, interrupted.stderr
     assert "Traceback" not in interrupted.stderr
@@ -125,33 +132,39 @@ def test_ctrl_c_leaves_no_process_and_the_same_command_resumes_to_the_same_bits(
     assert read_lines(folder / "run/metrics.jsonl")[-1]["step"] == 3  # past the checkpoint, which ends an epoch
 
     (folder / "pause").unlink()
-    resumed = train(folder, "config.yaml")
+    resumed = train(folder, "config.yaml", threads=THREADS)
     assert resumed.code == 0, resumed.stderr
     assert "Resuming from step 2" in resumed.stderr
-    torch.testing.assert_close(weights(folder / "run"), weights(finished[0]), rtol=0, atol=0)
-    ours, unbroken = (
-        [line | {"step_time": 0} for line in read_lines(run / "metrics.jsonl")] for run in (folder / "run", finished[0])
-    )
-    assert ours == unbroken
+    assert_same_run(folder / "run", finished[0])
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    ("title", "message"), [("ray::Generator", "a generator failed"), ("ray::RayTrainWorker", "a learner failed")]
-)
-def test_losing_an_actor_ends_the_run_with_its_cause(project, title, message):
-    def kill(root):
-        next(child for child in root.children(recursive=True) if " ".join(child.cmdline()).startswith(title)).kill()
+def test_killed_and_frozen_actors_change_no_bit_of_the_result(finished, tmp_path, tiny_model):
+    folder = make_project(tmp_path, tiny_model)
+    (folder / "pause").touch()
+    (folder / "die-in-checkpoint-4").touch()
 
-    outcome = train(
-        project,
-        "config.yaml",
-        "trl.max_steps=500",
-        once=((project / "run/completions/train-000002.jsonl").exists, kill),
-    )
-    assert outcome.code == 1
-    assert f"error: {message}" in outcome.stderr
+    def strike(root):
+        (folder / "pause").unlink()
+        for worker in titled(root, "ray::RewardWorker"):
+            worker.kill()
+        generator, other = titled(root, "ray::Generator")
+        generator.kill()
+        other.suspend()  # so the next weights cannot reach it
+
+    settings = ["generators={count: 2, timeout_s: 5}"]
+    outcome = train(folder, "config.yaml", *settings, once=((folder / "paused").exists, strike), threads=THREADS)
+    assert outcome.code == 0, outcome.stderr
+    said = " ".join(outcome.stderr.split())
+    for text in (
+        "lost: its process died",
+        "lost: it does not answer",
+        "a learner's process or node died",
+        "Resuming from step 2",
+    ):
+        assert text in said
     assert_kept_to_itself(outcome)
+    assert_same_run(folder / "run", finished[0])
 
 
 @pytest.mark.vllm

@@ -126,7 +126,7 @@ def test_the_resolved_config_loads_as_itself():
         ("rewards=[]", "rewards: List should have at least 1 item"),
         ("rewards.3.weight=1", "rewards is a list of 1"),
         ("data.train=null", "data.train"),
-        ("output_dir=s3://bucket/run", "URI is not supported"),
+        ("output_dir=ftp://host/run", "or a URI such as s3://"),
         ("rollout.completions_per_step=30", "Set it to 24 or 32"),
         ("reward_pool={min_workers: 3, max_workers: 2}", "min_workers is above max_workers"),
         ("trl.loss_type=bnpo", "Use dapo"),

@@ -66,7 +66,7 @@ def all_scores(text):
 
 
 def maths_processes():
-    return [child for child in psutil.Process().children(recursive=True) if "_check_maths" in str(child.cmdline())]
+    return [child for child in psutil.Process().children(recursive=True) if "check_maths" in str(child.cmdline())]
 
 
 @given(TEXT, st.sampled_from(["%s", "<answer>%s</answer>", "\\boxed{%s}", "Answer: 5 %s"]))

@@ -4,7 +4,6 @@ import asyncio
 import os
 import re
 import time
-from contextlib import suppress
 
 import psutil
 import pytest
@@ -12,6 +11,7 @@ import ray
 
 from actors.scoring.calls import Failure
 from actors.scoring.sizing import Backlog, Pace, cpus_each
+from tests.commands import titled
 from tests.judges import by_length, error, scripted_server
 from tests.pools import running_pool, score, scores, until
 
@@ -19,11 +19,7 @@ pytestmark = pytest.mark.usefixtures("local_ray")
 
 
 def workers():
-    found = []
-    for process in psutil.Process().children(recursive=True):
-        with suppress(psutil.Error):
-            found += [process] * " ".join(process.cmdline()).startswith("ray::RewardWorker")
-    return found
+    return titled(psutil.Process(), "ray::RewardWorker")
 
 
 def test_the_pool_grows_to_16_waiting_workers_on_two_cpus_and_shrinks_when_idle(tmp_path):
@@ -191,8 +187,8 @@ def test_after_50_timeouts_the_processes_and_their_memory_are_as_before():
     assert memory < 1.1 * memory_before
 
 
-def test_a_judges_limits_hold_for_the_whole_pool_and_waiting_for_them_is_no_timeout(tmp_path, monkeypatch):
-    monkeypatch.setenv("SET_AFTER_RAY_STARTED", "the-judges-key")
+def test_a_judges_limits_hold_for_the_whole_pool_and_waiting_for_them_is_no_timeout(tmp_path):
+    secrets = {"SET_AFTER_RAY_STARTED": "the-judges-key"}
     refusals = [error(429, Retry_After=0.6), error(429, Retry_After=0.6)]
     with scripted_server(lambda seen: refusals.pop() if refusals else by_length(seen), delay_s=0.1) as server:
         args = {"model": "m", "base_url": server.url, "api_key_env": "SET_AFTER_RAY_STARTED", "max_in_flight": 2}
@@ -200,7 +196,9 @@ def test_a_judges_limits_hold_for_the_whole_pool_and_waiting_for_them_is_no_time
             {"fn": "judge", "timeout_s": 1, "args": args | {"rubric": "Good?"}},
             {"fn": "adaptive", "args": {"reward": "judge", "args": args | {"rubric": "Kind?"}}},
         ]
-        scored = score(rewards, *[["x" * n, "same"] for n in range(1, 9)], folder=tmp_path, min_workers=2)
+        scored = score(
+            rewards, *[["x" * n, "same"] for n in range(1, 9)], folder=tmp_path, secrets=secrets, min_workers=2
+        )
     assert scored == [[[n / 10, 0.4]] * 2 for n in range(1, 9)]
     assert (server.most_in_flight, len(server.requests)) == (2, 2 * 9 + 2)
     assert {seen.authorization for seen in server.requests} == {"Bearer the-judges-key"}

@@ -1,0 +1,113 @@
+"""What each of Ray Train's workers runs: a learner, with its files brought to it and taken away."""
+
+import pickle
+import shutil
+import tempfile
+import traceback
+from collections import deque
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import ray
+
+from actors.errors import LostError, RunError, advice, summary
+from actors.learning.config import LearnerSpec
+from actors.model import quieten_libraries
+from actors.scratch import scratch_folder
+from actors.storage import Place, RemotePath, copy_files
+from actors.types import Batch, Bucket, Metrics
+
+_BUCKETS_IN_FLIGHT = 2
+_LOST_A_PEER = ("gloo", "NCCL", "Connection closed", "Connection reset")
+MEMORY_FIX = "Lower learners.micro_batch_tokens, or use lora, trl.gradient_checkpointing or learners.strategy=fsdp"
+
+
+@dataclass(frozen=True)
+class BucketReady:
+    reference: ray.ObjectRef  # inside a dataclass, so that Ray passes it on without fetching it
+
+
+@dataclass(frozen=True)
+class Published:
+    """Follows the last bucket of a policy, and any checkpoint."""
+
+    steps: list[Metrics]
+
+
+@dataclass(frozen=True)
+class Checkpoints:
+    destination: Place  # `checkpoint-N` is written in it
+    resume_from: Place | None = None
+
+
+def work(group: Any, spec: LearnerSpec, tokenizer: bytes, checkpoints: Checkpoints) -> None:
+    ray.get(group.register.remote(ray.get_runtime_context().current_actor))
+    try:
+        with scratch_folder() as scratch:
+            tempfile.tempdir = str(scratch)  # so that a kill leaves no weights behind for good
+            _learn(group, spec, tokenizer, checkpoints, scratch)
+    except Exception as error:
+        ray.get(group.send.remote(_explained(error)))
+        raise
+
+
+def _learn(group: Any, spec: LearnerSpec, tokenizer: bytes, checkpoints: Checkpoints, scratch: Path) -> None:
+    source = spec.source.here()
+    import torch
+
+    from actors.learning.trainer import Learner
+
+    quieten_libraries()
+    rank, destination, resume_from = (
+        ray.train.get_context().get_world_rank(),
+        checkpoints.destination,
+        checkpoints.resume_from,
+    )
+    if spec.on_gpu and not torch.cuda.is_available():
+        print("warning: Ray gave this learner a GPU that torch cannot use, so it computes on the CPU.")
+    for place in (destination if rank == 0 else None, resume_from):
+        if isinstance(place, Path) and not place.is_dir():
+            raise RunError(
+                f"a learner's node cannot see {place}. Put output_dir on storage that every node mounts, or give an "
+                "s3:// or gs:// URI."
+            )
+    if isinstance(resume_from, RemotePath):
+        copy_files(resume_from, resume_from := scratch / "resumed" / resume_from.name)
+    output_dir = destination if isinstance(destination, Path) and rank == 0 else scratch / "checkpoints"
+
+    def next_batch() -> Batch:
+        for done_with in ("resumed", "checkpoints"):  # other ranks leave their random state in the second
+            shutil.rmtree(scratch / done_with, ignore_errors=True)
+        return ray.get(group.next_batch.remote(rank))
+
+    def publish(folder: Path, steps: list[Metrics]) -> None:
+        for written in output_dir.glob("checkpoint-*") if output_dir != destination else ():
+            copy_files(written, destination / written.name)
+            shutil.rmtree(written)
+        in_flight: deque[ray.ObjectRef] = deque()
+        for file in sorted(folder.iterdir()):
+            if len(in_flight) == _BUCKETS_IN_FLIGHT:
+                ray.get(in_flight.popleft())
+            in_flight.append(group.send.remote(BucketReady(ray.put(Bucket(file.name, file.read_bytes())))))
+        ray.get(list(in_flight))
+        ray.get(group.send.remote(Published(steps)))
+
+    on_gpu = spec.on_gpu and torch.cuda.is_available()
+    here = replace(spec, source=source, output_dir=output_dir, resume_from=resume_from, on_gpu=on_gpu)
+    learner = Learner(here, pickle.loads(tokenizer), next_batch, publish)
+    if source.base != spec.source.base:  # an adapter must not name this node's copy as its base
+        for config in getattr(learner.model, "peft_config", {}).values():
+            config.base_model_name_or_path = spec.source.base
+    learner.run()
+
+
+def _explained(error: Exception) -> RunError:
+    """A fault of the learner's own would recur, so only the loss of something else is worth a restart."""
+    if isinstance(error, RunError):
+        return error
+    if fix := advice(error, MEMORY_FIX):
+        return RunError(f"a learner failed: {summary(error)}.{fix}")
+    if isinstance(error, ray.exceptions.RayError | OSError) or any(sign in str(error) for sign in _LOST_A_PEER):
+        return LostError(f"a learner lost a peer or its storage ({summary(error)})")
+    return RunError(f"a learner failed: {summary(error)}\n{''.join(traceback.format_exception(error))}")

@@ -1,0 +1,171 @@
+"""Folders that may be on this machine or in an object store."""
+
+import functools
+import os
+import re
+import shutil
+import time
+from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, TypeVar
+from urllib.parse import unquote, urlsplit
+
+T = TypeVar("T")
+
+_SCHEMES = ("s3", "gs", "gcs")
+_PAUSES_S = (1, 4)  # between tries, on top of the client's own
+_CHUNK = 16 * 2**20
+
+
+@dataclass(frozen=True, repr=False)
+class RemotePath:
+    """The part of `Path` that an object store can keep. An object is written whole or not at all."""
+
+    uri: str
+    below: tuple[str, ...] = ()
+
+    def __truediv__(self, name: str) -> "RemotePath":
+        return replace(self, below=(*self.below, *name.split("/")))
+
+    def __str__(self) -> str:
+        """Without any credentials in the URI."""
+        location, mark, query = re.sub(r"(?<=://)[^@]*:[^@]*@", "", self.uri).partition("?")
+        return "/".join([location.rstrip("/"), *self.below]) + mark + query
+
+    __repr__ = __str__
+
+    @property
+    def name(self) -> str:
+        return str(self).partition("?")[0].rpartition("/")[2]
+
+    @property
+    def parent(self) -> "RemotePath":
+        if self.below:
+            return replace(self, below=self.below[:-1])
+        location, mark, query = self.uri.partition("?")
+        return RemotePath(location.rstrip("/").rpartition("/")[0] + mark + query)
+
+    def exists(self) -> bool:
+        return self._with(lambda fs, path: fs.get_file_info(path).type.name != "NotFound")
+
+    def is_file(self) -> bool:
+        return self._with(lambda fs, path: fs.get_file_info(path).is_file)
+
+    def read_bytes(self) -> bytes:
+        def read(fs: Any, path: str) -> bytes:
+            with fs.open_input_stream(path, compression=None) as stream:
+                return stream.read()
+
+        return self._with(read)
+
+    def write_bytes(self, data: bytes) -> None:
+        def write(fs: Any, path: str) -> None:
+            with fs.open_output_stream(path, compression=None) as stream:
+                stream.write(data)
+
+        self._with(write)
+
+    def unlink(self, missing_ok: bool = False) -> None:
+        with suppress(*[FileNotFoundError] * missing_ok):
+            self._with(lambda fs, path: fs.delete_file(path))
+
+    def _with(self, operation: Callable[[Any, str], T]) -> T:
+        return _retried(lambda: operation(*_opened(self)))
+
+
+Place = Path | RemotePath
+
+
+def locate(name: str | os.PathLike[str]) -> Place:
+    """Raises ValueError for a URI that is not supported."""
+    text = os.fspath(name)
+    if "://" not in text:
+        return Path(os.path.expanduser(text)).resolve()
+    url = urlsplit(text)
+    if url.scheme == "file":
+        return Path(unquote(url.path)).resolve()
+    if url.scheme not in _SCHEMES or not url.netloc:
+        raise ValueError("should be a folder, or a URI such as s3://bucket/folder or gs://bucket/folder")
+    return RemotePath(text)
+
+
+def listing(folder: Place, recursive: bool = False) -> dict[str, int | None]:
+    """Sizes by relative name, with None for a folder. Empty if there is no such folder."""
+    from pyarrow.fs import FileSelector
+
+    fs, path = _opened(folder)
+    found = _retried(lambda: fs.get_file_info(FileSelector(path, allow_not_found=True, recursive=recursive)), folder)
+    return {info.path.removeprefix(path).lstrip("/"): info.size if info.is_file else None for info in found}
+
+
+def write_whole(file: Place, data: bytes) -> None:
+    """A reader sees the old contents or the new."""
+    if isinstance(file, RemotePath):
+        return file.write_bytes(data)
+    file.parent.mkdir(parents=True, exist_ok=True)
+    partial = file.with_name(f".{file.name}.partial")
+    try:
+        partial.write_bytes(data)
+        partial.replace(file)
+    finally:
+        partial.unlink(missing_ok=True)
+    return None
+
+
+def copy_files(source: Place, target: Place, names: Iterable[str] | None = None) -> None:
+    """By default, every file below `source`."""
+
+    def copy(name: str) -> None:
+        (from_fs, from_path), (to_fs, to_path) = _opened(source / name), _opened(target / name)
+        if isinstance(target, Path):
+            (target / name).parent.mkdir(parents=True, exist_ok=True)
+        with (
+            from_fs.open_input_stream(from_path, compression=None) as reader,
+            to_fs.open_output_stream(to_path, compression=None) as writer,
+        ):
+            shutil.copyfileobj(reader, writer, _CHUNK)
+
+    if names is None:
+        names = [name for name, size in listing(source, recursive=True).items() if size is not None]
+    with ThreadPoolExecutor(4) as threads:
+        list(threads.map(lambda name: _retried(functools.partial(copy, name)), names))
+
+
+def remove_tree(folder: Place) -> None:
+    fs, path = _opened(folder)
+    with suppress(FileNotFoundError):
+        _retried(lambda: fs.delete_dir(path), folder)
+
+
+def _opened(place: Place) -> tuple[Any, str]:
+    if isinstance(place, RemotePath):
+        fs, root = _file_system(place.uri)
+        return fs, "/".join([root.rstrip("/"), *place.below])
+    from pyarrow.fs import LocalFileSystem
+
+    return LocalFileSystem(), str(place)
+
+
+@functools.cache
+def _file_system(uri: str) -> tuple[Any, str]:
+    from pyarrow import ArrowInvalid
+    from pyarrow.fs import FileSystem
+
+    try:
+        return FileSystem.from_uri(uri)
+    except ArrowInvalid as error:
+        raise OSError(str(error).replace(uri, str(RemotePath(uri)))) from None
+
+
+def _retried(operation: Callable[[], T], place: Place | None = None) -> T:
+    for pause in () if isinstance(place, Path) else _PAUSES_S:
+        try:
+            return operation()
+        except FileNotFoundError:
+            raise
+        except OSError:
+            time.sleep(pause)
+    return operation()

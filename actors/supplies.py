@@ -1,0 +1,96 @@
+"""What the driver's machine has and another node may lack: files and keys. They travel as arguments."""
+
+import fcntl
+import hashlib
+import os
+import shutil
+import tempfile
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import ray
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+_CHUNK = 64 * 2**20
+
+
+@dataclass(frozen=True)
+class Parcel:
+    """Files that belong together. A node uses its own if it has them all, and otherwise a copy of them all."""
+
+    sizes: Mapping[str, int]  # by absolute path
+    key: str
+    exact: bool  # a node's own must have the same sizes
+
+    @classmethod
+    def of(cls, files: Iterable[Path], exact: bool) -> "Parcel":
+        stats = {str(file): file.stat() for file in sorted(files)}
+        key = hashlib.sha256(repr([(name, s.st_size, s.st_mtime_ns) for name, s in stats.items()]).encode())
+        return cls({name: stat.st_size for name, stat in stats.items()}, key.hexdigest()[:24], exact)
+
+    @classmethod
+    def of_model(cls, folder: Path) -> "Parcel":
+        return cls.of((file for file in folder.iterdir() if file.is_file()), exact=True)
+
+    def is_here(self) -> bool:
+        return all(
+            os.path.isfile(name) and (not self.exact or os.path.getsize(name) == size)
+            for name, size in self.sizes.items()
+        )
+
+    def holds(self, path: str) -> bool:
+        return any(name == path or name.startswith(f"{path}/") for name in self.sizes)
+
+
+@dataclass(frozen=True)
+class Supplies:
+    node: str | None = None  # the driver's
+    secrets: Mapping[str, str] = field(default_factory=dict, repr=False)  # environment variables
+    parcels: tuple[Parcel, ...] = ()
+
+    def set_keys(self) -> None:
+        os.environ.update(self.secrets)
+
+    def here(self, path: str) -> str:
+        """A file or folder of the driver's, on this node. Any other text comes back as it is."""
+        parcel = next((parcel for parcel in self.parcels if path.startswith("/") and parcel.holds(path)), None)
+        return path if parcel is None or parcel.is_here() else f"{self._fetched(parcel)}{path}"
+
+    def _fetched(self, parcel: Parcel) -> Path:
+        """Once for each node."""
+        cache = Path(tempfile.gettempdir(), f"grpo-files-{os.getuid()}")
+        cache.mkdir(mode=0o700, exist_ok=True)
+        if cache.stat().st_uid != os.getuid():
+            raise PermissionError(f"{cache} belongs to another user. Remove it")
+        root, partial = cache / parcel.key, cache / f"{parcel.key}.partial"
+        with (cache / f"{parcel.key}.lock").open("w") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            if not root.exists():
+                shutil.rmtree(partial, ignore_errors=True)
+                read = _read.options(**on_node(str(self.node)))
+                for name, size in parcel.sizes.items():
+                    (target := Path(f"{partial}{name}")).parent.mkdir(parents=True, exist_ok=True)
+                    with target.open("wb") as file:
+                        file.writelines(ray.get(read.remote(name, offset)) for offset in range(0, size, _CHUNK))
+                partial.rename(root)
+        return root
+
+
+def this_node() -> str:
+    return ray.get_runtime_context().get_node_id()
+
+
+def on_node(node: str) -> dict[str, Any]:
+    """Ray's options for that node and no other."""
+    return {"scheduling_strategy": NodeAffinitySchedulingStrategy(node, soft=False)}
+
+
+def _read_chunk(name: str, offset: int) -> bytes:
+    with open(name, "rb") as file:
+        file.seek(offset)
+        return file.read(_CHUNK)
+
+
+_read = ray.remote(num_cpus=0)(_read_chunk)

@@ -1,0 +1,45 @@
+"""One attempt at a run: start the actors, train, and take them down again."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from contextlib import ExitStack, closing, nullcontext
+
+from actors.generation.fleet import Generators
+from actors.learning.learners import Learners
+from actors.placement import Placement
+from pipeline.admission import turn_to_take_gpus, waiting_for
+from pipeline.brief import Brief
+from pipeline.coordinator import Coordinator
+from pipeline.events import Event
+from pipeline.rollouts import Rollouts
+from pipeline.served_judges import serve
+
+_RAY_TRAIN_START_S = 45
+
+
+async def attempt(brief: Brief, tell: Callable[[Event], None], stop: asyncio.Future[None]) -> None:
+    plan, is_shared = brief.plan, not brief.plan.hardware.is_own
+
+    async def placed(role: str, placement: Placement, arrival: Awaitable[None], quiet_s: float = 15) -> None:
+        await (waiting_for(f"the cluster to provide {role}: {placement}", arrival, quiet_s) if is_shared else arrival)
+
+    with ExitStack() as stack:
+        async with asyncio.TaskGroup() as tasks:
+            async with turn_to_take_gpus() if is_shared and plan.hardware.gpus else nullcontext():
+                servers = await serve(plan.judges, stack)
+                pool = stack.enter_context(closing(brief.kit.start_pool(plan.reward_workers, servers)))
+                tasks.create_task(placed("reward workers", plan.reward_workers, pool.started()))
+                generators = stack.enter_context(closing(Generators(plan.engine, plan.generators, tasks)))
+                arrivals = [tasks.create_task(placed("generators", plan.generators, generators.placed()))]
+                for judge, server in zip(plan.judges, servers.values(), strict=True):
+                    arrivals.append(tasks.create_task(placed("a judge's generators", judge.placement, server.placed())))
+                    tasks.create_task(server.started())
+                if plan.shares_a_gpu:
+                    await generators.started()  # vLLM sizes its cache from the memory that it finds free
+                learners = Learners(plan.learner, brief.tokenizer, plan.learners, brief.checkpoints)
+                stack.enter_context(closing(learners))
+                await asyncio.gather(
+                    *arrivals, placed("learners", plan.learners, learners.placed(), _RAY_TRAIN_START_S)
+                )
+            await generators.started()
+            await Coordinator(brief, generators, Rollouts(brief, generators, pool, tasks), learners, tell, stop).run()

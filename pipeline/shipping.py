@@ -1,0 +1,34 @@
+"""Getting the rewards, with their files and keys, to workers on any node."""
+
+import os
+import re
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+from actors.scoring.built_ins import as_scored, judges
+from actors.scoring.code import Code
+from actors.scoring.config import RewardConfig
+from actors.supplies import Parcel, Supplies, this_node
+from pipeline.brief import RewardKit
+from pipeline.config import Config
+from pipeline.judge_storage import judge_storage
+from pipeline.keys import keys, model_parcels
+from pipeline.reward_files import named_data, option_files, sources
+
+_MODEL_OPTIONS = {"reward_model": "model", "thinking": "tokenizer"}
+
+
+@contextmanager
+def reward_kit(config: Config, rewards: Sequence[RewardConfig]) -> Iterator[RewardKit]:
+    """Ray must be running. While it is open, judges' files are kept in step with any URI that they live at."""
+    code = sources(rewards, [*config.search_path, str(Path(sys.argv[0]).absolute().parent)])
+    files = Parcel.of({*code, *named_data(code), *option_files(rewards)}, exact=False)
+    named = [reward.args.get(_MODEL_OPTIONS.get(str(reward.fn), "")) for reward in map(as_scored, rewards)]
+    folders = [name for value in named for name in (value if isinstance(value, list) else [value])]
+    variables = [str(endpoint.key_variable) for judge in judges(rewards) for endpoint in judge.endpoints]
+    supplies = Supplies(this_node(), keys(r".*_API_KEY", *map(re.escape, variables)), (files, *model_parcels(folders)))
+    snapshot = Code({str(file): file.read_bytes() for file in code}, os.getcwd())
+    with judge_storage(rewards) as with_local_files:
+        yield RewardKit(with_local_files, config.reward_pool, config.search_path, supplies, snapshot)

@@ -1,0 +1,115 @@
+"""The driver's side of an attempt: start its coordinator, and follow it to the end."""
+
+import logging
+import signal
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
+
+import ray
+from ray import cloudpickle
+from ray.exceptions import GetTimeoutError, RayError, RayTaskError
+
+from actors.errors import LostError, RunError, StoppedError, summary
+from pipeline.brief import Brief
+from pipeline.cluster import survey
+from pipeline.events import Ended, Event, Notice, Trained
+from pipeline.hardware import misfit
+from pipeline.host import CoordinatorActor, Host
+
+log = logging.getLogger("grpo")
+
+_POLL_S = 0.5
+_END_WAIT_S = 30
+_QUIET_S = 60  # without an event, before the cluster is looked at
+_GRACE_S = 600  # for a lost node to be put back by hand
+
+
+def supervise(brief: Brief, record: Callable[[Event], None], stop: threading.Event) -> None:
+    """Raises what the attempt ended with."""
+    host: Any = Host() if brief.plan.hardware.is_own else _RemoteHost()
+    has_trained, last_heard, last_looked = False, time.monotonic(), time.monotonic()
+    try:
+        host.begin(brief)
+        while True:
+            if stop.is_set():
+                if not has_trained:
+                    raise StoppedError("Stopped, with nothing new to save. The same command resumes the run.")
+                host.ask_to_stop()
+            for event in host.events():
+                if isinstance(event, Notice):
+                    log.log(event.level, "%s", event.text)
+                elif isinstance(event, Ended):
+                    if event.error:
+                        raise event.error
+                    return
+                else:
+                    record(event)
+                    has_trained, last_heard = has_trained or isinstance(event, Trained), time.monotonic()
+            if time.monotonic() - max(last_heard, last_looked) > _QUIET_S and not brief.plan.hardware.is_own:
+                last_looked = time.monotonic()
+                _look_at_cluster(brief, last_looked - last_heard)
+    finally:
+        host.end()
+
+
+@contextmanager
+def stop_requests() -> Iterator[threading.Event]:
+    """SIGTERM, which `ray job stop`, Kubernetes and Slurm send, sets the event."""
+    stop = threading.Event()
+    if threading.current_thread() is not threading.main_thread():
+        yield stop
+        return
+    before = signal.signal(signal.SIGTERM, lambda *_: stop.set())
+    try:
+        yield stop
+    finally:
+        signal.signal(signal.SIGTERM, before or signal.SIG_DFL)
+
+
+def _look_at_cluster(brief: Brief, quiet_s: float) -> None:
+    if problem := misfit(brief.plan.roles, survey().possible):
+        message = f"the cluster has shrunk, and has no autoscaler to mend that. This run needs {problem}"
+        if quiet_s > _GRACE_S:
+            raise RunError(f"{message}. Add a node, and the same command resumes the run.")
+        log.warning("Waiting for a node: %s.", message)
+
+
+class _RemoteHost:
+    """A `CoordinatorActor`, with the methods of a `Host`."""
+
+    def begin(self, brief: Brief) -> None:
+        place, kit = brief.plan.coordinator, brief.kit
+        self._actor = ray.remote(CoordinatorActor).options(num_cpus=place.cpus, **place.nodes()).remote()
+        self._placed, self._waiting_for = self._actor.__ray_ready__.remote(), (place, time.monotonic() + 15)
+        search_path = [*kit.search_path, *filter(None, sys.path)]
+        self._call = self._actor.unpack_and_begin.remote(cloudpickle.dumps(brief), kit.supplies, search_path)
+
+    def events(self) -> list[Event]:
+        try:
+            events = ray.get(self._call, timeout=_POLL_S)
+        except GetTimeoutError:
+            place, due = self._waiting_for
+            if time.monotonic() > due and not ray.wait([self._placed], timeout=0)[0]:
+                log.info("Waiting for the cluster to provide the coordinator: %s.", place)
+                self._waiting_for = (place, due + _QUIET_S)
+            return []
+        except RayTaskError as error:
+            raise RunError(f"the coordinator cannot start: {summary(error.cause)}") from None
+        except RayError:
+            raise LostError("the coordinator's process or node died") from None
+        self._call = self._actor.events.remote()
+        return events or []
+
+    def ask_to_stop(self) -> None:
+        self._actor.ask_to_stop.remote()
+
+    def end(self) -> None:
+        if actor := getattr(self, "_actor", None):
+            with suppress(RayError):
+                if ray.wait([self._placed], timeout=0)[0]:
+                    ray.get(actor.end.remote(), timeout=_END_WAIT_S)
+            ray.kill(actor)
