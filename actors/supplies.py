@@ -40,8 +40,9 @@ class Parcel:
             for name, size in self.sizes.items()
         )
 
-    def holds(self, path: str) -> bool:
-        return any(name == path or name.startswith(f"{path}/") for name in self.sizes)
+    def is_named_by(self, path: str) -> bool:
+        """A model goes by its folder."""
+        return path in self.sizes or (self.exact and path in map(os.path.dirname, self.sizes))
 
 
 @dataclass(frozen=True)
@@ -54,9 +55,16 @@ class Supplies:
         os.environ.update(self.secrets)
 
     def here(self, path: str) -> str:
-        """A file or folder of the driver's, on this node. Any other text comes back as it is."""
-        parcel = next((parcel for parcel in self.parcels if path.startswith("/") and parcel.holds(path)), None)
-        return path if parcel is None or parcel.is_here() else f"{self._fetched(parcel)}{path}"
+        """A file or model of the driver's, on this node. Any other text comes back as it is."""
+        return self._in_first([parcel for parcel in self.parcels if parcel.is_named_by(path)], path)
+
+    def folder_here(self, path: str) -> str:
+        """The same for a folder that code is looked for in."""
+        inside = [p for p in self.parcels if not p.exact and any(name.startswith(f"{path}/") for name in p.sizes)]
+        return self._in_first(inside, path)
+
+    def _in_first(self, parcels: list[Parcel], path: str) -> str:
+        return path if not parcels or parcels[0].is_here() else f"{self._fetched(parcels[0])}{path}"
 
     def _fetched(self, parcel: Parcel) -> Path:
         """Once for each node."""

@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-import os
 import queue
 import sys
 import threading
@@ -59,27 +58,27 @@ class Host:
 
     def _run(self) -> None:
         with asyncio.Runner(loop_factory=lambda: self._loop) as runner:  # which also ends the tasks that are left
-            self._events.put(Ended(runner.run(self._outcome())))
+            assert self._task
+            self._events.put(Ended(runner.run(_outcome(self._task))))
 
-    async def _outcome(self) -> Exception | None:
-        assert self._task
-        try:
-            await self._task
-        except BaseException as caught:
-            error = caught
-            while isinstance(error, BaseExceptionGroup):
-                error = error.exceptions[0]
-            if isinstance(error, RunError):
-                return error
-            return RunError(f"the coordinator failed: {summary(error)}\n{''.join(traceback.format_exception(error))}")
-        return None
+
+async def _outcome(task: asyncio.Task[None]) -> Exception | None:
+    try:
+        await task
+    except BaseException as caught:
+        error = caught
+        while isinstance(error, BaseExceptionGroup):
+            error = error.exceptions[0]
+        if isinstance(error, RunError):
+            return error
+        return RunError(f"the coordinator failed: {summary(error)}\n{''.join(traceback.format_exception(error))}")
+    return None
 
 
 class CoordinatorActor(Host):
     def unpack_and_begin(self, pickled_brief: bytes, supplies: Supplies, search_path: Sequence[str]) -> None:
         """A reward among the brief's may need the user's files to be unpickled."""
-        sys.path += [supplies.here(folder) for folder in search_path]
-        os.environ.setdefault("RAY_WARN_BLOCKING_GET_INSIDE_ASYNC", "0")
+        sys.path += [supplies.folder_here(folder) for folder in search_path]
         log = logging.getLogger("grpo")
         log.addHandler(_Relay(self._events.put))
         log.setLevel(logging.INFO)

@@ -82,18 +82,18 @@ class Cluster:
         ports = [f"--port={self.address.rpartition(':')[2]}", f"--dashboard-port={self.dashboard}"]
         ports.append(f"--ray-client-server-port={free_port()}")
         self._start(["--head", "--num-cpus=0", *ports, *options], variables)
-        wait_until(lambda: self._alive(), self._log)
+        wait_until(self._joined, self._log)
 
     def add_node(self, *options, apart=False):
         """A node that is `apart` has an empty `private` folder and temporary folder of its own."""
         hide = f'mount -t tmpfs none {self.folder}/private && mount -t tmpfs none {self.temporary} && exec "$@"'
         as_root = [] if os.getuid() == 0 else ["--map-root-user"]
         prefix = ["unshare", *as_root, "--mount", "sh", "-c", hide, "sh"] if apart else []
-        before = len(self._alive(every=True))
+        before = len(self.listed("nodes"))
         node = self._start(
             [f"--address={self.address}", "--num-cpus=2", *options], {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "1"}, prefix
         )
-        wait_until(lambda: len(self._alive(every=True)) > before, self._log)
+        wait_until(lambda: len(self._joined()) > before, self._log)
         return node
 
     def api(self, path):
@@ -140,10 +140,10 @@ class Cluster:
         self.nodes.append(node)
         return node
 
-    def _alive(self, every=False):
+    def _joined(self):
         assert self.nodes[-1].poll() is None, self._log()
         with suppress(OSError, KeyError):
-            return [node for node in self.listed("nodes") if every or node["state"] == "ALIVE"]
+            return self.listed("nodes")
         return []
 
     def _log(self):

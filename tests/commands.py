@@ -28,7 +28,7 @@ def guard(event, args):
         host = args[0]
     else:
         return
-    if host not in (None, "", "0.0.0.0", "localhost", "::1", os.uname().nodename) and not str(host).startswith("127.0.0."):
+    if host not in (None, "", "0.0.0.0", "localhost", "::1", os.uname().nodename) and str(host)[:8] != "127.0.0.":
         with open(os.path.join(os.path.dirname(__file__), "contacted"), "a") as file:
             print(host, sys.argv[0], file=file)
         raise OSError("refused by the test")

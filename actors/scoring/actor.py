@@ -54,9 +54,9 @@ class _Worker:
 
     def load(self, setup: Setup) -> Loaded:
         setup.supplies.set_keys()
-        here = setup.supplies.here
-        setup.code.install(here)
-        self._scorer.load(setup.pickled_configs, [here(folder) for folder in setup.search_path], here)
+        setup.code.install(setup.supplies)
+        search_path = [setup.supplies.folder_here(folder) for folder in setup.search_path]
+        self._scorer.load(setup.pickled_configs, search_path, setup.supplies.here)
         rewards = self._scorer.rewards
         for reward in rewards:
             if attach := reward.hook("serve_with"):

@@ -2,10 +2,12 @@
 
 import os
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from types import CodeType
+
+from actors.supplies import Supplies
 
 _sources: dict[str, bytes] = {}  # by real path
 
@@ -15,12 +17,12 @@ class Code:
     sources: Mapping[str, bytes] = field(default_factory=dict, repr=False)  # by the driver's path
     working_folder: str = ""
 
-    def install(self, here: Callable[[str], str]) -> None:
-        """For a worker's whole life. `here` gives a path of the driver's on this node."""
-        _sources.update({os.path.realpath(here(path)): source for path, source in self.sources.items()})
+    def install(self, supplies: Supplies) -> None:
+        """For a worker's whole life."""
+        _sources.update({os.path.realpath(supplies.here(path)): source for path, source in self.sources.items()})
         sys.meta_path.insert(sys.meta_path.index(PathFinder), _Finder())
-        if here(self.working_folder) != self.working_folder:
-            os.chdir(here(self.working_folder))
+        if self.working_folder and (copy := supplies.folder_here(self.working_folder)) != self.working_folder:
+            os.chdir(copy)
 
 
 class Loader(SourceFileLoader):

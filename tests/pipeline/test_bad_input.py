@@ -104,6 +104,20 @@ def test_a_refused_run_creates_no_folder(project):
     assert not (project / "new").exists()
 
 
+def test_an_output_dir_in_a_jobs_temporary_copy_is_refused(project):
+    inside = "output_dir=runtime_resources/working_dir_files/_ray_pkg_1/run"
+    assert "set GRPO_OUTPUT_ROOT" in refusal("config.yaml", inside)
+
+
+def test_a_model_inside_the_jobs_folder_is_the_same_in_the_next_job(project, existing_run, tiny_model):
+    saved = project / "run/config.yaml"
+    earlier = f"/ray/runtime_resources/working_dir_files/_ray_pkg_1/{tiny_model.name}"
+    saved.write_text(saved.read_text().replace(str(tiny_model), earlier))
+    assert find_start(existing_run, prepare(load_config("config.yaml"))).cursor.step == 2
+    saved.write_text(saved.read_text().replace(earlier, earlier + "-other"))
+    assert "differs in: model" in refusal("config.yaml")
+
+
 def test_a_missing_config_is_named(project):
     assert "gone.yaml: No such file" in refusal("gone.yaml")
 

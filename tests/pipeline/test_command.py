@@ -5,13 +5,16 @@ import re
 import signal
 import subprocess
 import sys
+import time
+from contextlib import suppress
 
+import psutil
 import pytest
 import torch
 import yaml
 from peft import AutoPeftModelForCausalLM
 
-from tests.commands import assert_kept_to_itself, titled, train
+from tests.commands import assert_kept_to_itself, is_alive, titled, train
 from tests.projects import assert_same_run, read_lines, snapshot, write_project
 
 # A file with the name of the built-in package, a helper beside it, an async reward and a noisy one.
@@ -165,6 +168,65 @@ def test_killed_and_frozen_actors_change_no_bit_of_the_result(finished, tmp_path
         assert text in said
     assert_kept_to_itself(outcome)
     assert_same_run(folder / "run", finished[0])
+
+
+@pytest.mark.long
+def test_restarts_are_bounded(project):
+    def kill_every_learner(root):
+        while is_alive(root):
+            with suppress(psutil.Error):
+                for learner in titled(root, "ray::RayTrainWorker"):
+                    learner.kill()
+            time.sleep(1)
+
+    started = (project / "run/completions/train-000001.jsonl").exists
+    outcome = train(
+        project, "config.yaml", "trl.max_steps=400", "coordinator.max_restarts=1", once=(started, kill_every_learner)
+    )
+    assert (outcome.code, outcome.stderr.count("The attempt has ended")) == (1, 2), outcome.stderr
+    assert "coordinator.max_restarts (1)" in outcome.stderr
+
+
+@pytest.mark.long
+def test_a_full_disk_gives_advice_and_leaves_the_last_checkpoint_intact(project):
+    (project / "small").mkdir()
+    script = 'mount -t tmpfs -o size=12m none small && "$@" output_dir=small/run; echo $?; cp -r small/run run'
+    settings = ["config.yaml", "lora=null", "trl.save_steps=1", "trl.max_steps=6"]
+    command = [
+        "unshare",
+        "--map-root-user",
+        "--mount",
+        "sh",
+        "-c",
+        script,
+        "sh",
+        sys.executable,
+        "-m",
+        "pipeline",
+        "train",
+    ]
+    result = subprocess.run([*command, *settings], capture_output=True, text=True)
+    assert (result.stdout, "A disk is full" in result.stderr, "Traceback" in result.stderr) == ("1\n", True, False), (
+        result.stderr
+    )
+    resumed = train(project, *settings)
+    assert (resumed.code, "Resuming from step" in resumed.stderr) == (0, True), resumed.stderr
+
+
+@pytest.mark.long
+@pytest.mark.vllm
+def test_a_killed_vllm_generator_is_replaced_by_one_with_the_current_weights(project):
+    started = (project / "run/completions/train-000002.jsonl").exists
+    settings = ["generators.engine=vllm", "lora=null", "trl.learning_rate=1e-3", "trl.max_steps=20"]
+    outcome = train(
+        project, "config.yaml", *settings, once=(started, lambda root: titled(root, "ray::Generator")[0].kill())
+    )
+    assert (outcome.code, outcome.stderr.count("A generator was lost")) == (0, 1), outcome.stderr
+    assert_kept_to_itself(outcome)
+    assert (
+        max(line["sampling/sampling_logp_difference/max"] for line in read_lines(project / "run/metrics.jsonl")[1:])
+        < 1e-3
+    )
 
 
 @pytest.mark.vllm

@@ -78,6 +78,18 @@ def test_the_command_prints_only_results_and_needs_neither_the_model_nor_the_tra
     assert not (project / "runs").exists()
 
 
+def test_a_worker_that_starts_late_runs_the_code_as_it_was_at_the_start(score, project):
+    (project / "value.py").write_text("VALUE = 1")
+    (project / "edits.py").write_text(
+        "import os, pathlib\ndef f(completions):\n    import value\n"
+        "    if not (done := pathlib.Path(__file__).with_name('done')).exists():\n"
+        "        done.touch(), pathlib.Path(value.__file__).write_text('VALUE = 22')\n"
+        "        pathlib.Path(__file__).write_text('half an edit'), os._exit(1)\n"
+        "    return [value.VALUE]"
+    )
+    assert score(["edits.py:f"], [row("a", "")], "reward_pool.max_workers=1")[0][0]["reward"] == 1
+
+
 def test_a_column_named_prompt_stands_in_for_the_configs_and_having_neither_is_said(score):
     rows = [{"prompt": "a", "completion": "4", "answer": "4"}] * 2
     assert [line["reward"] for line in score(["mine.py:group_size"], rows)[0]] == [2, 2]

@@ -1,4 +1,6 @@
 import asyncio
+import threading
+import time
 from contextlib import closing
 
 import pytest
@@ -61,3 +63,34 @@ def test_the_users_settings_reach_vllm(rank, served):
         "enable_prefix_caching": True,
     }
     assert {key: arguments[key] for key in expected} == expected
+
+
+@pytest.mark.long
+def test_a_generator_that_hangs_in_its_work_is_replaced_and_its_groups_come_out_the_same(
+    local_ray, tiny_model, tmp_path, caplog
+):
+    class Stuck(tuple):
+        """Prompt ids that hang the first engine that reads them, while its actor still answers."""
+
+        def __len__(self):
+            if threading.current_thread().name.startswith("ThreadPool") and not (tmp_path / "hung").exists():
+                (tmp_path / "hung").touch()
+                time.sleep(600)
+            return super().__len__()
+
+    config = GeneratorsConfig(engine="transformers", dtype="float32", timeout_s=3)
+    make_model().save_pretrained(tmp_path / "weights")
+
+    async def run():
+        async with asyncio.TaskGroup() as tasks:
+            spec = EngineSpec(ModelSource(str(tiny_model)), config, None)
+            with closing(Generators(spec, Placement(1, 0.1), tasks)) as fleet:
+                for file in (tmp_path / "weights").iterdir():
+                    await fleet.stage(Policy("run", 1, 0), ray.put(Bucket(file.name, file.read_bytes())))
+                fleet.switch_to(Policy("run", 1, 0))
+                sampling = Sampling(4, 8, 1.0, (EOS,))
+                return [await fleet.generate([Request(0, kind((BOS, 7)), 0)], sampling)[0] for kind in (Stuck, tuple)]
+
+    redone, undisturbed = asyncio.run(run())
+    assert redone.completions == undisturbed.completions
+    assert "no progress for generators.timeout_s" in caplog.text

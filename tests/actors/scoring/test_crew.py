@@ -162,7 +162,7 @@ def test_workers_that_died_while_idle_fail_no_completion():
     assert not isinstance(pid, Failure)
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_after_50_timeouts_the_processes_and_their_memory_are_as_before():
     def hangs(completions):
         return [re.match("(a+)+$", text) is None for text in completions]

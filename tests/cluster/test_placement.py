@@ -1,0 +1,114 @@
+"""Pretend GPUs, two jobs on one cluster, and Ray's autoscaler."""
+
+import json
+
+import pytest
+
+from tests.clusters import ray_cluster, wait_until
+from tests.projects import read_lines, write_lines, write_project
+
+pytestmark = pytest.mark.cluster
+
+HELD = """
+import pathlib, time
+
+def letters(completions, gate):
+    while pathlib.Path(gate).exists():
+        pathlib.Path(gate + ".reached").touch()
+        time.sleep(0.2)
+    return [len(str(completion)) for completion in completions]
+"""
+
+
+@pytest.mark.long
+def test_roles_get_their_own_nodes_and_a_second_job_waits_for_the_gpus(tmp_path, tiny_model):
+    gate = tmp_path / "gate"
+    gate.touch()
+    with ray_cluster(tmp_path) as cluster:
+        cluster.start_head()
+        cluster.add_node("--num-gpus=1", '--resources={"accelerator_type:L4": 1}', "--labels=name=small")
+        cluster.add_node("--num-gpus=2", '--resources={"accelerator_type:H100": 1}', "--labels=name=big")
+        cluster.add_node("--labels=name=cpu,ray-grpo/role=rewards,ray.io/market-type=spot")
+        folder = tmp_path / "private"
+        sections = {
+            "rewards": [{"fn": "held.py:letters", "timeout_s": 900, "args": {"gate": str(gate)}}],
+            "generators": {"accelerator_type": "L4"},
+            "learners": {"count": 2, "strategy": "fsdp", "labels": {"name": "in(big,bigger)"}},
+            "coordinator": {"labels": {"name": "small"}},
+        }
+        write_project(folder, tiny_model, **sections)
+        (folder / "held.py").write_text(HELD)
+
+        def train(name, *overrides):
+            return cluster.submit(folder, "train", "config.yaml", f"output_dir={tmp_path / name}", *overrides)
+
+        first = train("first")
+        first.reaches(gate.with_suffix(".reached").exists)
+        names = {node["node_id"]: node["labels"].get("name") for node in cluster.listed("nodes")}
+        where = {}
+        for actor in cluster.listed("actors"):
+            if actor["state"] == "ALIVE":
+                where.setdefault(actor["class_name"], []).append((names[actor["node_id"]], actor["required_resources"]))
+        assert {node for node, _ in where["RewardWorker"]} == {"cpu"}
+        assert [(node, needs["GPU"]) for node, needs in where["Generator"]] == [("small", 1)]
+        assert [node for node, _ in where["RayTrainWorker"] + where["CoordinatorActor"]] == ["big", "big", "small"]
+
+        too_big, relative = train("never", "generators.count=2"), cluster.submit(folder, "train", "config.yaml")
+        assert "needs 4 GPUs" in too_big.ends("FAILED")
+        assert "output_dir is inside Ray's temporary copy" in relative.ends("FAILED")
+        second = train("second", "learners.count=1")
+        second.reaches(lambda: "Waiting for the cluster to provide generators: 1 x (1 GPU" in second.log)
+        gate.unlink()
+        assert "a GPU that torch cannot use" in first.ends("SUCCEEDED")
+        second.ends("SUCCEEDED")
+
+    sharded, single = (read_lines(tmp_path / name / "metrics.jsonl")[1:] for name in ("first", "second"))
+    assert [line["grad_norm"] for line in sharded] == pytest.approx([line["grad_norm"] for line in single], rel=1e-3)
+    assert [line["staleness"] for line in sharded] == [0, 1, 1, 1]
+
+
+def test_a_slow_reward_brings_up_cpu_nodes_and_they_leave_again(tmp_path):
+    from ray.autoscaler._private.fake_multi_node.node_provider import FAKE_HEAD_NODE_ID
+
+    gate = tmp_path / "gate"
+    gate.touch()
+    with ray_cluster(tmp_path) as cluster:
+        provider = {"type": "fake_multinode", "use_node_id_as_ip": True, "disable_node_updaters": True}
+        provider |= {"disable_launch_config_check": True, "launch_multiple": True, "gcs_address": cluster.address}
+        kinds = {
+            "ray.head.default": {"resources": {"CPU": 0}, "node_config": {}, "max_workers": 0},
+            "cpu": {"resources": {"CPU": 1, "object_store_memory": 10**8}, "node_config": {}, "max_workers": 3},
+        }
+        config = {"cluster_name": "test", "max_workers": 3, "idle_timeout_minutes": 0.05, "provider": provider}
+        config |= {"available_node_types": kinds, "head_node_type": "ray.head.default", "auth": {}}
+        (tmp_path / "autoscaling.json").write_text(json.dumps(config))
+        ids = dict.fromkeys(["RAY_CLOUD_INSTANCE_ID", "RAY_OVERRIDE_NODE_ID_FOR_TESTING"], FAKE_HEAD_NODE_ID)
+        settings = {"RAY_FAKE_CLUSTER": "1", "RAY_enable_autoscaler_v2": "1", "AUTOSCALER_UPDATE_INTERVAL_S": "1"}
+        cluster.start_head(f"--autoscaling-config={tmp_path / 'autoscaling.json'}", **ids, **settings)
+
+        folder, last = tmp_path / "private", tmp_path / "last"
+        last.touch()
+        (folder / "held.py").write_text(HELD + "def wait(completions, gate):\n    return letters(completions, gate[0])")
+        rows = [{"prompt": str(n), "completion": "a", "gate": str(gate if n else last)} for n in range(12)]
+        write_lines(folder / "rows.jsonl", rows)
+        pool = {"min_workers": 1, "cpus_per_worker": 1, "idle_timeout_s": 1}
+        config = {"model": "unused", "data": {"train": "rows.jsonl"}, "reward_pool": pool}
+        (folder / "config.yaml").write_text(
+            json.dumps(config | {"rewards": [{"fn": "held.py:wait", "timeout_s": 900}]})
+        )
+
+        def workers():
+            return sum(node["state"] == "ALIVE" for node in cluster.listed("nodes")) - 1
+
+        assert "does not fit" in cluster.submit(
+            folder, "score", "config.yaml", "rows.jsonl", "reward_pool.min_workers=4"
+        ).ends("FAILED")
+        assert workers() == 0
+        job = cluster.submit(folder, "score", "config.yaml", "rows.jsonl")
+        job.reaches(lambda: workers() == 3)
+        gate.unlink()
+        job.reaches(lambda: workers() == 1)  # while the job still runs
+        last.unlink()
+        log = job.ends("SUCCEEDED")
+        assert ("Waiting for the autoscaler" in log, log.count('"reward": 1.0')) == (True, 12), log
+        wait_until(lambda: workers() == 0)

@@ -1,0 +1,124 @@
+"""A run folder and a judge's files on a real S3 server."""
+
+import json
+import shutil
+import uuid
+
+import pytest
+from typer.testing import CliRunner
+
+from actors.errors import InputError
+from actors.storage import listing, locate
+from pipeline import judge_storage
+from pipeline.cli import app
+from pipeline.config_file import load_config
+from pipeline.job import prepare
+from pipeline.remote_run_folder import open_run_folder
+from pipeline.resume import find_start
+from pipeline.reward_files import files_to_keep
+from pipeline.schedule import Cursor
+from tests.judges import scripted_server
+from tests.projects import write_lines, write_project
+
+pytestmark = [pytest.mark.cluster, pytest.mark.usefixtures("s3")]
+
+
+@pytest.fixture
+def uri():
+    return f"s3://bucket/{uuid.uuid4().hex}"
+
+
+def learner_writes(folder, step):
+    for name in (
+        "adapter_model.safetensors",
+        "adapter_config.json",
+        "optimizer.pt",
+        "scheduler.pt",
+        "trainer_state.json",
+    ):
+        (folder.checkpoint_destination / f"checkpoint-{step}" / name).write_bytes(f"of step {step}".encode())
+
+
+def train_to_step_3(job):
+    """Checkpoints 1 to 3 are committed, and 4 is torn."""
+    folder, files = open_run_folder(job.config.output_dir), files_to_keep(job.rewards, job.config.search_path)
+    with (
+        folder.locked(),
+        folder.attempt(job.config.plain() | {"run": find_start(folder, job).record()}, Cursor(), files),
+    ):
+        for step in (1, 2, 3, 4):
+            folder.add_metrics(step, {"reward": step})
+            folder.write_completions("train", step, [{}])
+            learner_writes(folder, step)
+            if step < 4:
+                folder.commit_checkpoint(Cursor(step, step, 4 * step), keep=2)
+
+
+def test_a_torn_checkpoint_is_invisible_and_is_cleared_away(project, uri):
+    train_to_step_3(job := prepare(load_config("config.yaml", [f"output_dir={uri}"])))
+    folder = open_run_folder(locate(uri))
+    with folder.locked():
+        start = find_start(folder, job)
+        assert start.cursor.step == 3
+        with folder.attempt(job.config.plain() | {"run": start.record()}, start.cursor):
+            assert not folder.holds_final_model()
+            folder.export_model()
+            assert folder.holds_final_model()
+    files = {name for name, size in listing(folder.path, recursive=True).items() if size}
+    assert {name.split("/")[1] for name in files if name.startswith("checkpoints/")} == {"checkpoint-2", "checkpoint-3"}
+    assert {"completions/train-000003.jsonl", "model/adapter_config.json"} <= files
+    assert not {"completions/train-000004.jsonl", "model/optimizer.pt"} & files
+    assert [json.loads(line)["step"] for line in (folder.path / "metrics.jsonl").read_bytes().splitlines()] == [1, 2, 3]
+    assert not [name for name in files if name.startswith(".lease")]
+
+
+def test_the_folder_is_usable_by_its_uri_where_the_project_is_not(project, uri, tmp_path_factory, monkeypatch):
+    (project / "mine.py").write_text("from lib.count import letters")
+    (project / "lib").mkdir()
+    (project / "lib/count.py").write_text("def letters(completions): return [1] * len(completions)")
+    train_to_step_3(prepare(load_config("config.yaml", [f"output_dir={uri}"])))
+    elsewhere = tmp_path_factory.mktemp("elsewhere")
+    for name in ("train.jsonl", "eval.jsonl"):
+        shutil.move(project / name, elsewhere)
+    monkeypatch.chdir(elsewhere)
+    monkeypatch.setenv("HOME", str(elsewhere))
+    shutil.rmtree(project)
+
+    job, folder = (
+        prepare(load_config(uri, ["data.train=train.jsonl", "data.eval=eval.jsonl"])),
+        open_run_folder(locate(uri)),
+    )
+    with folder.locked():
+        assert find_start(folder, job).cursor.step == 3
+    assert job.rewards[0].fn.startswith(str(elsewhere))
+
+
+def test_a_lease_holds_and_a_bucket_out_of_reach_is_refused_without_its_key(uri, s3, monkeypatch):
+    with open_run_folder(locate(uri)).locked(), pytest.raises(InputError, match="another run is using"):  # noqa: SIM117
+        with open_run_folder(locate(uri)).locked():
+            pass
+    monkeypatch.setattr("actors.storage._PAUSES_S", ())
+    wrong = f"s3://me:wrong-secret@bucket/run?endpoint_override={s3['AWS_ENDPOINT_URL']}&region=us-east-1"
+    with (
+        pytest.raises(InputError, match=r"s3://bucket/run.* cannot be used") as refusal,
+        open_run_folder(locate(wrong)).locked(),
+    ):
+        pass
+    assert "wrong-secret" not in str(refusal.value)
+
+
+def test_a_judges_budget_and_cache_live_at_the_uri(project, tiny_model, local_ray, uri, monkeypatch):
+    monkeypatch.setattr(judge_storage, "_MOST_SHARDS", 1)
+    with scripted_server() as server:
+        args = {"model": "m", "base_url": server.url, "rubric": "Good?", "budget_calls": 3}
+        write_project(project, tiny_model, output_dir=uri, rewards=[{"fn": "judge", "args": args}])
+
+        def score(*texts):
+            write_lines(project / "rows.jsonl", [{"question": "q", "completion": text} for text in texts])
+            return CliRunner().invoke(app, ["score", "config.yaml", "rows.jsonl"], catch_exceptions=False).exit_code
+
+        assert [score("a", "b"), score("a", "c", "d"), score("a", "b")] == [0, 1, 0]
+    assert len(server.requests) == 3
+    (shard,) = (name for name in listing(locate(uri) / "judge") if name.startswith("verdicts-"))
+    saved = json.loads((locate(uri) / "judge" / shard).read_bytes())
+    assert (saved["format_version"], list(saved["verdicts"].values())) == (1, [0.1] * 3)
