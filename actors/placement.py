@@ -7,6 +7,7 @@ from typing import Any
 
 from pydantic import Field, field_validator
 from ray._private.label_utils import validate_label_selector
+from ray.exceptions import RayError, RuntimeEnvSetupError
 
 from actors.section import Section
 
@@ -65,3 +66,9 @@ class Placement:
             defaults |= _KEEP_FREED_MEMORY
         variables = {name: os.environ.get(name, value) for name, value in defaults.items()}
         return variables | {"OMP_NUM_THREADS": str(self.threads)}
+
+
+def cannot_start(error: RayError) -> str | None:
+    """Ray's account, if an actor's node lacks what it takes to create it. That is no death, and would recur."""
+    is_setup = isinstance(error, RuntimeEnvSetupError) or getattr(error, "actor_init_failed", False)
+    return str(error) if is_setup or "failed to import on the worker" in str(error) else None

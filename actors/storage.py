@@ -5,7 +5,7 @@ import os
 import re
 import shutil
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -17,6 +17,7 @@ T = TypeVar("T")
 
 _SCHEMES = ("s3", "gs", "gcs")
 _PAUSES_S = (1, 4)  # between tries, on top of the client's own
+_LONG_PAUSES_S = (1, 4, 15, 60, 120)
 _CHUNK = 16 * 2**20
 
 
@@ -73,7 +74,7 @@ class RemotePath:
             self._with(lambda fs, path: fs.delete_file(path))
 
     def _with(self, operation: Callable[[Any, str], T]) -> T:
-        return _retried(lambda: operation(*_opened(self)))
+        return _retried(lambda: operation(*_opened(self)), _PAUSES_S)
 
 
 Place = Path | RemotePath
@@ -97,7 +98,9 @@ def listing(folder: Place, recursive: bool = False) -> dict[str, int | None]:
     from pyarrow.fs import FileSelector
 
     fs, path = _opened(folder)
-    found = _retried(lambda: fs.get_file_info(FileSelector(path, allow_not_found=True, recursive=recursive)), folder)
+    found = _retried(
+        lambda: fs.get_file_info(FileSelector(path, allow_not_found=True, recursive=recursive)), _pauses(folder)
+    )
     return {info.path.removeprefix(path).lstrip("/"): info.size if info.is_file else None for info in found}
 
 
@@ -115,8 +118,9 @@ def write_whole(file: Place, data: bytes) -> None:
     return None
 
 
-def copy_files(source: Place, target: Place, names: Iterable[str] | None = None) -> None:
-    """By default, every file below `source`."""
+def copy_files(source: Place, target: Place, names: Iterable[str] | None = None, patiently: bool = False) -> None:
+    """By default, every file below `source`. `patiently` outlasts an outage of some minutes."""
+    pauses = () if isinstance(source, Path) and isinstance(target, Path) else _LONG_PAUSES_S if patiently else _PAUSES_S
 
     def copy(name: str) -> None:
         (from_fs, from_path), (to_fs, to_path) = _opened(source / name), _opened(target / name)
@@ -131,13 +135,13 @@ def copy_files(source: Place, target: Place, names: Iterable[str] | None = None)
     if names is None:
         names = [name for name, size in listing(source, recursive=True).items() if size is not None]
     with ThreadPoolExecutor(4) as threads:
-        list(threads.map(lambda name: _retried(functools.partial(copy, name)), names))
+        list(threads.map(lambda name: _retried(functools.partial(copy, name), pauses), names))
 
 
 def remove_tree(folder: Place) -> None:
     fs, path = _opened(folder)
     with suppress(FileNotFoundError):
-        _retried(lambda: fs.delete_dir(path), folder)
+        _retried(lambda: fs.delete_dir(path), _pauses(folder))
 
 
 def _opened(place: Place) -> tuple[Any, str]:
@@ -160,8 +164,12 @@ def _file_system(uri: str) -> tuple[Any, str]:
         raise OSError(str(error).replace(uri, str(RemotePath(uri)))) from None
 
 
-def _retried(operation: Callable[[], T], place: Place | None = None) -> T:
-    for pause in () if isinstance(place, Path) else _PAUSES_S:
+def _pauses(place: Place) -> Sequence[float]:
+    return () if isinstance(place, Path) else _PAUSES_S
+
+
+def _retried(operation: Callable[[], T], pauses: Sequence[float]) -> T:
+    for pause in pauses:
         try:
             return operation()
         except FileNotFoundError:

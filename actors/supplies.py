@@ -14,6 +14,7 @@ import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 _CHUNK = 64 * 2**20
+_SAMPLES = 256
 
 
 @dataclass(frozen=True)
@@ -22,27 +23,25 @@ class Parcel:
 
     sizes: Mapping[str, int]  # by absolute path
     key: str
-    exact: bool  # a node's own must have the same sizes
+    sample: str | None  # of a model's bytes, which a node's own must match
 
     @classmethod
-    def of(cls, files: Iterable[Path], exact: bool) -> "Parcel":
+    def of(cls, files: Iterable[Path], is_model: bool = False) -> "Parcel":
         stats = {str(file): file.stat() for file in sorted(files)}
         key = hashlib.sha256(repr([(name, s.st_size, s.st_mtime_ns) for name, s in stats.items()]).encode())
-        return cls({name: stat.st_size for name, stat in stats.items()}, key.hexdigest()[:24], exact)
+        sizes = {name: stat.st_size for name, stat in stats.items()}
+        return cls(sizes, key.hexdigest()[:24], _sample(sizes) if is_model else None)
 
     @classmethod
     def of_model(cls, folder: Path) -> "Parcel":
-        return cls.of((file for file in folder.iterdir() if file.is_file()), exact=True)
+        return cls.of((file for file in folder.iterdir() if file.is_file()), is_model=True)
 
     def is_here(self) -> bool:
-        return all(
-            os.path.isfile(name) and (not self.exact or os.path.getsize(name) == size)
-            for name, size in self.sizes.items()
-        )
+        return all(map(os.path.isfile, self.sizes)) and (not self.sample or _sample(self.sizes) == self.sample)
 
     def is_named_by(self, path: str) -> bool:
         """A model goes by its folder."""
-        return path in self.sizes or (self.exact and path in map(os.path.dirname, self.sizes))
+        return path in self.sizes or (bool(self.sample) and path in map(os.path.dirname, self.sizes))
 
 
 @dataclass(frozen=True)
@@ -60,11 +59,13 @@ class Supplies:
 
     def folder_here(self, path: str) -> str:
         """The same for a folder that code is looked for in."""
-        inside = [p for p in self.parcels if not p.exact and any(name.startswith(f"{path}/") for name in p.sizes)]
+        inside = [p for p in self.parcels if not p.sample and any(name.startswith(f"{path}/") for name in p.sizes)]
         return self._in_first(inside, path)
 
     def _in_first(self, parcels: list[Parcel], path: str) -> str:
-        return path if not parcels or parcels[0].is_here() else f"{self._fetched(parcels[0])}{path}"
+        if not parcels or self.node in (None, this_node()) or parcels[0].is_here():
+            return path
+        return f"{self._fetched(parcels[0])}{path}"
 
     def _fetched(self, parcel: Parcel) -> Path:
         """Once for each node."""
@@ -86,6 +87,17 @@ class Supplies:
         return root
 
 
+def _sample(names: Iterable[str]) -> str:
+    """Two fine-tunes of one model have the same sizes, and reading every byte would take minutes."""
+    digest = hashlib.sha256()
+    for name in names:
+        digest.update(str(size := os.path.getsize(name)).encode())
+        with open(name, "rb") as file:
+            for part in range(_SAMPLES):
+                digest.update(os.pread(file.fileno(), 4096, size * part // _SAMPLES))
+    return digest.hexdigest()
+
+
 def this_node() -> str:
     return ray.get_runtime_context().get_node_id()
 
@@ -97,8 +109,7 @@ def on_node(node: str) -> dict[str, Any]:
 
 def _read_chunk(name: str, offset: int) -> bytes:
     with open(name, "rb") as file:
-        file.seek(offset)
-        return file.read(_CHUNK)
+        return os.pread(file.fileno(), _CHUNK, offset)
 
 
 _read = ray.remote(num_cpus=0)(_read_chunk)

@@ -17,7 +17,9 @@ from pipeline.served_judges import serve
 _RAY_TRAIN_START_S = 45
 
 
-async def attempt(brief: Brief, tell: Callable[[Event], None], stop: asyncio.Future[None]) -> None:
+async def attempt(
+    brief: Brief, tell: Callable[[Event], None], stop: asyncio.Future[None], in_touch: Callable[[], Awaitable[None]]
+) -> None:
     plan, is_shared = brief.plan, not brief.plan.hardware.is_own
 
     async def placed(role: str, placement: Placement, arrival: Awaitable[None], quiet_s: float = 15) -> None:
@@ -42,4 +44,6 @@ async def attempt(brief: Brief, tell: Callable[[Event], None], stop: asyncio.Fut
                     *arrivals, placed("learners", plan.learners, learners.placed(), _RAY_TRAIN_START_S)
                 )
             await generators.started()
-            await Coordinator(brief, generators, Rollouts(brief, generators, pool, tasks), learners, tell, stop).run()
+            await Coordinator(
+                brief, generators, Rollouts(brief, generators, pool, tasks), learners, tell, stop, in_touch
+            ).run()

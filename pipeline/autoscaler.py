@@ -46,6 +46,16 @@ def nodes_to_come(config: dict[str, Any], up: Sequence[Node]) -> list[Node]:
     return coming
 
 
+def most_gpus(config: dict[str, Any], nodes: Sequence[Node]) -> int | None:
+    if not config:
+        return None
+    head = config["available_node_types"].get(config.get("head_node_type"), {})
+    room = config.get("max_workers", len(nodes)) + bool((head.get("resources") or {}).get("GPU"))
+    return sum(
+        sorted((node.gpus for node in nodes), reverse=True)[: max(room, sum(n.is_up and n.gpus > 0 for n in nodes))]
+    )
+
+
 def _read(gcs_port: str) -> dict[str, Any]:
     """On the head."""
     for process in psutil.process_iter():

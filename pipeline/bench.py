@@ -25,7 +25,7 @@ from pipeline.data import Rows
 from pipeline.prompts import Prompt, completion_content, prompt_content, prompt_ids, reward_columns
 from pipeline.served_judges import ServedJudge, inspect_judges, serve
 from pipeline.shares import plan_scoring
-from pipeline.shipping import reward_kit
+from pipeline.shipping import pack, sent_from_here
 from pipeline.tokenizer import find_source, load_tokenizer
 
 log = logging.getLogger("grpo")
@@ -69,9 +69,10 @@ class Bench:
     def score(self, groups: Iterable[Sequence[Entry]], take: Callable[[Scores], None]) -> None:
         """`take` gets each entry's scores, in order. If a reward becomes unavailable, the rest is still scored."""
         calls = [self._call(group) for group in groups]
+        packed = pack(self._config, self.rewards)
         with ray_cluster(gpus=None if self._judges else 0) as hardware:
             workers, served = plan_scoring(self._config, self._judges, hardware)
-            with reward_kit(self._config, self.rewards) as kit:
+            with sent_from_here(packed) as kit:
                 run_to_end(self._score(calls, take, kit, workers, served))
 
     async def _score(

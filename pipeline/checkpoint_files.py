@@ -7,7 +7,7 @@ from dataclasses import asdict
 from fnmatch import fnmatch
 from typing import Any
 
-from actors.errors import InputError
+from actors.errors import InputError, RunError
 from actors.scoring.states import States
 from actors.storage import Place, copy_files, listing, write_whole
 from pipeline.schedule import Cursor
@@ -20,6 +20,10 @@ _TRAINING_STATE = (CURSOR, "trainer_state.json", "optimizer.pt", "scheduler.pt",
 
 
 def write_cursor(checkpoint: Place, cursor: Cursor, reward_states: States) -> None:
+    if missing := _missing(checkpoint):
+        raise RunError(
+            f"the learner's {missing} is not in {checkpoint}. Do the driver and the learners see one storage?"
+        )
     record: dict[str, Any] = {"format_version": FORMAT_VERSION, **asdict(cursor)}
     if states := {name: base64.b64encode(state).decode() for name, state in reward_states.items() if state}:
         record["reward_states"] = states
@@ -27,10 +31,9 @@ def write_cursor(checkpoint: Place, cursor: Cursor, reward_states: States) -> No
 
 
 def read_cursor(checkpoint: Place) -> tuple[Cursor, States]:
-    fix, sizes = "Remove that folder to resume from the checkpoint before.", listing(checkpoint)
-    for needed in _NEEDED:
-        if not any(size for name, size in sizes.items() if fnmatch(name, needed)):
-            raise InputError(f"{checkpoint} is damaged: it has no {needed}. {fix}")
+    fix = "Remove that folder to resume from the checkpoint before."
+    if missing := _missing(checkpoint):
+        raise InputError(f"{checkpoint} is damaged: it has no {missing}. {fix}")
     try:
         saved = json.loads((checkpoint / CURSOR).read_bytes())
         check_version(saved, checkpoint / CURSOR)
@@ -40,6 +43,11 @@ def read_cursor(checkpoint: Place) -> tuple[Cursor, States]:
         raise
     except (FileNotFoundError, ValueError, KeyError):
         raise InputError(f"{checkpoint} is damaged: {CURSOR} is unreadable. {fix}") from None
+
+
+def _missing(checkpoint: Place) -> str | None:
+    names = [name for name, size in listing(checkpoint).items() if size]
+    return next((needed for needed in _NEEDED if not any(fnmatch(name, needed) for name in names)), None)
 
 
 def copy_model(checkpoint: Place, target: Place) -> None:

@@ -16,8 +16,10 @@ from ray._private.node import Node as RayNode
 from ray._private.utils import read_ray_address
 
 from actors.errors import InputError, summary
-from pipeline.autoscaler import autoscaler_config, nodes_to_come
+from actors.supplies import on_node
+from pipeline.autoscaler import autoscaler_config, most_gpus, nodes_to_come
 from pipeline.hardware import Hardware, Node
+from pipeline.ray_job import in_working_copy
 
 __all__ = ["Hardware", "private_ray", "ray_cluster", "survey"]
 
@@ -49,9 +51,10 @@ def ray_cluster(gpus: int | None = None) -> Iterator[Hardware]:
 def survey() -> Hardware:
     nodes = [Node.of(node["Resources"], node["Labels"], is_up=True) for node in ray.nodes() if node["Alive"]]
     is_own = len(nodes) == 1 and ray._private.worker._global_node.head
-    nodes += [] if is_own else nodes_to_come(autoscaler_config(), nodes)
+    config = {} if is_own else autoscaler_config()
+    nodes += nodes_to_come(config, nodes)
     sizes = tuple((int(node.cpus), node.gpus) for node in nodes)
-    return Hardware(sizes, importlib.util.find_spec("vllm") is not None, tuple(nodes), is_own)
+    return Hardware(sizes, importlib.util.find_spec("vllm") is not None, tuple(nodes), is_own, most_gpus(config, nodes))
 
 
 @contextmanager
@@ -76,14 +79,27 @@ def private_ray(gpus: int | None = None) -> Iterator[None]:
 
 @contextmanager
 def _joined(address: str) -> Iterator[None]:
+    working_folder = os.getcwd()
     try:
         ray.init(address, logging_level=logging.ERROR)
     except (ConnectionError, ValueError, ray.exceptions.AuthenticationError) as error:
         raise InputError(f"cannot join the Ray cluster at {address} ({summary(error)}). Check RAY_ADDRESS.") from None
     try:
+        if in_working_copy(working_folder) is not None:
+            _settle(working_folder)
         yield
     finally:
         ray.shutdown()
+
+
+def _settle(working_copy: str) -> None:
+    """Each node on this machine deletes a job's folder and unpacks it anew on first use. Get that over with."""
+    touch = ray.remote(num_cpus=0)(lambda: None)
+    for node in ray.nodes():
+        if node["Alive"] and node["NodeManagerHostname"] == socket.gethostname():
+            with suppress(ray.exceptions.RayError):
+                ray.get(touch.options(**on_node(node["NodeID"])).remote())
+    os.chdir(working_copy)
 
 
 def _running_cluster() -> str | None:

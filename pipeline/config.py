@@ -144,6 +144,8 @@ class Config(Section):
     @field_validator("output_dir", mode="before")
     @classmethod
     def _folder_or_uri(cls, folder: Any) -> Any:
+        if isinstance(folder, RemotePath):
+            return folder
         if not isinstance(folder, str | os.PathLike) or not (name := os.fspath(folder)):
             raise ValueError(
                 "is empty; give a folder" if folder == "" else f"should be a folder or a URI, not {folder!r:.80}"
@@ -212,6 +214,8 @@ def _plain(value: Any) -> Any:
         return {str(key): _plain(item) for key, item in dict(value).items()}
     if isinstance(value, list | tuple | set):
         return [_plain(item) for item in (sorted(value, key=str) if isinstance(value, set) else value)]
+    if type(value) is str and value.startswith(("s3://", "gs://", "gcs://")) and "@" in value:
+        return str(RemotePath(value))  # without its credentials
     if type(value) in (str, int, float, bool, type(None)):
         return value
     return str(value) if isinstance(value, Path | RemotePath) else f"<{type(value).__name__}>"

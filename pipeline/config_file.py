@@ -9,7 +9,7 @@ from pydantic import ValidationError
 
 from actors.errors import InputError
 from actors.section import UnknownKeyError
-from actors.storage import Place, locate
+from actors.storage import Place, RemotePath, locate
 from pipeline import yaml_text
 from pipeline.config import Config
 from pipeline.data import READERS
@@ -33,6 +33,8 @@ def load_config(source: str | os.PathLike[str] | Mapping[str, Any], overrides: S
             raise InputError(f"{path} holds no keys. It needs at least model, data.train and rewards.")
     refuse_name_clash(folder)
     if isinstance(values.get("run"), dict) and "format_version" in values["run"]:
+        if not isinstance(source, Mapping) and (isinstance(path, RemotePath) or os.path.isdir(source)):
+            values["output_dir"] = str(path.parent) if isinstance(path, Path) else path.parent  # it may have moved
         folder = adopt(values, folder if isinstance(source, Mapping) else path.parent) or folder
 
     overridden = [_override(values, override) for override in overrides]

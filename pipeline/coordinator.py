@@ -3,12 +3,12 @@
 import asyncio
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
-from actors.errors import RunError, StoppedError
+from actors.errors import LostError, RunError, StoppedError
 from actors.generation.fleet import Generators
 from actors.learning.learners import Learners
 from actors.types import Batch, Metrics
@@ -28,6 +28,7 @@ class Coordinator:
     learners: Learners
     tell: Callable[[Event], None]
     stop: asyncio.Future[None]  # resolves when the run is asked to stop
+    in_touch: Callable[[], Awaitable[None]]  # waits while the driver, which holds the lease, is silent
 
     def __post_init__(self) -> None:
         self._cursor = self._saved = self.brief.cursor
@@ -53,6 +54,7 @@ class Coordinator:
             # Train on the oldest, while the others are sampled and scored.
             batch = await self._unless_stopped(ahead.popleft())
             health.check(batch, turn.start.step + 1)
+            await self.in_touch()
             await self.learners.train(Batch.of(batch.samples(), turn.end.step - turn.start.step, turn.save))
             self._cursor, self._states = turn.end, batch.reward_states
             self._tell_of(turn, batch, await self._adopt_weights(), time.monotonic() - began)
@@ -74,17 +76,20 @@ class Coordinator:
         self.tell(Evaluated(self._cursor.step, batch.metrics(), list(batch.records())))
 
     async def _unless_stopped(self, batch: asyncio.Task[ScoredBatch]) -> ScoredBatch:
-        """A request to stop, a spent budget or a lasting outage costs no training: the run saves where it stands."""
-        either: set[asyncio.Future[Any]] = {batch, self.stop}
-        await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
-        error, cause = (StoppedError, "Stopped.") if self.stop.done() else (RunError, unavailable(batch.result()))
-        if not cause:
+        """A request to stop, or a judge or generators that cannot go on, cost no training: the run saves first."""
+        first: set[asyncio.Future[Any]] = {batch, self.stop, self.generators.stranded}
+        await asyncio.wait(first, return_when=asyncio.FIRST_COMPLETED)
+        if not self.stop.done() and not self.generators.stranded.done() and not unavailable(batch.result()):
             return batch.result()
         if self._cursor != self._saved:
             await self.learners.save()
             self._commit()
         saved = f"Step {self._cursor.step} is saved, and the" if self._cursor.step else "No step was made. The"
-        raise error(f"{cause} {saved} same command resumes the run.")
+        if self.stop.done():
+            raise StoppedError(f"Stopped. {saved} same command resumes the run.")
+        if self.generators.stranded.done():
+            raise LostError("no generator is left and there is no room for one, so the run gives back what it holds")
+        raise RunError(f"{unavailable(batch.result())} {saved} same command resumes the run.")
 
     def _commit(self) -> None:
         self._saved = self._cursor

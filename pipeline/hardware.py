@@ -35,6 +35,7 @@ class Hardware:
     has_vllm: bool
     details: tuple[Node, ...] = ()  # the same nodes
     is_own: bool = True  # one node, which this process started
+    most_gpus: int | None = None  # under the autoscaler's limit on all nodes; None without an autoscaler
 
     @property
     def cpus(self) -> int:
@@ -42,11 +43,7 @@ class Hardware:
 
     @property
     def gpus(self) -> int:
-        return sum(gpus for _, gpus in self.nodes)
-
-    @property
-    def most_cpus_on_a_node(self) -> int:
-        return max(cpus for cpus, _ in self.nodes)
+        return sum(gpus for _, gpus in self.nodes) if self.most_gpus is None else self.most_gpus
 
     @property
     def possible(self) -> tuple[Node, ...]:

@@ -5,6 +5,7 @@ import logging
 import queue
 import sys
 import threading
+import time
 import traceback
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -18,6 +19,7 @@ from pipeline.brief import Brief
 from pipeline.events import Ended, Event, Notice
 
 _POLL_S = 0.2
+_SILENCE_S = 15
 
 
 class Host:
@@ -27,15 +29,17 @@ class Host:
         self._events: queue.SimpleQueue[Event] = queue.SimpleQueue()
         self._loop = asyncio.new_event_loop()
         self._stop: asyncio.Future[None] = self._loop.create_future()
+        self.polled = time.monotonic()
         self._task: asyncio.Task[None] | None = None
         self._thread = threading.Thread(target=self._run, daemon=True)
 
     def begin(self, brief: Brief) -> None:
-        self._task = self._loop.create_task(attempt(brief, self._events.put, self._stop))
+        self._task = self._loop.create_task(attempt(brief, self._events.put, self._stop, lambda: _in_touch(self)))
         self._thread.start()
 
     def events(self) -> list[Event]:
         """Those since the last call. Waits a moment for the first."""
+        self.polled = time.monotonic()
         found: list[Event] = []
         with suppress(queue.Empty):
             while True:
@@ -60,6 +64,12 @@ class Host:
         with asyncio.Runner(loop_factory=lambda: self._loop) as runner:  # which also ends the tasks that are left
             assert self._task
             self._events.put(Ended(runner.run(_outcome(self._task))))
+
+
+async def _in_touch(host: Host) -> None:
+    """Not a method, or Ray would make the actor an async one."""
+    while time.monotonic() - host.polled > _SILENCE_S:
+        await asyncio.sleep(_POLL_S)
 
 
 async def _outcome(task: asyncio.Task[None]) -> Exception | None:

@@ -48,9 +48,8 @@ class Lease:
         heart = threading.Thread(target=self._beat, args=(done,), daemon=True)
         heart.start()
         try:
-            for name in listing(self._folder):
-                if name.startswith(PREFIX) and name != self._name:
-                    self._outwait(name)
+            for name in self._others():
+                self._outwait(name)
             self._is_held = True
             self._renew()
             yield
@@ -62,7 +61,7 @@ class Lease:
 
     def check(self) -> None:
         """Before writing. A process that was frozen for a while may have been taken for dead."""
-        if time.monotonic() - self._renewed > _EXPIRY_S / 2:
+        if self._is_held and time.monotonic() - self._renewed > _EXPIRY_S / 2:
             self._renew()
         if self._is_taken:
             raise RunError(
@@ -116,11 +115,16 @@ class Lease:
             self._is_taken = self._is_taken or not (self._folder / self._name).exists()
             if not self._is_taken:
                 self._write()
+                if self._is_held and time.monotonic() - self._renewed > _EXPIRY_S / 2:  # it may have expired meanwhile
+                    self._is_taken = any((self._read(name) or {}).get("held") for name in self._others())
+                self._renewed = time.monotonic()
+
+    def _others(self) -> list[str]:
+        return [name for name in listing(self._folder) if name.startswith(PREFIX) and name != self._name]
 
     def _write(self) -> None:
         record = self._holder | {"held": self._is_held, "at": time.time()}
         write_whole(self._folder / self._name, json.dumps(record).encode())
-        self._renewed = time.monotonic()
 
 
 def _machine() -> str:

@@ -37,7 +37,7 @@ class RemoteRunFolder(RunFolder):
         with suppress(FileNotFoundError):
             source = (self.model / _EXPORTED).read_bytes().decode()
             return all(last.name == source for last in self.checkpoints()[-1:])
-        return False
+        return not self.checkpoints() and self.model.exists()  # as in a folder that was copied here
 
     @contextmanager
     def locked(self) -> Iterator[None]:

@@ -128,7 +128,10 @@ def _changes(before: dict[str, Any], after: dict[str, Any]) -> dict[str, str]:
 def _differ(old: Any, new: Any) -> bool:
     """A path in one job's copy of its folder is the same path in another's, and in the folder itself."""
     if isinstance(old, str) and isinstance(new, str):
-        return old != new and not any(b.endswith(in_working_copy(a) or "\0") for a, b in ((old, new), (new, old)))
+        was, now = in_working_copy(old), in_working_copy(new)
+        if was and now:
+            return was != now
+        return not (old.endswith(now) if now else new.endswith(was) if was else old == new)
     if isinstance(old, list) and isinstance(new, list) and len(old) == len(new):
         return any(map(_differ, old, new))
     return old != new

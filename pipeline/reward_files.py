@@ -2,6 +2,7 @@
 
 import ast
 import functools
+import itertools
 import os
 import sys
 from collections.abc import Iterator, Sequence
@@ -15,7 +16,7 @@ from actors.scoring.config import RewardConfig
 _OWN_ROOT = Path(__file__).resolve().parents[1]
 _OWN_PACKAGES = ("actors", "pipeline", "rewards", "tune")
 _TEXT_OPTIONS = {"judge": "rubric_file", "json_format": "schema"}
-_MOST_FILES_IN_A_FOLDER = 1000
+_MOST_FILES, _MOST_BYTES = 1000, 10**8  # for one name in quotes
 
 
 def sources(rewards: Sequence[RewardConfig], search_path: Sequence[str]) -> list[Path]:
@@ -33,16 +34,18 @@ def sources(rewards: Sequence[RewardConfig], search_path: Sequence[str]) -> list
     return sorted(found)
 
 
-def named_data(source_files: Sequence[Path]) -> list[Path]:
-    """Files and folders that the sources name in quotes, relative to themselves or to the working folder."""
+def named_data(source_files: Sequence[Path], working_folder: Path) -> list[Path]:
+    """Files and folders that the sources name in quotes, relative to themselves or to the working folder.
+
+    The script that started the run names its models, data and output too, so it is not read.
+    """
     found: set[Path] = set()
-    for file in source_files:
+    for file in set(source_files) - set(_script()):
         texts = {node.value for node in _nodes(file) if isinstance(node, ast.Constant) and isinstance(node.value, str)}
         for text in (text for text in texts if text.strip("./ ") and not text.startswith("/") and "\0" not in text):
-            for path in (Path(os.path.abspath(folder / text)) for folder in {file.parent, Path.cwd()}):
-                if os.path.isfile(path):
-                    found.add(path)
-                elif os.path.isdir(path) and len(inside := list(_files_in(path))) <= _MOST_FILES_IN_A_FOLDER:
+            for path in (Path(os.path.abspath(folder / text)) for folder in {file.parent, working_folder}):
+                inside = [path] if os.path.isfile(path) else list(itertools.islice(_files_in(path), _MOST_FILES + 1))
+                if len(inside) <= _MOST_FILES and sum(map(os.path.getsize, inside)) <= _MOST_BYTES:
                     found.update(inside)
     return sorted(found)
 
@@ -67,8 +70,12 @@ def _own_files(fn: Any, folders: list[Path]) -> list[Path]:
     while isinstance(fn, functools.partial):
         fn = fn.func
     module = str(getattr(fn, "__module__", ""))
-    script = getattr(sys.modules.get(module), "__file__", None) if module == "__main__" else None
-    return [Path(script).absolute()] if script and os.path.isfile(script) else _module_files(module, folders)
+    return _script() if module == "__main__" else _module_files(module, folders)
+
+
+def _script() -> list[Path]:
+    name = getattr(sys.modules["__main__"], "__file__", "")
+    return [Path(name).absolute()] if os.path.isfile(name) else []
 
 
 def _module_files(name: str, folders: list[Path]) -> list[Path]:
@@ -91,6 +98,8 @@ def _is_installed(name: str) -> bool:
 
 def _files_in(folder: Path) -> Iterator[Path]:
     for parent, folders, names in os.walk(folder):
+        if "metrics.jsonl" in names:  # a run folder, whose files come and go
+            folders[:], names = [], []
         folders[:] = [name for name in folders if not name.startswith((".", "__pycache__"))]
         yield from (Path(parent, name) for name in names if os.path.isfile(Path(parent, name)))
 

@@ -2,7 +2,7 @@
 
 import logging
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 
@@ -22,7 +22,7 @@ from pipeline.remote_run_folder import open_run_folder
 from pipeline.resume import Start, find_start
 from pipeline.reward_files import files_to_keep
 from pipeline.run_folder import RunFolder
-from pipeline.shipping import reward_kit
+from pipeline.shipping import pack, sent_from_here
 from pipeline.supervisor import stop_requests, supervise
 from pipeline.tracking import Tracker, tracking
 
@@ -37,17 +37,18 @@ def run(config: Config) -> Place:
         if start.finished and folder.holds_final_model():
             log.info("This run is finished. A higher trl.max_steps trains it further.")
             return folder.path
+        packed, files = pack(config, job.rewards), files_to_keep(job.rewards, config.search_path)
         plan = None if start.finished else make_plan(job, stack.enter_context(ray_cluster()))
         if plan and not plan.hardware.is_own:
             refuse_name_clash(package="pipeline")
         track = stack.enter_context(tracking(config, start.policy.run))
-        kit = stack.enter_context(reward_kit(config, job.rewards)) if plan else None
+        kit = stack.enter_context(sent_from_here(packed)) if plan else None
 
         # Nothing is refused from here on, and nothing in the folder has changed before.
         stack.enter_context(_storage_errors(RunError))
         if plan:
             log.info("%s", plan.describe())
-        _Run(job, folder, plan, kit, track, stack.enter_context(stop_requests())).to_the_end(start)
+        _Run(job, folder, plan, kit, track, stack.enter_context(stop_requests())).to_the_end(start, files)
         log.info("The trained model is in %s.", folder.model)
     return folder.path
 
@@ -61,9 +62,8 @@ class _Run:
     track: Tracker
     stop: threading.Event
 
-    def to_the_end(self, start: Start) -> None:
+    def to_the_end(self, start: Start, files: Mapping[str, tuple[str, bytes]]) -> None:
         config, restarts = self.job.config, 0
-        files = files_to_keep(self.job.rewards, config.search_path)
         while True:
             try:
                 with self.folder.attempt(config.plain() | {"run": start.record()}, start.cursor, files):

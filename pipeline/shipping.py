@@ -5,6 +5,7 @@ import re
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 
 from actors.scoring.built_ins import as_scored, judges
@@ -20,15 +21,20 @@ from pipeline.reward_files import named_data, option_files, sources
 _MODEL_OPTIONS = {"reward_model": "model", "thinking": "tokenizer"}
 
 
-@contextmanager
-def reward_kit(config: Config, rewards: Sequence[RewardConfig]) -> Iterator[RewardKit]:
-    """Ray must be running. While it is open, judges' files are kept in step with any URI that they live at."""
+def pack(config: Config, rewards: Sequence[RewardConfig]) -> RewardKit:
+    """Reads the files as they are now."""
     code = sources(rewards, [*config.search_path, str(Path(sys.argv[0]).absolute().parent)])
-    files = Parcel.of({*code, *named_data(code), *option_files(rewards)}, exact=False)
+    files = Parcel.of({*code, *named_data(code, Path.cwd()), *option_files(rewards)})
     named = [reward.args.get(_MODEL_OPTIONS.get(str(reward.fn), "")) for reward in map(as_scored, rewards)]
     folders = [name for value in named for name in (value if isinstance(value, list) else [value])]
     variables = [str(endpoint.key_variable) for judge in judges(rewards) for endpoint in judge.endpoints]
-    supplies = Supplies(this_node(), keys(r".*_API_KEY", *map(re.escape, variables)), (files, *model_parcels(folders)))
+    supplies = Supplies(None, keys(r".*_API_KEY", *map(re.escape, variables)), (files, *model_parcels(folders)))
     snapshot = Code({str(file): file.read_bytes() for file in code}, os.getcwd())
-    with judge_storage(rewards) as with_local_files:
-        yield RewardKit(with_local_files, config.reward_pool, config.search_path, supplies, snapshot)
+    return RewardKit(list(rewards), config.reward_pool, config.search_path, supplies, snapshot)
+
+
+@contextmanager
+def sent_from_here(kit: RewardKit) -> Iterator[RewardKit]:
+    """Ray must be running. While it is open, judges' files are kept in step with any URI that they live at."""
+    with judge_storage(kit.rewards) as with_local_files:
+        yield replace(kit, rewards=with_local_files, supplies=replace(kit.supplies, node=this_node()))

@@ -13,11 +13,11 @@ from actors.storage import Place, RemotePath, write_whole
 def adopt(values: dict[str, Any], run_folder: Place) -> Path | None:
     """Drop the run's record of itself, and use its copies of the rewards' files if this machine lacks any.
 
-    Returns the folder of the copies, if they are used.
+    Returns the folder of the files that are used.
     """
     kept = values.pop("run").get("files") or {}
     if all(map(os.path.exists, kept)):
-        return None
+        return Path(os.path.commonpath([os.path.dirname(path) for path in kept])) if kept else None
     if any(not name.startswith("reward_files/") or ".." in Path(name).parts for name in kept.values()):
         raise InputError(f"{run_folder}: run.files in its config.yaml is damaged. Remove that key.")
     local = run_folder if isinstance(run_folder, Path) else _download(run_folder, list(kept.values()))

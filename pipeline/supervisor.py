@@ -14,6 +14,7 @@ from ray import cloudpickle
 from ray.exceptions import GetTimeoutError, RayError, RayTaskError
 
 from actors.errors import LostError, RunError, StoppedError, summary
+from actors.placement import cannot_start
 from pipeline.brief import Brief
 from pipeline.cluster import survey
 from pipeline.events import Ended, Event, Notice, Trained
@@ -31,7 +32,8 @@ _GRACE_S = 600  # for a lost node to be put back by hand
 def supervise(brief: Brief, record: Callable[[Event], None], stop: threading.Event) -> None:
     """Raises what the attempt ended with."""
     host: Any = Host() if brief.plan.hardware.is_own else _RemoteHost()
-    has_trained, last_heard, last_looked = False, time.monotonic(), time.monotonic()
+    has_trained, quiet_since, short_for_s = False, time.monotonic(), 0
+    is_fixed = not brief.plan.hardware.is_own and brief.plan.hardware.most_gpus is None
     try:
         host.begin(brief)
         while True:
@@ -48,10 +50,16 @@ def supervise(brief: Brief, record: Callable[[Event], None], stop: threading.Eve
                     return
                 else:
                     record(event)
-                    has_trained, last_heard = has_trained or isinstance(event, Trained), time.monotonic()
-            if time.monotonic() - max(last_heard, last_looked) > _QUIET_S and not brief.plan.hardware.is_own:
-                last_looked = time.monotonic()
-                _look_at_cluster(brief, last_looked - last_heard)
+                    has_trained, quiet_since, short_for_s = (
+                        has_trained or isinstance(event, Trained),
+                        time.monotonic(),
+                        0,
+                    )
+            if is_fixed and time.monotonic() - quiet_since > _QUIET_S:
+                quiet_since, short_for_s = (
+                    time.monotonic(),
+                    short_for_s + _QUIET_S if _has_shrunk(brief, short_for_s) else 0,
+                )
     finally:
         host.end()
 
@@ -70,12 +78,13 @@ def stop_requests() -> Iterator[threading.Event]:
         signal.signal(signal.SIGTERM, before or signal.SIG_DFL)
 
 
-def _look_at_cluster(brief: Brief, quiet_s: float) -> None:
+def _has_shrunk(brief: Brief, for_s: float) -> bool:
     if problem := misfit(brief.plan.roles, survey().possible):
         message = f"the cluster has shrunk, and has no autoscaler to mend that. This run needs {problem}"
-        if quiet_s > _GRACE_S:
+        if for_s >= _GRACE_S:
             raise RunError(f"{message}. Add a node, and the same command resumes the run.")
         log.warning("Waiting for a node: %s.", message)
+    return bool(problem)
 
 
 class _RemoteHost:
@@ -99,7 +108,9 @@ class _RemoteHost:
             return []
         except RayTaskError as error:
             raise RunError(f"the coordinator cannot start: {summary(error.cause)}") from None
-        except RayError:
+        except RayError as error:
+            if cause := cannot_start(error):
+                raise RunError(f"the coordinator cannot start: {cause}") from None
             raise LostError("the coordinator's process or node died") from None
         self._call = self._actor.events.remote()
         return events or []

@@ -81,8 +81,10 @@ class Cluster:
     def start_head(self, *options, **variables):
         ports = [f"--port={self.address.rpartition(':')[2]}", f"--dashboard-port={self.dashboard}"]
         ports.append(f"--ray-client-server-port={free_port()}")
-        self._start(["--head", "--num-cpus=0", *ports, *options], variables)
+        head = self._start(["--head", "--num-cpus=0", *ports, *options], variables)
         wait_until(self._joined, self._log)
+        (agent,) = (int(word.partition("=")[2]) for word in head.args if word.startswith("--dashboard-agent"))
+        wait_until(lambda: agent in [each.laddr.port for each in psutil.net_connections("tcp")], self._log)
 
     def add_node(self, *options, apart=False):
         """A node that is `apart` has an empty `private` folder and temporary folder of its own."""

@@ -5,7 +5,7 @@ import itertools
 import logging
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import ray
 
@@ -18,6 +18,7 @@ from actors.types import Group, Policy, Request, Sampling
 log = logging.getLogger("grpo")
 
 _TRIES = 3  # at starting a generator, and at a chunk
+_ROOM_WAIT_S = 60
 _IF_IT_RECURS = "If the node is short of memory, lower generators.count or chunk_size"
 
 
@@ -43,6 +44,7 @@ class Generators:
         self._current: _Period | None = None
         self._changed = asyncio.Event()
         self._error: Exception | None = None
+        self.stranded: asyncio.Future[None] = asyncio.get_running_loop().create_future()  # none is left, or can be had
         self._tending = [asyncio.create_task(self._tend(slot)) for slot in range(placement.count)]
 
     async def placed(self) -> None:
@@ -115,12 +117,14 @@ class Generators:
         await asyncio.gather(*(member.release(period.version) for member in self._members))
 
     async def _tend(self, slot: int) -> None:
-        failed_starts = 0
+        failed_starts, has_served = 0, False
         while not self._error:
             try:
                 failed_starts += 1
-                await self._members[slot].start()
-                failed_starts = 0
+                if has_served:
+                    await self._wait_for_room(self._members[slot])
+                await self._members[slot].start(errors_may_pass=has_served)
+                failed_starts, has_served = 0, True
                 self._changed.set()
                 await self._members[slot].watch()
             except MemberLostError as error:
@@ -132,6 +136,14 @@ class Generators:
             except Exception as error:
                 self._error = error
         self._changed.set()
+
+    async def _wait_for_room(self, replacement: Member) -> None:
+        """Another job may have taken the lost one's GPU, and be waiting for this job's others."""
+        placed = asyncio.gather(replacement.placed, return_exceptions=True)
+        while not (await asyncio.wait([placed], timeout=_ROOM_WAIT_S))[0]:
+            log.info("Waiting for the cluster to provide a generator: %s.", replace(self._placement, count=1))
+            if not any(member.is_ready for member in self._members) and not self.stranded.done():
+                self.stranded.set_result(None)
 
     async def _until(self, condition: Callable[[], bool]) -> None:
         while not self._error and not condition():

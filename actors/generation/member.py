@@ -14,7 +14,7 @@ from ray.exceptions import ObjectLostError, OutOfMemoryError, RayError, RayTaskE
 from actors.errors import LostError, RunError, advice, summary
 from actors.generation.actor import Generator
 from actors.generation.config import EngineSpec
-from actors.placement import Placement
+from actors.placement import Placement, cannot_start
 from actors.types import Group, Policy, Request, Sampling
 
 _PING_EVERY_S, _PING_WAIT_S = 2, 60
@@ -48,9 +48,14 @@ class Member:
         self._served: set[Policy] = set()
         self._copying, self._loading = asyncio.Lock(), asyncio.Lock()
 
-    async def start(self) -> None:
-        with self._calling():
-            await self._starting
+    async def start(self, errors_may_pass: bool) -> None:
+        try:
+            with self._calling():
+                await self._starting
+        except RunError as error:
+            if not errors_may_pass:  # or the same settings have worked before
+                raise
+            raise self._lose(str(error).partition("\n")[0].rstrip(".")) from None
         self.is_ready = True
 
     async def watch(self) -> None:
@@ -105,6 +110,8 @@ class Member:
             error = caught.cause if isinstance(caught, RayTaskError) else caught
             if isinstance(error, ObjectLostError) and isinstance(caught, RayTaskError):
                 raise LostError("the learner's weights were lost on their way to a generator") from None
+            if cause := cannot_start(caught):
+                raise RunError(f"a generator cannot start: {cause}") from None
             if error is caught or type(error).__name__ == "EngineDeadError":
                 died = "its node ran out of memory" if isinstance(error, OutOfMemoryError) else "its process died"
                 raise self._lose(died) from None

@@ -72,6 +72,8 @@ def _learn(group: Any, spec: LearnerSpec, tokenizer: bytes, checkpoints: Checkpo
                 f"a learner's node cannot see {place}. Put output_dir on storage that every node mounts, or give an "
                 "s3:// or gs:// URI."
             )
+    if isinstance(destination, RemotePath) and rank == 0:
+        _try_writing(destination)
     if isinstance(resume_from, RemotePath):
         copy_files(resume_from, resume_from := scratch / "resumed" / resume_from.name)
     output_dir = destination if isinstance(destination, Path) and rank == 0 else scratch / "checkpoints"
@@ -83,7 +85,7 @@ def _learn(group: Any, spec: LearnerSpec, tokenizer: bytes, checkpoints: Checkpo
 
     def publish(folder: Path, steps: list[Metrics]) -> None:
         for written in output_dir.glob("checkpoint-*") if output_dir != destination else ():
-            copy_files(written, destination / written.name)
+            copy_files(written, destination / written.name, patiently=True)
             shutil.rmtree(written)
         in_flight: deque[ray.ObjectRef] = deque()
         for file in sorted(folder.iterdir()):
@@ -102,12 +104,25 @@ def _learn(group: Any, spec: LearnerSpec, tokenizer: bytes, checkpoints: Checkpo
     learner.run()
 
 
+def _try_writing(destination: RemotePath) -> None:
+    """Now, and not at the first checkpoint."""
+    try:
+        (destination / ".trial").write_bytes(b"")
+        (destination / ".trial").unlink()
+    except OSError as error:
+        raise RunError(
+            f"a learner's node cannot write to {destination} ({summary(error)}). Give the learners' nodes a role "
+            "that can, or set the AWS_ variables where the driver runs."
+        ) from None
+
+
 def _explained(error: Exception) -> RunError:
     """A fault of the learner's own would recur, so only the loss of something else is worth a restart."""
     if isinstance(error, RunError):
         return error
     if fix := advice(error, MEMORY_FIX):
         return RunError(f"a learner failed: {summary(error)}.{fix}")
-    if isinstance(error, ray.exceptions.RayError | OSError) or any(sign in str(error) for sign in _LOST_A_PEER):
+    may_pass = isinstance(error, ray.exceptions.RayError | OSError) and not isinstance(error, PermissionError)
+    if may_pass or any(sign in str(error) for sign in _LOST_A_PEER):
         return LostError(f"a learner lost a peer or its storage ({summary(error)})")
     return RunError(f"a learner failed: {summary(error)}\n{''.join(traceback.format_exception(error))}")

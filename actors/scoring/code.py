@@ -21,8 +21,8 @@ class Code:
         """For a worker's whole life."""
         _sources.update({os.path.realpath(supplies.here(path)): source for path, source in self.sources.items()})
         sys.meta_path.insert(sys.meta_path.index(PathFinder), _Finder())
-        if self.working_folder and (copy := supplies.folder_here(self.working_folder)) != self.working_folder:
-            os.chdir(copy)
+        if self.working_folder and os.path.isdir(folder := supplies.folder_here(self.working_folder)):
+            os.chdir(folder)
 
 
 class Loader(SourceFileLoader):

@@ -68,12 +68,14 @@ def test_roles_get_their_own_nodes_and_a_second_job_waits_for_the_gpus(tmp_path,
 
 
 def test_a_slow_reward_brings_up_cpu_nodes_and_they_leave_again(tmp_path):
-    from ray.autoscaler._private.fake_multi_node.node_provider import FAKE_HEAD_NODE_ID
+    from ray.autoscaler._private.fake_multi_node.node_provider import FAKE_HEAD_NODE_ID, FakeMultiNodeProvider
 
     gate = tmp_path / "gate"
     gate.touch()
     with ray_cluster(tmp_path) as cluster:
-        provider = {"type": "fake_multinode", "use_node_id_as_ip": True, "disable_node_updaters": True}
+        # By its module, because Ray's wheel lacks the defaults of the type fake_multinode.
+        provider = {"type": "external", "module": f"{FakeMultiNodeProvider.__module__}.FakeMultiNodeProvider"}
+        provider |= {"use_node_id_as_ip": True, "disable_node_updaters": True}
         provider |= {"disable_launch_config_check": True, "launch_multiple": True, "gcs_address": cluster.address}
         kinds = {
             "ray.head.default": {"resources": {"CPU": 0}, "node_config": {}, "max_workers": 0},
@@ -81,6 +83,9 @@ def test_a_slow_reward_brings_up_cpu_nodes_and_they_leave_again(tmp_path):
         }
         config = {"cluster_name": "test", "max_workers": 3, "idle_timeout_minutes": 0.05, "provider": provider}
         config |= {"available_node_types": kinds, "head_node_type": "ray.head.default", "auth": {}}
+        config |= {"file_mounts": {}, "cluster_synced_files": [], "file_mounts_sync_continuously": False}
+        for commands in ("initialization", "setup", "head_setup", "worker_setup", "head_start_ray", "worker_start_ray"):
+            config[f"{commands}_commands"] = []
         (tmp_path / "autoscaling.json").write_text(json.dumps(config))
         ids = dict.fromkeys(["RAY_CLOUD_INSTANCE_ID", "RAY_OVERRIDE_NODE_ID_FOR_TESTING"], FAKE_HEAD_NODE_ID)
         settings = {"RAY_FAKE_CLUSTER": "1", "RAY_enable_autoscaler_v2": "1", "AUTOSCALER_UPDATE_INTERVAL_S": "1"}

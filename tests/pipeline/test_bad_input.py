@@ -118,6 +118,12 @@ def test_a_model_inside_the_jobs_folder_is_the_same_in_the_next_job(project, exi
     assert "differs in: model" in refusal("config.yaml")
 
 
+def test_a_checkpoint_that_the_learner_did_not_write_replaces_none(existing_run):
+    with pytest.raises(RuntimeError, match="is not in"):
+        existing_run.commit_checkpoint(Cursor(3, 3, 12), keep=1)
+    assert [checkpoint.name for checkpoint in existing_run.checkpoints()] == ["checkpoint-2"]
+
+
 def test_a_missing_config_is_named(project):
     assert "gone.yaml: No such file" in refusal("gone.yaml")
 

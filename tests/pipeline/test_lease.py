@@ -67,6 +67,15 @@ def test_a_holder_that_was_taken_for_dead_writes_no_more(tmp_path, monkeypatch):
         assert not list(tmp_path.iterdir())
 
 
+def test_a_renewal_that_lands_after_another_job_took_over_does_not_win_the_lease_back(tmp_path, monkeypatch):
+    monkeypatch.setattr(lease, "_BEAT_S", 1e3)
+    monkeypatch.setattr(lease, "_EXPIRY_S", 0)
+    with (mine := Lease(tmp_path)).held():
+        (tmp_path / ".lease-successor").write_text(json.dumps({"held": True}))
+        with pytest.raises(RunError, match="has expired"):
+            mine.check()
+
+
 def test_of_jobs_that_start_together_one_gets_the_folder(tmp_path, elsewhere):
     start, end, winners = threading.Barrier(4), threading.Barrier(4, timeout=60), []
 

@@ -12,7 +12,8 @@ from actors.placement import Placement
 from actors.scoring.config import RewardConfig
 from actors.scratch import scratch_folder
 from actors.storage import locate
-from pipeline.autoscaler import nodes_to_come
+from actors.supplies import Parcel
+from pipeline.autoscaler import most_gpus, nodes_to_come
 from pipeline.config_file import load_config
 from pipeline.hardware import Node, misfit
 from pipeline.ray_job import users_variable
@@ -27,6 +28,7 @@ def test_a_rewards_helpers_and_data_are_found_and_only_its_code_is_kept(tmp_path
         "lib/a.py": "from . import b",
         "lib/b.py": "",
         "lists/nouns.txt": "",
+        "lists/run/metrics.jsonl": "",
         "key.txt": "",
         "unused.py": "",
         "json/data.py": "",
@@ -37,7 +39,7 @@ def test_a_rewards_helpers_and_data_are_found_and_only_its_code_is_kept(tmp_path
     rewards, search_path = [RewardConfig(fn=f"{tmp_path}/mine.py:f")], [str(Path(__file__).parents[2])]
     code = ["beside.py", "lib/__init__.py", "lib/a.py", "lib/b.py", "mine.py"]
     assert sources(rewards, search_path) == [tmp_path / name for name in code]
-    assert named_data(sources(rewards, search_path)) == [tmp_path / "key.txt", tmp_path / "lists/nouns.txt"]
+    assert named_data(sources(rewards, search_path), tmp_path) == [tmp_path / "key.txt", tmp_path / "lists/nouns.txt"]
     assert [name for name, _ in files_to_keep(rewards, search_path).values()] == [f"reward_files/{n}" for n in code]
 
 
@@ -62,6 +64,22 @@ def test_a_uri_keeps_its_query_and_never_shows_its_credentials(secret, names):
     place = locate(f"s3://me:{secret}@bucket/run?scheme=http") / "/".join(names)
     assert (str(place), repr(place)) == (f"s3://bucket/run/{'/'.join(names)}?scheme=http",) * 2
     assert (place.name, place.parent / place.name) == (names[-1], place)
+
+
+def test_a_node_does_not_take_another_model_of_the_same_size_for_the_drivers(tmp_path):
+    (tmp_path / "model.safetensors").write_bytes(bytes(10**6))
+    parcel = Parcel.of_model(tmp_path)
+    assert parcel.is_here()
+    (tmp_path / "model.safetensors").write_bytes(bytes(990_000) + b"1" * 10_000)
+    assert not parcel.is_here()
+
+
+def test_a_run_folder_as_the_config_goes_on_where_it_is_now_and_shows_no_credentials(tmp_path):
+    cache = {"fn": "judge", "args": {"cache": "s3://me:secret@bucket/cache"}}
+    values = {"model": "a/b", "data": {"train": "c/d"}, "rewards": [cache], "output_dir": "/before"}
+    (tmp_path / "config.yaml").write_text(json.dumps(values | {"run": {"format_version": 1}}))
+    plain = load_config(tmp_path).plain()
+    assert (plain["output_dir"], plain["rewards"][0]["args"]) == (str(tmp_path), {"cache": "s3://bucket/cache"})
 
 
 def test_in_a_job_only_its_own_variables_are_the_users(monkeypatch):
@@ -99,6 +117,7 @@ def test_the_autoscaler_can_add_what_is_not_up_yet():
     config = {"available_node_types": kinds, "head_node_type": "head", "max_workers": 5}
     coming = nodes_to_come(config, [Node(0, 0), Node(8, 1, frozenset({"L4"}))])
     assert coming == [Node(8, 1, frozenset({"L4"}), {}, False)] * 2 + [Node(4, 0, frozenset(), {"a": "b"}, False)] * 5
+    assert (most_gpus(config, coming), most_gpus(config | {"max_workers": 1}, coming)) == (2, 1)
 
 
 def test_real_errors_of_memory_and_disk_get_advice():
