@@ -29,6 +29,7 @@ class Learners:
     def __init__(self, spec: LearnerSpec, tokenizer: Any, placement: Placement, checkpoints: Checkpoints) -> None:
         self._count = placement.count
         variables = placement.env_vars(_RAY_TRAIN_SETTINGS)  # the workers inherit them
+        variables["RAY_ADDRESS"] = ray.get_runtime_context().gcs_address  # Ray Train's cleaner would otherwise guess
         actor = ray.remote(LearnerGroup).options(
             num_cpus=0, runtime_env={"env_vars": variables}, **on_node(this_node())
         )

@@ -1,5 +1,6 @@
 """What each of Ray Train's workers runs: a learner, with its files brought to it and taken away."""
 
+import os
 import pickle
 import shutil
 import tempfile
@@ -66,6 +67,7 @@ def _learn(group: Any, spec: LearnerSpec, tokenizer: bytes, checkpoints: Checkpo
     )
     if spec.on_gpu and not torch.cuda.is_available():
         print("warning: Ray gave this learner a GPU that torch cannot use, so it computes on the CPU.")
+        os.environ["ACCELERATE_TORCH_DEVICE"] = "cpu"
     for place in (destination if rank == 0 else None, resume_from):
         if isinstance(place, Path) and not place.is_dir():
             raise RunError(
