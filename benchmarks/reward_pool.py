@@ -70,14 +70,14 @@ def judging(folder: Path) -> dict[str, float]:
     return {"verdicts_a_second": first_pass / seconds, "requests_in_second_pass": len(server.requests) - first_pass}
 
 
-async def at_rest() -> dict[str, float]:
+async def at_rest(url: str) -> dict[str, float]:
     def own_mb(title: str) -> list[float]:
         found = [p for p in psutil.Process().children(recursive=True) if " ".join(p.cmdline()).startswith(title)]
         return [process.memory_full_info().uss / 1e6 for process in found]
 
-    with scripted_server() as server, tempfile.TemporaryDirectory() as folder:
+    with tempfile.TemporaryDirectory() as folder:
         rewards = [{"fn": lambda completions: time.sleep(1) or [1]}, {"fn": "correctness"}, {"fn": "strict_format"}]
-        rewards.append({"fn": "judge", "args": {"model": "m", "base_url": server.url, "rubric": "Good?"}})
+        rewards.append({"fn": "judge", "args": {"model": "m", "base_url": url, "rubric": "Good?"}})
         async with running_pool(rewards, Path(folder), min_workers=2) as pool:
             await scores(pool, *([f"Answer: {number}"] for number in range(200)))
             largest, idle_since = pool.size, time.monotonic()
@@ -89,8 +89,8 @@ async def at_rest() -> dict[str, float]:
 def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         figures = blocking(Path(folder)) | judging(Path(folder))
-    with private_ray(gpus=0):
-        figures |= asyncio.run(at_rest())
+    with private_ray(gpus=0), scripted_server() as server:
+        figures |= asyncio.run(at_rest(server.url))
     print(json.dumps({name: round(value, 1) for name, value in figures.items()}))
 
 

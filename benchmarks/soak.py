@@ -18,6 +18,7 @@ from pathlib import Path
 
 import psutil
 import ray
+from ray._private.internal_api import get_memory_info_reply, get_state_from_address
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 from pipeline.cluster import private_ray
@@ -41,9 +42,7 @@ def letters(completions, trainer_state):
 def measure(temporary: Path) -> dict[str, float]:
     time.sleep(5)  # for Ray to report, and to let go of what is no longer referred to
     processes = [p for p in psutil.Process().children(recursive=True) if p.status() != psutil.STATUS_ZOMBIE]
-    store = ray._private.internal_api.get_memory_info_reply(
-        ray._private.internal_api.get_state_from_address(ray.get_runtime_context().gcs_address)
-    ).store_stats
+    store = get_memory_info_reply(get_state_from_address(ray.get_runtime_context().gcs_address)).store_stats
     return {
         "memory_mb": sum(process.memory_full_info().pss for process in processes) / 1e6,
         "object_store_mb": store.object_store_bytes_used / 1e6,
@@ -61,7 +60,7 @@ def main(kills: bool, seed: int) -> None:
         for step in stops:
             (folder / f"pause-{step}").touch()
         os.environ.setdefault("RAY_TMPDIR", tempfile.gettempdir())
-        os.environ["TMPDIR"] = temporary
+        os.environ |= {"TMPDIR": temporary, "OMP_NUM_THREADS": "1"}  # a second thread only slows so small a model
         with private_ray(gpus=0):  # the run joins it, as it would a cluster
             settings = [f"trl.max_steps={STEPS}", "trl.save_steps=10", "trl.save_total_limit=2", "trl.logging_steps=50"]
             settings += ["trl.learning_rate=1e-4", "reward_pool.max_workers=2"]

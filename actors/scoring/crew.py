@@ -24,6 +24,7 @@ log = logging.getLogger("grpo")
 
 _TICK_S = 0.2
 _MEASURE_WAIT_S = 2
+_ASSEMBLY_WAIT_S = 30
 _JUDGE_CALLS = 10_000  # judges have limits of their own
 _MEMORY_SHARE = 0.25  # of its node, for a worker without max_memory_gb
 
@@ -55,6 +56,14 @@ class Crew:
         if self._watch.done():
             self._watch.result()
         return await asyncio.shield(self._loaded)
+
+    async def assembled(self) -> None:
+        """Workers that are still starting would slow the first calls, which have deadlines."""
+        await self.loaded()
+        with suppress(TimeoutError):
+            async with asyncio.timeout(_ASSEMBLY_WAIT_S):
+                while self.size < self._config.size:
+                    await asyncio.sleep(_TICK_S / 4)
 
     async def call(self, index: int, call: Call, alone: bool) -> Result | Failure | Inconclusive | Lost:
         """`alone` asks for a worker that is known to be alive, and that runs nothing else."""

@@ -60,7 +60,7 @@ class RewardPool:
         return self._crew.size
 
     async def started(self) -> None:
-        await self._crew.loaded()
+        await self._crew.assembled()
 
     async def score(self, call: Call, baton: Baton | None = None, training: bool = False) -> list[Result]:
         """Every reward's scores for one group, in the order of the config."""

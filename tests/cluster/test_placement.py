@@ -7,7 +7,7 @@ import pytest
 from tests.clusters import ray_cluster, wait_until
 from tests.projects import read_lines, write_lines, write_project
 
-pytestmark = pytest.mark.cluster
+pytestmark = [pytest.mark.cluster, pytest.mark.long]
 
 HELD = """
 import pathlib, time
@@ -20,7 +20,6 @@ def letters(completions, gate):
 """
 
 
-@pytest.mark.long
 def test_roles_get_their_own_nodes_and_a_second_job_waits_for_the_gpus(tmp_path, tiny_model):
     gate = tmp_path / "gate"
     gate.touch()

@@ -135,7 +135,11 @@ def test_a_second_pass_asks_the_judge_nothing_and_a_spent_budget_leaves_nulls(sc
 
 
 @pytest.mark.parametrize(
-    "engine", [pytest.param("transformers", marks=pytest.mark.slow), pytest.param("vllm", marks=pytest.mark.vllm)]
+    "engine",
+    [
+        pytest.param("transformers", marks=pytest.mark.slow),
+        pytest.param("vllm", marks=[pytest.mark.vllm, pytest.mark.long]),
+    ],
 )
 def test_a_judge_that_the_run_serves_gives_its_models_probability_of_yes(score, project, tiny_model, engine):
     from rewards._judge.rubric import Rubric

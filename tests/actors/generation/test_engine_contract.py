@@ -59,7 +59,7 @@ class Served:
         pytest.param(("transformers", None, 1), id="transformers-full"),
         pytest.param(("vllm", LORA, 1), id="vllm-lora", marks=pytest.mark.vllm),
         pytest.param(("vllm", None, 1), id="vllm-full", marks=pytest.mark.vllm),
-        pytest.param(("vllm", None, 2), id="vllm-full-tensor-parallel", marks=pytest.mark.vllm),
+        pytest.param(("vllm", None, 2), id="vllm-full-tensor-parallel", marks=[pytest.mark.vllm, pytest.mark.long]),
     ],
 )
 def served(request, tiny_model):

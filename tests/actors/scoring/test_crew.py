@@ -15,7 +15,7 @@ from tests.commands import titled
 from tests.judges import by_length, error, scripted_server
 from tests.pools import running_pool, score, scores, until
 
-pytestmark = pytest.mark.usefixtures("local_ray")
+pytestmark = [pytest.mark.usefixtures("local_ray"), pytest.mark.slow]
 
 
 def workers():
