@@ -10,7 +10,7 @@ from pipeline.names import refuse_name_clash
 __all__ = ["train"]
 
 
-def train(config: str | os.PathLike[str] | Mapping[str, Any], overrides: Sequence[str] = ()) -> Any:
+def train(config: str | os.PathLike[str] | Mapping[str, Any], overrides: Sequence[str] = ()) -> Path | str:
     """Train, or resume the run in `output_dir`, and return the run folder: a Path, or a URI as text.
 
     `config` is a YAML file or a mapping with the same keys, in which rewards may be callables and data may be

@@ -18,6 +18,8 @@ class Rubric:
     """Text with `{prompt}`, `{completion}` and `{column}` placeholders. `{{name}}` is a literal `{name}`."""
 
     def __init__(self, text: str) -> None:
+        if not text.strip():
+            raise ValueError("the rubric is empty. Say in it what the judge should look for")
         names = {match[2] for match in _PLACEHOLDER.finditer(text) if match[2]}
         self._text, self._names = text.strip(), names
         self.columns = sorted(names - {"prompt", "completion"})

@@ -156,6 +156,7 @@ def test_judges_and_samples_are_averaged_and_a_missing_verdict_fails_the_complet
         ({"rubrik": "x"}, "Did you mean 'rubric'"),
         ({"rubric": None}, "give either rubric or rubric_file"),
         ({"rubric": None, "rubric_file": "gone.txt"}, "cannot read rubric_file gone.txt"),
+        ({"rubric": None, "rubric_file": "/dev/null"}, "the rubric is empty"),
         ({"model": None}, "give model"),
         ({"base_url": "localhost:8000"}, "should start with http"),
         ({"base_url": "http://me:secret@localhost/v1"}, "Remove its credentials"),
