@@ -19,6 +19,7 @@ import psutil
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 from pipeline.cluster import private_ray
+from tests.commands import titled
 from tests.judges import scripted_server
 from tests.pools import running_pool, scores, until
 
@@ -72,8 +73,7 @@ def judging(folder: Path) -> dict[str, float]:
 
 async def at_rest(url: str) -> dict[str, float]:
     def own_mb(title: str) -> list[float]:
-        found = [p for p in psutil.Process().children(recursive=True) if " ".join(p.cmdline()).startswith(title)]
-        return [process.memory_full_info().uss / 1e6 for process in found]
+        return [process.memory_full_info().uss / 1e6 for process in titled(psutil.Process(), title)]
 
     with tempfile.TemporaryDirectory() as folder:
         rewards = [{"fn": lambda completions: time.sleep(1) or [1]}, {"fn": "correctness"}, {"fn": "strict_format"}]
@@ -82,7 +82,7 @@ async def at_rest(url: str) -> dict[str, float]:
             await scores(pool, *([f"Answer: {number}"] for number in range(200)))
             largest, idle_since = pool.size, time.monotonic()
             memory = {"worker_mb": max(own_mb("ray::RewardWorker")), "judge_worker_mb": max(own_mb("ray::AsyncReward"))}
-            await until(lambda: len(own_mb("ray::RewardWorker")) == 2)
+            await until(lambda: len(titled(psutil.Process(), "ray::RewardWorker")) == 2)
             return memory | {"workers_when_busy": largest, "seconds_to_min_workers": time.monotonic() - idle_since}
 
 
