@@ -42,7 +42,7 @@ def named_data(source_files: Sequence[Path], working_folder: Path) -> list[Path]
     found: set[Path] = set()
     for file in set(source_files) - set(_script()):
         texts = {node.value for node in _nodes(file) if isinstance(node, ast.Constant) and isinstance(node.value, str)}
-        for text in (text for text in texts if text.strip("./ ") and not text.startswith("/") and "\0" not in text):
+        for text in (text for text in texts if text.strip("./ ") and not text.startswith("/") and text.isprintable()):
             for path in (Path(os.path.abspath(folder / text)) for folder in {file.parent, working_folder}):
                 inside = [path] if os.path.isfile(path) else list(itertools.islice(_files_in(path), _MOST_FILES + 1))
                 if len(inside) <= _MOST_FILES and sum(map(os.path.getsize, inside)) <= _MOST_BYTES:

@@ -23,7 +23,7 @@ from pipeline.reward_files import files_to_keep, named_data, sources
 def test_a_rewards_helpers_and_data_are_found_and_only_its_code_is_kept(tmp_path):
     files = {
         "mine.py": "import json, rewards\ndef f():\n    from lib.a import x\n    import beside\n    open('key.txt')",
-        "beside.py": "import mine; WORDS = 'lists'",
+        "beside.py": "import mine; WORDS = 'lists', '\\ud800', '\\0'",
         "lib/__init__.py": "",
         "lib/a.py": "from . import b",
         "lib/b.py": "",
