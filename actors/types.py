@@ -91,10 +91,11 @@ class Batch:
     tokens: int
     steps: int  # optimiser updates to make from it
     save: bool  # write a checkpoint after the last of them
+    measure_kl: bool = False  # report `sampled_kl`, where there is a reference
 
     @classmethod
-    def of(cls, samples: list[Sample], steps: int = 1, save: bool = False) -> "Batch":
-        return cls(tuple(samples), len(samples), sum(sample.loss_tokens for sample in samples), steps, save)
+    def of(cls, samples: list[Sample], steps: int = 1, save: bool = False, measure_kl: bool = False) -> "Batch":
+        return cls(tuple(samples), len(samples), sum(sample.loss_tokens for sample in samples), steps, save, measure_kl)
 
 
 Metrics = dict[str, float | None]

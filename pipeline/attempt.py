@@ -1,7 +1,7 @@
 """One attempt at a run: start the actors, train, and take them down again."""
 
 import asyncio
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable
 from contextlib import ExitStack, closing, nullcontext
 
 from actors.generation.fleet import Generators
@@ -9,23 +9,21 @@ from actors.learning.learners import Learners
 from actors.placement import Placement
 from pipeline.admission import turn_to_take_gpus, waiting_for
 from pipeline.brief import Brief
-from pipeline.coordinator import Coordinator
-from pipeline.events import Event
+from pipeline.coordinator import Coordinator, until_finished
+from pipeline.link import Link
 from pipeline.rollouts import Rollouts
 from pipeline.served_judges import serve
 
 _RAY_TRAIN_START_S = 45
 
 
-async def attempt(
-    brief: Brief, tell: Callable[[Event], None], stop: asyncio.Future[None], in_touch: Callable[[], Awaitable[None]]
-) -> None:
+async def attempt(brief: Brief, link: Link) -> None:
     plan, is_shared = brief.plan, not brief.plan.hardware.is_own
 
     async def placed(role: str, placement: Placement, arrival: Awaitable[None], quiet_s: float = 15) -> None:
         await (waiting_for(f"the cluster to provide {role}: {placement}", arrival, quiet_s) if is_shared else arrival)
 
-    with ExitStack() as stack:
+    with ExitStack() as stack, until_finished():
         async with asyncio.TaskGroup() as tasks:
             async with turn_to_take_gpus() if is_shared and plan.hardware.gpus else nullcontext():
                 servers = await serve(plan.judges, stack)
@@ -44,6 +42,4 @@ async def attempt(
                     *arrivals, placed("learners", plan.learners, learners.placed(), _RAY_TRAIN_START_S)
                 )
             await generators.started()
-            await Coordinator(
-                brief, generators, Rollouts(brief, generators, pool, tasks), learners, tell, stop, in_touch
-            ).run()
+            await Coordinator(brief, generators, Rollouts(brief, generators, pool, tasks), learners, link).run()

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from actors.learning.worker import Checkpoints
 from actors.placement import Placement
@@ -10,12 +10,17 @@ from actors.scoring.code import Code
 from actors.scoring.config import RewardConfig, RewardPoolConfig
 from actors.scoring.pool import RewardPool
 from actors.scoring.states import States
+from actors.storage import Place
 from actors.supplies import Supplies
 from actors.types import Policy, Sampling
 from pipeline.config import TrlConfig
 from pipeline.plan import Plan
-from pipeline.prompts import Prompt
+from pipeline.prompt_sets import Prompts
 from pipeline.schedule import Cursor, Schedule
+
+if TYPE_CHECKING:  # a coordinator reads a brief, and need not import TRL for that
+    from pipeline.job import Job
+    from pipeline.resume import Start
 
 
 @dataclass(frozen=True)
@@ -37,8 +42,8 @@ class Brief:
     plan: Plan
     trl: TrlConfig
     tokenizer: Any
-    train: list[Prompt]
-    held_out: list[Prompt]
+    train: Prompts
+    held_out: Prompts
     schedule: Schedule
     sampling: Sampling
     eval_sampling: Sampling
@@ -50,3 +55,25 @@ class Brief:
     evaluate_first: bool
     reward_states: States
     checkpoints: Checkpoints
+
+    takes_orders: bool = False  # it waits for them after each batch and each evaluation
+    measures_kl: bool = False  # before each evaluation, even where `beta` is 0
+
+    @classmethod
+    def of(cls, job: "Job", plan: Plan, kit: RewardKit, start: "Start", checkpoints: Place) -> "Brief":
+        return cls(
+            plan=plan,
+            trl=job.config.trl,
+            tokenizer=job.model.tokenizer,
+            train=job.train,
+            held_out=job.held_out,
+            schedule=job.schedule,
+            sampling=job.sampling,
+            eval_sampling=job.eval_sampling,
+            kit=kit,
+            cursor=start.cursor,
+            policy=start.policy,
+            evaluate_first=start.evaluate,
+            reward_states=start.reward_states,
+            checkpoints=Checkpoints(checkpoints, start.checkpoint),
+        )

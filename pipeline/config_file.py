@@ -2,27 +2,69 @@
 
 import os
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from pydantic import ValidationError
 
 from actors.errors import InputError
-from actors.section import UnknownKeyError
+from actors.section import Section, UnknownKeyError
 from actors.storage import Place, RemotePath, locate
 from pipeline import yaml_text
 from pipeline.config import Config
 from pipeline.data import READERS
 from pipeline.names import refuse_name_clash
+from pipeline.ray_job import in_working_copy
 from pipeline.stored_config import adopt
 from pipeline.trl_options import translate_trl_options
+
+S = TypeVar("S", bound=Section)
 
 _SECTIONS = ("data", "trl", "rollout", "generators", "reward_pool", "judge_generators", "learners", "coordinator")
 _FILE_OPTIONS = {"judge": ("rubric_file", "api_key_file", "cache", "folder"), "json_format": ("schema",)}
 _MODEL_OPTIONS = {"judge": "model", "reward_model": "model", "thinking": "tokenizer"}  # a folder, or a Hub id
 
 
+@dataclass(frozen=True)
+class Draft:
+    """A config's keys as they were written, with paths resolved."""
+
+    values: dict[str, Any]
+    folder: Path
+
+    def with_keys(self, keys: Mapping[str, Any]) -> "Draft":
+        """Each is a `section.key`."""
+        values = _copy(self.values)
+        for key, value in keys.items():
+            _set(values, key, _copy(value))
+        return replace(self, values=values)
+
+    def validated(self, default_output_dir: str = "runs/grpo") -> Config:
+        values = _copy(self.values)
+        translate_trl_options(values)
+        values.setdefault("output_dir", default_output_dir)
+        config = parse_section(Config, values)
+        config._folder = self.folder
+        return config
+
+
 def load_config(source: str | os.PathLike[str] | Mapping[str, Any], overrides: Sequence[str] = ()) -> Config:
+    draft, name = read_draft(source, overrides)
+    return draft.validated(f"runs/{name}")
+
+
+def parse_section(kind: type[S], values: Any, *below: str) -> S:
+    """`below` is where the section stands in a config."""
+    try:
+        return kind.model_validate(values)
+    except ValidationError as error:
+        problems = [_explain(each | {"loc": (*below, *each["loc"])}) for each in map(dict, error.errors())]  # type: ignore[misc]
+        raise InputError("\n".join(dict.fromkeys(problems))) from None
+
+
+def read_draft(source: str | os.PathLike[str] | Mapping[str, Any], overrides: Sequence[str]) -> tuple[Draft, str]:
+    """Also returns the config's name."""
     if isinstance(source, Mapping):
         values, folder, name = _copy(dict(source)), Path.cwd(), "grpo"
     else:
@@ -40,14 +82,7 @@ def load_config(source: str | os.PathLike[str] | Mapping[str, Any], overrides: S
     overridden = [_override(values, override) for override in overrides]
     _expand_shorthand(values)
     _resolve_paths(values, folder, overridden)
-    translate_trl_options(values)
-    values.setdefault("output_dir", f"runs/{name}")
-    try:
-        config = Config.model_validate(values)
-    except ValidationError as error:
-        raise InputError("\n".join(dict.fromkeys(map(_explain, error.errors())))) from None
-    config._folder = folder
-    return config
+    return Draft(values, folder), name
 
 
 def _config_file(name: str) -> Place:
@@ -72,9 +107,14 @@ def _copy(value: Any) -> Any:
 def _override(values: dict[str, Any], override: str) -> str:
     """Apply one `section.key=value`, and return its key."""
     key, equals, text = override.partition("=")
-    parts = key.split(".")
-    if not equals or not all(parts):
+    if not equals or not all(key.split(".")):
         raise InputError(f"cannot read {override!r}. Write an override as section.key=value, such as trl.beta=0.04.")
+    _set(values, key, yaml_text.parse_value(text, key))
+    return key
+
+
+def _set(values: dict[str, Any], key: str, value: Any) -> None:
+    parts = key.split(".")
     node: Any = values
     for depth, part in enumerate(parts):
         index: Any = part
@@ -83,7 +123,7 @@ def _override(values: dict[str, Any], override: str) -> str:
                 raise InputError(f"{key}: {'.'.join(parts[:depth])} is a list of {len(node)}. Count from 0, as in .0")
             index = int(part)
         if depth == len(parts) - 1:
-            node[index] = yaml_text.parse_value(text, key)
+            node[index] = value
             break
         child = node[index] if isinstance(node, list) else node.get(index)
         if child is not None and not isinstance(child, dict | list):
@@ -92,7 +132,6 @@ def _override(values: dict[str, Any], override: str) -> str:
                 raise InputError(f"{key}: {'.'.join(parts[: depth + 1])} is a single value, with no keys inside it.")
             child = {long_form: child}
         node[index] = node = {} if child is None else child
-    return key
 
 
 def _expand_shorthand(values: dict[str, Any]) -> None:
@@ -112,6 +151,8 @@ def _resolve_paths(values: dict[str, Any], config_folder: Path, overridden: list
 
     def resolve(key: str, name: str, is_path: bool = False) -> str:
         from_command_line = any(f"{key}.".startswith(f"{given}.") for given in overridden)
+        if (rest := in_working_copy(name)) is not None and not os.path.exists(name):  # written by an earlier job
+            name = f"{Path.cwd()}{rest}"
         path = (Path.cwd() if from_command_line else config_folder) / os.path.expanduser(name)
         is_path = is_path or name.startswith((".", "/", "~")) or name.count("/") > 1 or os.path.exists(path)
         return str(path.resolve()) if name and is_path and "://" not in name else name  # or it is a Hub id

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from actors.errors import InputError, suggest, summary
-from pipeline.config import DataSource
+from pipeline.data_config import DataSource
 
 Rows = dict[str, dict[str, Any]]  # each row, by where it stands
 Located = Iterator[tuple[str, Any]]

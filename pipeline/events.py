@@ -1,6 +1,7 @@
 """What the coordinator tells the driver, in order. Only the driver writes the run folder."""
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import astuple, dataclass
 from typing import Any
 
 from actors.scoring.states import States
@@ -31,6 +32,11 @@ class Evaluated:
 
 
 @dataclass(frozen=True)
+class Asking:
+    """The coordinator waits for `Orders`."""
+
+
+@dataclass(frozen=True)
 class Notice:
     level: int
     text: str
@@ -41,4 +47,18 @@ class Ended:
     error: Exception | None
 
 
-Event = Trained | Saved | Evaluated | Notice | Ended
+@dataclass(frozen=True)
+class Orders:
+    """What the driver wants done before the next batch."""
+
+    evaluate: bool = False
+    save: bool = False
+    finish: bool = False  # save, and end well
+    fail: str = ""  # save, and end with this error
+
+    def __or__(self, other: "Orders") -> "Orders":
+        return Orders(*(mine or theirs for mine, theirs in zip(astuple(self), astuple(other), strict=True)))
+
+
+Event = Trained | Saved | Evaluated | Asking | Notice | Ended
+Watcher = Callable[[Event], Orders | None]  # in the driver, sees each Trained, Saved and Evaluated

@@ -134,7 +134,7 @@ def _gpus_each(config: Config, judges: int, hardware: Hardware) -> tuple[float, 
 def _generators(job: "Job", hardware: Hardware) -> GeneratorsConfig:
     from actors.learning.checks import unusual_options
 
-    longest = max(len(prompt.ids) for prompt in job.train + job.held_out) + job.sampling.max_tokens
+    longest = max(job.train.longest, job.held_out.longest) + job.sampling.max_tokens
     memory = _VLLM_MEMORY_SHARED if hardware.gpus == 1 else VLLM_MEMORY_ALONE
     section = decide_engine(job.config.generators, "generators", hardware, memory, longest)
     if section.engine == "vllm" and job.model.adapter is not None:

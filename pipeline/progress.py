@@ -14,7 +14,7 @@ from actors.types import Metrics
 
 log = logging.getLogger("grpo")
 
-_console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
+console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
 
 
 class _Notices(logging.Handler):
@@ -22,7 +22,7 @@ class _Notices(logging.Handler):
         # Messages quote rewards and data, which must not be able to steer the terminal.
         text = "".join(c if c.isprintable() or c == "\n" else repr(c)[1:-1] for c in record.getMessage())
         warning = record.levelno >= logging.WARNING
-        _console.print(f"warning: {text}" if warning else text, style="yellow" if warning else None)
+        console.print(f"warning: {text}" if warning else text, style="yellow" if warning else None)
 
 
 @contextmanager
@@ -48,8 +48,8 @@ class Progress:
             rich.progress.SpinnerColumn(),
             rich.progress.BarColumn(bar_width=24),
             rich.progress.TextColumn("{task.description}", markup=False),
-            console=_console,
-            disable=not (bar and _console.is_terminal),
+            console=console,
+            disable=not (bar and console.is_terminal),
         )
         self._task = self._bar.add_task("starting", total=max_steps, completed=first_step)
 

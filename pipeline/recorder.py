@@ -1,14 +1,17 @@
 """Writing down what happened: to the run folder, the terminal and wandb."""
 
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
 from actors.types import Metrics
-from pipeline.events import Evaluated, Event, Saved, Trained
+from pipeline.events import Evaluated, Event, Orders, Saved, Trained
 from pipeline.job import Job
 from pipeline.progress import Progress
 from pipeline.run_folder import RunFolder
+from pipeline.schedule import Cursor
 from pipeline.tracking import Tracker
 
 
@@ -18,8 +21,9 @@ class Recorder:
     folder: RunFolder
     progress: Progress
     track: Tracker
+    gives_orders: bool = False  # so the run has to wait for it
 
-    def __call__(self, event: Event) -> None:
+    def __call__(self, event: Event) -> Orders | None:
         self.folder.check_lease()
         match event:
             case Trained(turn, steps, records):
@@ -33,6 +37,7 @@ class Recorder:
                 metrics = self._write(step, {f"eval/{name}": value for name, value in metrics.items()})
                 self.progress.evaluation(step, metrics)
                 self.track(step, metrics)
+        return None
 
     def _step(self, step: int, metrics: Metrics) -> None:
         schedule, metrics = self.job.schedule, self._write(step, metrics)
@@ -49,3 +54,11 @@ class Recorder:
         metrics = {name: value if value is None or math.isfinite(value) else None for name, value in metrics.items()}
         self.folder.add_metrics(step, metrics)
         return metrics
+
+
+@contextmanager
+def recording(job: Job, folder: RunFolder, track: Tracker, start: Cursor, quiet: bool) -> Iterator[Recorder]:
+    """For one attempt. A `quiet` one leaves the terminal to others, but for its notices."""
+    bar = not (quiet or job.config.trl.disable_tqdm)
+    with Progress(start.step, job.schedule.max_steps, bar) as progress:
+        yield Recorder(job, folder, progress, track)

@@ -13,7 +13,7 @@ from actors.scoring.states import States
 from actors.storage import Place
 from actors.types import Policy
 from pipeline.checkpoint_files import FORMAT_VERSION, read_cursor
-from pipeline.config import with_defaults
+from pipeline.config import Config, with_defaults
 from pipeline.job import Job
 from pipeline.ray_job import in_working_copy
 from pipeline.run_folder import RunFolder
@@ -24,7 +24,7 @@ log = logging.getLogger("grpo")
 _PACKAGES = ("ray-grpo", "ray", "torch", "transformers", "trl", "peft", "accelerate", "datasets", "vllm")
 _MAY_CHANGE = (
     *("generators", "learners", "reward_pool", "rollout.max_staleness", "data.eval", "data.max_eval_prompts"),
-    *("judge_generators", "coordinator", "eval_only_rewards"),
+    *("judge_generators", "coordinator", "health", "eval_only_rewards"),
     *("trl.max_steps", "trl.num_train_epochs", "trl.beta", "trl.learning_rate", "trl.gradient_checkpointing"),
     *("trl.eval_strategy", "trl.eval_steps", "trl.save_strategy", "trl.save_steps", "trl.save_total_limit"),
     *("trl.logging_steps", "trl.log_completions", "trl.disable_tqdm", "trl.report_to", "trl.run_name", "trl.project"),
@@ -61,8 +61,8 @@ def find_start(folder: RunFolder, job: Job) -> Start:
     """Only reads the folder."""
     saved, data_hash, checkpoints = folder.saved_config(), job.data_hash(), folder.checkpoints()
     folder.metrics.read(0)  # to refuse a damaged file now
-    changes = _changes(with_defaults(saved), job.config.plain()) if saved else {}
-    refused = [text for key, text in changes.items() if not _may_change(key, job)]
+    changes = config_changes(saved, job.config) if saved else {}
+    refused = [text for key, text in changes.items() if not may_change(key, job)]
     if saved and data_hash != saved["run"]["data_hash"]:
         refused.append("the training prompts or their columns (data.train)")
     policy = (
@@ -104,7 +104,7 @@ def _evaluation_due(job: Job, cursor: Cursor, lines: list[dict[str, Any]]) -> bo
     return bool(job.held_out) and job.schedule.evaluates_at(cursor) and not made
 
 
-def _may_change(key: str, job: Job) -> bool:
+def may_change(key: str, job: Job) -> bool:
     section, *parts = key.split(".")
     if section == "rewards":
         judges = [
@@ -116,8 +116,9 @@ def _may_change(key: str, job: Job) -> bool:
     return _within(key, _MAY_CHANGE)
 
 
-def _changes(before: dict[str, Any], after: dict[str, Any]) -> dict[str, str]:
-    old, new = _flat(_comparable(before)), _flat(_comparable(after))
+def config_changes(saved: dict[str, Any], config: Config) -> dict[str, str]:
+    """A description of each key that differs."""
+    old, new = _flat(_comparable(with_defaults(saved))), _flat(_comparable(config.plain()))
     return {
         key: f"{key} (was {old.get(key)!r:.60}, now {new.get(key)!r:.60})"
         for key in old | new

@@ -34,7 +34,7 @@ class Rollouts:
         brief = self._brief
         requests = [Request(n, p.ids, brief.schedule.seed(n, evaluation=True)) for n, p in enumerate(brief.held_out)]
         batons = [Relay(brief.kit.rewards, states).next() for _ in requests]
-        return self._start(brief.held_out, requests, batons, cursor, training=False)
+        return self._start(list(brief.held_out), requests, batons, cursor, training=False)
 
     def _start(
         self, prompts: list[Prompt], requests: list[Request], batons: list[Baton], cursor: Cursor, training: bool

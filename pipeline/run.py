@@ -2,54 +2,78 @@
 
 import logging
 import threading
-from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from dataclasses import dataclass, replace
+from typing import Any
 
 from actors.errors import InputError, LostError, RunError, StoppedError, advice
-from actors.learning.worker import Checkpoints
 from actors.storage import Place
 from pipeline.brief import Brief, RewardKit
 from pipeline.cluster import ray_cluster
 from pipeline.config import Config
+from pipeline.events import Watcher
 from pipeline.job import Job, prepare
 from pipeline.names import refuse_name_clash
 from pipeline.plan import Plan, make_plan
-from pipeline.progress import Progress
 from pipeline.ray_job import refuse_temporary_folder
-from pipeline.recorder import Recorder
+from pipeline.recorder import recording
 from pipeline.remote_run_folder import open_run_folder
 from pipeline.resume import Start, find_start
 from pipeline.reward_files import files_to_keep
 from pipeline.run_folder import RunFolder
 from pipeline.shipping import pack, sent_from_here
-from pipeline.supervisor import stop_requests, supervise
+from pipeline.supervisor import new_host, stop_requests, supervise
 from pipeline.tracking import Tracker, tracking
 
 log = logging.getLogger("grpo")
 
 
-def run(config: Config) -> Place:
+@dataclass(frozen=True)
+class Venue:
+    """Where a run's attempts take place."""
+
+    plan: Plan
+    kit: RewardKit
+    stop: threading.Event
+    new_host: Callable[[Brief], Any] = new_host
+    sweep: str | None = None  # the name of the sweep whose trial this is
+
+
+def run(config: Config, watch: Watcher | None = None) -> Place:
     refuse_temporary_folder(config.output_dir)
-    job, folder = prepare(config), open_run_folder(config.output_dir)
-    with _storage_errors(InputError), folder.locked(), ExitStack() as stack:
+    return carry_out(prepare(config), own_venue, watch)
+
+
+@contextmanager
+def own_venue(job: Job) -> Iterator[Venue]:
+    packed = pack(job.config, job.rewards)
+    with ray_cluster() as hardware:
+        plan = make_plan(job, hardware)
+        if not hardware.is_own:
+            refuse_name_clash(package="pipeline")
+        with sent_from_here(packed) as kit, stop_requests() as stop:
+            log.info("%s", plan.describe())
+            yield Venue(plan, kit, stop)
+
+
+def carry_out(job: Job, open_venue: Callable[[Job], AbstractContextManager[Venue]], watch: Watcher | None) -> Place:
+    """The run waits for `watch` to see each batch and evaluation, and follows the orders that it gives."""
+    config, folder = job.config, open_run_folder(job.config.output_dir)
+    with storage_errors(InputError), folder.locked(), ExitStack() as stack:
         start = find_start(folder, job)
         if start.finished and folder.holds_final_model():
             log.info("This run is finished. A higher trl.max_steps trains it further.")
             return folder.path
-        packed, files = pack(config, job.rewards), files_to_keep(job.rewards, config.search_path)
-        plan = None if start.finished else make_plan(job, stack.enter_context(ray_cluster()))
-        if plan and not plan.hardware.is_own:
-            refuse_name_clash(package="pipeline")
-        track = stack.enter_context(tracking(config, start.policy.run))
-        kit = stack.enter_context(sent_from_here(packed)) if plan else None
+        files = files_to_keep(job.rewards, config.search_path)
+        venue = None if start.finished else stack.enter_context(open_venue(job))
+        track = stack.enter_context(tracking(config, start.policy.run, venue.sweep if venue else None))
 
         # Nothing is refused from here on, and nothing in the folder has changed before.
-        stack.enter_context(_storage_errors(RunError))
-        if plan:
-            log.info("%s", plan.describe())
-        _Run(job, folder, plan, kit, track, stack.enter_context(stop_requests())).to_the_end(start, files)
-        log.info("The trained model is in %s.", folder.model)
+        stack.enter_context(storage_errors(RunError))
+        _Run(job, folder, venue, track, watch).to_the_end(start, files)
+        if folder.model.exists():
+            log.info("The trained model is in %s.", folder.model)
     return folder.path
 
 
@@ -57,10 +81,9 @@ def run(config: Config) -> Place:
 class _Run:
     job: Job
     folder: RunFolder
-    plan: Plan | None  # None if only the model is left to write
-    kit: RewardKit | None
+    venue: Venue | None  # None if only the model is left to write
     track: Tracker
-    stop: threading.Event
+    watch: Watcher | None
 
     def to_the_end(self, start: Start, files: Mapping[str, tuple[str, bytes]]) -> None:
         config, restarts = self.job.config, 0
@@ -69,7 +92,7 @@ class _Run:
                 with self.folder.attempt(config.plain() | {"run": start.record()}, start.cursor, files):
                     return self._attempt(start)
             except LostError as error:
-                if self.stop.is_set():
+                if self.venue and self.venue.stop.is_set():
                     raise StoppedError("Stopped. The same command resumes the run from its last checkpoint.") from None
                 log.warning("The attempt has ended: %s.", str(error).rstrip("."))
                 before, start = start.cursor, find_start(self.folder, self.job)
@@ -82,38 +105,26 @@ class _Run:
                     ) from None
 
     def _attempt(self, start: Start) -> None:
-        job, folder, trl = self.job, self.folder, self.job.config.trl
-        if self.plan and self.kit and not start.finished:
-            brief = Brief(
-                plan=self.plan,
-                trl=trl,
-                tokenizer=job.model.tokenizer,
-                train=job.train,
-                held_out=job.held_out,
-                schedule=job.schedule,
-                sampling=job.sampling,
-                eval_sampling=job.eval_sampling,
-                kit=self.kit,
-                cursor=start.cursor,
-                policy=start.policy,
-                evaluate_first=start.evaluate,
-                reward_states=start.reward_states,
-                checkpoints=Checkpoints(folder.checkpoint_destination, start.checkpoint),
-            )
-            _train(brief, self)
-        folder.export_model()
+        if self.venue and not start.finished:
+            _train(self, self.venue, start)
+        if not (checkpoints := self.folder.checkpoints()):  # it was ordered to finish before its first step
+            return
+        self.folder.export_model()
         # Beside an older checkpoint it has to stay, or the run would seem to have ended there.
-        if trl.save_strategy == "no" and len(folder.checkpoints()) == 1:
-            folder.remove(folder.checkpoints()[-1])
+        if self.job.config.trl.save_strategy == "no" and len(checkpoints) == 1:
+            self.folder.remove(checkpoints[-1])
 
 
-def _train(brief: Brief, run: _Run) -> None:
-    with Progress(brief.cursor.step, brief.schedule.max_steps, bar=not brief.trl.disable_tqdm) as progress:
-        supervise(brief, Recorder(run.job, run.folder, progress, run.track), run.stop)
+def _train(run: _Run, venue: Venue, start: Start) -> None:
+    job = run.job
+    with recording(job, run.folder, run.track, start.cursor, quiet=bool(venue.sweep)) as record:
+        brief = Brief.of(job, venue.plan, venue.kit, start, run.folder.checkpoint_destination)
+        brief = replace(brief, takes_orders=record.gives_orders or bool(run.watch), measures_kl=bool(venue.sweep))
+        supervise(venue.new_host(brief), brief, [record, run.watch] if run.watch else [record], venue.stop)
 
 
 @contextmanager
-def _storage_errors(kind: type[Exception]) -> Iterator[None]:
+def storage_errors(kind: type[Exception]) -> Iterator[None]:
     try:
         yield
     except OSError as error:

@@ -10,8 +10,9 @@ from typing import Any
 
 from actors.errors import InputError, suggest
 from pipeline.bench import Bench, Entry
-from pipeline.config import Config, DataSource
+from pipeline.config import Config
 from pipeline.data import read_rows
+from pipeline.data_config import DataSource
 from pipeline.prompts import is_messages
 
 log = logging.getLogger("grpo")

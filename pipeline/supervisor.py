@@ -5,7 +5,7 @@ import signal
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any
 
@@ -17,7 +17,7 @@ from actors.errors import LostError, RunError, StoppedError, summary
 from actors.placement import cannot_start
 from pipeline.brief import Brief
 from pipeline.cluster import survey
-from pipeline.events import Ended, Event, Notice, Trained
+from pipeline.events import Asking, Ended, Event, Notice, Orders, Trained, Watcher
 from pipeline.hardware import misfit
 from pipeline.host import CoordinatorActor, Host
 
@@ -29,9 +29,13 @@ _QUIET_S = 60  # without an event, before the cluster is looked at
 _GRACE_S = 600  # for a lost node to be put back by hand
 
 
-def supervise(brief: Brief, record: Callable[[Event], None], stop: threading.Event) -> None:
+def new_host(brief: Brief) -> Any:
+    return Host() if brief.plan.hardware.is_own else _RemoteHost()
+
+
+def supervise(host: Any, brief: Brief, watchers: Sequence[Watcher], stop: threading.Event) -> None:
     """Raises what the attempt ended with."""
-    host: Any = Host() if brief.plan.hardware.is_own else _RemoteHost()
+    orders = Orders()
     has_trained, quiet_since, short_for_s = False, time.monotonic(), 0
     is_fixed = not brief.plan.hardware.is_own and brief.plan.hardware.most_gpus is None
     try:
@@ -48,8 +52,12 @@ def supervise(brief: Brief, record: Callable[[Event], None], stop: threading.Eve
                     if event.error:
                         raise event.error
                     return
+                elif isinstance(event, Asking):
+                    host.order(orders)
+                    orders = Orders()
                 else:
-                    record(event)
+                    for watch in watchers:
+                        orders |= watch(event) or Orders()
                     has_trained, quiet_since, short_for_s = (
                         has_trained or isinstance(event, Trained),
                         time.monotonic(),
@@ -98,6 +106,7 @@ class _RemoteHost:
         self._call = self._actor.unpack_and_begin.remote(cloudpickle.dumps(brief), kit.supplies, search_path)
 
     def events(self) -> list[Event]:
+        self._call = self._call or self._actor.events.remote()  # only now, or orders would queue behind it
         try:
             events = ray.get(self._call, timeout=_POLL_S)
         except GetTimeoutError:
@@ -112,8 +121,11 @@ class _RemoteHost:
             if cause := cannot_start(error):
                 raise RunError(f"the coordinator cannot start: {cause}") from None
             raise LostError("the coordinator's process or node died") from None
-        self._call = self._actor.events.remote()
+        self._call = None
         return events or []
+
+    def order(self, orders: Orders) -> None:
+        self._actor.order.remote(orders)
 
     def ask_to_stop(self) -> None:
         self._actor.ask_to_stop.remote()

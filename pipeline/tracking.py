@@ -16,7 +16,7 @@ Tracker = Callable[[int, Metrics], None]
 
 
 @contextmanager
-def tracking(config: Config, run_id: str) -> Iterator[Tracker]:
+def tracking(config: Config, run_id: str, group: str | None = None) -> Iterator[Tracker]:
     """A resumed run has the same id, and so goes on in the same wandb run."""
     if config.trl.report_to != "wandb":
         yield lambda step, metrics: None
@@ -28,6 +28,7 @@ def tracking(config: Config, run_id: str) -> Iterator[Tracker]:
         run = wandb.init(
             project=config.trl.project or os.environ.get("WANDB_PROJECT", "ray-grpo"),
             name=config.trl.run_name or os.environ.get("WANDB_NAME", config.output_dir.name),
+            group=group,
             id=run_id,
             resume="allow",
             reinit="create_new",

@@ -36,6 +36,11 @@ class StepMetrics:
         }
         self._values += [(f"sampling/{name}", value.item(), tokens) for name, value in sampling.items()]
 
+    def add_sampled_kl(self, gaps: torch.Tensor) -> None:
+        """`gaps` are the reference's log-probabilities less the sampler's. The estimator is that of TRL's loss."""
+        if len(gaps):
+            self._values.append(("sampled_kl", (gaps.exp() - gaps - 1).mean().item(), len(gaps)))
+
     def reduce(self) -> Metrics:
         """A collective: every rank calls it, once a step."""
         by_name = defaultdict(list)

@@ -103,13 +103,15 @@ class Learner(GRPOTrainer):
 
     def training_step(self, model: Any, inputs: Any, num_items_in_batch: Any = None) -> torch.Tensor:
         model.train()
+        metrics = StepMetrics(sequence_level=self.importance_sampling_level == "sequence")
         if self._batch is None:
             while not (batch := self._next_batch()).steps:  # the run is about to stop, and wants a checkpoint
                 self._finish(batch)
             self._batch = batch
             self._micro_batches = self._cut(self._batch)
+            if batch.measure_kl:
+                self._measure_kl(batch, metrics)
         total = torch.zeros((), device=self.args.device)
-        metrics = StepMetrics(sequence_level=self.importance_sampling_level == "sequence")
         for micro in self._micro_batches:
             with nullcontext() if micro is self._micro_batches[-1] else self.accelerator.no_sync(model):
                 self._scores = self._score(model, micro.samples, self.aux_loss_enabled)
@@ -156,6 +158,16 @@ class Learner(GRPOTrainer):
         # TRL keeps a frozen copy of an adapter that training continues from.
         with use_adapter(self.model, "ref" if "ref" in self.model.peft_config else None):
             return self._score(self.model_wrapped if self._shards else self.model, samples).logprobs
+
+    def _measure_kl(self, batch: Batch, metrics: StepMetrics) -> None:
+        """A pass of its own, which changes no bit of the update. At `beta` 0, only a new adapter has a reference."""
+        if self.beta != 0 or not self._spec.lora:
+            return
+        mine = micro_batches(batch.samples, self._spec.micro_batch_tokens, self._forward.footprint)
+        for samples in mine + [[_FILLER]] * (max(gather_object([len(mine)])) - len(mine)):
+            inputs = self._loss_inputs(samples)
+            gaps = self._reference_logprobs(samples) - inputs["sampling_per_token_logps"]
+            metrics.add_sampled_kl(gaps[inputs["completion_mask"].bool()])
 
     def _cut(self, batch: Batch) -> list[_MicroBatch]:
         needs_every_row = self.beta != 0 or self.aux_loss_enabled

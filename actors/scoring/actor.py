@@ -57,7 +57,7 @@ class _Worker:
         setup.code.install(setup.supplies)
         search_path = [setup.supplies.folder_here(folder) for folder in setup.search_path]
         self._scorer.load(setup.pickled_configs, search_path, setup.supplies.here)
-        rewards = self._scorer.rewards
+        rewards, self._scorer.servers = self._scorer.rewards, setup.servers
         for reward in rewards:
             if attach := reward.hook("serve_with"):
                 attach(setup.servers)

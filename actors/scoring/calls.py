@@ -36,6 +36,7 @@ class Call:
     prompt_text: str | None = None  # as the model saw it
     rows: list[Row] | None = None  # where each completion has a row of its own, as in a file
     reward_state: bytes | None = None  # a stateful reward's; None is its initial state
+    args: dict[str, Any] | None = None  # in place of those that the reward was loaded with
 
     def row(self, index: int) -> Row:
         return self.rows[index] if self.rows else Row(f"completion {index + 1} for {self.where}", self.columns)

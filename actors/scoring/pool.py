@@ -1,12 +1,13 @@
 """The reward pool: conditions, state, retries, and the search for the completion at fault."""
 
 import asyncio
+import copy
 import logging
 import sys
 from collections import Counter
 from collections.abc import Awaitable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Self
 
 from ray import cloudpickle
 
@@ -46,14 +47,18 @@ class RewardPool:
         supplies: Supplies | None = None,
         code: Code | None = None,
     ) -> None:
-        self._rewards, self._scored = rewards, [as_scored(reward) for reward in rewards]
-        self._rules = [weighting(reward) for reward in rewards]
+        self._take_on(rewards)
+        self._loaded = {reward.name: (index, reward) for index, reward in enumerate(self._scored)}  # in the workers
         config = config or RewardPoolConfig(min_workers=placement.count, max_workers=placement.count)
         path = [*search_path, *filter(None, sys.path)]
         setup = Setup(cloudpickle.dumps(self._scored), path, supplies or Supplies(), code or Code(), servers or {})
         self._crew = Crew(self._scored, setup, config, placement)
-        self._failures: Counter[str | None] = Counter()
-        self._warned: set[str | None] = set()
+
+    def view(self, rewards: Sequence[RewardConfig]) -> Self:
+        """The same workers, for some of the same rewards by name. `fn`, `stateful` and `timeout_s` stay."""
+        view = copy.copy(self)
+        view._take_on(rewards)
+        return view
 
     @property
     def size(self) -> int:
@@ -73,6 +78,12 @@ class RewardPool:
 
     def close(self) -> None:
         self._crew.close()
+
+    def _take_on(self, rewards: Sequence[RewardConfig]) -> None:
+        self._rewards, self._scored = rewards, [as_scored(reward) for reward in rewards]
+        self._rules = [weighting(reward) for reward in rewards]
+        self._failures: Counter[str | None] = Counter()
+        self._warned: set[str | None] = set()
 
     async def _modified(
         self, index: int, call: Call, baton: Baton, others: Mapping[Any, Awaitable[_Modified]]
@@ -108,6 +119,9 @@ class RewardPool:
 
     async def _score(self, index: int, call: Call) -> Result:
         reward, count = self._scored[index], len(call.completions)
+        index, loaded = self._loaded[reward.name]
+        if reward.args is not loaded.args and cloudpickle.dumps(reward.args) != cloudpickle.dumps(loaded.args):
+            call = replace(call, args=reward.args)
         outcome, alone = await self._attempt(index, call, alone=False)
         if isinstance(outcome, Result):
             result = outcome

@@ -2,12 +2,13 @@
 
 import asyncio
 import copy
+import functools
 import inspect
 import math
 import sys
 import traceback
 from collections import defaultdict
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from decimal import Decimal
 from numbers import Real
 from typing import Any
@@ -21,6 +22,7 @@ from actors.scoring.reward import Reward
 __all__ = ["Call", "Failure", "Result", "Reward", "Scorer", "TrainerState"]
 
 _RAISED = (Exception, SystemExit, asyncio.CancelledError)
+_VARIANTS_KEPT = 32
 
 
 class Scorer:
@@ -28,19 +30,22 @@ class Scorer:
 
     def __init__(self) -> None:
         self.rewards: list[Reward] = []
+        self.servers: Mapping[str, Any] = {}  # for judges, by model
+        self._variant = functools.lru_cache(_VARIANTS_KEPT)(self._load_variant)
         self._loop = asyncio.Runner()  # one loop for good: async clients are tied to the loop they first ran on
 
     def load(self, pickled_configs: bytes, search_path: Sequence[str], here: Callable[[str], str] = str) -> None:
         """The configs come pickled because a callable among them may need `search_path` to be unpickled."""
         sys.path[:] = dict.fromkeys([*search_path, *sys.path])
-        self.rewards = [Reward(config.with_paths(here)) for config in cloudpickle.loads(pickled_configs)]
+        self._configs, self._here = cloudpickle.loads(pickled_configs), here
+        self.rewards = [Reward(config.with_paths(here)) for config in self._configs]
 
     def warm_up(self, index: int) -> None:
         if warm_up := self.rewards[index].hook("warm_up"):
             warm_up()
 
     def score(self, index: int, call: Call) -> Result | Failure:
-        invocation = _Invocation(self.rewards[index], call)
+        invocation = _Invocation(self._reward(index, call), call)
         try:
             if inspect.isawaitable(returned := invocation.start()):
                 returned = self._loop.run(_wait_for(returned))
@@ -50,12 +55,25 @@ class Scorer:
 
     async def score_async(self, index: int, call: Call) -> Result | Failure:
         """For an async reward, on a loop that runs other calls too."""
-        invocation = _Invocation(self.rewards[index], call)
+        invocation = _Invocation(self._reward(index, call), call)
         try:
             returned = await invocation.start()
         except _RAISED as error:
             return invocation.failure(error)
         return invocation.result(returned)
+
+    def _reward(self, index: int, call: Call) -> Reward:
+        return self.rewards[index] if call.args is None else self._variant(index, cloudpickle.dumps(call.args))
+
+    def _load_variant(self, index: int, pickled_args: bytes) -> Reward:
+        config = self._configs[index].model_copy(update={"args": cloudpickle.loads(pickled_args)})
+        try:
+            reward = Reward(config.with_paths(self._here))
+        except Exception as error:
+            raise RunError(f"reward {config.name!r} refuses its args ({summary(error)}).") from None
+        if attach := reward.hook("serve_with"):
+            attach(self.servers)
+        return reward
 
 
 class _Invocation:

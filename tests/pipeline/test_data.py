@@ -9,8 +9,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from actors.errors import InputError
-from pipeline.config import DataSource
 from pipeline.data import read_rows
+from pipeline.data_config import DataSource
 from tests.projects import read_lines, write_lines
 
 ROWS = [{"prompt": 'a, "b"\nc\u2028é', "answer": "007"}, {"prompt": "2020-01-01", "answer": "1.10"}]
