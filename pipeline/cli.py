@@ -1,16 +1,13 @@
 """The `grpo` command."""
 
 import os
-import sys
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, redirect_stdout
 from pathlib import Path
-from typing import Annotated, NoReturn
+from typing import Annotated
 
 import typer
 
 import pipeline
-from pipeline.names import NameClashError, refuse_name_clash
+from pipeline.command_line import exit_codes, leave, stdout_to_stderr
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 
@@ -29,7 +26,7 @@ def train(
 ) -> None:
     """Train a model and print its run folder. The same command again resumes."""
     interrupted = "Interrupted. The same command resumes from the last checkpoint, if one was saved."
-    with _exit_codes(interrupted), _stdout_to_stderr() as write:
+    with exit_codes(interrupted), stdout_to_stderr() as write:
         write(str(pipeline.train(config, overrides or ())))
 
 
@@ -52,10 +49,10 @@ def score(
     files = [Path(word) for word in arguments or () if "=" not in word or os.path.exists(word)]
     overrides = [word for word in arguments or () if Path(word) not in files]
     if len(files) != (0 if audit else 1):
-        _exit(2, "error: give either one FILE to score, or --audit.")
+        leave(2, "error: give either one FILE to score, or --audit.")
     if not audit and (gold or rows):
-        _exit(2, "error: --gold and --rows belong to --audit. Remove them.")
-    with _exit_codes("Interrupted."), _stdout_to_stderr() as write:
+        leave(2, "error: --gold and --rows belong to --audit. Remove them.")
+    with exit_codes("Interrupted."), stdout_to_stderr() as write:
         from pipeline.audit import audit as audit_rewards
         from pipeline.config_file import load_config
         from pipeline.progress import notices
@@ -70,43 +67,3 @@ def score(
 
 def main() -> None:
     app(prog_name="grpo")
-
-
-@contextmanager
-def _exit_codes(interrupted: str) -> Iterator[None]:
-    try:
-        refuse_name_clash()
-    except NameClashError as error:
-        _exit(2, f"error: {error}")
-    from actors.errors import InputError, RunError, StoppedError
-
-    try:
-        yield
-    except (InputError, NameClashError) as error:
-        _exit(2, f"error: {error}")
-    except StoppedError as error:
-        _exit(143, str(error))
-    except RunError as error:
-        _exit(1, f"error: {error}")
-    except KeyboardInterrupt:
-        _exit(130, interrupted)
-
-
-def _exit(code: int, message: str) -> NoReturn:
-    print(message, file=sys.stderr)
-    raise typer.Exit(code)
-
-
-@contextmanager
-def _stdout_to_stderr() -> Iterator[Callable[[str], None]]:
-    """Only results belong on stdout, and Ray and reward functions print there. Gives a way to print a result."""
-    sys.stdout.flush()
-    with open(os.dup(1), "w", errors="surrogateescape") as saved:
-        results = saved if sys.stdout is sys.__stdout__ else sys.stdout
-        os.dup2(2, 1)
-        try:
-            with redirect_stdout(sys.stderr):
-                yield lambda line: print(line, file=results, flush=True)
-        finally:
-            sys.stdout.flush()
-            os.dup2(saved.fileno(), 1)

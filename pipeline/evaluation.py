@@ -1,0 +1,125 @@
+"""Sampling and scoring the held-out prompts with given weights, on a run's actors but without a learner."""
+
+import asyncio
+import logging
+import uuid
+from collections.abc import Sequence
+from contextlib import ExitStack, closing
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import ray
+from peft import PeftConfig
+
+from actors.errors import InputError
+from actors.generation.config import EngineSpec
+from actors.generation.fleet import Generators
+from actors.learning.config import LearnersConfig
+from actors.scoring.built_ins import for_this_run
+from actors.scoring.states import States
+from actors.types import Bucket, Policy
+from pipeline.admission import waiting_for
+from pipeline.background import run_to_end
+from pipeline.brief import Brief
+from pipeline.cluster import ray_cluster
+from pipeline.config import Config, RolloutConfig
+from pipeline.job import Job, prepare
+from pipeline.keys import supplied
+from pipeline.plan import make_plan
+from pipeline.resume import Start
+from pipeline.rollouts import Rollouts
+from pipeline.schedule import Cursor
+from pipeline.scored import ScoredBatch
+from pipeline.served_judges import serve
+from pipeline.shipping import pack, sent_from_here
+
+log = logging.getLogger("grpo")
+
+_ACCOUNT = "eval/"  # so that a judge's budget, which the run may have used up, starts anew
+_ADAPTER_CONFIG = "adapter_config.json"
+
+
+@dataclass(frozen=True)
+class _Candidate:
+    """Weights to evaluate."""
+
+    whole: Path | None  # in place of the run's base model
+    adapter: Path | None = None
+    rank: int = 0
+
+
+def evaluate(
+    config: Config, weights: Sequence[Path | None], cursor: Cursor | None = None, reward_states: States | None = None
+) -> list[ScoredBatch]:
+    """A batch for each folder of an adapter or a whole model, all with the same seeds. None is `config.model`.
+
+    Sampling follows `trl.num_generations_eval`. The rewards see `cursor` as the run's progress.
+    """
+    job = prepare(config.model_copy(update={"learners": LearnersConfig(), "rollout": _in_turns(config)}))
+    if not job.held_out:
+        raise InputError("there are no held-out prompts to evaluate on. Give some with data.eval=FILE.")
+    candidates = [_candidate(folder, job) for folder in weights]
+    rewards = for_this_run(job.config.rewards, config.output_dir, job.model.tokenizer.name_or_path, _ACCOUNT)
+    packed = pack(job.config, rewards)
+    start = Start(cursor or Cursor(), None, Policy(uuid.uuid4().hex[:12], 1, 0), "", reward_states=reward_states or {})
+    with ray_cluster() as hardware, sent_from_here(packed) as kit:
+        brief = Brief.of(job, make_plan(job, hardware), kit, start, config.output_dir)
+        log.info("Evaluating on %d held-out prompts.", len(job.held_out))
+        try:
+            return run_to_end(_evaluate(brief, candidates))
+        except BaseExceptionGroup as errors:
+            raise errors.exceptions[0] from None
+
+
+def _in_turns(config: Config) -> RolloutConfig:
+    return config.rollout.model_copy(update={"max_staleness": 0})
+
+
+def _candidate(folder: Path | None, job: Job) -> _Candidate:
+    if folder is None and (name := job.model.source.adapter):
+        from huggingface_hub import snapshot_download
+
+        folder = Path(name if Path(name).is_dir() else snapshot_download(name, allow_patterns="adapter_*"))
+    if folder is None:
+        return _Candidate(None)
+    if (folder / _ADAPTER_CONFIG).is_file():
+        rank = replace(job.model, adapter=PeftConfig.from_pretrained(str(folder))).lora_rank
+        return _Candidate(None, folder, rank or 0)
+    if not (folder / "config.json").is_file():
+        raise InputError(f"{folder} holds neither an adapter nor a model. Give the folder that save_pretrained wrote.")
+    return _Candidate(folder.resolve())
+
+
+async def _evaluate(brief: Brief, candidates: list[_Candidate]) -> list[ScoredBatch]:
+    plan, batches = brief.plan, {}
+    with ExitStack() as stack:
+        servers = await serve(plan.judges, stack)
+        pool = stack.enter_context(closing(brief.kit.start_pool(plan.reward_workers, servers)))
+        # Adapters take turns on one base model. A whole model gets generators of its own.
+        for whole in dict.fromkeys(candidate.whole for candidate in candidates):
+            ours = [candidate for candidate in dict.fromkeys(candidates) if candidate.whole == whole]
+            with ExitStack() as fleet:
+                async with asyncio.TaskGroup() as tasks:
+                    engine = _engine(plan.engine, ours)
+                    generators = fleet.enter_context(closing(Generators(engine, plan.generators, tasks)))
+                    if not plan.hardware.is_own:
+                        await waiting_for(f"the cluster to provide generators: {plan.generators}", generators.placed())
+                    await asyncio.gather(generators.started(), pool.started(), *(s.started() for s in servers.values()))
+                    rollouts = Rollouts(brief, generators, pool, tasks)
+                    for candidate in ours:
+                        await _switch(generators, replace(brief.policy, version=len(batches)), candidate.adapter)
+                        batches[candidate] = await rollouts.evaluation(brief.cursor, brief.reward_states)
+    return [batches[candidate] for candidate in candidates]
+
+
+def _engine(planned: EngineSpec, candidates: list[_Candidate]) -> EngineSpec:
+    source, whole = planned.source, candidates[0].whole
+    if whole:
+        source = supplied(replace(source, base=str(whole), adapter=None, revision=None))
+    return replace(planned, source=source, lora_rank=max(candidate.rank for candidate in candidates) or None)
+
+
+async def _switch(generators: Generators, policy: Policy, adapter: Path | None) -> None:
+    for file in sorted(adapter.glob("adapter_*")) if adapter else ():
+        await generators.stage(policy, ray.put(Bucket(file.name, file.read_bytes())))
+    generators.switch_to(policy)
