@@ -13,8 +13,8 @@ from actors.scoring.built_ins import as_scored
 from actors.scoring.config import RewardConfig
 from pipeline.bench import Bench, Entry, Scores
 from pipeline.config import Config
-from pipeline.data import Rows, read_rows
-from pipeline.prompts import is_messages, prompt_content
+from pipeline.data import Rows, read_table
+from pipeline.prompts import is_messages, named_columns, prompt_content
 from pipeline.tricks import Shape, gold_forms, tricks
 
 log = logging.getLogger("grpo")
@@ -28,7 +28,8 @@ _ROWS_IF_DEAR = 20
 def audit(
     config: Config, write: Callable[[str], None], gold_column: str | None = None, limit: int | None = None
 ) -> None:
-    rows = read_rows(config.data.train, "train")
+    table = read_table(config.data.train, "train", wanted=[config.data.prompt_column])
+    rows = dict(table.also_named([*named_columns(config.rewards), *filter(None, [gold_column])]).by_place())
     bench = Bench(config, rows)
     rewards = [as_scored(reward) for reward in bench.rewards]
     column = _gold_column(rows, rewards, gold_column)

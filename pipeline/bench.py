@@ -146,7 +146,7 @@ class Bench:
         """A row may have none. Its completion still takes the form that it would have in a run."""
         config, tokenizer, value = self._config, self._tokenizer, entry.row.get(self._config.data.prompt_column)
         if value in (None, ""):
-            is_chat = config.data.chat or config.data.system_prompt
+            is_chat = config.data.makes_text_a_chat
             return Prompt(entry.where, [{"role": "user", "content": ""}] if is_chat else "", (), {})
         content = prompt_content(value, entry.where, config)
         can_encode = tokenizer is not None and (tokenizer.chat_template or isinstance(content, str))

@@ -2,15 +2,28 @@
 
 from typing import Any, Self
 
-from pydantic import PositiveInt, field_validator, model_validator
+from pydantic import Field, PositiveInt, field_validator, model_validator
 
 from actors.section import Section
+
+USUAL_SPLITS = {"train": ("train",), "eval": ("validation", "test")}
 
 
 class DataSource(Section):
     path: Any
     subset: str | None = None
     split: str | None = None
+    sheet: str | None = Field(default=None, coerce_numbers_to_str=True)
+    encoding: str | None = None
+
+    @field_validator("encoding")
+    @classmethod
+    def _known(cls, encoding: str | None) -> str | None:
+        try:
+            "a".encode(encoding or "utf-8")
+        except LookupError:
+            raise ValueError(f"{encoding!r} is not an encoding; give one such as cp1251 or shift_jis") from None
+        return encoding
 
     @field_validator("path")
     @classmethod
@@ -25,8 +38,10 @@ class DataSource(Section):
 class DataConfig(Section):
     train: DataSource
     eval: DataSource | None = None
+    eval_fraction: float | None = Field(default=None, ge=0, lt=1)
     prompt_column: str = "prompt"
     system_prompt: str | None = None
+    few_shot: list[dict[str, str]] | None = None
     chat: bool | None = None
     max_prompt_tokens: PositiveInt | None = None
     max_eval_prompts: PositiveInt | None = None
@@ -36,8 +51,34 @@ class DataConfig(Section):
     def _path_alone(cls, source: Any) -> Any:
         return source if source is None or type(source) is dict else {"path": source}
 
+    @field_validator("few_shot")
+    @classmethod
+    def _whole_turns(cls, messages: list[dict[str, str]] | None) -> list[dict[str, str]] | None:
+        for index, message in enumerate(messages or ()):
+            role = ("user", "assistant")[index % 2]
+            if message.get("role") != role or "content" not in message:
+                raise ValueError(
+                    f"message {index + 1} should be {{role: {role}, content: …}}; the user and the assistant take "
+                    "turns, and a system message goes in data.system_prompt"
+                )
+        if messages and len(messages) % 2:
+            raise ValueError("ends with a user's message; add the assistant's answer to it")
+        return messages
+
     @model_validator(mode="after")
-    def _system_prompt_needs_chat(self) -> Self:
-        if self.system_prompt and self.chat is False:
-            raise ValueError("system_prompt needs the chat template; remove it or `chat: false`")
+    def _agree(self) -> Self:
+        for key in ("system_prompt", "few_shot"):
+            if getattr(self, key) and self.chat is False:
+                raise ValueError(f"{key} needs the chat template; remove it or `chat: false`")
+        if self.eval and self.eval_fraction:
+            raise ValueError("eval and eval_fraction both give held-out prompts; remove one")
         return self
+
+    @property
+    def makes_text_a_chat(self) -> bool:
+        return bool(self.chat or self.system_prompt or self.few_shot)
+
+    @property
+    def leading_messages(self) -> list[dict[str, str]]:
+        system = [{"role": "system", "content": self.system_prompt}] if self.system_prompt else []
+        return system + (self.few_shot or [])

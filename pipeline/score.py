@@ -11,9 +11,9 @@ from typing import Any
 from actors.errors import InputError, suggest
 from pipeline.bench import Bench, Entry
 from pipeline.config import Config
-from pipeline.data import read_rows
+from pipeline.data import read_table
 from pipeline.data_config import DataSource
-from pipeline.prompts import is_messages
+from pipeline.prompts import is_messages, named_columns
 
 log = logging.getLogger("grpo")
 
@@ -23,7 +23,9 @@ _COLUMN = "completion"
 def score_file(config: Config, file: Path, write: Callable[[str], None]) -> None:
     if not file.expanduser().exists():
         raise InputError(f"{file} does not exist. Give a data file with a column {_COLUMN!r}.")
-    rows = read_rows(DataSource(path=str(file.expanduser().resolve())), "train", label="FILE")
+    wanted = [_COLUMN, config.data.prompt_column, *named_columns(config.rewards)]
+    table = read_table(DataSource(path=str(file.expanduser().resolve())), "train", "FILE", wanted)
+    rows = dict(table.by_place())
     first, columns = next(iter(rows.items()))
     if _COLUMN not in columns:
         raise InputError(f"{first} has no column {_COLUMN!r} with the text to score. {suggest(_COLUMN, columns)}")

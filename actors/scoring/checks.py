@@ -1,9 +1,10 @@
 """Finding out before a run that a reward cannot work."""
 
+import functools
 import logging
 import traceback
 import typing
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from pydantic import TypeAdapter, ValidationError
@@ -20,6 +21,8 @@ log = logging.getLogger("grpo")
 
 Rows = Mapping[str, Mapping[str, Any]]  # a row's columns, by where it stands
 
+_MOST_CHECKS = 50_000  # of one built-in on one dataset; reading a gold answer takes tens of microseconds
+
 
 def check_rewards(
     configs: Sequence[RewardConfig], search_path: Sequence[str], datasets: Sequence[Rows]
@@ -34,7 +37,7 @@ def check_rewards(
                 _check_args(reward, strictly=is_built_in(scored.fn))
                 for rows in datasets:
                     _check_columns(reward, rows, try_it=is_built_in(scored.fn))
-                    _check_rows(reward, rows)
+                    _check_rows(reward, rows, is_built_in(scored.fn))
             except InputError as error:
                 label = config.fn if isinstance(config.fn, str) else config.function_name
                 raise InputError(f"reward {label!r}: {error}") from None
@@ -101,16 +104,47 @@ def _check_columns(reward: Reward, rows: Rows, try_it: bool) -> None:
         raise InputError(sentence(error) + columns_help) from None
 
 
-def _check_rows(reward: Reward, rows: Rows) -> None:
+def _check_rows(reward: Reward, rows: Rows, is_ours: bool) -> None:
     """A reward may have a `check_row` attribute that says why it cannot score a row."""
-    check = getattr(reward.function, "check_row", None)
-    if check is None:
+    if not hasattr(reward.function, "check_row"):
         return
-    faults = [(where, fault) for where, row in rows.items() if (fault := check(row, **reward.args))]
+    check = functools.partial(reward.function.check_row, **reward.args)
+    verdicts = list(_once_each(check, rows) if is_ours else map(check, rows.values()))
+    if len(verdicts) < len(rows):
+        log.info("Reward %r was checked against the first %d of %d rows.", reward.name, len(verdicts), len(rows))
+    if not any(verdicts):
+        return
+    faults = [(where, fault) for where, fault in zip(rows, verdicts, strict=False) if fault]
     if len(faults) == len(rows):
         raise InputError(f"in every row, from {faults[0][0]} on, {faults[0][1]}. Correct the data or the args.")
-    if faults:
-        places = "; ".join(where for where, _ in faults[:5])
-        log.warning(
-            "Reward %r will skip %d of %d rows: %s (%s).", reward.name, len(faults), len(rows), faults[0][1], places
-        )
+    places = "; ".join(where for where, _ in faults[:5])
+    message = "Reward %r will skip %d of %d rows: %s (%s)."
+    log.warning(message, reward.name, len(faults), len(verdicts), faults[0][1], places)
+
+
+def _once_each(check: Callable[[Mapping[str, Any]], str | None], rows: Rows) -> Iterator[str | None]:
+    """Rows that agree in the columns that the check reads share a verdict. It ends early if too few do."""
+    read: dict[str, None] = {}
+    verdicts: dict[str, str | None] = {}
+    for row in rows.values():
+        if (key := repr([row.get(name) for name in read])) not in verdicts:
+            if len(verdicts) == _MOST_CHECKS:
+                return
+            verdict = check(_Watched(row, read))
+            verdicts[key := repr([row.get(name) for name in read])] = verdict
+        yield verdicts[key]
+
+
+class _Watched(Mapping[str, Any]):
+    def __init__(self, row: Mapping[str, Any], read: dict[str, None]) -> None:
+        self._row, self._read = row, read
+
+    def __getitem__(self, name: str) -> Any:
+        self._read[name] = None
+        return self._row[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._row)
+
+    def __len__(self) -> int:
+        return len(self._row)

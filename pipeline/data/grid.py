@@ -1,0 +1,69 @@
+"""From the cells of a text table or a sheet to named rows."""
+
+import logging
+from collections import Counter
+from collections.abc import Iterable, Sequence
+
+from actors.errors import InputError
+from pipeline.data.limits import MAX_COLUMNS, MAX_ROW, Located, too_large
+from pipeline.data.table import Table, folded
+
+log = logging.getLogger("grpo")
+
+Record = tuple[int, list[str]]  # cells, after the number of the line that they start on
+
+TOP = 50  # the header is among this many records
+
+
+def filled(cells: list[str]) -> int:
+    return sum(bool(cell.strip()) for cell in cells)
+
+
+def named_header(top: Sequence[Record], wanted: Sequence[str]) -> Record | None:
+    """The first record that names a wanted column. One of a single cell may be a title, so it comes last."""
+    names = set(map(folded, wanted))
+    found = [record for record in top if any(folded(cell) in names for cell in record[1] if len(cell) < 1000)]
+    return min(found, key=lambda record: filled(record[1]) < 2, default=None)
+
+
+def likely_header(top: Sequence[Record]) -> Record | None:
+    """The first record that is as wide as most, and is more than a title."""
+    records = [record for record in top if filled(record[1])]
+    if not records:
+        return None
+    width = Counter(len(cells) for _, cells in records).most_common(1)[0][0]
+    return next((record for record in records if len(record[1]) == width and filled(record[1]) > 1), records[0])
+
+
+def table_under(header: Record, records: Iterable[Record], place: str, delimiter: str | None = None) -> Table:
+    """Every cell stays text, so `007` is not 7. A sheet has no delimiter, and leaves out a row's last empty cells."""
+    start, names = header[0], [cell.strip() for cell in header[1]]
+    if len(names) > MAX_COLUMNS:
+        raise InputError(f"{place} {start} passes the limit of {MAX_COLUMNS} columns. Remove some.")
+    if repeated := [name for name, count in Counter(names).items() if name and count > 1]:
+        raise InputError(f"{place} {start} names the column {repeated[0]!r} twice. Rename one.")
+    keeps_blanks = list(map(folded, names)) == ["completion"]  # an empty completion is one to score
+
+    def fitted(number: int, cells: list[str]) -> list[str]:
+        if filled(cells[len(names) :]) or (delimiter and any(names[len(cells) :])):
+            fix = f"Separate cells with {delimiter!r}, and quote text that holds one" if delimiter else "Name them all"
+            raise InputError(f"{place} {number} has {len(cells)} cells under a header of {len(names)}. {fix}.")
+        return (cells + [""] * len(names))[: len(names)]
+
+    def rows() -> Located:
+        for number, cells in records:
+            text = "".join(cells)
+            if len(text) > MAX_ROW:
+                raise too_large(f"{place} {number}")
+            if number <= start:
+                if number < start and text.strip():
+                    log.warning("%s %d is above the header, and is skipped: %.60r", place, number, text)
+            elif text.strip() or (cells and keeps_blanks):
+                if cells == header[1]:
+                    log.warning("%s %d repeats the header, and is read as a row. Remove it.", place, number)
+                yield (
+                    number,
+                    dict(zip(names, cells if len(cells) == len(names) else fitted(number, cells), strict=True)),
+                )
+
+    return Table.of((place, rows())).with_unix_line_ends()

@@ -1,0 +1,88 @@
+"""The chat template, without running it for each of a million prompts."""
+
+import logging
+import re
+from dataclasses import dataclass
+from typing import Any
+
+from actors.errors import InputError
+
+log = logging.getLogger("grpo")
+
+Content = str | list[dict[str, Any]]  # text, or messages
+
+_SET_BY_THE_RUN = ("conversation", "messages", "tokenize", "add_generation_prompt", "continue_final_message")
+_SLOT = "\ue000"
+_PROBE = " \n a \"B\" <c> & 'é' \\ {d}\t1\r\n\n\n" + "e  " * 400 + "\n "  # what a template might alter
+_MOST_SHAPES = 256
+
+
+def render(messages: list[dict[str, Any]], tokenizer: Any, options: dict[str, Any]) -> str:
+    return tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False, **options)
+
+
+def check_options(options: dict[str, Any], tokenizer: Any, has_chat: bool) -> None:
+    """A template takes any variable, and says nothing of those that it does not read."""
+    for name in options:
+        key = f"trl.chat_template_kwargs.{name}"
+        if name in _SET_BY_THE_RUN:
+            raise InputError(f"{key} is set by the run. Remove it.")
+        if not has_chat:
+            log.warning("%s has no effect, because the prompts are plain text. Set data.chat=true.", key)
+        elif name != "chat_template" and not re.search(rf"\b{re.escape(name)}\b", _source(tokenizer, options)):
+            log.warning("%s has no effect: the model's chat template does not use it. Check its spelling.", key)
+
+
+@dataclass(frozen=True)
+class _Frame:
+    """What the template writes around the messages' texts."""
+
+    parts: list[str]
+    strips: bool
+
+    def fill(self, texts: list[str]) -> str:
+        filled = self.parts[0]
+        for text, part in zip(texts, self.parts[1:], strict=True):
+            filled += (text.strip() if self.strips else text) + part
+        return filled
+
+
+class Frames:
+    """Learns a frame for each sequence of roles. It is a guess, so the caller compares some results with `render`."""
+
+    def __init__(self, tokenizer: Any, options: dict[str, Any]) -> None:
+        self._tokenizer, self._options = tokenizer, options
+        self._frames: dict[tuple[str, ...], _Frame | None] = {}
+        # A template may act on a marker in a message, such as `</think>` or `/no_think`, so it has to quote that.
+        quoted = re.findall(r"""(?=["']([<\[/][^"'\\\n]{2,40})["'])""", _source(tokenizer, options))
+        self._marker = re.compile("|".join(map(re.escape, {_SLOT, *quoted})))
+
+    def text(self, messages: list[dict[str, Any]], shared: int) -> str:
+        """The first `shared` messages are the same in every call that has as many."""
+        own = messages[shared:]
+        texts = [message["content"] for message in own]
+        if all(len(message) == 2 for message in own) and all(t.strip() and not self._marker.search(t) for t in texts):
+            shape = (str(shared), *[message["role"] for message in own])
+            if shape not in self._frames and len(self._frames) < _MOST_SHAPES:
+                self._frames[shape] = self._learn(messages[:shared], own)
+            if frame := self._frames.get(shape):
+                return frame.fill(texts)
+        return render(messages, self._tokenizer, self._options)
+
+    def _learn(self, lead: list[dict[str, Any]], own: list[dict[str, Any]]) -> _Frame | None:
+        def rendered(texts: list[str]) -> str:
+            messages = [message | {"content": text} for message, text in zip(own, texts, strict=True)]
+            return render(lead + messages, self._tokenizer, self._options)
+
+        parts, probes = rendered([_SLOT] * len(own)).split(_SLOT), [f"{_PROBE}{n} " for n in range(len(own))]
+        if len(parts) != len(own) + 1:
+            return None
+        expected, frames = rendered(probes), (_Frame(parts, strips) for strips in (False, True))
+        return next((frame for frame in frames if frame.fill(probes) == expected), None)
+
+
+def _source(tokenizer: Any, options: dict[str, Any]) -> str:
+    try:
+        return tokenizer.get_chat_template(options.get("chat_template"), options.get("tools"))
+    except ValueError:  # it has none, which rendering reports
+        return ""
