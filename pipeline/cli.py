@@ -1,8 +1,12 @@
 """The `grpo` command."""
 
+import json
 import os
+import re
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 import typer
 
@@ -11,6 +15,13 @@ from pipeline.command_line import exit_codes, leave, stdout_to_stderr
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 
+# Each command imports its work itself, so that --help does not wait for Ray and torch.
+
+ConfigFile = Annotated[str, typer.Argument(help="A YAML file, or a run folder.", metavar="CONFIG")]
+Run = Annotated[str, typer.Argument(help="A run folder or its URI, or one of its checkpoints.", metavar="RUN")]
+Overrides = Annotated[list[str] | None, typer.Argument(help="Replace keys.", metavar="[SECTION.KEY=VALUE]...")]
+Gold = Annotated[str | None, typer.Option(help="The audit's column of gold answers.", metavar="COLUMN")]
+
 
 @app.callback()
 def grpo() -> None:
@@ -18,12 +29,33 @@ def grpo() -> None:
 
 
 @app.command()
-def train(
-    config: Annotated[str, typer.Argument(help="A YAML file, or a run folder.", metavar="CONFIG")],
-    overrides: Annotated[
-        list[str] | None, typer.Argument(help="Replace keys.", metavar="[SECTION.KEY=VALUE]...")
-    ] = None,
+def init(folder: Annotated[str, typer.Argument(help="It is made if need be.", metavar="DIR")]) -> None:
+    """Write a config, data and rewards that train as they are."""
+    with _command() as write:
+        from pipeline.commands.init import init
+
+        write(init(Path(os.path.expanduser(folder))))
+
+
+@app.command()
+def check(
+    config: ConfigFile,
+    overrides: Overrides = None,
+    gold: Gold = None,
+    rows: Annotated[int | None, typer.Option(help="How many rows to audit; 0 for none.", min=0, metavar="N")] = None,
 ) -> None:
+    """Check a config, and estimate its run, without training."""
+    with _command() as write:
+        from pipeline.config_file import load_config
+
+        loaded = load_config(config, overrides or ())
+        from pipeline.commands.check import check
+
+        check(loaded, write, gold, rows)
+
+
+@app.command()
+def train(config: ConfigFile, overrides: Overrides = None) -> None:
     """Train a model and print its run folder. The same command again resumes."""
     interrupted = "Interrupted. The same command resumes from the last checkpoint, if one was saved."
     with exit_codes(interrupted), stdout_to_stderr() as write:
@@ -32,7 +64,7 @@ def train(
 
 @app.command()
 def score(
-    config: Annotated[str, typer.Argument(help="A YAML file, or a run folder.", metavar="CONFIG")],
+    config: ConfigFile,
     arguments: Annotated[
         list[str] | None,
         typer.Argument(
@@ -42,7 +74,7 @@ def score(
     audit: Annotated[
         bool, typer.Option("--audit", help="Score gold answers and cheap tricks, instead of FILE.")
     ] = False,
-    gold: Annotated[str | None, typer.Option(help="The audit's column of gold answers.", metavar="COLUMN")] = None,
+    gold: Gold = None,
     rows: Annotated[int | None, typer.Option(help="How many training rows to audit.", min=1, metavar="N")] = None,
 ) -> None:
     """Try the rewards, without loading the policy. Prints a JSON line for each row, or for each trick."""
@@ -52,18 +84,101 @@ def score(
         leave(2, "error: give either one FILE to score, or --audit.")
     if not audit and (gold or rows):
         leave(2, "error: --gold and --rows belong to --audit. Remove them.")
-    with exit_codes("Interrupted."), stdout_to_stderr() as write:
+    with _command() as write:
         from pipeline.audit import audit as audit_rewards
         from pipeline.config_file import load_config
-        from pipeline.progress import notices
         from pipeline.score import score_file
 
-        with notices():
-            if audit:
-                audit_rewards(load_config(config, overrides), write, gold, rows)
-            else:
-                score_file(load_config(config, overrides), files[0], write)
+        if audit:
+            audit_rewards(load_config(config, overrides), write, gold, rows)
+        else:
+            score_file(load_config(config, overrides), files[0], write)
+
+
+@app.command("eval")
+def evaluate(
+    run: Run,
+    overrides: Overrides = None,
+    samples: Annotated[
+        int | None, typer.Option(help="Completions to sample a prompt. Default: as in the run.", min=1, metavar="N")
+    ] = None,
+    k: Annotated[
+        list[int] | None, typer.Option("--k", "-k", help="A k of pass@k. Repeatable.", min=1, metavar="K")
+    ] = None,
+    pass_reward: Annotated[str | None, typer.Option(help="The reward that decides a pass.", metavar="NAME")] = None,
+    pass_score: Annotated[float, typer.Option(help="Its lowest passing score.", metavar="X")] = 1.0,
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON instead of a table.")] = False,
+) -> None:
+    """Compare a run's model with the one it started from, on held-out prompts."""
+    with _command() as write:
+        from pipeline.commands.eval import describe, evaluate_run
+        from pipeline.commands.trained_run import open_run
+
+        sampling = [f"trl.num_generations_eval={samples}"] if samples else []
+        with open_run(run, [*(overrides or ()), *sampling]) as opened:
+            result = evaluate_run(opened, k or (), pass_reward, pass_score)
+        write(json.dumps(result) if as_json else describe(result))
+
+
+@app.command()
+def export(
+    run: Run,
+    folder: Annotated[str, typer.Argument(help="A new or empty folder, or a URI.", metavar="DIR")],
+    overrides: Overrides = None,
+    dtype: Annotated[
+        Literal["float32", "bfloat16", "float16"] | None, typer.Option(help="Default: whichever loses nothing.")
+    ] = None,
+) -> None:
+    """Write a merged model with its tokenizer and a model card, and print where."""
+    with _command() as write:
+        from pipeline.commands.export import export, free_place
+        from pipeline.commands.trained_run import open_run
+
+        if re.match(r"[\w.]+=", folder):
+            leave(2, f"error: {folder!r} looks like a key, not a folder. Give DIR before any keys.")
+        target = free_place(folder)
+        with open_run(run, overrides or ()) as opened:
+            export(opened, target, dtype)
+        write(str(target))
+
+
+@app.command()
+def chat(
+    run: Run,
+    overrides: Overrides = None,
+    temperature: Annotated[float, typer.Option(help="0 is greedy.", min=0, max=100, metavar="X")] = 0.0,
+    max_tokens: Annotated[int | None, typer.Option(help="Default: as in the run.", min=1, metavar="N")] = None,
+    history: Annotated[bool | None, typer.Option(help="Remember earlier turns. Default: at a terminal.")] = None,
+) -> None:
+    """Talk to a run's model. Each line of stdin is a question."""
+    with exit_codes("Interrupted."):
+        from pipeline.commands.trained_run import open_run
+        from pipeline.progress import notices
+
+        with notices(), open_run(run, overrides or ()) as opened:
+            from pipeline.commands.chat import chat
+
+            chat(opened, temperature, max_tokens, history)
+
+
+@app.command()
+def report(run: Run) -> None:
+    """Write a run's report.html anew, and print where."""
+    with _command() as write:
+        from pipeline.commands.trained_run import find_run
+        from pipeline.report import write_report
+
+        write(str(write_report(find_run(run)[0])))
 
 
 def main() -> None:
     app(prog_name="grpo")
+
+
+@contextmanager
+def _command() -> Iterator[Callable[[str], None]]:
+    with exit_codes("Interrupted."), stdout_to_stderr() as write:
+        from pipeline.progress import notices
+
+        with notices():
+            yield write

@@ -16,22 +16,26 @@ from actors.generation.config import EngineSpec
 from actors.generation.fleet import Generators
 from actors.learning.config import LearnersConfig
 from actors.scoring.built_ins import for_this_run
+from actors.scoring.checks import check_rewards
 from actors.scoring.states import States
 from actors.types import Bucket, Policy
 from pipeline.admission import waiting_for
 from pipeline.background import run_to_end
 from pipeline.brief import Brief
 from pipeline.cluster import ray_cluster
-from pipeline.config import Config, RolloutConfig
-from pipeline.job import Job, prepare
+from pipeline.config import Config
+from pipeline.data import read_table
+from pipeline.job import Job, assemble
 from pipeline.keys import supplied
 from pipeline.plan import make_plan
+from pipeline.prompt_sets import Tables, read_tables, tokenise
 from pipeline.resume import Start
 from pipeline.rollouts import Rollouts
 from pipeline.schedule import Cursor
 from pipeline.scored import ScoredBatch
-from pipeline.served_judges import serve
+from pipeline.served_judges import inspect_judges, serve
 from pipeline.shipping import pack, sent_from_here
+from pipeline.starting_model import inspect_model
 
 log = logging.getLogger("grpo")
 
@@ -55,9 +59,8 @@ def evaluate(
 
     Sampling follows `trl.num_generations_eval`. The rewards see `cursor` as the run's progress.
     """
-    job = prepare(config.model_copy(update={"learners": LearnersConfig(), "rollout": _in_turns(config)}))
-    if not job.held_out:
-        raise InputError("there are no held-out prompts to evaluate on. Give some with data.eval=FILE.")
+    in_turns = config.rollout.model_copy(update={"max_staleness": 0})
+    job = _prepare(config.model_copy(update={"learners": LearnersConfig(), "rollout": in_turns, "stages": []}))
     candidates = [_candidate(folder, job) for folder in weights]
     rewards = for_this_run(job.config.rewards, config.output_dir, job.model.tokenizer.name_or_path, _ACCOUNT)
     packed = pack(job.config, rewards)
@@ -71,8 +74,18 @@ def evaluate(
             raise errors.exceptions[0] from None
 
 
-def _in_turns(config: Config) -> RolloutConfig:
-    return config.rollout.model_copy(update={"max_staleness": 0})
+def _prepare(config: Config) -> Job:
+    """The training data is read only if the held-out prompts are a share of it. The job has those in its place."""
+    data = config.data
+    table = read_table(data.eval, "eval", wanted=[data.prompt_column]) if data.eval else read_tables(data).held_out
+    if not table:
+        raise InputError("there are no held-out prompts to evaluate on. Give some with data.eval=FILE.")
+    model = inspect_model(config)
+    table = table.take(range(len(table))[: data.max_eval_prompts])
+    held_out, _ = tokenise(Tables(table, None), config, model.tokenizer, model.context_length)
+    job = assemble(config, model, held_out, held_out, config.output_dir)
+    check_rewards(job.rewards, config.search_path, [held_out.reward_rows()])
+    return replace(job, judges=inspect_judges(job.rewards))
 
 
 def _candidate(folder: Path | None, job: Job) -> _Candidate:
@@ -115,7 +128,7 @@ async def _evaluate(brief: Brief, candidates: list[_Candidate]) -> list[ScoredBa
 def _engine(planned: EngineSpec, candidates: list[_Candidate]) -> EngineSpec:
     source, whole = planned.source, candidates[0].whole
     if whole:
-        source = supplied(replace(source, base=str(whole), adapter=None, revision=None))
+        source = supplied(replace(source, base=str(whole), adapter=None, revision=None, quantization=None))
     return replace(planned, source=source, lora_rank=max(candidate.rank for candidate in candidates) or None)
 
 

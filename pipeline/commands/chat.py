@@ -1,0 +1,100 @@
+"""`grpo chat`: talking to a trained model, prompted as it was in training."""
+
+import logging
+import sys
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Any
+
+import torch
+from transformers import TextStreamer
+
+from actors.errors import InputError
+from pipeline.commands.text import escaped
+from pipeline.commands.trained_model import TrainedModel, load_trained
+from pipeline.commands.trained_run import TrainedRun
+from pipeline.config import Config
+from pipeline.prompts import prompt_ids
+
+log = logging.getLogger("grpo")
+
+_NEW, _EXIT = "/new", "/exit"
+
+
+class _Streamer(TextStreamer):
+    def on_finalized_text(self, text: str, stream_end: bool = False) -> None:
+        print(escaped(text), end="\n" if stream_end else "", flush=True)
+
+
+class Conversation:
+    def __init__(self, trained: TrainedModel, config: Config, temperature: float, max_tokens: int | None) -> None:
+        self._trained, self._config = trained, config
+        self._max_tokens = max_tokens or config.trl.max_completion_length
+        self._sampling = {"do_sample": True, "temperature": temperature, "top_k": 0} if temperature else {}
+        self.turns: list[dict[str, Any]] = []
+
+    def answer(self, question: str) -> None:
+        """Printed as it comes."""
+        model, tokenizer, asked = self._trained.model, self._trained.tokenizer, {"role": "user", "content": question}
+        ids = self._prompt(asked)
+        prompt = torch.tensor([ids], device=model.device)
+        output = model.generate(
+            prompt,
+            attention_mask=torch.ones_like(prompt),
+            max_new_tokens=self._max_tokens,
+            streamer=_Streamer(tokenizer, skip_prompt=True, skip_special_tokens=True),
+            use_cache=True,
+            **self._sampling,
+        )[0, len(ids) :].tolist()
+        if output[-1] not in model.generation_config.eos_token_id:
+            log.info("(cut off at %d tokens; --max-tokens allows more)", self._max_tokens)
+        self.turns += [asked, {"role": "assistant", "content": tokenizer.decode(output, skip_special_tokens=True)}]
+
+    def _prompt(self, asked: dict[str, Any]) -> tuple[int, ...]:
+        trained = self._trained
+        while True:
+            content = [*trained.preamble, *self.turns, asked] if trained.is_chat else asked["content"]
+            ids = prompt_ids(content, "the question", self._config, trained.tokenizer)
+            if not trained.context_length or len(ids) + self._max_tokens <= trained.context_length:
+                return ids
+            if not self.turns or not trained.is_chat:
+                raise InputError(
+                    f"the prompt's {len(ids)} tokens and {self._max_tokens} for the answer exceed the model's context "
+                    f"of {trained.context_length}. Shorten it, or lower --max-tokens."
+                )
+            log.info("(the context is full, so the oldest turn is forgotten)")
+            del self.turns[:2]
+
+
+def chat(run: TrainedRun, temperature: float, max_tokens: int | None, history: bool | None) -> None:
+    """A line of stdin is a question. By default, piped questions know nothing of each other."""
+    trained, is_person = load_trained(run), sys.stdin.isatty()
+    trained.model.to("cuda" if torch.cuda.is_available() else "cpu")
+    conversation = Conversation(trained, run.config, temperature, max_tokens)
+    if not trained.is_chat:
+        log.info("This run trained on plain text, so each line is continued by itself, without a chat template.")
+    if is_person:
+        log.info("%s forgets the conversation. %s or Ctrl-D leaves.", _NEW, _EXIT)
+    for line in _lines(is_person):
+        if line == _EXIT:
+            break
+        if line == _NEW or not (is_person if history is None else history):
+            conversation.turns.clear()
+        try:
+            if line and line != _NEW:
+                conversation.answer(line)
+        except (InputError, KeyboardInterrupt) as error:
+            if not is_person:
+                raise
+            log.info("%s", str(error) or "\n(interrupted)")
+
+
+def _lines(is_person: bool) -> Iterator[str]:
+    if not is_person:
+        yield from (line.decode("utf-8-sig", errors="replace").strip() for line in sys.stdin.buffer)
+        return
+    with suppress(ImportError):
+        import readline  # noqa: F401 (gives `input` line editing)
+    with suppress(EOFError):
+        while True:
+            yield input("> " if sys.stdout.isatty() else "").strip()

@@ -1,0 +1,103 @@
+"""`grpo check`: all that training would refuse, and what to expect of it, without loading the policy's weights."""
+
+import logging
+import os
+from collections.abc import Callable
+from pathlib import Path
+
+import numpy as np
+import psutil
+
+from actors.errors import InputError
+from actors.storage import Place
+from pipeline.cluster import ray_cluster
+from pipeline.commands.judge_calls import judge_calls
+from pipeline.commands.memory import estimate_memory
+from pipeline.commands.reward_trial import describe_audit
+from pipeline.commands.text import escaped, table
+from pipeline.config import Config
+from pipeline.job import Job, prepare
+from pipeline.names import refuse_name_clash
+from pipeline.plan import Plan, make_plan
+from pipeline.ray_job import refuse_temporary_folder
+from pipeline.remote_run_folder import open_run_folder
+from pipeline.resume import find_start
+from pipeline.run import storage_errors
+
+log = logging.getLogger("grpo")
+
+_PERCENTILES = {"min": 0, "p50": 50, "p90": 90, "p95": 95, "p99": 99, "max": 100}
+
+
+def check(config: Config, write: Callable[[str], None], gold: str | None, rows: int | None) -> None:
+    """`rows` is how many to audit."""
+    refuse_temporary_folder(config.output_dir)
+    job = prepare(config)
+    _refuse_unwritable(config.output_dir)
+    with storage_errors(InputError):
+        start = find_start(open_run_folder(config.output_dir), job)
+    write(_prompts(job))
+    with ray_cluster() as hardware:
+        plan = make_plan(job, hardware)
+        if not hardware.is_own:
+            refuse_name_clash(package="pipeline")
+        write(describe_audit(job, gold, rows))
+    write(f"{escaped(plan.describe())}\n")
+    write(_memory(job, plan))
+    write(_judges(job))
+    steps = f"{job.schedule.max_steps - start.cursor.step} steps of {config.completions_per_step} completions"
+    todo = "the run is finished already" if start.finished else f"grpo train would make {steps}"
+    write(escaped(f"Nothing is refused: {todo}, in {config.output_dir}."))
+
+
+def _refuse_unwritable(place: Place) -> None:
+    if isinstance(place, Path):
+        near = next(path for path in (place, *place.parents) if os.path.lexists(path))
+        if not near.is_dir() or not os.access(near, os.W_OK | os.X_OK):
+            raise InputError(f"output_dir {place} cannot be used: {near} is no folder to write in. Choose another.")
+
+
+def _prompts(job: Job) -> str:
+    sets = {"train": job.train, "held out": job.held_out}
+    sets |= {f"stage {index + 1}": prompts for index, prompts in job.stage_data.items()}
+    rows = [["", "prompts", *_PERCENTILES]]
+    for name, prompts in sets.items():
+        if prompts:
+            lengths = np.percentile(prompts.lengths, list(_PERCENTILES.values()), method="inverted_cdf")
+            rows.append([name, str(len(prompts)), *(str(int(length)) for length in lengths)])
+    first = job.train[0]
+    lines = escaped(job.model.tokenizer.decode(list(first.ids))).split("\n")
+    return (
+        f"Prompt lengths, in tokens. A completion adds up to {job.sampling.max_tokens}.\n{table(rows, '  ')}\n\n"
+        f"The first prompt as the model sees it ({escaped(first.where)})\n" + "".join(f"  | {x}\n" for x in lines)
+    )
+
+
+def _memory(job: Job, plan: Plan) -> str:
+    needs = estimate_memory(job, plan)
+    rows = [
+        [f"{need.count} x {need.role}", _gb(need.total), ", ".join(f"{k} {_gb(v)}" for k, v in need.parts.items())]
+        for need in needs
+    ]
+    total, here = sum(need.count * need.total for need in needs), psutil.virtual_memory().total
+    if plan.hardware.is_own and not plan.hardware.gpus and total > here:
+        log.warning("The run may need %s, and this machine has %s. Try LoRA or a smaller model.", _gb(total), _gb(here))
+    unit = "GPU memory for each actor and GPU" if plan.hardware.gpus else "Memory for each actor"
+    vllm = "\n  vLLM takes its whole share of a GPU whatever it needs." * (plan.engine.config.engine == "vllm")
+    return (
+        f"{unit}, from the model's shape. It can be off by a factor of two.\n{table(rows, '  ')}\n"
+        f"  In all {_gb(total)}, without Ray, the libraries and whatever the rewards load.{vllm}\n"
+    )
+
+
+def _judges(job: Job) -> str:
+    calls = judge_calls(job)
+    rows = [[name, *(f"{count:,}" for count in (*counts, sum(counts)))] for name, counts in calls.items()]
+    if not rows:
+        return "Judge calls: none.\n"
+    cells = table([["", "training", "evaluation", "in all"], *rows], "  ")
+    return f"Judge calls in the whole run, without retries. The cache and only_if make them fewer.\n{cells}\n"
+
+
+def _gb(size: float) -> str:
+    return f"{size / 1e9:.2f} GB"

@@ -1,0 +1,111 @@
+"""A run's weights as one plain transformers model."""
+
+import json
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from peft import PeftModel
+from transformers import GenerationConfig
+
+from actors.errors import InputError, RunError
+from actors.model import ModelSource, load_base, quieten_libraries
+from pipeline.commands.trained_run import TrainedRun
+from pipeline.prompts import prompt_content
+from pipeline.starting_model import inspect_source
+from pipeline.tokenizer import cannot_load, find_source
+
+_MERGE_TOLERANCE = 1e-2  # of the logits' spread; float32 rounding stays far below it
+
+
+@dataclass(frozen=True)
+class TrainedModel:
+    model: Any
+    tokenizer: Any
+    source: ModelSource
+    context_length: int | None
+    is_chat: bool
+    preamble: list[dict[str, Any]]  # the messages before a question
+
+
+def load_trained(run: TrainedRun) -> TrainedModel:
+    """An adapter is merged in float32, because half precision would round its small changes away."""
+    quieten_libraries()
+    source = _source(run)
+    try:
+        found = inspect_source(source)
+    except InputError as error:
+        raise InputError(f"{error} If the base model has moved, add model=FOLDER.") from None
+    try:
+        model = load_base(source, run.config.trl.model_init_kwargs.dtype if source.adapter else "auto")
+        if source.adapter:
+            model = PeftModel.from_pretrained(model.float(), source.adapter)
+    except Exception as error:
+        raise cannot_load(source.base, error) from None
+    model = _merged(model.eval()) if source.adapter else model.eval()
+
+    tokenizer, prompts, data = found.tokenizer, run.recorded_prompts(), run.config.data
+    chats = [prompt for prompt in prompts if isinstance(prompt, list)]
+    is_chat = bool(chats) if prompts else data.chat is not False and bool(tokenizer.chat_template)
+    # A new one, because the base model's top-k or repetition penalty took no part in training.
+    model.generation_config = GenerationConfig(
+        bos_token_id=tokenizer.bos_token_id,
+        eos_token_id=list(found.stop_ids(is_chat)),
+        pad_token_id=tokenizer.eos_token_id if tokenizer.pad_token_id is None else tokenizer.pad_token_id,
+    )
+    return TrainedModel(model, tokenizer, source, found.context_length, is_chat, _preamble(run, chats))
+
+
+def _source(run: TrainedRun) -> ModelSource:
+    config, adapter = run.config, run.weights / "adapter_config.json"
+    if not adapter.is_file():
+        return replace(find_source(config.model_copy(update={"model": str(run.weights)})), revision=None)
+    # A run that went on from an adapter does not need that one any more.
+    is_gone = Path(config.model).is_absolute() and not Path(config.model).exists()
+    if is_gone and config.model == run.saved["model"]:
+        config = config.model_copy(update={"model": str(run.weights)})
+    return replace(find_source(config), adapter=str(run.weights))
+
+
+def _preamble(run: TrainedRun, chats: list[list[dict[str, Any]]]) -> list[dict[str, Any]]:
+    """From the config or, if the rows brought their own, the messages that all of them open with."""
+    content = prompt_content("?", "the question", run.config)
+    if isinstance(content, list) and content[:-1]:
+        return content[:-1]
+    shared = []
+    for messages in zip(*(chat[:-1] for chat in chats), strict=False):
+        if len({json.dumps(message, sort_keys=True) for message in messages}) > 1:
+            break
+        shared.append(messages[0])
+    return shared[:-1] if shared and shared[-1]["role"] == "user" else shared
+
+
+@torch.no_grad()
+def _merged(adapted: Any) -> Any:
+    embeddings = adapted.get_input_embeddings().weight
+    probe = torch.linspace(0, len(embeddings) - 1, 16, device=embeddings.device).long()[None]
+    expected = adapted(input_ids=probe).logits
+
+    # An adapter on only one of the embeddings and the output head must not change the other through their tie.
+    seen = set()
+    for module in adapted.modules():
+        for name, parameter in module.named_parameters(recurse=False):
+            if parameter.data_ptr() in seen:
+                setattr(module, name, torch.nn.Parameter(parameter.clone()))
+            seen.add(parameter.data_ptr())
+    was_tied = getattr(adapted.config, "tie_word_embeddings", False)
+    try:
+        model = adapted.merge_and_unload(safe_merge=True)
+    except (ValueError, NotImplementedError) as error:
+        raise RunError(f"the adapter cannot be merged: {error}. Load the run's model/ with peft.") from None
+    vars(model).pop("peft_config", None)
+    first, last = model.get_input_embeddings(), model.get_output_embeddings()
+    if was_tied:
+        is_tied = torch.equal(first.weight, last.weight)
+        model.config.tie_word_embeddings = model.config.get_text_config().tie_word_embeddings = is_tied
+        last.weight = first.weight if is_tied else last.weight
+
+    if not (model(input_ids=probe).logits - expected).abs().max() <= _MERGE_TOLERANCE * expected.std():
+        raise RunError("merging this adapter would change its answers. Load the run's model/ with peft instead.")
+    return model

@@ -1,0 +1,116 @@
+"""A run folder, opened for what comes after training."""
+
+import hashlib
+import json
+import logging
+import os
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from actors.errors import InputError
+from actors.scoring.states import States
+from actors.scratch import scratch_folder
+from actors.storage import Place, listing, locate
+from pipeline.checkpoint_files import copy_model, read_cursor
+from pipeline.config import Config
+from pipeline.config_file import load_config
+from pipeline.remote_run_folder import open_run_folder
+from pipeline.schedule import Cursor
+
+log = logging.getLogger("grpo")
+
+_PATHS = ("model", "data.train.path", "data.eval.path")
+
+
+@dataclass(frozen=True)
+class TrainedRun:
+    place: Place
+    config: Config  # with the overrides
+    saved: dict[str, Any]  # config.yaml as it is
+    weights: Path  # on this machine
+    cursor: Cursor
+    reward_states: States
+
+    def fingerprint(self) -> str:
+        """Of the weights. A step alone would not do, because a run can start over."""
+        digest = hashlib.sha256()
+        for path in sorted(self.weights.glob("*.safetensors")):
+            with path.open("rb") as file:
+                digest.update(hashlib.file_digest(file, "sha256").digest())
+        return digest.hexdigest()
+
+    def recorded_prompts(self) -> list[Any]:
+        """Some that it trained on, unless `trl.log_completions` was off."""
+        names = [name for name in listing(self.place / "completions") if name.endswith(".jsonl") and name[0] != "."]
+        with suppress(OSError, ValueError, KeyError):
+            lines = (self.place / "completions" / max(names)).read_bytes().splitlines()
+            return [json.loads(line)["prompt"] for line in lines]
+        return []
+
+
+def find_run(name: str) -> tuple[Place, Place | None]:
+    """The run folder, and the checkpoint if `name` is one. Its `model/` and its `config.yaml` stand for it too."""
+    try:
+        place = locate(name)
+        checkpoint = place if re.fullmatch(r"checkpoint-\d+", place.name) and place.exists() else None
+        if checkpoint:
+            place = place.parent.parent
+        elif place.name in ("model", "config.yaml") and not (place / "config.yaml").is_file():
+            place = place.parent
+        if (place / "config.yaml").is_file() and b"format_version" in (place / "config.yaml").read_bytes():
+            return place, checkpoint
+    except (ValueError, OSError) as error:
+        raise InputError(f"cannot open the run: {error}.") from None
+    raise InputError(f"{place} is no run folder. Give the folder that grpo train printed: the config's output_dir.")
+
+
+@contextmanager
+def open_run(name: str, overrides: Sequence[str] = ()) -> Iterator[TrainedRun]:
+    """It only reads, so the run may be under way."""
+    place, checkpoint = find_run(name)
+    folder = open_run_folder(place)
+    with ExitStack() as stack:
+        try:
+            saved = folder.saved_config()
+            if saved is None:
+                raise InputError(f"{place} is no run folder. Give the folder that grpo train printed.")
+            is_final = not checkpoint and folder.holds_final_model()
+            checkpoint = checkpoint or next(reversed(folder.checkpoints()), None)
+            source = folder.model if is_final else checkpoint
+            if source is None:
+                raise InputError(f"{place} has no model and no checkpoint yet. Let it train until trl.save_steps.")
+            cursor, states = read_cursor(checkpoint) if checkpoint else (Cursor(_last_step(place)), {})
+            config = load_config(getattr(place, "uri", str(place)), [*_moved_along(saved, place), *overrides])
+            if not is_final:
+                log.info("Using the checkpoint of step %d, not a final model.", cursor.step)
+            # A run under way deletes its older checkpoints.
+            weights = source if is_final and isinstance(source, Path) else stack.enter_context(scratch_folder())
+            if weights != source:
+                copy_model(source, weights)
+        except OSError as error:
+            raise InputError(f"cannot read the run in {place}: {error}.") from None
+        if not any(weights.glob("*.safetensors")):
+            raise InputError(f"{source} is damaged: it holds no weights. Give one of the run's checkpoints instead.")
+        yield TrainedRun(place, config, saved, weights, cursor, states)
+
+
+def _last_step(place: Place) -> int:
+    with suppress(FileNotFoundError, ValueError, KeyError, IndexError):
+        return json.loads((place / "metrics.jsonl").read_bytes().splitlines()[-1])["step"]
+    return 0
+
+
+def _moved_along(saved: dict[str, Any], place: Place) -> Iterator[str]:
+    """Overrides for the files that are gone from their place, and lie beside the run folder as they did before."""
+    for key in _PATHS if isinstance(place, Path) else ():
+        old: Any = saved
+        for part in key.split("."):
+            old = (old or {}).get(part)
+        if isinstance(old, str) and os.path.isabs(old) and not os.path.exists(old):
+            new = os.path.normpath(os.path.join(str(place), os.path.relpath(old, saved["output_dir"])))
+            if os.path.exists(new):
+                yield f"{key}={new}"

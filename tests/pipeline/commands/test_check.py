@@ -1,0 +1,77 @@
+import pytest
+
+from pipeline.commands.judge_calls import judge_calls
+from pipeline.commands.memory import estimate_memory
+from pipeline.config_file import load_config
+from pipeline.hardware import Hardware
+from pipeline.job import prepare
+from pipeline.plan import make_plan
+from tests.projects import write_lines
+from tests.tiny import make_model
+
+JUDGE = "{fn: judge, args: {model: m, rubric: r, base_url: 'http://localhost:9/v1', samples: 3}}"
+
+
+def job_of(*overrides):
+    return prepare(load_config("config.yaml", overrides))
+
+
+def learner_memory(*overrides):
+    job = job_of(*overrides)
+    return estimate_memory(job, make_plan(job, Hardware(((2, 0),), False)))[1].parts
+
+
+def test_memory_follows_the_weights_that_train(project):
+    size = 4 * make_model().num_parameters()
+    full = learner_memory("lora=null", "trl.beta=0.1")
+    assert (full["weights"], full["reference"], full["gradients and optimiser"]) == (size, size, 3 * size)
+    assert learner_memory("lora=null", "learners.count=2", "learners.strategy=fsdp")["weights"] == size / 2
+
+    adapter = 4 * 2 * 4 * (128 + 128)  # bytes, layers, rank, and the two sides of q_proj
+    lora = learner_memory("lora.target_modules=[q_proj]", "trl.beta=0.1", "trl.gradient_checkpointing=true")
+    assert (lora["weights"], lora["gradients and optimiser"]) == (size + adapter, 3 * adapter)
+    assert "reference" not in lora
+    assert lora["activations"] < full["activations"]
+
+
+def test_judge_calls_count_samples_batches_evaluations_and_stages(project):
+    assert judge_calls(job_of()) == {}
+    assert judge_calls(job_of(f"rewards.1={JUDGE}", "trl.eval_steps=2")) == {"judge": (3 * 4 * 16, 3 * 3 * 3)}
+    assert judge_calls(job_of(f"rewards.1={JUDGE}", "trl.num_iterations=2")) == {"judge": (3 * 2 * 16, 3 * 2 * 3)}
+    assert judge_calls(job_of(f"stages=[{{steps: 1, rewards: [{JUDGE}]}}, {{}}]")) == {"judge": (3 * 16, 0)}
+
+
+def test_what_training_would_refuse_is_refused(grpo, make_run):
+    assert "trl.beta" in grpo("check", "config.yaml", "trl.beta=-1", code=2).stderr
+    assert "cannot be used" in grpo("check", "config.yaml", "output_dir=train.jsonl/run", code=2).stderr
+    make_run()
+    assert "holds a run that differs" in grpo("check", "config.yaml", "trl.seed=1", code=2).stderr
+
+
+@pytest.mark.slow
+def test_it_shows_everything_and_leaves_nothing(grpo, project, local_ray):
+    shown = grpo("check", "config.yaml", 'data.system_prompt="Be \\e[2J brief."', "reward_pool.max_workers=1").stdout
+    for part in (
+        "p50",
+        "<s>system: Be \\x1b[2J brief.<|end|>",
+        "gold",
+        "padding",
+        "Plan: CPU",
+        "1 x learner",
+        "4 steps",
+    ):
+        assert part in shown
+    assert not (project / "run").exists()
+
+
+@pytest.mark.long
+def test_without_gold_answers_the_rewards_are_still_tried(grpo, project, local_ray):
+    write_lines(project / "train.jsonl", [{"question": "abcde"}])
+    keys = ["data.eval=null", "rewards=['mine.py:letters']", "reward_pool.max_workers=1"]
+    lines = [line.split() for line in grpo("check", "config.yaml", *keys).stdout.splitlines()]
+    assert ["the", "prompt", "echoed", "0.5", "0.5"] in lines
+    assert "no column 'truth'" in grpo("check", "config.yaml", *keys, "--gold", "truth", code=2).stderr
+    (project / "broken.py").write_text("def letters(completions):\n    raise KeyError('oops')\n")
+    assert (
+        "no completion got a total" in grpo("check", "config.yaml", *keys, "rewards.0=broken.py:letters", code=2).stderr
+    )

@@ -1,0 +1,79 @@
+import json
+import shutil
+import statistics
+
+import pytest
+import yaml
+from transformers import AutoModelForCausalLM
+
+from pipeline.config_file import load_config
+from pipeline.evaluation import evaluate
+from tests.answers import greedy_answer
+from tests.projects import read_lines
+
+
+def answers(model, project):
+    rows = read_lines(project / "eval.jsonl")
+    return [greedy_answer(model, [{"role": "user", "content": row["question"]}]) for row in rows]
+
+
+def texts(batch):
+    return [record["completion"][0]["content"] for record in batch.records()]
+
+
+def test_options_that_cannot_work_are_refused(grpo, make_run):
+    run, _ = make_run()
+    assert "--samples 4" in grpo("eval", run, "-k", 4, code=2).stderr
+    assert "Did you mean 'letters'" in grpo("eval", run, "--pass-reward", "leters", code=2).stderr
+    assert "data.eval=FILE" in grpo("eval", run, "data.eval=null", "data.eval_fraction=0", code=2).stderr
+
+
+def test_a_run_from_python_says_how_to_give_its_objects(grpo, make_run, project):
+    run, _ = make_run()
+    saved = yaml.safe_load((run / "config.yaml").read_text())
+    saved["rewards"][0]["fn"], saved["data"]["eval"]["path"] = "<callable letters>", "<Dataset>"
+    (run / "config.yaml").write_text(yaml.safe_dump(saved))
+    assert "add: data.eval=FILE rewards.0.fn=FILE.py:FUNCTION" in grpo("eval", run, code=2).stderr
+    given = ["data.eval=gone.jsonl", "rewards.0.fn=mine.py:letters"]
+    assert "adding: data.eval=PATH" in grpo("eval", run, *given, code=2).stderr
+    grpo("export", run, "out")
+    assert "| letters | letters | 1 |" in (project / "out/README.md").read_text()
+
+
+@pytest.mark.slow
+def test_a_moved_run_is_compared_with_its_base_and_the_card_says_so(grpo, make_run, project, tiny_model, local_ray):
+    run, model = make_run("reward_pool.max_workers=1", finished=False)
+    run = run.rename(project / "moved")
+    (project / "train.jsonl").unlink()
+    result = json.loads(grpo("eval", run, "--json").stdout)
+    for side, each in {"base": AutoModelForCausalLM.from_pretrained(tiny_model), "trained": model}.items():
+        expected = statistics.fmean(sum(map(str.isalpha, text)) / 10 for text in answers(each, project))
+        assert result["measures"]["rewards/letters"][side]["mean"] == pytest.approx(expected)
+    assert result["measures"]["rewards/letters"]["difference"]["mean"] != 0
+    assert result["pass"] == {"reward": "correctness", "at_least": 1}
+
+    grpo("export", run, "out")
+    assert "| pass@1 |" in (project / "out/README.md").read_text()
+    newer, _ = make_run(r=2)
+    shutil.copy(run / "evaluation.json", newer)
+    grpo("export", newer, "other")
+    assert "pass@1" not in (project / "other/README.md").read_text()
+
+
+@pytest.mark.long
+def test_whole_models_and_continued_adapters_are_what_they_claim(make_run, project, local_ray):
+    (first, adapted), (second, whole) = make_run("output_dir=first"), make_run("output_dir=second", "lora=null")
+    batches = evaluate(load_config("config.yaml", ["model=./first/model", "lora=null"]), [second / "model", None])
+    assert list(map(texts, batches)) == [answers(whole, project), answers(adapted, project)]
+    assert (first / "model").exists()
+
+
+@pytest.mark.long
+def test_the_same_weights_get_the_same_samples(grpo, make_run, project, local_ray):
+    run, _ = make_run()
+    shown = grpo("eval", run, "model=./run/model", "--samples", 6, "--pass-reward", "letters", "--pass-score", 0.5)
+    measures = json.loads((run / "evaluation.json").read_text())["measures"]
+    assert [name for name in measures if "@" in name] == ["pass@1", "pass@2", "pass@4", "pass@6"]
+    assert {found["difference"]["mean"] for found in measures.values()} == {0}
+    assert 0 < measures["pass@1"]["base"]["mean"] < measures["pass@6"]["base"]["mean"]
+    assert "pass@6" in shown.stdout
