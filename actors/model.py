@@ -4,6 +4,7 @@ import logging
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from actors.quantization import Quantization
 from actors.supplies import Supplies
 
 
@@ -17,6 +18,7 @@ class ModelSource:
     trust_remote_code: bool = False
     attn_implementation: str | None = None
     supplies: Supplies = field(default_factory=Supplies)
+    quantization: Quantization | None = None
 
     def here(self) -> "ModelSource":
         """For an actor: gives it the driver's keys, and a copy of any folder that its node lacks."""
@@ -36,11 +38,33 @@ def load_config(source: ModelSource) -> Any:
     return AutoConfig.from_pretrained(source.base, **source.hub_options)
 
 
-def load_base(source: ModelSource, dtype: str) -> Any:
-    """The base model, without its adapter."""
-    return _model_class(load_config(source)).from_pretrained(
-        source.base, dtype=dtype, attn_implementation=source.attn_implementation, **source.hub_options
-    )
+def load_base(source: ModelSource, dtype: str, packed: bool = False) -> Any:
+    """The base model, without its adapter.
+
+    A quantised one stays in 4 bits if `packed`. Otherwise it is an ordinary model with the same rounded weights.
+    """
+    config = load_config(source)
+    options = {"dtype": dtype, "attn_implementation": source.attn_implementation, **source.hub_options}
+    if source.quantization and not saved_quantization(config):
+        from transformers import BitsAndBytesConfig
+
+        options["quantization_config"] = BitsAndBytesConfig(**source.quantization.model_dump())
+    in_4_bits = source.quantization or saved_quantization(config)
+    if in_4_bits and not packed:
+        options["device_map"] = {"": "cpu"}
+    model = _model_class(config).from_pretrained(source.base, **options)
+    if in_4_bits and not packed:
+        return model.dequantize()
+    for module in model.modules() if in_4_bits else ():
+        if hasattr(module, "support_avx512bf16_for_cpu"):
+            module.support_avx512bf16_for_cpu = False  # a kernel for inference only, which rounds more than training
+    return model
+
+
+def saved_quantization(config: Any) -> dict[str, Any] | None:
+    """The options of a model that bitsandbytes had put in 4 bits when it was saved."""
+    options = getattr(config, "quantization_config", None)
+    return options if isinstance(options, dict) and options.get("load_in_4bit") else None
 
 
 def load_skeleton(source: ModelSource) -> Any:

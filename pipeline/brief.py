@@ -14,9 +14,11 @@ from actors.storage import Place
 from actors.supplies import Supplies
 from actors.types import Policy, Sampling
 from pipeline.config import TrlConfig
+from pipeline.health_config import HealthConfig
 from pipeline.plan import Plan
 from pipeline.prompt_sets import Prompts
 from pipeline.schedule import Cursor, Schedule
+from pipeline.stages import Stage, only_in_stages
 
 if TYPE_CHECKING:  # a coordinator reads a brief, and need not import TRL for that
     from pipeline.job import Job
@@ -48,6 +50,10 @@ class Brief:
     sampling: Sampling
     eval_sampling: Sampling
     kit: RewardKit
+    stages: list[Stage]  # empty without `stages`
+    not_evaluated: set[str | None]  # rewards
+    resample: int
+    health: HealthConfig
 
     # Where this attempt starts
     cursor: Cursor
@@ -71,6 +77,10 @@ class Brief:
             sampling=job.sampling,
             eval_sampling=job.eval_sampling,
             kit=kit,
+            stages=job.stages,
+            not_evaluated=only_in_stages(job.config),
+            resample=job.config.rollout.resample,
+            health=job.config.health,
             cursor=start.cursor,
             policy=start.policy,
             evaluate_first=start.evaluate,

@@ -1,8 +1,10 @@
 """The config: the sections that the pipeline owns, and the whole."""
 
+import logging
 import math
 import os
 from collections.abc import Mapping
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, Literal, Self, get_args
 
@@ -13,6 +15,7 @@ from pydantic import (
     PositiveFloat,
     PositiveInt,
     PrivateAttr,
+    ValidationInfo,
     field_validator,
     model_validator,
 )
@@ -27,13 +30,21 @@ from actors.storage import RemotePath, locate
 from pipeline.data_config import DataConfig, DataSource
 from pipeline.health_config import HealthConfig
 from pipeline.ray_job import OUTPUT_ROOT
+from pipeline.stage_config import StageConfig, settled
+
+log = logging.getLogger("grpo")
 
 _DEFAULT_COMPLETIONS_PER_STEP = 32
+_SMALL_ADAMW = {
+    **dict.fromkeys(("adamw_8bit", "adamw_bnb_8bit", "paged_adamw_8bit", "paged_adamw_32bit"), "bitsandbytes"),
+    **dict.fromkeys(("adamw_torch_8bit", "adamw_torch_4bit"), "torchao"),
+}
 
 
 class RolloutConfig(Section):
     completions_per_step: PositiveInt | None = None
     max_staleness: NonNegativeInt | None = None
+    resample: int = Field(default=0, ge=0, le=100)
 
 
 class CoordinatorConfig(Placed):
@@ -63,6 +74,7 @@ class TrlConfig(LearnerOptions):
 
     logging_steps: PositiveFloat = 1
     log_completions: bool = True
+    num_completions_to_print: NonNegativeInt | None = None
     disable_tqdm: bool = False
     report_to: Literal["none", "wandb"] = "none"
     run_name: str | None = None
@@ -74,6 +86,15 @@ class TrlConfig(LearnerOptions):
         if steps < 1 and steps != -1:
             raise ValueError("should be 1 or more, or -1 to train for num_train_epochs")
         return steps
+
+    @field_validator("optim")
+    @classmethod
+    def _installed(cls, optim: str) -> str:
+        """Decided here, so that the run folder names the optimiser whose state is in its checkpoints."""
+        if optim in _SMALL_ADAMW and not find_spec(_SMALL_ADAMW[optim]):
+            log.warning("trl.optim %s is read as adamw_torch_fused: %s is not installed.", optim, _SMALL_ADAMW[optim])
+            return "adamw_torch_fused"
+        return optim
 
     @field_validator("eval_steps", "save_steps", "logging_steps")
     @classmethod
@@ -90,6 +111,7 @@ class Config(Section):
     rewards: list[RewardConfig] = Field(min_length=1)
     lora: LoraSection | None = None
     trl: TrlConfig = TrlConfig()
+    stages: list[StageConfig] = Field(default_factory=list)
     rollout: RolloutConfig = RolloutConfig()
     generators: GeneratorsConfig = GeneratorsConfig()
     reward_pool: RewardPoolConfig = RewardPoolConfig()
@@ -107,6 +129,13 @@ class Config(Section):
         rewards = with_names(rewards)
         check_conditions(rewards)
         return rewards
+
+    @field_validator("stages")
+    @classmethod
+    def _settled(cls, stages: list[StageConfig], info: ValidationInfo) -> list[StageConfig]:
+        if not {"rewards", "trl"} <= info.data.keys():
+            return stages  # their own errors come first
+        return settled(stages, info.data["rewards"], info.data["trl"].num_iterations)
 
     @field_validator("output_dir", mode="before")
     @classmethod
@@ -140,6 +169,14 @@ class Config(Section):
         return self.rollout.completions_per_step or math.ceil(_DEFAULT_COMPLETIONS_PER_STEP / group) * group
 
     @property
+    def all_rewards(self) -> list[RewardConfig]:
+        """The top-level rewards, and then those that only stages have."""
+        by_names: dict[str | None, RewardConfig] = {}
+        for reward in (*self.rewards, *(reward for stage in self.stages for reward in stage.rewards or ())):
+            by_names.setdefault(reward.name, reward)
+        return list(by_names.values())
+
+    @property
     def search_path(self) -> list[str]:
         """Where a reward's module is looked for first: beside the config, then in the working folder."""
         return list(dict.fromkeys([str(self._folder), str(Path.cwd())]))
@@ -148,13 +185,6 @@ class Config(Section):
         """Every key as YAML can hold it. Callables and datasets are described by their type."""
         values = _plain(self)
         values["rollout"]["completions_per_step"] = self.completions_per_step
-        for reward, entry in zip(map(by_name, self.rewards), values["rewards"], strict=True):
-            entry["fn"] = reward.fn if isinstance(reward.fn, str) else f"<callable {reward.function_name}>"
-            entry["args"] = _plain(reward.args)
-        for name in ("train", "eval"):
-            source = getattr(self.data, name)
-            if source and not isinstance(source.path, str):
-                values["data"][name]["path"] = f"<{type(source.path).__name__}>"
         return values
 
 
@@ -162,7 +192,7 @@ def with_defaults(saved: Any, section: Any = Config) -> Any:
     """What `plain` wrote in an earlier release, with the keys added since at their defaults."""
     if isinstance(saved, list):
         return [with_defaults(item, section) for item in saved]
-    kinds = [kind for kind in (section, *get_args(section)) if isinstance(kind, type) and issubclass(kind, Section)]
+    kinds = _sections(section)
     if not kinds or not isinstance(saved, dict):
         return saved
     filled = dict(saved)
@@ -174,9 +204,19 @@ def with_defaults(saved: Any, section: Any = Config) -> Any:
     return filled
 
 
+def _sections(annotation: Any) -> list[type[Section]]:
+    if isinstance(annotation, type) and issubclass(annotation, Section):
+        return [annotation]
+    return [kind for argument in get_args(annotation) for kind in _sections(argument)]
+
+
 def _plain(value: Any) -> Any:
     if isinstance(value, DataSource):  # rows given in memory are not copied
-        return dict(value)
+        return dict(value) | {"path": value.path if isinstance(value.path, str) else f"<{type(value.path).__name__}>"}
+    if isinstance(value, RewardConfig):
+        reward = by_name(value)
+        fn = reward.fn if isinstance(reward.fn, str) else f"<callable {reward.function_name}>"
+        return _plain(dict(reward) | {"fn": fn})
     if isinstance(value, Section | Mapping):
         return {str(key): _plain(item) for key, item in dict(value).items()}
     if isinstance(value, list | tuple | set):

@@ -127,23 +127,45 @@ def _set(values: dict[str, Any], key: str, value: Any) -> None:
             break
         child = node[index] if isinstance(node, list) else node.get(index)
         if child is not None and not isinstance(child, dict | list):
-            long_form = {"data": "path", "rewards": "fn"}.get(parts[0]) if depth == 1 else None
+            long_form = _long_form(parts[: depth + 1])
             if not long_form:
                 raise InputError(f"{key}: {'.'.join(parts[: depth + 1])} is a single value, with no keys inside it.")
             child = {long_form: child}
         node[index] = node = {} if child is None else child
 
 
+def _long_form(parts: list[str]) -> str | None:
+    """The key that a single value at this place is short for."""
+    match parts:
+        case ["data", _] | ["stages", _, "data", "train"]:
+            return "path"
+        case ["rewards", _] | ["stages", _, "rewards", _]:
+            return "fn"
+        case ["stages", _, "data"]:
+            return "train"
+    return None
+
+
 def _expand_shorthand(values: dict[str, Any]) -> None:
     for section in _SECTIONS:
         if values.get(section) is None:
             values[section] = {}
-    if isinstance(values.get("rewards"), list):
-        values["rewards"] = [entry if type(entry) is dict else {"fn": entry} for entry in values["rewards"]]
-    if type(values["data"]) is dict:
-        for key in ("train", "eval"):
-            if isinstance(values["data"].get(key), str):
-                values["data"][key] = {"path": values["data"][key]}
+    if values.get("stages") is None:
+        values["stages"] = []
+    for prefix, level in _levels(values):
+        if isinstance(level.get("rewards"), list):
+            level["rewards"] = [entry if type(entry) is dict else {"fn": entry} for entry in level["rewards"]]
+        if prefix and level.get("data") is not None and type(level["data"]) is not dict:
+            level["data"] = {"train": level["data"]}
+        for key in ("train", "eval") if type(level.get("data")) is dict else ():
+            if isinstance(level["data"].get(key), str):
+                level["data"][key] = {"path": level["data"][key]}
+
+
+def _levels(values: dict[str, Any]) -> list[tuple[str, dict[str, Any]]]:
+    """Where `rewards` and `data` can stand, each with the start of its keys."""
+    stages = enumerate(values["stages"] if isinstance(values["stages"], list) else ())
+    return [("", values), *((f"stages.{index}.", stage) for index, stage in stages if type(stage) is dict)]
 
 
 def _resolve_paths(values: dict[str, Any], config_folder: Path, overridden: list[str]) -> None:
@@ -159,12 +181,13 @@ def _resolve_paths(values: dict[str, Any], config_folder: Path, overridden: list
 
     if isinstance(values.get("model"), str):
         values["model"] = resolve("model", values["model"])
-    for key in ("train", "eval"):
-        source = values["data"].get(key) if type(values["data"]) is dict else None
-        if type(source) is dict and isinstance(name := source.get("path"), str):
-            source["path"] = resolve(f"data.{key}.path", name, Path(name).suffix.lower() in READERS)
-    for index, entry in enumerate(values["rewards"] if isinstance(values.get("rewards"), list) else []):
-        _resolve_reward(entry, "fn", f"rewards.{index}", resolve)
+    for prefix, level in _levels(values):
+        for key in ("train", "eval"):
+            source = level["data"].get(key) if type(level.get("data")) is dict else None
+            if type(source) is dict and isinstance(name := source.get("path"), str):
+                source["path"] = resolve(f"{prefix}data.{key}.path", name, Path(name).suffix.lower() in READERS)
+        for index, entry in enumerate(level["rewards"] if isinstance(level.get("rewards"), list) else []):
+            _resolve_reward(entry, "fn", f"{prefix}rewards.{index}", resolve)
 
 
 def _resolve_reward(entry: dict[str, Any], fn_key: str, key: str, resolve: Callable[..., str]) -> None:

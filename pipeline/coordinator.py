@@ -2,24 +2,27 @@
 
 import asyncio
 import time
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
-from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 from actors.errors import LostError, RunError, StoppedError
 from actors.generation.fleet import Generators
 from actors.learning.learners import Learners
 from actors.types import Batch, Metrics
 from pipeline.brief import Brief
-from pipeline.events import Evaluated, Orders, Saved, Trained
+from pipeline.drawn import DrawnBatch
+from pipeline.events import Evaluated, Orders, Saved
 from pipeline.health import Health, unavailable
 from pipeline.link import Link
 from pipeline.rollouts import Rollouts
-from pipeline.schedule import Turn
 from pipeline.scored import ScoredBatch
+from pipeline.step_record import trained
+from pipeline.stopwatch import Stopwatch
+
+B = TypeVar("B", bound=ScoredBatch)
 
 
 class _FinishedEarlyError(Exception):
@@ -46,32 +49,37 @@ class Coordinator:
     def __post_init__(self) -> None:
         self._cursor = self._saved = self.brief.cursor
         self._states = self.brief.reward_states
+        self._ahead: deque[asyncio.Task[DrawnBatch]] = deque()
 
     async def run(self) -> None:
-        turns = self.brief.schedule.turns(self._cursor)
-        health = Health(len(turns))
+        schedule = self.brief.schedule
+        turns = schedule.turns(self._cursor)
+        batches = Counter(schedule.stage(turn.start.position) for turn in turns)
+        health = {stage: Health(count, self.brief.health) for stage, count in batches.items()}
 
         # Generators get the learner's weights before anything is sampled, also after a restart.
-        await self._adopt_weights()
+        await self._adopt_weights(Stopwatch())
         if self.brief.evaluate_first:
             await self._obey(await self._evaluate())
 
-        ahead: deque[asyncio.Task[ScoredBatch]] = deque()
         for index, turn in enumerate(turns):
-            began = time.monotonic()
+            clock = Stopwatch()
 
             # Start every batch that the current weights are fresh enough for.
-            for later in turns[index + len(ahead) : index + 1 + self.brief.plan.max_staleness]:
-                ahead.append(self.rollouts.training(later))
+            for later in turns[index + len(self._ahead) : index + 1 + self.brief.plan.max_staleness]:
+                self._ahead.append(self.rollouts.training(later))
 
             # Train on the oldest, while the others are sampled and scored.
-            batch = await self._unless_stopped(ahead.popleft())
-            health.check(batch, turn.start.step + 1)
-            await self.link.in_touch()
+            with clock.timing("waiting"):
+                batch = await self._unless_stopped(self._ahead.popleft())
+                health[schedule.stage(turn.start.position)].check(batch, turn.start.step + 1)
+                await self.link.in_touch()
             steps, measure_kl = turn.end.step - turn.start.step, self.brief.measures_kl and turn.evaluate
-            await self.learners.train(Batch.of(batch.samples(), steps, turn.save, measure_kl))
+            with clock.timing("training"):
+                await self.learners.train(Batch.of(batch.samples(), steps, turn.save, measure_kl))
             self._cursor, self._states = turn.end, batch.reward_states
-            self._tell_of(turn, batch, await self._adopt_weights(), time.monotonic() - began)
+            learned = await self._adopt_weights(clock)
+            self.link.tell(trained(self.brief, turn, batch, learned, clock.seconds))
 
             if turn.save:
                 self._commit()
@@ -80,16 +88,30 @@ class Coordinator:
                 orders |= await self._evaluate()
             await self._obey(orders)
 
-    async def _adopt_weights(self) -> list[Metrics]:
+    async def _adopt_weights(self, clock: Stopwatch) -> list[Metrics]:
         """Move the learner's next weights to the generators, and return the metrics of the steps that made them."""
         policy = replace(self.brief.policy, version=self._cursor.version)
-        steps = await self.learners.publication(partial(self.generators.stage, policy))
+        with ExitStack() as training, ExitStack() as moving:
+            training.enter_context(clock.timing("training"))
+
+            async def take(bucket: Any) -> None:
+                training.close()
+                moving.enter_context(clock.timing("weights"))
+                await self.generators.stage(policy, bucket)
+
+            steps = await self.learners.publication(take)
+        # Which weights a batch's extra rounds get must not depend on timing.
+        with clock.timing("waiting"):
+            for batch in self._ahead if self.brief.resample else ():
+                await self._wait_for(batch)
         self.generators.switch_to(policy)
         return steps
 
     async def _evaluate(self) -> Orders:
+        began = time.monotonic()
         batch = await self._unless_stopped(self.rollouts.evaluation(self._cursor, self._states))
-        self.link.tell(Evaluated(self._cursor.step, batch.metrics(), list(batch.records())))
+        metrics = batch.metrics() | {"time/evaluation": time.monotonic() - began}
+        self.link.tell(Evaluated(self._cursor.step, metrics, list(batch.records())))
         return await self._orders()
 
     async def _orders(self) -> Orders:
@@ -103,10 +125,13 @@ class Coordinator:
         if orders.finish:
             raise _FinishedEarlyError
 
-    async def _unless_stopped(self, batch: asyncio.Task[ScoredBatch]) -> ScoredBatch:
-        """A request to stop, or a judge or generators that cannot go on, cost no training: the run saves first."""
+    async def _wait_for(self, batch: asyncio.Task[Any]) -> None:
         first: set[asyncio.Future[Any]] = {batch, self.link.stop, self.generators.stranded}
         await asyncio.wait(first, return_when=asyncio.FIRST_COMPLETED)
+
+    async def _unless_stopped(self, batch: asyncio.Task[B]) -> B:
+        """A request to stop, or a judge or generators that cannot go on, cost no training: the run saves first."""
+        await self._wait_for(batch)
         if not self.link.stop.done() and not self.generators.stranded.done() and not unavailable(batch.result()):
             return batch.result()
         saved = await self._save()
@@ -127,12 +152,3 @@ class Coordinator:
     def _commit(self) -> None:
         self._saved = self._cursor
         self.link.tell(Saved(self._cursor, self._states))
-
-    def _tell_of(self, turn: Turn, batch: ScoredBatch, steps: list[Metrics], seconds: float) -> None:
-        shared = batch.metrics() | {
-            "kl": None,  # there is no reference to measure it against unless beta is above 0
-            "epoch": self.brief.schedule.epoch(turn.end.position),
-            "staleness": turn.start.version - min(scored.group.policy.version for scored in batch.groups),
-            "step_time": seconds / len(steps),
-        }
-        self.link.tell(Trained(turn, [shared | learned for learned in steps], list(batch.records())))

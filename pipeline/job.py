@@ -1,7 +1,7 @@
 """Everything about a run that can be settled, and refused, before Ray starts or a model loads."""
 
 import logging
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from actors.errors import InputError
@@ -14,8 +14,10 @@ from actors.storage import Place
 from actors.types import Sampling
 from pipeline.config import Config
 from pipeline.prompt_sets import Prompts, check_rewards_on, read_tables, tokenise
-from pipeline.schedule import Schedule
+from pipeline.schedule import Schedule, Span
 from pipeline.served_judges import JudgeModel, inspect_judges
+from pipeline.stage_checks import check_stage_rewards, point_out_unused, read_stage_data
+from pipeline.stages import Stage, StagePrompts, stages_of
 from pipeline.starting_model import StartingModel, inspect_model
 
 log = logging.getLogger("grpo")
@@ -33,6 +35,15 @@ class Job:
     sampling: Sampling
     eval_sampling: Sampling
     learner: LearnerSpec  # as on a CPU, until the hardware plan is known
+    stage_data: StagePrompts = field(default_factory=dict)
+
+    @property
+    def stages(self) -> list[Stage]:
+        return stages_of(self.config, self.train, self.stage_data)
+
+    @property
+    def prompt_sets(self) -> list[Prompts]:
+        return [self.train, self.held_out, *self.stage_data.values()]
 
     def data_hash(self) -> str:
         return self.train.digest()
@@ -42,32 +53,46 @@ def prepare(config: Config) -> Job:
     tables = read_tables(config.data)
     model = inspect_model(config)
     train, held_out = tokenise(tables, config, model.tokenizer, model.context_length)
-    job = assemble(config, model, train, held_out, config.output_dir)
-    check_rewards_on(train, held_out, job.rewards, config.search_path)
+    job = assemble(config, model, train, held_out, config.output_dir, read_stage_data(config, model, train, held_out))
+    if config.stages:
+        check_stage_rewards(config, job.stages, held_out, job.rewards)
+        point_out_unused(config, job.stages, job.schedule, train)
+    else:
+        check_rewards_on(train, held_out, job.rewards, config.search_path)
     check_learner(job.learner, model.adapter)
     job = replace(job, judges=inspect_judges(job.rewards))
     _point_out_surprises(job)
     return job
 
 
-def assemble(config: Config, model: StartingModel, train: Prompts, held_out: Prompts, judge_folder: Place) -> Job:
+def assemble(
+    config: Config,
+    model: StartingModel,
+    train: Prompts,
+    held_out: Prompts,
+    judge_folder: Place,
+    stage_data: StagePrompts | None = None,
+) -> Job:
     """Quick, because it reads and checks nothing outside the config. The job has no judges to serve."""
-    trl = config.trl
-    rewards = for_this_run(config.rewards, judge_folder, model.tokenizer.name_or_path)
-    if not any(reward.weight and not reward.eval_only for reward in rewards):
+    trl, stage_data = config.trl, stage_data or {}
+    rewards = for_this_run(config.all_rewards, judge_folder, model.tokenizer.name_or_path)
+    if not any(reward.weight and not reward.eval_only for reward in config.rewards):
         raise InputError("rewards: every weight is 0 or eval_only, so nothing could be learned. Give one a weight.")
 
-    schedule = Schedule(trl, len(train), config.completions_per_step)
+    data = [stage_data.get(index, train) for index in range(len(config.stages))]
+    first_use = [next(n for n, other in enumerate(data) if other is prompts) for prompts in data]
+    spans = list(map(Span, (stage.steps for stage in config.stages), map(len, data), first_use))
+    schedule = Schedule(trl, len(train), config.completions_per_step, spans)
     options = LearnerOptions(**{name: getattr(trl, name) for name in LearnerOptions.model_fields})
     new_adapter = None if model.source.adapter else config.lora
     learner = LearnerSpec(
         model.source, new_adapter, options, schedule.max_steps, Path(), strategy=config.learners.strategy
     )
-    stop_ids = model.stop_ids(chat=train.has_chat or held_out.has_chat)
+    stop_ids = model.stop_ids(chat=any(prompts.has_chat for prompts in (train, held_out, *data)))
     sampling = Sampling(trl.num_generations, trl.max_completion_length, trl.temperature, stop_ids)
     temperature = trl.temperature if trl.num_generations_eval else 0.0
     eval_sampling = Sampling(trl.num_generations_eval or 1, trl.max_completion_length, temperature, stop_ids)
-    return Job(config, model, rewards, [], train, held_out, schedule, sampling, eval_sampling, learner)
+    return Job(config, model, rewards, [], train, held_out, schedule, sampling, eval_sampling, learner, stage_data)
 
 
 def _point_out_surprises(job: Job) -> None:

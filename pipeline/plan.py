@@ -58,6 +58,7 @@ class Plan:
         machine = {0: "CPU only", 1: "one GPU, shared"}.get(gpus, f"{used} of {gpus} GPUs")
         more = " (generators.count and learners.count use more)" if used < gpus else ""
         weights = f"LoRA r{self.engine.lora_rank}" if self.engine.lora_rank else "every weight"
+        weights += " on a 4-bit base" if self.learner.source.quantization else ""
         memory = f", {engine.gpu_memory_utilization:.0%} of its memory" if gpus and engine.engine == "vllm" else ""
         trainer = "TRL with FSDP" if self.learner.strategy == "fsdp" else "TRL"
         workers = dict.fromkeys([self.reward_workers.count, self.most_reward_workers])
@@ -134,7 +135,7 @@ def _gpus_each(config: Config, judges: int, hardware: Hardware) -> tuple[float, 
 def _generators(job: "Job", hardware: Hardware) -> GeneratorsConfig:
     from actors.learning.checks import unusual_options
 
-    longest = max(job.train.longest, job.held_out.longest) + job.sampling.max_tokens
+    longest = max(prompts.longest for prompts in job.prompt_sets) + job.sampling.max_tokens
     memory = _VLLM_MEMORY_SHARED if hardware.gpus == 1 else VLLM_MEMORY_ALONE
     section = decide_engine(job.config.generators, "generators", hardware, memory, longest)
     if section.engine == "vllm" and job.model.adapter is not None:

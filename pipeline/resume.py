@@ -1,5 +1,6 @@
 """Deciding where a run starts, and whether its config may differ from last time's."""
 
+import itertools
 import logging
 import uuid
 from dataclasses import dataclass, field
@@ -8,11 +9,12 @@ from pathlib import Path
 from typing import Any
 
 from actors.errors import InputError
-from actors.scoring.built_ins import as_scored
+from actors.scoring.built_ins import as_scored, by_name
+from actors.scoring.config import RewardConfig
 from actors.scoring.states import States
 from actors.storage import Place
 from actors.types import Policy
-from pipeline.checkpoint_files import FORMAT_VERSION, read_cursor
+from pipeline.checkpoint_files import FORMAT_VERSION, read_cursor, step_of
 from pipeline.config import Config, with_defaults
 from pipeline.job import Job
 from pipeline.ray_job import in_working_copy
@@ -28,6 +30,7 @@ _MAY_CHANGE = (
     *("trl.max_steps", "trl.num_train_epochs", "trl.beta", "trl.learning_rate", "trl.gradient_checkpointing"),
     *("trl.eval_strategy", "trl.eval_steps", "trl.save_strategy", "trl.save_steps", "trl.save_total_limit"),
     *("trl.logging_steps", "trl.log_completions", "trl.disable_tqdm", "trl.report_to", "trl.run_name", "trl.project"),
+    *("trl.num_completions_to_print", "rollout.resample"),
 )
 _HOW_A_JUDGE_IS_REACHED = {
     *("base_url", "api_key_env", "api_key_file", "max_in_flight", "requests_per_minute", "structured", "max_tokens"),
@@ -45,6 +48,7 @@ class Start:
     evaluate: bool = False  # an evaluation is due at the cursor, and has not been made
     finished: bool = False
     reward_states: States = field(default_factory=dict)
+    stage_hashes: dict[str, str] = field(default_factory=dict)  # by the key of the stage's data
 
     def record(self) -> dict[str, Any]:
         """The `run` section of the folder's `config.yaml`."""
@@ -53,6 +57,7 @@ class Start:
             "id": self.policy.run,
             "attempt": self.policy.attempt,
             "data_hash": self.data_hash,
+            **({"stage_hashes": self.stage_hashes} if self.stage_hashes else {}),
             "packages": {name: found for name in _PACKAGES if (found := _version(name))},
         }
 
@@ -62,7 +67,11 @@ def find_start(folder: RunFolder, job: Job) -> Start:
     saved, data_hash, checkpoints = folder.saved_config(), job.data_hash(), folder.checkpoints()
     folder.metrics.read(0)  # to refuse a damaged file now
     changes = config_changes(saved, job.config) if saved else {}
-    refused = [text for key, text in changes.items() if not may_change(key, job)]
+    hashes = {f"stages.{index}.data": prompts.digest() for index, prompts in job.stage_data.items()}
+    old_hashes = saved["run"].get("stage_hashes", {}) if saved else hashes
+    changes |= {key: f"the prompts in {key}" for key in old_hashes | hashes if old_hashes.get(key) != hashes.get(key)}
+    to_come = _stage_keys_to_come(saved, job, step_of(checkpoints[-1].name)) if saved and checkpoints else ()
+    refused = [text for key, text in changes.items() if not may_change(key, job) and not _within(key, to_come)]
     if saved and data_hash != saved["run"]["data_hash"]:
         refused.append("the training prompts or their columns (data.train)")
     policy = (
@@ -73,7 +82,7 @@ def find_start(folder: RunFolder, job: Job) -> Start:
     if saved is None or not (checkpoints or folder.model.exists()):
         if saved:
             log.warning("The earlier attempt in %s saved no checkpoint, so this one starts over.", folder.path)
-        return Start(Cursor(), None, policy, data_hash, _evaluation_due(job, Cursor(), []))
+        return Start(Cursor(), None, policy, data_hash, _evaluation_due(job, Cursor(), []), stage_hashes=hashes)
 
     if refused:
         raise InputError(
@@ -85,7 +94,7 @@ def find_start(folder: RunFolder, job: Job) -> Start:
             raise InputError(
                 f"the finished run in {folder.path} has no checkpoint to go on from. Choose another output_dir."
             )
-        return Start(Cursor(), None, policy, data_hash, finished=True)
+        return Start(Cursor(), None, policy, data_hash, finished=True, stage_hashes=hashes)
 
     (cursor, reward_states), max_steps = read_cursor(checkpoints[-1]), job.schedule.max_steps
     if cursor.step > max_steps:
@@ -96,7 +105,7 @@ def find_start(folder: RunFolder, job: Job) -> Start:
         log.info("Resuming from step %d.%s", cursor.step, "".join(f"\n  changed: {text}" for text in changes.values()))
     elif changes:
         log.warning("No step is left to apply this to: %s.", "; ".join(changes.values()))
-    return Start(cursor, checkpoints[-1], policy, data_hash, evaluate, finished, reward_states)
+    return Start(cursor, checkpoints[-1], policy, data_hash, evaluate, finished, reward_states, hashes)
 
 
 def _evaluation_due(job: Job, cursor: Cursor, lines: list[dict[str, Any]]) -> bool:
@@ -105,15 +114,26 @@ def _evaluation_due(job: Job, cursor: Cursor, lines: list[dict[str, Any]]) -> bo
 
 
 def may_change(key: str, job: Job) -> bool:
-    section, *parts = key.split(".")
-    if section == "rewards":
-        judges = [
-            str(index)
-            for index, reward in enumerate(r for r in job.rewards if not r.eval_only)
-            if as_scored(reward).fn == "judge"
-        ]
-        return parts[-1] == "timeout_s" or (parts[0] in judges and parts[-1] in _HOW_A_JUDGE_IS_REACHED)
+    match key.split("."):
+        case ["rewards", index, *_, option]:
+            return _may_change_in_reward([r for r in job.config.rewards if not r.eval_only], int(index), option)
+        case ["stages", stage, "rewards", index, *_, option] if int(stage) < len(job.config.stages):
+            return _may_change_in_reward(job.config.stages[int(stage)].rewards or [], int(index), option)
     return _within(key, _MAY_CHANGE)
+
+
+def _may_change_in_reward(rewards: list[RewardConfig], index: int, option: str) -> bool:
+    is_judge = index < len(rewards) and as_scored(by_name(rewards[index])).fn == "judge"
+    return option == "timeout_s" or (is_judge and option in _HOW_A_JUDGE_IS_REACHED)
+
+
+def _stage_keys_to_come(saved: dict[str, Any], job: Job, step: int) -> tuple[str, ...]:
+    """The keys under `stages` that nothing up to this step depends on, as they were or as they are."""
+    old = [stage["steps"] for stage in saved.get("stages", [])]
+    starts = [[0, *itertools.accumulate(old[:-1])], job.schedule.stage_starts]
+    count = max(map(len, starts))
+    later = [n for n in range(1, count + 1) if all(n >= len(each) or each[n] >= step for each in starts)]
+    return tuple(key for n in later for key in (f"stages.{n}", f"stages.{n - 1}.steps"))
 
 
 def config_changes(saved: dict[str, Any], config: Config) -> dict[str, str]:
@@ -140,7 +160,12 @@ def _differ(old: Any, new: Any) -> bool:
 
 def _comparable(config: dict[str, Any]) -> dict[str, Any]:
     """Rewards that are trained on, by their place, apart from those that are only measured."""
+    stages = [
+        stage | {"rewards": dict(enumerate(stage["rewards"] or ())), "data": None}  # which is compared by its hash
+        for stage in config["stages"]
+    ]
     return config | {
+        "stages": dict(enumerate(stages)),
         "rewards": dict(enumerate(reward for reward in config["rewards"] if not reward["eval_only"])),
         "eval_only_rewards": {reward["name"]: reward for reward in config["rewards"] if reward["eval_only"]},
     }

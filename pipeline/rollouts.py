@@ -1,59 +1,129 @@
 """Streaming groups from the generators to the reward pool."""
 
 import asyncio
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Sequence
+from dataclasses import dataclass
+from functools import partial
 
 from actors.generation.fleet import Generators
 from actors.scoring.calls import Call, TrainerState
+from actors.scoring.config import RewardConfig
 from actors.scoring.pool import RewardPool
 from actors.scoring.states import Baton, Relay, States
 from actors.types import Group, Request
 from pipeline.brief import Brief
+from pipeline.drawn import DrawnBatch, is_flat
+from pipeline.prompt_sets import Prompts
 from pipeline.prompts import Prompt, completion_content
 from pipeline.schedule import Cursor, Turn
 from pipeline.scored import ScoredBatch, ScoredGroup
+from pipeline.stopwatch import Stopwatch
+
+
+@dataclass(frozen=True)
+class _Task:
+    """Prompts, and how their completions are scored."""
+
+    prompts: Prompts
+    rewards: list[RewardConfig]
+    pool: RewardPool
+    training: bool
+
+
+@dataclass(frozen=True)
+class _Draw:
+    """One group to sample."""
+
+    position: int
+    row: int
+    seed: int
+    baton: Baton
 
 
 class Rollouts:
     """Each method starts its work at once, with the generators' current policy, and returns a task."""
 
     def __init__(self, brief: Brief, generators: Generators, pool: RewardPool, tasks: asyncio.TaskGroup) -> None:
-        self._brief, self._generators, self._pool, self._tasks = brief, generators, pool, tasks
+        self._brief, self._generators, self._tasks = brief, generators, tasks
         self._relay = Relay(brief.kit.rewards, brief.reward_states)
 
-    def training(self, turn: Turn) -> asyncio.Task[ScoredBatch]:
-        brief, positions = self._brief, range(turn.start.position, turn.end.position)
-        prompts = [brief.train[brief.schedule.row(position)] for position in positions]
-        requests = [
-            Request(n, prompt.ids, brief.schedule.seed(n)) for n, prompt in zip(positions, prompts, strict=True)
-        ]
-        return self._start(prompts, requests, [self._relay.next() for _ in prompts], turn.start, training=True)
+        def task(prompts: Prompts, rewards: list[RewardConfig], training: bool) -> _Task:
+            rewards = [reward for reward in rewards if not (training and reward.eval_only)]
+            return _Task(prompts, rewards, pool.view(rewards) if brief.stages else pool, training)
+
+        rewards = brief.kit.rewards
+        self._held_out = task(brief.held_out, [r for r in rewards if r.name not in brief.not_evaluated], False)
+        self._stages = [task(stage.train, stage.rewards(rewards), True) for stage in brief.stages]
+        self._stages = self._stages or [task(brief.train, rewards, True)]
+
+    def training(self, turn: Turn) -> asyncio.Task[DrawnBatch]:
+        """With `resample`, the policy has to stay until the task is done."""
+        brief, schedule, positions = self._brief, self._brief.schedule, range(turn.start.position, turn.end.position)
+        task, clock = self._stages[schedule.stage(turn.start.position)], Stopwatch()
+        start = partial(self._round, task, turn.start, clock)
+        first = start([_Draw(n, schedule.row(n), schedule.seed(n), self._relay.next()) for n in positions])
+        # Every group that might be drawn takes its turn with the states now, ahead of any later batch.
+        spares = [{n: self._relay.next() for n in positions} for _ in range(brief.resample)]
+        last = self._relay.next()
+
+        async def draw() -> DrawnBatch:
+            rounds = [await first]
+            for number, batons in enumerate(spares):
+                flat = [scored.group.position for scored in rounds[-1] if is_flat(scored, task.rewards, brief.trl)]
+                draws = [_Draw(n, *schedule.redraw(n, number), batons.pop(n)) for n in flat]
+                for unused in batons.values():
+                    _skip(unused, but=())
+                rounds.append(await start(draws))
+            _skip(last, but=())
+            return DrawnBatch(rounds, task.rewards, brief.trl, await last.passed_on(), clock.seconds)
+
+        return self._tasks.create_task(draw())
 
     def evaluation(self, cursor: Cursor, states: States) -> asyncio.Task[ScoredBatch]:
         """The seeds are the same at every step. Every group gets `states`, and what it makes of them is dropped."""
-        brief = self._brief
-        requests = [Request(n, p.ids, brief.schedule.seed(n, evaluation=True)) for n, p in enumerate(brief.held_out)]
-        batons = [Relay(brief.kit.rewards, states).next() for _ in requests]
-        return self._start(list(brief.held_out), requests, batons, cursor, training=False)
+        brief, task = self._brief, self._held_out
+        draws = [
+            _Draw(n, n, brief.schedule.seed(n, evaluation=True), Relay(task.rewards, states).next())
+            for n in range(len(task.prompts))
+        ]
+        groups = self._round(task, cursor, Stopwatch(), draws)
 
-    def _start(
-        self, prompts: list[Prompt], requests: list[Request], batons: list[Baton], cursor: Cursor, training: bool
-    ) -> asyncio.Task[ScoredBatch]:
+        async def collect() -> ScoredBatch:
+            return ScoredBatch(await groups, task.rewards, brief.trl, states)
+
+        return self._tasks.create_task(collect())
+
+    def _round(
+        self, task: _Task, cursor: Cursor, clock: Stopwatch, draws: Sequence[_Draw]
+    ) -> asyncio.Task[list[ScoredGroup]]:
         brief, schedule, tokenizer = self._brief, self._brief.schedule, self._brief.tokenizer
         state = TrainerState(cursor.step, schedule.max_steps, schedule.epoch(cursor.position), schedule.epochs)
-        groups = self._generators.generate(requests, brief.sampling if training else brief.eval_sampling)
+        prompts = [task.prompts[draw.row] for draw in draws]
+        requests = [Request(draw.position, p.ids, draw.seed) for draw, p in zip(draws, prompts, strict=True)]
+        groups = self._generators.generate(requests, brief.sampling if task.training else brief.eval_sampling)
 
-        async def score(prompt: Prompt, coming: Awaitable[Group], baton: Baton) -> ScoredGroup:
-            group = await coming
-            ids = [list(completion.ids) for completion in group.completions]
-            completions = [completion_content(prompt, each, tokenizer) for each in ids]
-            text = tokenizer.decode(list(prompt.ids))
-            call = Call(prompt.where, prompt.content, prompt.columns, completions, ids, state, text)
-            return ScoredGroup(group, call, await self._pool.score(call, baton, training))
+        async def score(prompt: Prompt, coming: Awaitable[Group], draw: _Draw) -> ScoredGroup:
+            _skip(draw.baton, but=task.rewards)
+            with clock.timing("generation"):
+                group = await coming
+            with clock.timing("scoring"):
+                ids = [list(completion.ids) for completion in group.completions]
+                completions = [completion_content(prompt, each, tokenizer) for each in ids]
+                text = tokenizer.decode(list(prompt.ids))
+                call = Call(prompt.where, prompt.content, prompt.columns, completions, ids, state, text)
+                return ScoredGroup(group, call, await task.pool.score(call, draw.baton, task.training))
 
-        async def score_all() -> ScoredBatch:
-            scored = await asyncio.gather(*map(score, prompts, groups, batons))
-            rewards = [reward for reward in brief.kit.rewards if not (training and reward.eval_only)]
-            return ScoredBatch(scored, rewards, brief.trl, await batons[-1].passed_on())
+        async def score_all() -> list[ScoredGroup]:
+            return await asyncio.gather(*map(score, prompts, groups, draws))
 
         return self._tasks.create_task(score_all())
+
+
+def _skip(baton: Baton, but: Sequence[RewardConfig]) -> None:
+    """Pass on, unchanged, the states of the rewards that do not score this group."""
+
+    def pass_on(after: asyncio.Future[bytes | None], before: asyncio.Future[bytes | None]) -> None:
+        after.set_result(before.result())
+
+    for name in baton.before.keys() - {reward.name for reward in but}:
+        baton.before[name].add_done_callback(partial(pass_on, baton.after[name]))

@@ -11,7 +11,8 @@ from trl.chat_template_utils import get_chat_template_end_of_turn_token_id
 
 from actors.errors import InputError
 from actors.learning.checks import checked_lora_config
-from actors.model import ModelSource, load_config
+from actors.model import ModelSource, load_config, saved_quantization
+from actors.quantization import Quantization
 from pipeline.config import Config
 from pipeline.tokenizer import cannot_load, find_source, load_tokenizer
 
@@ -44,7 +45,7 @@ def inspect_model(config: Config) -> StartingModel:
         raise InputError(f"model: {error}") from None
     if model.adapter:
         _check_continuation(config, model.adapter)
-    return replace(model, adapter=model.adapter or adapter)
+    return replace(model, source=_with_saved_quantization(model.source), adapter=model.adapter or adapter)
 
 
 def inspect_source(source: ModelSource) -> StartingModel:
@@ -61,6 +62,15 @@ def inspect_source(source: ModelSource) -> StartingModel:
         raise InputError(f"{name} has no tokenizer with an end-of-text token. Save one beside it.")
     context_length = getattr(text_config, "max_position_embeddings", None)
     return StartingModel(source, existing, tokenizer, context_length, _eos_ids(source, text_config, tokenizer))
+
+
+def _with_saved_quantization(source: ModelSource) -> ModelSource:
+    if not (options := saved_quantization(load_config(source))):
+        return source
+    saved = Quantization(**{key: value for key, value in options.items() if key in Quantization.model_fields})
+    if source.quantization not in (None, saved):
+        log.warning("%s was saved in 4 bits, so its own quantization_config holds, not the one given.", source.base)
+    return replace(source, quantization=saved)
 
 
 def _eos_ids(source: ModelSource, text_config: Any, tokenizer: Any) -> tuple[int, ...]:

@@ -21,9 +21,8 @@ def adopt(values: dict[str, Any], run_folder: Place) -> Path | None:
     if any(not name.startswith("reward_files/") or ".." in Path(name).parts for name in kept.values()):
         raise InputError(f"{run_folder}: run.files in its config.yaml is damaged. Remove that key.")
     local = run_folder if isinstance(run_folder, Path) else _download(run_folder, list(kept.values()))
-    values["rewards"] = with_paths(
-        values.get("rewards"), lambda path: str(local / kept[path]) if path in kept else path
-    )
+    for key in ("rewards", "stages"):
+        values[key] = with_paths(values.get(key), lambda path: str(local / kept[path]) if path in kept else path)
     return local / "reward_files"
 
 

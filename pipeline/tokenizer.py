@@ -23,7 +23,14 @@ def find_source(config: Config) -> ModelSource:
     except Exception as error:
         raise cannot_load(config.model, error) from None
     revision = init.revision or adapter.get("revision")
-    return ModelSource(base, file and config.model, revision, config.trl.trust_remote_code, init.attn_implementation)
+    return ModelSource(
+        base,
+        file and config.model,
+        revision,
+        config.trl.trust_remote_code,
+        init.attn_implementation,
+        quantization=init.quantization_config,
+    )
 
 
 def load_tokenizer(source: ModelSource) -> Any:

@@ -44,13 +44,14 @@ def weights(run):
     return load_file(file)
 
 
+def untimed(line):
+    return {key: value for key, value in line.items() if key != "step_time" and "time/" not in key}
+
+
 def assert_same_run(ours, unbroken, but="step_time"):
     torch.testing.assert_close(weights(ours), weights(unbroken), rtol=0, atol=0)
     lines, expected = (
-        [
-            {k: v for k, v in line.items() if k != "step_time" and but not in k}
-            for line in read_lines(run / "metrics.jsonl")
-        ]
+        [{k: v for k, v in untimed(line).items() if but not in k} for line in read_lines(run / "metrics.jsonl")]
         for run in (ours, unbroken)
     )
     assert lines == expected

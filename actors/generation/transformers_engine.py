@@ -71,7 +71,7 @@ class TransformersEngine:
             model = self._adapters.apply(folder)
         else:
             source = replace(self._spec.source, base=str(folder), revision=None) if folder else self._spec.source
-            model = load_base(source, self._spec.config.dtype)
+            model = load_base(source, self._spec.config.dtype, packed=True)
         use_onednn(model)
         self._model = model.to(self._device).eval().requires_grad_(False)
 
@@ -80,9 +80,9 @@ class _Adapters:
     """Puts one adapter at a time on a base model."""
 
     def __init__(self, spec: EngineSpec) -> None:
-        self._model = base = load_base(spec.source, spec.config.dtype)
-        # Merging is much faster to decode, but in half precision it would round small updates away.
-        merges = base.dtype == torch.float32
+        self._model = base = load_base(spec.source, spec.config.dtype, packed=True)
+        # Merging is much faster to decode, but in half precision or 4 bits it would round small updates away.
+        merges = base.dtype == torch.float32 and not spec.source.quantization
         self._original = {name: value.clone() for name, value in base.state_dict().items()} if merges else None
 
     def apply(self, folder: Path) -> Any:

@@ -5,11 +5,14 @@ import dataclasses
 import itertools
 import os
 from collections.abc import AsyncIterator, Iterable, Sequence
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
 from actors.errors import InputError, suggest
 from actors.generation.config import EngineSpec
+from actors.model import load_base, quieten_libraries
+from actors.scratch import scratch_folder
 from actors.types import Completion, Group, Policy, Request, Sampling
 
 LORA_RANKS = (1, 8, 16, 32, 64, 128, 256, 320, 512)  # the values that max_lora_rank takes
@@ -59,6 +62,9 @@ class VllmEngine:
         from vllm.platforms import current_platform
         from vllm.v1.engine.async_llm import AsyncLLM
 
+        self._cleanup = ExitStack()
+        if spec.source.quantization and "quantization" not in spec.config.vllm_args:
+            spec = _with_rounded_base(spec, self._cleanup.enter_context(scratch_folder()))
         arguments = engine_arguments(spec)
         if current_platform.is_cpu():
             # Left alone, each CPU engine pins itself to the same cores and claims most of the machine's memory.
@@ -110,6 +116,7 @@ class VllmEngine:
 
     def close(self) -> None:
         self._llm.shutdown()
+        self._cleanup.close()
 
     async def _group(self, policy: Policy, adapter: Any, request: Request, sampling: Sampling) -> Group:
         from vllm import SamplingParams, TokensPrompt
@@ -133,6 +140,13 @@ class VllmEngine:
         self.progress += 1
         completions = tuple(_completion(output, sampling) for output in sorted(result.outputs, key=lambda o: o.index))
         return Group(request.position, request.prompt_ids, completions * (sampling.count // parameters.n), policy)
+
+
+def _with_rounded_base(spec: EngineSpec, folder: Path) -> EngineSpec:
+    """vLLM has bitsandbytes only as a plugin, so it gets the learner's rounded weights as an ordinary model."""
+    quieten_libraries()
+    load_base(spec.source, spec.config.dtype).save_pretrained(folder)
+    return dataclasses.replace(spec, source=dataclasses.replace(spec.source, base=str(folder), revision=None))
 
 
 def _completion(output: Any, sampling: Sampling) -> Completion:

@@ -13,7 +13,9 @@ from actors.onednn import use_onednn
 
 def trl_arguments(spec: LearnerSpec) -> GRPOConfig:
     options = spec.options.model_dump(include=set(LearnerOptions.model_fields))
-    options["model_init_kwargs"] = spec.options.model_init_kwargs.model_dump(exclude_none=True)
+    options["model_init_kwargs"] = spec.options.model_init_kwargs.model_dump(
+        exclude_none=True, exclude={"quantization_config"}
+    )
     if not spec.on_gpu:
         options |= {"bf16": False, "fp16": False, "tf32": None}
     elif options["bf16"] is None:
@@ -47,7 +49,7 @@ def lora_config(section: LoraSection) -> LoraConfig:
 
 
 def load_policy(spec: LearnerSpec) -> Any:
-    model = load_base(spec.source, spec.options.model_init_kwargs.dtype)
+    model = load_base(spec.source, spec.options.model_init_kwargs.dtype, packed=True)
     # TRL zeroes dropout modules. Attention dropout and router noise are plain numbers that it misses.
     for module in model.modules():
         for name, value in vars(module).items():

@@ -3,6 +3,7 @@
 import dataclasses
 import logging
 import warnings
+from importlib.util import find_spec
 from typing import Any
 
 import torch
@@ -36,6 +37,8 @@ def check_learner(spec: LearnerSpec, adapter: LoraConfig | None) -> None:
         raise InputError(f"model: {spec.source.base} cannot be built ({summary(error)}).") from None
     if model.config.is_encoder_decoder or not model.can_generate():
         raise InputError(f"model: a {type(model).__name__} is not a causal language model. Choose one that is.")
+    if spec.source.quantization:
+        _check_quantization(spec, adapter)
     if spec.strategy == "fsdp":
         _check_sharding(spec, model, trains_every_weight=adapter is None)
     if adapter:
@@ -92,6 +95,17 @@ def _check_adapter(model: Any, adapter: LoraConfig) -> None:
         raise InputError("lora.target_modules: this model's embeddings are also its output head. Remove them.")
     if isinstance(model.get_output_embeddings(), BaseTunerLayer):
         raise InputError("lora.target_modules: TRL cannot train an adapter on the output head. Remove lm_head.")
+
+
+def _check_quantization(spec: LearnerSpec, adapter: LoraConfig | None) -> None:
+    if adapter is None:
+        raise InputError(
+            "quantization_config: weights in 4 bits cannot train. Add a lora section, as in lora: {r: 16}."
+        )
+    if spec.strategy == "fsdp":
+        raise InputError("quantization_config: learners.strategy fsdp cannot shard weights in 4 bits. Use ddp.")
+    if not find_spec("bitsandbytes"):
+        raise InputError("quantization_config needs bitsandbytes. Install this package's extra 'qlora'.")
 
 
 def _check_sharding(spec: LearnerSpec, model: Any, trains_every_weight: bool) -> None:

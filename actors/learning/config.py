@@ -8,6 +8,7 @@ from pydantic import ConfigDict, Field, NonNegativeFloat, PositiveFloat, Positiv
 
 from actors.model import ModelSource
 from actors.placement import Placed
+from actors.quantization import Quantization, four_bit_options
 from actors.section import Section
 
 
@@ -34,6 +35,12 @@ class ModelInit(Section):
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = "float32"
     attn_implementation: str | None = None
     revision: str | None = None
+    quantization_config: Quantization | None = None
+
+    @field_validator("quantization_config", mode="before")
+    @classmethod
+    def _four_bits(cls, given: Any) -> Any:
+        return four_bit_options(given)
 
     @field_validator("dtype", mode="before")
     @classmethod

@@ -11,7 +11,7 @@ from datasets import Dataset
 from safetensors.torch import load_file
 
 import pipeline
-from tests.projects import read_lines, weights
+from tests.projects import read_lines, untimed, weights
 
 pytestmark = pytest.mark.usefixtures("local_ray")
 
@@ -34,7 +34,7 @@ def test_two_learners_and_two_generators_match_one_of_each(project, tiny_model):
     assert all(line["reward_failures/letters"] for line in lines[1:])
     assert lines[2]["clip_ratio/region_mean"] > 0
     for ours, expected in zip(read_lines(two / "metrics.jsonl"), lines, strict=True):
-        assert ours | {"step_time": 0} == pytest.approx(expected | {"step_time": 0}, rel=1e-3, abs=1e-4)
+        assert untimed(ours) == pytest.approx(untimed(expected), rel=1e-3, abs=1e-4)
     start = load_file(tiny_model / "model.safetensors")
     moved_one, moved_two = (
         torch.cat([(w[name] - start[name]).flatten() for name in start]) for w in map(weights, (one, two))

@@ -7,7 +7,7 @@ import torch
 
 import pipeline
 from tests.judges import by_length, error, scripted_server
-from tests.projects import read_lines, weights, write_project
+from tests.projects import read_lines, untimed, weights, write_project
 
 pytestmark = [pytest.mark.usefixtures("local_ray"), pytest.mark.slow]
 
@@ -54,7 +54,7 @@ def test_a_run_stops_at_a_checkpoint_for_its_budget_and_for_an_outage_and_ends_a
     torch.testing.assert_close(weights(run), weights(unbroken), rtol=0, atol=0)
     lines, expected = (read_lines(folder / "metrics.jsonl") for folder in (run, unbroken))
     for ours, theirs in zip(lines, expected, strict=True):
-        same = [key for key in theirs if key != "step_time" and "judges/" not in key]
+        same = [key for key in untimed(theirs) if "judges/" not in key]
         assert [ours[key] for key in same] == [theirs[key] for key in same]
     assert lines[2]["judges/judge/cache_hits"] >= 6  # paid for before the budget ran out
 

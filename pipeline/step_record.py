@@ -1,0 +1,25 @@
+"""What the driver is told of a batch that has been trained on."""
+
+from collections.abc import Mapping
+
+from actors.types import Metrics
+from pipeline.brief import Brief
+from pipeline.drawn import DrawnBatch
+from pipeline.events import Trained
+from pipeline.schedule import Turn
+
+
+def trained(brief: Brief, turn: Turn, batch: DrawnBatch, steps: list[Metrics], seconds: Mapping[str, float]) -> Trained:
+    """`seconds` are the coordinator's, which add up to the turn. A batch's time is divided among its steps."""
+    shared = batch.metrics() | {
+        "kl": None,  # there is no reference to measure it against unless beta is above 0
+        "epoch": brief.schedule.epoch(turn.end.position),
+        "staleness": turn.start.version - min(scored.group.policy.version for scored in batch.groups),
+        "step_time": sum(seconds.values()) / len(steps),
+    }
+    shared |= {f"time/{activity}": spent / len(steps) for activity, spent in {**batch.seconds, **seconds}.items()}
+    generating = batch.seconds["generation"]
+    shared["time/tokens_per_second"] = batch.tokens / generating if generating else None
+    if brief.stages:
+        shared["stage"] = brief.schedule.stage(turn.start.position) + 1
+    return Trained(turn, [shared | learned for learned in steps], list(batch.records()))
