@@ -1,13 +1,28 @@
-"""GRPO fine-tuning on Ray. `train` is the whole public interface of this package."""
+"""GRPO fine-tuning on Ray. The public interface of this package is `train`, `GRPOConfig` and `GRPOTrainer`."""
 
+import importlib
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from pipeline.names import refuse_name_clash
 
-__all__ = ["train"]
+if TYPE_CHECKING:
+    from pipeline.drop_in.arguments import GRPOConfig
+    from pipeline.drop_in.trainer import GRPOTrainer
+
+__all__ = ["GRPOConfig", "GRPOTrainer", "train"]
+
+_DROP_IN = {"GRPOConfig": "pipeline.drop_in.arguments", "GRPOTrainer": "pipeline.drop_in.trainer"}
+
+
+def __getattr__(name: str) -> Any:
+    """These load torch and TRL, so they are imported on first use."""
+    if name not in _DROP_IN:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    refuse_name_clash()
+    return getattr(importlib.import_module(_DROP_IN[name]), name)
 
 
 def train(config: str | os.PathLike[str] | Mapping[str, Any], overrides: Sequence[str] = ()) -> Path | str:

@@ -1,0 +1,144 @@
+"""The model as the script holds it: what a run starts from, and what gets the trained weights."""
+
+import logging
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from peft import PeftModel, get_peft_model, set_peft_model_state_dict
+from safetensors.torch import load_file
+from transformers import set_seed
+
+from actors.errors import InputError, summary
+from pipeline.drop_in import loading, snapshots
+from pipeline.drop_in.output_dir import STARTING_MODELS
+from pipeline.drop_in.refusals import refuse_frozen_weights, refuse_model
+from pipeline.drop_in.snapshots import ADAPTER_WEIGHTS, base_of, location, snapshot
+
+log = logging.getLogger("grpo")
+
+
+class HeldModel:
+    """A model that was given by name is loaded here only when the script needs it."""
+
+    def __init__(self, model: Any, args: Any, peft_config: Any, quantization_config: Any) -> None:
+        model = os.fspath(model) if isinstance(model, os.PathLike) else model
+        refuse_model(model, peft_config)
+        self._peft_config, self._seed = peft_config, args.seed
+        self.loaded: Any = None
+        if isinstance(model, str):
+            self.name, self._options = location(model), loading.options_for_name(args, quantization_config)
+        else:
+            if args.model_init_kwargs or quantization_config:
+                log.warning("model_init_kwargs and quantization_config are not used: the model is already loaded.")
+            self.name, self._options = location(base_of(model).name_or_path), loading.options_of_model(model)
+            self.loaded = self._adapted(model)
+        self.hub_options = {
+            key: self._options[key] for key in ("revision", "trust_remote_code") if key in self._options
+        }
+
+    def get(self) -> Any:
+        if self.loaded is None:
+            self.loaded = self._adapted(loading.load_model(self.name, self._options))
+        return self.loaded
+
+    def sections(self) -> dict[str, Any]:
+        """The config's keys for the model that `name` stands for."""
+        lora = loading.lora_section(self._peft_config) if self._peft_config and self.loaded is None else None
+        return {"model": self.name or "unnamed", "lora": lora, "model_init_kwargs": dict(self._options)}
+
+    def is_stored(self, tokenizer: Any, output_dir: Path) -> bool:
+        """Whether workers can simply load `name`."""
+        if self.loaded is not None or _is_inside(self.name, output_dir):
+            return False
+        return snapshots.has_tokenizer(self.name, tokenizer, **self.hub_options)
+
+    def for_workers(self, tokenizer: Any, output_dir: Path, scratch: Path | None = None) -> dict[str, Any]:
+        """The config's keys for the model as it is now. With `scratch`, only an adapter's base is kept for good."""
+        if self.is_stored(tokenizer, output_dir):
+            return self.sections()
+        model, lasting = self.get(), output_dir / STARTING_MODELS
+        source, write_base = self._origin(output_dir), partial(snapshots.write_base, model)
+        if isinstance(model, PeftModel):
+            base = source or snapshot(lasting, write_base, tokenizer.save_pretrained)
+            if not source:
+                log.warning("The base model is in no lasting place as it is. The adapter needs its copy in %s.", base)
+            model.active_peft_config.base_model_name_or_path = base
+            source = snapshot(scratch or lasting, partial(snapshots.write_adapter, model), tokenizer.save_pretrained)
+        elif not source or not snapshots.has_tokenizer(source, tokenizer, **self.hub_options):
+            source = snapshot(scratch or lasting, write_base, tokenizer.save_pretrained)
+        return self.sections() | {"model": source}
+
+    @torch.no_grad()
+    def take(self, folder: Path) -> None:
+        """Put a checkpoint's weights into the script's own model object."""
+        model = self.get().eval()
+        try:
+            if isinstance(model, PeftModel):
+                weights = load_file(folder / ADAPTER_WEIGHTS)
+                if weights.keys() != snapshots.adapter_weights(model).keys():
+                    raise ValueError("its adapter is on other layers")
+                set_peft_model_state_dict(model, weights, adapter_name=model.active_adapter)
+            elif (folder / ADAPTER_WEIGHTS).exists():
+                raise ValueError("it holds an adapter")
+            else:
+                trained = type(model).from_pretrained(folder, dtype="auto")
+                if trained.dtype == torch.float32:  # small updates would be rounded away
+                    model.float()
+                model.load_state_dict(trained.state_dict())
+        except (OSError, ValueError, RuntimeError) as error:
+            raise InputError(
+                f"{folder} does not fit this model ({summary(error)}). Give the model and peft_config that trained it."
+            ) from None
+
+    def save(self, folder: Path) -> None:
+        folder.mkdir(parents=True, exist_ok=True)
+        if isinstance(model := self.get(), PeftModel):
+            snapshots.write_adapter(model, folder)
+        else:
+            model.save_pretrained(folder)
+
+    @contextmanager
+    def off_the_gpu(self) -> Iterator[None]:
+        """The workers need that memory. A model that is quantised, or spread over devices, has to stay."""
+        devices = set() if self.loaded is None else {parameter.device for parameter in self.loaded.parameters()}
+        home = devices.pop() if len(devices) == 1 and "quantization_config" not in self._options else None
+        if home is None or home.type != "cuda":
+            yield
+            return
+        self.loaded.to("cpu")
+        torch.cuda.empty_cache()
+        try:
+            yield
+        finally:
+            self.loaded.to(home)
+
+    def _adapted(self, model: Any) -> Any:
+        if self._peft_config is None or isinstance(model, PeftModel):
+            model = loading.as_peft_model(model)
+            if not isinstance(model, PeftModel):
+                refuse_frozen_weights(model)
+            return model
+        set_seed(self._seed)
+        try:
+            return get_peft_model(model, self._peft_config)
+        except ValueError as error:
+            raise InputError(f"peft_config: {summary(error)} Try target_modules='all-linear'.") from None
+
+    def _origin(self, output_dir: Path) -> str | None:
+        """Where the base model came from, if that still gives the same model."""
+        name = location(base_of(self.loaded).name_or_path)
+        if "quantization_config" in self._options:
+            log.info("Workers load %s and quantise it themselves. Of this model, they get the adapter.", name)
+            return name
+        lasts = name and not _is_inside(name, output_dir)
+        return name if lasts and snapshots.is_unchanged(self.loaded, name, **self.hub_options) else None
+
+
+def _is_inside(name: str, output_dir: Path) -> bool:
+    """The next run may move or overwrite such a model."""
+    return Path(name).is_relative_to(output_dir) and not Path(name).is_relative_to(output_dir / STARTING_MODELS)

@@ -1,0 +1,229 @@
+"""The class that a TRL script calls."""
+
+import logging
+import os
+import shutil
+import tempfile
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from accelerate import Accelerator
+from transformers import TrainerControl, TrainerState, set_seed, trainer_pt_utils
+from transformers.trainer_callback import CallbackHandler
+from transformers.trainer_utils import TrainOutput, speed_metrics
+
+from actors.errors import InputError
+from pipeline.drop_in import hub, training
+from pipeline.drop_in.arguments import GRPOConfig
+from pipeline.drop_in.callbacks import default_callbacks
+from pipeline.drop_in.held_model import HeldModel
+from pipeline.drop_in.loading import tokenizer_for
+from pipeline.drop_in.logs import Logs, prefixed, trl_logs
+from pipeline.drop_in.output_dir import STARTING_MODELS
+from pipeline.drop_in.refusals import refuse_arguments, refuse_overrides
+from pipeline.drop_in.reward_funcs import listed, reward_entries, weights_of
+from pipeline.drop_in.script import Script, prepared
+from pipeline.evaluation import evaluate
+from pipeline.progress import notices
+from pipeline.schedule import Cursor
+
+log = logging.getLogger("grpo")
+
+_TRANSLATORS = ("options", "reward_funcs", "trl_options", "config")  # modules that run for each config
+
+
+class GRPOTrainer:
+    """Takes the arguments of `trl.GRPOTrainer`, and trains on Ray. Bad input raises ValueError."""
+
+    log_metrics = trainer_pt_utils.log_metrics
+    save_metrics = trainer_pt_utils.save_metrics
+    save_state = trainer_pt_utils.save_state
+
+    def __init__(
+        self,
+        model: Any,
+        reward_funcs: Any = None,
+        args: Any = None,
+        train_dataset: Any = None,
+        eval_dataset: Any = None,
+        processing_class: Any = None,
+        reward_processing_classes: Any = None,
+        callbacks: Sequence[Any] | None = None,
+        optimizers: tuple[Any, Any] = (None, None),
+        quantization_config: Any = None,
+        peft_config: Any = None,
+        tools: Any = None,
+        rollout_func: Any = None,
+        environment_factory: Any = None,
+        *,
+        reward_weights: Sequence[float] | None = None,
+        tokenizer: Any = None,
+    ) -> None:
+        refuse_overrides(type(self), GRPOTrainer)
+        refuse_arguments(
+            optimizers=optimizers, tools=tools, rollout_func=rollout_func, environment_factory=environment_factory
+        )
+        self.args = args or GRPOConfig(f"{Path(getattr(model, 'name_or_path', str(model))).name}-GRPO")
+        self.train_dataset, self.eval_dataset = train_dataset, eval_dataset
+        self.reward_funcs, self.reward_processing_classes = listed(reward_funcs), listed(reward_processing_classes)
+        self.state, self.control = TrainerState(), TrainerControl()
+        self._said: set[str] = set()
+        self._is_busy = self.is_in_train = False
+        set_seed(self.args.seed)
+        with self._at_work():
+            self._held = HeldModel(model, self.args, peft_config, quantization_config)
+            given = tokenizer if processing_class is None else processing_class
+            self.processing_class = tokenizer_for(self._held.name, given, self._held.hub_options)
+            self._given_weights = reward_weights
+            script = self._script([None] if train_dataset is None else train_dataset, None)
+            self.reward_func_names = [reward.name for reward in script.config(self._held.sections()).rewards]
+            if self.args.push_to_hub:
+                hub.require_token(self.args.hub_token)
+            every = [*default_callbacks(self.args), *(callbacks or ())]
+            self.callback_handler = CallbackHandler(every, self._held.loaded, self.processing_class, None, None)
+        self.control = self.callback_handler.on_init_end(self.args, self.state, self.control)
+
+    @property
+    def model(self) -> Any:
+        """After `train`, it has the trained weights. So has a model object that was passed in."""
+        return self._held.get()
+
+    @model.setter
+    def model(self, model: Any) -> None:
+        self._held = HeldModel(model, self.args, None, None)
+
+    @property
+    def tokenizer(self) -> Any:
+        return self.processing_class
+
+    @property
+    def accelerator(self) -> Any:
+        """That of the script's one process."""
+        return Accelerator(cpu=self.args.use_cpu)
+
+    def train(self, resume_from_checkpoint: bool | str | os.PathLike[str] | None = None) -> TrainOutput:
+        """Starts afresh from `self.model` unless told to resume. An earlier run in `output_dir` is kept."""
+        args = self.args
+        if self.train_dataset is None:
+            raise InputError("there is nothing to train on. Give the trainer a train_dataset.")
+        evaluates = args.eval_strategy != "no" or args.eval_on_start
+        if evaluates and self.eval_dataset is None:
+            raise InputError("evaluation is asked for, with no eval_dataset. Give one, or set eval_strategy='no'.")
+        if args.load_best_model_at_end and args.eval_strategy == "no":
+            raise InputError("load_best_model_at_end needs evaluations to go by. Set eval_strategy.")
+        may_ask = len(self.callback_handler.callbacks) > 1 and not isinstance(self.eval_dataset, Mapping)
+        with self._at_work():
+            script = self._script(self.train_dataset, self.eval_dataset if evaluates or may_ask else None)
+            self.is_in_train = True
+            output = training.train(self, script.with_rows(), self._held, resume_from_checkpoint)
+        if args.push_to_hub:
+            self.push_to_hub()
+        return output
+
+    def evaluate(self, eval_dataset: Any = None, ignore_keys: Any = None, metric_key_prefix: str = "eval") -> Logs:
+        """Samples and scores with `self.model` as it is now. There is no `eval_loss`."""
+        rows = self.eval_dataset if eval_dataset is None else eval_dataset
+        if isinstance(rows, str) and isinstance(self.eval_dataset, Mapping):
+            rows = self.eval_dataset[rows]
+        if rows is None:
+            raise InputError("there is nothing to evaluate on. Give evaluate(), or the trainer, an eval_dataset.")
+        if isinstance(rows, Mapping):
+            each = [self.evaluate(part, None, f"{metric_key_prefix}_{name}") for name, part in rows.items()]
+            return {name: value for logs in each for name, value in logs.items()}
+        began, rows = time.time(), rows if hasattr(rows, "__len__") else list(rows)
+        with self._at_work(), tempfile.TemporaryDirectory() as scratch:
+            script = self._script(rows, rows)
+            model = self._held.for_workers(self.processing_class, script.output_dir, Path(scratch))
+            config = script.config(model)
+            config = config.model_copy(update={"trl": config.trl.model_copy(update={"eval_strategy": "steps"})})
+            with self._held.off_the_gpu():
+                (batch,) = evaluate(prepared(config).config, [None], Cursor(step=self.state.global_step))
+        logs = prefixed(metric_key_prefix, trl_logs(batch.metrics(), list(batch.records())))
+        logs |= speed_metrics(metric_key_prefix, began, num_samples=len(batch.groups))
+        self.log(logs)
+        self.control = self.callback_handler.on_evaluate(self.args, self.state, self.control, logs)
+        return logs
+
+    def save_model(self, output_dir: str | os.PathLike[str] | None = None, _internal_call: bool = False) -> None:
+        """Writes the adapter or the whole model, and the tokenizer. The default is `args.output_dir`."""
+        if self.is_in_train:
+            log.warning("During training, save_model writes the last checkpoint's weights. Set control.should_save.")
+        folder = Path(output_dir or self.args.output_dir).expanduser()
+        self._held.save(folder)
+        self.processing_class.save_pretrained(folder)
+        if self.args.push_to_hub and not _internal_call:
+            self.push_to_hub("Model save")
+
+    def create_model_card(
+        self, model_name: str | None = None, dataset_name: str | None = None, tags: Any = None
+    ) -> None:
+        folder = Path(self.args.output_dir)
+        hub.write_card(folder, model_name or folder.resolve().name, self._held.name, dataset_name, listed(tags))
+
+    def push_to_hub(
+        self,
+        commit_message: str | None = "End of training",
+        blocking: bool = True,
+        token: str | None = None,
+        revision: str | None = None,
+        **card: Any,
+    ) -> Any:
+        """Uploads the model, tokenizer and card, and nothing else of the run."""
+        hub.require_token(token or self.args.hub_token)
+        readme = Path(self.args.output_dir, "README.md")
+        if card or not readme.exists():
+            self.create_model_card(**card)
+        with tempfile.TemporaryDirectory() as folder:
+            self.save_model(folder, _internal_call=True)
+            shutil.copy(readme, folder)
+            return hub.push(Path(folder), self.args, commit_message, token, revision)
+
+    def log(self, logs: Logs, start_time: float | None = None) -> None:
+        logs["epoch"] = self.state.epoch
+        self.state.log_history.append(logs | {"step": self.state.global_step})
+        self.control = self.callback_handler.on_log(self.args, self.state, self.control, logs)
+
+    def add_callback(self, callback: Any) -> None:
+        self.callback_handler.add_callback(callback)
+
+    def pop_callback(self, callback: Any) -> Any:
+        return self.callback_handler.pop_callback(callback)
+
+    def remove_callback(self, callback: Any) -> None:
+        self.callback_handler.remove_callback(callback)
+
+    def is_world_process_zero(self) -> bool:
+        return True
+
+    is_local_process_zero = is_world_process_zero
+
+    def _script(self, train: Any, held_out: Any) -> Script:
+        args, folder = self.args, Path(self.args.output_dir).expanduser().resolve() / STARTING_MODELS
+        entries = reward_entries(self.reward_funcs, self.reward_processing_classes, folder, args.trust_remote_code)
+        weights = weights_of(args, self._given_weights, len(entries))
+        return Script(args, [e | {"weight": w} for e, w in zip(entries, weights, strict=True)], train, held_out)
+
+    @contextmanager
+    def _at_work(self) -> Iterator[None]:
+        """Shows notices. The arguments are read anew each time, since a script may change them, but told of once."""
+        if self._is_busy:
+            raise InputError("a callback cannot call train() or evaluate(). Set control.should_evaluate instead.")
+
+        def is_news(record: logging.LogRecord) -> bool:
+            if record.module not in _TRANSLATORS:
+                return True
+            is_repeat = (text := record.getMessage()) in self._said
+            self._said.add(text)
+            return not is_repeat
+
+        self._is_busy = True
+        log.addFilter(is_news)
+        try:
+            with notices():
+                yield
+        finally:
+            log.removeFilter(is_news)
+            self._is_busy = self.is_in_train = False
