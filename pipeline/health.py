@@ -1,59 +1,79 @@
-"""Noticing that a run is not learning, and stopping one whose rewards keep failing."""
+"""The health rules that judge a batch before it is trained on. Those that need a run's history are in `trends`."""
 
 import logging
-from collections import Counter, defaultdict
+from collections import Counter
 
 from actors.errors import RunError
+from pipeline.events import Orders
+from pipeline.health_config import HealthConfig
 from pipeline.scored import ScoredBatch
 
 log = logging.getLogger("grpo")
 
-_PATIENCE = 3  # batches
-_MOSTLY = 0.9
+PATIENCE = 3  # batches
+MOSTLY = 0.9
+
+
+def act(config: HealthConfig, rule: str, step: int, message: str, *arguments: object) -> Orders:
+    """Warn or stop, as the rule is set."""
+    if getattr(config, rule) == "stop":
+        return Orders(fail=f"{message % arguments} To go on as it is, set health.{rule}=warn.")
+    if getattr(config, rule) == "warn":
+        log.warning(message, *arguments, extra={"step": step})
+    return Orders()
 
 
 class Health:
-    def __init__(self, batches: int) -> None:
-        self._patience = min(_PATIENCE, batches)  # a short run must not end well on nothing but failures
+    def __init__(self, batches: int, config: HealthConfig | None = None) -> None:
+        self._config = config or HealthConfig()
+        self._patience = min(PATIENCE, batches)  # a short run must not end well on nothing but failures
         self._failing: Counter[str] = Counter()
         self._seen = self._without_signal = 0
-        self._values: defaultdict[str, set[float]] = defaultdict(set)
 
-    def check(self, batch: ScoredBatch, step: int) -> None:
-        for name, failures in batch.failures().items():
-            self._failing[name] = self._failing[name] + 1 if len(failures) >= _MOSTLY * batch.size else 0
-            if self._failing[name] >= self._patience:
-                cause, _ = Counter(failure.cause for failure in failures).most_common(1)[0]
-                raise RunError(
-                    f"reward {name!r} keeps failing, on {len(failures)} of {batch.size} completions at step {step}: "
-                    f"{cause}. Correct it, or raise its timeout_s, and run the same command again."
-                )
-
+    def check(self, batch: ScoredBatch, step: int) -> Orders:
         self._seen += 1
-        if self._seen <= self._patience:
-            self._look_for_constants(batch)
-        samples = batch.samples()
-        has_signal = any(sample.advantage and sample.loss_tokens for sample in samples)
-        self._without_signal = 0 if has_signal else self._without_signal + 1
-        # Said at once on the first batch. Later, one such batch is normal for a model that has learned the task.
-        if self._without_signal == (1 if self._without_signal == self._seen else _PATIENCE):
-            if any(sample.advantage for sample in samples):
-                cause = "the completions that differ in reward are cut off and masked. Raise trl.max_completion_length"
-            elif batch.metrics()["reward_std"] is None:
-                cause = "no group has two scored completions. See the rewards in completions/"
-            else:
-                cause = "reward_std is 0, so the rewards cannot tell a group's completions apart. Give partial credit"
-            log.warning("Nothing is learned at step %d: %s.", step, cause)
+        self._check_failures(batch, step)
+        cause = self._why_no_signal(batch)
+        self._without_signal = self._without_signal + 1 if cause else 0
+        if self._config.reward_std == "stop":
+            due = self._patience
+        else:  # Said at once on the first batch. Later, one such batch is normal for a model that has learned the task.
+            due = 1 if self._without_signal == self._seen else PATIENCE
+        if self._without_signal != due:
+            return Orders()
+        return act(self._config, "reward_std", step, "Nothing is learned at step %d: %s.", step, cause)
 
-    def _look_for_constants(self, batch: ScoredBatch) -> None:
-        for name, values in batch.values().items():
-            self._values[name] |= values
-            if self._seen == self._patience and len(self._values[name]) == 1:
-                log.warning(
-                    "Reward %r has given every completion %g so far, and a constant teaches nothing. If that is a "
-                    "surprise, compare its args with completions/, or try it with grpo score.",
-                    *(name, *self._values[name]),
+    def _check_failures(self, batch: ScoredBatch, step: int) -> None:
+        for name, failures in batch.failures().items():
+            self._failing[name] = self._failing[name] + 1 if len(failures) >= MOSTLY * batch.size else 0
+            if self._failing[name] < self._patience:
+                continue
+            cause, _ = Counter(failure.cause for failure in failures).most_common(1)[0]
+            problem = (
+                f"{name!r} keeps failing, on {len(failures)} of {batch.size} completions at step {step}: "
+                f"{cause}. Correct it, or raise its timeout_s, and run the same command again."
+            )
+            if self._config.failing_reward == "stop":
+                raise RunError(f"reward {problem}")
+            if self._failing[name] == self._patience:
+                act(self._config, "failing_reward", step, "Reward %s", problem)
+
+    def _why_no_signal(self, batch: ScoredBatch) -> str | None:
+        samples, metrics = batch.samples(), batch.metrics()
+        spread, varied = metrics["reward_std"], 1 - (metrics["frac_reward_zero_std"] or 0)
+        if any(sample.advantage and sample.loss_tokens for sample in samples):
+            # Among the groups that vary at all, or a model that gets most groups all right would be blamed.
+            if spread and spread < self._config.min_reward_std * varied:
+                return (
+                    f"reward_std is {spread:.2g}, so the rewards hardly tell a group's completions apart. "
+                    "Give partial credit, or raise the rewards' weights"
                 )
+            return None
+        if any(sample.advantage for sample in samples):
+            return "the completions that differ in reward are cut off and masked. Raise trl.max_completion_length"
+        if spread is None:
+            return "no group has two scored completions. See the rewards in completions/"
+        return "reward_std is 0, so the rewards cannot tell a group's completions apart. Give partial credit"
 
 
 def unavailable(batch: ScoredBatch) -> str | None:

@@ -2,7 +2,7 @@
 
 import logging
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
 from typing import Self
@@ -11,8 +11,13 @@ import rich.progress
 from rich.console import Console
 
 from actors.types import Metrics
+from pipeline import warnings_file
+from pipeline.records import Record, groups_of, scores_of, text_of
+from pipeline.terminal_text import printable, shortened
 
 log = logging.getLogger("grpo")
+
+_MOST_CHARACTERS = 160  # of a sample
 
 console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
 
@@ -20,7 +25,9 @@ console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_
 class _Notices(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         # Messages quote rewards and data, which must not be able to steer the terminal.
-        text = "".join(c if c.isprintable() or c == "\n" else repr(c)[1:-1] for c in record.getMessage())
+        text = printable(record.getMessage())
+        if (attempt := warnings_file.current.get()) and attempt.label:
+            text = f"{printable(attempt.label)}: {text}"
         warning = record.levelno >= logging.WARNING
         console.print(f"warning: {text}" if warning else text, style="yellow" if warning else None)
 
@@ -32,7 +39,8 @@ def notices() -> Iterator[None]:
     log.setLevel(level or logging.INFO)
     log.propagate = False
     try:
-        yield
+        with warnings_file.holding_early_warnings():
+            yield
     finally:
         log.removeHandler(handler)
         log.setLevel(level)
@@ -72,13 +80,35 @@ class Progress:
             log.info("%s", status)
         if metrics.get("skipped"):
             self._skipped += 1
-            log.warning("Step %d was skipped: its gradient was not finite. That makes %d.", step, self._skipped)
+            message = "Step %d was skipped: its gradient was not finite. That makes %d."
+            log.warning(message, step, self._skipped, extra={"step": step})
 
     def evaluation(self, step: int, metrics: Metrics) -> None:
         prefix = "eval/rewards/"
         scores = [f"{name.removeprefix(prefix)} {_shown(v)}" for name, v in metrics.items() if name.startswith(prefix)]
         log.info("held out at step %d: %s", step, "  ".join(scores))
 
+    def samples(self, step: int, records: Sequence[Record], count: int) -> None:
+        """Each group from its best completion to its worst, beginning with the groups that teach something."""
+        lines = [f"samples at step {step}:"]
+        for group in sorted(groups_of(records), key=lambda group: not any(record["advantage"] for record in group)):
+            if (shown := min(count, len(group))) <= 0:
+                break
+            count -= shown
+            ranked = sorted(group, key=lambda record: (record["reward"] is None, -(record["reward"] or 0)))
+            lines.append(f"  prompt: {_one_line(text_of(group[0]['prompt']))}")
+            for record in (ranked[round(n * (len(group) - 1) / max(shown - 1, 1))] for n in range(shown)):
+                scores = ", ".join(f"{name} {_shown(score, 2)}" for name, score in scores_of(record).items())
+                cut_off = ", cut off" if record["finish_reason"] == "length" else ""
+                text = _one_line(text_of(record["completion"]))
+                lines.append(f"    {_shown(record['reward'], 2):>6} ({scores}{cut_off})  {text}")
+        log.info("%s", "\n".join(lines))
 
-def _shown(value: float | None, digits: int = 3) -> str:
-    return "n/a" if value is None else f"{value:.{digits}f}"
+
+def _one_line(text: str) -> str:
+    """So that a completion cannot pass for a line of ours."""
+    return printable(shortened(text, _MOST_CHARACTERS), keep="")
+
+
+def _shown(value: float | str | None, digits: int = 3) -> str:
+    return "n/a" if value is None else value if isinstance(value, str) else f"{value:.{digits}f}"

@@ -58,12 +58,6 @@ class ScoredBatch:
     def failures(self) -> dict[str, list[Failure]]:
         return {name: list(self._cells[..., i][self._failed[..., i]]) for i, name in enumerate(self._names)}
 
-    def values(self) -> dict[str, set[float]]:
-        """The different scores that each reward gave."""
-        return {
-            name: {float(x) for x in self._scores[..., i].flat if not np.isnan(x)} for i, name in enumerate(self._names)
-        }
-
     @property
     def size(self) -> int:
         return self._totals.size

@@ -1,0 +1,66 @@
+"""What a report reads from a run folder."""
+
+import json
+import re
+from dataclasses import dataclass
+from typing import Any
+
+from actors.errors import InputError
+from actors.storage import Place, listing
+from pipeline import yaml_text
+from pipeline.checkpoint_files import check_version, step_of
+from pipeline.records import Record
+
+Line = dict[str, Any]
+
+_BATCHES, _EVALUATIONS = 5, 2  # that are shown
+
+
+@dataclass(frozen=True)
+class Sampled:
+    """A file of `completions/`."""
+
+    name: str
+    step: int
+    records: list[Record]
+
+
+def read_config(folder: Place) -> dict[str, Any]:
+    file = folder / "config.yaml"
+    saved = yaml_text.read(file) if file.is_file() else None
+    if not (isinstance(saved, dict) and isinstance(saved.get("run"), dict)):
+        raise InputError(f"{folder} is no run folder: it has no config.yaml of a run. Give a run's output_dir.")
+    check_version(saved["run"], file)
+    return saved
+
+
+def read_metrics(file: Place) -> list[Line]:
+    return _lines(file, {"step": int})
+
+
+def read_completions(folder: Place) -> list[Sampled]:
+    """A few files, from the newest to the oldest and evenly spread."""
+    names, chosen = sorted(listing(folder / "completions")), list[str]()
+    for kind, most in (("train", _BATCHES), ("eval", _EVALUATIONS)):
+        found = sorted((name for name in names if re.fullmatch(rf"{kind}-\d+\.jsonl", name)), key=step_of, reverse=True)
+        chosen += dict.fromkeys(found[round(n * (len(found) - 1) / (most - 1))] for n in range(most) if found)
+    kinds = {"position": int, "rewards": dict, "prompt": object, "completion": object}
+    return [Sampled(name, step_of(name), _lines(folder / "completions" / name, kinds)) for name in chosen]
+
+
+def _lines(file: Place, kinds: dict[str, type]) -> list[Line]:
+    """A last line without its end is being written, or was torn by a crash."""
+    lines = []
+    try:
+        texts = file.read_bytes().split(b"\n")[:-1]
+    except FileNotFoundError:
+        return []
+    for number, text in enumerate(texts, 1):
+        try:
+            if text.strip():
+                lines.append(json.loads(text))
+                if not all(isinstance(lines[-1][key], kind) for key, kind in kinds.items()):
+                    raise TypeError
+        except (ValueError, KeyError, TypeError):
+            raise InputError(f"{file} line {number} is damaged. Remove that line.") from None
+    return lines
