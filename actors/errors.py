@@ -26,6 +26,10 @@ class LostError(RunError):
     """A part of the run is gone through no fault of its own, so a restart from the last checkpoint may succeed."""
 
 
+class UnavailableError(RunError):
+    """A reward can score nothing more, as when a judge's budget is spent."""
+
+
 class StoppedError(RunError):
     """The run was asked to stop. The command exits 143."""
 

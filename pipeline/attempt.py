@@ -36,8 +36,8 @@ async def attempt(brief: Brief, link: Link) -> None:
                     tasks.create_task(server.started())
                 if plan.shares_a_gpu:
                     await generators.started()  # vLLM sizes its cache from the memory that it finds free
-                learners = Learners(plan.learner, brief.tokenizer, plan.learners, brief.checkpoints)
-                stack.enter_context(closing(learners))
+                learners = stack.enter_context(closing(Learners(plan.learner, plan.learners)))
+                learners.assign(plan.learner, brief.tokenizer, brief.checkpoints)
                 await asyncio.gather(
                     *arrivals, placed("learners", plan.learners, learners.placed(), _RAY_TRAIN_START_S)
                 )

@@ -11,9 +11,9 @@ import threading
 import time
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import psutil
 
@@ -58,6 +58,25 @@ class Lease:
             heart.join()
             with suppress(OSError):
                 (self._folder / self._name).unlink(missing_ok=True)
+
+    @contextmanager
+    def claimed(self) -> Iterator[Self]:
+        """Held, or refused as bad input. A folder that did not exist is removed again if it stays empty."""
+        folder = self._folder
+        paths = (folder, *folder.parents) if isinstance(folder, Path) else ()
+        missing = [path for path in paths if not os.path.lexists(path)]
+        try:
+            with ExitStack() as stack:
+                try:
+                    stack.enter_context(self.held())
+                except OSError as error:
+                    cause = error.strerror if isinstance(folder, Path) else f"{error}. Check the bucket and credentials"
+                    raise InputError(f"output_dir {folder} cannot be used: {cause}. Choose another.") from None
+                yield self
+        finally:
+            with suppress(OSError):
+                for path in missing:
+                    path.rmdir()
 
     def check(self) -> None:
         """Before writing. A process that was frozen for a while may have been taken for dead."""

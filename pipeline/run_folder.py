@@ -2,11 +2,10 @@
 
 import filecmp
 import json
-import os
 import re
 import shutil
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from fnmatch import fnmatch
 from pathlib import Path
 from typing import Any
@@ -21,7 +20,7 @@ from pipeline.lease import Lease
 from pipeline.metrics_file import MetricsFile
 from pipeline.schedule import Cursor
 
-_OWN_NAMES = ("config.yaml", "metrics.jsonl", "completions", "checkpoints", "model")
+_OWN_NAMES = ("config.yaml", "metrics.jsonl", "completions", "checkpoints", "model", "warnings.jsonl", "report.html")
 _NOT_FOR_UPLOAD = b"/checkpoints/\n/completions/\n/model/\n/wandb/\n/.partial/\n/judge.sqlite\n"
 
 
@@ -71,23 +70,8 @@ class RunFolder:
 
     @contextmanager
     def locked(self) -> Iterator[None]:
-        """Keep a second job out. A folder that did not exist is removed again if it stays empty."""
-        paths = (self.path, *self.path.parents) if isinstance(self.path, Path) else ()
-        missing = [path for path in paths if not os.path.lexists(path)]
-        try:
-            with ExitStack() as stack:
-                try:
-                    stack.enter_context(self._lease.held())
-                except OSError as error:
-                    cause = (
-                        error.strerror if isinstance(self.path, Path) else f"{error}. Check the bucket and credentials"
-                    )
-                    raise InputError(f"output_dir {self.path} cannot be used: {cause}. Choose another.") from None
-                yield
-        finally:
-            with suppress(OSError):
-                for path in missing:
-                    path.rmdir()
+        with self._lease.claimed():
+            yield
 
     def check_lease(self) -> None:
         self._lease.check()

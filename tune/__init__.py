@@ -1,1 +1,1 @@
-"""The home of sweeps over Ray Tune. It holds no code: this release trains one config at a time."""
+"""Sweeps with Ray Tune. The command `grpo-tune` is the whole public interface of this package."""

@@ -2,8 +2,9 @@
 
 import asyncio
 import shutil
-from collections.abc import AsyncIterator
-from contextlib import ExitStack
+from collections import Counter
+from collections.abc import AsyncIterator, Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from pathlib import Path
 
@@ -11,6 +12,8 @@ from actors.generation.config import EngineSpec
 from actors.generation.engine import Engine, build_engine
 from actors.scratch import scratch_folder
 from actors.types import Bucket, Group, Policy, Request, Sampling
+
+_POLL_S = 0.05
 
 
 class Generator:
@@ -20,6 +23,7 @@ class Generator:
         self._cleanup = ExitStack()
         self._folder = self._cleanup.enter_context(scratch_folder())
         self._calls_ended = 0
+        self._users: Counter[Policy] = Counter()
         self._engine: Engine | None = None
 
     async def start(self, spec: EngineSpec) -> None:
@@ -30,29 +34,44 @@ class Generator:
         return self._calls_ended + (self._engine.progress if self._engine else 0)
 
     async def stage(self, policy: Policy, bucket: Bucket) -> None:
-        self._path(policy).mkdir(exist_ok=True)
-        await asyncio.to_thread((self._path(policy) / bucket.name).write_bytes, bucket.data)
+        with self._using(policy):
+            self._path(policy).mkdir(exist_ok=True)
+            await asyncio.to_thread((self._path(policy) / bucket.name).write_bytes, bucket.data)
         self._calls_ended += 1
 
     async def load(self, policy: Policy) -> None:
         assert self._engine
-        await self._engine.load(policy, self._path(policy))
+        with self._using(policy):
+            await self._engine.load(policy, folder if (folder := self._path(policy)).exists() else None)
         self._calls_ended += 1
 
     async def generate(self, policy: Policy, requests: list[Request], sampling: Sampling) -> AsyncIterator[Group]:
         assert self._engine
-        async for group in self._engine.generate(policy, requests, sampling):
-            yield group
+        with self._using(policy):
+            async for group in self._engine.generate(policy, requests, sampling):
+                yield group
 
     async def release(self, policy: Policy) -> None:
+        """A run that has ended early may have left calls behind."""
         assert self._engine
+        while self._users[policy]:
+            await asyncio.sleep(_POLL_S)
+        del self._users[policy]
         await self._engine.release(policy)
-        await asyncio.to_thread(shutil.rmtree, self._path(policy))
+        await asyncio.to_thread(shutil.rmtree, self._path(policy), ignore_errors=True)
 
     async def close(self) -> None:
         self._cleanup.close()
         if self._engine:
             self._engine.close()
+
+    @contextmanager
+    def _using(self, policy: Policy) -> Iterator[None]:
+        self._users[policy] += 1
+        try:
+            yield
+        finally:
+            self._users[policy] -= 1
 
     def _path(self, policy: Policy) -> Path:
         return self._folder / str(policy)

@@ -2,7 +2,6 @@
 
 import asyncio
 import time
-from collections import Counter
 from collections.abc import AsyncIterator, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
@@ -44,7 +43,7 @@ class Member:
         self.lost_because: str | None = None
         self.load = 0  # groups in flight
         self._calls = 0
-        self._staged: Counter[Policy] = Counter()  # buckets
+        self._staged: dict[Policy, int] = {}  # buckets
         self._served: set[Policy] = set()
         self._copying, self._loading = asyncio.Lock(), asyncio.Lock()
 
@@ -77,10 +76,10 @@ class Member:
     async def stage(self, version: Version) -> None:
         """Copy whichever of its buckets have not been yet."""
         async with self._copying:
-            while (done := self._staged[version.policy]) < len(version.buckets):
+            while (done := self._staged.setdefault(version.policy, 0)) < len(version.buckets):
                 with self._calling():
                     await self.actor.stage.remote(version.policy, version.buckets[done])
-                self._staged[version.policy] += 1
+                self._staged[version.policy] = done + 1
 
     async def generate(self, version: Version, chunk: list[Request], sampling: Sampling) -> AsyncIterator[Group]:
         """It never serves before it has loaded that version."""
@@ -97,7 +96,7 @@ class Member:
 
     async def release(self, version: Version) -> None:
         self._served.discard(version.policy)
-        if self._staged.pop(version.policy, 0):
+        if self._staged.pop(version.policy, None) is not None:
             with suppress(MemberLostError), self._calling():
                 await self.actor.release.remote(version.policy)
 

@@ -7,7 +7,7 @@ import ray
 
 from actors.errors import LostError, RunError, advice
 from actors.learning.config import LearnerSpec
-from actors.learning.worker import MEMORY_FIX, BucketReady, Checkpoints, Published, work
+from actors.learning.worker import MEMORY_FIX, Assignment, BucketReady, Published, work
 from actors.placement import Placement
 from actors.scratch import scratch_folder
 from actors.types import Batch
@@ -19,7 +19,7 @@ Message = BucketReady | Published | RunError
 
 class LearnerGroup:
     def __init__(self, ranks: int) -> None:
-        self._inboxes: list[asyncio.Queue[Batch]] = [asyncio.Queue() for _ in range(ranks)]
+        self._inboxes: list[asyncio.Queue[Batch | Assignment]] = [asyncio.Queue() for _ in range(ranks)]
         self._outbox: asyncio.Queue[tuple[Message, asyncio.Event]] = asyncio.Queue()
         self._handled = asyncio.Event()
         self._workers: list[Any] = []
@@ -27,10 +27,10 @@ class LearnerGroup:
 
     # Called by the coordinator
 
-    async def run(self, spec: LearnerSpec, tokenizer: bytes, placement: Placement, checkpoints: Checkpoints) -> None:
+    async def run(self, spec: LearnerSpec, placement: Placement) -> None:
         myself = ray.get_runtime_context().current_actor
         try:
-            await asyncio.to_thread(_fit, lambda: work(myself, spec, tokenizer, checkpoints), spec, placement)
+            await asyncio.to_thread(_fit, lambda: work(myself), spec, placement)
         except Exception as error:  # a worker that could still speak has given its own cause first
             cause = "a learner's process or node died" if self._workers else f"the learners could not start: {error}"
             await self.send(LostError(f"{cause}.{advice(error, MEMORY_FIX)}".removesuffix(".")))
@@ -41,7 +41,7 @@ class LearnerGroup:
     async def placed(self) -> None:
         await self._placed.wait()
 
-    async def deliver(self, shares: list[Batch]) -> None:
+    async def deliver(self, shares: list[Batch] | list[Assignment]) -> None:
         for inbox, share in zip(self._inboxes, shares, strict=True):
             inbox.put_nowait(share)
 
@@ -64,7 +64,7 @@ class LearnerGroup:
         self._workers.append(worker)
         self._placed.set()  # they are placed together or not at all
 
-    async def next_batch(self, rank: int) -> Batch:
+    async def next_for(self, rank: int) -> Batch | Assignment:
         return await self._inboxes[rank].get()
 
     async def send(self, message: Message) -> None:

@@ -10,7 +10,7 @@ from actors.errors import LostError, RunError
 from actors.learning.actor import LearnerGroup
 from actors.learning.config import LearnerSpec
 from actors.learning.partition import shares
-from actors.learning.worker import Checkpoints, Published
+from actors.learning.worker import Assignment, Checkpoints, Published
 from actors.placement import Placement
 from actors.supplies import on_node, this_node
 from actors.types import Batch, Metrics
@@ -26,7 +26,8 @@ _RAY_TRAIN_SETTINGS = {
 
 
 class Learners:
-    def __init__(self, spec: LearnerSpec, tokenizer: Any, placement: Placement, checkpoints: Checkpoints) -> None:
+    def __init__(self, spec: LearnerSpec, placement: Placement) -> None:
+        """`spec` only says how the ranks are connected."""
         self._count = placement.count
         variables = placement.env_vars(_RAY_TRAIN_SETTINGS)  # the workers inherit them
         variables["RAY_ADDRESS"] = ray.get_runtime_context().gcs_address  # Ray Train's cleaner would otherwise guess
@@ -34,7 +35,11 @@ class Learners:
             num_cpus=0, runtime_env={"env_vars": variables}, **on_node(this_node())
         )
         self._group = actor.remote(placement.count)
-        self._group.run.remote(spec, ray.cloudpickle.dumps(tokenizer), placement, checkpoints)
+        self._group.run.remote(spec, placement)
+
+    def assign(self, spec: LearnerSpec, tokenizer: Any, checkpoints: Checkpoints) -> None:
+        """Begin a run: at first, or after a `publication` of the one before. Its first `publication` follows."""
+        self._group.deliver.remote([Assignment(spec, ray.cloudpickle.dumps(tokenizer), checkpoints)] * self._count)
 
     async def placed(self) -> None:
         await _answer(self._group.placed.remote())

@@ -1,5 +1,6 @@
 """What each of Ray Train's workers runs: a learner, with its files brought to it and taken away."""
 
+import gc
 import os
 import pickle
 import shutil
@@ -42,29 +43,48 @@ class Checkpoints:
     resume_from: Place | None = None
 
 
-def work(group: Any, spec: LearnerSpec, tokenizer: bytes, checkpoints: Checkpoints) -> None:
+@dataclass(frozen=True)
+class Assignment:
+    """A run to learn. It ends any earlier one, and spares the start of new processes."""
+
+    spec: LearnerSpec
+    tokenizer: bytes
+    checkpoints: Checkpoints
+
+
+class _ReassignedError(Exception):
+    pass
+
+
+def work(group: Any) -> None:
+    """Until it fails or is killed."""
     ray.get(group.register.remote(ray.get_runtime_context().current_actor))
+    rank = ray.train.get_context().get_world_rank()
     try:
         with scratch_folder() as scratch:
             tempfile.tempdir = str(scratch)  # so that a kill leaves no weights behind for good
-            _learn(group, spec, tokenizer, checkpoints, scratch)
+            assignment = ray.get(group.next_for.remote(rank))
+            while True:
+                try:
+                    _learn(group, assignment, rank, scratch)
+                    assignment = ray.get(group.next_for.remote(rank))
+                except _ReassignedError as news:
+                    (assignment,) = news.args
+                gc.collect()  # a trainer refers to itself, and holds its model
     except Exception as error:
         ray.get(group.send.remote(_explained(error)))
         raise
 
 
-def _learn(group: Any, spec: LearnerSpec, tokenizer: bytes, checkpoints: Checkpoints, scratch: Path) -> None:
+def _learn(group: Any, assignment: Assignment, rank: int, scratch: Path) -> None:
+    spec, checkpoints = assignment.spec, assignment.checkpoints
     source = spec.source.here()
     import torch
 
     from actors.learning.trainer import Learner
 
     quieten_libraries()
-    rank, destination, resume_from = (
-        ray.train.get_context().get_world_rank(),
-        checkpoints.destination,
-        checkpoints.resume_from,
-    )
+    destination, resume_from = checkpoints.destination, checkpoints.resume_from
     if spec.on_gpu and not torch.cuda.is_available():
         print("warning: Ray gave this learner a GPU that torch cannot use, so it computes on the CPU.")
         os.environ["ACCELERATE_TORCH_DEVICE"] = "cpu"
@@ -83,7 +103,9 @@ def _learn(group: Any, spec: LearnerSpec, tokenizer: bytes, checkpoints: Checkpo
     def next_batch() -> Batch:
         for done_with in ("resumed", "checkpoints"):  # other ranks leave their random state in the second
             shutil.rmtree(scratch / done_with, ignore_errors=True)
-        return ray.get(group.next_batch.remote(rank))
+        if isinstance(given := ray.get(group.next_for.remote(rank)), Assignment):
+            raise _ReassignedError(given)
+        return given
 
     def publish(folder: Path, steps: list[Metrics]) -> None:
         for written in output_dir.glob("checkpoint-*") if output_dir != destination else ():
@@ -99,7 +121,7 @@ def _learn(group: Any, spec: LearnerSpec, tokenizer: bytes, checkpoints: Checkpo
 
     on_gpu = spec.on_gpu and torch.cuda.is_available()
     here = replace(spec, source=source, output_dir=output_dir, resume_from=resume_from, on_gpu=on_gpu)
-    learner = Learner(here, pickle.loads(tokenizer), next_batch, publish)
+    learner = Learner(here, pickle.loads(assignment.tokenizer), next_batch, publish)
     if source.base != spec.source.base:  # an adapter must not name this node's copy as its base
         for config in getattr(learner.model, "peft_config", {}).values():
             config.base_model_name_or_path = spec.source.base

@@ -1,0 +1,129 @@
+"""Reading a sweep's config, and refusing a bad point of its space before anything starts."""
+
+import logging
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any
+
+from actors.errors import InputError
+from actors.learning.checks import check_learner
+from actors.scoring.loading import is_built_in
+from pipeline.config import Config
+from pipeline.config_file import Draft, parse_section, read_draft
+from pipeline.job import Job, prepare
+from pipeline.prompt_sets import check_rewards_on
+from pipeline.ray_job import refuse_temporary_folder
+from tune.blueprint import Blueprint
+from tune.budget import Budget, common_batch
+from tune.config import TuneConfig
+from tune.keys import config_keys
+from tune.metric import check_metric
+from tune.space import Point, Space, identity
+
+log = logging.getLogger("grpo")
+
+_GROUP, _BATCH = "trl.num_generations", "rollout.completions_per_step"
+_TRL_BATCH = ("per_device_train_batch_size", "gradient_accumulation_steps", "steps_per_generation", "generation_batch")
+
+
+def read_blueprint(source: str, overrides: Sequence[str]) -> Blueprint:
+    draft, name = read_draft(source, overrides)
+    values = {"output_dir": f"runs/{name}"} | draft.values
+    written = values.pop("tune", None)
+    tune, draft = parse_section(TuneConfig, {} if written is None else written, "tune"), replace(draft, values=values)
+
+    # The file's own group size need not suit its batch, since every trial may replace it.
+    given = None if tune.space is None else Space.parse(tune.space)
+    sizes = [d.probes() for key, d in (given.dimensions if given else {}).items() if key in (_GROUP, _GROUP[4:])]
+    if not sizes or not all(type(size) is int and size > 1 for size in sizes[0]):
+        sizes = []
+    first = draft.with_keys({_GROUP: sizes[0][0]} if sizes else {}).validated()
+    space = given or _usual_space(first)
+    keys = config_keys(space.dimensions, [(str(reward.name), is_built_in(reward.fn)) for reward in first.rewards])
+
+    probes = {keys[key]: dimension.probes() for key, dimension in space.dimensions.items()}
+    batch_is_swept = any(key == _BATCH or key.removeprefix("trl.").startswith(_TRL_BATCH) for key in probes)
+    if (sizes or not given) and not first.rollout.completions_per_step and not batch_is_swept:
+        draft = draft.with_keys({_BATCH: common_batch(probes[_GROUP])})
+    configs = [_at(point, draft, keys) for point in space.probes()]
+    draft = draft.with_keys({key: each[0] for key, each in probes.items() if key == _GROUP or key.startswith("lora.")})
+    base = draft.validated()
+    _refuse_what_is_unfair(base, configs)
+    check_metric(tune.metric, [config.rewards for config in configs])
+
+    refuse_temporary_folder(base.output_dir)
+    widest = prepare(draft.with_keys(_widest([base, *configs])).validated())
+    if not widest.held_out:
+        raise InputError("a sweep ranks its trials on held-out prompts. Set data.eval or data.eval_fraction.")
+    budget = Budget.of(base, widest.schedule, [config.completions_per_step for config in configs])
+    return Blueprint(tune, space, keys, draft, base, widest, budget)
+
+
+def check_points(blueprint: Blueprint, planned: Sequence[Point]) -> list[Job]:
+    """The slow checks, once for each setting that bears on them. Returns a job for each kind of learner."""
+    shared, seen, learners = blueprint.widest, set(), []
+    for point in blueprint.space.probes():
+        swept = {blueprint.keys[key]: value for key, value in point.items()}
+        args = {key: value for key, value in swept.items() if key.startswith("rewards.")}
+        options = {k: v for k, v in swept.items() if k not in args and k != _GROUP and not isinstance(v, float)}
+        new = {identity(["rewards", args]), identity(["learner", options])} - seen
+        if not new:
+            continue
+        seen |= new
+        with _naming(point):
+            job = blueprint.job(point, "probe")
+            if identity(["rewards", args]) in new and any(".args." in key for key in args):
+                check_rewards_on(shared.train, shared.held_out, job.rewards, job.config.search_path)
+            if identity(["learner", options]) in new:
+                learners.append(job)
+                if options:
+                    check_learner(job.learner, job.model.adapter)
+    if shared.model.source.adapter and any(key.startswith("lora.") for key in blueprint.keys.values()):
+        raise InputError(f"tune.space: the adapter in {shared.config.model} has its own options. Remove the lora keys.")
+    for point in planned:
+        with _naming(point):
+            blueprint.trial_draft(point, blueprint.folder).validated()
+    return learners
+
+
+def _usual_space(config: Config) -> Space:
+    batch = config.rollout.completions_per_step
+    sizes = [size for size in (4, 8, 16) if (batch or size) % size == 0] or [config.trl.num_generations]
+    rates = [1e-5, 1e-3] if config.lora else [3e-7, 3e-5]
+    return Space.parse({"beta": [0.0, 0.01, 0.04], "num_generations": sizes, "learning_rate": {"loguniform": rates}})
+
+
+def _at(point: Point, draft: Draft, keys: dict[str, str]) -> Config:
+    with _naming(point):
+        return draft.with_keys({keys[key]: value for key, value in point.items()}).validated()
+
+
+def _widest(configs: Sequence[Config]) -> dict[str, Any]:
+    keys = {"trl.max_completion_length": max(config.trl.max_completion_length for config in configs)}
+    if ranks := [config.lora.r for config in configs if config.lora and "r" in config.lora.model_fields_set]:
+        keys["lora.r"] = max(ranks)
+    if staleness := [n for config in configs if (n := config.rollout.max_staleness) is not None]:
+        keys["rollout.max_staleness"] = max(staleness)
+    return keys
+
+
+def _refuse_what_is_unfair(base: Config, configs: Sequence[Config]) -> None:
+    if base.trl.eval_strategy != "steps":
+        raise InputError("a sweep evaluates its trials at equal numbers of completions. Remove trl.eval_strategy.")
+    if any(config.rollout.resample for config in configs):
+        raise InputError("rollout.resample would let some trials sample more completions than others. Remove it.")
+    if base.stages:
+        raise InputError("a sweep's trials share one set of rewards and data, so they cannot have stages. Remove them.")
+    if not base.trl.log_completions:
+        log.warning("trl.log_completions is read as true: a sweep's intervals are made from them.")
+    if base.coordinator.labels or base.coordinator.accelerator_type:
+        log.warning("coordinator.labels and accelerator_type do not apply: a sweep's coordinators run in its driver.")
+
+
+@contextmanager
+def _naming(point: Point) -> Iterator[None]:
+    try:
+        yield
+    except InputError as error:
+        raise InputError(f"tune.space, at {', '.join(f'{k}={v}' for k, v in point.items())}: {error}") from None

@@ -1,0 +1,50 @@
+"""The `tune` section of the config."""
+
+from typing import Any, Literal
+
+from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, field_validator
+
+from actors.section import Section
+
+
+class TuneConfig(Section):
+    space: dict[str, Any] | None = None
+    metric: str = "eval/reward"
+    mode: Literal["max", "min"] = "max"
+
+    search: Literal["auto", "grid", "random", "optuna"] = "auto"
+    seed: NonNegativeInt = 0
+    trials: PositiveInt | None = None
+    time_budget_s: PositiveFloat | None = None
+
+    early_stopping: Literal["asha", "none"] = "asha"
+    reduction_factor: float = Field(default=2.0, gt=1)
+    min_evaluations: PositiveInt = 1
+
+    seeds: PositiveInt | list[NonNegativeInt] = 1
+    leaders: PositiveInt = 2
+
+    max_concurrent: PositiveInt | None = None
+    max_gpus: NonNegativeInt | None = None
+    retry_failed: bool = False
+
+    @field_validator("early_stopping", mode="plain")
+    @classmethod
+    def _asha_or_none(cls, given: Any) -> str:
+        """YAML reads `off` and `no` as false."""
+        name = {True: "asha", False: "none", None: "none"}[given] if isinstance(given, bool | None) else given
+        if str(name).lower() not in ("asha", "none"):
+            raise ValueError(f"should be asha or none, not {given!r:.80}")
+        return str(name).lower()
+
+    @field_validator("*", mode="before")
+    @classmethod
+    def _refuse_bool_as_number(cls, value: Any, info: Any) -> Any:
+        if isinstance(value, bool) and info.field_name not in ("early_stopping", "retry_failed"):
+            raise ValueError(f"cannot be {str(value).lower()}; give a value of this key's type")
+        return value
+
+    def other_seeds(self, own: int) -> list[int]:
+        """Those that a leader which trained with `own` is repeated with."""
+        seeds = self.seeds if isinstance(self.seeds, list) else [(own + n) % 2**32 for n in range(self.seeds)]
+        return [seed for seed in dict.fromkeys(seeds) if seed != own]

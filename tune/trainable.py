@@ -1,0 +1,53 @@
+"""What Ray Tune runs for a trial, and how that reaches the driver.
+
+The work is done by the actors that the trials share, so a trainable holds nothing and loses nothing when it ends.
+This module travels by value, because a user's own `tune.py` would hide it from a worker.
+"""
+
+import asyncio
+import itertools
+from typing import Any
+
+import ray
+from ray.tune import Callback, Trainable
+
+
+class Desk:
+    """An actor. It holds each question until the driver answers."""
+
+    def __init__(self) -> None:
+        self._questions: asyncio.Queue[tuple[int, str, Any]] = asyncio.Queue()
+        self._answers: dict[int, asyncio.Future[Any]] = {}
+        self._tickets = itertools.count()
+
+    async def ask(self, kind: str, about: Any) -> Any:
+        ticket = next(self._tickets)
+        self._answers[ticket] = asyncio.get_running_loop().create_future()
+        self._questions.put_nowait((ticket, kind, about))
+        return await self._answers[ticket]
+
+    async def question(self) -> tuple[int, str, Any]:
+        return await self._questions.get()
+
+    async def answer(self, ticket: int, answer: Any) -> None:
+        self._answers.pop(ticket).set_result(answer)
+
+
+class GrpoTrial(Trainable):
+    """A step runs from one evaluation to the next."""
+
+    desk: Any
+
+    def step(self) -> dict[str, Any]:
+        return ray.get(self.desk.ask.remote("result", (self.config, self.iteration + 1)))
+
+    def reset_config(self, new_config: dict[str, Any]) -> bool:
+        return True
+
+
+class Dismissals(Callback):
+    def __init__(self, desk: Any) -> None:
+        self._desk = desk
+
+    def on_trial_complete(self, iteration: int, trials: Any, trial: Any, **info: Any) -> None:
+        ray.get(self._desk.ask.remote("dismiss", trial.config))
