@@ -8,7 +8,7 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
-from actors.errors import LostError, RunError, StoppedError
+from actors.errors import LostError, RunError, StoppedError, UnavailableError
 from actors.generation.fleet import Generators
 from actors.learning.learners import Learners
 from actors.types import Batch, Metrics
@@ -72,7 +72,7 @@ class Coordinator:
             # Train on the oldest, while the others are sampled and scored.
             with clock.timing("waiting"):
                 batch = await self._unless_stopped(self._ahead.popleft())
-                health[schedule.stage(turn.start.position)].check(batch, turn.start.step + 1)
+                await self._obey(health[schedule.stage(turn.start.position)].check(batch, turn.start.step + 1))
                 await self.link.in_touch()
             steps, measure_kl = turn.end.step - turn.start.step, self.brief.measures_kl and turn.evaluate
             with clock.timing("training"):
@@ -139,7 +139,7 @@ class Coordinator:
             raise StoppedError(f"Stopped. {saved}")
         if self.generators.stranded.done():
             raise LostError("no generator is left and there is no room for one, so the run gives back what it holds")
-        raise RunError(f"{unavailable(batch.result())} {saved}")
+        raise UnavailableError(f"{unavailable(batch.result())} {saved}")
 
     async def _save(self) -> str:
         """Says what is saved."""

@@ -66,7 +66,8 @@ def point_out_unused(config: Config, stages: Sequence[Stage], schedule: Schedule
 
 
 def _identity(source: DataSource, prompt_column: str) -> tuple[Any, ...]:
-    return source.path if isinstance(source.path, str) else id(source.path), source.subset, source.split, prompt_column
+    path = source.path if isinstance(source.path, str) else id(source.path)
+    return path, *(value for key, value in source if key != "path"), prompt_column
 
 
 def _point_out_overlap(index: int, prompts: Prompts, held_out: Prompts) -> None:
