@@ -113,9 +113,9 @@ class Cluster:
         result = subprocess.run([RAY, "job", *arguments], cwd=folder, env=environment, capture_output=True, text=True)
         assert result.returncode == 0, result.stdout + result.stderr
 
-    def submit(self, folder, *arguments, options=()):
+    def submit(self, folder, *arguments, options=(), module="pipeline"):
         name = f"job-{secrets.token_hex(4)}"
-        command = ["--working-dir", ".", "--", "python", "-m", "pipeline", *map(str, arguments)]
+        command = ["--working-dir", ".", "--", "python", "-m", module, *map(str, arguments)]
         self.ray_job("submit", "--no-wait", f"--submission-id={name}", *options, *command, folder=folder)
         return Job(self, name)
 

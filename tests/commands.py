@@ -48,7 +48,7 @@ class Outcome:
     left_behind: list = field(default_factory=list)
 
 
-def train(folder, *arguments, once=None, threads=None):
+def train(folder, *arguments, once=None, threads=None, program=("pipeline", "train")):
     """`once` is a condition and an action, which gets the command's process as soon as the condition holds."""
     watch = folder / ".watch"
     watch.mkdir(exist_ok=True)
@@ -61,7 +61,7 @@ def train(folder, *arguments, once=None, threads=None):
     environment |= {"OMP_NUM_THREADS": str(threads)} if threads else {}
     outcome, seen, began = Outcome(), set(), time.monotonic()
     with (watch / "stdout").open("w") as stdout, (watch / "stderr").open("w") as stderr:
-        command = [sys.executable, "-m", "pipeline", "train", *map(str, arguments)]
+        command = [sys.executable, "-m", *program, *map(str, arguments)]
         run = subprocess.Popen(
             command,
             cwd=folder,

@@ -62,7 +62,7 @@ def read_blueprint(source: str, overrides: Sequence[str]) -> Blueprint:
 
 def check_points(blueprint: Blueprint, planned: Sequence[Point]) -> list[Job]:
     """The slow checks, once for each setting that bears on them. Returns a job for each kind of learner."""
-    shared, seen, learners = blueprint.widest, set(), []
+    shared, seen, learners = blueprint.widest, set[str](), []
     for point in blueprint.space.probes():
         swept = {blueprint.keys[key]: value for key, value in point.items()}
         args = {key: value for key, value in swept.items() if key.startswith("rewards.")}

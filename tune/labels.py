@@ -5,6 +5,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 
+from pipeline import warnings_file
+
 log = logging.getLogger("grpo")
 
 trial_label: ContextVar[str] = ContextVar("trial_label", default="")  # a trial's tasks inherit it
@@ -22,7 +24,7 @@ def labelled_notices() -> Iterator[None]:
             is_new = text not in said
             said.add(text)
             return is_new
-        if trial_label.get():
+        if trial_label.get() and not warnings_file.current.get():  # an attempt labels its own
             record.msg, record.args = f"{trial_label.get()}: {text}", None
         return True
 

@@ -18,9 +18,10 @@ def report_html(blueprint: Blueprint, board: Leaderboard) -> str:
         [line[0], Link(line[1], f"{row.entry.name}/report.html") if row.outcome.used else line[1], *line[2:]]
         for row, line in zip(board.rows, cells, strict=True)
     ]
+    ranking = table(header, linked, highlight=0 if board.best else None)
     errors = [(row.entry.name, row.entry.status, row.entry.error) for row in board.rows if row.entry.error]
     sections = [
-        Section("Leaderboard", [_summary(blueprint, board), board.verdict(), table(header, linked, board.best and 0)]),
+        Section("Leaderboard", [_summary(blueprint, board), board.verdict(), ranking]),
         Section("Learning curves", _curves(board)),
         Section(f"{board.metric} against each key", _by_key(blueprint, board)),
         Section("Faults", [table(["trial", "status", "cause"], errors)] if errors else []),

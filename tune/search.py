@@ -24,6 +24,7 @@ from tune.config import TuneConfig
 
 _POLL_S = 0.2
 _SETTINGS = {
+    "RAY_AIR_NEW_OUTPUT": "0",  # the new kind prints a banner whatever the verbosity
     "RAY_CHDIR_TO_TRIAL_DIR": "0",
     "TUNE_DISABLE_AUTO_CALLBACK_LOGGERS": "1",
     "TUNE_DISABLE_SIGINT_HANDLER": "1",
@@ -84,7 +85,8 @@ def run_search(
 
     def fit() -> None:
         try:
-            ended.set_result(_fit(search, desk))
+            _fit(search, desk)
+            ended.set_result(None)
         except BaseException as error:
             ended.set_exception(error)
 
@@ -110,8 +112,8 @@ def run_search(
         ray.kill(desk)
     if failures:
         raise failures[0]
-    if error := ended.exception():
-        raise RunError(f"Ray Tune failed: {summary(error)}. The same command resumes the sweep.")
+    if cause := ended.exception():
+        raise RunError(f"Ray Tune failed: {summary(cause)}. The same command resumes the sweep.")
 
 
 def _fit(search: Search, desk: Any) -> None:

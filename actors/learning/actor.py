@@ -41,7 +41,7 @@ class LearnerGroup:
     async def placed(self) -> None:
         await self._placed.wait()
 
-    async def deliver(self, shares: list[Batch] | list[Assignment]) -> None:
+    async def deliver(self, shares: list[Batch | Assignment]) -> None:
         for inbox, share in zip(self._inboxes, shares, strict=True):
             inbox.put_nowait(share)
 

@@ -1,17 +1,19 @@
 """`ray job submit` on a head and two workers that see none of each other's files, with the run folder on S3."""
 
+import csv
 import json
 import shutil
 from pathlib import Path
 
 import psutil
 import pytest
+import torch
 import yaml
 
 from actors.storage import copy_files, locate
 from tests.clusters import S3_KEYS, kill_tree, ray_cluster, wait_until
 from tests.judges import scripted_server
-from tests.projects import assert_same_run, read_lines, write_project
+from tests.projects import assert_same_run, read_lines, weights, write_project
 
 pytestmark = pytest.mark.cluster
 
@@ -197,3 +199,21 @@ def test_after_any_loss_the_run_ends_with_the_bits_of_an_unbroken_one(unbroken, 
     assert len(judge.requests) == asked  # the cache is shared between jobs
     runs = {path.name.rpartition("-")[2] for path in cluster.folder.glob("home/wandb/offline-run-*")}
     assert runs == {yaml.safe_load((each / "config.yaml").read_text())["run"]["id"] for each in (run, unbroken[2])}
+
+
+@pytest.mark.long
+def test_a_sweep_runs_as_a_job_with_its_folder_on_s3_and_so_does_its_best_config(cluster, tiny_model, tmp_path):
+    folder = cluster.folder / "private/sweep"
+    folder.mkdir()
+    write_project(folder, tiny_model, tune={"space": {"learning_rate": [0.01, 0.03]}, "max_concurrent": 2})
+    log = cluster.submit(folder, "config.yaml", "output_dir=sweep", module="tune").ends("SUCCEEDED")
+    assert "2 at a time" in log
+    stored = locate("s3://bucket/runs/sweep")
+    rows = list(csv.DictReader((stored / "trials.csv").read_bytes().decode().splitlines()))
+    assert sorted(row["trial"] for row in rows if row["rank"]) == ["trial-001", "trial-002"]
+
+    (folder / "notes.txt").write_text("With this, the next job has another copy of the folder.")
+    cluster.submit(folder, "train", "s3://bucket/runs/sweep/best.yaml").ends("SUCCEEDED")
+    for name in ("best", rows[0]["trial"]):
+        copy_files(stored / name, tmp_path / name)
+    torch.testing.assert_close(weights(tmp_path / "best"), weights(tmp_path / rows[0]["trial"]))

@@ -163,3 +163,20 @@ def test_adapters_are_served_side_by_side_and_whole_weights_replace_each_other(s
     with pytest.raises(KeyError):
         served.sample(old_policy)
     assert gap(new.model, served.sample(new_policy)) < 1e-3
+
+
+def test_the_adapters_of_two_runs_in_one_batch_each_match_their_own_learner(served, tmp_path):
+    if not served.lora:
+        pytest.skip("whole weights are served one at a time")
+    learners = [served.learner(tmp_path / run, seed=seed).run(Batch.of([])) for seed, run in enumerate("ab", 5)]
+    policies = [Policy(run, 1, 0) for run in "ab"]
+    for policy, learner in zip(policies, learners, strict=True):
+        served.run(served.engine.load(policy, learner.published[-1]))
+
+    async def together():
+        requests = [Request(position, PROMPT, position) for position in range(2)]
+        return await asyncio.gather(*(served.groups(policy, requests) for policy in policies))
+
+    for groups, own, other in zip(served.run(together()), learners, reversed(learners), strict=True):
+        assert max(gap(own.model, group) for group in groups) < 1e-3
+        assert min(gap(other.model, group) for group in groups) > 0.1

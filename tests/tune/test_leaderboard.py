@@ -1,0 +1,52 @@
+import csv
+import io
+
+from tune.config import TuneConfig
+from tune.leaderboard import Leaderboard
+from tune.ledger import Entry
+from tune.outcome import Outcome
+from tune.tables import trials_csv
+
+
+def trial(name, right, at=96, status="completed", values=None, **more):
+    by_prompt = {position: float(position < right) for position in range(64)}
+    outcome = Outcome(used=at, held_out={0: 0.1, at: right / 64}, by_prompt=by_prompt, kl=0.1, length=5.0)
+    return Entry(name, values or {"beta": 0}, status=status, **more), outcome
+
+
+def board(*trials, **options):
+    return Leaderboard.of(trials, TuneConfig(**options))
+
+
+def names(found):
+    return [row.entry.name for row in found.rows]
+
+
+def test_trials_are_compared_only_at_equal_completions_and_faults_are_not_ranked():
+    early, diverged = trial("early", 60, at=32, status="stopped"), trial("nan", 64, status="diverged")
+    found = board(diverged, early, trial("low", 10), (Entry("later", {"beta": 0}), Outcome()), trial("high", 40))
+    assert names(found) == ["high", "low", "early", "nan", "later"]
+    assert [row.rank for row in found.rows] == [1, 2, 3, None, None]
+    assert "leads every trial" in found.verdict()
+    assert names(board(trial("low", 10), trial("high", 40), mode="min")) == ["low", "high"]
+
+
+def test_leaders_that_cannot_be_told_apart_are_named():
+    found = board(trial("a", 50), trial("b", 48), trial("c", 10))
+    assert [row.is_tied for row in found.rows] == [False, True, False]
+    assert "a leads, but it cannot be told apart from b:" in found.verdict()
+
+
+def test_other_seeds_can_overturn_a_lucky_leader():
+    repeats = [trial("a2", 20, seed=1, repeats="a"), trial("b2", 46, seed=1, repeats="b")]
+    found = board(trial("a", 60), trial("b", 44), *repeats)
+    assert names(found) == ["b", "b2", "a", "a2"]
+    assert (found.best.pooled.mean, found.best.own.mean) == (45 / 64, 44 / 64)
+    assert found.rows[2].is_tied
+
+
+def test_text_in_the_csv_stays_text():
+    found = board(trial("a", 32, values={"x": '=cmd|"a,b"\n', "y": -1.5}, error="@SUM(1)"))
+    (row,) = csv.DictReader(io.StringIO(trials_csv(found, ["x", "y"])))
+    assert (row["x"], row["y"], row["error"]) == ('\'=cmd|"a,b"\n', "-1.5", "'@SUM(1)")
+    assert float(row["ci_low"]) < float(row["metric"]) == 0.5 < float(row["ci_high"])
