@@ -79,8 +79,10 @@ def estimate_memory(job: Job, plan: Plan) -> list[Need]:
 
 def _generating(shape: _Shape, spec: EngineSpec, tokens: float) -> dict[str, float]:
     width = shape.width(spec.config.dtype)
-    parts = {"weights": shape.parameters * width, "cache": shape.cached_a_token() * tokens * width}
-    if spec.config.engine != "vllm" and spec.lora_rank and width == 4:
+    is_vllm = spec.config.engine == "vllm"
+    weights = shape.parameters * width if is_vllm and spec.source.quantization else shape.weights(width)
+    parts = {"weights": weights, "cache": shape.cached_a_token() * tokens * width}
+    if not is_vllm and spec.lora_rank and width == 4 and not spec.source.quantization:
         parts["unmerged copy"] = parts["weights"]
     return {name: size / spec.config.tensor_parallel for name, size in parts.items()}
 

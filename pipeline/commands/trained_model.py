@@ -95,11 +95,11 @@ def _merged(adapted: Any) -> Any:
                 setattr(module, name, torch.nn.Parameter(parameter.clone()))
             seen.add(parameter.data_ptr())
     was_tied = getattr(adapted.config, "tie_word_embeddings", False)
+    adapted.config.tie_word_embeddings = False  # or peft would warn of it
     try:
         model = adapted.merge_and_unload(safe_merge=True)
     except (ValueError, NotImplementedError) as error:
         raise RunError(f"the adapter cannot be merged: {error}. Load the run's model/ with peft.") from None
-    vars(model).pop("peft_config", None)
     first, last = model.get_input_embeddings(), model.get_output_embeddings()
     if was_tied:
         is_tied = torch.equal(first.weight, last.weight)

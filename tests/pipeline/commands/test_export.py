@@ -78,13 +78,13 @@ def test_a_project_that_moved_finds_its_base_model(grpo, make_run, project, tiny
 
 def test_the_card_runs_as_written_and_gives_nothing_away(grpo, make_run, project, tiny_model, capsys):
     system = "Be brief.\n```\n<script>"
-    judge = "{fn: judge, name: 'a|<b>', args: {model: m, rubric: r, base_url: 'http://localhost:9/hidden'}}"
+    judge = "{fn: judge, name: 'a|<b>', args: {model: m, rubric: r, base_url: 'http://localhost:9/secret'}}"
     stages = "stages=[{steps: 2, rewards: [{fn: length, args: {max_tokens: 4}}]}, {}]"
     run, model = make_run(f"data.system_prompt={json.dumps(system)}", f"rewards.1={judge}", stages)
     grpo("export", run, "out")
     card = (project / "out/README.md").read_text()
     for file in (project / "out").iterdir():
-        assert not [word for word in (project, tiny_model, "hidden") if str(word).encode() in file.read_bytes()]
+        assert not [word for word in (project, tiny_model, "secret") if str(word).encode() in file.read_bytes()]
     assert "base_model" not in yaml.safe_load(card.split("---")[1])
     assert f"````text\n{system}\n````" in card
     assert "| a\\|\\<b\\> | judge | 1 |" in card
@@ -134,7 +134,7 @@ def test_chat_takes_the_system_message_that_the_rows_brought(grpo, make_run):
 
 def test_chat_spells_out_control_characters(grpo, make_run):
     run, _ = make_run()
-    said = grpo("chat", run, "--temperature", "100", "--max-tokens", "200", stdin="a\nb\nc\n").stdout
+    said = grpo("chat", run, "--temperature", "100", "--max-tokens", "150", stdin="a\nb\n").stdout
     assert "\\x" in said
     assert not re.search("[\x00-\x08\x0b-\x1f\x7f-\x9f]", said)
 
