@@ -68,3 +68,15 @@ def test_a_resume_at_the_edge_of_a_stage_or_inside_it_makes_the_same_run(staged)
     for steps in (1, 2):
         pipeline.train("config.yaml", [*same, f"trl.max_steps={steps}"])
     assert_same_run(pipeline.train("config.yaml", same), unbroken)
+
+
+@pytest.mark.long
+def test_two_learners_in_4_bits_resume_with_stale_batches_and_the_rewards_state(staged):
+    same = ["trl.eval_strategy=no", "learners.count=2", "rollout.max_staleness=1", "trl.beta=0.1"]
+    same += ["trl.model_init_kwargs.quantization_config={load_in_4bit: true, bnb_4bit_compute_dtype: bfloat16}"]
+    pipeline.train("config.yaml", [*same, "trl.max_steps=2"])
+    lines = read_lines(pipeline.train("config.yaml", same) / "metrics.jsonl")
+    assert [(line["stage"], line["staleness"]) for line in lines] == [(1, 0), (2, 1), (2, 0), (3, 1)]
+    assert lines[1]["reward"] + lines[2]["reward"] == 1.5
+    assert lines[3]["rewards/calls"] == 6.5 + lines[0]["resample/groups"]
+    assert lines[2]["sampling/sampling_logp_difference/mean"] < 0.05

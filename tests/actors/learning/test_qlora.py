@@ -41,7 +41,7 @@ def gap(model, completions):
     return max((plain_logprobs(model, PROMPT, c.ids) - torch.tensor(c.logprobs)).abs().max() for c in completions)
 
 
-@pytest.mark.parametrize("engine", ["transformers", pytest.param("vllm", marks=pytest.mark.vllm)])
+@pytest.mark.parametrize("engine", ["transformers", pytest.param("vllm", marks=[pytest.mark.vllm, pytest.mark.long])])
 def test_the_sampler_the_learner_and_a_merged_model_share_the_rounded_base(tiny_model, tmp_path, engine):
     source, steps, adapter = ModelSource(str(tiny_model), quantization=NF4), [], tmp_path / "checkpoint-1"
 
