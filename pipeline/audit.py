@@ -29,7 +29,7 @@ def audit(
     config: Config, write: Callable[[str], None], gold_column: str | None = None, limit: int | None = None
 ) -> None:
     table = read_table(config.data.train, "train", wanted=[config.data.prompt_column])
-    rows = dict(table.also_named([*named_columns(config.rewards), *filter(None, [gold_column])]).by_place())
+    rows = table.also_named([*named_columns(config.rewards), *filter(None, [gold_column])]).by_place()
     bench = Bench(config, rows)
     rewards = [as_scored(reward) for reward in bench.rewards]
     column = _gold_column(rows, rewards, gold_column)

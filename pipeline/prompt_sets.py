@@ -52,7 +52,7 @@ class Prompts:
         self.lengths = lengths[self._kept].tolist()
         self.longest = max(self.lengths)
         self.has_chat = config.data.makes_text_a_chat or any(isinstance(values[row], list) for row in self._kept)
-        if (written := table.written.get(column, values)) != values and all(written):  # it had Windows line ends
+        if (written := table.written.get(column, values)) != values and all(written):  # reading tidied them
             self._digest = self._hash(encode(table, written, config, tokenizer))
         return self
 

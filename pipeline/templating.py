@@ -61,13 +61,26 @@ class Frames:
         """The first `shared` messages are the same in every call that has as many."""
         own = messages[shared:]
         texts = [message["content"] for message in own]
-        if all(len(message) == 2 for message in own) and all(t.strip() and not self._marker.search(t) for t in texts):
-            shape = (str(shared), *[message["role"] for message in own])
-            if shape not in self._frames and len(self._frames) < _MOST_SHAPES:
-                self._frames[shape] = self._learn(messages[:shared], own)
-            if frame := self._frames.get(shape):
-                return frame.fill(texts)
+        is_plain = all(len(message) == 2 for message in own) and self._is_plain(texts)
+        if is_plain and (frame := self._frame(messages[:shared], own)):
+            return frame.fill(texts)
         return render(messages, self._tokenizer, self._options)
+
+    def questions(self, lead: list[dict[str, Any]], texts: list[str]) -> list[str] | None:
+        """Each text as a user's message after `lead`, if one frame does for them all."""
+        if not self._is_plain(texts) or not (frame := self._frame(lead, [{"role": "user"}])):
+            return None
+        before, after = frame.parts
+        return [f"{before}{text}{after}" for text in (map(str.strip, texts) if frame.strips else texts)]
+
+    def _is_plain(self, texts: list[str]) -> bool:
+        return all(map(str.strip, texts)) and not self._marker.search("\n".join(texts))
+
+    def _frame(self, lead: list[dict[str, Any]], own: list[dict[str, Any]]) -> _Frame | None:
+        shape = (str(len(lead)), *[message["role"] for message in own])
+        if shape not in self._frames and len(self._frames) < _MOST_SHAPES:
+            self._frames[shape] = self._learn(lead, own)
+        return self._frames.get(shape)
 
     def _learn(self, lead: list[dict[str, Any]], own: list[dict[str, Any]]) -> _Frame | None:
         def rendered(texts: list[str]) -> str:

@@ -26,16 +26,19 @@ class Block:
     bounds: NDArray[np.int64]  # [prompts + 1]
 
     @classmethod
-    def of(cls, tails: list[bytes], head: tuple[int, ...] = ()) -> "Block":
-        ids = np.frombuffer(b"".join(tails), np.int32)
-        smallest = np.min_scalar_type(int(ids.max(initial=0)))
-        return cls(head, ids.astype(smallest), np.cumsum([0, *map(len, tails)]) // ids.itemsize)
+    def of(cls, prompts: list[bytes]) -> "Block":
+        """From each prompt's ids as int32."""
+        return cls((), _narrow(np.frombuffer(b"".join(prompts), np.int32)), np.cumsum([0, *map(len, prompts)]) // 4)
 
     def ids(self, index: int) -> tuple[int, ...]:
         return (*self.head, *self.tails[self.bounds[index] : self.bounds[index + 1]].tolist())
 
     def lengths(self) -> NDArray[np.int64]:
         return np.diff(self.bounds) + len(self.head)
+
+
+def _narrow(ids: NDArray[np.int32]) -> NDArray[Any]:
+    return ids.astype(np.min_scalar_type(int(ids.max(initial=0))))
 
 
 def as_json(blocks: list[Block]) -> Iterator[str]:
@@ -51,71 +54,72 @@ def as_json(blocks: list[Block]) -> Iterator[str]:
 
 def encode(table: Table, values: list[Any], config: Config, tokenizer: Any) -> list[Block]:
     """A shortcut that errs or fails in any block is given up for all of them."""
-    ways = [(False, False)]
+    batches = [range(start, min(start + BLOCK, len(values))) for start in range(0, len(values), BLOCK)]
+    encoder = _Encoder(table, values, config, tokenizer)
+    ways: list[tuple[Frames | None, WordIds | None]] = [(None, None)]
     if len(values) >= _SHORTCUTS_FROM:
-        ways = [*([(True, True)] * splits_at_spaces(tokenizer)), (True, False), *ways]
-    for by_frame, by_word in ways:
-        encoder, blocks = _Encoder(config, tokenizer, by_frame, by_word), []
-        for contents, wheres in _batches(table, values, config):
-            if (block := encoder.checked(contents, wheres)) is None:
+        frames = Frames(tokenizer, encoder.options)
+        ways.insert(0, (frames, None))
+        if splits_at_spaces(tokenizer):
+            ways.insert(0, (frames, WordIds(tokenizer)))
+    for way in ways:
+        blocks = []
+        for rows in batches:
+            if (block := encoder.checked(rows, *way)) is None:
                 break
             blocks.append(block)
         else:
             return blocks
-    return [_one_by_one(contents, wheres, config, tokenizer) for contents, wheres in _batches(table, values, config)]
-
-
-def _batches(table: Table, values: list[Any], config: Config) -> Iterator[tuple[list[Content], list[str]]]:
-    for start in range(0, len(values), BLOCK):
-        batch = values[start : start + BLOCK]
-        wheres = [table.where(start + index) for index in range(len(batch))]
-        yield [content_for(value, where, config.data) for value, where in zip(batch, wheres, strict=True)], wheres
-
-
-def _one_by_one(contents: list[Content], wheres: list[str], config: Config, tokenizer: Any) -> Block:
-    each = (prompt_ids(content, where, config, tokenizer) for content, where in zip(contents, wheres, strict=True))
-    return Block.of([np.array(ids, np.int32).tobytes() for ids in each])
+    return list(map(encoder.one_by_one, batches))
 
 
 class _Encoder:
-    def __init__(self, config: Config, tokenizer: Any, by_frame: bool, by_word: bool) -> None:
-        self._config, self._tokenizer, self._options = config, tokenizer, config.trl.chat_template_kwargs or {}
-        self._frames = Frames(tokenizer, self._options) if by_frame else None
-        self._words = WordIds(tokenizer) if by_word else None
-        self._lead = config.data.leading_messages
+    def __init__(self, table: Table, values: list[Any], config: Config, tokenizer: Any) -> None:
+        self._table, self._values, self._config, self._tokenizer = table, values, config, tokenizer
+        self.options, self._lead = config.trl.chat_template_kwargs or {}, config.data.leading_messages
 
-    def checked(self, contents: list[Content], wheres: list[str]) -> Block | None:
+    def one_by_one(self, rows: range) -> Block:
+        return Block.of([np.array(self._ids(row), np.int32).tobytes() for row in rows])
+
+    def checked(self, rows: range, frames: Frames | None, words: WordIds | None) -> Block | None:
         try:
-            block = self._block(contents)
+            block = self._block(*self._texts(rows, frames), words)
         except Exception:
-            _one_by_one(contents, wheres, self._config, self._tokenizer)  # names the row, if one is at fault
+            self.one_by_one(rows)  # names the row, if one is at fault
             return None
         lengths = block.lengths()
-        for index in {int(lengths.argmin()), int(lengths.argmax()), *range(0, len(contents), BLOCK // _COMPARED)}:
-            if block.ids(index) != prompt_ids(contents[index], wheres[index], self._config, self._tokenizer):
-                return None
-        return block
+        compared = {int(lengths.argmin()), int(lengths.argmax()), *range(0, len(rows), BLOCK // _COMPARED)}
+        return block if all(block.ids(index) == self._ids(rows[index]) for index in compared) else None
 
-    def _block(self, contents: list[Content]) -> Block:
-        texts, bos = list(map(self._text, contents)), self._tokenizer.bos_token
-        adds = [adds_special_tokens(content, bos) for content in contents]
-        if len(set(adds)) > 1:
-            kinds = {
-                kind: iter(
-                    encode_all([t for t, a in zip(texts, adds, strict=True) if a == kind], self._tokenizer, kind)
-                )
-                for kind in (False, True)
-            }
-            return Block.of([next(kinds[kind]) for kind in adds])
-        if self._words is None:
-            return Block.of(encode_all(texts, self._tokenizer, adds[0]))
+    def _content(self, row: int) -> Content:
+        return content_for(self._values[row], self._table.where(row), self._config.data)
+
+    def _ids(self, row: int) -> tuple[int, ...]:
+        return prompt_ids(self._content(row), self._table.where(row), self._config, self._tokenizer)
+
+    def _texts(self, rows: range, frames: Frames | None) -> tuple[list[str], list[bool]]:
+        """And whether the tokenizer adds its special tokens to each."""
+        values, lead, bos = self._values[rows.start : rows.stop], self._lead, self._tokenizer.bos_token
+        are_questions = self._config.data.makes_text_a_chat and set(map(type, values)) == {str}
+        if frames and are_questions and (texts := frames.questions(lead, values)):
+            return texts, [False] * len(rows)
+
+        def text(content: Content) -> str:
+            if isinstance(content, str):
+                return content
+            if frames is None:
+                return render(content, self._tokenizer, self.options)
+            return frames.text(content, len(lead) if content[: len(lead)] == lead else 0)
+
+        contents = list(map(self._content, rows))
+        return list(map(text, contents)), [adds_special_tokens(content, bos) for content in contents]
+
+    def _block(self, texts: list[str], adds: list[bool], words: WordIds | None) -> Block:
+        if words is None or len(set(adds)) > 1:
+            kinds = {kind: [text for text, add in zip(texts, adds, strict=True) if add == kind] for kind in set(adds)}
+            encoded = {kind: iter(encode_all(some, self._tokenizer, kind)) for kind, some in kinds.items()}
+            return Block.of([next(encoded[kind]) for kind in adds])
         start = shared_start(texts)
         head = self._tokenizer(start, add_special_tokens=adds[0], verbose=False)["input_ids"]
-        return Block.of(self._words.encode([text[len(start) :] for text in texts], bool(start)), tuple(head))
-
-    def _text(self, content: Content) -> str:
-        if isinstance(content, str):
-            return content
-        if self._frames is None:
-            return render(content, self._tokenizer, self._options)
-        return self._frames.text(content, len(self._lead) * (content[: len(self._lead)] == self._lead))
+        tails, bounds = words.encode([text[len(start) :] for text in texts])
+        return Block(tuple(head), _narrow(tails), bounds)

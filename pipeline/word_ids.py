@@ -2,13 +2,15 @@
 
 import os
 import re
-from typing import Any
+from array import array
+from typing import Any, cast
 
 import numpy as np
+from numpy.typing import NDArray
 
 _CUT = re.compile(r" (?<=\S )")  # the first space after a word
 _SPANS_A_CUT = re.compile(r"[!-~]Ġ|[^\s▁][ ▁]")  # in the three ways that vocabularies write a space
-_MOST_WORDS = 1_000_000
+_MOST_WORDS = 500_000
 
 
 def splits_at_spaces(tokenizer: Any) -> bool:
@@ -30,27 +32,42 @@ class WordIds:
     """It is a guess that words can be tokenised apart, so the caller compares some results with the tokenizer's."""
 
     def __init__(self, tokenizer: Any) -> None:
-        self._tokenizer = tokenizer
-        self._later: dict[str, bytes] = {}  # the ids of a word with a space before it
+        self._backend = tokenizer.backend_tokenizer
+        self._known: dict[str, tuple[int, ...]] = {}
 
-    def encode(self, texts: list[str], continued: bool) -> list[bytes]:
-        """Each text's ids as int32, with no special tokens added. `continued` texts start at a cut."""
-        if len(self._later) > _MOST_WORDS:
-            self._later.clear()
-        split = [_CUT.split("." + text if continued else text) for text in texts]
-        firsts = [words.pop(0) for words in split]
-        first = {"": b"", ".": b""} if continued else self._ids(list(set(firsts)), "")
-        self._later |= self._ids(list(set().union(*split).difference(self._later)), " ")
-        later = self._later.__getitem__
-        return [first[word] + b"".join(map(later, words)) for word, words in zip(firsts, split, strict=True)]
+    def encode(self, texts: list[str]) -> tuple[NDArray[np.int32], NDArray[np.int64]]:
+        """All the ids, with no special tokens added, and the bounds of each text's."""
+        import pyarrow
 
-    def _ids(self, words: list[str], before: str) -> dict[str, bytes]:
-        encoded = encode_all([before + word for word in words], self._tokenizer, add_special_tokens=False)
-        return dict(zip(words, encoded, strict=True))
+        encoded = [text.encode() for text in texts]
+        data, text_bounds = b"".join(encoded), np.cumsum([0, *map(len, encoded)])
+        is_bound = np.append(_cuts(np.frombuffer(data, np.uint8)), True)
+        is_bound[text_bounds] = True
+        bounds = np.flatnonzero(is_bound)
+        words = pyarrow.LargeStringArray.from_buffers(len(bounds) - 1, *map(pyarrow.py_buffer, (bounds, data)))
+        words = words.dictionary_encode()
+        distinct = pyarrow.array(self._ids(words.dictionary.to_pylist()), pyarrow.large_list(pyarrow.int32()))
+        ids = distinct.take(words.indices)
+        return ids.flatten().to_numpy(), ids.offsets.to_numpy()[np.searchsorted(bounds, text_bounds)]
+
+    def _ids(self, words: list[str]) -> list[tuple[int, ...]]:
+        if len(self._known) > _MOST_WORDS:
+            self._known.clear()
+        found = list(map(self._known.get, words))
+        new = [index for index, ids in enumerate(found) if ids is None]
+        encodings = self._backend.encode_batch_fast([words[index] for index in new], add_special_tokens=False)
+        for index, encoding in zip(new, encodings, strict=True):
+            found[index] = self._known[words[index]] = tuple(encoding.ids)
+        return cast(list[tuple[int, ...]], found)
+
+
+def _cuts(utf8: NDArray[np.uint8]) -> NDArray[np.bool_]:
+    """Where a space follows a character that is surely not whitespace. Unicode's starts with C2, E1, E2 or E3."""
+    one, two, three = (np.roll(utf8, back) for back in (1, 2, 3))
+    may_be_space = (one <= 0x20) | (two == 0xC2) | ((three >= 0xE1) & (three <= 0xE3))
+    return (utf8 == 0x20) & ~may_be_space
 
 
 def encode_all(texts: list[str], tokenizer: Any, add_special_tokens: bool) -> list[bytes]:
-    if not texts:
-        return []
     encoded = tokenizer(texts, add_special_tokens=add_special_tokens, return_attention_mask=False, verbose=False)
-    return [np.array(ids, np.int32).tobytes() for ids in encoded["input_ids"]]
+    return [array("i", ids).tobytes() for ids in encoded["input_ids"]]

@@ -1,6 +1,6 @@
 """Reading rows from files, folders, the Hub or memory."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +12,7 @@ from pipeline.data.table import Table
 from pipeline.data.workbook import read_workbook
 from pipeline.data_config import DataSource
 
-Rows = dict[str, dict[str, Any]]  # each row, by where it stands
+Rows = Mapping[str, dict[str, Any]]  # each row, by where it stands
 
 READERS: dict[str, Callable[[Path, DataSource, str, Sequence[str]], Table]] = {
     ".jsonl": read_json,

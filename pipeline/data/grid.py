@@ -3,6 +3,7 @@
 import logging
 from collections import Counter
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 
 from actors.errors import InputError
 from pipeline.data.limits import MAX_COLUMNS, MAX_ROW, Located, too_large
@@ -66,4 +67,16 @@ def table_under(header: Record, records: Iterable[Record], place: str, delimiter
                     dict(zip(names, cells if len(cells) == len(names) else fitted(number, cells), strict=True)),
                 )
 
-    return Table.of((place, rows())).with_unix_line_ends()
+    table = Table.of((place, rows()))
+    is_spaced = bool(delimiter) and len(names) > 1 and all(cell.startswith(" ") for cell in header[1][1:])
+    tidy = {name: _tidied(cells, is_spaced and name != names[0]) for name, cells in table.written.items()}
+    return replace(table, columns=tidy)
+
+
+def _tidied(cells: list[str], is_spaced: bool) -> list[str]:
+    """Without Windows line ends, or the space after each delimiter of a file that is typed that way."""
+    if is_spaced:
+        cells = [cell.removeprefix(" ") for cell in cells]
+    if any("\r" in cell for cell in cells):
+        cells = [cell.replace("\r\n", "\n").replace("\r", "\n") for cell in cells]
+    return cells

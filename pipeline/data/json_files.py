@@ -21,7 +21,7 @@ def read_json(path: Path, source: DataSource, role: str, wanted: Sequence[str]) 
     with path.open(encoding=encoding) as file:
         start = file.read(2**16).lstrip()
     first_line = start.partition("\n")[0].strip()
-    is_wrapped = any(first_line[1:].lstrip().startswith(f'"{key}"') for key in _WRAPPERS) and "\n" not in start.rstrip()
+    is_wrapped = any(first_line[1:].lstrip().startswith(f'"{key}"') for key in _WRAPPERS)
     if start.startswith("[") or first_line == "{" or (is_wrapped and path.suffix.lower() == ".json"):
         rows = None
         with suppress(_MoreThanOne):

@@ -63,14 +63,6 @@ class Table:
         )
         return Table(self.place, array("q", (self.numbers[index] for index in indices)), written, columns)
 
-    def with_unix_line_ends(self) -> "Table":
-        def mended(cells: list[str]) -> list[str]:
-            if not any("\r" in cell for cell in cells):
-                return cells
-            return [cell.replace("\r\n", "\n").replace("\r", "\n") for cell in cells]
-
-        return replace(self, columns={name: mended(cells) for name, cells in self.columns.items()})
-
     def also_named(self, wanted: Iterable[str]) -> "Table":
         """A column keeps its name, and also answers to it in lower case and as `wanted` spells it."""
         columns = {name: values for name, values in self.columns.items() if name != "" or any(values)}

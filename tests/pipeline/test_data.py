@@ -67,7 +67,9 @@ def test_any_text_survives_each_text_format(tmp_path_factory, rows):
     write_table(folder / "rows.csv", rows)
     write_table(folder / "rows.tsv", rows)
     (folder / "rows.jsonl").write_text("\r\n".join(json.dumps(r, ensure_ascii=False) for r in rows), encoding="utf-8")
-    assert read(folder / "rows.csv") == read(folder / "rows.tsv") == read(folder / "rows.jsonl") == rows
+    assert read(folder / "rows.jsonl") == rows
+    with_unix_ends = [{name: re.sub("\r\n?", "\n", text) for name, text in row.items()} for row in rows]
+    assert read(folder / "rows.csv") == read(folder / "rows.tsv") == with_unix_ends
 
 
 @pytest.mark.parametrize(
@@ -79,7 +81,13 @@ def test_any_text_survives_each_text_format(tmp_path_factory, rows):
         ("a.csv", b"a,b\n1,2\n1,2,3\n", "a.csv line 3 has 3 cells"),
         ("a.csv", b'a,b\n1,"2\n3,4\n', "a.csv line 2.*quotes"),
         ("a.csv", b"a,a\n1,2\n", "'a' twice"),
-        ("a.csv", b"a\ncaf\xe9\n", "line 2 is not UTF-8"),
+        ("a.csv", b"a\rcaf\xc3\xa9\rcaf\xe9\r", "line 3 is not UTF-8"),
+        ("a.csv", b"a\n\x81\n", "line 2 is not UTF-8"),
+        ("a.csv", b"Title\nprompt;b\n1;2\n1,2\n", "line 4 has 1 cells under a header of 2.*';'"),
+        ("a.csv", b"PK\x03\x04", "is a workbook"),
+        ("a.json", b'[\n{"a": 1},\n{"a": }]', "a.json line 3 is not JSON"),
+        ("a.jsonl", b'{\n"a": 1\n}\n{\n"a": 2\n}', "line 4 is not JSON.*each row on one line"),
+        ("a.xlsx", b"text", "not a readable workbook"),
         ("a.parquet", b"text", "not a readable Parquet"),
         ("a.txt", b"text", "cannot tell the format"),
     ],

@@ -8,12 +8,14 @@ import sys
 import pytest
 import torch
 import yaml
+from datasets import Dataset
 from transformers import AutoModelForCausalLM, AutoTokenizer
 from typer.testing import CliRunner
 
 from pipeline.cli import app
 from tests.judges import scripted_server, verdict
 from tests.projects import write_lines
+from tests.saved_files import ROWS, save_every_way
 from tests.tiny import CHAT_TEMPLATE
 
 pytestmark = pytest.mark.usefixtures("local_ray")
@@ -209,3 +211,17 @@ def test_the_audit_finds_a_checker_that_takes_any_mention_and_a_judge_that_obeys
 def test_bad_input_is_refused(score, rewards, rows, arguments, message):
     lines, messages = score(rewards, rows, *arguments, code=2)
     assert (lines, message in messages) == ([], True), messages
+
+
+@pytest.mark.slow
+def test_files_score_alike_however_they_are_saved(score, project):
+    (folder := project / "saved").mkdir()
+    save_every_way(folder)
+    Dataset.from_list(ROWS).save_to_disk(folder / "dataset")
+    rewards = [{"fn": "correctness", "weight": 2}, {"fn": "mine.py:mentions_the_answer"}]
+    for name in (
+        *("windows-cp1252-everything-semicolons.CSV", "mac-utf-16-everything.tsv", "windows-utf-8-sig-headers.JSONL"),
+        *("windows-utf-16-headers.json", "everything.XLSX", "headers.Parquet", "dataset"),
+    ):
+        lines, _ = score(rewards, None, str(folder / name))
+        assert [line["reward"] for line in lines] == [3, 2, 0], name
