@@ -6,12 +6,12 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 from actors.errors import RunError, summary
 from actors.types import Metrics
 from pipeline.events import Evaluated, Event, Orders, Saved, Trained
 from pipeline.history import History
-from pipeline.job import Job
 from pipeline.progress import Progress
 from pipeline.records import Record
 from pipeline.report import write_report
@@ -21,6 +21,9 @@ from pipeline.tracking import Tracker
 from pipeline.trends import Trends
 from pipeline.warnings_file import WarningsFile
 
+if TYPE_CHECKING:  # which would import TRL
+    from pipeline.job import Job
+
 log = logging.getLogger("grpo")
 
 _REPORT_EVERY_S, _REPORT_SHARE = 60, 0.01  # the second is the most of the driver's time that it may take
@@ -29,7 +32,7 @@ _SAMPLES, _SAMPLES_EVERY = 4, (5, 50)  # completions; the fewest and most steps 
 
 @dataclass
 class Recorder:
-    job: Job
+    job: "Job"
     folder: RunFolder
     progress: Progress
     track: Tracker
@@ -117,7 +120,7 @@ class Recorder:
 
 
 @contextmanager
-def recording(job: Job, folder: RunFolder, track: Tracker, start: Cursor, quiet: bool) -> Iterator[Recorder]:
+def recording(job: "Job", folder: RunFolder, track: Tracker, start: Cursor, quiet: bool) -> Iterator[Recorder]:
     """For one attempt. A `quiet` one leaves the terminal to others, but for its notices."""
     bar = not (quiet or job.config.trl.disable_tqdm)
     warnings = WarningsFile(folder.path, start.step, label=folder.path.name if quiet else "")
