@@ -1,6 +1,6 @@
 """The `health` section of the config."""
 
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 from pydantic import Field, PositiveFloat, model_validator
 
@@ -32,6 +32,6 @@ class HealthConfig(Section):
         """YAML reads `off` as false, and `on` as true."""
         if not isinstance(values, dict):
             return values
-        rules = [name for name, field in cls.model_fields.items() if field.annotation == Action]
+        rules = [name for name, field in cls.model_fields.items() if "off" in get_args(field.annotation)]
         words = {name: "on" if values[name] else "off" for name in rules if isinstance(values.get(name), bool)}
         return values | words

@@ -42,7 +42,7 @@ def write_report(folder: Place, metrics_file: Place | None = None) -> Place:
 
 def _summary(config: dict[str, Any], lines: Sequence[Line], warnings: Sequence[Entry]) -> list[Block]:
     step, planned = lines[-1]["step"] if lines else 0, (config.get("trl") or {}).get("max_steps")
-    headline = {"Steps": f"{step} of {planned}" if is_number(planned) and step <= planned else step}
+    headline = {"Steps": f"{step} of {planned}" if isinstance(planned, int) and step <= planned else step}
     for label, key in (("Training reward", "reward"), ("Held-out reward", "eval/reward")):
         if ends := _ends(lines, key):
             headline[label] = " → ".join(f"{value:.3g}" if abs(value) < 1000 else number(value) for value in ends)
