@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -43,13 +42,13 @@ def _narrow(ids: NDArray[np.int32]) -> NDArray[Any]:
 
 def as_json(blocks: list[Block]) -> Iterator[str]:
     """What `json.dumps` makes of each prompt's ids."""
-    names = np.array(
-        [f", {n}" for n in range(max((int(b.tails.max(initial=0)) for b in blocks), default=0) + 1)], dtype=object
-    )
+    import pyarrow.compute
+
     for block in blocks:
-        head, tails, bounds = "".join(f", {n}" for n in block.head), names[block.tails].tolist(), block.bounds.tolist()
-        for start, end in pairwise(bounds):
-            yield f"[{(head + ''.join(tails[start:end]))[2:]}]"
+        head = ", ".join(map(str, block.head))
+        tails = pyarrow.LargeListArray.from_arrays(block.bounds, pyarrow.array(block.tails).cast("string"))
+        for tail in pyarrow.compute.binary_join(tails, ", ").to_pylist():
+            yield f"[{head}, {tail}]" if head and tail else f"[{head}{tail}]"
 
 
 def encode(table: Table, values: list[Any], config: Config, tokenizer: Any) -> list[Block]:

@@ -48,7 +48,10 @@ def test_the_digest_is_the_one_that_run_folders_hold(tmp_path):
         {"prompt": "x" * 99, "answer": "dropped"},
         {"prompt": SHOTS[:1], "day": datetime.date(2020, 1, 2), "thing": object()},
     ]
-    assert load(rows, max_prompt_tokens=40)[0].digest() == "616e02e5faba19fadf8d24a911d6240a07a414e0a519fff25af5ca4f1dd4c5b0"
+    assert (
+        load(rows, max_prompt_tokens=40)[0].digest()
+        == "616e02e5faba19fadf8d24a911d6240a07a414e0a519fff25af5ca4f1dd4c5b0"
+    )
     (tmp_path / "a.csv").write_bytes(b',prompt,Answer \r\n0,"one\r\ntwo",007\r\n')
     train, *_ = load(str(tmp_path / "a.csv"), system_prompt="sum")
     assert train.digest() == "ccdcf93b4e417c54ce597a0ddb099bc28895a6543bf59fc4ee8f3aa08234fc7b"
