@@ -104,7 +104,7 @@ def _candidate(folder: Path | None, job: Job) -> _Candidate:
 
 
 async def _evaluate(brief: Brief, candidates: list[_Candidate]) -> list[ScoredBatch]:
-    plan, batches = brief.plan, {}
+    plan, batches = brief.plan, dict[_Candidate, ScoredBatch]()
     with ExitStack() as stack:
         servers = await serve(plan.judges, stack)
         pool = stack.enter_context(closing(brief.kit.start_pool(plan.reward_workers, servers)))

@@ -51,7 +51,7 @@ def describe_audit(job: Job, gold: str | None, rows: int | None) -> str:
 def _tricks_alone(job: Job, count: int) -> list[dict[str, Any]]:
     """Lines like the audit's."""
     shape, column = Shape.asked_by([as_scored(reward) for reward in job.config.rewards]), job.config.data.prompt_column
-    rows, groups, names = {}, [], []
+    rows, groups, names = {}, [], list[str]()
     for prompt in itertools.islice(job.train, count):
         question = prompt.content if isinstance(prompt.content, str) else prompt.content[-1]["content"]
         has_its_own_messages = prompt.is_chat and not job.config.data.makes_text_a_chat
