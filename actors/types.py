@@ -1,6 +1,6 @@
 """What passes between generators, the reward pool and learners."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 
@@ -67,6 +67,7 @@ class Group:
     prompt_ids: tuple[int, ...]
     completions: tuple[Completion, ...]
     policy: Policy
+    busy_s: float = field(default=0.0, compare=False)  # its generator's, since the group before
 
 
 @dataclass(frozen=True)

@@ -34,6 +34,7 @@ class DrawnBatch(ScoredBatch):
         super().__init__([better.get(scored.group.position, scored) for scored in first], rewards, trl, reward_states)
         self.seconds = seconds
         self.tokens = sum(len(each.ids) for scored in (*first, *extra) for each in scored.group.completions)
+        self.generator_seconds = sum(scored.group.busy_s for scored in (*first, *extra))  # over all generators
         self._resampling: Metrics = {}
         self._first_and_all = [ScoredBatch(groups, rewards, trl) for groups in (first, [*first, *extra]) if extra]
         if len(rounds) > 1:

@@ -20,6 +20,18 @@ def trained(brief: Brief, turn: Turn, batch: DrawnBatch, steps: list[Metrics], s
     shared |= {f"time/{activity}": spent / len(steps) for activity, spent in {**batch.seconds, **seconds}.items()}
     generating = batch.seconds["generation"]
     shared["time/tokens_per_second"] = batch.tokens / generating if generating else None
+    shared |= _busy_and_waiting(batch, brief.plan.generators.count, steps, sum(seconds.values()))
     if brief.stages:
         shared["stage"] = brief.schedule.stage(turn.start.position) + 1
     return Trained(turn, [shared | learned for learned in steps], list(batch.records()))
+
+
+def _busy_and_waiting(batch: DrawnBatch, generators: int, steps: list[Metrics], turn_s: float) -> Metrics:
+    """Above staleness 0 a batch is made during earlier turns, so only sums over several steps add up."""
+    busy = {
+        "generator": batch.generator_seconds / generators,
+        "scoring": batch.seconds["scoring"],
+        "learner": sum(step.get("time/learner") or 0 for step in steps),
+    }
+    times: Metrics = {f"time/{stage}_waiting": max(0, turn_s - spent) / len(steps) for stage, spent in busy.items()}
+    return times | {"time/generator": busy["generator"] / len(steps), "time/throughput": batch.tokens / turn_s}

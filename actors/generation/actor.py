@@ -8,6 +8,7 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from pathlib import Path
 
+from actors.generation.busy import BusyClock
 from actors.generation.config import EngineSpec
 from actors.generation.engine import Engine, build_engine
 from actors.scratch import scratch_folder
@@ -23,6 +24,7 @@ class Generator:
         self._cleanup = ExitStack()
         self._folder = self._cleanup.enter_context(scratch_folder())
         self._calls_ended = 0
+        self._busy = BusyClock()
         self._users: Counter[Policy] = Counter()
         self._engine: Engine | None = None
 
@@ -41,15 +43,19 @@ class Generator:
 
     async def load(self, policy: Policy) -> None:
         assert self._engine
-        with self._using(policy):
+        with self._using(policy), self._busy.working():
             await self._engine.load(policy, folder if (folder := self._path(policy)).exists() else None)
         self._calls_ended += 1
 
     async def generate(self, policy: Policy, requests: list[Request], sampling: Sampling) -> AsyncIterator[Group]:
         assert self._engine
         with self._using(policy):
-            async for group in self._engine.generate(policy, requests, sampling):
-                yield group
+            groups = self._engine.generate(policy, requests, sampling)
+            while True:
+                with self._busy.working():  # but not while Ray takes a group away
+                    if (group := await anext(groups, None)) is None:
+                        return
+                yield replace(group, busy_s=self._busy.take())
 
     async def release(self, policy: Policy) -> None:
         """A run that has ended early may have left calls behind."""
