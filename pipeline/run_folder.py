@@ -20,7 +20,9 @@ from pipeline.lease import Lease
 from pipeline.metrics_file import MetricsFile
 from pipeline.schedule import Cursor
 
-_OWN_NAMES = ("config.yaml", "metrics.jsonl", "completions", "checkpoints", "model", "warnings.jsonl", "report.html")
+_OWN_NAMES = ("metrics.jsonl", "completions", "checkpoints", "model", "warnings.jsonl", "report.html", "config.yaml")
+# All that belongs to one run. The config comes last: without it, a folder that holds the others is refused.
+CONTENTS = ("reward_files", "evaluation.json", "judge.sqlite", "judge.sqlite-journal", *_OWN_NAMES)
 _NOT_FOR_UPLOAD = b"/checkpoints/\n/completions/\n/model/\n/wandb/\n/.partial/\n/judge.sqlite\n"
 
 

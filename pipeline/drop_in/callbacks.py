@@ -40,9 +40,13 @@ def default_callbacks(args: Any) -> list[Any]:
     return callbacks
 
 
+def is_the_scripts(callback: Any) -> bool:
+    return not type(callback).__module__.startswith("transformers.")
+
+
 def scripts_own(callbacks: Sequence[Any]) -> list[Any]:
     """These may use the model that they are handed. Each hook that cannot be called gets a notice."""
-    own = [callback for callback in callbacks if not type(callback).__module__.startswith("transformers.")]
+    own = list(filter(is_the_scripts, callbacks))
     for kind, hook in ((type(callback), hook) for callback in own for hook in _IN_THE_LEARNERS):
         if getattr(kind, hook, None) not in (None, getattr(TrainerCallback, hook)):
             log.warning("%s.%s is never called: that happens in a worker. Use on_step_end.", kind.__name__, hook)

@@ -17,6 +17,7 @@ log = logging.getLogger("grpo")
 # These are carried out in the script's process, or as a group further down.
 _TAKEN_CARE_OF = {
     *("output_dir", "overrides", "reward_weights", "model_init_kwargs", "report_to", "logging_dir"),
+    "dataloader_pin_memory",  # transformers switches it off by itself where there is no GPU
     *("per_device_train_batch_size", "gradient_accumulation_steps", "steps_per_generation", "generation_batch_size"),
     *("max_steps", "num_train_epochs", "logging_strategy", "logging_first_step", "save_strategy", "save_steps"),
     *("eval_strategy", "evaluation_strategy", "eval_steps", "eval_on_start", "num_generations_eval"),
@@ -34,9 +35,7 @@ _NOT_NEEDED = {
     ),
     "learners.micro_batch_tokens limits memory": ("use_liger_", "torch_empty_cache_steps", "auto_find_batch_size"),
     "this process does the logging": ("log_on_each_node", "log_level", "local_rank", "skip_memory_metrics"),
-    "completions/ in the run folder holds every completion": (
-        *("num_completions_to_print", "log_unique_prompts", "wandb_log_unique_prompts"),
-    ),
+    "completions/ in the run folder holds every completion": ("log_unique_prompts", "wandb_log_unique_prompts"),
     "a checkpoint is always whole, in safetensors": ("save_only_model", "save_safetensors", "save_on_each_node"),
     "an earlier run in output_dir is always kept": ("overwrite_output_dir",),
     "the model is pushed when training ends and by save_model": ("hub_strategy", "hub_always_push"),

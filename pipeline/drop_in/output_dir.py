@@ -8,15 +8,15 @@ from pathlib import Path
 
 from actors.errors import InputError
 from pipeline.checkpoint_files import CURSOR
-from pipeline.run_folder import RunFolder
+from pipeline.run_folder import CONTENTS, RunFolder
 
 log = logging.getLogger("grpo")
 
 STARTING_MODELS = "starting_models"  # it stays in place, because adapters name their base by its path
 BEST, STATE = "best", "trainer_state.json"
 
-_HISTORY = ("metrics.jsonl", "completions", "reward_files", BEST, STATE, "config.yaml")
-_OF_A_RUN = ("checkpoints", "model", "report.html", *_HISTORY)
+_OF_A_RUN = (BEST, STATE, *CONTENTS)
+_HISTORY = [name for name in _OF_A_RUN if name not in ("checkpoints", "model", "report.html", "evaluation.json")]
 
 
 def find_checkpoint(output_dir: Path, wanted: bool | str | os.PathLike[str]) -> Path:

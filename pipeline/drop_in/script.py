@@ -3,19 +3,20 @@
 import itertools
 import logging
 import math
-from collections.abc import Mapping, Sized
+from collections.abc import Callable, Mapping, Sized
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from actors.errors import InputError
 from pipeline.config import Config
 from pipeline.config_file import load_config
 from pipeline.drop_in.callbacks import reports_to_wandb
 from pipeline.drop_in.options import Pace, evaluation_options, pace_of, trl_section
-from pipeline.job import Job, prepare
 
 log = logging.getLogger("grpo")
+
+T = TypeVar("T")
 
 _MEDIA = ("image", "images", "video", "videos", "audio")
 
@@ -73,12 +74,12 @@ class Script:
         return load_config(values, getattr(args, "overrides", None) or ())
 
 
-def prepared(config: Config) -> Job:
+def with_fitting_prompts(use: Callable[[Config], T], config: Config) -> T:
     """Older TRL cut prompts to `max_prompt_length`, so a script may have a limit that none of its prompts meets."""
     try:
-        return prepare(config)
+        return use(config)
     except InputError as error:
         if not ("no prompt fits" in str(error) and "data.max_prompt_tokens" in str(error)):
             raise
     log.warning("Every prompt is longer than max_prompt_length. None is ever cut, so all are kept whole.")
-    return prepare(config.model_copy(update={"data": config.data.model_copy(update={"max_prompt_tokens": None})}))
+    return use(config.model_copy(update={"data": config.data.model_copy(update={"max_prompt_tokens": None})}))

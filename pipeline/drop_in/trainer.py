@@ -18,21 +18,21 @@ from transformers.trainer_utils import TrainOutput, speed_metrics
 from actors.errors import InputError
 from pipeline.drop_in import hub, training
 from pipeline.drop_in.arguments import GRPOConfig
-from pipeline.drop_in.callbacks import default_callbacks
+from pipeline.drop_in.callbacks import default_callbacks, is_the_scripts
 from pipeline.drop_in.held_model import HeldModel
 from pipeline.drop_in.loading import tokenizer_for
 from pipeline.drop_in.logs import Logs, prefixed, trl_logs
 from pipeline.drop_in.output_dir import STARTING_MODELS
 from pipeline.drop_in.refusals import refuse_arguments, refuse_overrides
 from pipeline.drop_in.reward_funcs import listed, reward_entries, weights_of
-from pipeline.drop_in.script import Script, prepared
+from pipeline.drop_in.script import Script, with_fitting_prompts
 from pipeline.evaluation import evaluate
 from pipeline.progress import notices
 from pipeline.schedule import Cursor
 
 log = logging.getLogger("grpo")
 
-_TRANSLATORS = ("options", "reward_funcs", "trl_options", "config")  # modules that run for each config
+_TRANSLATORS = ("options", "reward_funcs", "trl_options", "config", "prompt_sets")  # modules that run for each config
 
 
 class GRPOTrainer:
@@ -114,7 +114,8 @@ class GRPOTrainer:
             raise InputError("evaluation is asked for, with no eval_dataset. Give one, or set eval_strategy='no'.")
         if args.load_best_model_at_end and args.eval_strategy == "no":
             raise InputError("load_best_model_at_end needs evaluations to go by. Set eval_strategy.")
-        may_ask = len(self.callback_handler.callbacks) > 1 and not isinstance(self.eval_dataset, Mapping)
+        has_callbacks = any(map(is_the_scripts, self.callback_handler.callbacks))
+        may_ask = has_callbacks and not isinstance(self.eval_dataset, Mapping)
         with self._at_work():
             script = self._script(self.train_dataset, self.eval_dataset if evaluates or may_ask else None)
             self.is_in_train = True
@@ -137,10 +138,9 @@ class GRPOTrainer:
         with self._at_work(), tempfile.TemporaryDirectory() as scratch:
             script = self._script(rows, rows)
             model = self._held.for_workers(self.processing_class, script.output_dir, Path(scratch))
-            config = script.config(model)
-            config = config.model_copy(update={"trl": config.trl.model_copy(update={"eval_strategy": "steps"})})
+            cursor = Cursor(step=self.state.global_step)
             with self._held.off_the_gpu():
-                (batch,) = evaluate(prepared(config).config, [None], Cursor(step=self.state.global_step))
+                (batch,) = with_fitting_prompts(lambda config: evaluate(config, [None], cursor), script.config(model))
         logs = prefixed(metric_key_prefix, trl_logs(batch.metrics(), list(batch.records())))
         logs |= speed_metrics(metric_key_prefix, began, num_samples=len(batch.groups))
         self.log(logs)

@@ -15,7 +15,8 @@ from pipeline.drop_in.flow import Flow
 from pipeline.drop_in.held_model import HeldModel
 from pipeline.drop_in.options import Pace
 from pipeline.drop_in.output_dir import BEST, STATE, find_checkpoint, link_checkpoints, make_ready
-from pipeline.drop_in.script import Script, prepared
+from pipeline.drop_in.script import Script, with_fitting_prompts
+from pipeline.job import prepare
 from pipeline.ray_job import refuse_temporary_folder
 from pipeline.run import carry_out, own_venue
 from pipeline.run_folder import RunFolder
@@ -25,7 +26,8 @@ def train(trainer: Any, script: Script, held: HeldModel, resume: Any) -> TrainOu
     began, args, folder = time.time(), script.args, script.output_dir
     refuse_temporary_folder(folder)
     checkpoint = find_checkpoint(folder, resume) if resume else None
-    job = prepared(script.config(_starting_model(held, trainer.processing_class, folder, checkpoint)))
+    model = _starting_model(held, trainer.processing_class, folder, checkpoint)
+    job = with_fitting_prompts(prepare, script.config(model))
     settle_best_metric(args, [str(reward.name) for reward in job.rewards])
     pace = script.pace()
     trainer.state, trainer.control = _state(args, pace, job.schedule.max_steps, checkpoint), TrainerControl()

@@ -14,6 +14,7 @@ import torch
 import yaml
 from peft import AutoPeftModelForCausalLM
 
+from pipeline.run_folder import CONTENTS
 from tests.commands import assert_kept_to_itself, is_alive, titled, train
 from tests.projects import assert_same_run, read_lines, snapshot, write_project
 
@@ -90,8 +91,11 @@ def test_the_run_folder(finished):
         "model",
         "wandb",
         "reward_files",
+        "warnings.jsonl",
+        "report.html",
         ".rayignore",
     }
+    assert {path.name for path in run.iterdir()} - set(CONTENTS) == {"wandb", ".rayignore"}
     assert sorted(path.name for path in (run / "checkpoints").iterdir()) == ["checkpoint-4", "checkpoint-6"]
     assert sorted(path.name for path in (run / "reward_files").iterdir()) == ["helper.py", "mine.py", "rewards.py"]
     config = yaml.safe_load((run / "config.yaml").read_text())

@@ -140,10 +140,11 @@ def test_workers_get_what_was_changed_in_memory(tiny_model, tmp_path):
 def test_a_fresh_start_keeps_the_earlier_run_and_the_scripts_files(tmp_path):
     for number in "12":
         (tmp_path / "config.yaml").write_text("run: {format_version: 1}")
-        (tmp_path / "metrics.jsonl").write_text(number)
+        for name in ("metrics.jsonl", "warnings.jsonl", "report.html", "evaluation.json", "judge.sqlite"):
+            (tmp_path / name).write_text(number)
         (tmp_path / "notes.txt").touch()
         make_ready(tmp_path, None)
     assert [path.read_text() for path in sorted(tmp_path.rglob("metrics.jsonl"))] == ["1", "2"]
-    assert (tmp_path / "notes.txt").exists()
+    assert {path.name for path in tmp_path.iterdir()} == {"earlier", "notes.txt"}
     with pytest.raises(ValueError, match="holds no checkpoint"):
         find_checkpoint(tmp_path, True)

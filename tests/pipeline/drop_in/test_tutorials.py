@@ -51,8 +51,10 @@ def test_a_script_for_older_trl_trains_and_hears_of_each_translation(run_script,
 
 
 @pytest.mark.slow
-def test_a_notebook_trains_its_own_model_object_twice(run_script):
-    script = run_script("notebook.py")
+def test_a_notebook_trains_its_own_model_object_twice(run_script, capsys):
+    script, notices = run_script("notebook.py"), capsys.readouterr().err
+    assert notices.count("Prompts are plain text") == 2  # once for each trainer
+    assert "training prompts too" not in notices
     assert script["stopper"].heard == [1, 2, 3, "end"]
     assert [entry["step"] for entry in script["first"].state.log_history if "eval_reward" in entry] == [2, 3]
     assert script["scores"]["eval_reward"] == pytest.approx(script["scores"]["eval_rewards/share/mean"])
@@ -100,3 +102,17 @@ def test_early_stopping_ends_on_the_best_weights_and_an_older_checkpoint_resumes
     trainer.add_callback(EarlyStoppingCallback(1))
     assert trainer.train(tmp_path / "checkpoint-2").global_step == 3
     torch.testing.assert_close(weights(tmp_path), weights(tmp_path / "earlier/1"), rtol=0, atol=0)
+
+
+@pytest.mark.long
+def test_a_4_bit_adapter_goes_from_one_trainer_to_the_next(run_script, tiny_model):
+    script = run_script("qlora.py")
+    last = script["first"].state.log_history[1]
+    assert last[f"rewards/{tiny_model.name}/std"] > 0
+    assert script["summary"]["train/reward"] == last["reward"]
+    assert script["second"].state.log_history[0]["kl"] == pytest.approx(0, abs=1e-9)
+
+    first, second = weights(Path("first")), weights(Path("second"))
+    torch.testing.assert_close(script["after_first"], first, rtol=0, atol=0)
+    torch.testing.assert_close(load_file("second/adapter_model.safetensors"), second, rtol=0, atol=0)
+    assert all(tensor.any() and 0 < (second[name] - tensor).abs().max() < 2e-5 for name, tensor in first.items())
