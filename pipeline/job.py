@@ -98,9 +98,9 @@ def assemble(
 def _point_out_surprises(job: Job) -> None:
     config, trl = job.config, job.config.trl
     if not job.held_out and (trl.eval_steps or trl.num_generations_eval or config.data.max_eval_prompts):
-        log.warning("Evaluation options are set, but there is no data.eval: nothing will be evaluated.")
+        log.warning("Evaluation options are set without data.eval or data.eval_fraction: nothing will be evaluated.")
     if job.held_out and trl.eval_strategy == "no":
-        log.warning("data.eval is set, but trl.eval_strategy is 'no': nothing will be evaluated.")
+        log.warning("There are held-out prompts, but trl.eval_strategy is 'no': nothing will be evaluated.")
     for key in ("eval_steps", "save_steps"):
         if key in trl.model_fields_set and job.schedule.interval(getattr(trl, key) or 0) % trl.num_iterations:
             log.warning(
@@ -108,6 +108,7 @@ def _point_out_surprises(job: Job) -> None:
             )
     for reward in config.rewards:
         if reward.eval_only and not job.held_out:
-            log.warning("Reward %r is eval_only, and there is no data.eval: it will never be measured.", reward.name)
+            message = "Reward %r is eval_only. Without data.eval or data.eval_fraction, it will never be measured."
+            log.warning(message, reward.name)
     if not job.judges and config.judge_generators != GeneratorsConfig():
         log.warning("judge_generators is set, but the run serves no judge: that takes a judge without base_url.")

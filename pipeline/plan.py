@@ -66,12 +66,13 @@ class Plan:
             f"{j.placement.count} x {j.engine.config.engine} for {j.model.name}, {each(j.placement)}"
             for j in self.judges
         ]
+        pace = "overlap" if self.max_staleness else "take turns"
         roles = {
             "generators": f"{self.generators.count} x {engine.engine}, {engine.dtype}, {each(self.generators)}{memory}",
             "reward workers": " to ".join(map(str, workers)),
             **({"judges": "; ".join(judges)} if judges else {}),
             "learners": f"{self.learners.count} x {trainer}, {weights}, {each(self.learners)}",
-            "max_staleness": f"{self.max_staleness} (stages {'overlap' if self.max_staleness else 'take turns'})",
+            "max_staleness": f"{self.max_staleness} (sampling and training {pace})",
         }
         lines = "".join(f"\n  {role:<16}{text}" for role, text in roles.items())
         return f"Plan: {machine}{more}, {self.hardware.cpus} cores{lines}"

@@ -120,9 +120,21 @@ def tokenise(tables: Tables, config: Config, tokenizer: Any, context_length: int
         Prompts.of(table, config, tokenizer, context_length) if table else Prompts()
         for table in (tables.train, tables.held_out)
     )
-    if data.chat is None and not train[0].is_chat and tokenizer.chat_template:
-        log.warning("Prompts are plain text, as in TRL. Set data.chat=true to put them in the model's chat template.")
+    _point_out_form(train[0], data, tokenizer)
     return train, held_out
+
+
+def _point_out_form(first: Prompt, data: DataConfig, tokenizer: Any) -> None:
+    if isinstance(first.content, str):
+        is_templated = any(token in first.content for token in tokenizer.get_added_vocab() if token.strip())
+        if data.chat is None and tokenizer.chat_template and not is_templated:
+            log.warning("Prompts are plain text, as in TRL. Set data.chat=true to put them in the chat template.")
+    elif first.content[-1]["role"] == "assistant":  # older TRL continued it
+        log.warning(
+            "%s ends with the assistant's message, and the model starts another. To have it continue that one, give "
+            "text from tokenizer.apply_chat_template(..., tokenize=False, continue_final_message=True).",
+            first.where,
+        )
 
 
 def check_rewards_on(

@@ -51,7 +51,7 @@ def _identical(history: History, config: Config) -> Findings:
         yield "", f"{cause}. See whether a reward pays for that. Lower trl.learning_rate, or raise trl.temperature."
     elif alike >= MOSTLY * len(groups) and not has_risen(history.rewards()):  # or it has learned the answers
         cause = f"Completions are identical within {alike} of the last {len(groups)} groups, so none can be preferred"
-        yield "", f"{cause}. Raise trl.temperature, loosen trl.top_p and trl.top_k, or use harder prompts."
+        yield "", f"{cause}. Raise trl.temperature, or use harder prompts."
 
 
 def _cut_off(history: History, config: Config) -> Findings:

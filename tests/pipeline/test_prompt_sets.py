@@ -193,3 +193,17 @@ def test_a_large_set_gets_the_same_ids_even_where_a_shortcut_is_wrong(monkeypatc
     assert (list(train), train.lengths, train.digest()) == (list(slow), slow.lengths, slow.digest())
     assert train[-2].ids == prompt_ids(train[-2].content, "", config, tokenizer)
     assert bool(train._blocks[0].head) == (trap is None or (trap == "template" and not data))
+
+
+@pytest.mark.parametrize(
+    ("prompt", "notice"),
+    [
+        ("one", "Prompts are plain text"),
+        ("user: one<|end|>assistant:", None),
+        (SHOTS[:1], None),
+        (SHOTS, "ends with the assistant's message"),
+    ],
+)
+def test_a_form_of_prompt_that_may_be_a_slip_is_pointed_out(prompt, notice, caplog):
+    load([{"prompt": prompt, "answer": "1"}])
+    assert notice in caplog.text if notice else not caplog.text
