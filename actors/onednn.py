@@ -5,10 +5,25 @@ from typing import Any
 
 import torch
 
+AVAILABLE = platform.machine() == "x86_64" and torch.backends.mkldnn.is_available()
+_USUAL_ROWS = 32
+
+
+def linear(inputs: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
+    """For float32 on a CPU, outside autograd."""
+    if not AVAILABLE:
+        return torch.nn.functional.linear(inputs, weight, bias)
+    return torch.ops.mkldnn._linear_pointwise(inputs, weight, bias, "none", [], "")
+
+
+def packed(weight: torch.Tensor) -> torch.Tensor:
+    """A weight in the layout that `linear` would otherwise make on every call."""
+    return torch.ops.mkldnn._reorder_linear_weight(weight, _USUAL_ROWS) if AVAILABLE else weight
+
 
 def use_onednn(model: torch.nn.Module) -> None:
     """Run frozen float32 linear layers through oneDNN. torch's default, MKL, is slow on AMD's processors."""
-    if platform.machine() == "x86_64" and torch.backends.mkldnn.is_available():
+    if AVAILABLE:
         for module in model.modules():
             if type(module) is torch.nn.Linear:
                 module.__class__ = _Linear
@@ -26,12 +41,8 @@ class _FrozenLinear(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, inputs: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
         context.weight = weight
-        return _linear(inputs, weight, bias)
+        return linear(inputs, weight, bias)
 
     @staticmethod
     def backward(context: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, None, None]:
-        return _linear(gradient, context.weight.t(), None), None, None
-
-
-def _linear(inputs: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
-    return torch.ops.mkldnn._linear_pointwise(inputs, weight, bias, "none", [], "")
+        return linear(gradient, context.weight.t()), None, None

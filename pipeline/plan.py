@@ -23,6 +23,7 @@ log = logging.getLogger("grpo")
 
 _VLLM_MEMORY_SHARED, _JUDGES_MEMORY_SHARED = 0.3, 0.2
 _MICRO_BATCH_TOKENS_CPU, _MICRO_BATCH_TOKENS_GPU = 512, 8192
+_ROOM_AFTER_PROMPT = 1536
 
 
 @dataclass(frozen=True)
@@ -78,6 +79,13 @@ class Plan:
         return f"Plan: {machine}{more}, {self.hardware.cpus} cores{lines}"
 
 
+def _micro_batch_tokens(job: "Job", on_gpu: bool) -> int:
+    """A prompt that filled a pass would be computed again for each completion."""
+    least = _MICRO_BATCH_TOKENS_GPU if on_gpu else _MICRO_BATCH_TOKENS_CPU
+    prompt = max(prompts.longest for prompts in [job.train, *job.stage_data.values()])
+    return max(least, prompt + min(2 * prompt, _ROOM_AFTER_PROMPT))
+
+
 def make_plan(job: "Job", hardware: Hardware) -> Plan:
     config, on_gpu = job.config, hardware.gpus > 0
     judge_count = len(job.judges) * config.judge_generators.count
@@ -90,7 +98,7 @@ def make_plan(job: "Job", hardware: Hardware) -> Plan:
 
     if not on_gpu and (config.trl.bf16 or config.trl.fp16 or config.trl.tf32):
         log.warning("There is no GPU, so trl.bf16, trl.fp16 and trl.tf32 are read as false.")
-    tokens = config.learners.micro_batch_tokens or (_MICRO_BATCH_TOKENS_GPU if on_gpu else _MICRO_BATCH_TOKENS_CPU)
+    tokens = config.learners.micro_batch_tokens or _micro_batch_tokens(job, on_gpu)
     judge_memory = _JUDGES_MEMORY_SHARED / max(1, judge_count) if hardware.gpus == 1 else VLLM_MEMORY_ALONE
     judge_placement = shares.placement(config.judge_generators, config.judge_generators.count, judge_gpus)
     plan = Plan(

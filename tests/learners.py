@@ -15,6 +15,7 @@ from tests.tiny import BOS, EOS, VOCABULARY, make_tokenizer, plain_logprobs
 
 LORA = {"r": 4, "lora_alpha": 8, "target_modules": "all-linear"}
 MAX_TOKENS = 12
+TIMES = ("time/learner", "time/reference")
 # Plain gradient descent, so that two trainers with equal gradients stay equal.
 OPTIONS = {
     "num_generations": 4,
@@ -50,7 +51,7 @@ class Harness:
     def __init__(
         self, model, folder, lora=None, adapter=None, steps=1, tokens=40, resume_from=None, strategy="ddp", **options
     ):
-        self.folder, self.metrics, self.published = folder, [], []
+        self.folder, self.metrics, self.seconds, self.published = folder, [], [], []
         source = ModelSource(str(model), adapter and str(adapter))
         section = lora and LoraSection(**lora)
         spec = LearnerSpec(
@@ -69,7 +70,8 @@ class Harness:
         return self
 
     def _publish(self, folder, metrics):
-        self.metrics += metrics
+        self.seconds += [{name: step[name] for name in TIMES} for step in metrics]
+        self.metrics += [{name: value for name, value in step.items() if name not in TIMES} for step in metrics]
         self.published.append(shutil.copytree(folder, self.folder / f"published-{len(self.published)}"))
 
 

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from actors.generation.shared_prompts import SharedPrompts, can_share
 from actors.types import Completion, Request, Sampling
 
 
@@ -25,9 +26,10 @@ def decode(
     logprobs: list[list[float]] = [[] for _ in draws]
     unfinished = [count] * len(requests)
 
-    batch = _CachedBatch(model, [request.prompt_ids for request in requests])
+    prompts = [request.prompt_ids for request in requests]
+    shares = can_share(model, max(map(len, prompts)) + sampling.max_tokens)
+    batch = (SharedPrompts if shares else _CachedBatch)(model, prompts, count)
     rows = list(range(len(draws)))
-    batch.keep([row // count for row in rows])  # each prompt is computed once, then copied
     for step in range(sampling.max_tokens):
         tokens, scores = pick(_among(batch.logits, sampling.choices), draws[rows, step], sampling.temperature)
         on_step()
@@ -84,7 +86,7 @@ class _CachedBatch:
 
     logits: torch.Tensor  # (rows, vocabulary)
 
-    def __init__(self, model: Any, prompts: list[tuple[int, ...]]) -> None:
+    def __init__(self, model: Any, prompts: list[tuple[int, ...]], count: int) -> None:
         width = max(map(len, prompts))
         ids = torch.tensor([(0,) * (width - len(prompt)) + prompt for prompt in prompts], device=model.device)
         lengths = torch.tensor([len(prompt) for prompt in prompts], device=model.device)
@@ -94,6 +96,7 @@ class _CachedBatch:
         bare = model.get_base_model() if hasattr(model, "get_base_model") else model
         self._is_recurrent = "cache_params" in inspect.signature(bare.forward).parameters
         self._forward(ids)
+        self.keep([row // count for row in range(len(prompts) * count)])  # each prompt is computed once, then copied
 
     def keep(self, rows: list[int]) -> None:
         index = torch.tensor(rows, device=self._mask.device)

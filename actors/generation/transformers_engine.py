@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
-from peft import PeftModel
 
+from actors.generation.adapters import Adapters
 from actors.generation.config import EngineSpec
 from actors.generation.decoding import decode
 from actors.model import load_base, quieten_libraries
@@ -32,7 +32,7 @@ class TransformersEngine:
         # One thread does all the computing, which leaves the event loop free to receive weights. Loading is part
         # of that: once a second thread has used OpenMP, its workers sleep between operations, at half the speed.
         self._thread = ThreadPoolExecutor(1)
-        self._adapters = self._thread.submit(_Adapters, spec).result() if spec.lora_rank else None
+        self._adapters = self._thread.submit(lambda: Adapters(self._load())).result() if spec.lora_rank else None
         self._model: Any = None
         self.progress = 0
 
@@ -67,30 +67,12 @@ class TransformersEngine:
 
     def _activate(self, folder: Path | None) -> None:
         self._model = None  # free the old weights first
-        if self._adapters and folder:
+        if self._adapters:
             model = self._adapters.apply(folder)
         else:
-            source = replace(self._spec.source, base=str(folder), revision=None) if folder else self._spec.source
-            model = load_base(source, self._spec.config.dtype, packed=True)
-        use_onednn(model)
-        self._model = model.to(self._device).eval().requires_grad_(False)
+            use_onednn(model := self._load(folder))
+        self._model = model.eval().requires_grad_(False)
 
-
-class _Adapters:
-    """Puts one adapter at a time on a base model."""
-
-    def __init__(self, spec: EngineSpec) -> None:
-        self._model = base = load_base(spec.source, spec.config.dtype, packed=True)
-        # Merging is much faster to decode, but in half precision or 4 bits it would round small updates away.
-        merges = base.dtype == torch.float32 and not spec.source.quantization
-        self._original = {name: value.clone() for name, value in base.state_dict().items()} if merges else None
-
-    def apply(self, folder: Path) -> Any:
-        base = self._model.unload() if isinstance(self._model, PeftModel) else self._model
-        vars(base).pop("peft_config", None)
-        if self._original:
-            base.load_state_dict(self._original)  # subtracting the last adapter would not give the same bits
-        self._model = PeftModel.from_pretrained(base, str(folder))
-        if self._original:
-            self._model = self._model.merge_and_unload()
-        return self._model
+    def _load(self, folder: Path | None = None) -> Any:
+        source = replace(self._spec.source, base=str(folder), revision=None) if folder else self._spec.source
+        return load_base(source, self._spec.config.dtype, packed=True).to(self._device)

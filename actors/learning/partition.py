@@ -1,6 +1,5 @@
-"""Cutting a batch into a share for each learner, and a share into micro-batches."""
+"""Cutting a batch into a share for each learner."""
 
-from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from actors.types import Batch, Sample
@@ -15,17 +14,3 @@ def shares(batch: Batch, learners: int) -> list[Batch]:
         parts[(2 * before + size) * learners // (2 * total)].append(sample)  # by where the sample's middle falls
         before += size
     return [replace(batch, samples=tuple(part)) for part in parts]
-
-
-def micro_batches(
-    samples: Sequence[Sample], budget: int, footprint: Callable[[Sequence[Sample]], int]
-) -> list[list[Sample]]:
-    """Runs of samples whose `footprint` is within the budget. A sample that is over it goes alone."""
-    batches: list[list[Sample]] = []
-    # This order keeps a prompt's samples together and similar lengths side by side.
-    for sample in sorted(samples, key=lambda s: (len(s.prompt_ids), s.prompt_ids, len(s.completion.ids))):
-        if batches and footprint([*batches[-1], sample]) <= budget:
-            batches[-1].append(sample)
-        else:
-            batches.append([sample])
-    return batches

@@ -2,6 +2,7 @@
 
 import math
 import tempfile
+import time
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
@@ -22,7 +23,7 @@ from trl.trainer.utils import use_adapter
 from actors.learning.build import load_policy, lora_config, trl_arguments
 from actors.learning.config import LearnerSpec
 from actors.learning.forward import Forward, Scores
-from actors.learning.partition import micro_batches
+from actors.learning.frozen_lora import fuse_lora
 from actors.learning.sharding import Sharded, gather_optimiser, gather_weights, load_optimiser
 from actors.learning.step_metrics import StepMetrics
 from actors.types import Batch, Completion, Metrics, Sample
@@ -81,6 +82,8 @@ class Learner(GRPOTrainer):
         )
         if self._shards and self.ref_model is not None:
             self.ref_model = Sharded(self.ref_model, args)
+        if not spec.on_gpu:
+            fuse_lora(self.model)
         self.use_vllm = True  # from here on, this only makes TRL's loss correct for the sampler's log-probabilities
         self.remove_callback(PrinterCallback)
         self._spec, self._next_batch, self._publish = spec, next_batch, publish
@@ -107,10 +110,11 @@ class Learner(GRPOTrainer):
         if self._batch is None:
             while not (batch := self._next_batch()).steps:  # the run is about to stop, and wants a checkpoint
                 self._finish(batch)
-            self._batch = batch
+            self._batch, self._began = batch, time.monotonic()
             self._micro_batches = self._cut(self._batch)
             if batch.measure_kl:
                 self._measure_kl(batch, metrics)
+        preparing = self._lap()
         total = torch.zeros((), device=self.args.device)
         for micro in self._micro_batches:
             with nullcontext() if micro is self._micro_batches[-1] else self.accelerator.no_sync(model):
@@ -123,8 +127,14 @@ class Learner(GRPOTrainer):
             gaps = (old - micro.inputs["sampling_per_token_logps"])[micro.inputs["completion_mask"].bool()]
             metrics.add(self._metrics["train"], gaps, rows=len(micro.samples))
             self._metrics["train"].clear()
-        self._step_metrics.append(metrics.reduce())
+        self._step_metrics.append(metrics.reduce() | {"time/reference": preparing})
         return total
+
+    def _lap(self) -> float:
+        """The seconds since this step's work began."""
+        if self.args.device.type == "cuda":
+            torch.cuda.synchronize()
+        return time.monotonic() - self._began
 
     def _compute_loss(self, model: Any, inputs: dict[str, torch.Tensor]) -> torch.Tensor:
         """TRL's loss on this micro-batch alone. Its gathers for metrics need equal numbers of rows on all ranks."""
@@ -163,7 +173,7 @@ class Learner(GRPOTrainer):
         """A pass of its own, which changes no bit of the update. At `beta` 0, only a new adapter has a reference."""
         if self.beta != 0 or not self._spec.lora:
             return
-        mine = micro_batches(batch.samples, self._spec.micro_batch_tokens, self._forward.footprint)
+        mine = self._forward.micro_batches(batch.samples, self._spec.micro_batch_tokens)
         for samples in mine + [[_FILLER]] * (max(gather_object([len(mine)])) - len(mine)):
             inputs = self._loss_inputs(samples)
             gaps = self._reference_logprobs(samples) - inputs["sampling_per_token_logps"]
@@ -172,7 +182,7 @@ class Learner(GRPOTrainer):
     def _cut(self, batch: Batch) -> list[_MicroBatch]:
         needs_every_row = self.beta != 0 or self.aux_loss_enabled
         useful = [sample for sample in batch.samples if sample.loss_tokens and (sample.advantage or needs_every_row)]
-        mine = micro_batches(useful, self._spec.micro_batch_tokens, self._forward.footprint)
+        mine = self._forward.micro_batches(useful, self._spec.micro_batch_tokens)
         # Ranks run equal numbers of passes, and at least the one in which they exchange gradients.
         fillers = max(1, *gather_object([len(mine)])) - len(mine)
         prepared = []
@@ -221,6 +231,7 @@ class Learner(GRPOTrainer):
             return
         logged = self.state.log_history.pop()
         self._step_metrics[-1] |= {name: logged[name] for name in ("loss", "grad_norm", "learning_rate")}
+        self._step_metrics[-1]["time/learner"], self._began = self._lap(), time.monotonic()
         if len(self._step_metrics) == self._batch.steps:
             self._finish(self._batch)
 

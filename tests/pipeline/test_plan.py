@@ -81,3 +81,11 @@ def test_every_actor_fits_on_one_core(plan):
 def test_what_the_hardware_cannot_do_is_refused(plan, nodes, override, vllm, message):
     with pytest.raises(InputError, match=message):
         plan(nodes, override, vllm=vllm)
+
+
+def test_a_pass_has_room_for_completions_after_a_long_prompt(plan, monkeypatch):
+    assert plan([(2, 0)]).learner.micro_batch_tokens == 512
+    monkeypatch.setattr("pipeline.plan._MICRO_BATCH_TOKENS_CPU", 1)
+    longest = prepare(load_config("config.yaml", [])).train.longest
+    assert plan([(2, 0)]).learner.micro_batch_tokens == 3 * longest
+    assert plan([(2, 0)], "learners.micro_batch_tokens=7").learner.micro_batch_tokens == 7

@@ -106,7 +106,7 @@ def test_wandb_has_one_group_with_a_finished_run_for_each_trial(swept):
         assert group in records
         assert row["trial"] in records
         assert '"exit":' in records
-        assert '"num":"4"' in records
+        assert '"step":{"num":4}' in records
 
 
 @pytest.mark.slow

@@ -4,6 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from actors.generation.decoding import decode, pick
+from actors.prefix_tree import SHAREABLE
 from actors.types import Request, Sampling
 from tests.tiny import BOS, VOCABULARY, make_model, plain_logprobs
 
@@ -14,7 +15,8 @@ SAMPLING = Sampling(3, 12, 0.8, tuple(range(3, VOCABULARY, 8)))
 @pytest.mark.parametrize(
     ("model_type", "options"),
     [
-        ("qwen2", {}),
+        *((model_type, {}) for model_type in SHAREABLE),
+        ("qwen2", {"attn_implementation": "eager"}),
         ("gpt2", {}),  # learned positions
         ("gemma2", {"sliding_window": 5}),
         ("lfm2", {"layer_types": ["conv", "full_attention"]}),  # recurrent state
@@ -54,3 +56,14 @@ def test_even_draws_give_the_softmax(logits, temperature):
 def test_a_model_that_has_diverged_is_an_error_and_not_a_sample():
     with pytest.raises(FloatingPointError, match="learning_rate"):
         pick(torch.full((1, 4), float("nan")), torch.zeros(1, dtype=torch.float64), 1.0)
+
+
+def test_what_prompts_begin_with_is_computed_once_and_long_completions_stay_exact():
+    model, widths = make_model(), []
+    requests = [Request(n, (BOS, *range(5, 105), 200 + n % 2), seed=n) for n in range(3)]
+    with model.get_input_embeddings().register_forward_pre_hook(lambda _, inputs: widths.append(inputs[0].numel())):
+        groups = list(decode(model, requests, Sampling(2, 70, 1.0, ())))
+    assert widths[0] == 101 + 2
+    for request, (completion, _) in groups:
+        expected = plain_logprobs(model, request.prompt_ids, completion.ids).detach()
+        torch.testing.assert_close(torch.tensor(completion.logprobs), expected, rtol=1e-3, atol=1e-3)

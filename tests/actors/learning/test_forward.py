@@ -1,13 +1,23 @@
+from dataclasses import replace
+
 import pytest
 import torch
+from peft import LoraConfig, get_peft_model
+from trl.kernels.chunked_logprob import ChunkedLogProbFunction
+from trl.trainer import utils
 from trl.trainer.utils import add_fused_lm_head
 
-from actors.learning.forward import SHAREABLE, Forward
+from actors.learning.forward import Forward
+from actors.learning.frozen_lora import fuse_lora
+from actors.learning.head import faster_head
 from actors.onednn import use_onednn
+from actors.prefix_tree import SHAREABLE
 from tests.learners import assert_same_gradient, flat_gradient, random_samples
-from tests.tiny import make_model, plain_logprobs
+from tests.tiny import make_model, nudge, plain_logprobs
 
 SAMPLES = random_samples()
+SAMPLES += [SAMPLES[1], replace(SAMPLES[0], completion=SAMPLES[5].completion)]
+SAMPLES += [replace(SAMPLES[2], prompt_ids=(*SAMPLES[0].prompt_ids, *SAMPLES[0].completion.ids[:3]))]
 
 
 def assert_exact(model, rows):
@@ -16,9 +26,10 @@ def assert_exact(model, rows):
     model.zero_grad()
 
     add_fused_lm_head(model)
-    forward = Forward(model.config)
-    assert len(forward.rows(SAMPLES)) == rows
-    logprobs = forward(model, model.base_model, SAMPLES).logprobs
+    shapes = []
+    with model.get_input_embeddings().register_forward_pre_hook(lambda _, inputs: shapes.append(inputs[0].shape)):
+        logprobs = Forward(model.config)(model, model.base_model, SAMPLES).logprobs
+    assert [shape[0] for shape in shapes] == [rows]
     for row, sample in zip(logprobs, SAMPLES, strict=True):
         expected = plain_logprobs(model, sample.prompt_ids, sample.completion.ids)
         torch.testing.assert_close(row[: len(expected)], expected, rtol=1e-4, atol=1e-4)
@@ -29,13 +40,13 @@ def assert_exact(model, rows):
 @pytest.mark.parametrize("attention", ["sdpa", "eager"])
 @pytest.mark.parametrize("model_type", SHAREABLE)
 def test_sharing_a_prompt_is_exact(model_type, attention):
-    assert_exact(make_model(model_type, attn_implementation=attention), rows=3)
+    assert_exact(make_model(model_type, attn_implementation=attention), rows=1)
 
 
 def test_sharing_is_exact_under_gradient_checkpointing():
     model = make_model().train()
     model.gradient_checkpointing_enable()
-    assert_exact(model, rows=3)
+    assert_exact(model, rows=1)
 
 
 @pytest.mark.parametrize(
@@ -62,3 +73,38 @@ def test_onednn_gives_the_same_values_and_gradients():
         results.append((logprobs, flat_gradient(model)))
     torch.testing.assert_close(results[1][0], results[0][0], rtol=1e-4, atol=1e-4)
     assert_same_gradient(results[1][1], results[0][1])
+
+
+def test_samples_within_a_sliding_window_share_and_the_others_do_not():
+    batches = Forward(make_model("mistral", sliding_window=18).config).micro_batches(SAMPLES, 10_000)
+    fits = [{len(sample.prompt_ids) + len(sample.completion.ids) <= 18 for sample in batch} for batch in batches]
+    assert fits == [{True}, {False}]
+
+
+def test_fused_lora_gives_the_same_values_and_gradients():
+    results = []
+    for prepare in (lambda model: None, fuse_lora):
+        config = LoraConfig(r=4, lora_alpha=12, target_modules="all-linear", use_rslora=True)
+        prepare(model := nudge(get_peft_model(nudge(make_model("qwen2")), config)))
+        logprobs = plain_logprobs(model, SAMPLES[0].prompt_ids, SAMPLES[0].completion.ids)
+        logprobs.sum().backward()
+        results.append((logprobs, flat_gradient(model), {type(module) for module in model.modules()}))
+    torch.testing.assert_close(results[1][0], results[0][0], rtol=1e-4, atol=1e-4)
+    assert_same_gradient(results[1][1], results[0][1])
+    assert results[1][2] != results[0][2]
+
+
+@pytest.mark.parametrize("spread", [0.01, 1, 30], ids=["unsure", "usual", "sure"])
+def test_the_frozen_head_matches_double_precision_over_many_tiles(spread):
+    torch.manual_seed(0)
+    weight, hidden = torch.randn(1300, 8), (spread * torch.randn(4100, 8)).requires_grad_()
+    exact = torch.log_softmax(hidden.double() @ weight.double().t() * 0.5 / 0.7, dim=-1)
+    targets = torch.where(torch.rand(4100) < 0.5, exact.argmax(-1), torch.randint(1300, (4100,)))
+    expected = exact[range(4100), targets]
+    with faster_head():
+        logprobs, entropy, *_ = utils._ChunkedLogProbFunction.apply(hidden, weight, None, targets, 0.7, 64, None, 0.5)
+    assert utils._ChunkedLogProbFunction is ChunkedLogProbFunction
+    torch.testing.assert_close(logprobs, expected.float(), rtol=1e-4, atol=1e-4)
+    torch.testing.assert_close(entropy, -(exact.exp() * exact).sum(-1).float(), rtol=1e-3, atol=1e-3)
+    gradients = [torch.autograd.grad(each.sum(), hidden)[0] for each in (logprobs, expected)]
+    torch.testing.assert_close(*gradients, rtol=1e-3, atol=1e-3)

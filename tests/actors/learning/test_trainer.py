@@ -74,6 +74,7 @@ def test_kl_starts_at_zero_from_an_existing_adapter_and_resumes_with_it(tiny_mod
     whole.run(batch, batch)
     assert whole.metrics[0]["kl"] == pytest.approx(0, abs=1e-9)
     assert whole.metrics[1]["kl"] > 1e-3
+    assert all(0 < step["time/reference"] < step["time/learner"] for step in whole.seconds)
     torch.testing.assert_close(saved_weights(whole.published[0]), saved_weights(tmp_path / "adapter"))
 
     resumed = Harness(tiny_model, tmp_path / "resumed", resume_from=tmp_path / "whole/checkpoint-1", **options)
