@@ -75,6 +75,8 @@ class Progress:
         left = timedelta(seconds=round(pace * (self._max_steps - step)))
         reward, kl = _shown(metrics["reward"]), _shown(metrics["kl"], digits=4)
         status = f"step {step}/{self._max_steps}  reward {reward}  KL {kl}  {left} left"
+        if throughput := metrics.get("time/throughput"):
+            status += f"  {metrics['step_time']:.1f} s a step  {throughput:,.0f} tokens/s"
         self._bar.update(self._task, completed=step, description=status)
         if self._bar.disable and print_line:
             log.info("%s", status)

@@ -14,7 +14,7 @@ from pipeline.events import Evaluated, Event, Orders, Saved, Trained
 from pipeline.history import History
 from pipeline.progress import Progress
 from pipeline.records import Record
-from pipeline.report import write_report
+from pipeline.report import bottleneck, write_report
 from pipeline.run_folder import RunFolder
 from pipeline.schedule import Cursor, Turn
 from pipeline.tracking import Tracker
@@ -130,6 +130,8 @@ def recording(job: "Job", folder: RunFolder, track: Tracker, start: Cursor, quie
         recorder = Recorder(job, folder, progress, track, trends, warnings, quiet)
         try:
             yield recorder
+            if not quiet and (limits := bottleneck.summary(folder.metrics.read(job.schedule.max_steps))):
+                log.info("%s", limits)
         except BaseException as error:
             cause = "it was interrupted." if isinstance(error, KeyboardInterrupt) else summary(error)
             warnings.add("error", str(error) if isinstance(error, RunError) else cause, warnings.step)

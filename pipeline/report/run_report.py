@@ -7,11 +7,12 @@ from actors.errors import InputError
 from actors.storage import Place, write_whole
 from pipeline import yaml_text
 from pipeline.report.axes import is_number, number
+from pipeline.report.bottleneck import seconds
 from pipeline.report.completions import completions
 from pipeline.report.curves import curves
 from pipeline.report.page import Block, Section, figures, folded, preformatted, render, table
 from pipeline.report.run_files import Line, read_completions, read_config, read_metrics
-from pipeline.report.timing import duration, seconds, timing
+from pipeline.report.timing import duration, timing
 from pipeline.warnings_file import Entry, read_warnings
 
 _EDGE = 10  # a training figure is the mean of the first or last tenth of the steps

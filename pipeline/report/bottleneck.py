@@ -1,0 +1,76 @@
+"""What limits a run, from the lines of its `metrics.jsonl`."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from pipeline.report.axes import is_number
+
+Lines = Sequence[Mapping[str, Any]]
+
+# These add up to the whole. Generation and scoring overlap each other, and above staleness 0 all the rest.
+PARTS = {
+    "waiting": "Waiting for a batch",
+    "training": "Training",
+    "weights": "Moving weights and saving",
+    "evaluation": "Evaluation",
+}
+BESIDE = {"generation": "Generation", "scoring": "Scoring"}
+
+_REMEDIES = {
+    "generation": "With hardware to spare, raise generators.count, or rollout.max_staleness to overlap the stages.",
+    "scoring": "Raise reward_pool.max_workers or a judge's max_in_flight, or rollout.max_staleness to hide the wait.",
+    "training": "Raise learners.micro_batch_tokens if memory allows, or learners.count with hardware to spare.",
+    "weights": "Raise rollout.completions_per_step or trl.save_steps, or train with lora.",
+    "evaluation": "Raise trl.eval_steps, or lower data.max_eval_prompts.",
+}
+_STAGES = {"generator": "generators", "scoring": "reward pool", "learner": "learners"}
+_UNDERUSED = 0.5  # of the time in which groups are awaited
+_MUCH_REFERENCE = 0.15  # of the learners' time
+
+
+def seconds(lines: Lines, key: str) -> float:
+    return sum(line[key] for line in lines if is_number(line.get(key)))
+
+
+def verdict(lines: Lines) -> str | None:
+    """The bottleneck and the key to raise. None for a run that recorded only the time of whole steps."""
+    spent = {name: seconds(lines, f"time/{name}") for name in (*PARTS, *BESIDE, *_STAGES, "reference")}
+    if not spent["training"]:
+        return None
+    slowest = max(PARTS, key=spent.__getitem__)
+    share = spent[slowest] / sum(spent[name] for name in PARTS)
+    if slowest == "waiting":
+        slowest = max(BESIDE, key=spent.__getitem__)
+
+    remedy = _REMEDIES[slowest]
+    awaited = min(spent["generation"], sum(spent[name] for name in PARTS if name != "evaluation"))
+    if slowest == "generation" and 0 < spent["generator"] < _UNDERUSED * awaited:
+        remedy = (
+            f"Yet the generators are idle for {1 - spent['generator'] / awaited:.0%} of the wait, so more would not "
+            "help. Raise rollout.max_staleness or rollout.completions_per_step."
+        )
+    if slowest == "training" and spent["reference"] > _MUCH_REFERENCE * spent["learner"] > 0:
+        remedy += f" The reference pass, which trl.beta=0 spares, is {spent['reference'] / spent['learner']:.0%} of it."
+    name = (PARTS | BESIDE)[slowest].lower()
+    return f"The bottleneck is {name}, which holds the run up for {share:.0%} of its time. {remedy}"
+
+
+def busy_shares(lines: Lines) -> dict[str, float]:
+    """The share of the steps' time in which each stage works. A resumed run's early steps may not say."""
+    steps = [line for line in lines if "time/generator" in line]
+    whole = seconds(steps, "step_time")
+    return {label: min(1, seconds(steps, f"time/{name}") / whole) for name, label in _STAGES.items()} if whole else {}
+
+
+def summary(lines: Lines) -> str | None:
+    """For the terminal, at the end of a run."""
+    steps = [line for line in lines if "time/throughput" in line]
+    if not steps or not (whole := seconds(steps, "step_time")):
+        return None
+    tokens = sum(line["time/throughput"] * line["step_time"] for line in steps)
+    busy = ", ".join(f"{label} {share:.0%}" for label, share in busy_shares(steps).items())
+    return (
+        f"A step took {whole / len(steps):.2f} s, at {tokens / whole:,.0f} tokens a second and a mean staleness of "
+        f"{seconds(steps, 'staleness') / len(steps):.1f}. Moving weights took "
+        f"{seconds(steps, 'time/weights') / len(steps):.2f} s of that.\nBusy: {busy}.\n{verdict(lines)}"
+    )
