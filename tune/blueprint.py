@@ -18,7 +18,7 @@ from tune.space import Point, Space
 
 log = logging.getLogger("grpo")
 
-_USUAL_TRIALS = 8
+_USUAL_TRIALS, _MOST_TRIALS = 8, 10_000
 
 
 @dataclass(frozen=True)
@@ -49,11 +49,9 @@ class Blueprint:
         shared, trl = self.widest, self.base.trl
         with each_notice_once():
             config = self.trial_draft(point, self.folder / name, seed).with_keys(keys).validated()
-            is_new_adapter = config.lora and not shared.model.source.adapter
             model = shared.model
-            model = (
-                replace(model, adapter=checked_lora_config(config.lora)) if config.lora and is_new_adapter else model
-            )
+            if config.lora and not model.source.adapter:
+                model = replace(model, adapter=checked_lora_config(config.lora))
             job = assemble(config, model, shared.train, shared.held_out, self.folder)
         unswept = replace(shared.eval_sampling, max_tokens=trl.max_completion_length)
         return replace(job, judges=shared.judges, eval_sampling=unswept)
@@ -63,6 +61,8 @@ def trial_count(tune: TuneConfig, space: Space) -> int:
     if tune.search == "grid" and not space.is_lists:
         raise InputError("tune.search is grid, which takes lists alone. Replace the ranges, or use random or optuna.")
     wanted = tune.trials or (space.size if space.is_lists else _USUAL_TRIALS)
+    if min(wanted, space.size) > _MOST_TRIALS:
+        raise InputError(f"this sweep would have {wanted} trials. Set tune.trials to {_MOST_TRIALS} or fewer.")
     if tune.trials and tune.trials > space.size:
         log.warning("tune.trials is %d, and the space has only %d points. Each runs once.", tune.trials, space.size)
     elif tune.search == "grid" and wanted < space.size:

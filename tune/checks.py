@@ -1,9 +1,7 @@
 """Reading a sweep's config, and refusing a bad point of its space before anything starts."""
 
-import logging
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
 from typing import Any
 
 from actors.errors import InputError
@@ -21,25 +19,24 @@ from tune.keys import config_keys
 from tune.metric import check_metric
 from tune.space import Point, Space, identity
 
-log = logging.getLogger("grpo")
-
 _GROUP, _BATCH = "trl.num_generations", "rollout.completions_per_step"
 _TRL_BATCH = ("per_device_train_batch_size", "gradient_accumulation_steps", "steps_per_generation", "generation_batch")
 
 
 def read_blueprint(source: str, overrides: Sequence[str]) -> Blueprint:
     draft, name = read_draft(source, overrides)
-    values = {"output_dir": f"runs/{name}"} | draft.values
-    written = values.pop("tune", None)
-    tune, draft = parse_section(TuneConfig, {} if written is None else written, "tune"), replace(draft, values=values)
+    written = draft.values.pop("tune", None)
+    tune = parse_section(TuneConfig, {} if written is None else written, "tune")
 
     # The file's own group size need not suit its batch, since every trial may replace it.
-    given = None if tune.space is None else Space.parse(tune.space)
+    given = None if tune.space is None else Space.parse(_not_replaced(tune.space, overrides))
     sizes = [d.probes() for key, d in (given.dimensions if given else {}).items() if key in (_GROUP, _GROUP[4:])]
     if not sizes or not all(type(size) is int and size > 1 for size in sizes[0]):
         sizes = []
-    first = draft.with_keys({_GROUP: sizes[0][0]} if sizes else {}).validated()
-    space = given or _usual_space(first)
+    first = draft.with_keys({_GROUP: sizes[0][0]} if sizes else {}).validated(f"runs/{name}")
+    draft = draft.with_keys({"output_dir": first.output_dir})
+    draft.values["trl"].pop("output_dir", None)  # which would disagree with each trial's
+    space = given or _usual_space(first, tune)
     keys = config_keys(space.dimensions, [(str(reward.name), is_built_in(reward.fn)) for reward in first.rewards])
 
     probes = {keys[key]: dimension.probes() for key, dimension in space.dimensions.items()}
@@ -47,8 +44,12 @@ def read_blueprint(source: str, overrides: Sequence[str]) -> Blueprint:
     if (sizes or not given) and not first.rollout.completions_per_step and not batch_is_swept:
         draft = draft.with_keys({_BATCH: common_batch(probes[_GROUP])})
     configs = [_at(point, draft, keys) for point in space.probes()]
-    draft = draft.with_keys({key: each[0] for key, each in probes.items() if key == _GROUP or key.startswith("lora.")})
-    base = draft.validated()
+    draft = draft.with_keys({key: each[0] for key, each in probes.items() if key.startswith("lora.")})
+    try:
+        base = draft.validated()
+    except InputError:
+        draft = draft.with_keys({_GROUP: configs[0].trl.num_generations})
+        base = draft.validated()
     _refuse_what_is_unfair(base, configs)
     check_metric(tune.metric, [config.rewards for config in configs])
 
@@ -87,11 +88,19 @@ def check_points(blueprint: Blueprint, planned: Sequence[Point]) -> list[Job]:
     return learners
 
 
-def _usual_space(config: Config) -> Space:
+def _not_replaced(space: dict[str, Any], overrides: Sequence[str]) -> dict[str, Any]:
+    """`tune.space.lora.r=[4]` makes a section `lora`, which stands beside the file's `lora.r` and not in its place."""
+    starts = [f"{override.partition('=')[0]}." for override in overrides]
+    replaced = {key for key in space if "." in key and any(s.startswith(f"tune.space.{key}.") for s in starts)}
+    return {key: value for key, value in space.items() if key not in replaced}
+
+
+def _usual_space(config: Config, tune: TuneConfig) -> Space:
     batch = config.rollout.completions_per_step
     sizes = [size for size in (4, 8, 16) if (batch or size) % size == 0] or [config.trl.num_generations]
-    rates = [1e-5, 1e-3] if config.lora else [3e-7, 3e-5]
-    return Space.parse({"beta": [0.0, 0.01, 0.04], "num_generations": sizes, "learning_rate": {"loguniform": rates}})
+    listed = [1e-5, 1e-4, 1e-3] if config.lora else [3e-7, 3e-6, 3e-5]
+    rates = listed if tune.search == "grid" else {"loguniform": listed[::2]}
+    return Space.parse({"beta": [0.0, 0.01, 0.04], "num_generations": sizes, "learning_rate": rates})
 
 
 def _at(point: Point, draft: Draft, keys: dict[str, str]) -> Config:
@@ -101,8 +110,10 @@ def _at(point: Point, draft: Draft, keys: dict[str, str]) -> Config:
 
 def _widest(configs: Sequence[Config]) -> dict[str, Any]:
     keys = {"trl.max_completion_length": max(config.trl.max_completion_length for config in configs)}
-    if ranks := [config.lora.r for config in configs if config.lora and "r" in config.lora.model_fields_set]:
-        keys["lora.r"] = max(ranks)
+    if any(config.lora != configs[0].lora for config in configs):
+        patterns = [getattr(config.lora, "rank_pattern", None) for config in configs]
+        ranks = [rank for each in patterns if isinstance(each, dict) for rank in each.values() if type(rank) is int]
+        keys["lora.r"] = max([*ranks, *(config.lora.r for config in configs if config.lora)])
     if staleness := [n for config in configs if (n := config.rollout.max_staleness) is not None]:
         keys["rollout.max_staleness"] = max(staleness)
     return keys
@@ -115,10 +126,6 @@ def _refuse_what_is_unfair(base: Config, configs: Sequence[Config]) -> None:
         raise InputError("rollout.resample would let some trials sample more completions than others. Remove it.")
     if base.stages:
         raise InputError("a sweep's trials share one set of rewards and data, so they cannot have stages. Remove them.")
-    if not base.trl.log_completions:
-        log.warning("trl.log_completions is read as true: a sweep's intervals are made from them.")
-    if base.coordinator.labels or base.coordinator.accelerator_type:
-        log.warning("coordinator.labels and accelerator_type do not apply: a sweep's coordinators run in its driver.")
 
 
 @contextmanager

@@ -97,7 +97,10 @@ class Commons:
             async with asyncio.TaskGroup() as tasks, turn_to_take_gpus() if contested else nullcontext():
                 servers = await serve(plan.judges, stack)
                 pool = stack.enter_context(closing(self._kit.start_pool(plan.reward_workers, servers)))
-                starting = [tasks.create_task(pool.started()), *(tasks.create_task(s.started()) for s in servers.values())]
+                starting = [
+                    tasks.create_task(pool.started()),
+                    *(tasks.create_task(s.started()) for s in servers.values()),
+                ]
                 shared = None
                 if self._plan.shares_generators:
                     shared = stack.enter_context(closing(Roster(plan.engine, plan.generators)))

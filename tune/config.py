@@ -1,10 +1,12 @@
 """The `tune` section of the config."""
 
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, field_validator
 
 from actors.section import Section
+
+Seed = Annotated[int, Field(ge=0, lt=2**32)]
 
 
 class TuneConfig(Section):
@@ -13,7 +15,7 @@ class TuneConfig(Section):
     mode: Literal["max", "min"] = "max"
 
     search: Literal["auto", "grid", "random", "optuna"] = "auto"
-    seed: NonNegativeInt = 0
+    seed: Seed = 0
     trials: PositiveInt | None = None
     time_budget_s: PositiveFloat | None = None
 
@@ -21,7 +23,7 @@ class TuneConfig(Section):
     reduction_factor: float = Field(default=2.0, gt=1)
     min_evaluations: PositiveInt = 1
 
-    seeds: PositiveInt | list[NonNegativeInt] = 1
+    seeds: PositiveInt | list[Seed] = 1
     leaders: PositiveInt = 2
 
     max_concurrent: PositiveInt | None = None
@@ -36,13 +38,6 @@ class TuneConfig(Section):
         if str(name).lower() not in ("asha", "none"):
             raise ValueError(f"should be asha or none, not {given!r:.80}")
         return str(name).lower()
-
-    @field_validator("*", mode="before")
-    @classmethod
-    def _refuse_bool_as_number(cls, value: Any, info: Any) -> Any:
-        if isinstance(value, bool) and info.field_name not in ("early_stopping", "retry_failed"):
-            raise ValueError(f"cannot be {str(value).lower()}; give a value of this key's type")
-        return value
 
     def other_seeds(self, own: int) -> list[int]:
         """Those that a leader which trained with `own` is repeated with."""

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Sequence
 
 from actors.errors import InputError, suggest
 from actors.learning.config import LoraSection
+from pipeline.config import RolloutConfig
 
 _SHARED = "the trials share the model, the data and the resources. Sweep training, LoRA or reward keys"
 _BUDGET = "trials are compared at equal numbers of sampled completions"
@@ -51,6 +52,10 @@ def _config_key(key: str, rewards: Sequence[tuple[str, bool]]) -> str:
         raise ValueError("cannot be swept. Name one training, LoRA or reward key, such as beta or lora.r.")
     if section in LoraSection.model_fields:
         raise ValueError(f"is an option of peft's. Write it as lora.{key}.")
+    if section in ("lora_r", "lora_rank"):
+        raise ValueError("is no key. Write it as lora.r.")
+    if section in RolloutConfig.model_fields:
+        raise ValueError(f"is no option of TRL's. Write it as rollout.{key}.")
     if section == "rewards":
         return _reward_key(rest, rewards)
     if section in ("lora", "rollout"):

@@ -1,7 +1,7 @@
 """Ranking the trials, and saying how far the ranking can be trusted."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from pipeline.intervals import Estimate, difference, estimate_over_runs
@@ -38,8 +38,10 @@ class Leaderboard:
     def of(cls, trials: Sequence[tuple[Entry, Outcome]], tune: TuneConfig, with_repeats: bool = True) -> "Leaderboard":
         """Trials are compared only at equal numbers of completions, so one that was stopped comes after the rest."""
 
+        repeated = [(entry, outcome) for entry, outcome in trials if with_repeats and entry.repeats]
+
         def repeats(entry: Entry) -> list[tuple[Entry, Outcome]]:
-            return [(other, outcome) for other, outcome in trials if with_repeats and other.repeats == entry.name]
+            return [(other, outcome) for other, outcome in repeated if other.repeats == entry.name]
 
         def merit(row: Row) -> tuple[int, float, float]:
             assert row.pooled
@@ -54,7 +56,8 @@ class Leaderboard:
         sound = [row for row in rows if row.pooled and row.entry.status not in ("failed", "diverged")]
         ranked = sorted(sound, key=merit, reverse=True)
         ordered = [replace(row, rank=n, is_tied=n > 1 and _tied(ranked[0], row)) for n, row in enumerate(ranked, 1)]
-        ordered += [row for row in rows if row.entry.name not in {each.entry.name for each in ranked}]
+        names = {row.entry.name for row in ranked}
+        ordered += [row for row in rows if row.entry.name not in names]
         return cls(tune.metric, [each for row in ordered for each in (row, *(Row.of(*r) for r in repeats(row.entry)))])
 
     @property
@@ -63,7 +66,25 @@ class Leaderboard:
 
     def verdict(self) -> str:
         if not (best := self.best):
-            return "No trial has been evaluated."
+            return "No trial has a result."
+        return " ".join([self._lead(best), *self._doubts(best)])
+
+    def why_no_result(self) -> str:
+        if causes := [row.entry.error for row in self.rows if row.entry.error]:
+            return f"The first cause: {causes[0]}"
+        if any(row.outcome.evaluated_at for row in self.rows):
+            return f"{self.metric} has no value on any held-out prompt. See the failures in a trial's completions/."
+        return "Raise tune.time_budget_s, or run the command again."
+
+    def _doubts(self, best: Row) -> Iterator[str]:
+        """What the best one's figure leaves out."""
+        count, most = len(best.outcome.by_prompt), max(len(row.outcome.by_prompt) for row in self.rows)
+        if count < most:
+            yield f"Its metric covers {count} prompts, and another trial's {most}: a reward failed or gave None."
+        for entry in (row.entry for row in self.rows if row.entry.repeats == best.entry.name and row.entry.error):
+            yield f"With seed {entry.seed} it {entry.status} ({entry.name}), which its figure leaves out."
+
+    def _lead(self, best: Row) -> str:
         name, tied = best.entry.name, [row.entry.name for row in self.rows if row.is_tied]
         rivals = [
             r for r in self.rows if r.rank and r is not best and r.outcome.evaluated_at == best.outcome.evaluated_at

@@ -11,6 +11,7 @@ from actors.errors import InputError
 from actors.storage import listing, write_whole
 from pipeline.resume import config_changes, may_change
 from tune.blueprint import Blueprint
+from tune.outcome import read_outcome
 from tune.space import Point, identity
 
 log = logging.getLogger("grpo")
@@ -63,6 +64,10 @@ class Ledger:
                 f"output_dir {blueprint.folder} is no sweep folder, and holds {min(found)}. Choose another."
             )
 
+        while self.entries and self.entries[-1].status == "pending":  # planned anew, as `tune` now has it
+            self.entries.pop()
+        self._known = {identity([entry.values, entry.seed, entry.repeats]): entry for entry in self.entries}
+
         has_result = any(entry.status in ("completed", "stopped") for entry in self.entries)
         for entry in self.entries:
             if entry.status == "running" or (entry.status == "failed" and (tune.retry_failed or not has_result)):
@@ -71,11 +76,10 @@ class Ledger:
     def entry(self, values: Point, seed: int | None = None, repeats: str | None = None) -> Entry:
         """The one for these, which is new if need be."""
         with self._writing:
-            for entry in self.entries:
-                if (identity(entry.values), entry.seed, entry.repeats) == (identity(values), seed, repeats):
-                    return entry
-            self.entries.append(Entry(f"trial-{len(self.entries) + 1:03d}", values, seed, repeats))
-            return self.entries[-1]
+            if (key := identity([values, seed, repeats])) not in self._known:
+                self._known[key] = Entry(f"trial-{len(self.entries) + 1:03d}", values, seed, repeats)
+                self.entries.append(self._known[key])
+            return self._known[key]
 
     def write(self) -> None:
         with self._writing:
@@ -103,7 +107,9 @@ class Ledger:
         if not (changes := self._changes(saved, blueprint)):
             return
         folders = [blueprint.folder / entry.name for entry in self.entries]
-        if any(listing(folder / name) for folder in folders for name in ("checkpoints", "model")):
+        has_saved = any(listing(folder / name) for folder in folders for name in ("checkpoints", "model"))
+        # A new trial would take the evaluations in its folder for its own.
+        if has_saved or any(read_outcome(folder, saved["metric"]).results for folder in folders):
             raise InputError(
                 f"{blueprint.folder} holds a sweep that differs in: {'; '.join(changes)}. Undo that to resume it, or "
                 "choose another output_dir for a new sweep."

@@ -1,5 +1,9 @@
 """The files that a sweep leaves beside its trials."""
 
+from pathlib import Path
+from typing import Any
+
+from actors.scoring.loading import is_built_in
 from actors.storage import write_whole
 from pipeline import yaml_text
 from tune.blueprint import Blueprint
@@ -15,6 +19,21 @@ def write_results(blueprint: Blueprint, board: Leaderboard) -> None:
     if not board.best:
         (folder / "best.yaml").unlink(missing_ok=True)
         return
-    values = blueprint.trial_draft(board.best.entry.values, str(folder / "best")).values
+    draft = blueprint.trial_draft(board.best.entry.values, str(folder / "best"))
     heading = f"# The settings of {board.best.entry.name}, which leads this sweep. Run it with: grpo train best.yaml\n"
-    write_whole(folder / "best.yaml", (heading + yaml_text.dump(values)).encode())
+    for reward in draft.values["rewards"]:
+        heading += _anchor(reward, draft.folder)
+    write_whole(folder / "best.yaml", (heading + yaml_text.dump(draft.values)).encode(errors="backslashreplace"))
+
+
+def _anchor(reward: dict[str, Any], folder: Path) -> str:
+    """A module beside the sweep's config is not beside best.yaml. Names its file, or else returns a comment."""
+    fn = reward["fn"]
+    module, _, function = fn.rpartition(":" if ":" in fn else ".")
+    if is_built_in(fn) or module.endswith(".py"):
+        return ""
+    if (file := folder / f"{module}.py").is_file():
+        reward["fn"] = f"{file}:{function}"
+    elif (folder / module.partition(".")[0]).is_dir():
+        return f"# For the package of {fn}, run it in {str(folder)!r}, or put that on PYTHONPATH.\n"
+    return ""

@@ -76,6 +76,8 @@ def run_search(
         try:
             if kind == "dismiss":
                 trial_of(about).dismiss()
+            elif kind == "close":
+                closing.set()
             else:
                 reply = trial_of(about[0]).result(about[1])
         except Exception as error:

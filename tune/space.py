@@ -1,20 +1,24 @@
 """The search space: each key's range, and the points to try."""
 
+import difflib
 import itertools
 import json
 import math
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, Literal
 
 import numpy as np
 
 from actors.errors import InputError, suggest
+from pipeline.config import Config
 
 Point = dict[str, Any]  # a value for each key, as the user named it
 
 RANGES = ("uniform", "loguniform", "randint")
 
+_LISTS_ELSEWHERE = ("choice", "grid_search", "values")  # in Ray Tune and wandb
 _FEW_INTEGERS = 64
 _MOST_PROBES = 2000
 
@@ -129,11 +133,24 @@ def identity(value: Any) -> str:
 def _flat(written: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
     """`lora: {r: [8, 16]}` is `lora.r`."""
     for key, value in written.items():
-        is_section = prefix or key in ("trl", "lora", "rollout", "rewards", "data") or str(key).startswith("rewards.")
-        if is_section and isinstance(value, dict) and value and not value.keys() & set(RANGES):
+        is_section = prefix or str(key).partition(".")[0] in Config.model_fields or str(key).endswith("_kwargs")
+        if is_section and isinstance(value, dict) and value and not any(map(_is_meant_as_a_kind, value)):
             yield from _flat(value, f"{prefix}{key}.")
         else:
             yield f"{prefix}{key}", value
+
+
+def _is_meant_as_a_kind(key: Any) -> bool:
+    """A reward's args take any mapping, so a misspelt range would otherwise be swept as one."""
+    return key in _LISTS_ELSEWHERE or bool(difflib.get_close_matches(str(key), RANGES, cutoff=0.8))
+
+
+def _number(written: Any) -> Any:
+    """Other keys take `"1e-5"` too, which is what PyYAML makes of 1e-5."""
+    for kind in (int, float) if isinstance(written, str) else ():
+        with suppress(ValueError):
+            return kind(written)
+    return written
 
 
 def _dimension(written: Any) -> Dimension:
@@ -146,8 +163,11 @@ def _dimension(written: Any) -> Dimension:
     if not isinstance(written, dict) or len(written) != 1:
         raise ValueError(f"should be a list, or a range such as {{loguniform: [1e-5, 1e-3]}}, not {written!r:.80}.")
     ((kind, ends),) = written.items()
+    if kind in _LISTS_ELSEWHERE:
+        raise ValueError(f"write the values as a plain list, without {kind!r}.")
     if kind not in RANGES:
         raise ValueError(f"{kind!r} is no kind of range. {suggest(str(kind), RANGES)}")
+    ends = list(map(_number, ends)) if isinstance(ends, list) else ends
     kinds = (int,) if kind == "randint" else (int, float)
     if not (isinstance(ends, list) and len(ends) == 2 and all(type(e) in kinds and abs(e) < 2**53 for e in ends)):
         raise ValueError(f"{kind} takes [low, high], two {'whole ' * (kind == 'randint')}numbers, not {ends!r:.80}.")

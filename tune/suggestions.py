@@ -20,7 +20,7 @@ class Suggestions(OptunaSearch):
         self._ours, self._draw_seed, self._tried = space, tune.seed, set[str]()
         # Optuna's own ten random trials would be most of a usual sweep.
         sampler = optuna.samplers.TPESampler(
-            seed=tune.seed + len(earlier), n_startup_trials=min(10, max(3, count // 3))
+            seed=(tune.seed + len(earlier)) % 2**32, n_startup_trials=min(10, max(3, count // 3))
         )
         distributions = {str(n): _distribution(each) for n, each in enumerate(space.dimensions.values())}
         super().__init__(distributions, "score", tune.mode, [self._encoded(point) for point in earlier], sampler)

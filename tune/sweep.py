@@ -20,6 +20,7 @@ from pipeline.supervisor import stop_requests
 from tune.blueprint import Blueprint, planned_points, trial_count
 from tune.checks import check_points, read_blueprint
 from tune.director import Director
+from tune.idle import point_out_idle_keys
 from tune.labels import each_notice_once, labelled_notices
 from tune.leaderboard import Leaderboard
 from tune.ledger import Entry, Ledger
@@ -42,12 +43,14 @@ def sweep(source: str, overrides: Sequence[str], write: Callable[[str], None]) -
             count = trial_count(blueprint.tune, blueprint.space)
             points = planned_points(blueprint.tune, blueprint.space, count)
             kinds = check_points(blueprint, points)
+            point_out_idle_keys(blueprint, overrides)
 
         stack.enter_context(storage_errors(InputError))
         lease = stack.enter_context(Lease(blueprint.folder).claimed())
         ledger = Ledger(blueprint)
+        repeated = len(ledger.entries) - len(_searched(ledger))
         for point in points:
-            if len(_searched(ledger)) < count:
+            if len(ledger.entries) - repeated < count:
                 ledger.entry(point)
         is_left = len(_searched(ledger)) < count or not all(entry.has_ended for entry in _searched(ledger))
         if is_left or _repeats(blueprint, ledger):
@@ -60,9 +63,7 @@ def sweep(source: str, overrides: Sequence[str], write: Callable[[str], None]) -
         write_results(blueprint, board)
     write(f"{plain_table(*shown(board, list(blueprint.keys)))}\n\n{board.verdict()}")
     if not board.best:
-        causes = [entry.error for entry in ledger.entries if entry.error]
-        cause = f"The first cause: {causes[0]}" if causes else "Raise tune.time_budget_s, or run the command again."
-        raise RunError(f"no trial has a result. {cause}")
+        raise RunError(f"no trial has a result. {board.why_no_result()}")
     write(str(blueprint.folder))
 
 
@@ -88,7 +89,7 @@ def _carry_out(
         director = stack.enter_context(closing(Director(blueprint, ledger, lease, plan, kit, stop)))
         if console.is_terminal and not blueprint.base.trl.disable_tqdm:
             keys = list(blueprint.keys)
-            table = lambda: live_table(*shown(director.board, keys, director.used()))  # noqa: E731
+            table = lambda: live_table(*shown(director.board, keys, director.used()), *console.size)  # noqa: E731
             stack.enter_context(Live(console=console, get_renderable=table, refresh_per_second=1, transient=True))
 
         searched, scheduler = _searched(ledger), asha(tune, budget.evaluations)

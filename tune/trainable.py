@@ -51,3 +51,7 @@ class Dismissals(Callback):
 
     def on_trial_complete(self, iteration: int, trials: Any, trial: Any, **info: Any) -> None:
         ray.get(self._desk.ask.remote("dismiss", trial.config))
+
+    def on_trial_error(self, iteration: int, trials: Any, trial: Any, **info: Any) -> None:
+        """Ray Tune has given it up, and its run would wait for ever on a seat that the next trial needs."""
+        ray.get(self._desk.ask.remote("close", None))

@@ -66,6 +66,7 @@ class Trial:
             self._is_dismissed = True
             self._news.notify_all()
         if not self._thread and not self.entry.has_ended and not self._setting.closing.is_set():
+            trial_label.set(self.entry.name)
             self._become("stopped")
 
     def join(self) -> None:

@@ -39,6 +39,10 @@ def blueprint(space, *overrides):
         (["tune.trails=3"], "tune.trails: unknown key. Did you mean 'trials'"),
         (["tune.early_stopping=pbt"], "asha or none"),
         (["data.eval=null"], "held-out prompts"),
+        (["tune.space.generators.count=[1, 2]"], "share the model"),
+        (["tune.space.max_staleness=[0, 1]"], "rollout.max_staleness"),
+        (["tune.trials=true"], "cannot be true"),
+        (["tune.seeds=[4294967296]"], "tune.seeds"),
     ],
 )
 def test_a_bad_sweep_exits_2_before_anything_starts(project, monkeypatch, arguments, message):

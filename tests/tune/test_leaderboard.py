@@ -1,11 +1,15 @@
 import csv
 import io
+from dataclasses import replace
+
+import pytest
 
 from tune.config import TuneConfig
 from tune.leaderboard import Leaderboard
 from tune.ledger import Entry
 from tune.outcome import Outcome
-from tune.tables import trials_csv
+from tune.tables import shown, trials_csv
+from tune.terminal import live_table
 
 
 def trial(name, right, at=96, status="completed", values=None, **more):
@@ -50,3 +54,31 @@ def test_text_in_the_csv_stays_text():
     (row,) = csv.DictReader(io.StringIO(trials_csv(found, ["x", "y"])))
     assert (row["x"], row["y"], row["error"]) == ('\'=cmd|"a,b"\n', "-1.5", "'@SUM(1)")
     assert float(row["ci_low"]) < float(row["metric"]) == 0.5 < float(row["ci_high"])
+
+
+def test_the_verdict_says_what_the_best_figure_leaves_out():
+    entry, outcome = trial("a", 64)
+    few = entry, replace(outcome, by_prompt={0: 1.0, 1: 1.0})
+    assert "covers 2 prompts, and another trial's 64" in board(few, trial("b", 40)).verdict()
+    lost = trial("a2", 0, status="diverged", seed=1, repeats="a", error="not finite")
+    assert "With seed 1 it diverged (a2)" in board(trial("a", 60), trial("b", 40), lost).verdict()
+
+
+def test_a_sweep_without_a_result_says_why():
+    entry, outcome = trial("a", 64)
+    assert "no value on any held-out prompt" in board((entry, replace(outcome, by_prompt={}))).why_no_result()
+    assert "time_budget_s" in board((entry, Outcome())).why_no_result()
+    assert "a bug" in board(trial("a", 1, status="failed", error="a bug")).why_no_result()
+
+
+@pytest.mark.parametrize("width", [80, 100, 160])
+def test_the_live_table_fits_the_terminal_with_whole_values_and_the_running_trial(width):
+    values = {"beta": 0.04, "num_generations": 16, "learning_rate": 1.234e-05}
+    trials = [trial(f"trial-{n:03d}", 60 - n, values=values) for n in range(40)]
+    found = board(*trials, (Entry("trial-040", values, status="running"), Outcome()))
+    lines = live_table(*shown(found, list(values)), width, 24).plain.splitlines()
+    assert max(map(len, lines)) <= width
+    assert len(lines) < 24
+    assert lines[1].split()[:8] == ["1", "trial-000", "0.04", "16", "1.234e-05", "completed", "96", "0.938"]
+    assert ("running" in lines[-2], lines[-1]) == (True, "and 20 more")
+    assert ("num_generations" in lines[0]) == (width == 160)

@@ -76,6 +76,7 @@ def test_keys_are_found_in_the_config():
         (["max_steps"], "equal numbers of sampled completions"),
         (["eval_steps"], "evaluated and recorded alike"),
         (["r"], "lora.r"),
+        (["lora_rank"], r"as lora\.r"),
         (["rewards.corectness.weight"], "Did you mean 'correctness'"),
         (["rewards.0.fn"], "sweep weight"),
         (["rewards.judge.args.base_url"], "limits and budget"),
@@ -109,3 +110,24 @@ def test_optuna_closes_in_on_the_best_and_after_a_restart_first_repeats_its_poin
 def test_optuna_never_repeats_a_point():
     space = Space.parse({"a": [1, 2, 3], "b": {"randint": [0, 3]}})
     assert sorted(map(identity, search(space, 9, lambda point: point["a"]))) == sorted(map(identity, space.grid()))
+
+
+def test_the_ends_of_a_range_may_be_numbers_in_quotes():
+    space = Space.parse({"a": {"loguniform": ["1e-5", "1e-3"]}, "b": {"randint": ["1", 3]}})
+    assert space.plain() == {"a": {"loguniform": [1e-5, 1e-3]}, "b": {"randint": [1, 3]}}
+
+
+@pytest.mark.parametrize(
+    ("written", "message"),
+    [({"logunifrom": [1, 2]}, "Did you mean 'loguniform'"), ({"choice": [1, 2]}, "plain list")],
+)
+def test_a_misspelt_range_is_not_swept_as_a_rewards_option(written, message):
+    with pytest.raises(InputError, match=message):
+        Space.parse({"rewards.mine.args.scale": written})
+
+
+def test_a_grid_too_large_to_run_is_refused_and_can_be_drawn_from():
+    space = Space.parse({f"k{n}": list(range(10)) for n in range(9)})
+    with pytest.raises(InputError, match="1000000000 trials"):
+        trial_count(TuneConfig(), space)
+    assert len(planned_points(TuneConfig(), space, trial_count(TuneConfig(trials=5), space))) == 5
