@@ -7,6 +7,9 @@ from typing import Any
 from actors.quantization import Quantization
 from actors.supplies import Supplies
 
+# When peft imports it, bitsandbytes asks for a kernel that `load_base` turns off anyway.
+logging.getLogger("bitsandbytes.backends.cpu.ops").addFilter(lambda record: "gemm_4bit_forward" not in str(record.msg))
+
 
 @dataclass(frozen=True)
 class ModelSource:

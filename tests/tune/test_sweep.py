@@ -125,8 +125,8 @@ def test_a_killed_sweep_resumes_and_ends_as_an_unbroken_one(project, tiny_model)
     arguments = ["config.yaml", "trl.max_steps=24", "tune.early_stopping=asha", "tune.min_evaluations=2"]
     assert tune(project, *arguments, "output_dir=unbroken").code == 0
 
-    killed = tune(project, *arguments, once=(lambda: any(project.glob("run/trial-002/checkpoints/*")), kill_tree))
-    assert killed.code == -signal.SIGKILL
+    tune(project, *arguments, once=(lambda: any(project.glob("run/trial-002/checkpoints/*")), kill_tree))
+    assert "running" in [row["status"] for row in trials(project / "run")]
     first = snapshot(project / "run/trial-001")
     resumed = tune(project, *arguments)
     assert resumed.code == 0, resumed.stderr
