@@ -97,6 +97,8 @@ def assemble(
 
 def _point_out_surprises(job: Job) -> None:
     config, trl = job.config, job.config.trl
+    if job.model.source.adapter:
+        log.info("Training continues from the adapter in %s, which is also the reference for KL.", config.model)
     if not job.held_out and (trl.eval_steps or trl.num_generations_eval or config.data.max_eval_prompts):
         log.warning("Evaluation options are set without data.eval or data.eval_fraction: nothing will be evaluated.")
     if job.held_out and trl.eval_strategy == "no":

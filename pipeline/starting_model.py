@@ -90,4 +90,3 @@ def _check_continuation(config: Config, existing: Any) -> None:
             continue  # peft saves the modules that a pattern matched, not the pattern
         if (set(wanted) if isinstance(found, set) else wanted) != found:
             raise InputError(f"lora.{key} is {wanted}, but the adapter in {config.model} has {found}. Remove lora.")
-    log.info("Training continues from the adapter in %s, which is also the reference for KL.", config.model)

@@ -47,7 +47,7 @@ class GRPOConfig(trl.GRPOConfig):
                 "a launcher has started several copies of this script. Run it with plain python: Ray starts the "
                 'learners, and overrides=["learners.count=4"] says how many.'
             )
-        values = vars(self)
+        values = self.__dict__
         if self.evaluation_strategy:
             values["eval_strategy"] = self.evaluation_strategy
         values["output_dir"] = values["output_dir"] and os.fspath(values["output_dir"])

@@ -37,7 +37,7 @@ class HeldModel:
                 log.warning("model_init_kwargs and quantization_config are not used: the model is already loaded.")
             self.name, self._options = location(base_of(model).name_or_path), loading.options_of_model(model)
             self.loaded = self._adapted(model)
-        self.hub_options = {
+        self.hub_options: dict[str, Any] = {
             key: self._options[key] for key in ("revision", "trust_remote_code") if key in self._options
         }
 

@@ -61,7 +61,8 @@ class Script:
     def config(self, model: Mapping[str, Any]) -> Config:
         """`model` is what `HeldModel` says of it."""
         args, pace = self.args, self.pace()
-        trl = trl_section(args, pace) | {"report_to": "wandb" if reports_to_wandb(args) else "none"}
+        trl = trl_section(args, pace)
+        trl["report_to"] = "wandb" if reports_to_wandb(args) else "none"
         trl["model_init_kwargs"] = dict(model["model_init_kwargs"])
         if args.trust_remote_code:
             trl["model_init_kwargs"]["trust_remote_code"] = True

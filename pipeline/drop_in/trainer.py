@@ -32,7 +32,7 @@ from pipeline.schedule import Cursor
 
 log = logging.getLogger("grpo")
 
-_TRANSLATORS = ("options", "reward_funcs", "trl_options", "config", "prompt_sets")  # modules that run for each config
+_TRANSLATORS = ("options", "reward_funcs", "trl_options", "config", "prompt_sets", "plan")  # they run for each config
 
 
 class GRPOTrainer:
