@@ -38,9 +38,9 @@ def call(*command, cwd):
 
 @pytest.fixture(scope="module")
 def source(tmp_path_factory):
-    """A repository of the tracked files as they are now, so that no build lands in the checkout."""
+    """A repository of the files as they are now, so that no build lands in the checkout."""
     folder = tmp_path_factory.mktemp("source")
-    for name in call("git", "ls-files", cwd=ROOT).splitlines():
+    for name in call("git", "ls-files", "--cached", "--others", "--exclude-standard", cwd=ROOT).splitlines():
         if (ROOT / name).is_file():
             (folder / name).parent.mkdir(parents=True, exist_ok=True)
             shutil.copy(ROOT / name, folder / name)
