@@ -8,28 +8,90 @@ import sys
 import time
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
 
 import psutil
 
+_GLANCE_S, _LIST_S, _FULL_S = 0.1, 1, 10
+_WORTH_MEASURING = 1.01  # times the peak so far
+_RESERVE = 1.5e9  # bytes that are left to the rest of the machine
+
+
+class OutOfMemory(SystemExit):
+    """Ends the benchmark with its message, unless it is caught."""
+
+
+@dataclass(frozen=True)
+class Usage:
+    began: float  # as `time.time` gives it
+    seconds: float
+    peak_gb: float
+    by_title: dict[str, float]  # the peak RSS of single processes, in gigabytes, by the first word of their command
+
 
 def measure(command: Sequence[object], environment: Mapping[str, str] | None = None) -> tuple[float, float]:
-    """Seconds, and peak gigabytes. Its output goes to stderr, and its failure ends the benchmark."""
-    began, peak = time.monotonic(), 0
-    with subprocess.Popen([str(word) for word in command], env=environment, stdout=sys.stderr) as process:
+    """Seconds, and peak gigabytes."""
+    usage = watch(command, environment)
+    return usage.seconds, usage.peak_gb
+
+
+def watch(command: Sequence[object], environment: Mapping[str, str] | None = None) -> Usage:
+    """Its output goes to stderr, and its failure ends the benchmark. It is killed before the machine runs out."""
+    words, began, since = [str(word) for word in command], time.time(), time.monotonic()
+    with subprocess.Popen(words, env=environment, stdout=sys.stderr) as process:
+        with suppress(OSError):  # should it outrun the samples, the kernel takes this process and no other
+            Path(f"/proc/{process.pid}/oom_score_adj").write_text("1000")
+        tree = _Tree(process.pid)
         while process.poll() is None:
-            peak = max(peak, _memory(process.pid))
-            with suppress(subprocess.TimeoutExpired):
-                process.wait(5)
+            tree.sample()
+            if psutil.virtual_memory().available < _RESERVE:
+                tree.kill()
+                raise OutOfMemory(f"{' '.join(words):.200} ran out of memory at {tree.peak / 1e9:.1f} GB")
+            time.sleep(_GLANCE_S)
+    if process.returncode == -9:
+        raise OutOfMemory(f"{' '.join(words):.200} was killed, probably for want of memory")
     if process.returncode:
-        sys.exit(f"{' '.join(map(str, command))} failed")
-    return time.monotonic() - began, peak / 1e9
+        sys.exit(f"{' '.join(words):.200} failed")
+    return Usage(began, time.monotonic() - since, tree.peak / 1e9, tree.by_title)
 
 
-def _memory(pid: int) -> int:
-    total = 0
-    with suppress(psutil.Error):
-        root = psutil.Process(pid)
-        for process in [root, *root.children(recursive=True)]:
+class _Tree:
+    """PSS walks the page tables, and RSS is a counter. So RSS is read often, and PSS when that suggests a new peak."""
+
+    def __init__(self, pid: int) -> None:
+        self.peak = 0
+        self.by_title: dict[str, float] = {}
+        self._root = psutil.Process(pid)
+        self._titles: dict[psutil.Process, str] = {}
+        self._counted_twice = 0  # RSS less PSS, when both were last read
+        self._listed = self._measured = -float("inf")
+
+    def sample(self) -> None:
+        now, rss = time.monotonic(), 0
+        if now - self._listed > _LIST_S:
+            self._list()
+        for process, title in self._titles.items():
             with suppress(psutil.Error):
-                total += process.memory_full_info().pss
-    return total
+                rss += (own := process.memory_info().rss)
+                self.by_title[title] = max(self.by_title.get(title, 0), own / 1e9)
+        if rss - self._counted_twice > self.peak * _WORTH_MEASURING or now - self._measured > _FULL_S:
+            rss = pss = 0
+            for process in self._titles:
+                with suppress(psutil.Error):
+                    memory = process.memory_full_info()
+                    rss, pss = rss + memory.rss, pss + memory.pss
+            self.peak, self._counted_twice, self._measured = max(self.peak, pss), rss - pss, now
+
+    def kill(self) -> None:
+        self._list()
+        for process in self._titles:
+            with suppress(psutil.Error):
+                process.kill()
+
+    def _list(self) -> None:
+        self._titles, self._listed = {}, time.monotonic()
+        with suppress(psutil.Error):
+            for process in [self._root, *self._root.children(recursive=True)]:
+                with suppress(psutil.Error):
+                    self._titles[process] = "".join(process.cmdline()[:1])

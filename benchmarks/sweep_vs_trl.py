@@ -8,7 +8,6 @@ JSON.
 """
 
 import csv
-import functools
 import itertools
 import json
 import os
@@ -18,16 +17,13 @@ from pathlib import Path
 from typing import Any
 
 from processes import measure
+from stock_trl import environment, stock_trainer
 
 CONFIG = Path(__file__).parents[1] / "examples" / "sweep.yaml"
 
 
 def stock_trial(settings: dict[str, Any], point: dict[str, Any], result: Path) -> None:
     """Writes each held-out prompt's correctness."""
-    from datasets import Dataset
-    from peft import LoraConfig
-    from trl import GRPOConfig, GRPOTrainer
-
     import rewards
 
     def rows(name: str) -> list[dict[str, Any]]:
@@ -36,24 +32,7 @@ def stock_trial(settings: dict[str, Any], point: dict[str, Any], result: Path) -
         read = map(json.loads, (CONFIG.parent / data[name]).read_text().splitlines())
         return [{"prompt": [system, {"role": "user", "content": r["question"]}], "answer": r["answer"]} for r in read]
 
-    options = {key: value for key, value in settings["trl"].items() if key != "eval_steps"} | point
-    trainer = GRPOTrainer(
-        settings["model"],
-        [functools.partial(getattr(rewards, each["fn"]), **each.get("args", {})) for each in settings["rewards"]],
-        GRPOConfig(
-            str(result.with_suffix("")),
-            **options,
-            per_device_train_batch_size=settings["rollout"]["completions_per_step"],
-            reward_weights=[each["weight"] for each in settings["rewards"]],
-            model_init_kwargs={"dtype": "float32"},
-            bf16=False,
-            gradient_checkpointing=False,
-            save_strategy="no",
-            report_to="none",
-        ),
-        Dataset.from_list(rows("train")),
-        peft_config=LoraConfig(task_type="CAUSAL_LM", **settings["lora"]),
-    )
+    trainer = stock_trainer(settings, rows("train"), result.with_suffix(""), point)
     trainer.train()
 
     held_out, tokenizer, model = rows("eval"), trainer.processing_class, trainer.model.eval()
@@ -61,7 +40,7 @@ def stock_trial(settings: dict[str, Any], point: dict[str, Any], result: Path) -
     chats = [row["prompt"] for row in held_out]
     inputs = tokenizer.apply_chat_template(chats, add_generation_prompt=True, padding=True, return_tensors="pt")
     ids = model.generate(
-        **inputs.to(model.device), max_new_tokens=options["max_completion_length"], do_sample=False, use_cache=True
+        **inputs.to(model.device), max_new_tokens=trainer.args.max_completion_length, do_sample=False, use_cache=True
     )
     texts = tokenizer.batch_decode(ids[:, inputs["input_ids"].size(1) :], skip_special_tokens=True)
     result.write_text(json.dumps(rewards.correctness(completions=texts, answer=[row["answer"] for row in held_out])))
@@ -84,17 +63,15 @@ def ours(folder: Path, early_stopping: str) -> dict[str, Any]:
 
 
 def stock(folder: Path) -> dict[str, Any]:
-    from actors.placement import Placement
     from pipeline import yaml_text
     from pipeline.intervals import estimate
 
     settings, trials, total, peak = yaml_text.read(CONFIG), [], 0.0, 0.0
-    environment = Placement(1, 1, threads=os.cpu_count() or 1).env_vars() | dict(os.environ)
     space = settings["tune"]["space"]
     for number, values in enumerate(itertools.product(*space.values())):
         point, result = dict(zip(space, values, strict=True)), folder / f"trl-{number}.json"
         command = [sys.executable, __file__, "--trial", json.dumps([settings, point]), result]
-        seconds, memory = measure(command, environment)
+        seconds, memory = measure(command, environment(tuned=True) | dict(os.environ))
         total, peak = total + seconds, max(peak, memory)
         trials.append((estimate(json.loads(result.read_text())), point))
         print(f"TRL, {point}: {trials[-1][0].mean:.3f} in {seconds:.0f} s", flush=True)
