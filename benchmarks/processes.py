@@ -13,7 +13,7 @@ from pathlib import Path
 
 import psutil
 
-_GLANCE_S, _LIST_S, _FULL_S = 0.1, 1, 10
+_GLANCE_S, _LIST_S, _FULL_S = 0.1, 2, 10
 _WORTH_MEASURING = 1.01  # times the peak so far
 _RESERVE = 1.5e9  # bytes that are left to the rest of the machine
 
