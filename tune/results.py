@@ -23,7 +23,8 @@ def write_results(blueprint: Blueprint, board: Leaderboard) -> None:
     heading = f"# The settings of {board.best.entry.name}, which leads this sweep. Run it with: grpo train best.yaml\n"
     for reward in draft.values["rewards"]:
         heading += _anchor(reward, draft.folder)
-    write_whole(folder / "best.yaml", (heading + yaml_text.dump(draft.values)).encode(errors="backslashreplace"))
+    values = {key: value for key, value in draft.values.items() if value or key == "lora"}
+    write_whole(folder / "best.yaml", (heading + yaml_text.dump(values)).encode(errors="backslashreplace"))
 
 
 def _anchor(reward: dict[str, Any], folder: Path) -> str:

@@ -7,18 +7,20 @@ from rich.text import Text
 from pipeline.terminal_text import printable
 
 _SHORTEST_NAME = 8
-_SPARE_COLUMNS = 3  # the interval, KL and length
 
 
 def live_table(header: Sequence[str], rows: Sequence[Sequence[str]], width: int, height: int) -> Text:
-    """To fit, names are cut, and then the last columns and the last idle trials are left out. No value is broken."""
+    """To fit, names are cut, and then columns and the last idle trials are left out. No value is broken."""
     room = max(1, height - 3)
     kept = sorted(sorted(range(len(rows)), key=lambda n: "running" not in rows[n])[:room])
     names = [name.removeprefix("eval/rewards/") for name in header]
-    for columns in range(len(names), len(names) - _SPARE_COLUMNS - 1, -1):
+    last = len(names) - 1
+    spare = [last, last - 1, last - 2, last - 4, *range(last - 6, 1, -1)]  # length, KL, interval, completions, keys
+    for dropped in range(len(spare) + 1):
+        columns = [n for n in range(len(names)) if n not in spare[:dropped]]
         for most in range(max(_SHORTEST_NAME, *map(len, names)), _SHORTEST_NAME - 1, -1):
-            cut = [name if len(name) <= most else f"{name[: most - 2]}.." for name in names[:columns]]
-            lines = plain_table(cut, [rows[n][:columns] for n in kept]).split("\n")
+            cut = [names[n] if len(names[n]) <= most else f"{names[n][: most - 2]}.." for n in columns]
+            lines = plain_table(cut, [[rows[row][n] for n in columns] for row in kept]).split("\n")
             if max(map(len, lines)) <= width:
                 return _styled(lines, len(rows) - len(kept), width)
     return _styled(lines, len(rows) - len(kept), width)

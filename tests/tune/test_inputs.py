@@ -74,6 +74,7 @@ def test_a_key_without_effect_is_pointed_out(project, caplog, overrides, notice)
 def test_best_yaml_finds_a_reward_module_that_is_beside_the_sweeps_config(project, tiny_model, monkeypatch):
     write_project(project, tiny_model, rewards=["mine.letters", "correctness"])
     best = best_yaml(blueprint("tune.space.beta=[0]"), {"beta": 0})
+    assert "{}" not in best.read_text()
     (project / "elsewhere").mkdir()
     monkeypatch.chdir(project / "elsewhere")
     assert [reward.name for reward in prepare(load_config(best)).rewards] == ["letters", "correctness"]

@@ -56,6 +56,12 @@ def test_text_in_the_csv_stays_text():
     assert float(row["ci_low"]) < float(row["metric"]) == 0.5 < float(row["ci_high"])
 
 
+def test_a_narrow_live_table_gives_up_keys_before_the_metric():
+    values = {"modules": ["q_proj", "k_proj", "v_proj", "o_proj"], "beta": 0.04}
+    table = live_table(*shown(board(trial("a", 32, values=values)), list(values)), 50, 24)
+    assert table.plain.splitlines()[1].split() == ["1", "a", "completed", "0.500"]
+
+
 def test_the_verdict_says_what_the_best_figure_leaves_out():
     entry, outcome = trial("a", 64)
     few = entry, replace(outcome, by_prompt={0: 1.0, 1: 1.0})
