@@ -1,5 +1,7 @@
 """What passes between generators, the reward pool and learners."""
 
+from array import array
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -46,17 +48,26 @@ class Request:
 
 @dataclass(frozen=True)
 class Completion:
-    """Sampled tokens, with the stop token if there was one."""
+    """Sampled tokens, with the stop token if there was one. Engines and learners see tuples."""
 
-    ids: tuple[int, ...]
-    logprobs: tuple[float, ...]  # the sampler's, at its temperature
-    loss_mask: tuple[bool, ...]  # the tokens to train on
+    ids: Sequence[int]
+    logprobs: Sequence[float]  # the sampler's, at its temperature
+    loss_mask: Sequence[int]  # true for the tokens to train on
     finish_reason: Literal["stop", "length"]
 
     @classmethod
     def sampled(cls, ids: list[int], logprobs: list[float], sampling: Sampling) -> "Completion":
         reason: Literal["stop", "length"] = "stop" if ids[-1] in sampling.stop_ids else "length"
         return cls(tuple(ids), tuple(logprobs), (True,) * len(ids), reason)
+
+    def packed(self) -> "Completion":
+        """For the way between them: a ninth of the memory, and no work for each token when it is pickled."""
+        return Completion(
+            array("i", self.ids), array("f", self.logprobs), bytearray(self.loss_mask), self.finish_reason
+        )
+
+    def unpacked(self) -> "Completion":
+        return Completion(tuple(self.ids), tuple(self.logprobs), tuple(map(bool, self.loss_mask)), self.finish_reason)
 
 
 @dataclass(frozen=True)
@@ -80,7 +91,7 @@ class Sample:
 
     @property
     def loss_tokens(self) -> int:
-        return sum(self.completion.loss_mask)
+        return self.completion.loss_mask.count(True)
 
 
 @dataclass(frozen=True)

@@ -12,6 +12,7 @@ from actors.scoring.pool import RewardPool
 from actors.scoring.states import Baton, Relay, States
 from actors.types import Group, Request
 from pipeline.brief import Brief
+from pipeline.detokenizer import Detokenizer
 from pipeline.drawn import DrawnBatch, is_flat
 from pipeline.prompt_sets import Prompts
 from pipeline.prompts import Prompt, completion_content
@@ -46,6 +47,7 @@ class Rollouts:
     def __init__(self, brief: Brief, generators: Generators, pool: RewardPool, tasks: asyncio.TaskGroup) -> None:
         self._brief, self._generators, self._tasks = brief, generators, tasks
         self._relay = Relay(brief.kit.rewards, brief.reward_states)
+        self._decode = Detokenizer(brief.tokenizer).decode
 
         def task(prompts: Prompts, rewards: list[RewardConfig], training: bool) -> _Task:
             rewards = [reward for reward in rewards if not (training and reward.eval_only)]
@@ -107,9 +109,9 @@ class Rollouts:
             with clock.timing("generation"):
                 group = await coming
             with clock.timing("scoring"):
-                ids = [list(completion.ids) for completion in group.completions]
-                completions = [completion_content(prompt, each, tokenizer) for each in ids]
-                text = tokenizer.decode(list(prompt.ids))
+                ids = [completion.ids for completion in group.completions]
+                completions = [completion_content(prompt, each, tokenizer, self._decode(each, True)) for each in ids]
+                text = self._decode(prompt.ids)
                 call = Call(prompt.where, prompt.content, prompt.columns, completions, ids, state, text)
                 return ScoredGroup(group, call, await task.pool.score(call, draw.baton, task.training))
 

@@ -51,7 +51,7 @@ class ScoredBatch:
                 if self._failed[index, number].any():
                     continue
                 if self._trl.mask_truncated_completions and completion.finish_reason == "length":
-                    completion = replace(completion, loss_mask=(False,) * len(completion.ids))
+                    completion = replace(completion, loss_mask=bytearray(len(completion.ids)))
                 samples.append(Sample(scored.group.prompt_ids, completion, float(self._advantages[index, number])))
         return samples
 

@@ -55,7 +55,13 @@ class Generator:
                 with self._busy.working():  # but not while Ray takes a group away
                     if (group := await anext(groups, None)) is None:
                         return
-                yield replace(group, busy_s=self._busy.take())
+                packed = tuple(completion.packed() for completion in group.completions)
+                yield replace(group, completions=packed, busy_s=self._busy.take())
+
+    async def generate_one(self, policy: Policy, request: Request, sampling: Sampling) -> Group:
+        """A plain call costs the caller less than a stream does."""
+        (group,) = [group async for group in self.generate(policy, [request], sampling)]
+        return group
 
     async def release(self, policy: Policy) -> None:
         """A run that has ended early may have left calls behind."""

@@ -46,8 +46,11 @@ class Generators:
     async def started(self) -> None:
         await self._roster.started()
 
-    async def stage(self, policy: Policy, bucket: ray.ObjectRef) -> None:
-        """Copy one bucket of a coming policy to every generator that is up. Others fetch it when they need it."""
+    def stage(self, policy: Policy, bucket: ray.ObjectRef) -> asyncio.Task[None]:
+        """Start copying one bucket of a coming policy to every generator that is up.
+
+        Nobody has to wait for that: a generator fetches what it lacks before it serves the policy.
+        """
         version = self._held.setdefault(policy, Version(policy))
         version.buckets.append(bucket)
 
@@ -55,10 +58,14 @@ class Generators:
             with suppress(MemberLostError):
                 await member.stage(version)
 
-        await asyncio.gather(*(copy(member) for member in self._roster.members if member.is_ready))
+        async def copy_to_all() -> None:
+            await asyncio.gather(*(copy(member) for member in self._roster.members if member.is_ready))
+
+        version.copies.append(self._tasks.create_task(copy_to_all()))
+        return version.copies[-1]
 
     def switch_to(self, policy: Policy) -> None:
-        """Serve later requests with a policy whose buckets are all staged. Without any, it is the base model."""
+        """Serve later requests with a policy that has all its buckets. Without any, it is the base model."""
         old, version = self._current, self._held.setdefault(policy, Version(policy))
         self._current = _Period(version, self._tasks.create_task(self._make_way(old)))
         if old:
@@ -108,6 +115,6 @@ class Generators:
             await asyncio.gather(old.may_load, *old.chunks)
 
     async def _release(self, period: _Period) -> None:
-        await asyncio.gather(*period.chunks)
+        await asyncio.gather(*period.chunks, *period.version.copies)
         await self._roster.release(period.version)
         del self._held[period.version.policy]

@@ -17,6 +17,7 @@ from actors.placement import Placement, cannot_start
 from actors.types import Group, Policy, Request, Sampling
 
 _PING_EVERY_S, _PING_WAIT_S = 2, 60
+_PINGS_A_SECOND = 8  # to a whole fleet. A call under way learns of a death without one.
 _CLOSE_WAIT_S = 5
 _MEMORY_FIX = "Lower generators.gpu_memory_utilization, max_model_len or chunk_size, or raise tensor_parallel"
 
@@ -31,11 +32,13 @@ class Version:
 
     policy: Policy
     buckets: list[ray.ObjectRef] = field(default_factory=list)
+    copies: list[asyncio.Task[None]] = field(default_factory=list)  # of each bucket, to all generators
 
 
 class Member:
     def __init__(self, spec: EngineSpec, placement: Placement) -> None:
         self._timeout_s = spec.config.timeout_s
+        self._ping_every_s = min(max(_PING_EVERY_S, placement.count / _PINGS_A_SECOND), self._timeout_s / 4)
         self.actor = start_actor(Generator, placement)
         self.placed = self.actor.progress.remote()
         self._starting = self.actor.start.remote(spec)
@@ -61,7 +64,7 @@ class Member:
         """Ends only by raising, when the generator is dead, or has had work and made no progress for too long."""
         last, since = None, time.monotonic()
         while True:
-            await asyncio.sleep(min(_PING_EVERY_S, self._timeout_s / 4))
+            await asyncio.sleep(self._ping_every_s)
             is_busy = self._calls > 0
             try:
                 with self._calling():
@@ -91,6 +94,9 @@ class Member:
                         await self.actor.load.remote(version.policy)
                     self._served.add(version.policy)
         with self._calling():
+            if len(chunk) == 1:
+                yield await self.actor.generate_one.remote(version.policy, chunk[0], sampling)
+                return
             async for reference in self.actor.generate.remote(version.policy, chunk, sampling):
                 yield await reference
 
@@ -129,6 +135,7 @@ def start_actor(actor_class: type, placement: Placement, *arguments: Any, **opti
         num_cpus=placement.cpus,
         num_gpus=placement.gpus,
         max_concurrency=100_000,  # vLLM does its own queueing
+        enable_task_events=False,  # Ray would keep a record of every call
         runtime_env={"env_vars": placement.env_vars()},
         **placement.nodes() | options,
     )

@@ -4,6 +4,7 @@ import asyncio
 import logging
 from collections.abc import Callable, Iterable
 from dataclasses import replace
+from operator import attrgetter
 
 from actors.errors import RunError
 from actors.generation.config import EngineSpec
@@ -24,7 +25,7 @@ class Roster:
         self.members = [Member(spec, placement) for _ in range(placement.count)]
         self.error: Exception | None = None
         self.stranded: asyncio.Future[None] = asyncio.get_running_loop().create_future()  # none is left, or can be had
-        self._changed = asyncio.Event()
+        self._changed, self._routing = asyncio.Event(), asyncio.Lock()
         self._chores = {asyncio.create_task(self._tend(slot)) for slot in range(placement.count)}
 
     async def placed(self) -> None:
@@ -34,8 +35,11 @@ class Roster:
         await self.until(lambda: all(member.is_ready for member in self.members))
 
     async def least_loaded(self) -> Member:
-        await self.until(lambda: any(member.is_ready for member in self.members))
-        return min((member for member in self.members if member.is_ready), key=lambda member: member.load)
+        """For one caller at a time, so that sending out a large batch does not hold up the groups that come back."""
+        async with self._routing:
+            await asyncio.sleep(0)
+            await self.until(lambda: any(member.is_ready for member in self.members))
+            return min(filter(attrgetter("is_ready"), self.members), key=attrgetter("load"))
 
     async def release(self, version: Version) -> None:
         await asyncio.gather(*(member.release(version) for member in self.members))

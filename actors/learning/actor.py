@@ -1,7 +1,7 @@
 """The Ray side of learning: an actor that runs Ray Train and passes messages to and from its workers."""
 
 import asyncio
-from typing import Any
+from typing import Any, TypeAlias
 
 import ray
 
@@ -10,16 +10,16 @@ from actors.learning.config import LearnerSpec
 from actors.learning.worker import MEMORY_FIX, Assignment, BucketReady, Published, work
 from actors.placement import Placement
 from actors.scratch import scratch_folder
-from actors.types import Batch
 
 _STOP_WAIT_S = 5
 
 Message = BucketReady | Published | RunError
+Delivery: TypeAlias = ray.ObjectRef | Assignment  # the first is of a rank's share of a batch
 
 
 class LearnerGroup:
     def __init__(self, ranks: int) -> None:
-        self._inboxes: list[asyncio.Queue[Batch | Assignment]] = [asyncio.Queue() for _ in range(ranks)]
+        self._inboxes: list[asyncio.Queue[Delivery]] = [asyncio.Queue() for _ in range(ranks)]
         self._outbox: asyncio.Queue[tuple[Message, asyncio.Event]] = asyncio.Queue()
         self._handled = asyncio.Event()
         self._workers: list[Any] = []
@@ -41,7 +41,7 @@ class LearnerGroup:
     async def placed(self) -> None:
         await self._placed.wait()
 
-    async def deliver(self, shares: list[Batch | Assignment]) -> None:
+    async def deliver(self, shares: list[Delivery]) -> None:
         for inbox, share in zip(self._inboxes, shares, strict=True):
             inbox.put_nowait(share)
 
@@ -64,11 +64,11 @@ class LearnerGroup:
         self._workers.append(worker)
         self._placed.set()  # they are placed together or not at all
 
-    async def next_for(self, rank: int) -> Batch | Assignment:
+    async def next_for(self, rank: int) -> Delivery:
         return await self._inboxes[rank].get()
 
     async def send(self, message: Message) -> None:
-        """For a bucket, returns when every generator has it."""
+        """For a bucket, returns when the coordinator has dealt with it."""
         handled = asyncio.Event()
         self._outbox.put_nowait((message, handled))
         if isinstance(message, BucketReady):

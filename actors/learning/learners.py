@@ -46,7 +46,8 @@ class Learners:
 
     async def train(self, batch: Batch) -> None:
         """Hand each learner its share. `publication` follows."""
-        await _answer(self._group.deliver.remote(shares(batch, self._count)))
+        # By reference, so that the actor in between does not unpack and pack every sample.
+        await _answer(self._group.deliver.remote([ray.put(share) for share in shares(batch, self._count)]))
 
     async def publication(self, take: Callable[[ray.ObjectRef], Awaitable[None]]) -> list[Metrics]:
         """Pass each bucket of the next weights to `take`, and return the metrics of the steps that made them."""

@@ -105,19 +105,14 @@ def _learn(group: Any, assignment: Assignment, rank: int, scratch: Path) -> None
             shutil.rmtree(scratch / done_with, ignore_errors=True)
         if isinstance(given := ray.get(group.next_for.remote(rank)), Assignment):
             raise _ReassignedError(given)
-        return given
+        share = ray.get(given)
+        return replace(share, samples=tuple(replace(s, completion=s.completion.unpacked()) for s in share.samples))
 
     def publish(folder: Path, steps: list[Metrics]) -> None:
         for written in output_dir.glob("checkpoint-*") if output_dir != destination else ():
             copy_files(written, destination / written.name, patiently=True)
             shutil.rmtree(written)
-        in_flight: deque[ray.ObjectRef] = deque()
-        for file in sorted(folder.iterdir()):
-            if len(in_flight) == _BUCKETS_IN_FLIGHT:
-                ray.get(in_flight.popleft())
-            in_flight.append(group.send.remote(BucketReady(ray.put(Bucket(file.name, file.read_bytes())))))
-        ray.get(list(in_flight))
-        ray.get(group.send.remote(Published(steps)))
+        send_weights(group, folder, steps)
 
     on_gpu = spec.on_gpu and torch.cuda.is_available()
     here = replace(spec, source=source, output_dir=output_dir, resume_from=resume_from, on_gpu=on_gpu)
@@ -126,6 +121,16 @@ def _learn(group: Any, assignment: Assignment, rank: int, scratch: Path) -> None
         for config in getattr(learner.model, "peft_config", {}).values():
             config.base_model_name_or_path = spec.source.base
     learner.run()
+
+
+def send_weights(group: Any, folder: Path, steps: list[Metrics]) -> None:
+    in_flight: deque[ray.ObjectRef] = deque()
+    for file in sorted(folder.iterdir()):
+        if len(in_flight) == _BUCKETS_IN_FLIGHT:
+            ray.get(in_flight.popleft())
+        in_flight.append(group.send.remote(BucketReady(ray.put(Bucket(file.name, file.read_bytes())))))
+    ray.get(list(in_flight))
+    ray.get(group.send.remote(Published(steps)))
 
 
 def _try_writing(destination: RemotePath) -> None:

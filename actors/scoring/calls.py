@@ -31,7 +31,7 @@ class Call:
     prompt: Any
     columns: dict[str, Any]
     completions: list[Any]
-    completion_ids: list[list[int]] | None  # None without a tokenizer
+    completion_ids: Sequence[Sequence[int]] | None  # None without a tokenizer. A reward gets lists.
     state: TrainerState = field(default_factory=TrainerState)
     prompt_text: str | None = None  # as the model saw it
     rows: list[Row] | None = None  # where each completion has a row of its own, as in a file
@@ -42,7 +42,7 @@ class Call:
         return self.rows[index] if self.rows else Row(f"completion {index + 1} for {self.where}", self.columns)
 
     def only(self, *indices: int) -> "Call":
-        def picked(values: list[Any] | None) -> Any:
+        def picked(values: Sequence[Any] | None) -> Any:
             return values and [values[index] for index in indices]
 
         rows = [self.row(index) for index in indices]

@@ -99,7 +99,7 @@ class _Invocation:
             "log_extra": lambda column, values: self._extras[str(column)].extend(values),
         }
         if call.completion_ids is not None:
-            offered["completion_ids"] = call.completion_ids
+            offered["completion_ids"] = [list(ids) for ids in call.completion_ids]
         if reward.stateful:
             reward.restore(call.reward_state)
         return reward(offered)

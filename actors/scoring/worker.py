@@ -23,7 +23,7 @@ class Lost:
 
 class Worker:
     def __init__(self, actor_class: type, setup: ray.ObjectRef, cpus: float, **options: Any) -> None:
-        self.actor = ray.remote(actor_class).options(num_cpus=cpus, **options).remote()
+        self.actor = ray.remote(actor_class).options(num_cpus=cpus, enable_task_events=False, **options).remote()
         self.cpus, self.created = cpus, time.monotonic()
         self.loaded: Loaded | None = None  # until then, it may be waiting for a node
         self.memory_at_rest = 0

@@ -28,9 +28,9 @@ def test_two_generators_sample_differently_with_the_policy_current_at_the_reques
             for version, model in enumerate(models):
                 model.save_pretrained(tmp_path / str(version), max_shard_size="300KB")
                 for file in (tmp_path / str(version)).iterdir():
-                    await fleet.stage(Policy("run", 1, version), ray.put(Bucket(file.name, file.read_bytes())))
+                    fleet.stage(Policy("run", 1, version), ray.put(Bucket(file.name, file.read_bytes())))
             coming = []
-            for version in range(3):  # all before any of them is served
+            for version in range(3):  # all before any of them is copied or served
                 fleet.switch_to(Policy("run", 1, version))
                 coming.append(asyncio.gather(*fleet.generate(requests, Sampling(4, 8, 1.0, (EOS,)))))
         with closing(fleet):
@@ -39,7 +39,7 @@ def test_two_generators_sample_differently_with_the_policy_current_at_the_reques
     for version, groups in enumerate(asyncio.run(run())):
         assert [(group.position, group.policy.version) for group in groups] == [(n, version) for n in range(4)]
         completions = [completion for group in groups for completion in group.completions]
-        assert len({completion.ids for completion in completions}) == 16
+        assert len({tuple(completion.ids) for completion in completions}) == 16
         for completion in completions:
             expected = plain_logprobs(models[version], (BOS, 7, 8), completion.ids).detach()
             torch.testing.assert_close(torch.tensor(completion.logprobs), expected, rtol=1e-3, atol=1e-3)

@@ -2,6 +2,7 @@ import asyncio
 import functools
 import re
 import sys
+from array import array
 
 import numpy as np
 import pytest
@@ -14,7 +15,8 @@ from actors.scoring.config import RewardConfig, with_names
 from actors.scoring.loading import temporary_imports
 from actors.scoring.scorer import Call, Failure, Reward, Scorer, TrainerState
 
-CALL = Call("row 1", "two and two?", {"answer": "4"}, ["4", "five"], [[7], [8, 9]], TrainerState(global_step=3))
+IDS = [array("i", [7]), array("i", [8, 9])]
+CALL = Call("row 1", "two and two?", {"answer": "4"}, ["4", "five"], IDS, TrainerState(global_step=3))
 
 
 def score(fn, search_path=(), calls=1, **options):
