@@ -49,11 +49,11 @@ class Coordinator:
     def __post_init__(self) -> None:
         self._cursor = self._saved = self.brief.cursor
         self._states = self.brief.reward_states
+        self._unstarted = deque(self.brief.schedule.turns(self._cursor))
         self._ahead: deque[asyncio.Task[DrawnBatch]] = deque()
 
     async def run(self) -> None:
-        schedule = self.brief.schedule
-        turns = schedule.turns(self._cursor)
+        schedule, turns = self.brief.schedule, list(self._unstarted)
         batches = Counter(schedule.stage(turn.start.position) for turn in turns)
         health = {stage: Health(count, self.brief.health) for stage, count in batches.items()}
 
@@ -62,14 +62,11 @@ class Coordinator:
         if self.brief.evaluate_first:
             await self._obey(await self._evaluate())
 
-        for index, turn in enumerate(turns):
+        for turn in turns:
             clock = Stopwatch()
+            self._start_batches()
 
-            # Start every batch that the current weights are fresh enough for.
-            for later in turns[index + len(self._ahead) : index + 1 + self.brief.plan.max_staleness]:
-                self._ahead.append(self.rollouts.training(later))
-
-            # Train on the oldest, while the others are sampled and scored.
+            # Train on the oldest batch, while the others are sampled and scored.
             with clock.timing("waiting"):
                 batch = await self._unless_stopped(self._ahead.popleft())
                 await self._obey(health[schedule.stage(turn.start.position)].check(batch, turn.start.step + 1))
@@ -88,6 +85,11 @@ class Coordinator:
                 orders |= await self._evaluate()
             await self._obey(orders)
 
+    def _start_batches(self) -> None:
+        """All that the current weights are fresh enough for."""
+        while self._unstarted and len(self._ahead) <= self.brief.plan.max_staleness:
+            self._ahead.append(self.rollouts.training(self._unstarted.popleft()))
+
     async def _adopt_weights(self, clock: Stopwatch) -> list[Metrics]:
         """Move the learner's next weights to the generators, and return the metrics of the steps that made them."""
         policy = replace(self.brief.policy, version=self._cursor.version)
@@ -97,7 +99,9 @@ class Coordinator:
             async def take(bucket: Any) -> None:
                 training.close()
                 moving.enter_context(clock.timing("weights"))
-                await self.generators.stage(policy, bucket)
+                copying = self.generators.stage(policy, bucket)
+                if not self.brief.plan.max_staleness:  # or the learners go on, however slow a generator is
+                    await copying
 
             steps = await self.learners.publication(take)
         # Which weights a batch's extra rounds get must not depend on timing.
@@ -109,7 +113,10 @@ class Coordinator:
 
     async def _evaluate(self) -> Orders:
         began = time.monotonic()
-        batch = await self._unless_stopped(self.rollouts.evaluation(self._cursor, self._states))
+        evaluation = self.rollouts.evaluation(self._cursor, self._states)
+        if self.brief.plan.max_staleness:
+            self._start_batches()  # behind it, so that no generator idles during its longest completion
+        batch = await self._unless_stopped(evaluation)
         metrics = batch.metrics() | {"time/evaluation": time.monotonic() - began}
         self.link.tell(Evaluated(self._cursor.step, metrics, list(batch.records())))
         return await self._orders()
