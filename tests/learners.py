@@ -40,9 +40,9 @@ def flat_gradient(model):
     return torch.cat([(torch.zeros_like(p) if p.grad is None else p.grad).flatten() for p in trainable])
 
 
-def assert_same_gradient(actual, expected):
+def assert_same_gradient(actual, expected, tolerance=1e-4):
     assert expected.norm() > 1e-3
-    assert (actual - expected).norm() <= 1e-4 * expected.norm()
+    assert (actual - expected).norm() <= tolerance * expected.norm()
 
 
 class Harness:
@@ -52,10 +52,10 @@ class Harness:
         self, model, folder, lora=None, adapter=None, steps=1, tokens=40, resume_from=None, strategy="ddp", **options
     ):
         self.folder, self.metrics, self.seconds, self.published = folder, [], [], []
-        source = ModelSource(str(model), adapter and str(adapter))
+        source, on_gpu = ModelSource(str(model), adapter and str(adapter)), options.pop("on_gpu", False)
         section = lora and LoraSection(**lora)
         spec = LearnerSpec(
-            source, section, LearnerOptions(**OPTIONS | options), steps, folder, tokens, False, resume_from, strategy
+            source, section, LearnerOptions(**OPTIONS | options), steps, folder, tokens, on_gpu, resume_from, strategy
         )
         self.learner = Learner(spec, make_tokenizer(), lambda: next(self._batches), self._publish)
         self.model = self.learner.model

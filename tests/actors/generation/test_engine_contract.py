@@ -21,6 +21,8 @@ VERSIONS = itertools.count()
 class Served:
     """An engine, with the model and kind of weights that it serves."""
 
+    tolerance, least_update = 1e-3, 0.1  # of a log-probability, in float32
+
     def __init__(self, runner, model, lora, config):
         self.run, self.model, self.lora = runner.run, model, lora
 
@@ -91,7 +93,7 @@ def test_each_request_gets_its_group_of_ids_logprobs_and_reasons(served, tmp_pat
     ]
     for group in groups:
         assert len(group.completions) == SAMPLING.count
-        assert gap(harness.model, group) < 1e-3
+        assert gap(harness.model, group) < served.tolerance
         for completion in group.completions:
             assert len(completion.ids) == len(completion.logprobs) == sum(completion.loss_mask)
             assert completion.finish_reason == "stop" or len(completion.ids) == SAMPLING.max_tokens
@@ -102,9 +104,9 @@ def test_the_same_prompt_follows_each_weight_update(served, tmp_path):
     for seed in range(3):
         harness, policy = served.serve(tmp_path / str(seed), seed=seed)
         group = served.sample(policy)
-        assert gap(harness.model, group) < 1e-3
+        assert gap(harness.model, group) < served.tolerance
         if earlier:
-            assert gap(earlier, group) > 0.1, "the update is too small to show a stale cache"
+            assert gap(earlier, group) > served.least_update, "the update is too small to show a stale cache"
         earlier = harness.model
 
 
@@ -114,8 +116,8 @@ def test_importance_ratios_are_one_at_any_temperature(served, tmp_path, temperat
     group = served.sample(policy, Sampling(4, 8, temperature, (EOS,)))
     samples = [Sample(group.prompt_ids, completion, 1.0) for completion in group.completions]
     (metrics,) = served.learner(tmp_path / "same", temperature=temperature).run(Batch.of(samples)).metrics
-    assert metrics["sampling/importance_sampling_ratio/min"] == pytest.approx(1, abs=1e-3)
-    assert metrics["sampling/importance_sampling_ratio/max"] == pytest.approx(1, abs=1e-3)
+    assert metrics["sampling/importance_sampling_ratio/min"] == pytest.approx(1, abs=served.tolerance)
+    assert metrics["sampling/importance_sampling_ratio/max"] == pytest.approx(1, abs=served.tolerance)
 
 
 def test_any_stop_id_finishes_a_completion_and_is_kept(served, tmp_path):
@@ -158,11 +160,11 @@ def test_adapters_are_served_side_by_side_and_whole_weights_replace_each_other(s
             return await asyncio.gather(*(served.groups(p, [Request(0, PROMPT, 0)]) for p in (old_policy, new_policy)))
 
         (from_old,), (from_new,) = served.run(both())
-        assert max(gap(old.model, from_old), gap(new.model, from_new)) < 1e-3
+        assert max(gap(old.model, from_old), gap(new.model, from_new)) < served.tolerance
         served.run(served.engine.release(old_policy))
     with pytest.raises(KeyError):
         served.sample(old_policy)
-    assert gap(new.model, served.sample(new_policy)) < 1e-3
+    assert gap(new.model, served.sample(new_policy)) < served.tolerance
 
 
 def test_the_adapters_of_two_runs_in_one_batch_each_match_their_own_learner(served, tmp_path):
@@ -178,5 +180,5 @@ def test_the_adapters_of_two_runs_in_one_batch_each_match_their_own_learner(serv
         return await asyncio.gather(*(served.groups(policy, requests) for policy in policies))
 
     for groups, own, other in zip(served.run(together()), learners, reversed(learners), strict=True):
-        assert max(gap(own.model, group) for group in groups) < 1e-3
-        assert min(gap(other.model, group) for group in groups) > 0.1
+        assert max(gap(own.model, group) for group in groups) < served.tolerance
+        assert min(gap(other.model, group) for group in groups) > served.least_update

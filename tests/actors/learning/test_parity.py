@@ -1,5 +1,7 @@
 """The learner against stock `GRPOTrainer`, on the same rollouts and from the rewards onwards."""
 
+from contextlib import contextmanager
+
 import pytest
 import torch
 from datasets import Dataset
@@ -22,7 +24,15 @@ WEIGHTS = [1.0, 0.5]
 STEPS = 2  # the second is off-policy
 
 
-def stock_trl(model, folder, lora, options):
+@contextmanager
+def on_the_cpu(model, device):
+    """For the helpers, which make their tensors there."""
+    assert model.device.type == device
+    yield model.cpu()
+    model.to(device)
+
+
+def stock_trl(model, folder, lora, device, options):
     def rollouts(prompts, trainer):
         ids = [list(sample.completion.ids) for sample in SAMPLES]
         return {"prompt_ids": [list(s.prompt_ids) for s in SAMPLES], "completion_ids": ids, "logprobs": None}
@@ -31,14 +41,13 @@ def stock_trl(model, folder, lora, options):
         return lambda **_: [score for group in TABLE for score in group[index]]
 
     args = GRPOConfig(
-        **OPTIONS | {"gradient_checkpointing": False} | options,
+        **OPTIONS | {"gradient_checkpointing": False, "bf16": False} | options,
         output_dir=str(folder),
         max_steps=STEPS,
         per_device_train_batch_size=4,
         gradient_accumulation_steps=3,
         reward_weights=WEIGHTS,
-        use_cpu=True,
-        bf16=False,
+        use_cpu=device == "cpu",
         logging_steps=1,
         save_strategy="no",
         disable_tqdm=True,
@@ -53,25 +62,30 @@ def stock_trl(model, folder, lora, options):
         rollout_func=rollouts,
         callbacks=[gradients],
     )
-    nudge(trainer.model)
+    with on_the_cpu(trainer.model, device) as policy:
+        nudge(policy)
     trainer.train()
     return trainer.state.log_history[:STEPS], gradients.steps
 
 
-def compare(model, folder, lora, **options):
+def compare(model, folder, lora, device="cpu", **options):
+    """`make gpu-check` gives a device, and `bf16`."""
+    rtol, atol = (0.05, 2e-3) if options.get("bf16") else (1e-4, 1e-6)
     options["num_iterations"] = STEPS
-    logs, gradients = stock_trl(model, folder, lora, options)
+    logs, gradients = stock_trl(model, folder, lora, device, options)
 
     for_learner = {key: value for key, value in options.items() if key in LearnerOptions.model_fields}
-    ours = Harness(model, folder, lora, steps=STEPS, **for_learner)
-    samples = as_sampled_by(nudge(ours.model), SAMPLES, options.get("temperature", 1.0))
+    ours = Harness(model, folder, lora, steps=STEPS, on_gpu=device != "cpu", **for_learner)
+    assert ours.learner.accelerator.mixed_precision == ("bf16" if options.get("bf16") else "no")
+    with on_the_cpu(ours.model, device) as policy:
+        samples = as_sampled_by(nudge(policy), SAMPLES, options.get("temperature", 1.0))
     batch = scored_batch(TABLE, samples, WEIGHTS, **options)
     ours.run(Batch.of(batch.samples(), steps=STEPS))
 
     assert len(ours.metrics) == len(logs) == STEPS
     for step in range(STEPS):
-        torch.testing.assert_close(ours.metrics[step]["loss"], logs[step]["loss"], rtol=1e-4, atol=1e-6)
-        assert_same_gradient(ours.gradients[step], gradients[step])
+        torch.testing.assert_close(ours.metrics[step]["loss"], logs[step]["loss"], rtol=rtol, atol=atol)
+        assert_same_gradient(ours.gradients[step], gradients[step], rtol)
     assert batch.metrics()["reward"] == pytest.approx(logs[0]["reward"])
     return logs
 

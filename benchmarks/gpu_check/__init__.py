@@ -1,0 +1,1 @@
+"""`make gpu-check`: what the tests cannot show without a GPU."""

@@ -1,0 +1,89 @@
+"""The checks that run the commands, on a tiny model with random weights."""
+
+import csv
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+from actors.storage import Place
+from benchmarks.gpu_check.on_one_node import cases
+from benchmarks.gpu_check.sites import CheckFailedError, Site, SkippedError, python
+from pipeline.ray_job import OUTPUT_ROOT
+
+STEPS = 3
+_MOST_GAP = 0.05  # between the sampler's log-probabilities and the learner's, a token; bfloat16 explains that much
+_LEAST_KL = 0.02  # after one update. A sampler that had missed it would be off by about the root of twice this.
+
+
+def weight_updates(site: Site) -> str:
+    return f"whole weights reach the generator: {_train(site, 'weights')}"
+
+
+def tensor_parallel(site: Site) -> str:
+    site.need_vllm()
+    if site.gpus_on_one_node < 2 and not site.rehearsal:
+        raise SkippedError("it needs 2 GPUs on one node")
+    if site.gpus < 3 or site.rehearsal:
+        passed = cases(site, "parallel and weight_update", gpus=2)
+        return f"the engine alone, as a whole run needs a third GPU: {passed}"
+    return f"one generator on 2 GPUs: {_train(site, 'tensor-parallel', generators={'tensor_parallel': 2})}"
+
+
+def fsdp(site: Site) -> str:
+    if site.gpus < 3 and not (site.rehearsal and site.gpus == 0):
+        raise SkippedError("it needs 3 GPUs: 2 for learners and 1 for a generator")
+    return f"2 learners: {_train(site, 'fsdp', learners={'count': 2, 'strategy': 'fsdp'})}"
+
+
+def sweep(site: Site) -> str:
+    if site.gpus < 2 and not site.rehearsal:
+        raise SkippedError("it needs 2 GPUs")
+    tune = {"space": {"learning_rate": [0.01, 0.02]}, "early_stopping": "none"}
+    folder = _run(site, "sweep", ["tune"], lora={"r": 8, "lora_alpha": 16, "target_modules": "all-linear"}, tune=tune)
+    trials = list(csv.DictReader((folder / "trials.csv").read_bytes().decode().splitlines()))
+    if (statuses := [trial["status"] for trial in trials]) != ["completed"] * 2:
+        raise CheckFailedError(f"its trials are {' and '.join(statuses)}")
+    return f"2 trials with LoRA on shared generators: {'; '.join(_followed(folder / t['trial']) for t in trials)}"
+
+
+def _train(site: Site, name: str, **sections: Any) -> str:
+    return _followed(_run(site, name, ["pipeline", "train"], **sections))
+
+
+def _followed(run: Place) -> str:
+    """Fails unless the policy moved, and the sampler with it."""
+    lines = map(json.loads, (run / "metrics.jsonl").read_bytes().splitlines())
+    steps = [line for line in lines if line["step"]]
+    if len(steps) != STEPS or any(step.get("skipped") for step in steps):
+        raise CheckFailedError(f"{run} should have {STEPS} steps, each with a finite gradient")
+    gap, kl = max(step["sampling/sampling_logp_difference/mean"] for step in steps), steps[1]["kl"]
+    if gap > _MOST_GAP:
+        raise CheckFailedError(f"the sampler's log-probabilities are {gap:.3f} from the learner's, over {_MOST_GAP}")
+    if kl < _LEAST_KL:
+        raise CheckFailedError(f"an update moved the policy by a KL of only {kl:.4f}, too little to show stale weights")
+    return f"sampler's gap {gap:.3f}, KL {kl:.2f}"
+
+
+def _run(site: Site, name: str, command: list[str], **sections: Any) -> Place:
+    from tests.projects import write_project
+    from tests.tiny import save_model
+
+    if site.output is None:
+        raise CheckFailedError(f"the nodes need storage in common. Set {OUTPUT_ROOT} in the job's runtime env")
+    folder = site.output / name
+    (project := site.scratch / f"{name}-project").mkdir()
+    trl = {"num_generations": 4, "max_completion_length": 16, "max_steps": STEPS, "num_completions_to_print": 0}
+    settings = {
+        "output_dir": str(folder) if isinstance(folder, Path) else "/".join(folder.below),  # under the root
+        "lora": None,
+        "trl": trl | {"beta": 0.04, "learning_rate": 0.003, "lr_scheduler_type": "constant"},
+        "rollout": {"completions_per_step": 16, "max_staleness": 0},
+        "health": {"kl": "off"},
+        **sections,
+        "generators": {"engine": "vllm" if site.has_vllm else "transformers", "dtype": "bfloat16"}
+        | sections.get("generators", {}),
+    }
+    write_project(project, save_model(project / "model"), **settings)
+    python(["-m", *command, project / "config.yaml"], os.environ)
+    return folder
