@@ -72,7 +72,7 @@ def carry_out(job: Job, open_venue: Callable[[Job], AbstractContextManager[Venue
         # Nothing is refused from here on, and nothing in the folder has changed before.
         stack.enter_context(storage_errors(RunError))
         _Run(job, folder, venue, track, watch).to_the_end(start, files)
-        if folder.model.exists():
+        if folder.model.exists() and not (venue and venue.sweep):
             log.info("The trained model is in %s.", folder.model)
     return folder.path
 
