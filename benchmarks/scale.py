@@ -1,0 +1,146 @@
+"""How the coordinator scales with the number of generators, by simulation.
+
+    python benchmarks/scale.py [--generators 8 64 512]
+
+Real: the coordinator, in an actor that is held to one core; the router; the reward pool, with the reward `length` and
+a worker for every 64 generators; the tokenizer; the learners' mailboxes; the driver, which writes metrics and every
+completion; and every call and payload between them, through Ray: ids, log-probabilities, each learner's share, and an
+80 MB adapter.
+
+Simulated, by timers:
+- A generator makes 2,500 tokens a second: 8 sequences at a time (--sequences) at 312 each, first come first served.
+  A sequence is no faster when it runs alone, so the longest takes 26 s. Prompts, of about 200 tokens, take no time.
+- Lengths are lognormal: median 500, sigma 1, cap 8,192. A batch has 64 completions a generator (--completions), in
+  groups of 8, which is 21 s of work. Staleness is 2.
+- There is a learner for every 4 generators. It trains on 20,000 tokens a second, so it is busy half the time.
+- Copying the adapter to a generator takes a lognormal time (median 0.3 s, sigma 0.5), and loading it 0.2 s.
+
+A real GPU runs more sequences, each more slowly, and a real step takes minutes. This is such a cluster with an eighth
+of the sequences and of the batch, so that it can be measured in minutes: calls and bytes a second are the same, and
+weights move eight times as often. With a smaller batch, the longest completion sets the pace on any coordinator.
+
+What one machine cannot show: there is no network, and 128 generators share a process, its connection and one fetch
+of each adapter. The stand-ins, the reward workers, the driver and Ray itself compete with the coordinator for cores.
+
+The sizes run side by side. Rates are taken over whole steps after the first three, whose batches all start at once.
+`of_linear` compares tokens a second for each generator with the smallest size's, and `of_capacity` with 2,500. The
+last line is JSON. It needs Linux, and about 8 GB of memory.
+"""
+
+import argparse
+import json
+import sys
+import tempfile
+import threading
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from pathlib import Path
+from unittest.mock import patch
+
+import ray
+from scale_stand_ins import CAP, GENERATORS_A_LEARNER, MEDIAN, TOKENS_A_SECOND, Reading, SimulatedCoordinator
+
+from pipeline import supervisor
+from pipeline.cluster import private_ray, survey
+from pipeline.config_file import load_config
+from pipeline.events import Event, Trained
+from pipeline.job import Job, prepare
+from pipeline.plan import make_plan
+from pipeline.run import Venue, carry_out
+from pipeline.shipping import pack, sent_from_here
+
+STALENESS = 2
+WARM_UP = STALENESS + 1  # steps
+QUESTION = "A train leaves the station with {} passengers, and at each stop a third of them get off. " * 8
+
+
+class _MeasuredError(Exception):
+    pass
+
+
+class _MeasuringHost(supervisor._RemoteHost):
+    """Takes a reading after each step, and ends the run while it is still in full flow."""
+
+    def __init__(self, steps: int) -> None:
+        self.readings: list[Reading] = []
+        self._steps = steps
+
+    def events(self) -> list[Event]:
+        if len(self.readings) >= WARM_UP + self._steps:
+            raise _MeasuredError
+        events = super().events()
+        self.readings += [ray.get(self._actor.reading.remote()) for event in events if isinstance(event, Trained)]
+        return events
+
+
+def job_for(generators: int, options: argparse.Namespace, folder: Path) -> Job:
+    config = {
+        "model": options.model,
+        "output_dir": folder / str(generators),
+        "data": {"train": [{"prompt": QUESTION.format(*range(n, n + 8))} for n in range(4096)], "chat": True},
+        "rewards": [{"fn": "length", "args": {"max_tokens": MEDIAN}}],
+        "lora": {"r": 16},
+        "trl": {"num_generations": 8, "max_steps": 1000},
+        "rollout": {"completions_per_step": options.completions * generators, "max_staleness": STALENESS},
+        "generators": {"count": generators, "engine": "transformers"},  # until the plan is made, without a GPU
+        "reward_pool": dict.fromkeys(("min_workers", "max_workers"), max(1, generators // 64)),
+        "learners": {"count": max(1, generators // GENERATORS_A_LEARNER)},
+    }
+    job = prepare(load_config(config))
+    return replace(job, sampling=replace(job.sampling, max_tokens=CAP))
+
+
+def measure(job: Job, options: argparse.Namespace, stop: threading.Event) -> dict[str, float]:
+    host = _MeasuringHost(options.steps)
+
+    @contextmanager
+    def venue(job: Job) -> Iterator[Venue]:
+        plan = make_plan(job, survey())
+        arguments = {"max_num_seqs": options.sequences, "hf_overrides": {"vocab_size": len(job.model.tokenizer)}}
+        as_vllm = plan.engine.config.model_copy(update={"engine": "vllm", "vllm_args": arguments})
+        plan = replace(plan, engine=replace(plan.engine, config=as_vllm))
+        with sent_from_here(pack(job.config, job.rewards)) as kit:
+            yield Venue(plan, kit, stop, lambda _: host, sweep="scale")  # which keeps it quiet
+
+    with suppress(_MeasuredError):
+        carry_out(job, venue, None)
+    first, last = host.readings[WARM_UP - 1], host.readings[-1]
+    seconds, cpu_s, tokens = last.at - first.at, last.cpu_s - first.cpu_s, last.tokens - first.tokens
+    return {
+        "generators": job.config.generators.count,
+        "tokens_per_second": round(tokens / seconds),
+        "of_capacity": round(tokens / seconds / job.config.generators.count / TOKENS_A_SECOND, 3),
+        "step_s": round(seconds / (len(host.readings) - WARM_UP), 1),
+        "coordinator_cpu": round(cpu_s / seconds, 3),
+        "tokens_per_cpu_second": round(tokens / cpu_s),
+    }
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--generators", type=int, nargs="+", default=[8, 64, 512])
+    parser.add_argument("--completions", type=int, default=64, help="in a batch, for each generator")
+    parser.add_argument("--sequences", type=int, default=8, help="that a generator decodes at a time")
+    parser.add_argument("--steps", type=int, default=3, help="to measure; the pace repeats itself every 3")
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="only its tokenizer is used")
+    options, stop = parser.parse_args(), threading.Event()
+
+    with tempfile.TemporaryDirectory() as folder:
+        jobs = [job_for(count, options, Path(folder)) for count in sorted(set(options.generators))]
+        simulating = patch.object(supervisor, "CoordinatorActor", SimulatedCoordinator)
+        with private_ray(gpus=0), simulating, ThreadPoolExecutor(len(jobs)) as threads:
+            try:
+                sizes = list(threads.map(lambda job: measure(job, options, stop), jobs))
+            finally:
+                stop.set()
+    for size in sizes:
+        size["of_linear"] = round(size["of_capacity"] / sizes[0]["of_capacity"], 3)
+    for row in (sizes[0].keys(), *(size.values() for size in sizes)):
+        print("  ".join(f"{cell:>{len(name)}}" for name, cell in zip(sizes[0], row, strict=True)), file=sys.stderr)
+    print(json.dumps(sizes[-1] | {"sizes": sizes}))
+
+
+if __name__ == "__main__":
+    main()

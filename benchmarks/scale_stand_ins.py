@@ -1,0 +1,152 @@
+"""Timed stand-ins for GPUs, behind the real coordinator. scale.py says what they model."""
+
+import asyncio
+import heapq
+import itertools
+import os
+import tempfile
+import time
+from array import array
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+import psutil
+import ray
+
+from actors.generation import member, roster
+from actors.generation.config import EngineSpec
+from actors.generation.member import start_actor as _start_actor
+from actors.learning import learners
+from actors.learning.actor import LearnerGroup
+from actors.learning.worker import send_weights
+from actors.placement import Placement
+from actors.types import Batch, Completion, Group, Policy, Request, Sampling
+from pipeline.host import CoordinatorActor
+
+TOKENS_A_SECOND = 2500  # of a generator
+MEDIAN, SIGMA, CAP = 500, 1, 8192
+GENERATORS_A_LEARNER, LEARNER_TOKENS_A_SECOND = 4, 20_000
+
+_GENERATORS_A_PROCESS = 128
+_ADAPTER = {"adapter_config.json": 1000, "adapter_model.safetensors": 80_000_000}  # bytes
+_BYTES_A_SECOND, _COPY_SIGMA, _LOAD_S = 250e6, 0.5, 0.2
+
+
+@dataclass(frozen=True)
+class Reading:
+    at: float
+    cpu_s: float  # the coordinator's, over all its threads
+    tokens: float  # generated so far
+
+
+class SimulatedCoordinator(CoordinatorActor):
+    """The real one, on one core, in a process where the GPUs' actors are exchanged for stand-ins."""
+
+    def __init__(self) -> None:
+        for thread in psutil.Process().threads():
+            os.sched_setaffinity(thread.id, {max(os.sched_getaffinity(0))})
+        super().__init__()
+        self._hosts: list[Any] = []
+        self._numbers = itertools.count()
+        member.start_actor, roster.end_actors, learners.LearnerGroup = self._start_generator, len, TimedLearners
+
+    def reading(self) -> Reading:
+        at, cpu_s = time.monotonic(), time.process_time()
+        return Reading(at, cpu_s, sum(ray.get([host.generated.remote(at) for host in self._hosts])))
+
+    def _start_generator(self, _: type, placement: Placement) -> Any:
+        """In place of an actor's handle."""
+        number = next(self._numbers)
+        if number % _GENERATORS_A_PROCESS == 0:
+            self._hosts.append(_start_actor(TimedGenerators, Placement(1, cpus=0)))
+        host = self._hosts[-1]
+        names = ("start", "progress", "load", "generate_one", "release")
+        calls = {name: partial(getattr(host, name).remote, number) for name in names}
+        calls["stage"] = lambda policy, bucket: host.stage.remote(number, policy, [bucket])  # in a list, unfetched
+        return SimpleNamespace(**{name: SimpleNamespace(remote=call) for name, call in calls.items()})
+
+
+class TimedGenerators:
+    """Many generators in one process. Each method is a `Generator`'s, with the generator's number first."""
+
+    def __init__(self) -> None:
+        self._random = np.random.default_rng(0)
+        self._logprobs = array("f", (-self._random.exponential(size=2**20)).tolist())
+        self._free_at: dict[int, list[float]] = {}  # a heap for each generator, with an entry for each place
+        self._spans: list[tuple[float, int]] = []  # each sequence's start and length
+        self._loaded: set[tuple[int, Policy]] = set()
+        self._sizes: dict[str, asyncio.Task[int]] = {}
+
+    async def start(self, number: int, spec: EngineSpec) -> None:
+        places = spec.config.vllm_args["max_num_seqs"]
+        if not self._free_at:  # Zipf's law: the ids above the single bytes are in about the order of their frequency
+            ids = np.geomspace(256, spec.config.vllm_args["hf_overrides"]["vocab_size"] - 1, len(self._logprobs))
+            self._ids = array("i", self._random.permutation(ids).astype(int).tolist())
+        self._free_at[number], self._speed = [0.0] * places, TOKENS_A_SECOND / places
+
+    async def progress(self, number: int) -> int:
+        return time.monotonic_ns()
+
+    async def stage(self, number: int, policy: Policy, bucket: list[ray.ObjectRef]) -> None:
+        async def fetch() -> int:
+            return len((await bucket[0]).data)
+
+        if (key := bucket[0].hex()) not in self._sizes:
+            self._sizes[key] = asyncio.create_task(fetch())
+        await asyncio.sleep(await self._sizes[key] / _BYTES_A_SECOND * self._random.lognormal(0, _COPY_SIGMA))
+
+    async def load(self, number: int, policy: Policy) -> None:
+        await asyncio.sleep(_LOAD_S)
+        self._loaded.add((number, policy))
+
+    async def generate_one(self, number: int, policy: Policy, request: Request, sampling: Sampling) -> Group:
+        assert (number, policy) in self._loaded
+        random, free_at = np.random.default_rng(request.seed), self._free_at[number]
+        lengths = np.ceil(random.lognormal(np.log(MEDIAN), SIGMA, sampling.count)).clip(max=CAP).astype(int).tolist()
+        completions, ends = [], []
+        for length in lengths:
+            start = max(time.monotonic(), free_at[0])
+            ends.append(start + length / self._speed)
+            heapq.heapreplace(free_at, ends[-1])
+            self._spans.append((start, length))
+            part = slice(first := random.integers(len(self._ids) - CAP), first + length)
+            reason = "length" if length == CAP else "stop"
+            completions.append(Completion(self._ids[part], self._logprobs[part], bytearray(b"\1") * length, reason))
+        await asyncio.sleep(max(ends) - time.monotonic())
+        return Group(request.position, request.prompt_ids, tuple(completions), policy)
+
+    async def release(self, number: int, policy: Policy) -> None:
+        self._loaded.discard((number, policy))
+
+    async def generated(self, until: float) -> float:
+        starts, lengths = np.array(self._spans).T
+        return float(((until - starts) * self._speed).clip(0, lengths).sum())
+
+
+class TimedLearners(LearnerGroup):
+    """The real mailboxes, with `_ranks` in place of Ray Train."""
+
+    async def run(self, _: Any, placement: Placement) -> None:
+        self._placed.set()
+        self._ranks = ray.remote(num_cpus=0)(_Ranks).remote()
+        await self._ranks.work.remote(ray.get_runtime_context().current_actor, placement.count)
+
+
+class _Ranks:
+    async def work(self, group: Any, count: int) -> None:
+        async def train(rank: int) -> None:
+            share: Batch = await (await group.next_for.remote(rank))
+            await asyncio.sleep(sum(len(sample.completion.ids) for sample in share.samples) / LEARNER_TOKENS_A_SECOND)
+
+        with tempfile.TemporaryDirectory(dir=ray._private.worker._global_node.get_session_dir_path()) as folder:
+            for name, size in _ADAPTER.items():
+                Path(folder, name).write_bytes(os.urandom(size))
+            await asyncio.gather(*(group.next_for.remote(rank) for rank in range(count)))  # the assignment
+            await asyncio.to_thread(send_weights, group, Path(folder), [])
+            while True:
+                await asyncio.gather(*map(train, range(count)))
+                await asyncio.to_thread(send_weights, group, Path(folder), [{}])
