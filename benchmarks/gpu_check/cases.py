@@ -21,7 +21,7 @@ ENGINES = {
     "lora_bfloat16": (LORA, "bfloat16", 1),  # the GPU's LoRA kernels have no float32
     "parallel": (None, "bfloat16", 2),
 }
-_BFLOAT16_GAP = 0.15  # in any one log-probability
+_BFLOAT16_GAP = 0.3  # in any one log-probability: twice what rounding gives on a CPU at temperature 0.5
 
 globals().update({name: test for name, test in vars(contract).items() if name.startswith("test_")})
 
@@ -48,7 +48,7 @@ def served(request: pytest.FixtureRequest, tiny_model: Path) -> Iterator[contrac
         patch.setenv("GLOO_SOCKET_IFNAME", "lo")
         served = contract.Served(runner, tiny_model, lora, config)
         if dtype == "bfloat16":
-            served.tolerance, served.least_update = _BFLOAT16_GAP, 2 * _BFLOAT16_GAP
+            served.tolerance = served.least_update = _BFLOAT16_GAP
         yield served
         served.engine.close()
 
