@@ -3,7 +3,7 @@
     python benchmarks/scale.py [--generators 8 64 512]
 
 Real: the coordinator, in an actor that is held to one core; the router; the reward pool, with the reward `length` and
-a worker for every 64 generators; the tokenizer; the learners' mailboxes; the driver, which writes metrics and every
+a worker for every 128 generators; the tokenizer; the learners' mailboxes; the driver, which writes metrics and every
 completion; and every call and payload between them, through Ray: ids, log-probabilities, each learner's share, and an
 80 MB adapter.
 
@@ -85,7 +85,7 @@ def job_for(generators: int, options: argparse.Namespace, folder: Path) -> Job:
         "trl": {"num_generations": 8, "max_steps": 1000},
         "rollout": {"completions_per_step": options.completions * generators, "max_staleness": STALENESS},
         "generators": {"count": generators, "engine": "transformers"},  # until the plan is made, without a GPU
-        "reward_pool": dict.fromkeys(("min_workers", "max_workers"), max(1, generators // 64)),
+        "reward_pool": dict.fromkeys(("min_workers", "max_workers"), max(1, generators // 128)),
         "learners": {"count": max(1, generators // GENERATORS_A_LEARNER)},
     }
     job = prepare(load_config(config))

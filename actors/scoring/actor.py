@@ -81,10 +81,10 @@ class _Worker:
 class RewardWorker(_Worker):
     """One call at a time."""
 
-    def score(self, index: int, call: Call) -> tuple[Result | Failure, float]:
-        """Also returns the seconds that it took."""
+    def score(self, index: int, calls: Sequence[Call]) -> tuple[list[Result | Failure], float]:
+        """Also returns the seconds that they took."""
         began = time.monotonic()
-        return self._scorer.score(index, call), time.monotonic() - began
+        return [self._scorer.score(index, call) for call in calls], time.monotonic() - began
 
 
 class AsyncRewardWorker(_Worker):

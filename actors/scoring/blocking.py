@@ -3,6 +3,7 @@
 import asyncio
 import time
 from collections import defaultdict, deque
+from collections.abc import Sequence
 
 import ray
 from ray.exceptions import RayTaskError
@@ -48,6 +49,13 @@ class BlockingWorkers:
         return worker.loaded
 
     async def call(self, index: int, call: Call, timeout_s: float, is_retry: bool) -> Result | Failure | Lost:
+        answer = await self.call_each(index, [call], timeout_s, is_retry)
+        return answer[0] if isinstance(answer, list) else answer
+
+    async def call_each(
+        self, index: int, calls: Sequence[Call], timeout_s: float, is_retry: bool
+    ) -> list[Result | Failure] | Failure | Lost:
+        """In one message to one worker, and under one deadline."""
         while True:
             worker = await self._take(index)
             reached = worker.is_warm(index) and not is_retry
@@ -57,9 +65,9 @@ class BlockingWorkers:
                     reached = True
                 await worker.warm_up(index)
                 self.running[worker] = (index, time.monotonic())
-                outcome, seconds = await asyncio.wait_for(worker.actor.score.remote(index, call), timeout_s)
-                self.paces[index].seconds.append(seconds)
-                return outcome
+                outcomes, seconds = await asyncio.wait_for(worker.actor.score.remote(index, calls), timeout_s)
+                self.paces[index].seconds.append(seconds / len(calls))
+                return outcomes
             except RayTaskError as error:
                 raise error.cause from None
             except TimeoutError:

@@ -13,8 +13,10 @@ from ray.exceptions import RayError
 from actors.placement import Placement
 from actors.scoring.actor import Inconclusive, Loaded, Setup
 from actors.scoring.blocking import BlockingWorkers
+from actors.scoring.bundles import Bundles
 from actors.scoring.calls import Call, Failure, Result
 from actors.scoring.config import RewardConfig, RewardPoolConfig
+from actors.scoring.loading import is_built_in
 from actors.scoring.shared import SharedWorker
 from actors.scoring.usage import NodeUsage, measure
 from actors.scoring.worker import Lost, Worker
@@ -36,6 +38,7 @@ class Crew:
         self._rewards, self._config, self._here = rewards, config, this_node()
         shared_setup = ray.put(replace(setup, servers={}))
         self._blocking = BlockingWorkers(shared_setup, config, placement)
+        self._bundles = Bundles(self._blocking)
         self._shared = SharedWorker(shared_setup, config.max_async_calls, cpus=0.001, **placement.nodes())
         # One process makes every request, so limits hold for the pool. It runs beside the cache and the key files.
         self._judges = SharedWorker(ray.put(setup), _JUDGE_CALLS, cpus=0, **on_node(setup.supplies.node or self._here))
@@ -72,6 +75,9 @@ class Crew:
         if reward.fn == "judge":  # it applies timeout_s to each request, so waiting for a limit does not count
             return await self._judges.call(index, call, None)
         if not loaded.shares_a_worker[index] or alone:
+            may_bundle = is_built_in(reward.fn) and not (alone or reward.stateful)  # a user's may have side effects
+            if may_bundle and (bundled := await self._bundles.call(index, call, reward.timeout_s)):
+                return bundled
             return await self._blocking.call(index, call, reward.timeout_s, is_retry=alone)
         outcome = await self._shared.call(index, call, reward.timeout_s)
         return Inconclusive(outcome.cause) if isinstance(outcome, Lost) else outcome
