@@ -21,7 +21,8 @@ def fuse_lora(model: Any) -> None:
 
 class _Linear(lora.Linear):
     def forward(self, x: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
-        if self.disable_adapters or self.active_adapters != ["default"] or not x.is_cpu:
+        is_plain = x.is_cpu and x.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
+        if self.disable_adapters or self.active_adapters != ["default"] or not is_plain:
             return super().forward(x, *args, **kwargs)
         down, up = self.lora_A["default"].weight, self.lora_B["default"].weight * self.scaling["default"]
         flat = _Lora.apply(x.flatten(0, -2), self.base_layer.weight, self.base_layer.bias, down, up)

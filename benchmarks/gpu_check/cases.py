@@ -60,7 +60,6 @@ def test_the_learner_matches_trl(
 ) -> None:
     """Its updates are small, because rounding decides whether a ratio at the bound is clipped."""
     monkeypatch.setenv("TRL_EXPERIMENTAL_SILENCE", "1")
-    monkeypatch.setattr("actors.learning.trainer.fuse_lora", lambda model: None)  # for a rehearsal: no GPU uses it
     options = {"loss_type": loss_type, "beta": beta, "learning_rate": 0.002 if lora else 0.0002}
     with in_precision("bf16" if DEVICE == "cpu" else None):
         compare(tiny_model, tmp_path, lora, device=DEVICE, bf16=True, gradient_checkpointing=True, **options)

@@ -17,7 +17,7 @@ PARTS = {
 BESIDE = {"generation": "Generation", "scoring": "Scoring"}
 
 _REMEDIES = {
-    "generation": "With hardware to spare, raise generators.count, or rollout.max_staleness to overlap the stages.",
+    "generation": "With hardware to spare, raise generators.count, or rollout.max_staleness to sample during training.",
     "scoring": "Raise reward_pool.max_workers or a judge's max_in_flight, or rollout.max_staleness to hide the wait.",
     "training": "Raise learners.micro_batch_tokens if memory allows, or learners.count with hardware to spare.",
     "weights": "Raise rollout.completions_per_step or trl.save_steps, or train with lora.",
