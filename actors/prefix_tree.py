@@ -20,7 +20,8 @@ _BLOCK_ON_CPU, _BLOCK_ON_GPU = 64, 256
 
 def longest_shareable(config: Any) -> float:
     """The longest sequence that this model computes exactly as part of a tree."""
-    if config.model_type not in SHAREABLE or plain_attention(config) not in ("sdpa", "eager"):
+    has_own_code = bool(getattr(config, "auto_map", None))  # whatever its model_type says
+    if config.model_type not in SHAREABLE or has_own_code or plain_attention(config) not in ("sdpa", "eager"):
         return 0
     return getattr(config, "sliding_window", None) or float("inf")
 

@@ -17,8 +17,10 @@ _BLOCK = 64  # tokens by which a completion's cache grows
 
 
 def can_share(model: Any, longest: int) -> bool:
-    """`longest` is a prompt with its completion. Some eager functions cap their scores, which this would not."""
-    return longest <= longest_shareable(model.config) and plain_attention(model.config) == "sdpa"
+    """`longest` is a prompt with its completion."""
+    # Some eager functions cap their scores, and in half precision sdpa keeps them in float32. This does neither.
+    scores_alike = plain_attention(model.config) == "sdpa" and model.dtype == torch.float32
+    return scores_alike and longest <= longest_shareable(model.config)
 
 
 @dataclass
@@ -79,8 +81,7 @@ class SharedPrompts:
         query = query.reshape(rows, key_heads, -1, size)  # the heads that share a key stand side by side
         on_prompt = (self._by_prompt(query) @ layer.prompt_keys.mT).masked_fill_(self._is_padding, -torch.inf)
         scores = torch.cat([self._by_row(on_prompt), query @ keys.mT], dim=-1)
-        weights = scores.softmax(-1, dtype=torch.float32).to(query.dtype)
-        of_prompt, of_own = weights.split([on_prompt.size(-1), self._made], dim=-1)
+        of_prompt, of_own = scores.softmax(-1).split([on_prompt.size(-1), self._made], dim=-1)
         attended = self._by_row(self._by_prompt(of_prompt) @ layer.prompt_values) + of_own @ values
         return attended.reshape(rows, 1, -1, size)
 

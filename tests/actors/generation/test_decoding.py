@@ -4,6 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from actors.generation.decoding import decode, pick
+from actors.generation.shared_prompts import can_share
 from actors.prefix_tree import SHAREABLE
 from actors.types import Request, Sampling
 from tests.tiny import BOS, VOCABULARY, make_model, plain_logprobs
@@ -67,3 +68,8 @@ def test_what_prompts_begin_with_is_computed_once_and_long_completions_stay_exac
     for request, (completion, _) in groups:
         expected = plain_logprobs(model, request.prompt_ids, completion.ids).detach()
         torch.testing.assert_close(torch.tensor(completion.logprobs), expected, rtol=1e-3, atol=1e-3)
+
+
+def test_half_precision_keeps_the_models_own_attention():
+    assert can_share(make_model(), 20)
+    assert not can_share(make_model().bfloat16(), 20)

@@ -55,6 +55,7 @@ def test_sharing_is_exact_under_gradient_checkpointing():
         ("mistral", {"sliding_window": 6}),
         ("gemma2", {"sliding_window": 6}),
         ("gpt2", {}),
+        ("llama", {"auto_map": {"AutoTokenizer": "own.Tokenizer"}}),
         ("lfm2", {"layer_types": ["conv", "full_attention"]}),
     ],
 )
