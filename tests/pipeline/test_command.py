@@ -145,7 +145,7 @@ def test_ctrl_c_leaves_no_process_and_the_same_command_resumes_to_the_same_bits(
     assert_same_run(folder / "run", finished[0])
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_killed_and_frozen_actors_change_no_bit_of_the_result(finished, tmp_path, tiny_model):
     folder = make_project(tmp_path, tiny_model)
     (folder / "pause").touch()

@@ -19,6 +19,7 @@ def calls(completions, state):
 """
 
 
+@pytest.mark.long
 def test_a_run_stops_at_a_checkpoint_for_its_budget_and_for_an_outage_and_ends_as_an_unbroken_one(
     project, tiny_model, monkeypatch, capfd
 ):

@@ -286,7 +286,7 @@ def held(tensors):
 
 def measure_memory(model, folder, batch):
     with mock.patch.object(torch.nn.Module, "to", side_effect=AssertionError("a whole module was moved")):
-        harness = Harness(model, folder / str(dist.get_rank()), strategy="fsdp", beta=0.1, **ADAM)
+        harness = Harness(model, folder / str(dist.get_rank()), tokens=20, strategy="fsdp", beta=0.1, **ADAM)
     learner, blocks = harness.learner, layers(harness.model)
     originals = [weakref.ref(parameter) for parameter in harness.model.parameters()]
     seen = {"whole layers": set(), "gradients between passes": set()}
