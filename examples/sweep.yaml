@@ -16,9 +16,10 @@ rewards:
 lora: {r: 16, lora_alpha: 32, target_modules: all-linear}
 
 trl:
+  seed: 3 # a run this short depends on it; tune.seeds shows how much
   lr_scheduler_type: constant
   max_completion_length: 24
-  max_steps: 9
+  max_steps: 6
   eval_steps: 3 # where a trial can be stopped
 
 rollout: {completions_per_step: 32}
@@ -29,4 +30,4 @@ tune:
   space:
     beta: [0.0, 0.04]
     num_generations: [4, 8]
-    learning_rate: [1e-6, 4e-4] # the first is too small to learn in so few steps
+    learning_rate: [1e-6, 7e-4] # the first is too small to learn in so few steps
