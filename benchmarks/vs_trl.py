@@ -23,7 +23,7 @@ from processes import OutOfMemory, Usage, watch
 from timed_runs import Run, coordination_share, one_machine, run_pipeline
 from work import GROUP, Work, parser, positive, prepare
 
-MICRO_BATCH, GRADIENT_CHECKPOINTING = 8, False  # TRL's, from --find
+MICRO_BATCH, GRADIENT_CHECKPOINTING = 32, False  # TRL's, from --find
 _MICRO_BATCHES = (4, 8, 32)
 
 
