@@ -12,6 +12,7 @@ import argparse
 import importlib.util
 import itertools
 import json
+import math
 import statistics
 import sys
 import tempfile
@@ -24,6 +25,7 @@ from timed_runs import Run, coordination_share, one_machine, run_pipeline
 from work import GROUP, Work, parser, positive, prepare
 
 MICRO_BATCH, GRADIENT_CHECKPOINTING = 32, False  # TRL's, from --find
+FEW_SHOT_MICRO_BATCH = 4  # 32 rows of 170 tokens already take 22 GB
 _MICRO_BATCHES = (4, 8, 32)
 
 
@@ -36,12 +38,18 @@ def read_options() -> argparse.Namespace:
         choices=("tuned", "plain"),
         help="TRL with the pipeline's allocator settings, without, or not at all (both; plain alone on a GPU)",
     )
-    made.add_argument("--micro-batch", type=positive, default=MICRO_BATCH, help="TRL's (%(default)s)")
+    made.add_argument(
+        "--micro-batch",
+        type=positive,
+        help=f"TRL's (up to {MICRO_BATCH}, or {FEW_SHOT_MICRO_BATCH} with --prompt-tokens)",
+    )
     made.add_argument(
         "--gradient-checkpointing", action=argparse.BooleanOptionalAction, default=GRADIENT_CHECKPOINTING, help="TRL's"
     )
     made.add_argument("--find", action="store_true", help="only time TRL's settings, in the first variant of --trl")
     options = made.parse_args()
+    largest = FEW_SHOT_MICRO_BATCH if options.prompt_tokens else MICRO_BATCH
+    options.micro_batch = options.micro_batch or math.gcd(largest, options.prompts * GROUP)
     if options.prompts * GROUP % options.micro_batch:
         made.error(f"--micro-batch should divide the {options.prompts * GROUP} completions of a step")
     if options.find and options.trl == []:

@@ -53,7 +53,7 @@ def benchmark(site: Site) -> str:
         if site.rehearsal or not _downloads(environment):
             python(["-c", _RANDOM_MODEL, model := folder / "model", 2 if site.rehearsal else 30], environment)
         options = ["--data", "examples/arithmetic/train.jsonl", "--model", model, "--trl", "plain"]
-        options += ["--steps=1", "--prompts=1", "--new-tokens=4"] if site.rehearsal else ["--micro-batch=32"]
+        options += ["--steps=1", "--prompts=1", "--new-tokens=4"] if site.rehearsal else []
         result = json.loads(python(["benchmarks/vs_trl.py", *options], environment))
         if result["device"] != ("cpu" if site.rehearsal else "gpu"):
             raise CheckFailedError(f"it ran on the {result['device']}")
