@@ -1,5 +1,6 @@
 """Where a coordinator runs: in an actor of its own, or on a laptop in the driver."""
 
+import gc
 import logging
 import queue
 import sys
@@ -20,6 +21,7 @@ from pipeline.events import Ended, Event, Notice, Orders
 from pipeline.link import Link
 
 _POLL_S = 0.2
+_OBJECTS_A_COLLECTION = 100_000  # at the default of 700, a large batch is searched for cycles again and again
 
 Attempt = Callable[[Brief, Link], Coroutine[Any, Any, None]]
 
@@ -74,6 +76,7 @@ class CoordinatorActor(Host):
         log.addHandler(_Relay(self._link.tell))
         log.setLevel(logging.INFO)
         log.propagate = False
+        gc.set_threshold(_OBJECTS_A_COLLECTION)
         self.begin(cloudpickle.loads(pickled_brief))
 
 

@@ -1,5 +1,6 @@
 """Scored groups, and what is made of them: the learner's samples, metrics and records."""
 
+import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -45,14 +46,14 @@ class ScoredBatch:
 
     def samples(self) -> list[Sample]:
         """A completion that a reward failed on is left out, so it is in neither the loss nor its denominator."""
-        samples = []
+        samples, failed, advantage = [], self._failed.any(axis=-1).tolist(), self._advantages.tolist()
         for index, scored in enumerate(self.groups):
             for number, completion in enumerate(scored.group.completions):
-                if self._failed[index, number].any():
+                if failed[index][number]:
                     continue
                 if self._trl.mask_truncated_completions and completion.finish_reason == "length":
                     completion = replace(completion, loss_mask=bytearray(len(completion.ids)))
-                samples.append(Sample(scored.group.prompt_ids, completion, float(self._advantages[index, number])))
+                samples.append(Sample(scored.group.prompt_ids, completion, advantage[index][number]))
         return samples
 
     def failures(self) -> dict[str, list[Failure]]:
@@ -84,10 +85,10 @@ class ScoredBatch:
 
     def records(self) -> Iterator[dict[str, Any]]:
         """A line of `completions/` for each completion."""
-        for index, scored in enumerate(self.groups):
-            for number, completion in enumerate(scored.group.completions):
-                cells = dict(zip(self._names, self._cells[index, number], strict=True))
-                total = self._totals[index, number]
+        columns = (self._cells.tolist(), self._totals.tolist(), self._advantages.tolist())
+        for scored, *of_group in zip(self.groups, *columns, strict=True):
+            for number, (row, total, advantage) in enumerate(zip(*of_group, strict=True)):
+                completion, cells = scored.group.completions[number], dict(zip(self._names, row, strict=True))
                 yield {
                     "position": scored.group.position,
                     "row": scored.call.where,
@@ -96,8 +97,8 @@ class ScoredBatch:
                     "completion": scored.call.completions[number],
                     "tokens": len(completion.ids),
                     "finish_reason": completion.finish_reason,
-                    "reward": None if np.isnan(total) else float(total),
-                    "advantage": float(self._advantages[index, number]),
+                    "reward": None if math.isnan(total) else total,
+                    "advantage": advantage,
                     "rewards": {name: None if isinstance(cell, Failure) else cell for name, cell in cells.items()},
                     "failures": {name: cell.cause for name, cell in cells.items() if isinstance(cell, Failure)},
                     "extra": {key: text for result in scored.results for key, text in result.extras[number].items()},
@@ -105,5 +106,5 @@ class ScoredBatch:
 
 
 def _mean(values: Iterable[Any]) -> float | None:
-    known = [float(value) for value in values if not np.isnan(value)]
+    known = [float(value) for value in values if not math.isnan(value)]
     return sum(known) / len(known) if known else None
