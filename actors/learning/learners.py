@@ -23,13 +23,15 @@ _RAY_TRAIN_SETTINGS = {
     "RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "0.5",
     "RAY_TRAIN_WORKER_GROUP_START_TIMEOUT_S": str(30 * 86_400),  # the autoscaler or another job may take long
 }
+# oneDNN, and torch above it, keep a kernel for each shape of micro-batch. A thousand of those fragment the heap.
+_FEW_KERNELS = {"ONEDNN_PRIMITIVE_CACHE_CAPACITY": "64", "LRU_CACHE_CAPACITY": "64"}
 
 
 class Learners:
     def __init__(self, spec: LearnerSpec, placement: Placement) -> None:
         """`spec` only says how the ranks are connected."""
         self._count = placement.count
-        variables = placement.env_vars(_RAY_TRAIN_SETTINGS)  # the workers inherit them
+        variables = placement.env_vars(_RAY_TRAIN_SETTINGS | _FEW_KERNELS)  # the workers inherit them
         variables["RAY_ADDRESS"] = ray.get_runtime_context().gcs_address  # Ray Train's cleaner would otherwise guess
         actor = ray.remote(LearnerGroup).options(
             num_cpus=0, runtime_env={"env_vars": variables}, **on_node(this_node())
