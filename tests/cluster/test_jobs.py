@@ -3,6 +3,7 @@
 import csv
 import json
 import shutil
+import time
 from pathlib import Path
 
 import psutil
@@ -158,11 +159,13 @@ def test_after_any_loss_the_run_ends_with_the_bits_of_an_unbroken_one(unbroken, 
     def kill_in_a_weight_update():
         (generator,) = cluster.processes("ray::Generator")
         generator.suspend()
+        since_ms = time.time() * 1000
         pauses[1].unlink()
+        # Ray lists no calls to a generator. The coordinator passes a bucket on as soon as it has received it.
         wait_until(
-            lambda: [
-                task for task in cluster.listed("tasks", "Generator.stage") if task["state"] == "SUBMITTED_TO_WORKER"
-            ]
+            lambda: any(
+                (task["end_time_ms"] or 0) > since_ms for task in cluster.listed("tasks", "LearnerGroup.receive")
+            )
         )
         generator.kill()
 
