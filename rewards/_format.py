@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from ._reasoning import Prompts, PromptTexts, as_written, opened_by_prompts, outside_reasoning, with_opening
-from ._text import Completion, check_tags, tagged, text_of
+from ._text import Completion, FinishReasons, check_tags, cut_off, tagged, text_of
 
 
 def strict_format(
@@ -60,17 +60,24 @@ def incremental_format(
 
 
 def integer(
-    completions: Sequence[Completion], *, reasoning_tag: str = "reasoning", answer_tag: str = "answer", **_: Any
+    completions: Sequence[Completion],
+    finish_reasons: FinishReasons = None,
+    *,
+    reasoning_tag: str = "reasoning",
+    answer_tag: str = "answer",
+    **_: Any,
 ) -> list[float]:
     """1 if the tagged answer is one integer in ASCII digits. Drafts in the reasoning do not count."""
     check_tags(reasoning_tag=reasoning_tag, answer_tag=answer_tag)
 
-    def score(completion: Completion) -> float:
+    def score(completion: Completion, is_cut: bool) -> float:
         final, unclosed = outside_reasoning(text_of(completion), {reasoning_tag, "think", "thinking"} - {answer_tag})
-        answers = {answer.strip() for answer in tagged(final, answer_tag) or tagged(unclosed, answer_tag)}
+        # In a finished text, only the reasoning's closing tag was forgotten. In one that was cut off, it is a draft.
+        found = tagged(final, answer_tag) or ([] if is_cut else tagged(unclosed, answer_tag))
+        answers = {answer.strip() for answer in found}
         return float(len(answers) == 1 and re.fullmatch(r"[+-]?[0-9]+", answers.pop()) is not None)
 
-    return [score(completion) for completion in completions]
+    return list(map(score, completions, cut_off(finish_reasons, len(completions))))
 
 
 def _tags(reasoning: str, answer: str) -> list[str]:

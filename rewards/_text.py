@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 Completion = str | Sequence[Mapping[str, Any]]
+FinishReasons = Sequence[str | None] | None
 
 
 def text_of(completion: Completion) -> str:
@@ -12,6 +13,11 @@ def text_of(completion: Completion) -> str:
         return completion
     contents = (message.get("content") or "" for message in completion if message.get("role") in (None, "assistant"))
     return "".join(item if isinstance(item, str) else "".join(p.get("text") or "" for p in item) for item in contents)
+
+
+def cut_off(finish_reasons: FinishReasons, count: int) -> list[bool]:
+    """For each completion, whether the limit on its length ended it. Where nothing tells, it counts as finished."""
+    return [reason == "length" for reason in finish_reasons or [None] * count]
 
 
 def tagged(text: str, tag: str) -> list[str]:

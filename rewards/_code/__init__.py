@@ -6,9 +6,9 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from .._failure import Failed, Unavailable
-from .._text import Completion, text_of
+from .._text import Completion, FinishReasons, cut_off, text_of
 from .cases import SETUP_COLUMNS, Tests, read_tests
-from .solution import module_pieces, program_pieces
+from .solution import answer_in, module_pieces, program_pieces
 
 if TYPE_CHECKING:
     from .sandbox import Limits
@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 def code(
     completions: Sequence[Completion],
     prompts: Sequence[Completion] | None = None,
+    finish_reasons: FinishReasons = None,
     *,
     column: str = "tests",
     setup_column: str | None = None,
@@ -43,6 +44,7 @@ def code(
     score = functools.cache(functools.partial(_score, answer_tag=answer_tag, limits=limits))
     scores: list[float | None] = []
     last_row, tests = "", None
+    cut = cut_off(finish_reasons, len(completions))
     for index, completion in enumerate(completions):
         row = {name: values[index] for name, values in used.items()} | {"prompt": prompts[index] if prompts else None}
         if repr(row) != last_row:  # a group shares its row
@@ -50,19 +52,20 @@ def code(
                 last_row, tests = repr(row), read_tests(row, column, setup_column, entry_point_column)
             except ValueError:
                 last_row, tests = repr(row), None
-        scores.append(None if tests is None else score(text_of(completion), tests))
+        scores.append(None if tests is None else score(text_of(completion), cut[index], tests))
     return scores
 
 
-def _score(text: str, tests: Tests, answer_tag: str, limits: "Limits") -> float:
+def _score(text: str, is_cut: bool, tests: Tests, answer_tag: str, limits: "Limits") -> float:
     from .sandbox import NotRun
     from .trial import share_of_pairs, share_of_script
 
+    answer = answer_in(text, answer_tag, is_cut, bool(tests.starter))
     try:
         if tests.script is None:
-            pieces = program_pieces(text, answer_tag)
+            pieces = program_pieces(answer)
             return share_of_pairs(pieces, tests.pairs, limits) if pieces else 0.0
-        pieces = module_pieces(text, answer_tag, tests.script.names, tests.starter)
+        pieces = module_pieces(answer, tests.script.names, tests.starter)
         shared = [(source, False) for source in tests.shared]
         return share_of_script([*shared, *pieces], tests.script, limits) if pieces else 0.0
     except (NotRun, OSError) as error:

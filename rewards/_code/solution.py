@@ -6,7 +6,16 @@ import textwrap
 from collections.abc import Collection
 
 from .._text import tagged
-from .source import DEFINITIONS, IMPORTS, bound_names, called_names, fenced_blocks, parse, parsed
+from .source import (
+    DEFINITIONS,
+    IMPORTS,
+    bound_names,
+    called_names,
+    fenced_blocks,
+    parse,
+    parsed,
+    up_to_last_closed_block,
+)
 
 Piece = tuple[str, bool]  # source, and whether it has to run without an error
 
@@ -14,13 +23,13 @@ _MAX_CHARACTERS = 200_000  # parsing happens outside the sandbox's caps
 _THINKING_ENDS = re.compile(r"</(?:think|thinking|reasoning)>")
 _THINKING_STARTS = re.compile(r"\s*<(?:think|thinking)>")
 _CODE_STARTS = re.compile(r"^(?:(?:async )?def \w|class \w|import \w|from [\w.]+ import |@\w|\w[\w, ]{0,80}= )", re.M)
+_CLOSED_BODY = re.compile(r"\n*+(?:[ \t][^\n]*+\n++)++(?=[^\s#])")  # a line that is not indented ends a function
 _READS = re.compile(r"\binput\b|\bstdin\b|\b(?:open|read)\(0")
 _WRITES = re.compile(r"\bprint\b|\bstdout\b")
 
 
-def module_pieces(text: str, answer_tag: str, names: Collection[str], starter: str) -> list[Piece]:
+def module_pieces(answer: str, names: Collection[str], starter: str) -> list[Piece]:
     """Code to import: the last block that defines one of `names`, or else the body of the prompt's open function."""
-    answer = _answer(text, answer_tag)
     blocks = _blocks(answer)
     defining = [source for source, tree in blocks.items() if not bound_names(tree).isdisjoint(names)]
     # An example of use can bind a name too, by importing it.
@@ -34,21 +43,25 @@ def module_pieces(text: str, answer_tag: str, names: Collection[str], starter: s
     return []
 
 
-def program_pieces(text: str, answer_tag: str) -> list[Piece]:
+def program_pieces(answer: str) -> list[Piece]:
     """Code to run: the last block that reads input, or else the last that prints."""
-    blocks = _blocks(_answer(text, answer_tag))
+    blocks = _blocks(answer)
     programs = [*filter(_WRITES.search, blocks), *filter(_READS.search, blocks)]
     return _around(programs[-1], blocks) if programs else []
 
 
-def _answer(text: str, tag: str) -> str:
+def answer_in(text: str, tag: str, is_cut: bool, may_be_body: bool) -> str:
+    """The part of a completion that holds its code. Of one that was cut off, only what was closed before that."""
     *thinking, answer = _THINKING_ENDS.split(text)
     if not thinking and _THINKING_STARTS.match(text):
         return ""
-    if answers := tagged(answer, tag):
-        # The tags may hold only a remark, with the code beside them.
-        answer = answers[-1] if fenced_blocks(answers[-1]) or not fenced_blocks(answer) else answer
+    # The tags may hold only a remark, with the code beside them.
+    if (answers := tagged(answer, tag)) and (fenced_blocks(answers[-1]) or not fenced_blocks(answer)):
+        answer, is_cut = answers[-1], False
     answer = answer.replace(f"<{tag}>```", "\n```").replace(f"```</{tag}>", "```\n")
+    if is_cut:
+        body = _CLOSED_BODY.match(answer) if may_be_body else None
+        answer = body[0] if body else up_to_last_closed_block(answer)
     return answer if len(answer) <= _MAX_CHARACTERS else ""
 
 

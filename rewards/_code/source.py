@@ -60,21 +60,32 @@ def is_main_guard(node: ast.AST) -> bool:
 
 def fenced_blocks(text: str) -> list[str]:
     """Markdown's blocks that are marked as Python or, if there are none, those with no mark. The last may be open."""
+    blocks, _ = _read_fences(text.replace("\r\n", "\n").split("\n"))
+    marked = [lines for language, lines in blocks if _PYTHON.fullmatch(language)]
+    chosen = marked or [lines for language, lines in blocks if not language]
+    return [textwrap.dedent("\n".join(lines)) for lines in chosen if any(map(str.strip, lines))]
+
+
+def up_to_last_closed_block(text: str) -> str:
+    lines = text.replace("\r\n", "\n").split("\n")
+    return "\n".join(lines[: _read_fences(lines)[1]])
+
+
+def _read_fences(lines: list[str]) -> tuple[list[tuple[str, list[str]]], int]:
+    """Each block's language and lines, and the number of the line that closes the last closed one."""
     blocks: list[tuple[str, list[str]]] = []
-    fence, indent = "", 0
-    for line in text.replace("\r\n", "\n").split("\n"):
+    fence, indent, closed_at = "", 0, 0
+    for number, line in enumerate(lines, start=1):
         if not fence:
             if opening := _FENCE.fullmatch(line):
                 fence, indent = opening["fence"], _indent(line)
                 blocks.append((opening["language"], []))
         elif line.rstrip().endswith(fence) and (_indent(line) < indent + 4 or line.strip(fence[0] + " \t")):
             blocks[-1][1].append(line.rstrip().rstrip(fence[0]))
-            fence = ""
+            fence, closed_at = "", number
         else:
             blocks[-1][1].append(line)
-    marked = [lines for language, lines in blocks if _PYTHON.fullmatch(language)]
-    chosen = marked or [lines for language, lines in blocks if not language]
-    return [textwrap.dedent("\n".join(lines)) for lines in chosen if any(map(str.strip, lines))]
+    return blocks, closed_at
 
 
 def _indent(line: str) -> int:

@@ -1,13 +1,14 @@
 """A reward for the right final answer."""
 
+import string
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from .._budget import Budget
 from .._reasoning import Prompts, PromptTexts, opened_by_prompts, outside_reasoning, parsed_reasoning
-from .._text import Completion, check_tags, tagged, text_of
+from .._text import Completion, FinishReasons, check_tags, cut_off, tagged, text_of
 from .afterthoughts import is_taken_back
-from .answers import stated_answers
+from .answers import Answer, closed_answers, stated_answers
 from .gold import ExpressionGold, Gold, NumberGold, read_gold
 
 _MOST_WORDINGS = 8  # of one answer in one completion; each may take a check of its own
@@ -17,6 +18,7 @@ def correctness(
     completions: Sequence[Completion],
     prompts: Prompts = None,
     prompt_texts: PromptTexts = None,
+    finish_reasons: FinishReasons = None,
     *,
     column: str = "answer",
     answer_tag: str = "answer",
@@ -27,7 +29,8 @@ def correctness(
 
     The final answer is read from tags, `\\boxed`, `####`, "Answer:" or "the answer is", and otherwise is the last
     number. Reasoning sections are not read. A completion that gives two different answers, or takes its answer
-    back, is wrong. The gold answer is a number, an expression, a choice letter, a short text, or a list of these.
+    back, is wrong. One that was cut off scores only by a closed tag or box. The gold answer is a number, an
+    expression, a choice letter, a short text, or a list of these.
     """
     check_tags(answer_tag=answer_tag)
     check_tags(reasoning_tag=reasoning_tag)
@@ -36,12 +39,14 @@ def correctness(
     tags, budget = {reasoning_tag, "think", "thinking"} - {answer_tag}, Budget()
     opened = [opened_by_prompts(f"<{tag}>", len(completions), prompts, prompt_texts) for tag in tags]
     scores: list[float | None] = []
-    for completion, value, *is_open in zip(completions, columns[column], *opened, strict=True):
+    cut = cut_off(finish_reasons, len(completions))
+    for completion, value, is_cut, *is_open in zip(completions, columns[column], cut, *opened, strict=True):
         text, unclosed = outside_reasoning(text_of(completion), tags, any(is_open) and not parsed_reasoning(completion))
-        if tagged(unclosed, answer_tag) and not tagged(text, answer_tag):  # only the closing tag was forgotten
-            text = unclosed
+        if not is_cut and tagged(unclosed, answer_tag) and not tagged(text, answer_tag):
+            text = unclosed  # only the closing tag was forgotten
+        is_right = _is_right_so_far if is_cut else _is_right
         golds = read_gold(value, answer_tag)
-        scores.append(float(any(_is_right(text, gold, answer_tag, budget) for gold in golds)) if golds else None)
+        scores.append(float(any(is_right(text, gold, answer_tag, budget) for gold in golds)) if golds else None)
     return scores
 
 
@@ -57,12 +62,23 @@ def _is_right(text: str, gold: Gold, tag: str, budget: Budget) -> bool:
     numeric = isinstance(gold, NumberGold)
     if not (stated := stated_answers(text, tag, numeric)):
         return gold.is_concluded(text, budget) and (numeric or not is_taken_back(text, gold, budget))
-    onward = text[stated[-1].start :].replace(f"</{tag}>", "\n")
+    return _all_state(stated, gold, budget) and not is_taken_back(_onward(text, stated, tag), gold, budget)
+
+
+def _is_right_so_far(text: str, gold: Gold, tag: str, budget: Budget) -> bool:
+    """For a text that was cut off. Where it happens to end is no conclusion, and its last word may be half of one."""
+    if not (stated := closed_answers(text, tag, isinstance(gold, NumberGold))):
+        return False
+    onward = _onward(text, stated, tag).rstrip(string.ascii_letters + string.digits)
+    return _all_state(stated, gold, budget) and not is_taken_back(onward, gold, budget, finished=False)
+
+
+def _onward(text: str, stated: list[Answer], tag: str) -> str:
+    return text[stated[-1].start :].replace(f"</{tag}>", "\n")
+
+
+def _all_state(stated: list[Answer], gold: Gold, budget: Budget) -> bool:
     answers = list(dict.fromkeys(answer.text.strip() for answer in stated))
-    return _all_state(answers, gold, budget) and not is_taken_back(onward, gold, budget)
-
-
-def _all_state(answers: list[str], gold: Gold, budget: Budget) -> bool:
     if len(answers) > _MOST_WORDINGS:
         return False
     if all(gold.is_stated(answer, budget) for answer in answers):

@@ -33,7 +33,7 @@ _FILLER = re.compile(
 )
 
 
-def is_taken_back(onward: str, gold: Gold, budget: Budget) -> bool:
+def is_taken_back(onward: str, gold: Gold, budget: Budget, finished: bool = True) -> bool:
     """Whether the text from the last answer on gives another, or doubts it and does not come back to it."""
     onward = _NEXT_QUESTION.split(onward, maxsplit=1)[0].replace("\u2019", "'")
     if _answers_again(onward, gold, budget):
@@ -43,6 +43,8 @@ def is_taken_back(onward: str, gold: Gold, budget: Budget) -> bool:
         return False
     rest = onward[min(doubts) :]
     if rejections := list(_REJECTION.finditer(rest)):
+        if not finished:
+            return True
         rest = rest[rejections[-1].end() :]
     if isinstance(gold, NumberGold):
         if re.search(r"\d", rest):

@@ -55,6 +55,11 @@ def stated_answers(text: str, tag: str, numeric: bool = False) -> list[Answer]:
     return [inner for answer in filled for inner in _narrowed(answer, _untagged(answer.text, numeric, True))]
 
 
+def closed_answers(text: str, tag: str, numeric: bool) -> list[Answer]:
+    """The answers in the two forms that show their own end: tags and `\\boxed`."""
+    return stated_answers(text, tag, numeric) if _tagged(text, tag) else _boxed(text)
+
+
 def _tagged(text: str, tag: str) -> list[Answer]:
     marks = pairwise(re.finditer(f"<(/?){re.escape(tag)}>", text))
     return [Answer(text[one.end() : other.start()], one.end()) for one, other in marks if other[1] and not one[1]]

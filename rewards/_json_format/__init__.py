@@ -10,7 +10,7 @@ from typing import Any, NoReturn
 from .._budget import Budget
 from .._checker import Checker
 from .._reasoning import Prompts, PromptTexts, opened_by_prompts, with_opening
-from .._text import Completion, check_tags, tagged, text_of
+from .._text import Completion, FinishReasons, check_tags, cut_off, tagged, text_of
 from .schema import schema_text
 
 _MAX_DEPTH = 100  # the parser recurses in C
@@ -23,6 +23,7 @@ def json_format(
     completions: Sequence[Completion],
     prompts: Prompts = None,
     prompt_texts: PromptTexts = None,
+    finish_reasons: FinishReasons = None,
     *,
     schema: dict[str, Any] | str | None = None,
     fenced: bool = False,
@@ -37,18 +38,20 @@ def json_format(
         check_tags(tag=tag)
     rules, budget = None if schema is None else schema_text(schema), Budget()
 
-    def score(completion: Completion, opened: bool | None) -> float:
+    def score(completion: Completion, opened: bool | None, is_cut: bool) -> float:
         text = text_of(completion)
         if tag or not _is_json(text):  # a string in JSON may hold what looks like a tag or a fence
             text = _after_thinking(text, opened)
             text = _only(tagged(text, tag)) if tag else text
+        if is_cut and not tag and _is_json(text) and not text.rstrip().endswith(("}", "]", '"')):
+            return 0.0  # unlike an object, a bare number does not show that it is whole
         if fenced and not _is_json(text):
             blocks = _FENCE.findall(text)
             text = _only([body for language, body, closed in blocks if closed and language.lower() in ("", "json")])
         return float(_is_json(text) and (rules is None or _SCHEMAS.passes(budget, rules, text)))
 
     opened = opened_by_prompts("<think>", len(completions), prompts, prompt_texts)
-    return [score(completion, is_open) for completion, is_open in zip(completions, opened, strict=True)]
+    return list(map(score, completions, opened, cut_off(finish_reasons, len(completions))))
 
 
 def _after_thinking(text: str, opened: bool | None) -> str:
