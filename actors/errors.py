@@ -3,6 +3,8 @@
 import difflib
 from collections.abc import Iterable
 
+from actors.masking import masked
+
 _OUT_OF_DISK = (
     "no space left",
     "quota exceeded",
@@ -14,11 +16,16 @@ _OUT_OF_DISK = (
 _OUT_OF_MEMORY = ("memoryerror", "out of memory", "low on memory", "t allocate memory", "available kv cache memory")
 
 
-class InputError(ValueError):
+class _Message(Exception):
+    def __str__(self) -> str:
+        return masked(super().__str__())
+
+
+class InputError(_Message, ValueError):
     """The config, data, rewards or hardware cannot work. Raised before any model loads; the command exits 2."""
 
 
-class RunError(RuntimeError):
+class RunError(_Message, RuntimeError):
     """A run that had started cannot go on. The command exits 1."""
 
 
@@ -54,8 +61,8 @@ def suggest(name: str, valid: Iterable[str]) -> str:
 
 
 def summary(error: BaseException) -> str:
-    """An exception on one line."""
-    text = " ".join(str(error).split())
+    """An exception on one line, without secrets."""
+    text = " ".join(masked(str(error)).split())
     return f"{type(error).__name__}: {text[:400]}" if text else type(error).__name__
 
 

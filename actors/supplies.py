@@ -13,6 +13,8 @@ from typing import Any
 import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
+from actors.masking import known_secrets, remember_secrets
+
 _CHUNK = 64 * 2**20
 _SAMPLES = 256
 
@@ -49,9 +51,11 @@ class Supplies:
     node: str | None = None  # the driver's
     secrets: Mapping[str, str] = field(default_factory=dict, repr=False)  # environment variables
     parcels: tuple[Parcel, ...] = ()
+    to_mask: tuple[str, ...] = field(default_factory=known_secrets, repr=False, compare=False)
 
     def set_keys(self) -> None:
         os.environ.update(self.secrets)
+        remember_secrets({"secrets": self.to_mask})
 
     def here(self, path: str) -> str:
         """A file or model of the driver's, on this node. Any other text comes back as it is."""

@@ -3,7 +3,9 @@
 import logging
 import math
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, Literal, Self, get_args
@@ -22,6 +24,7 @@ from pydantic import (
 
 from actors.generation.config import GeneratorsConfig
 from actors.learning.config import LearnerOptions, LearnersConfig, LoraSection
+from actors.masking import is_masked, masked_values, remember_secrets, restored
 from actors.placement import Placed
 from actors.scoring.built_ins import by_name
 from actors.scoring.config import RewardConfig, RewardPoolConfig, check_conditions, with_names
@@ -39,6 +42,8 @@ _SMALL_ADAMW = {
     **dict.fromkeys(("adamw_8bit", "adamw_bnb_8bit", "paged_adamw_8bit", "paged_adamw_32bit"), "bitsandbytes"),
     **dict.fromkeys(("adamw_torch_8bit", "adamw_torch_4bit"), "torchao"),
 }
+
+_masks_are_allowed = ContextVar("masks_are_allowed", default=False)
 
 
 class RolloutConfig(Section):
@@ -123,6 +128,22 @@ class Config(Section):
 
     _folder: Path = PrivateAttr(default_factory=Path.cwd)
 
+    @model_validator(mode="before")
+    @classmethod
+    def _with_secrets_from_the_environment(cls, values: Any) -> Any:
+        return restored(values)
+
+    @model_validator(mode="after")
+    def _with_secrets_known(self) -> Self:
+        """A reward must never get a mask in place of its key."""
+        remember_secrets(values := _plain(self))
+        if (keys := list(_masked_keys(values))) and not _masks_are_allowed.get():
+            raise ValueError(
+                f"this config was stored without its secrets. Give {' and '.join(keys)} again, in your own config or "
+                f"after the command, as in {keys[0]}=VALUE"
+            )
+        return self
+
     @field_validator("rewards")
     @classmethod
     def _named(cls, rewards: list[RewardConfig]) -> list[RewardConfig]:
@@ -182,10 +203,20 @@ class Config(Section):
         return list(dict.fromkeys([str(self._folder), str(Path.cwd())]))
 
     def plain(self) -> dict[str, Any]:
-        """Every key as YAML can hold it. Callables and datasets are described by their type."""
-        values = _plain(self)
+        """Every key as YAML can hold it, with secrets masked. Callables and datasets are described by their type."""
+        values = masked_values(_plain(self))
         values["rollout"]["completions_per_step"] = self.completions_per_step
         return values
+
+
+@contextmanager
+def allowing_masks() -> Iterator[None]:
+    """For loading a stored config whose rewards will not be called."""
+    token = _masks_are_allowed.set(True)
+    try:
+        yield
+    finally:
+        _masks_are_allowed.reset(token)
 
 
 def with_defaults(saved: Any, section: Any = Config) -> Any:
@@ -202,6 +233,14 @@ def with_defaults(saved: Any, section: Any = Config) -> Any:
         elif not field.is_required():
             filled[name] = _plain(field.get_default(call_default_factory=True))
     return filled
+
+
+def _masked_keys(value: Any, key: str = "") -> Iterator[str]:
+    if isinstance(value, dict | list):
+        for name, item in value.items() if isinstance(value, dict) else enumerate(value):
+            yield from _masked_keys(item, f"{key}.{name}" if key else str(name))
+    elif is_masked(value):
+        yield key
 
 
 def _sections(annotation: Any) -> list[type[Section]]:

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from actors.errors import RunError, summary
+from actors.masking import masked_values
 from actors.types import Metrics
 from pipeline.events import Evaluated, Event, Orders, Saved, Trained
 from pipeline.history import History
@@ -49,6 +50,7 @@ class Recorder:
         orders = None
         match event:
             case Trained(turn, steps, records):
+                records = masked_values(records)
                 self._completions("train", turn.start.step + 1, records)
                 for step, metrics in enumerate(steps, turn.start.step + 1):
                     metrics = self._step(step, metrics)
@@ -58,6 +60,7 @@ class Recorder:
             case Saved(cursor, reward_states):  # after the metrics that lead up to it
                 self.folder.commit_checkpoint(cursor, self.job.config.trl.save_total_limit, reward_states)
             case Evaluated(step, metrics, records):
+                records = masked_values(records)
                 self._completions("eval", step, records)
                 named = {name if name.startswith("time/") else f"eval/{name}": value for name, value in metrics.items()}
                 metrics = self._write(step, named)

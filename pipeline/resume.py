@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from actors.errors import InputError
+from actors.masking import could_be, is_masked, masked_values
 from actors.scoring.built_ins import as_scored, by_name
 from actors.scoring.config import RewardConfig
 from actors.scoring.states import States
@@ -138,7 +139,7 @@ def _stage_keys_to_come(saved: dict[str, Any], job: Job, step: int) -> tuple[str
 
 def config_changes(saved: dict[str, Any], config: Config) -> dict[str, str]:
     """A description of each key that differs."""
-    old, new = _flat(_comparable(with_defaults(saved))), _flat(_comparable(config.plain()))
+    old, new = _flat(_comparable(masked_values(with_defaults(saved)))), _flat(_comparable(config.plain()))
     return {
         key: f"{key} (was {old.get(key)!r:.60}, now {new.get(key)!r:.60})"
         for key in old | new
@@ -147,7 +148,14 @@ def config_changes(saved: dict[str, Any], config: Config) -> dict[str, str]:
 
 
 def _differ(old: Any, new: Any) -> bool:
-    """A path in one job's copy of its folder is the same path in another's, and in the folder itself."""
+    """A path in one job's copy of its folder is the same path in another's, and in the folder itself.
+
+    A secret may be replaced by another.
+    """
+    if is_masked(old) or is_masked(new):
+        return not (could_be(str(old), str(new)) or could_be(str(new), str(old)))
+    if isinstance(old, dict) and isinstance(new, dict):
+        return any(_differ(old.get(key), new.get(key)) for key in old | new)
     if isinstance(old, str) and isinstance(new, str):
         was, now = in_working_copy(old), in_working_copy(new)
         if was and now:

@@ -2,6 +2,7 @@
 
 import ast
 import functools
+import hashlib
 import itertools
 import os
 import sys
@@ -61,6 +62,12 @@ def files_to_keep(rewards: Sequence[RewardConfig], search_path: Sequence[str]) -
     files = [*sources(by_name, search_path), *option_files(rewards)]
     root = os.path.commonpath([file.parent for file in files] or [Path("/")])
     return {str(file): (f"reward_files/{file.relative_to(root)}", file.read_bytes()) for file in files}
+
+
+def reward_digests(rewards: Sequence[RewardConfig], search_path: Sequence[str]) -> dict[str, str]:
+    """Of the rewards' code, rubrics and schemas, by a name that stays when the project moves."""
+    kept = files_to_keep(rewards, search_path).values()
+    return {name.removeprefix("reward_files/"): hashlib.sha256(data).hexdigest()[:16] for name, data in kept}
 
 
 def _own_files(fn: Any, folders: list[Path]) -> list[Path]:

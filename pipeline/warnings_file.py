@@ -7,6 +7,7 @@ from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from dataclasses import asdict, dataclass
 
+from actors.masking import masked
 from actors.storage import Place, write_whole
 from pipeline.terminal_text import shortened
 
@@ -29,7 +30,7 @@ def read_warnings(folder: Place) -> list[Entry]:
         for line in (folder / _NAME).read_bytes().splitlines():
             with suppress(ValueError, KeyError, TypeError):  # a damaged warning is no reason to refuse a run
                 values = json.loads(line)
-                entries.append(Entry(int(values["step"]), str(values["level"]), str(values["text"])))
+                entries.append(Entry(int(values["step"]), str(values["level"]), masked(str(values["text"]))))
     return entries
 
 
@@ -48,7 +49,7 @@ class WarningsFile:
             early.clear()
 
     def add(self, level: str, text: str, step: int) -> None:
-        self._entries.append(Entry(step, level, shortened(text, _MOST_CHARACTERS)))
+        self._entries.append(Entry(step, level, shortened(masked(text), _MOST_CHARACTERS)))
         del self._entries[_MOST // 2 : -_MOST // 2]  # the first and the last tell most
 
     def save(self) -> None:
@@ -81,7 +82,9 @@ def holding_early_warnings() -> Iterator[None]:
 
 
 def _keep(record: logging.LogRecord) -> bool:
-    """A filter that lets everything pass. As a handler, it would silence a logger that has no other."""
+    """A filter that lets everything pass, masked. As a handler, it would silence a logger that has no other."""
+    if (text := masked(record.getMessage())) != record.getMessage():
+        record.msg, record.args = text, None
     if record.levelno >= logging.WARNING:
         if file := current.get():
             file.add("warning", record.getMessage(), getattr(record, "step", file.step))

@@ -6,7 +6,7 @@ import logging
 import os
 import re
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -16,7 +16,7 @@ from actors.scoring.states import States
 from actors.scratch import scratch_folder
 from actors.storage import Place, listing, locate
 from pipeline.checkpoint_files import copy_model, read_cursor
-from pipeline.config import Config
+from pipeline.config import Config, allowing_masks
 from pipeline.config_file import load_config
 from pipeline.remote_run_folder import open_run_folder
 from pipeline.schedule import Cursor
@@ -69,8 +69,12 @@ def find_run(name: str) -> tuple[Place, Place | None]:
 
 
 @contextmanager
-def open_run(name: str, overrides: Sequence[str] = ()) -> Iterator[TrainedRun]:
-    """It only reads, so the run may be under way."""
+def open_run(name: str, overrides: Sequence[str] = (), trust_folder: bool = True) -> Iterator[TrainedRun]:
+    """It only reads, so the run may be under way.
+
+    Without `trust_folder`, no code that the folder names may run: its rewards need no secrets, and only `overrides`
+    can set `trl.trust_remote_code`.
+    """
     place, checkpoint = find_run(name)
     folder = open_run_folder(place)
     with ExitStack() as stack:
@@ -84,7 +88,9 @@ def open_run(name: str, overrides: Sequence[str] = ()) -> Iterator[TrainedRun]:
             if source is None:
                 raise InputError(f"{place} has no model and no checkpoint yet. Let it train until trl.save_steps.")
             cursor, states = read_cursor(checkpoint) if checkpoint else (Cursor(_last_step(place)), {})
-            config = load_config(getattr(place, "uri", str(place)), [*_moved_along(saved, place), *overrides])
+            overrides = overrides if trust_folder else [*_without_trust(saved), *overrides]
+            with nullcontext() if trust_folder else allowing_masks():
+                config = load_config(getattr(place, "uri", str(place)), [*_moved_along(saved, place), *overrides])
             if not is_final:
                 log.info("Using the checkpoint of step %d, not a final model.", cursor.step)
             # A run under way deletes its older checkpoints.
@@ -102,6 +108,13 @@ def _last_step(place: Place) -> int:
     with suppress(FileNotFoundError, ValueError, KeyError, IndexError):
         return json.loads((place / "metrics.jsonl").read_bytes().splitlines()[-1])["step"]
     return 0
+
+
+def _without_trust(saved: dict[str, Any]) -> Iterator[str]:
+    """Overrides for both places where a config can ask for it."""
+    yield "trl.trust_remote_code=false"
+    if "trust_remote_code" in (init := (saved.get("trl") or {}).get("model_init_kwargs") or {}):
+        yield f"trl.model_init_kwargs={json.dumps({k: v for k, v in init.items() if k != 'trust_remote_code'})}"
 
 
 def _moved_along(saved: dict[str, Any], place: Place) -> Iterator[str]:

@@ -1,0 +1,165 @@
+"""Keeping secrets out of all that is written or shown. A secret is known by its name, its shape or its value."""
+
+import functools
+import os
+import re
+from collections.abc import Iterator, Mapping
+from typing import Any
+from urllib.parse import quote
+
+MASK = "<masked secret>"
+
+_ANY_MASK = re.compile(r"<masked secret(?:: \$(\w+))?>")  # with the environment variable that held it, if one did
+
+# Names are matched as lower-case words with one space between them.
+_SECRET_NAME = re.compile(
+    r"\b(?:(?:api|access|secret|private|subscription|account|licen[cs]e) ?keys?|secrets?|\w*passw(?:or)?ds?|passphrase"
+    r"|credentials?|authorization|cookies?|(?:api|access|auth|bearer|refresh|session|hf|hub|github) ?token)\b"
+)
+_PERHAPS_SECRET_NAME = re.compile(r"\b(?:keys?|token|auth|bearer|pat|pass|pwd|sig|signature)(?: \d+)?$")
+_ABOUT_A_SECRET = re.compile(r" (?:env|var|variable|file|path|dir|name|column|field|ur[il]|type|pattern|regex|tag)$")
+_PLACEHOLDER = re.compile(
+    r"(?i)|empty|none|null|true|false|dummy|unused|not?[-_ ]?(?:needed|key)(?:[-_ ]required)?|(?:bearer|basic|token) ?"
+)
+_ONE_WORD = re.compile(r"[\w+/=~.:!@#$%^&*-]{8,}", re.ASCII)
+_IDENTIFIER = re.compile(r"(?:(?:[A-Za-z]{1,16}\d{0,2}|\d\d?)(?:[_.]+|$)){1,8}")  # as columns are named
+
+# In each, the group is the secret.
+_SHAPES = [
+    re.compile(pattern)
+    for pattern in (
+        r"\b((?:sk-|gsk_|xai-|pplx-|glpat-|github_pat_|xox[abprs]-)(?=[\w-]{0,200}[\dA-Z])[\w-]{16,}"
+        r"|(?:hf|gh[oprsu])_[A-Za-z\d]{30,}|A[KS]IA[A-Z\d]{16}\b|AIza[\w-]{35}|eyJ[\w-]{8,200}\.eyJ[\w-]{8,}\.[\w-]+)",
+        r"(-----BEGIN [A-Z ]{0,20}PRIVATE KEY-----[\w+/=\s\\]{40,}(?:-----END [A-Z ]{0,20}PRIVATE KEY-----)?)",
+        r"://[^\s/:@]{0,200}:([^\s/@<{$][^\s/@]{0,200})@",
+        r"Bearer ((?=[\w+/=~.-]{0,200}\d)[\w+/=~.-]{12,})",
+        r"(?i)[?&](?:api[-_]?key|key|(?:access_)?token|secret|password|sig|(?:x-amz-)?signature)=([\w%+/=~.-]{8,})",
+        r"(?i)(?:api[-_]?key|secret|passw(?:or)?d|(?:access|auth)[-_]?(?:token|key))[\"']? ?[:=] ?[\"']?"
+        r"((?=[\w+/=~-]{0,200}\d)[\w+/=~-]{12,})(?![\w(.\[])",
+    )
+]
+
+_remembered: set[str] = set()
+
+
+def masked(text: str) -> str:
+    """Call it before a text is shortened, because a part of a secret is not recognised."""
+    return _masked(text, _masks())
+
+
+def masked_values(values: Any) -> Any:
+    """A copy of nested mappings and lists, in which a secret is also known by the key that it stands under."""
+    masks = _masks()
+
+    def visit(value: Any, name: str) -> Any:
+        if isinstance(value, Mapping):
+            return {key: visit(item, _inherited(name, key)) for key, item in value.items()}
+        if isinstance(value, list | tuple):
+            return [visit(item, name) for item in value]
+        if is_secret(name, value):
+            return masks.get(str(value), MASK)
+        return _masked(value, masks) if isinstance(value, str) else value
+
+    return visit(values, "")
+
+
+def is_secret(name: str, value: Any) -> bool:
+    """`api_key` names a secret whatever its value. `key` or `token` does so only if its value could be one."""
+    if type(value) is int:
+        return value >= 10**5 and _kind_of_name(name) == "secret"
+    if not isinstance(value, str) or not (kind := _kind_of_name(name)):
+        return False
+    if _PLACEHOLDER.fullmatch(value.strip()) or _ANY_MASK.search(value):
+        return False
+    if value.startswith(("/", "~/", "./")) and os.path.exists(os.path.expanduser(value)):
+        return False
+    return kind == "secret" or bool(_ONE_WORD.fullmatch(value) and not _IDENTIFIER.fullmatch(value))
+
+
+def is_distinctive(secret: str) -> bool:
+    """Whether it can be looked for in any text, without being found in ordinary words and numbers."""
+    return len(secret) >= 8 or (len(secret) >= 6 and not secret.isalpha() and not secret.isdigit())
+
+
+def remember_secrets(values: Any) -> None:
+    """From now on, this process masks the secrets in these nested mappings and lists wherever they turn up."""
+    for name, value in _named_leaves(values, ""):
+        if is_secret(name, value):
+            secret = re.sub(r"^(?:Bearer|Basic|Token) ", "", str(value).strip())
+            _remembered.update(filter(is_distinctive, (secret, quote(secret, safe="", errors="replace"))))
+
+
+def known_secrets() -> tuple[str, ...]:
+    """For another process to remember, under the name `secrets`."""
+    return tuple(_masks())
+
+
+def is_masked(value: Any) -> bool:
+    return isinstance(value, str) and bool(_ANY_MASK.search(value))
+
+
+def could_be(masked_text: str, text: str) -> bool:
+    """Whether the two are the same but for what is masked in the first."""
+    parts = _ANY_MASK.split(masked_text)[::2]
+    return bool(re.fullmatch(".+".join(map(re.escape, parts)), text, re.DOTALL))
+
+
+def restored(values: Any) -> Any:
+    """A copy in which each secret that came from an environment variable has that variable's value, if it is set."""
+
+    def value_now(mask: re.Match[str]) -> str:
+        value = os.environ.get(mask[1] or "", "")
+        return value if is_secret(mask[1] or "", value) else mask[0]
+
+    if type(values) is dict:
+        return {key: restored(item) for key, item in values.items()}
+    if type(values) is list:
+        return [restored(item) for item in values]
+    return _ANY_MASK.sub(value_now, values) if type(values) is str else values
+
+
+def _masks() -> dict[str, str]:
+    """By secret, with the longest first, because one may hold another."""
+    masks = dict.fromkeys(_remembered.copy(), MASK)
+    for name, value in os.environ.copy().items():
+        if is_secret(name, value) and is_distinctive(value.strip()):
+            masks[value.strip()] = f"<masked secret: ${name}>" if name.isidentifier() else MASK
+    return dict(sorted(masks.items(), key=lambda item: -len(item[0])))
+
+
+def _masked(text: str, masks: Mapping[str, str]) -> str:
+    if found := [secret for secret in masks if secret in text]:
+        either = "|".join([_ANY_MASK.pattern, *map(re.escape, found)])  # a mask that is there stays as it is
+        text = re.sub(either, lambda match: masks.get(match[0], match[0]), text)
+    for shape in _SHAPES:
+        text = shape.sub(_with_mask, text)
+    return text
+
+
+def _with_mask(match: re.Match[str]) -> str:
+    return f"{match.string[match.start() : match.start(1)]}{MASK}{match.string[match.end(1) : match.end()]}"
+
+
+@functools.lru_cache(4096)
+def _kind_of_name(name: str) -> str | None:
+    words = " ".join(re.findall(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+|\d+", name)).lower()
+    if _ABOUT_A_SECRET.search(words):
+        return None
+    return "secret" if _SECRET_NAME.search(words) else "perhaps" if _PERHAPS_SECRET_NAME.search(words) else None
+
+
+def _inherited(outer: str, key: Any) -> str:
+    """All that stands below a key such as `credentials` or `keys` is as secret as that key says."""
+    kinds = (None, "perhaps", "secret")
+    return max(str(key), outer, key=lambda name: kinds.index(_kind_of_name(name)))
+
+
+def _named_leaves(value: Any, name: str) -> Iterator[tuple[str, Any]]:
+    if isinstance(value, Mapping):
+        for key, item in value.items():
+            yield from _named_leaves(item, _inherited(name, key))
+    elif isinstance(value, list | tuple):
+        for item in value:
+            yield from _named_leaves(item, name)
+    else:
+        yield name, value
