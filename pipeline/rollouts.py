@@ -112,7 +112,11 @@ class Rollouts:
                 ids = [completion.ids for completion in group.completions]
                 completions = [completion_content(prompt, each, tokenizer, self._decode(each, True)) for each in ids]
                 text = self._decode(prompt.ids)
-                call = Call(prompt.where, prompt.content, prompt.columns, completions, ids, state, text)
+                call = Call(
+                    *(prompt.where, prompt.content, prompt.columns, completions, ids, state, text),
+                    finish_reasons=[completion.finish_reason for completion in group.completions],
+                    evaluation=not task.training,
+                )
                 return ScoredGroup(group, call, await task.pool.score(call, draw.baton, task.training))
 
         async def score_all() -> list[ScoredGroup]:

@@ -5,17 +5,21 @@ from typing import Self
 
 
 class Failed(float):
-    """One completion could not be scored. It is NaN to TRL, and the reward pool also reports its cause."""
+    """One completion could not be scored. It is NaN to TRL, and the reward pool also reports its cause.
+
+    `by_text` says that the text itself was refused. Without it, the pool tries the completion again to find out.
+    """
 
     cause: str
+    by_text: bool
 
-    def __new__(cls, cause: str) -> Self:
+    def __new__(cls, cause: str, by_text: bool = False) -> Self:
         failed = super().__new__(cls, math.nan)
-        failed.cause = cause
+        failed.cause, failed.by_text = cause, by_text
         return failed
 
-    def __reduce__(self) -> tuple[type[Self], tuple[str]]:
-        return type(self), (self.cause,)
+    def __reduce__(self) -> tuple[type[Self], tuple[str, bool]]:
+        return type(self), (self.cause, self.by_text)
 
 
 class Unavailable(RuntimeError):

@@ -35,6 +35,7 @@ class Loaded:
     memory: int
     shares_a_worker: list[bool]  # for each reward
     groupwise: list[bool]
+    knows_its_time: list[bool]
 
 
 @dataclass(frozen=True)
@@ -67,10 +68,14 @@ class _Worker:
             own_memory(psutil.Process()),
             [reward.is_async and not reward.stateful for reward in rewards],
             [reward.compares_within_group for reward in rewards],
+            [reward.knows_its_time for reward in rewards],
         )
 
     def ping(self) -> None:
         pass
+
+    def seconds_needed(self, index: int, calls: Sequence[Call]) -> float:
+        return self._scorer.seconds_needed(index, calls)
 
     def warm_up(self, index: int) -> int:
         """Returns the memory that the worker now holds."""

@@ -64,6 +64,7 @@ class BlockingWorkers:
                     await worker.actor.ping.remote()
                     reached = True
                 await worker.warm_up(index)
+                timeout_s = await worker.deadline(index, calls, timeout_s)
                 self.running[worker] = (index, time.monotonic())
                 outcomes, seconds = await asyncio.wait_for(worker.actor.score.remote(index, calls), timeout_s)
                 self.paces[index].seconds.append(seconds / len(calls))

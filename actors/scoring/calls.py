@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 KEYWORDS = ("prompts", "completions", "completion_ids", "trainer_state", "log_extra", "log_metric")  # TRL's
+OUR_KEYWORDS = ("prompt_texts", "finish_reasons")  # only for a function that names them
 
 
 @dataclass(frozen=True)
@@ -37,6 +38,8 @@ class Call:
     rows: list[Row] | None = None  # where each completion has a row of its own, as in a file
     reward_state: bytes | None = None  # a stateful reward's; None is its initial state
     args: dict[str, Any] | None = None  # in place of those that the reward was loaded with
+    finish_reasons: Sequence[str | None] | None = None  # "stop", "length", or None where it is unknown
+    evaluation: bool = False  # of held-out prompts, where every completion needs a score
 
     def row(self, index: int) -> Row:
         return self.rows[index] if self.rows else Row(f"completion {index + 1} for {self.where}", self.columns)
@@ -45,9 +48,12 @@ class Call:
         def picked(values: Sequence[Any] | None) -> Any:
             return values and [values[index] for index in indices]
 
-        rows = [self.row(index) for index in indices]
         return replace(
-            self, completions=picked(self.completions), completion_ids=picked(self.completion_ids), rows=rows
+            self,
+            completions=picked(self.completions),
+            completion_ids=picked(self.completion_ids),
+            finish_reasons=picked(self.finish_reasons),
+            rows=[self.row(index) for index in indices],
         )
 
 
@@ -57,6 +63,7 @@ class Failure:
 
     cause: str
     stops_the_run: bool = False
+    by_text: bool = False  # the completion itself causes it
 
 
 Score = float | Failure | None  # None: the reward does not apply

@@ -12,7 +12,7 @@ from ray import cloudpickle
 
 from actors.errors import InputError, sentence, suggest, summary
 from actors.scoring.built_ins import as_scored
-from actors.scoring.calls import KEYWORDS
+from actors.scoring.calls import KEYWORDS, OUR_KEYWORDS
 from actors.scoring.config import RewardConfig
 from actors.scoring.loading import is_built_in, temporary_imports
 from actors.scoring.reward import Reward
@@ -90,7 +90,7 @@ def _check_columns(reward: Reward, rows: Rows, try_it: bool) -> None:
             raise InputError(f"{name!r} is positional-only, and rewards are called with keywords. Remove the '/'.")
         if parameter.kind is parameter.KEYWORD_ONLY and try_it and name not in reward.args:
             raise InputError(f"it needs args.{name}. Add that.")
-        if name not in (*KEYWORDS, *row, *reward.args, "prompt_texts", *(["state"] if reward.stateful else [])):
+        if name not in (*KEYWORDS, *row, *reward.args, *OUR_KEYWORDS, *(["state"] if reward.stateful else [])):
             advice = suggest(name, [*KEYWORDS, *row])
             raise InputError(f"it needs {name!r}, which is not a column of the data ({where}) or in args. {advice}")
     try:
@@ -98,7 +98,7 @@ def _check_columns(reward: Reward, rows: Rows, try_it: bool) -> None:
             check(list(row))
         elif try_it:
             columns = {key: [value] for key, value in row.items()}
-            reward(columns | {"prompts": [""], "completions": [""], "completion_ids": [[0]]})
+            reward(columns | {"prompts": [""], "completions": [""], "completion_ids": [[0]], "finish_reasons": [None]})
     except (ValueError, RuntimeError) as error:
         columns_help = f" The columns of {where} are: {', '.join(row)}." if "column" in str(error) else ""
         raise InputError(sentence(error) + columns_help) from None

@@ -11,13 +11,15 @@ from actors.errors import suggest
 from actors.placement import Placed
 from actors.section import Section
 
+DEFAULT_TIMEOUT_S = 60.0
+
 
 class RewardConfig(Section):
     fn: Any
     name: str | None = Field(default=None, pattern=r"^[^/]+$")
     weight: float = 1.0
     args: dict[str, Any] = Field(default_factory=dict)
-    timeout_s: PositiveFloat = 60.0
+    timeout_s: PositiveFloat = DEFAULT_TIMEOUT_S
     groupwise: bool = False
     stateful: bool = False
     only_if: str | None = None

@@ -54,6 +54,14 @@ class Reward:
         return functools.partial(found, **getattr(self.function, "keywords", {}) | self.args)
 
     @property
+    def knows_its_time(self) -> bool:
+        return callable(getattr(self._bare, "seconds_needed", None))
+
+    def seconds_needed(self, columns: dict[str, Any]) -> float:
+        """For one completion of that row."""
+        return float((self.hook("seconds_needed") or self._bare.seconds_needed)(columns))
+
+    @property
     def compares_within_group(self) -> bool:
         return getattr(self._bare, "groupwise", False) is True
 

@@ -44,6 +44,14 @@ class Scorer:
         if warm_up := self.rewards[index].hook("warm_up"):
             warm_up()
 
+    def seconds_needed(self, index: int, calls: Sequence[Call]) -> float:
+        """What a reward that can tell says that it may need for these calls."""
+        return sum(
+            self._reward(index, call).seconds_needed(call.row(number).columns)
+            for call in calls
+            for number in range(len(call.completions))
+        )
+
     def score(self, index: int, call: Call) -> Result | Failure:
         invocation = _Invocation(self._reward(index, call), call)
         try:
@@ -89,10 +97,11 @@ class _Invocation:
         # Keywords that TRL does not have go only to a function that names them.
         ours = {
             "prompt_texts": call.prompt_text and [call.prompt_text] * self._count,
+            "finish_reasons": list(call.finish_reasons or [None] * self._count),
             "log_count": lambda name, value: self._counts.append((name, value)),
         }
-        offered: dict[str, Any] = {key: value for key, value in ours.items() if value and key in reward.parameters}
-        offered |= {key: [copy.deepcopy(row[key]) for row in rows] for key in rows[0]} | {
+        offered: dict[str, Any] = {key: [copy.deepcopy(row[key]) for row in rows] for key in rows[0]}
+        offered |= {key: value for key, value in ours.items() if value and key in reward.parameters} | {
             "completions": call.completions,
             "trainer_state": call.state,
             "log_metric": lambda name, value: self._metrics.append((str(name), float(value))),
@@ -139,10 +148,18 @@ def _read_scores(name: str, returned: Any, count: int) -> list[Score]:
     for value in map(_plain, values):
         if value is not None and not isinstance(value, Real | Decimal):
             raise RunError(f"reward {name!r} returned {value!r:.80} as a score. Return numbers, or None to skip one.")
-        score = None if value is None else float(value)
-        known = score is None or math.isfinite(score)
-        scores.append(score if known else Failure(getattr(value, "cause", f"it returned {score}")))
+        scores.append(None if value is None else _read_number(value))
     return scores
+
+
+def _read_number(value: Real | Decimal) -> float | Failure:
+    try:
+        score = float(value)
+    except (OverflowError, ValueError) as error:
+        return Failure(f"it returned a number that no float holds ({error})")
+    if math.isfinite(score):
+        return score
+    return Failure(getattr(value, "cause", f"it returned {score}"), by_text=getattr(value, "by_text", False))
 
 
 def _plain(value: Any) -> Any:

@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,6 +11,8 @@ from ray.exceptions import OutOfMemoryError, RayActorError, RayTaskError
 
 from actors.errors import RunError, summary
 from actors.scoring.actor import Loaded
+from actors.scoring.calls import Call
+from actors.scoring.config import DEFAULT_TIMEOUT_S
 
 DEATHS = (RayActorError, OutOfMemoryError)
 
@@ -46,6 +49,12 @@ class Worker:
             self._warming[index] = asyncio.create_task(self._warm_up(index))
             self._warming[index].add_done_callback(_mark_as_seen)
         await asyncio.shield(self._warming[index])
+
+    async def deadline(self, index: int, calls: Sequence[Call], timeout_s: float) -> float:
+        """The default one grows by what the reward says that it needs."""
+        if timeout_s != DEFAULT_TIMEOUT_S or not (self.loaded and self.loaded.knows_its_time[index]):
+            return timeout_s
+        return timeout_s + await asyncio.wait_for(self.actor.seconds_needed.remote(index, calls), timeout_s)
 
     def end(self, because: str = "its worker process died") -> Lost:
         if not self.ended_because:
