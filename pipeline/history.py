@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from pipeline.evaluated_prompts import PROMPTS_ID
 from pipeline.health import PATIENCE
 from pipeline.records import Record, groups_of
 
@@ -20,7 +21,7 @@ class History:
 
     def __init__(self, earlier: Sequence[Line], batches_left: int) -> None:
         self.batches: list[Line] = []  # the last step of each
-        self.evaluations: list[Line] = []
+        self.evaluations: list[Line] = []  # those on the same prompts as the last
         self.recent: deque[list[list[Record]]] = deque(maxlen=PATIENCE)  # the groups of this attempt's last batches
         self.scores: defaultdict[str, set[float]] = defaultdict(set)  # by reward, over all stages; two at most
         self.times_scored: defaultdict[str, int] = defaultdict(int)
@@ -31,7 +32,7 @@ class History:
                 for name in (key.removeprefix("rewards/") for key in line if key.startswith("rewards/")):
                     self._add_score(name, line[f"rewards/{name}"])
             if "eval/reward" in line:
-                self.evaluations.append(line)
+                self._add_evaluation(line)
 
     def add_batch(self, line: Line, records: Sequence[Record]) -> None:
         self._add_step(line)
@@ -51,7 +52,7 @@ class History:
                 if known := [score for score in scores if score is not None]:
                     columns[f"error/eval/{key}"].append(np.mean(known))
         errors = {key: np.std(means, ddof=1) / len(means) ** 0.5 for key, means in columns.items() if len(means) > 1}
-        self.evaluations.append(line | errors)
+        self._add_evaluation(line | errors)
 
     def last(self, key: str, count: int = PATIENCE) -> list[float]:
         """A metric in the last batches. Empty until there are enough, or all that the run will have."""
@@ -70,6 +71,10 @@ class History:
         if self.batches and "epoch" in line and line["epoch"] == self.batches[-1].get("epoch"):
             self.batches.pop()  # an earlier step on the same batch
         self.batches.append(line)
+
+    def _add_evaluation(self, line: Line) -> None:
+        self.evaluations = [made for made in self.evaluations if made.get(PROMPTS_ID) == line.get(PROMPTS_ID)]
+        self.evaluations.append(line)
 
     def _add_score(self, name: str, score: float | None) -> None:
         if score is not None and len(self.scores[name]) < 2:

@@ -3,18 +3,20 @@
 from collections.abc import Sequence
 from typing import Any
 
+from pipeline.evaluated_prompts import evaluation_label
 from pipeline.records import Record, groups_of, scores_of, text_of
 from pipeline.report.page import Block, folded, preformatted, table
-from pipeline.report.run_files import Sampled
+from pipeline.report.run_files import Line, Sampled
 from pipeline.terminal_text import shortened
 
 _GROUPS, _ROWS, _LONE_ROWS, _CHARACTERS = 8, 16, 48, 1500  # the most that are shown
 
 
-def completions(files: Sequence[Sampled]) -> list[Block]:
+def completions(files: Sequence[Sampled], lines: Sequence[Line]) -> list[Block]:
     if not files:
         return ["There are none in the run folder. They are kept while trl.log_completions is true."]
     blocks: list[Block] = ["A selection, with long texts shortened. completions/ has them all."]
+    by_step = {line["step"]: line for line in lines}
     for index, file in enumerate(files):
         groups = groups_of(file.records)
         if len(groups) == len(file.records):  # as in a greedy evaluation
@@ -22,7 +24,7 @@ def completions(files: Sequence[Sampled]) -> list[Block]:
         else:
             shown = groups[:_GROUPS]
             body = [_group(group, is_open=number == 0) for number, group in enumerate(shown)]
-        kind = "Held out" if file.name.startswith("eval") else "Training"
+        kind = evaluation_label(by_step.get(file.step, {})).capitalize() if file.name.startswith("eval") else "Training"
         blocks.append(folded(f"{kind}, step {file.step}: {len(shown)} of {len(groups)} prompts", body, index == 0))
     return blocks
 

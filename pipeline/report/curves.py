@@ -3,7 +3,8 @@
 import re
 from collections.abc import Sequence
 
-from pipeline.report.charts import Series, line_chart
+from pipeline.evaluated_prompts import evaluation_label
+from pipeline.report.charts import Pair, Series, line_chart
 from pipeline.report.page import Block, folded, grid
 from pipeline.report.run_files import Line
 
@@ -28,7 +29,8 @@ _MORE = {
 }
 
 
-def curves(lines: Sequence[Line]) -> list[Block]:
+def curves(lines: Sequence[Line], evaluations: Sequence[Sequence[Line]]) -> list[Block]:
+    """`evaluations` has a list for each set of prompts, and each gets a curve of its own."""
     keys = list(dict.fromkeys(key for line in lines for key, value in line.items() if value is not None))
     plain = list(dict.fromkeys(key.removeprefix("eval/") for key in keys))
 
@@ -37,7 +39,8 @@ def curves(lines: Sequence[Line]) -> list[Block]:
 
     def charts(patterns: dict[str, str]) -> list[Block]:
         found = {title: [key for key in keys if re.fullmatch(pattern, key)] for title, pattern in patterns.items()}
-        drawn = [line_chart(title, _series(lines, names), "step") for title, names in found.items() if names]
+        series = {title: _series(lines, evaluations, names) for title, names in found.items() if names}
+        drawn = [line_chart(title, each, "step") for title, each in series.items()]
         return [grid(drawn)] if drawn else []
 
     more = charts(_MORE | own("logged/"))
@@ -45,11 +48,19 @@ def curves(lines: Sequence[Line]) -> list[Block]:
     return [*main, folded("More curves", more)] if more else main
 
 
-def _series(lines: Sequence[Line], keys: list[str]) -> list[Series]:
+def _series(lines: Sequence[Line], evaluations: Sequence[Sequence[Line]], keys: list[str]) -> list[Series]:
     is_pair = len({key.removeprefix("eval/") for key in keys}) == 1
     series = []
     for key in sorted(keys, key=lambda key: key.startswith("eval/")):
-        held_out = key.startswith("eval/")
-        name = ("held out" if held_out else "training") if is_pair else key
-        series.append(Series(name, [(line["step"], line[key]) for line in lines if key in line], dashed=held_out))
+        if not key.startswith("eval/"):
+            series.append(Series("training" if is_pair else key, _points(lines, key)))
+            continue
+        for made in evaluations:
+            name = evaluation_label(made[-1]) if is_pair else key
+            since = f", from step {made[0]['step']}" if len(evaluations) > 1 else ""
+            series.append(Series(name + since, _points(made, key), dashed=True))
     return series
+
+
+def _points(lines: Sequence[Line], key: str) -> list[Pair]:
+    return [(line["step"], line[key]) for line in lines if key in line]

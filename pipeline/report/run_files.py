@@ -1,5 +1,6 @@
 """What a report reads from a run folder."""
 
+import functools
 import json
 import re
 from dataclasses import dataclass
@@ -9,11 +10,13 @@ from actors.errors import InputError
 from actors.storage import Place, listing
 from pipeline import yaml_text
 from pipeline.checkpoint_files import check_version, step_of
-from pipeline.records import Record
+from pipeline.evaluated_prompts import PROMPTS_ID
+from pipeline.records import Record, groups_of
 
 Line = dict[str, Any]
 
 _BATCHES, _EVALUATIONS = 5, 2  # that are shown
+_RECORD = {"position": int, "rewards": dict, "prompt": object, "completion": object}
 
 
 @dataclass(frozen=True)
@@ -38,14 +41,37 @@ def read_metrics(file: Place) -> list[Line]:
     return _lines(file, {"step": int})
 
 
+def evaluations_by_prompts(folder: Place, lines: list[Line]) -> list[list[Line]]:
+    """The evaluations in order, in a new list wherever their prompts changed."""
+
+    @functools.cache
+    def prompts(step: int) -> list[Any]:
+        records = _lines(folder / "completions" / f"eval-{step:06d}.jsonl", _RECORD)
+        return [group[0]["prompt"] for group in groups_of(records)]
+
+    def differ(before: Line, after: Line) -> bool:
+        if PROMPTS_ID in before and PROMPTS_ID in after:
+            return before[PROMPTS_ID] != after[PROMPTS_ID]
+        # Not every stored line has an id. Then only its completions can tell, if they were kept.
+        old, new = prompts(before["step"]), prompts(after["step"])
+        return bool(old and new) and old != new
+
+    found: list[list[Line]] = []
+    for line in lines:
+        if any(key.startswith("eval/") for key in line):
+            if not found or differ(found[-1][-1], line):
+                found.append([])
+            found[-1].append(line)
+    return found
+
+
 def read_completions(folder: Place) -> list[Sampled]:
     """A few files, from the newest to the oldest and evenly spread."""
     names, chosen = sorted(listing(folder / "completions")), list[str]()
     for kind, most in (("train", _BATCHES), ("eval", _EVALUATIONS)):
         found = sorted((name for name in names if re.fullmatch(rf"{kind}-\d+\.jsonl", name)), key=step_of, reverse=True)
         chosen += dict.fromkeys(found[round(n * (len(found) - 1) / (most - 1))] for n in range(most) if found)
-    kinds = {"position": int, "rewards": dict, "prompt": object, "completion": object}
-    return [Sampled(name, step_of(name), _lines(folder / "completions" / name, kinds)) for name in chosen]
+    return [Sampled(name, step_of(name), _lines(folder / "completions" / name, _RECORD)) for name in chosen]
 
 
 def _lines(file: Place, kinds: dict[str, type]) -> list[Line]:

@@ -6,12 +6,13 @@ from typing import Any
 from actors.errors import InputError
 from actors.storage import Place, write_whole
 from pipeline import yaml_text
+from pipeline.evaluated_prompts import NOTHING_HELD_OUT, ON_TRAINING_PROMPTS, evaluation_label
 from pipeline.report.axes import is_number, number
 from pipeline.report.bottleneck import seconds
 from pipeline.report.completions import completions
 from pipeline.report.curves import curves
 from pipeline.report.page import Block, Section, figures, folded, preformatted, render, table
-from pipeline.report.run_files import Line, read_completions, read_config, read_metrics
+from pipeline.report.run_files import Line, evaluations_by_prompts, read_completions, read_config, read_metrics
 from pipeline.report.timing import duration, timing
 from pipeline.warnings_file import Entry, read_warnings
 
@@ -22,13 +23,13 @@ def write_report(folder: Place, metrics_file: Place | None = None) -> Place:
     """Returns the file. `metrics_file` is for a run whose own copy is newer than the folder's."""
     try:
         config, lines = read_config(folder), read_metrics(metrics_file or folder / "metrics.jsonl")
-        warnings = read_warnings(folder)
+        warnings, evaluations = read_warnings(folder), evaluations_by_prompts(folder, lines)
         sections = [
-            Section("Summary", _summary(config, lines, warnings)),
-            Section("Curves", curves(lines)),
+            Section("Summary", _summary(config, lines, evaluations, warnings)),
+            Section("Curves", curves(lines, evaluations)),
             Section("Time", timing(lines)),
             Section("Warnings", _warnings(warnings)),
-            Section("Completions", completions(read_completions(folder))),
+            Section("Completions", completions(read_completions(folder), lines)),
             Section("Config", [folded("config.yaml", [preformatted(yaml_text.dump(config))])]),
         ]
         method = "LoRA" if config.get("lora") else "every weight"
@@ -41,38 +42,55 @@ def write_report(folder: Place, metrics_file: Place | None = None) -> Place:
     return folder / "report.html"
 
 
-def _summary(config: dict[str, Any], lines: Sequence[Line], warnings: Sequence[Entry]) -> list[Block]:
+def _summary(
+    config: dict[str, Any], lines: Sequence[Line], evaluations: Sequence[Sequence[Line]], warnings: Sequence[Entry]
+) -> list[Block]:
     step, planned = lines[-1]["step"] if lines else 0, (config.get("trl") or {}).get("max_steps")
     headline = {"Steps": f"{step} of {planned}" if isinstance(planned, int) and step <= planned else step}
-    for label, key in (("Training reward", "reward"), ("Held-out reward", "eval/reward")):
-        if ends := _ends(lines, key):
-            headline[label] = " → ".join(f"{value:.3g}" if abs(value) < 1000 else number(value) for value in ends)
+
+    # Only evaluations on the same prompts are set side by side.
+    latest = evaluations[-1] if evaluations else []
+    compared = [*latest[:1], *latest[1:][-1:]]
+    is_trained_on = bool(compared and compared[-1].get(ON_TRAINING_PROMPTS))
+    if ends := _ends(lines, "reward"):
+        headline["Training reward"] = _change(ends)
+    if values := [line["eval/reward"] for line in compared if is_number(line.get("eval/reward"))]:
+        headline["Evaluated on training prompts" if is_trained_on else "Held-out reward"] = _change(values)
     headline["Time in steps"] = duration(seconds(lines, "step_time"))
     headline["Warnings"] = sum(entry.level == "warning" for entry in warnings)
 
     blocks: list[Block] = [figures(headline)]
     blocks += [f"The run ended early: {entry.text}" for entry in warnings if entry.level == "error"]
+    if is_trained_on:
+        blocks.append(NOTHING_HELD_OUT)
+    if len(evaluations) > 1:
+        blocks.append(
+            f"The held-out prompts changed before step {latest[0]['step']}, so earlier evaluations are left out here. "
+            "grpo eval compares the model with its base on the present prompts."
+        )
+    return [*blocks, *_by_reward(lines, compared)]
+
+
+def _by_reward(lines: Sequence[Line], evaluations: Sequence[Line]) -> list[Block]:
     keys = dict.fromkeys(key.removeprefix("eval/") for line in lines for key in line)
-    columns = [prefix for prefix in ("", "eval/") if _ends(lines, f"{prefix}reward")]
-    rows = [
-        [key.removeprefix("rewards/"), *(v for prefix in columns for v in _ends(lines, prefix + key) or (None, None))]
-        for key in keys
-        if key.startswith("rewards/")
-    ]
-    steps = [line["step"] for line in lines if is_number(line.get("eval/reward"))] or [0]
-    headers = {
-        "": ["Training, first tenth", "Training, last tenth"],
-        "eval/": [f"Held out, step {steps[0]}", f"Held out, step {steps[-1]}"],
-    }
-    if rows:
-        blocks.append(table(["Reward, unweighted", *(name for prefix in columns for name in headers[prefix])], rows))
-    return blocks
+    has_trained = _ends(lines, "reward") is not None
+    header = ["Reward, unweighted", *["Training, first tenth", "Training, last tenth"] * has_trained]
+    header += [f"{evaluation_label(line).capitalize()}, step {line['step']}" for line in evaluations]
+    rows = []
+    for key in (key for key in keys if key.startswith("rewards/")):
+        training = (_ends(lines, key) or (None, None)) if has_trained else ()
+        rows.append([key.removeprefix("rewards/"), *training, *(line.get(f"eval/{key}") for line in evaluations)])
+    return [table(header, rows)] if rows else []
 
 
 def _ends(lines: Sequence[Line], key: str) -> tuple[float, float] | None:
     values = [line[key] for line in lines if is_number(line.get(key))]
-    count = 1 if key.startswith("eval/") else -(-len(values) // _EDGE)
+    count = -(-len(values) // _EDGE)
     return (sum(values[:count]) / count, sum(values[-count:]) / count) if values else None
+
+
+def _change(values: Sequence[float]) -> str:
+    return " → ".join(f"{value:.3g}" if abs(value) < 1000 else number(value) for value in values)
 
 
 def _warnings(entries: Sequence[Entry]) -> list[Block]:

@@ -109,6 +109,14 @@ def test_a_flat_training_reward_is_no_fault_while_held_out_rises(caplog):
     assert caplog.text == ""
 
 
+@pytest.mark.parametrize(("ids", "stops"), [((7, 7), [10]), ((7, 8), [])])
+def test_a_fall_counts_only_on_the_same_prompts(ids, stops):
+    metrics, records = held_out(20)
+    earlier = [{"step": 0, "eval/reward": 40 / 64, "eval/prompts_id": ids[0]}]
+    found = follow(RISING, {10: (metrics | {"eval/prompts_id": ids[1]}, records)}, earlier, held_out="stop")
+    assert list(found) == stops
+
+
 def test_a_resumed_run_remembers_that_it_has_learned(caplog):
     earlier = [line | {"step": n, "rewards/correctness": line["reward"]} for n, line in enumerate(RISING, 1)]
     saturated = [{"reward": 1.0, "records": records_of([[(f"{n}", 1.0)] * 4 for n in range(4)])}] * 50

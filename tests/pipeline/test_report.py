@@ -16,7 +16,7 @@ from pipeline.report import write_report
 from pipeline.report.charts import Point, Series, line_chart, scatter_chart
 from pipeline.report.page import Link, Section, figures, folded, render, table
 from pipeline.report.timing import timing
-from tests.recordings import attempt, config_for, records_of
+from tests.recordings import VARIED, attempt, config_for, records_of
 
 SCRIPT = "</pre><script>document.title = 'ran'</script><img src=x onerror=\"document.title = 'ran'\">"
 VALUES = st.none() | st.floats()
@@ -101,6 +101,42 @@ def test_the_report_is_rewritten_from_the_folder_alone(run):
     (run / "report.html").unlink()
     assert write_report(run).read_text() == written
     assert all(text in written for text in ("3 of 3", "0.25 → 0.75", "0.25 → 0.875", "question 0", "fine"))
+
+
+def evaluated_thrice(place, marks, last_records):
+    with attempt(config_for(place, trl={"max_steps": 2})) as made:
+        for step, (reward, records) in enumerate([(0.125, VARIED), (0.25, VARIED), (0.875, last_records)]):
+            if step:
+                made.train()
+            made.evaluate(step, {"reward": reward, "rewards/correctness": reward} | marks[step], records)
+    return (place / "report.html").read_text()
+
+
+@pytest.mark.parametrize(
+    ("marks", "last_records"),
+    [([{"prompts_id": 7}, {"prompts_id": 7}, {"prompts_id": 8}], VARIED), ([{}, {}, {"prompts_id": 8}], VARIED[2:])],
+    ids=["by their id", "by their completions"],
+)
+def test_evaluations_on_different_prompts_are_neither_compared_nor_joined(tmp_path, marks, last_records):
+    page = evaluated_thrice(tmp_path, marks, last_records)
+    assert "<dt>Held-out reward</dt><dd>0.875</dd>" in page
+    assert "prompts changed before step 2" in page
+    assert re.findall(r"<th>Held out, step (\d)", page) == ["2"]
+    curves = {
+        line[0].text: len(line.get("points").split())
+        for line in svg_of(page.split("</svg>")[0] + "</svg>").iter("polyline")
+    }
+    assert curves == {"training": 2, "held out, from step 0": 2, "held out, from step 2": 1}
+
+
+def test_evaluations_without_an_id_are_compared_if_their_prompts_are_the_same(tmp_path):
+    assert "0.125 → 0.875" in evaluated_thrice(tmp_path, [{}, {}, {"prompts_id": 8}], VARIED)
+
+
+def test_figures_on_training_prompts_are_never_called_held_out(tmp_path):
+    page = evaluated_thrice(tmp_path, [{"on_training_prompts": 1}] * 3, VARIED)
+    assert "<dt>Evaluated on training prompts</dt><dd>0.125 → 0.875</dd>" in page
+    assert not re.search("held.out", page.partition("config.yaml")[0], re.IGNORECASE)
 
 
 @pytest.mark.cluster
