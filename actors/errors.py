@@ -14,6 +14,10 @@ _OUT_OF_DISK = (
     "iostream error",
 )
 _OUT_OF_MEMORY = ("memoryerror", "out of memory", "low on memory", "t allocate memory", "available kv cache memory")
+_OF_THE_MACHINE = (
+    *_OUT_OF_DISK,
+    *("input/output error", "stale file handle", "read-only file", "ecc error", "nccl", "cuda driver"),
+)
 
 
 class _Message(Exception):
@@ -37,8 +41,18 @@ class UnavailableError(RunError):
     """A reward can score nothing more, as when a judge's budget is spent."""
 
 
+class TrainingError(RunError):
+    """The run's own settings caused it, so another trial of a sweep may do well on the same machines and storage."""
+
+
 class StoppedError(RunError):
     """The run was asked to stop. The command exits 143."""
+
+
+def kind_of(error: BaseException) -> type[RunError]:
+    """What to raise for an exception from the model's code."""
+    is_outside = isinstance(error, OSError) or any(sign in summary(error).lower() for sign in _OF_THE_MACHINE)
+    return RunError if is_outside else TrainingError
 
 
 def advice(error: BaseException, memory_fix: str) -> str:

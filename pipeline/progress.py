@@ -88,7 +88,8 @@ class Progress:
     def evaluation(self, step: int, metrics: Metrics) -> None:
         prefix = "eval/rewards/"
         scores = [f"{name.removeprefix(prefix)} {_shown(v)}" for name, v in metrics.items() if name.startswith(prefix)]
-        log.info("held out at step %d: %s", step, "  ".join(scores))
+        label = "on training prompts" if metrics.get("eval/on_training_prompts") else "held out"
+        log.info("%s at step %d: %s", label, step, "  ".join(scores))
 
     def samples(self, step: int, records: Sequence[Record], count: int) -> None:
         """Each group from its best completion to its worst, beginning with the groups that teach something."""

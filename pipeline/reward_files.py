@@ -6,13 +6,14 @@ import hashlib
 import itertools
 import os
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from actors.scoring.built_ins import as_scored
 from actors.scoring.config import RewardConfig
+from actors.storage import Place
 
 _OWN_ROOT = Path(__file__).resolve().parents[1]
 _OWN_PACKAGES = ("actors", "pipeline", "rewards", "tune")
@@ -67,7 +68,24 @@ def files_to_keep(rewards: Sequence[RewardConfig], search_path: Sequence[str]) -
 def reward_digests(rewards: Sequence[RewardConfig], search_path: Sequence[str]) -> dict[str, str]:
     """Of the rewards' code, rubrics and schemas, by a name that stays when the project moves."""
     kept = files_to_keep(rewards, search_path).values()
-    return {name.removeprefix("reward_files/"): hashlib.sha256(data).hexdigest()[:16] for name, data in kept}
+    return {name.removeprefix("reward_files/"): _digest(data) for name, data in kept}
+
+
+def recorded_digests(run_folder: Place, saved: dict[str, Any]) -> dict[str, str]:
+    """The same for the files that a run last used, given its `config.yaml`."""
+    if "digests" in saved["run"]:
+        return dict(saved["run"]["digests"])
+    copies = [name for name in saved["run"].get("files", {}).values() if (run_folder / name).is_file()]
+    return {name.removeprefix("reward_files/"): _digest((run_folder / name).read_bytes()) for name in copies}
+
+
+def edited_files(old: Mapping[str, str], new: Mapping[str, str]) -> list[str]:
+    """The names of those that both have, with other contents. A file comes or goes only by an edit to another."""
+    return [name for name in new if old.get(name, new[name]) != new[name]]
+
+
+def _digest(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()[:16]
 
 
 def _own_files(fn: Any, folders: list[Path]) -> list[Path]:
