@@ -43,7 +43,7 @@ class ScriptRewards:
         began = time.monotonic()
 
         def finish(outcome: Answer) -> None:
-            if call.part and call.part.training:
+            if not call.evaluation:
                 own.seconds += time.monotonic() - began
             answer(outcome)
 
