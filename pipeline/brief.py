@@ -9,6 +9,7 @@ from actors.placement import Placement
 from actors.scoring.code import Code
 from actors.scoring.config import RewardConfig, RewardPoolConfig
 from actors.scoring.pool import RewardPool
+from actors.scoring.script_calls import AskScript
 from actors.scoring.states import States
 from actors.storage import Place
 from actors.supplies import Supplies
@@ -35,8 +36,8 @@ class RewardKit:
     supplies: Supplies
     code: Code
 
-    def start_pool(self, workers: Placement, servers: Mapping[str, Any]) -> RewardPool:
-        return RewardPool(self.rewards, self.search_path, workers, self.pool, servers, self.supplies, self.code)
+    def start_pool(self, workers: Placement, servers: Mapping[str, Any], script: AskScript | None = None) -> RewardPool:
+        return RewardPool(self.rewards, self.search_path, workers, self.pool, servers, self.supplies, self.code, script)
 
 
 @dataclass(frozen=True)
@@ -52,6 +53,7 @@ class Brief:
     kit: RewardKit
     stages: list[Stage]  # empty without `stages`
     not_evaluated: set[str | None]  # rewards
+    completions_per_step: int
     resample: int
     health: HealthConfig
 
@@ -79,6 +81,7 @@ class Brief:
             kit=kit,
             stages=job.stages,
             not_evaluated=only_in_stages(job.config),
+            completions_per_step=job.config.completions_per_step,
             resample=job.config.rollout.resample,
             health=job.config.health,
             cursor=start.cursor,

@@ -2,13 +2,15 @@
 
 import asyncio
 from collections.abc import Awaitable, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
 
 from actors.generation.fleet import Generators
-from actors.scoring.calls import Call, TrainerState
+from actors.scoring.calls import Call, Part, TrainerState
 from actors.scoring.config import RewardConfig
 from actors.scoring.pool import RewardPool
+from actors.scoring.script_calls import parts_for
 from actors.scoring.states import Baton, Relay, States
 from actors.types import Group, Request
 from pipeline.brief import Brief
@@ -102,13 +104,17 @@ class Rollouts:
         state = TrainerState(cursor.step, schedule.max_steps, schedule.epoch(cursor.position), schedule.epochs)
         prompts = [task.prompts[draw.row] for draw in draws]
         requests = [Request(draw.position, p.ids, draw.seed) for draw, p in zip(draws, prompts, strict=True)]
-        groups = self._generators.generate(requests, brief.sampling if task.training else brief.eval_sampling)
+        sampling = brief.sampling if task.training else brief.eval_sampling
+        groups = self._generators.generate(requests, sampling)
+        parts = parts_for(task.rewards, len(draws), brief.completions_per_step // sampling.count)
 
-        async def score(prompt: Prompt, coming: Awaitable[Group], draw: _Draw) -> ScoredGroup:
+        async def score(prompt: Prompt, coming: Awaitable[Group], draw: _Draw, part: Part | None) -> ScoredGroup:
             _skip(draw.baton, but=task.rewards)
             with clock.timing("generation"):
                 group = await coming
-            with clock.timing("scoring"):
+            # A group that waits for the rest of its batch is waiting for generation.
+            is_early = part and not all(each.done() for each in groups)
+            with nullcontext() if is_early else clock.timing("scoring"):
                 ids = [completion.ids for completion in group.completions]
                 completions = [completion_content(prompt, each, tokenizer, self._decode(each, True)) for each in ids]
                 text = self._decode(prompt.ids)
@@ -116,11 +122,12 @@ class Rollouts:
                     *(prompt.where, prompt.content, prompt.columns, completions, ids, state, text),
                     finish_reasons=[completion.finish_reason for completion in group.completions],
                     evaluation=not task.training,
+                    part=part,
                 )
                 return ScoredGroup(group, call, await task.pool.score(call, draw.baton, task.training))
 
         async def score_all() -> list[ScoredGroup]:
-            return await asyncio.gather(*map(score, prompts, groups, draws))
+            return await asyncio.gather(*map(score, prompts, groups, draws, parts))
 
         return self._tasks.create_task(score_all())
 

@@ -1,5 +1,6 @@
 """What goes to a reward, and what comes back."""
 
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -22,6 +23,17 @@ class TrainerState:
 class Row:
     where: str
     columns: dict[str, Any]
+    prompt: Any = None  # in place of the call's, where that holds several groups
+    prompt_text: str | None = None
+
+
+@dataclass(frozen=True)
+class Part:
+    """A group's place in its batch. A reward in the script's process gets all of the batch in one call."""
+
+    batch: str
+    index: int
+    groups: int
 
 
 @dataclass(frozen=True)
@@ -40,6 +52,21 @@ class Call:
     args: dict[str, Any] | None = None  # in place of those that the reward was loaded with
     finish_reasons: Sequence[str | None] | None = None  # "stop", "length", or None where it is unknown
     evaluation: bool = False  # of held-out prompts, where every completion needs a score
+    part: Part | None = None
+
+    @classmethod
+    def joined(cls, calls: Sequence["Call"]) -> "Call":
+        rows = [
+            replace(call.row(index), prompt=call.prompt, prompt_text=call.prompt_text)
+            for call in calls
+            for index in range(len(call.completions))
+        ]
+        completions = [completion for call in calls for completion in call.completions]
+        ids = [each for call in calls for each in call.completion_ids or ()]
+        reasons = [reason for call in calls for reason in call.finish_reasons or ()]
+        return replace(
+            calls[0], completions=completions, completion_ids=ids or None, finish_reasons=reasons or None, rows=rows
+        )
 
     def row(self, index: int) -> Row:
         return self.rows[index] if self.rows else Row(f"completion {index + 1} for {self.where}", self.columns)
@@ -54,6 +81,7 @@ class Call:
             completion_ids=picked(self.completion_ids),
             finish_reasons=picked(self.finish_reasons),
             rows=[self.row(index) for index in indices],
+            part=None,
         )
 
 
@@ -91,3 +119,9 @@ class Result:
             [extra for result in results for extra in result.extras],
             [count for result in results for count in result.counts],
         )
+
+    def split(self, sizes: Sequence[int]) -> list["Result"]:
+        """What belongs to no completion goes with the first piece."""
+        bounds = itertools.pairwise([0, *itertools.accumulate(sizes)])
+        first, *rest = (Result(self.scores[start:end], extras=self.extras[start:end]) for start, end in bounds)
+        return [replace(self, scores=first.scores, extras=first.extras), *rest]

@@ -13,6 +13,7 @@ from typing import Any
 
 from actors.errors import InputError, suggest
 from actors.scoring.code import Loader
+from actors.scoring.in_script import InScript
 
 
 @functools.cache
@@ -32,6 +33,8 @@ def comes_from_library(function: Any) -> bool:
 
 def load(fn: Any) -> Any:
     """What `fn` names: a built-in, `file.py:name`, `module:name` or `module.name`. A callable is itself."""
+    if isinstance(fn, InScript) and fn.function is not None:  # in a worker it has none, and is never called
+        return fn.function
     if not isinstance(fn, str):
         return fn
     if is_built_in(fn):

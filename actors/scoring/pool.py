@@ -18,7 +18,9 @@ from actors.scoring.calls import Call, Failure, Result, Score
 from actors.scoring.code import Code
 from actors.scoring.config import RewardConfig, RewardPoolConfig
 from actors.scoring.crew import Crew
+from actors.scoring.in_script import InScript
 from actors.scoring.modifiers import clipped, passes, weighted, with_skipped
+from actors.scoring.script_calls import AskScript, ScriptCalls, needs_workers
 from actors.scoring.states import Baton, Relay
 from actors.scoring.worker import Lost
 from actors.supplies import Supplies
@@ -46,13 +48,15 @@ class RewardPool:
         servers: Mapping[str, Any] | None = None,
         supplies: Supplies | None = None,
         code: Code | None = None,
+        ask_script: AskScript | None = None,
     ) -> None:
         self._take_on(rewards)
         self._loaded = {reward.name: (index, reward) for index, reward in enumerate(self._scored)}  # in the workers
         config = config or RewardPoolConfig(min_workers=placement.count, max_workers=placement.count)
         path = [*search_path, *filter(None, sys.path)]
         setup = Setup(cloudpickle.dumps(self._scored), path, supplies or Supplies(), code or Code(), servers or {})
-        self._crew = Crew(self._scored, setup, config, placement)
+        self._crew = Crew(self._scored, setup, config, placement) if needs_workers(rewards) else None
+        self._script = ScriptCalls(ask_script) if ask_script else None
 
     def view(self, rewards: Sequence[RewardConfig]) -> Self:
         """The same workers, for some of the same rewards by name. `fn`, `stateful` and `timeout_s` stay."""
@@ -62,10 +66,11 @@ class RewardPool:
 
     @property
     def size(self) -> int:
-        return self._crew.size
+        return self._crew.size if self._crew else 0
 
     async def started(self) -> None:
-        await self._crew.assembled()
+        if self._crew:
+            await self._crew.assembled()
 
     async def score(self, call: Call, baton: Baton | None = None, training: bool = False) -> list[Result]:
         """Every reward's scores for one group, in the order of the config."""
@@ -77,7 +82,8 @@ class RewardPool:
         return [modified.result for modified in await _all(list(tasks.values()))]
 
     def close(self) -> None:
-        self._crew.close()
+        if self._crew:
+            self._crew.close()
 
     def _take_on(self, rewards: Sequence[RewardConfig]) -> None:
         self._rewards, self._scored = rewards, [as_scored(reward) for reward in rewards]
@@ -125,7 +131,7 @@ class RewardPool:
         outcome, alone = await self._attempt(index, call, alone=False)
         if isinstance(outcome, Result):
             result = outcome
-        elif count == 1 or reward.groupwise or reward.stateful or (await self._crew.loaded()).groupwise[index]:
+        elif count == 1 or reward.groupwise or reward.stateful or await self._says_it_is_groupwise(index):
             result = Result.of([outcome] * count)
         else:
             singly = await _all([asyncio.create_task(self._attempt(index, call.only(i), alone)) for i in range(count)])
@@ -137,8 +143,15 @@ class RewardPool:
                 self._log_failure(reward, call.row(number).where, score)
         return result
 
+    async def _says_it_is_groupwise(self, index: int) -> bool:
+        return self._crew is not None and (await self._crew.loaded()).groupwise[index]
+
     async def _attempt(self, index: int, call: Call, alone: bool) -> tuple[Result | Failure, bool]:
         """Also says whether the call has had to run alone, in which case its parts must too."""
+        _, reward = list(self._loaded.values())[index]
+        if self._script and isinstance(reward.fn, InScript):
+            return await self._script.call(str(reward.name), call), False
+        assert self._crew
         outcome = await self._crew.call(index, call, alone)
         if isinstance(outcome, Lost | Inconclusive):
             outcome, alone = await self._crew.call(index, call, alone=True), True

@@ -17,6 +17,7 @@ from ray import cloudpickle
 
 from actors.errors import RunError, summary
 from actors.scoring.calls import Call, Failure, Result, Score, TrainerState
+from actors.scoring.config import RewardConfig
 from actors.scoring.reward import Reward
 
 __all__ = ["Call", "Failure", "Result", "Reward", "Scorer", "TrainerState"]
@@ -37,7 +38,10 @@ class Scorer:
     def load(self, pickled_configs: bytes, search_path: Sequence[str], here: Callable[[str], str] = str) -> None:
         """The configs come pickled because a callable among them may need `search_path` to be unpickled."""
         sys.path[:] = dict.fromkeys([*search_path, *sys.path])
-        self._configs, self._here = cloudpickle.loads(pickled_configs), here
+        self.take_on(cloudpickle.loads(pickled_configs), here)
+
+    def take_on(self, configs: Sequence[RewardConfig], here: Callable[[str], str] = str) -> None:
+        self._configs, self._here = configs, here
         self.rewards = [Reward(config.with_paths(here)) for config in self._configs]
 
     def warm_up(self, index: int) -> None:
@@ -93,10 +97,11 @@ class _Invocation:
 
     def start(self) -> Any:
         call, reward = self._call, self._reward
-        rows = [call.row(index).columns | {"prompts": call.prompt} for index in range(self._count)]
+        own = [call.row(index) for index in range(self._count)]
+        rows = [row.columns | {"prompts": call.prompt if row.prompt is None else row.prompt} for row in own]
         # Keywords that TRL does not have go only to a function that names them.
         ours = {
-            "prompt_texts": call.prompt_text and [call.prompt_text] * self._count,
+            "prompt_texts": call.prompt_text and [row.prompt_text or call.prompt_text for row in own],
             "finish_reasons": list(call.finish_reasons or [None] * self._count),
             "log_count": lambda name, value: self._counts.append((name, value)),
         }
