@@ -17,11 +17,12 @@ class ModelSource:
 
     base: str  # Hub id or folder
     adapter: str | None = None  # an existing adapter to go on training
-    revision: str | None = None
+    revision: str | None = None  # of the base
     trust_remote_code: bool = False
     attn_implementation: str | None = None
     supplies: Supplies = field(default_factory=Supplies)
     quantization: Quantization | None = None
+    adapter_revision: str | None = None
 
     def here(self) -> "ModelSource":
         """For an actor: gives it the driver's keys, and a copy of any folder that its node lacks."""

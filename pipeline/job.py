@@ -13,6 +13,7 @@ from actors.scoring.config import RewardConfig
 from actors.storage import Place
 from actors.types import Sampling
 from pipeline.config import Config
+from pipeline.model_identity import Identity
 from pipeline.prompt_sets import Prompts, check_rewards_on, read_tables, tokenise
 from pipeline.schedule import Schedule, Span
 from pipeline.served_judges import JudgeModel, inspect_judges
@@ -49,9 +50,10 @@ class Job:
         return self.train.digest()
 
 
-def prepare(config: Config) -> Job:
+def prepare(config: Config, recorded: Identity | None = None) -> Job:
+    """`recorded` is the identity of the model that this run started from, if it has started."""
     tables = read_tables(config.data)
-    model = inspect_model(config)
+    model = inspect_model(config, recorded)
     train, held_out = tokenise(tables, config, model.tokenizer, model.context_length)
     job = assemble(config, model, train, held_out, config.output_dir, read_stage_data(config, model, train, held_out))
     if config.stages:

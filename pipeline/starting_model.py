@@ -2,7 +2,6 @@
 
 import logging
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Any
 
 from peft import LoraConfig, PeftConfig
@@ -14,6 +13,7 @@ from actors.learning.checks import checked_lora_config
 from actors.model import ModelSource, load_config, saved_quantization
 from actors.quantization import Quantization
 from pipeline.config import Config
+from pipeline.model_identity import Identity, identify
 from pipeline.tokenizer import cannot_load, find_source, load_tokenizer
 
 log = logging.getLogger("grpo")
@@ -26,6 +26,7 @@ class StartingModel:
     tokenizer: Any
     context_length: int | None
     eos_ids: tuple[int, ...]
+    identity: Identity
 
     @property
     def lora_rank(self) -> int | None:
@@ -37,10 +38,11 @@ class StartingModel:
         return tuple(sorted({*self.eos_ids, *([] if end_of_turn is None else [end_of_turn])}))
 
 
-def inspect_model(config: Config) -> StartingModel:
+def inspect_model(config: Config, recorded: Identity | None = None) -> StartingModel:
+    """The Hub commits in `recorded` are used in place of the newest ones."""
     adapter = checked_lora_config(config.lora) if config.lora else None
     try:
-        model = inspect_source(find_source(config))
+        model = inspect_source(find_source(config, recorded))
     except InputError as error:
         raise InputError(f"model: {error}") from None
     if model.adapter:
@@ -51,17 +53,18 @@ def inspect_model(config: Config) -> StartingModel:
 def inspect_source(source: ModelSource) -> StartingModel:
     name = source.adapter or source.base
     try:
-        existing = PeftConfig.from_pretrained(source.adapter) if source.adapter else None
+        existing = (
+            PeftConfig.from_pretrained(source.adapter, revision=source.adapter_revision) if source.adapter else None
+        )
         text_config = load_config(source).get_text_config()
     except Exception as error:
         raise cannot_load(name, error) from None
-    tokenizer, folder = load_tokenizer(source), Path(source.base)
-    if folder.is_dir() and not any(file.suffix in (".safetensors", ".bin") for file in folder.iterdir()):
-        raise InputError(f"{source.base} holds no weights. Give the folder that save_pretrained wrote.")
+    tokenizer, identity = load_tokenizer(source), identify(source)
     if tokenizer.eos_token_id is None:
         raise InputError(f"{name} has no tokenizer with an end-of-text token. Save one beside it.")
     context_length = getattr(text_config, "max_position_embeddings", None)
-    return StartingModel(source, existing, tokenizer, context_length, _eos_ids(source, text_config, tokenizer))
+    eos_ids = _eos_ids(source, text_config, tokenizer)
+    return StartingModel(source, existing, tokenizer, context_length, eos_ids, identity)
 
 
 def _with_saved_quantization(source: ModelSource) -> ModelSource:

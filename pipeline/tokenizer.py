@@ -7,38 +7,50 @@ from typing import Any
 from actors.errors import InputError, summary
 from actors.model import ModelSource
 from pipeline.config import Config
+from pipeline.model_identity import Identity, commit_of
 
 
-def find_source(config: Config) -> ModelSource:
-    """`model` may be an adapter, which names its base."""
+def find_source(config: Config, recorded: Identity | None = None) -> ModelSource:
+    """`model` may be an adapter, which names its base. What comes from the Hub is pinned, as `recorded` if it is."""
     from transformers.utils import find_adapter_config_file
 
     if Path(config.model).is_absolute() and not Path(config.model).is_dir():
         raise InputError(f"the folder {config.model} does not exist. A path in a config is relative to it.")
-    init = config.trl.model_init_kwargs
+    init, recorded = config.trl.model_init_kwargs, recorded or {}
+    commit = commit_of(config.model, init.revision, recorded.get("adapter") or recorded.get("base"))
     try:
-        file = find_adapter_config_file(config.model)
+        file = find_adapter_config_file(config.model, revision=commit)
         adapter = json.loads(Path(file).read_text()) if file else {}
         base = adapter["base_model_name_or_path"] if file else config.model
     except Exception as error:
         raise cannot_load(config.model, error) from None
-    revision = init.revision or adapter.get("revision")
+    # `revision` belongs to what `model` names. A folder has none, so there it can only mean the adapter's base.
+    of_base = adapter.get("revision") if commit else init.revision or adapter.get("revision")
     return ModelSource(
         base,
         file and config.model,
-        revision,
+        commit_of(base, of_base, recorded.get("base")) if file else commit,
         config.trl.trust_remote_code,
         init.attn_implementation,
         quantization=init.quantization_config,
+        adapter_revision=commit if file else None,
     )
 
 
 def load_tokenizer(source: ModelSource) -> Any:
     from transformers import AutoTokenizer
+    from transformers.utils import cached_file
 
-    has_its_own = source.adapter and Path(source.adapter, "tokenizer_config.json").exists()
     try:
-        return AutoTokenizer.from_pretrained(source.adapter if has_its_own else source.base, **source.hub_options)
+        name, options = source.base, source.hub_options
+        if source.adapter and cached_file(
+            source.adapter,
+            "tokenizer_config.json",
+            revision=source.adapter_revision,
+            _raise_exceptions_for_missing_entries=False,
+        ):
+            name, options = source.adapter, options | {"revision": source.adapter_revision}
+        return AutoTokenizer.from_pretrained(name, **options)
     except Exception as error:
         raise cannot_load(source.adapter or source.base, error) from None
 

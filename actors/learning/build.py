@@ -58,5 +58,7 @@ def load_policy(spec: LearnerSpec) -> Any:
     if not spec.on_gpu:
         use_onednn(model)
     if spec.source.adapter:
-        return PeftModel.from_pretrained(model, spec.source.adapter, is_trainable=True)
+        return PeftModel.from_pretrained(
+            model, spec.source.adapter, is_trainable=True, revision=spec.source.adapter_revision
+        )
     return model

@@ -65,7 +65,7 @@ def _source(run: TrainedRun) -> ModelSource:
     is_gone = Path(config.model).is_absolute() and not Path(config.model).exists()
     if is_gone and config.model == run.saved["model"]:
         config = config.model_copy(update={"model": str(run.weights)})
-    return replace(find_source(config), adapter=str(run.weights))
+    return replace(find_source(config), adapter=str(run.weights), adapter_revision=None)
 
 
 def _preamble(run: TrainedRun, chats: list[list[dict[str, Any]]]) -> list[dict[str, Any]]:
