@@ -78,7 +78,7 @@ class TrlConfig(LearnerOptions):
     save_total_limit: PositiveInt | None = None
 
     logging_steps: PositiveFloat = 1
-    log_completions: bool = True
+    log_completions: bool | None = None  # unless it is set, they are kept and shown, but not sent to wandb
     num_completions_to_print: NonNegativeInt | None = None
     disable_tqdm: bool = False
     report_to: Literal["none", "wandb"] = "none"

@@ -100,8 +100,10 @@ class Recorder:
         every = self._logging_steps
         if not trl.num_completions_to_print:
             every = max(every, min(max(fewest, self.job.schedule.max_steps // 10), most))
-        if trl.log_completions and (turn.start.step == 0 or self._is_due(turn.start.step, turn.end.step, every)):
-            self.track(turn.end.step, {}, records)
+        is_due = turn.start.step == 0 or self._is_due(turn.start.step, turn.end.step, every)
+        if is_due and trl.log_completions is not False:
+            if trl.log_completions:
+                self.track(turn.end.step, {}, records)
             if not self.quiet and trl.num_completions_to_print != 0:
                 self.progress.samples(turn.end.step, records, trl.num_completions_to_print or _SAMPLES)
 
@@ -113,7 +115,7 @@ class Recorder:
         return step // every > before // every or step == self.job.schedule.max_steps
 
     def _completions(self, kind: str, step: int, records: list[Record]) -> None:
-        if self.job.config.trl.log_completions:
+        if self.job.config.trl.log_completions is not False:
             self.folder.write_completions(kind, step, records)
 
     def _write(self, step: int, metrics: Metrics) -> Metrics:

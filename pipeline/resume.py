@@ -185,6 +185,10 @@ def _flat(value: Any, key: str = "") -> dict[str, Any]:
         value = dict(enumerate(value))
     if last in ("fn", "reward", "rubric_file", "schema") and isinstance(value, str) and value.startswith("/"):
         value = Path(value).name  # without its folder, so that a project can move
+    if last == "stateful":
+        value = bool(value)
+    if key == "trl.log_completions":
+        value = value is not False  # the run folder gets the same whether it is true or unset
     if not isinstance(value, dict):
         return {key: value}
     return {k: v for name, item in value.items() for k, v in _flat(item, f"{key}.{name}" if key else name).items()}
