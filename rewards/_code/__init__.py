@@ -1,5 +1,6 @@
 """A reward for Python that passes a row's tests."""
 
+import dataclasses
 import functools
 import math
 from collections.abc import Mapping, Sequence
@@ -13,6 +14,9 @@ from .solution import answer_in, module_pieces, program_pieces
 if TYPE_CHECKING:
     from .sandbox import Limits
 
+_CAPS = ("test_time_s", "total_time_s", "memory_mb", "output_mb", "unsafe_no_sandbox")
+_START_S = 1.0  # to start and end the sandboxes of one test on a busy machine, which no cap counts
+
 
 def code(
     completions: Sequence[Completion],
@@ -24,7 +28,7 @@ def code(
     entry_point_column: str = "entry_point",
     answer_tag: str = "answer",
     test_time_s: float = 2.0,
-    total_time_s: float = 5.0,
+    total_time_s: float | None = None,
     memory_mb: int = 1024,
     output_mb: int = 16,
     unsafe_no_sandbox: bool = False,
@@ -33,7 +37,8 @@ def code(
     """The share of the tests in `column` that the completion's Python passes, in a sandbox. None without tests.
 
     Tests are asserts, test functions, HumanEval's `check(candidate)`, or pairs of input and output. Code that crashes
-    or passes a cap fails that test. The time caps count computing and sleeping, but not waiting for a core.
+    or passes a cap fails that test, and after three timeouts the rest fail too. The time caps count computing and
+    sleeping, but not waiting for a core. Unless `total_time_s` is given, the whole has time for every test.
     """
     _require_columns(list(columns), column, setup_column, entry_point_column)
     limits = _limits(test_time_s, total_time_s, memory_mb, output_mb, unsafe_no_sandbox)
@@ -60,6 +65,7 @@ def _score(text: str, is_cut: bool, tests: Tests, answer_tag: str, limits: "Limi
     from .sandbox import NotRun
     from .trial import share_of_pairs, share_of_script
 
+    limits = _for_row(limits, tests)
     answer = answer_in(text, answer_tag, is_cut, bool(tests.starter))
     try:
         if tests.script is None:
@@ -72,6 +78,12 @@ def _score(text: str, is_cut: bool, tests: Tests, answer_tag: str, limits: "Limi
         return Failed(f"the code could not be run: {error}")
 
 
+def _for_row(limits: "Limits", tests: Tests) -> "Limits":
+    """One more step is allowed for, which loads the solution."""
+    total_time_s = min(limits.total_time_s, limits.test_time_s * (tests.count + 1))
+    return dataclasses.replace(limits, total_time_s=total_time_s)
+
+
 def _require_columns(columns: list[str], column: str, setup_column: str | None, entry_point_column: str) -> None:
     named = {"column": column, "setup_column": setup_column, "entry_point_column": entry_point_column}
     for option, name in named.items():
@@ -80,14 +92,14 @@ def _require_columns(columns: list[str], column: str, setup_column: str | None, 
             raise ValueError(f"the data has no column {name!r}; name the one with the {holds} in args.{option}")
 
 
-def _limits(test_time_s: float, total_time_s: float, memory_mb: int, output_mb: int, unsafe: bool) -> "Limits":
+def _limits(test_time_s: float, total_time_s: float | None, memory_mb: int, output_mb: int, unsafe: bool) -> "Limits":
     from .sandbox import Limits
 
-    if not 0 < test_time_s < math.inf or not 0 < total_time_s < math.inf:
+    if not 0 < test_time_s < math.inf or not (total_time_s is None or 0 < total_time_s < math.inf):
         raise ValueError("test_time_s and total_time_s must be numbers of seconds above 0")
     if memory_mb < 64 or output_mb < 1:
         raise ValueError("memory_mb must be at least 64, which Python itself needs, and output_mb at least 1")
-    return Limits(test_time_s, total_time_s, memory_mb, output_mb, sandboxed=unsafe is not True)
+    return Limits(test_time_s, total_time_s or math.inf, memory_mb, output_mb, sandboxed=unsafe is not True)
 
 
 def _require_sandbox(limits: "Limits") -> None:
@@ -102,7 +114,7 @@ def _try_once(command: tuple[str, ...], limits: "Limits") -> None:
     from .sandbox import NotRun, Sandbox
 
     try:
-        with Sandbox("program", limits) as sandbox:
+        with Sandbox("program", _for_row(limits, Tests())) as sandbox:
             sandbox.wait_until_ready()
     except (NotRun, OSError) as error:
         raise no_sandbox(str(error)) if limits.sandboxed else Unavailable(f"code cannot run Python: {error}") from error
@@ -111,9 +123,8 @@ def _try_once(command: tuple[str, ...], limits: "Limits") -> None:
 def _check(columns: list[str], **args: Any) -> None:
     options = (code.__kwdefaults__ or {}) | args
     _require_columns(columns, options["column"], options["setup_column"], options["entry_point_column"])
-    caps = ("test_time_s", "total_time_s", "memory_mb", "output_mb", "unsafe_no_sandbox")
     try:
-        _require_sandbox(_limits(*(options[name] for name in caps)))
+        _require_sandbox(_limits(*(options[name] for name in _CAPS)))
     except Unavailable as error:
         raise ValueError(str(error)) from error
 
@@ -127,5 +138,16 @@ def _check_row(row: Mapping[str, Any], **args: Any) -> str | None:
     return None
 
 
+def _seconds_needed(row: Mapping[str, Any], **args: Any) -> float:
+    """The longest that one completion of this row can take, given a core."""
+    options = (code.__kwdefaults__ or {}) | args
+    try:
+        tests = read_tests(row, options["column"], options["setup_column"], options["entry_point_column"])
+    except ValueError:
+        return 0.0
+    return _for_row(_limits(*(options[name] for name in _CAPS)), tests).total_time_s + _START_S * tests.count
+
+
+code.seconds_needed = _seconds_needed  # type: ignore[attr-defined]
 code.check = _check  # type: ignore[attr-defined]
 code.check_row = _check_row  # type: ignore[attr-defined]

@@ -24,6 +24,11 @@ class Tests:
     starter: str = ""  # the prompt's code, if that ends in a function to complete
     shared: tuple[str, ...] = ()  # the setup's imports and classes, which the solution may use as well
 
+    @property
+    def count(self) -> int:
+        """Of the steps that are timed one by one, setup included."""
+        return len(self.script.steps if self.script else self.pairs)
+
 
 def read_tests(row: Mapping[str, Any], column: str, setup_column: str | None, entry_point_column: str) -> Tests:
     """Raises ValueError with the reason why the row has no usable tests."""

@@ -12,6 +12,7 @@ from .sandbox import Limits, NotRun, Sandbox
 
 _TICK_S = 0.02
 _MAX_THREADS = 64
+_MAX_TIMEOUTS = 3
 _WALL_FACTOR = 10
 _WAITING_FOR_THE_MACHINE = (psutil.STATUS_RUNNING, psutil.STATUS_DISK_SLEEP)
 
@@ -23,10 +24,11 @@ class Clock:
         self._limits = limits
         self._left = limits.total_time_s
         self._wall_left = limits.total_time_s * _WALL_FACTOR
+        self._timeouts = 0
 
     @property
     def spent(self) -> bool:
-        return self._left <= 0
+        return self._left <= 0 or self._timeouts >= _MAX_TIMEOUTS
 
     def run(self, sandbox: Sandbox, order: object, others: Sequence[Sandbox] = ()) -> bytes | None:
         """Send one order and wait for the reply, which is empty if the process ends. None if it passes a cap."""
@@ -50,6 +52,7 @@ class Clock:
                     if replied:
                         return sandbox.receive()
                     if used >= allowed or len(states) > _MAX_THREADS:
+                        self._timeouts += used >= allowed
                         return None
                     if self._wall_left <= 0:
                         if sys.platform != "linux":  # elsewhere, sleeping and waiting for a core look alike

@@ -461,8 +461,29 @@ def test_the_total_time_ends_a_completion_that_keeps_hanging():
     assert score(solution, tests, test_time_s=0.3, total_time_s=0.5) == 0.25
 
 
-def test_a_group_of_hanging_completions_fits_the_pools_deadline_by_default():
-    assert 8 * code.__kwdefaults__["total_time_s"] <= 45
+@pytest.mark.parametrize("kind", ["asserts", "pairs"])
+def test_right_code_gets_full_marks_however_long_its_tests_take_together(kind):
+    numbers = range(6)
+    tests = [f"assert add({n}, 1) == {n + 1}" if kind == "asserts" else [f"{n} 1", f"{n + 1}"] for n in numbers]
+    solution = "import time\ndef add(a, b):\n    time.sleep(1.1)\n    return a + b\n"
+    assert score(solution + "if __name__ == '__main__':\n    print(add(*map(int, input().split())))", tests) == 1
+
+
+@pytest.mark.parametrize("kind", ["asserts", "pairs"])
+@pytest.mark.parametrize(("hangs", "passed"), [(2, 2), (3, 1)])
+def test_three_timeouts_end_a_completion(kind, hangs, passed):
+    numbers = [1, *[0] * hangs, 1]
+    tests = [f"assert add({n}, 1) == {n + 1}" if kind == "asserts" else [f"{n} 1", f"{n + 1}"] for n in numbers]
+    solution = "def add(a, b):\n    while a == 0: pass\n    return a + b\n"
+    solution += "if __name__ == '__main__':\n    print(add(*map(int, input().split())))"
+    assert score(solution, tests, **QUICK) == passed / len(tests)
+
+
+def test_the_time_asked_of_the_pool_grows_with_the_tests():
+    assert code.seconds_needed({"tests": PAIRS * 50}) == 2 * 101 + 100
+    assert code.seconds_needed({"mine": TESTS * 50}, column="mine", test_time_s=1) == 101 + 100
+    assert code.seconds_needed({"tests": PAIRS * 50}, total_time_s=5) == 5 + 100
+    assert code.seconds_needed({"tests": "no tests"}) == 0
 
 
 @pytest.mark.skipif(not hasattr(os, "sched_setaffinity"), reason="needs to pin processes to a core")
