@@ -13,7 +13,7 @@ from .account import Send
 from .desk import Question, current_desk, files
 from .options import JudgeOptions, read_text
 from .rubric import Rubric
-from .store import check_file
+from .store import Memory, check_file
 from .verdicts import NoVerdictError, request_body
 
 Log = Callable[[str, float], None]
@@ -31,6 +31,7 @@ class judge:
         self._rubric = Rubric(read_text(read.rubric_file, "rubric_file") if read.rubric_file else str(read.rubric))
         self.endpoints = read.endpoints()
         self._servers: Mapping[str, Send] = {}
+        self._memory = Memory()
         self.__name__ = read.name
 
     async def __call__(
@@ -83,6 +84,7 @@ class judge:
             desk.verdict(
                 Question(options, endpoint, request_body(asked, options, endpoint), sample, text),
                 None if endpoint.base_url else self._servers[str(endpoint.model)],
+                self._memory,
                 counts,
             )
             for endpoint in self.endpoints
@@ -92,8 +94,10 @@ class judge:
         missing = [verdict for verdict in verdicts if isinstance(verdict, NoVerdictError)]
         scores = _all_or_raise([verdict for verdict in verdicts if verdict not in missing])
         counts["failures"] += len(missing)
-        # A mean over whichever judges answered would not be comparable within the group.
-        return Failed(str(missing[0])) if missing else sum(scores) / len(scores)
+        if missing:  # a mean over whichever judges answered would not be comparable within the group
+            worst = max(missing, key=lambda error: error.by_text)
+            return Failed(str(worst), by_text=worst.by_text)
+        return sum(scores) / len(scores)
 
     def _row(self, columns: Mapping[str, Any], index: int) -> dict[str, Any]:
         return {name: columns[name][index] for name in self._rubric.columns}

@@ -9,7 +9,7 @@ from typing import Any
 
 from .._failure import Unavailable
 from .options import JudgeOptions
-from .store import Store
+from .store import Memory, Store
 
 Body = dict[str, Any]
 Send = Callable[[Body], Awaitable[Body]]
@@ -21,7 +21,7 @@ _RECHECK_S = 0.05
 class Account:
     """A request is charged before it leaves, by an estimate, so neither a crash nor concurrency can overspend."""
 
-    def __init__(self, store: Store) -> None:
+    def __init__(self, store: Store | Memory) -> None:
         self._store = store
         self._unsettled = 0
 

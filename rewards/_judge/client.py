@@ -3,6 +3,7 @@
 import asyncio
 import json
 import math
+import re
 import time
 from collections.abc import Mapping
 from contextlib import suppress
@@ -21,7 +22,10 @@ _FIXES = {
     404: "Check model, and that base_url ends as the server's documents say, usually in /v1",
 }
 _SHORTEST_KEY = 8
-_REFUSES_THIS_REQUEST = (400, 413, 422)
+_BAD_REQUEST = (400, 413, 422)
+_ABOUT_THE_TEXT = re.compile(
+    r"content.?(?:filter|policy|management)|invalid_prompt|context.(?:length|size|window)|too long", re.IGNORECASE
+)
 
 
 class PassingError(Exception):
@@ -40,30 +44,30 @@ class Client:
 
     def __init__(self, endpoint: Endpoint) -> None:
         self._endpoint, self._key = endpoint, endpoint.key()
-        self._openai: Any = None
+        self._headers = _headers(endpoint, self._key or "none")
+        self._http: Any = None
         self._requests = 0
 
     async def send(self, body: Body) -> Body:
-        import openai
-
-        self._openai = client = self._openai or self._connect()
+        self._http = http = self._http or self._connect()
         self._requests += 1
         try:
-            # `post` skips the typed method's walk over the body, which costs more than the request.
-            data = await client.post("/chat/completions", body=body, cast_to=bytes)
-        except openai.APIStatusError as error:
-            raise self._meaning(error.status_code, error.response.text, error.response.headers) from None
+            response = await http.post(f"{self._endpoint.url}/chat/completions", json=body)
         except Exception as error:  # the transport lets some of aiohttp's own errors through
             raise PassingError(f"no connection ({self._quoted(str(error.__cause__ or error))})") from None
         finally:
             self._requests -= 1
             if not self._requests:
-                self._openai = None
-                await asyncio.shield(client.close())
-        text = self._without_key(data.decode(errors="replace"))
+                self._http = None
+                await asyncio.shield(http.aclose())
+        if not response.is_success:
+            raise self._meaning(response.status_code, response.text, response.headers)
+        text = self._without_key(response.content.decode(errors="replace"))
         with suppress(ValueError, LookupError, TypeError, RecursionError):
             reply = json.loads(text)
-            if isinstance(reply["choices"][0], dict):
+            if isinstance(choice := reply["choices"][0], dict):
+                if choice.get("finish_reason") == "error":
+                    raise PassingError(f"a reply that broke off ({self._quoted(text)})")
                 return reply
         raise PassingError(f"a reply that is no chat completion ({self._quoted(text)})")
 
@@ -72,23 +76,34 @@ class Client:
         import openai
 
         # aiohttp, because the default transport slows down with hundreds of connections. `Line` does the limiting.
-        http = openai.DefaultAioHttpClient(limits=httpx2.Limits(max_connections=2**16))
-        return openai.AsyncOpenAI(
-            base_url=self._endpoint.base_url, api_key=self._key or "none", max_retries=0, timeout=None, http_client=http
+        return openai.DefaultAioHttpClient(
+            limits=httpx2.Limits(max_connections=2**16),
+            timeout=None,
+            headers=self._headers,
+            # On a redirect to another origin, httpx drops the key but would pass on OpenAI's other headers.
+            follow_redirects=not self._endpoint.is_openai,
         )
 
     def _meaning(self, status: int, text: str, headers: Mapping[str, str]) -> Exception:
         cause = f"HTTP {status} ({self._quoted(text)})"
-        if status in _REFUSES_THIS_REQUEST:
-            advice = "; set args.structured to false" if "response_format" in text or "json_schema" in text else ""
-            return NoVerdictError(f"the judge answers {cause}{advice}")
+        if status in _BAD_REQUEST and ("response_format" in text or "json_schema" in text):
+            return NoVerdictError(f"the judge answers {cause}; set args.structured to false")
+        if status == 413 or (status in _BAD_REQUEST and _ABOUT_THE_TEXT.search(text)):
+            return NoVerdictError(f"the judge answers {cause}", by_text=True)
         if status == 429 and "insufficient_quota" in text:
             status = 402
         if status in (408, 409, 429) or status >= 500:
             return PassingError(cause, retry_after_s(headers), rate_limit=status == 429)
-        message = f"the judge {self._endpoint} answers {cause}. {_FIXES.get(status, _FIXES[404])}"
-        # A filter may forbid one text, and a resumed run would meet that text again.
-        return PassingError(cause, if_general=message) if status == 403 else Unavailable(message)
+        message = f"the judge {self._endpoint} answers {cause}. {self._fix(status)}"
+        # A filter may forbid one text, and a resumed run would meet that text again. Only another request tells.
+        return PassingError(cause, if_general=message) if status in (403, *_BAD_REQUEST) else Unavailable(message)
+
+    def _fix(self, status: int) -> str:
+        if status in (401, 403) and not self._key:
+            return "No key was sent. Name the place of this host's key in args.api_key_env or args.api_key_file"
+        if status in _BAD_REQUEST:
+            return "It refuses every request: check the account, and args.request_args"
+        return _FIXES.get(status, _FIXES[404])
 
     def _quoted(self, text: str) -> str:
         return " ".join(self._without_key(text).split())[:200] or "empty"
@@ -96,6 +111,17 @@ class Client:
     def _without_key(self, text: str) -> str:
         """Servers repeat a wrong key in their errors. A very short one is a placeholder, and part of other words."""
         return text.replace(self._key, "***") if self._key and len(self._key) >= _SHORTEST_KEY else text
+
+
+def _headers(endpoint: Endpoint, key: str) -> dict[str, str]:
+    """OpenAI's own client adds an organisation, a project and custom headers from the environment, for any host."""
+    import openai
+
+    authorization = {"Authorization": f"Bearer {key}"}
+    if not endpoint.is_openai:
+        return authorization
+    with openai.OpenAI(api_key=key, base_url=endpoint.url, default_headers=authorization) as client:
+        return {name: value for name, value in client.default_headers.items() if isinstance(value, str)}
 
 
 def retry_after_s(headers: Mapping[str, str]) -> float | None:

@@ -12,7 +12,7 @@ from .account import Account, Body, Send
 from .client import Client
 from .line import Line
 from .options import Endpoint, JudgeOptions
-from .store import Store
+from .store import Memory, Store
 from .verdicts import read_verdict
 
 _desks: dict[asyncio.AbstractEventLoop, "Desk"] = {}
@@ -39,9 +39,12 @@ def current_desk() -> "Desk":
     return _desks.setdefault(asyncio.get_running_loop(), Desk())
 
 
-def files(options: JudgeOptions) -> tuple[Path, Path | None]:
-    """Where the spending is kept, and where the verdicts are."""
-    own = Path(options.folder or "~/.cache/ray-grpo", "judge.sqlite").expanduser()
+def files(options: JudgeOptions) -> tuple[Path | None, Path | None]:
+    """Where the spending is kept, and where the verdicts are.
+
+    No file is assumed: a URL and a name do not say which model answers, so only the user knows how long verdicts hold.
+    """
+    own = Path(options.folder, "judge.sqlite").expanduser() if options.folder else None
     return own, Path(options.cache).expanduser() if isinstance(options.cache, str) else own if options.cache else None
 
 
@@ -49,25 +52,28 @@ class Desk:
     def __init__(self) -> None:
         self._lines: dict[tuple[str, str | None], Line] = {}
         self._clients: dict[tuple[str | None, ...], Client] = {}
-        self._accounts: dict[tuple[Path, str], Account] = {}
+        self._accounts: dict[tuple[Path | None, str], Account] = {}
         self._store = cache(Store)
         self._under_way: dict[str, asyncio.Task[float]] = {}
 
-    async def verdict(self, question: Question, served_by: Send | None, counts: Counter[str]) -> float:
+    async def verdict(self, question: Question, served_by: Send | None, memory: Memory, counts: Counter[str]) -> float:
         key = question.key
         if key in self._under_way:
             score = await asyncio.shield(self._under_way[key])
             counts["cache_hits"] += 1
             return score
-        task = self._under_way[key] = asyncio.create_task(self._obtain(question, key, served_by, counts))
+        task = self._under_way[key] = asyncio.create_task(self._obtain(question, key, served_by, memory, counts))
         task.add_done_callback(lambda _: self._under_way.pop(key))
         return await asyncio.shield(task)
 
-    async def _obtain(self, question: Question, key: str, served_by: Send | None, counts: Counter[str]) -> float:
+    async def _obtain(
+        self, question: Question, key: str, served_by: Send | None, memory: Memory, counts: Counter[str]
+    ) -> float:
         options, endpoint = question.options, question.endpoint
-        ledger, verdicts = files(options)
+        ledger, cache_file = files(options)
+        verdicts = self._store(cache_file) if cache_file else memory
         line = self._line(endpoint)
-        if verdicts and (score := await self._store(verdicts).verdict(key)) is not None:
+        if options.cache and (score := await verdicts.verdict(key)) is not None:
             counts["cache_hits"] += 1
             return score
 
@@ -77,11 +83,12 @@ class Desk:
             async with asyncio.timeout(options.timeout_s):
                 return await self._client(endpoint).send(body)
 
-        account = self._accounts.setdefault((ledger, options.name), Account(self._store(ledger)))
+        spending = self._store(ledger) if ledger else Memory()
+        account = self._accounts.setdefault((ledger, options.name), Account(spending))
         reply = await line.ask(partial(account.pay_for, send, options, counts), question.body, options)
         score = read_verdict(reply["choices"][0], options, question.completion)
-        if verdicts:
-            await self._store(verdicts).keep(key, score)
+        if options.cache:
+            await verdicts.keep(key, score)
         return score
 
     def _line(self, endpoint: Endpoint) -> Line:

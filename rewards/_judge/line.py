@@ -57,7 +57,8 @@ class Line:
                 tries, errors = tries + 1, errors + (not error.rate_limit)
                 if last_try:
                     self._answered()  # or the next error, hours later, would seem a long outage
-                    raise NoVerdictError(f"the judge failed on it {tries} times, last with {error}") from None
+                    cause = f"the judge failed on it {tries} times, last with {error}"
+                    raise NoVerdictError(cause, by_text=bool(error.if_general)) from None
                 last_try = errors >= options.retries or self._patience_left(options) <= 0 or bool(error.if_general)
                 if last_try or self._errors_in_a_row >= _SEEMS_DOWN:
                     await self._until_it_answers(send, body, options)

@@ -10,7 +10,7 @@ from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, Pos
 
 from .._options import Options
 
-_USUAL_KEY_VARIABLE = "OPENAI_API_KEY"
+_OPENAI_KEY_VARIABLE = "OPENAI_API_KEY"
 _OWN_FIELDS = {"model", "messages", "n", "stream"}
 
 
@@ -54,11 +54,19 @@ class Endpoint(Options):
         return (self.base_url or "").rstrip("/")
 
     @property
+    def is_openai(self) -> bool:
+        """Whether it may get what the environment holds for OpenAI. Without TLS, anyone on the way would get it too."""
+        url = urlsplit(self.url)
+        return (url.scheme, url.hostname, url.port or 443) == ("https", "api.openai.com", 443)
+
+    @property
     def key_variable(self) -> str | None:
-        return None if self.api_key_file or not self.base_url else self.api_key_env or _USUAL_KEY_VARIABLE
+        if self.api_key_file:
+            return None
+        return self.api_key_env or (_OPENAI_KEY_VARIABLE if self.is_openai else None)
 
     def key(self) -> str | None:
-        """None if none was named and the usual variable is unset: a local server needs no key."""
+        """None if there is none for this host: a local server needs no key."""
         if self.api_key_file:
             place, key = f"the file {self.api_key_file}", read_text(self.api_key_file, "api_key_file").strip()
         else:

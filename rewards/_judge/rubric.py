@@ -6,7 +6,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-_PLACEHOLDER = re.compile(r"\{\{(\w[\w -]*)\}\}|\{([^\W\d][\w -]*)\}")
+_PLACEHOLDER = re.compile(r"\{\{(\w[\w -]*(?:\.\w+)*)\}\}|\{([^\W\d][\w -]*(?:\.\w+)*)\}")
 # A server reads these as the control tokens of its chat template, wherever they stand.
 _CONTROL_TOKEN = re.compile(
     r"<(?=[|\N{FULLWIDTH VERTICAL LINE}]|/?s>|[be]os>|(?:start|end)_of_\w+>|</?SYS>>|\w+\|>)"

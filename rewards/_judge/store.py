@@ -98,6 +98,22 @@ class Store:
             return values
 
 
+class Memory:
+    """In place of a `Store`, for a judge that was given no file. It has no budget, so spending is not kept."""
+
+    def __init__(self) -> None:
+        self._verdicts: dict[str, float] = {}
+
+    async def verdict(self, key: str) -> float | None:
+        return self._verdicts.get(key)
+
+    async def keep(self, key: str, score: float) -> None:
+        self._verdicts[key] = score
+
+    async def spend(self, name: str, calls: int, tokens: int, allowed: object = None) -> bool:
+        return True
+
+
 def check_file(path: Path) -> None:
     """Changes nothing."""
     try:

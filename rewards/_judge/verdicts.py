@@ -12,11 +12,16 @@ _CANDIDATES = 20  # the most that OpenAI and vLLM give
 _THINKING = re.compile(r"\s*<think>.*?</think>", re.DOTALL)
 _FENCE = re.compile(r"```(?:json)?\n(.*)```", re.DOTALL)
 _NUMBER = re.compile(r"([-+]?(?:\d+(?:\.\d*)?|\.\d+))(?: ?/ ?(\d+(?:\.\d+)?))?", re.ASCII)
+_FILTERED = re.compile(r"content_filter|refusal|safety|prohibited|guardrail", re.IGNORECASE)  # finish reasons
 _TRUTH = {"yes": 1.0, "true": 1.0, "no": 0.0, "false": 0.0}
 
 
 class NoVerdictError(Exception):
-    """This one request has no verdict, though the judge works."""
+    """This one request has no verdict, though the judge works. With `by_text`, the judged text is the cause."""
+
+    def __init__(self, cause: str, by_text: bool = False) -> None:
+        super().__init__(cause)
+        self.by_text = by_text
 
 
 def request_body(prompt: str, options: JudgeOptions, endpoint: Endpoint) -> dict[str, Any]:
@@ -52,7 +57,9 @@ def read_verdict(choice: dict[str, Any], options: JudgeOptions, completion: str)
     """From 0 to 1."""
     message = choice["message"] if isinstance(choice.get("message"), dict) else {}
     if message.get("refusal"):
-        raise NoVerdictError(f"the judge refuses it: {message['refusal']!s:.200}")
+        raise NoVerdictError(f"the judge refuses it: {message['refusal']!s:.200}", by_text=True)
+    if _FILTERED.search(reason := str(choice.get("finish_reason"))):
+        raise NoVerdictError(f"the judge refuses it: its reply ends with {reason!r:.80}", by_text=True)
     if options.verdict == "probability":
         return _probability_of_yes(choice)
     reply = message.get("content")

@@ -84,9 +84,10 @@ class Classifier:
         if len(ids) > limit:
             return Failed(
                 f"prompt and completion are {len(ids)} tokens, and {self.name} takes {limit}; "
-                "shorten them, or set args.too_long to keep_end or keep_start"
+                "shorten them, or set args.too_long to keep_end or keep_start",
+                by_text=True,
             )
-        return ids or Failed("prompt and completion are both empty")
+        return ids or Failed("prompt and completion are both empty", by_text=True)
 
     @torch.inference_mode()
     def logits(self, rows: Sequence[list[int]], batch_size: int) -> torch.Tensor:  # (rows, labels)

@@ -53,6 +53,7 @@ FAULTS = {
     "slow": (slow, "no reply within timeout_s"),
     "no body": (lambda seen: web.Response(), "no chat completion"),
     "html": (lambda seen: web.Response(text="<html>"), "no chat completion"),
+    "broken off": (lambda seen: chat("1", "error"), "broke off"),
     "no choices": (lambda seen: {"choices": []}, "no chat completion"),
 }
 
@@ -69,7 +70,43 @@ def test_a_request_that_always_fails_on_a_working_judge_fails_alone(server, ask,
     server.script = lambda seen: FAULTS[fault][0](seen) if seen.quoted == "bad" else by_length(seen)
     good, bad = ask(["a", "bad"], timeout_s=0.5, retries=1)
     assert (good, math.isnan(bad), counts["failures"]) == (0.1, True, 1)
-    assert FAULTS[fault][1] in bad.cause
+    assert (FAULTS[fault][1] in bad.cause, bad.by_text) == (True, False)
+
+
+REFUSALS = {
+    "a filter's finish reason": lambda: chat("7", "content_filter"),
+    "a filter's finish reason and no reply": lambda: chat(None, "content_filter"),
+    "a refusal": lambda: {"choices": [{"message": {"content": None, "refusal": "I cannot help with that."}}]},
+    "a filter's 400": lambda: error(400, '{"error": {"code": "content_filter"}}'),
+    "a 400 in other words": lambda: error(400, "Inhalt nicht erlaubt"),
+    "a 403": lambda: error(403, "flagged by moderation"),
+    "a text too long": lambda: error(400, "This model's maximum context length is 4096 tokens."),
+    "a request too large": lambda: error(413),
+}
+
+
+@pytest.mark.parametrize("refusal", REFUSALS)
+def test_a_refusal_is_put_down_to_the_text(server, ask, refusal):
+    server.script = lambda seen: REFUSALS[refusal]() if seen.quoted == "bad" else by_length(seen)
+    good, bad = ask(["a", "bad"])
+    assert (good, math.isnan(bad), bad.by_text) == (0.1, True, True)
+
+
+def test_one_refusal_in_a_panel_is_put_down_to_the_text(server, ask):
+    server.script = lambda seen: chat("Hm", "content_filter" if seen.body["model"] == "strict" else "stop")
+    assert ask(["a"], judges=[{}, {"model": "strict"}])[0].by_text
+
+
+def test_a_400_for_every_request_is_no_fault_of_the_texts(server, ask):
+    server.script = lambda seen: error(400, "Your credit balance is too low")
+    with pytest.raises(RuntimeError, match=r"credit balance is too low.*refuses every request"):
+        ask(["a", "b"])
+
+
+def test_a_schema_that_the_server_cannot_take_is_no_fault_of_the_text(server, ask):
+    server.script = lambda seen: error(400, "response_format is not supported")
+    (failed,) = ask(["a"])
+    assert ("args.structured" in failed.cause, failed.by_text) == (True, False)
 
 
 @pytest.mark.parametrize(
@@ -108,12 +145,13 @@ def test_in_an_outage_the_backlog_is_held_back(server, ask):
     assert sum(seen.quoted is not None for seen in server.requests) <= 12
 
 
-def test_one_forbidden_text_fails_alone_and_a_forbidden_key_raises(server, ask):
+def test_one_forbidden_text_fails_alone_and_a_forbidden_key_raises(server, ask, monkeypatch):
+    monkeypatch.setenv("MINE", KEY)
     server.script = lambda seen: error(403) if seen.quoted == "bad" else by_length(seen)
     assert "HTTP 403" in ask(["bad"])[0].cause
     server.script = lambda seen: error(403)
     with pytest.raises(RuntimeError, match="Check the key's permissions"):
-        ask(["good"])
+        ask(["good"], api_key_env="MINE")
 
 
 def test_a_server_that_is_not_there_is_an_outage(ask):
@@ -128,10 +166,10 @@ def test_a_server_that_is_not_there_is_an_outage(ask):
     [(401, "bad key", "Check the key"), (404, "", "/v1"), (429, "insufficient_quota", "credit")],
 )
 def test_what_waiting_cannot_mend_raises_at_once_without_the_key(server, ask, monkeypatch, status, text, fix):
-    monkeypatch.setenv("OPENAI_API_KEY", KEY)
+    monkeypatch.setenv("MINE", KEY)
     server.script = lambda seen: error(status, f"{text} {seen.authorization}")
     with pytest.raises(RuntimeError, match=fix) as raised:
-        ask(["a"])
+        ask(["a"], api_key_env="MINE")
     assert (len(server.requests), KEY in str(raised.value)) == (1, False)
 
 

@@ -54,6 +54,23 @@ def test_the_cache_is_by_judge_rubric_and_text_and_can_be_shared(server, ask, tm
     assert len(server.requests) == 6
 
 
+def test_a_cache_that_is_not_named_ends_with_its_judge(server, make, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.chdir(tmp_path)
+    first = make(folder=None)
+    assert [asyncio.run(first(["a"])) for _ in range(2)] == [[0.1]] * 2
+    assert len(server.requests) == 1
+    server.script = lambda seen: chat("9")  # another model behind the same URL and name
+    assert asyncio.run(make(folder=None)(["a"])) == [0.9]
+    assert list(tmp_path.iterdir()) == []
+
+
+def test_a_named_cache_lasts_without_a_folder(server, ask, tmp_path):
+    for _ in range(2):
+        assert ask(["a"], folder=None, cache=str(tmp_path / "mine.sqlite")) == [0.1]
+    assert len(server.requests) == 1
+
+
 def test_a_budget_of_calls_survives_restarts_and_can_be_raised(server, ask):
     assert ask(TEXTS[:4], budget_calls=10) == [0.3] * 4
     for _ in range(2):

@@ -58,11 +58,13 @@ def url():
 
 @pytest.fixture
 def ask(url, tmp_path, monkeypatch):
-    monkeypatch.setenv("OPENAI_API_KEY", KEY)
+    monkeypatch.setenv("JUDGE_KEY", KEY)
 
     def ask(cases, column, **options):
         reward = judge(
-            **{"model": MODEL, "base_url": url, "rubric": RUBRIC, "timeout_s": 600} | options, folder=str(tmp_path)
+            **{"model": MODEL, "base_url": url, "rubric": RUBRIC, "timeout_s": 600} | options,
+            folder=str(tmp_path),
+            api_key_env="JUDGE_KEY",
         )
         prompts, answers, _ = zip(*cases, strict=True)
         return asyncio.run(reward([case[column] for case in cases], prompts, answer=answers))
@@ -88,6 +90,6 @@ def test_the_servers_own_refusals(ask, monkeypatch):
     assert (math.isnan(failed), "HTTP 400" in failed.cause) == (True, True)
     with pytest.raises(RuntimeError, match="HTTP 404"):
         ask(CASES[:1], 1, model="another")
-    monkeypatch.setenv("OPENAI_API_KEY", "wrong")
+    monkeypatch.setenv("JUDGE_KEY", "wrong")
     with pytest.raises(RuntimeError, match=r"HTTP 401.*Check the key"):
         ask(CASES[:1], 1)

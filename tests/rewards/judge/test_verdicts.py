@@ -110,6 +110,11 @@ def test_the_rubric_quotes_the_row_and_nothing_is_filled_in_twice(server, ask):
     assert server.requests[0].body["response_format"]["type"] == "json_schema"
 
 
+def test_the_rubric_quotes_a_column_by_its_dotted_name(server, ask):
+    ask(["a"], {"reward_model.ground_truth": ["42"]}, rubric="{reward_model.ground_truth}, not {{self.x}} or {0.5}")
+    assert server.requests[0].prompt.startswith("42, not {self.x} or {0.5}")
+
+
 def test_a_rubric_without_placeholders_is_followed_by_the_task_and_the_response(server, ask):
     ask(["four"], {"prompts": ["two and two?"]}, structured=False, request_args={"temperature": None, "seed": 3})
     (seen,) = server.requests
