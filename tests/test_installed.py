@@ -73,8 +73,7 @@ def test_from_init_to_export(origin, request, source, tiny_model, tmp_path):
     call(python, "-m", "pip", "install", "-q", "--no-compile", "-c", source / "constraints.txt", package, cwd=tmp_path)
 
     call(grpo, "init", "project", cwd=tmp_path)
-    with (project / "rewards.py").open("a") as file:
-        file.write(REWARD_FILE)
+    (project / "rewards.py").write_text(REWARD_FILE)  # a user's own file may have the package's name
     keys = [f"model={tiny_model}", "rewards.1=rewards.py:letters", "trl.max_steps=2", "trl.learning_rate=0.01"]
     run = Path(call(grpo, "train", "config.yaml", *keys, "data.max_eval_prompts=4", cwd=project).strip())
     measures = json.loads(call(grpo, "eval", run, "--json", cwd=project))["measures"]

@@ -17,7 +17,7 @@ _THINGS = ("apples", "books", "cards", "coins", "cookies", "marbles", "pencils")
 def init(folder: Path) -> str:
     """Returns what to do next."""
     templates, rows = files(__package__) / "templates", _questions()
-    contents = {name: (templates / name).read_text() for name in ("config.yaml", "rewards.py")}
+    contents = {name: (templates / name).read_text() for name in ("config.yaml", "my_rewards.py")}
     contents |= {"train.jsonl": "".join(rows[_HELD_OUT:]), "eval.jsonl": "".join(rows[:_HELD_OUT])}
     if taken := [name for name in contents if os.path.lexists(folder / name)]:
         raise InputError(f"{folder} already has {', '.join(taken)}, and nothing is overwritten. Choose another folder.")

@@ -11,7 +11,7 @@ data:
 rewards:
   - {fn: correctness, weight: 2.0} # built in; compares with the column `answer`
   - {fn: length, name: finished, weight: 0.5, args: {max_tokens: 23, margin: 0}} # ends before the limit of 24
-  - {fn: "rewards.py:brevity", weight: 0.25} # yours
+  - {fn: "my_rewards.py:brevity", weight: 0.25} # yours
 
 lora: {r: 16, lora_alpha: 32, target_modules: all-linear} # peft.LoraConfig; remove it to train every weight
 

@@ -32,6 +32,12 @@ def test_the_project_passes_every_check_and_its_answers_are_right(grpo, tmp_path
     assert len(set(calculations)) == len(calculations)
 
 
+def test_a_script_in_the_new_folder_can_import_the_built_in_rewards(grpo, tmp_path):
+    grpo("init", tmp_path)
+    (tmp_path / "script.py").write_text("from rewards import correctness")
+    subprocess.run([sys.executable, "script.py"], cwd=tmp_path, check=True)
+
+
 def test_nothing_is_overwritten(grpo, tmp_path):
     (tmp_path / "eval.jsonl").write_text("mine")
     before = snapshot(tmp_path)
