@@ -23,9 +23,9 @@ docker:
   image: rayproject/ray:2.61.0-py311-cpu
   run_options:
     - --ulimit nofile=65536:65536
-    # The `code` reward's sandbox needs user namespaces, which Docker's profiles forbid. Remove both if you don't use it.
-    - --security-opt seccomp=unconfined
-    - --security-opt apparmor=unconfined
+    # Only for the `code` reward, whose sandbox needs user namespaces. Docker's own profiles forbid those.
+    # - --security-opt seccomp=unconfined
+    # - --security-opt apparmor=unconfined
 
 head_node_type: head
 

@@ -17,6 +17,20 @@ spec:
   shutdownAfterJobFinishes: true
   ttlSecondsAfterFinished: 600
 
+  # The submitter follows the job's log. If its node is taken away, KubeRay can count the job as failed.
+  submitterPodTemplate:
+    spec:
+      restartPolicy: Never
+      nodeSelector: {eks.amazonaws.com/capacityType: ON_DEMAND}
+      containers:
+        - name: ray-job-submitter
+          image: &image YOUR_IMAGE # FILL IN: built from examples/Dockerfile
+          securityContext:
+            seccompProfile: {type: RuntimeDefault}
+          resources:
+            requests: {cpu: 500m, memory: 512Mi, ephemeral-storage: 1Gi}
+            limits: {memory: 1Gi}
+
   rayClusterSpec:
     rayVersion: "2.61.0"
     authOptions: {mode: token} # KubeRay makes the token, in a Secret named after the cluster
@@ -38,7 +52,7 @@ spec:
           nodeSelector: {eks.amazonaws.com/capacityType: ON_DEMAND}
           containers:
             - name: ray
-              image: &image YOUR_IMAGE # FILL IN: built from examples/Dockerfile
+              image: *image
               env:
                 # FILL IN the bucket. A relative output_dir goes under this.
                 - {name: GRPO_OUTPUT_ROOT, value: "s3://YOUR_BUCKET/grpo"}
@@ -46,13 +60,13 @@ spec:
                 - {name: RAY_USAGE_STATS_ENABLED, value: "0"}
               envFrom: # only the head has the keys, and the job hands them to the workers that need them
                 - secretRef: {name: ray-grpo-keys, optional: true}
-              # The `code` reward's sandbox needs user namespaces, which the default profiles forbid.
-              # Remove this from all three groups if you don't use it.
-              securityContext: &sandbox
-                seccompProfile: {type: Unconfined}
-                appArmorProfile: {type: Unconfined}
+              securityContext: &profiles # of all three groups
+                seccompProfile: {type: RuntimeDefault}
+                # Only for the `code` reward, whose sandbox needs user namespaces. Put these two in place of the line above.
+                # seccompProfile: {type: Unconfined}
+                # appArmorProfile: {type: Unconfined}
               resources:
-                requests: {cpu: "4", memory: 24Gi}
+                requests: {cpu: "4", memory: 24Gi, ephemeral-storage: 50Gi} # the data, and Ray's logs
                 limits: {memory: 24Gi}
 
     workerGroupSpecs:
@@ -76,8 +90,9 @@ spec:
             containers:
               - name: ray
                 image: *image
-                securityContext: *sandbox
+                securityContext: *profiles
                 resources:
+                  requests: {ephemeral-storage: 400Gi} # a model, its checkpoints and published weights
                   limits: {cpu: "7", memory: 52Gi, nvidia.com/gpu: "1"}
 
       # Reward workers go to the first label, and the coordinator avoids the second.
@@ -96,6 +111,7 @@ spec:
             containers:
               - name: ray
                 image: *image
-                securityContext: *sandbox
+                securityContext: *profiles
                 resources:
+                  requests: {ephemeral-storage: 20Gi}
                   limits: {cpu: "7", memory: 24Gi}

@@ -44,6 +44,12 @@ def kubernetes():
     return _derive_autoscaling_config_from_ray_cr({"metadata": {"name": "job", "namespace": "default"}, "spec": spec})
 
 
+def pods():
+    job = load("examples/rayjob.yaml")["spec"]
+    groups = [job["rayClusterSpec"]["headGroupSpec"], *job["rayClusterSpec"]["workerGroupSpecs"]]
+    return [job["submitterPodTemplate"]["spec"], *(group["template"]["spec"] for group in groups)]
+
+
 def test_cluster_yaml_passes_rays_validation():
     validate_config(aws())
 
@@ -122,6 +128,30 @@ def test_the_rayjobs_groups_declare_what_their_pods_get():
         assert group["resources"]["CPU"] == limits["cpu"]
         assert group["resources"]["GPU"] == limits.get("nvidia.com/gpu", "0")
         assert ("SPOT" in pod["nodeSelector"].values()) == (group["labels"]["ray.io/market-type"] == "spot")
+
+
+def test_containers_are_confined():
+    assert "unconfined" not in json.dumps([load("cluster.yaml"), load("examples/rayjob.yaml")]).lower()
+    for pod in pods():
+        assert pod["containers"][0]["securityContext"]["seccompProfile"] == {"type": "RuntimeDefault"}
+
+
+def test_every_pod_asks_for_disk_and_the_submitter_avoids_spot_nodes():
+    submitter, *_ = pods()
+    assert submitter["nodeSelector"] == {"eks.amazonaws.com/capacityType": "ON_DEMAND"}
+    assert all("ephemeral-storage" in pod["containers"][0]["resources"]["requests"] for pod in pods())
+
+
+def test_the_head_may_only_start_tag_and_end_the_instances_of_its_own_cluster():
+    changing = set()
+    for statement in json.loads(text("examples/head-policy.json"))["Statement"]:
+        actions = {statement["Action"]} if isinstance(statement["Action"], str) else set(statement["Action"])
+        changing |= {action for action in actions if not action.startswith("ec2:Describe")}
+        if "ec2:TerminateInstances" in actions:
+            own = {"aws:ResourceTag/ray-cluster-name": aws()["cluster_name"]}
+            assert statement["Condition"] == {"StringEquals": own}
+    assert changing == {"ec2:RunInstances", "ec2:CreateTags", "ec2:TerminateInstances", "iam:PassRole"}
+    assert "FullAccess" not in text("docs/cluster.md")
 
 
 def test_the_image_gets_every_package_and_the_rayjobs_config():
