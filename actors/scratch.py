@@ -3,21 +3,23 @@
 import fcntl
 import os
 import shutil
+import socket
 import tempfile
+import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-_PREFIX = "grpo-scratch-"
-
 
 @contextmanager
 def scratch_folder() -> Iterator[Path]:
-    """Its owner holds a lock on it. Making one removes those whose lock is free."""
-    for left in Path(tempfile.gettempdir()).glob(f"{_PREFIX}*"):
+    """Its owner holds a lock on it. Making one removes this node's others whose lock is free."""
+    # Other nodes may share the temporary folder over NFS, which does not show them this node's lock on a folder.
+    prefix = f"grpo-scratch-{zlib.crc32(socket.gethostname().encode()):08x}-"
+    for left in Path(tempfile.gettempdir()).glob(f"{prefix}*"):
         with suppress(OSError), _locked(left):
             shutil.rmtree(left)
-    folder = Path(tempfile.mkdtemp(prefix=f".{_PREFIX}"))
+    folder = Path(tempfile.mkdtemp(prefix=f".{prefix}"))
     with _locked(folder):
         folder = folder.rename(folder.with_name(folder.name[1:]))  # only now can others find it
         try:

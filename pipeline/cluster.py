@@ -2,18 +2,22 @@
 
 import importlib.util
 import logging
+import math
 import os
+import re
 import socket
 import sys
+import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
 from unittest.mock import patch
 
 import psutil
 import ray
 from ray._private import ray_constants
 from ray._private.node import Node as RayNode
-from ray._private.utils import read_ray_address
+from ray._private.utils import get_num_cpus, read_ray_address
 
 from actors.errors import InputError, summary
 from actors.supplies import on_node
@@ -23,6 +27,8 @@ from pipeline.ray_job import in_working_copy
 
 __all__ = ["Hardware", "private_ray", "ray_cluster", "survey"]
 
+log = logging.getLogger("grpo")
+
 _LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 _PRIVATE = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on Linux too, this keeps the node's address on loopback
@@ -31,6 +37,7 @@ _PRIVATE = {
     "NCCL_SOCKET_IFNAME": _LOOPBACK,
     "VLLM_HOST_IP": "127.0.0.1",
 }
+_SHORT_PATH = r"/[A-Za-z0-9_./-]{0,35}"
 _EXIT_WAIT_S = 3
 
 
@@ -62,19 +69,21 @@ def private_ray(gpus: int | None = None) -> Iterator[None]:
     """A Ray that listens on loopback, contacts nobody and leaves no process behind."""
     if gpus is None and not importlib.import_module("torch").cuda.is_available():
         gpus = 0  # Ray also counts GPUs that this build of torch cannot use
-    earlier = set(psutil.Process().children(recursive=True))
-    with patch.dict(os.environ, _PRIVATE), patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False):
+    with (
+        _short_temporary_folders() as folders,
+        patch.dict(os.environ, _PRIVATE | folders),
+        patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False),
+    ):
         try:
             # Even without a dashboard, Ray's API server asks cloud metadata addresses where it runs, and has no
             # switch for that. Nothing here needs the server, so it is never started.
             with patch.object(RayNode, "start_api_server"):
-                ray.init("local", num_gpus=gpus, include_dashboard=False, logging_level=logging.ERROR)
+                ray.init(
+                    "local", num_cpus=_cores(), num_gpus=gpus, include_dashboard=False, logging_level=logging.ERROR
+                )
             yield
         finally:
-            started = set(psutil.Process().children(recursive=True)) - earlier
-            ours = {process for process in started if _descends_from_ray(process)}
-            ray.shutdown()
-            _end(ours)
+            _shut_down()
 
 
 @contextmanager
@@ -89,7 +98,7 @@ def _joined(address: str) -> Iterator[None]:
             _settle(working_folder)
         yield
     finally:
-        ray.shutdown()
+        _shut_down()
 
 
 def _settle(working_copy: str) -> None:
@@ -112,17 +121,38 @@ def _running_cluster() -> str | None:
     return None
 
 
-def _descends_from_ray(process: psutil.Process) -> bool:
-    """The caller may have started processes of its own meanwhile. Ray's own run from its package folder."""
-    with suppress(psutil.Error):
-        lineage = [process, *process.parents()]
-        root = lineage[lineage.index(psutil.Process()) - 1]
-        return any(os.path.dirname(ray.__file__) in word for word in root.cmdline())
-    return False
+def _cores() -> int:
+    """Ray's own count knows a container's limit, but not the affinity that taskset or Slurm has set."""
+    allowed = len(os.sched_getaffinity(0)) if sys.platform == "linux" else math.inf
+    return int(min(get_num_cpus(), allowed))
 
 
-def _end(processes: set[psutil.Process]) -> None:
-    for process in processes:
+@contextmanager
+def _short_temporary_folders() -> Iterator[dict[str, str]]:
+    """Variables with short paths to the same folders. They hold Unix sockets, whose paths have 107 bytes at most."""
+    folders = {"TMPDIR": tempfile.gettempdir(), "RAY_TMPDIR": os.environ.get("RAY_TMPDIR") or tempfile.gettempdir()}
+    with ExitStack() as stack:
+        for name, folder in folders.items():
+            if not re.fullmatch(_SHORT_PATH, folder):
+                link = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="grpo-", dir="/tmp")), "tmp")
+                os.makedirs(folder, exist_ok=True)
+                link.symlink_to(os.path.abspath(folder))
+                folders[name] = str(link)
+        yield folders
+
+
+def _shut_down() -> None:
+    """Never fails, because the command's work is done by now."""
+    # Ray waits for its own processes only. Their workers would linger, and one that is frozen would stay for good.
+    node, workers = ray._private.worker._global_node, []
+    for _, process in node.live_processes() if node else ():
         with suppress(psutil.Error):
-            process.kill()
-    psutil.wait_procs(processes, timeout=_EXIT_WAIT_S)
+            workers += psutil.Process(process.pid).children(recursive=True)
+    try:
+        ray.shutdown(wait_for_processes=True)
+    except Exception as error:
+        log.warning("Ray did not shut down cleanly (%s).", summary(error))
+    for worker in workers:
+        with suppress(psutil.Error):
+            worker.kill()
+    psutil.wait_procs(workers, timeout=_EXIT_WAIT_S)
