@@ -1,0 +1,25 @@
+"""Waiting for another process, but not for ever."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from typing import TypeVar
+
+T = TypeVar("T")
+
+_TICK_S = 0.5
+
+
+async def within(answer: Awaitable[T], seconds: float | Callable[[], float]) -> T:
+    """Raises TimeoutError after so many seconds. A function lets the limit change meanwhile.
+
+    It counts ticks, and not the clock, so that time in which this process was suspended is not held against another.
+    """
+    task, waited = asyncio.ensure_future(answer), 0.0
+    try:
+        while not (await asyncio.wait([task], timeout=_TICK_S))[0]:
+            waited += _TICK_S
+            if waited >= (seconds() if callable(seconds) else seconds):
+                raise TimeoutError
+        return task.result()
+    finally:
+        task.cancel()
