@@ -54,6 +54,8 @@ class RolloutConfig(Section):
 
 class CoordinatorConfig(Placed):
     max_restarts: NonNegativeInt = 5
+    timeout_s: PositiveFloat = 900.0
+    save_every_s: PositiveFloat = 1800.0
 
 
 class TrlConfig(LearnerOptions):
