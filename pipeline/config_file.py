@@ -13,7 +13,7 @@ from actors.section import Section, UnknownKeyError
 from actors.storage import Place, RemotePath, locate
 from pipeline import yaml_text
 from pipeline.config import Config
-from pipeline.data import READERS
+from pipeline.data import names_a_file
 from pipeline.names import refuse_name_clash
 from pipeline.ray_job import in_working_copy
 from pipeline.stored_config import adopt
@@ -126,8 +126,10 @@ def _set(values: dict[str, Any], key: str, value: Any) -> None:
             node[index] = value
             break
         child = node[index] if isinstance(node, list) else node.get(index)
+        long_form = _long_form(parts[: depth + 1])
+        if isinstance(child, list) and long_form and not parts[depth + 1].isdecimal():  # a list of files
+            child = {long_form: child}
         if child is not None and not isinstance(child, dict | list):
-            long_form = _long_form(parts[: depth + 1])
             if not long_form:
                 raise InputError(f"{key}: {'.'.join(parts[: depth + 1])} is a single value, with no keys inside it.")
             child = {long_form: child}
@@ -158,7 +160,7 @@ def _expand_shorthand(values: dict[str, Any]) -> None:
         if prefix and level.get("data") is not None and type(level["data"]) is not dict:
             level["data"] = {"train": level["data"]}
         for key in ("train", "eval") if type(level.get("data")) is dict else ():
-            if isinstance(level["data"].get(key), str):
+            if isinstance(level["data"].get(key), str | list):
                 level["data"][key] = {"path": level["data"][key]}
 
 
@@ -172,22 +174,32 @@ def _resolve_paths(values: dict[str, Any], config_folder: Path, overridden: list
     """Paths in the file are relative to it, and paths on the command line to the working folder."""
 
     def resolve(key: str, name: str, is_path: bool = False) -> str:
-        from_command_line = any(f"{key}.".startswith(f"{given}.") for given in overridden)
+        from_command_line = any(_is_within(key, given) for given in overridden)
         if (rest := in_working_copy(name)) is not None and not os.path.exists(name):  # written by an earlier job
             name = f"{Path.cwd()}{rest}"
         path = (Path.cwd() if from_command_line else config_folder) / os.path.expanduser(name)
         is_path = is_path or name.startswith((".", "/", "~")) or name.count("/") > 1 or os.path.exists(path)
         return str(path.resolve()) if name and is_path and "://" not in name else name  # or it is a Hub id
 
+    def resolve_data(key: str, path: Any) -> Any:
+        if isinstance(path, list) and all(isinstance(name, str) for name in path):
+            return [resolve_data(f"{key}.{index}", name) for index, name in enumerate(path)]
+        return resolve(key, path, names_a_file(path)) if isinstance(path, str) else path
+
     if isinstance(values.get("model"), str):
         values["model"] = resolve("model", values["model"])
     for prefix, level in _levels(values):
         for key in ("train", "eval"):
             source = level["data"].get(key) if type(level.get("data")) is dict else None
-            if type(source) is dict and isinstance(name := source.get("path"), str):
-                source["path"] = resolve(f"{prefix}data.{key}.path", name, Path(name).suffix.lower() in READERS)
+            if type(source) is dict and "path" in source:
+                source["path"] = resolve_data(f"{prefix}data.{key}.path", source["path"])
         for index, entry in enumerate(level["rewards"] if isinstance(level.get("rewards"), list) else []):
             _resolve_reward(entry, "fn", f"{prefix}rewards.{index}", resolve)
+
+
+def _is_within(key: str, given: str) -> bool:
+    """`data.train.0` is short for `data.train.path.0`."""
+    return any(f"{each}.".startswith(f"{given}.") for each in (key, key.replace(".path.", ".")))
 
 
 def _resolve_reward(entry: dict[str, Any], fn_key: str, key: str, resolve: Callable[..., str]) -> None:

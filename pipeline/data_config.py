@@ -5,6 +5,7 @@ from typing import Any, Self
 from pydantic import Field, PositiveInt, field_validator, model_validator
 
 from actors.section import Section
+from actors.storage import RemotePath
 
 USUAL_SPLITS = {"train": ("train",), "eval": ("validation", "test")}
 
@@ -13,8 +14,19 @@ class DataSource(Section):
     path: Any
     subset: str | None = None
     split: str | None = None
+    revision: str | None = None
     sheet: str | None = Field(default=None, coerce_numbers_to_str=True)
     encoding: str | None = None
+
+    @property
+    def names(self) -> list[str]:
+        """Its files, folders or Hub ids. Rows in memory have none."""
+        paths = self.path if isinstance(self.path, list) else [self.path]
+        return paths if all(isinstance(path, str) for path in paths) else []
+
+    def __str__(self) -> str:
+        names = [str(RemotePath(name)) if "://" in name else name for name in self.names]  # without credentials
+        return f"{', '.join(names) or f'the {type(self.path).__name__}':.200}"
 
     @field_validator("encoding")
     @classmethod
@@ -28,7 +40,7 @@ class DataSource(Section):
     @field_validator("path")
     @classmethod
     def _name_or_rows(cls, path: Any) -> Any:
-        if isinstance(path, str | None) and not path:
+        if (isinstance(path, str | None) and not path) or (isinstance(path, list) and "" in path):
             raise ValueError("is empty; give a file, a folder or a Hub id")
         if not isinstance(path, str) and not (hasattr(path, "__len__") and hasattr(path, "__getitem__")):
             raise ValueError(f"should be a file, a folder, a Hub id or a dataset with a length, not {path!r:.80}")
@@ -50,6 +62,15 @@ class DataConfig(Section):
     @classmethod
     def _path_alone(cls, source: Any) -> Any:
         return source if source is None or type(source) is dict else {"path": source}
+
+    @field_validator("few_shot", mode="before")
+    @classmethod
+    def _numbers_as_text(cls, messages: Any) -> Any:
+        def as_text(message: Any) -> Any:
+            is_number = isinstance(message, dict) and type(message.get("content")) in (int, float)
+            return message | {"content": str(message["content"])} if is_number else message
+
+        return list(map(as_text, messages)) if isinstance(messages, list) else messages
 
     @field_validator("few_shot")
     @classmethod

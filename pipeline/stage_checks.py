@@ -2,13 +2,11 @@
 
 import logging
 from collections.abc import Sequence
-from typing import Any
 
 from actors.errors import InputError
 from actors.scoring.config import RewardConfig
 from pipeline.config import Config
-from pipeline.data_config import DataConfig, DataSource
-from pipeline.prompt_sets import Prompts, check_rewards_on, read_tables, tokenise
+from pipeline.prompt_sets import Prompts, Tables, check_rewards_on, read_tables
 from pipeline.schedule import Schedule
 from pipeline.stages import Stage, StagePrompts, only_in_stages
 from pipeline.starting_model import StartingModel
@@ -16,25 +14,21 @@ from pipeline.starting_model import StartingModel
 log = logging.getLogger("grpo")
 
 
-def read_stage_data(config: Config, model: StartingModel, train: Prompts, held_out: Prompts) -> StagePrompts:
+def stage_prompts(config: Config, model: StartingModel, tables: Tables) -> StagePrompts:
     """Stages that name the same data get the same object."""
-    read, found = {_identity(config.data.train, config.data.prompt_column): train}, {}
-    for index, stage in enumerate(config.stages):
-        if stage.data is None:
-            continue
-        own: dict[str, Any] = {"train": stage.data.train}
-        own["prompt_column"] = stage.data.prompt_column or config.data.prompt_column
-        if (key := _identity(*own.values())) not in read:
+    tokenised: dict[int, Prompts] = {}
+    for index, rows in tables.stages.items():
+        if id(rows) not in tokenised:
+            staged = config.model_copy(update={"data": config.data.model_copy(update={"prompt_column": rows.column})})
             try:
-                tables = read_tables(DataConfig.model_construct(**own))
-                staged = config.model_copy(update={"data": config.data.model_copy(update=own)})
-                read[key], _ = tokenise(tables, staged, model.tokenizer, model.context_length)
+                tokenised[id(rows)] = Prompts.of(rows.table, staged, model.tokenizer, model.context_length)
             except InputError as error:
                 raise InputError(f"stages.{index}.data: {error}") from None
-            _point_out_overlap(index, read[key], held_out)
-        if read[key] is not train:
-            found[index] = read[key]
-    return found
+    return {index: tokenised[id(rows)] for index, rows in tables.stages.items()}
+
+
+def read_stage_data(config: Config, model: StartingModel, train: Prompts, held_out: Prompts) -> StagePrompts:
+    return stage_prompts(config, model, read_tables(config.data, config.stages)) if config.stages else {}
 
 
 def check_stage_rewards(
@@ -63,15 +57,3 @@ def point_out_unused(config: Config, stages: Sequence[Stage], schedule: Schedule
     for reward in config.rewards:
         if not reward.eval_only and all(reward.name not in stage.uses for stage in stages):
             log.warning("No stage trains on the reward %r, so only evaluation uses it.", reward.name)
-
-
-def _identity(source: DataSource, prompt_column: str) -> tuple[Any, ...]:
-    path = source.path if isinstance(source.path, str) else id(source.path)
-    return path, *(value for key, value in source if key != "path"), prompt_column
-
-
-def _point_out_overlap(index: int, prompts: Prompts, held_out: Prompts) -> None:
-    unseen = {prompt.ids for prompt in held_out}
-    lengths = set(held_out.lengths)
-    if shared := unseen.intersection(prompts[n].ids for n, size in enumerate(prompts.lengths) if size in lengths):
-        log.warning("%d of the %d held-out prompts are in stages.%d.data too.", len(shared), len(held_out), index)

@@ -1,35 +1,51 @@
 """The chat template, without running it for each of a million prompts."""
 
+import datetime
+import functools
 import logging
 import re
 from dataclasses import dataclass
 from typing import Any
 
 from actors.errors import InputError
+from pipeline.data.messages import with_text
 
 log = logging.getLogger("grpo")
 
 Content = str | list[dict[str, Any]]  # text, or messages
 
-_SET_BY_THE_RUN = ("conversation", "messages", "tokenize", "add_generation_prompt", "continue_final_message")
+SET_BY_THE_RUN = ("conversation", "messages", "tokenize", "add_generation_prompt", "continue_final_message")
+CLOCK = "strftime_now"  # the function that transformers gives templates
 _SLOT = "\ue000"
 _PROBE = " \n a \"B\" <c> & 'é' \\ {d}\t1\r\n\n\n" + "e  " * 400 + "\n "  # what a template might alter
 _MOST_SHAPES = 256
 
 
 def render(messages: list[dict[str, Any]], tokenizer: Any, options: dict[str, Any]) -> str:
+    """Content that is a list of text parts is joined, unless the template reads such lists."""
+    if any(isinstance(message["content"], list) for message in messages) and not _reads_parts(tokenizer, options):
+        messages = with_text(messages)
     return tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False, **options)
+
+
+def template_uses(name: str, tokenizer: Any, options: dict[str, Any]) -> bool:
+    return name in _words(_source(tokenizer, options))
+
+
+def dated(now: datetime.datetime) -> dict[str, Any]:
+    """The option that gives a template this date and time in place of the clock's."""
+    return {CLOCK: now.strftime}
 
 
 def check_options(options: dict[str, Any], tokenizer: Any, has_chat: bool) -> None:
     """A template takes any variable, and says nothing of those that it does not read."""
     for name in options:
         key = f"trl.chat_template_kwargs.{name}"
-        if name in _SET_BY_THE_RUN:
+        if name in SET_BY_THE_RUN:
             raise InputError(f"{key} is set by the run. Remove it.")
         if not has_chat:
             log.warning("%s has no effect, because the prompts are plain text. Set data.chat=true.", key)
-        elif name != "chat_template" and not re.search(rf"\b{re.escape(name)}\b", _source(tokenizer, options)):
+        elif name != "chat_template" and not template_uses(name, tokenizer, options):
             log.warning("%s has no effect: the model's chat template does not use it. Check its spelling.", key)
 
 
@@ -74,7 +90,9 @@ class Frames:
         return [f"{before}{text}{after}" for text in (map(str.strip, texts) if frame.strips else texts)]
 
     def _is_plain(self, texts: list[str]) -> bool:
-        return all(map(str.strip, texts)) and not self._marker.search("\n".join(texts))
+        return all(isinstance(text, str) and text.strip() for text in texts) and not self._marker.search(
+            "\n".join(texts)
+        )
 
     def _frame(self, lead: list[dict[str, Any]], own: list[dict[str, Any]]) -> _Frame | None:
         shape = (str(len(lead)), *[message["role"] for message in own])
@@ -92,6 +110,21 @@ class Frames:
             return None
         expected, frames = rendered(probes), (_Frame(parts, strips) for strips in (False, True))
         return next((frame for frame in frames if frame.fill(probes) == expected), None)
+
+
+@functools.lru_cache(maxsize=16)
+def _words(source: str) -> frozenset[str]:
+    return frozenset(re.findall(r"\w+", source))
+
+
+def _reads_parts(tokenizer: Any, options: dict[str, Any]) -> bool:
+    """Other templates fail on a list, leave it out, or print it as Python does, which escapes the slot."""
+    probe = [{"role": "user", "content": [{"type": "text", "text": _SLOT}]}]
+    try:
+        text = tokenizer.apply_chat_template(probe, add_generation_prompt=True, tokenize=False, **options)
+    except Exception:
+        return False
+    return _SLOT in text and f'"{_SLOT}"' not in text
 
 
 def _source(tokenizer: Any, options: dict[str, Any]) -> str:

@@ -1,5 +1,6 @@
 """Many prompts' token ids: made quickly, and stored without an object for each."""
 
+import datetime
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -10,8 +11,10 @@ from numpy.typing import NDArray
 from pipeline.config import Config
 from pipeline.data.table import Table
 from pipeline.prompts import adds_special_tokens, content_for, prompt_ids
-from pipeline.templating import Content, Frames, render
+from pipeline.templating import Content, Frames, dated, render
 from pipeline.word_ids import WordIds, encode_all, shared_start, splits_at_spaces
+
+RowOptions = dict[int, dict[str, Any]]  # for the template, by the index of each row that has its own
 
 BLOCK = 4096  # prompts
 _SHORTCUTS_FROM = 20_000  # prompts
@@ -51,10 +54,11 @@ def as_json(blocks: list[Block]) -> Iterator[str]:
             yield f"[{head}, {tail}]" if head and tail else f"[{head}{tail}]"
 
 
-def encode(table: Table, values: list[Any], config: Config, tokenizer: Any) -> list[Block]:
-    """A shortcut that errs or fails in any block is given up for all of them."""
+def encode(table: Table, by_row: RowOptions, now: datetime.datetime, config: Config, tokenizer: Any) -> list[Block]:
+    """`now` is the time for a template that writes it. A shortcut that errs or fails in any block is given up."""
+    values = table.columns[config.data.prompt_column]
     batches = [range(start, min(start + BLOCK, len(values))) for start in range(0, len(values), BLOCK)]
-    encoder = _Encoder(table, values, config, tokenizer)
+    encoder = _Encoder(table, by_row, now, config, tokenizer)
     ways: list[tuple[Frames | None, WordIds | None]] = [(None, None)]
     if len(values) >= _SHORTCUTS_FROM:
         frames = Frames(tokenizer, encoder.options)
@@ -73,9 +77,12 @@ def encode(table: Table, values: list[Any], config: Config, tokenizer: Any) -> l
 
 
 class _Encoder:
-    def __init__(self, table: Table, values: list[Any], config: Config, tokenizer: Any) -> None:
-        self._table, self._values, self._config, self._tokenizer = table, values, config, tokenizer
-        self.options, self._lead = config.trl.chat_template_kwargs or {}, config.data.leading_messages
+    def __init__(
+        self, table: Table, by_row: RowOptions, now: datetime.datetime, config: Config, tokenizer: Any
+    ) -> None:
+        self._table, self._by_row, self._config, self._tokenizer = table, by_row, config, tokenizer
+        self._values, self._lead = table.columns[config.data.prompt_column], config.data.leading_messages
+        self.options = dated(now) | (config.trl.chat_template_kwargs or {})
 
     def one_by_one(self, rows: range) -> Block:
         return Block.of([np.array(self._ids(row), np.int32).tobytes() for row in rows])
@@ -94,24 +101,25 @@ class _Encoder:
         return content_for(self._values[row], self._table.where(row), self._config.data)
 
     def _ids(self, row: int) -> tuple[int, ...]:
-        return prompt_ids(self._content(row), self._table.where(row), self._config, self._tokenizer)
+        options = self.options | self._by_row.get(row, {})
+        return prompt_ids(self._content(row), self._table.where(row), self._config, self._tokenizer, options)
 
     def _texts(self, rows: range, frames: Frames | None) -> tuple[list[str], list[bool]]:
         """And whether the tokenizer adds its special tokens to each."""
         values, lead, bos = self._values[rows.start : rows.stop], self._lead, self._tokenizer.bos_token
         are_questions = self._config.data.makes_text_a_chat and set(map(type, values)) == {str}
-        if frames and are_questions and (texts := frames.questions(lead, values)):
+        if frames and are_questions and not self._by_row and (texts := frames.questions(lead, values)):
             return texts, [False] * len(rows)
 
-        def text(content: Content) -> str:
+        def text(row: int, content: Content) -> str:
             if isinstance(content, str):
                 return content
-            if frames is None:
-                return render(content, self._tokenizer, self.options)
+            if frames is None or row in self._by_row:
+                return render(content, self._tokenizer, self.options | self._by_row.get(row, {}))
             return frames.text(content, len(lead) if content[: len(lead)] == lead else 0)
 
         contents = list(map(self._content, rows))
-        return list(map(text, contents)), [adds_special_tokens(content, bos) for content in contents]
+        return list(map(text, rows, contents)), [adds_special_tokens(content, bos) for content in contents]
 
     def _block(self, texts: list[str], adds: list[bool], words: WordIds | None) -> Block:
         if words is None or len(set(adds)) > 1:

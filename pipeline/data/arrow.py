@@ -1,15 +1,22 @@
 """Parquet files, and datasets in a folder, on the Hub or in memory."""
 
-from collections.abc import Iterable, Mapping, Sequence
+import os
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from actors.errors import InputError, suggest, summary
+from actors.errors import InputError, summary
 from pipeline.data.limits import numbered
+from pipeline.data.nested import without_arrays
+from pipeline.data.splits import Slice, read_splits
 from pipeline.data.table import Table
-from pipeline.data_config import USUAL_SPLITS, DataSource
+from pipeline.data_config import DataSource
 
 _BATCH = 4096
+_TEXT_FILE = re.compile(r".*\.(csv|tsv|json|jsonl|ndjson)(\.gz)?", re.IGNORECASE)
 
 
 def read_parquet(path: Path, source: DataSource, role: str, wanted: Sequence[str]) -> Table:
@@ -18,49 +25,90 @@ def read_parquet(path: Path, source: DataSource, role: str, wanted: Sequence[str
     try:
         with pyarrow.parquet.ParquetFile(path) as file:
             rows = (row for batch in file.iter_batches(_BATCH) for row in batch.to_pylist())
-            return Table.of(numbered(rows, path.name))
+            return replace(Table.of(numbered(rows, path.name)), has_filled_keys=True)
     except pyarrow.ArrowException as error:
         raise InputError(f"{path.name} is not a readable Parquet file ({summary(error)}).") from None
 
 
-def read_dataset(source: DataSource, role: str) -> Table:
-    if isinstance(source.path, str):
-        dataset, name = _load(source), f"{Path(source.path).name} ({role})"
-    else:
-        dataset, name = source.path, f"data.{role}"
-    return Table.of(numbered(_rows(_split(dataset, source, role)), name))
-
-
-def _load(source: DataSource) -> Any:
+def text_files(name: str, source: DataSource) -> dict[str, list[str]]:
+    """By split, for a folder of CSV or JSON files whose card declares no types, which datasets would have to guess."""
+    if not os.path.isabs(name) or _is_saved(name):
+        return {}
     import datasets
 
-    saved = any(Path(source.path, name).exists() for name in ("state.json", "dataset_dict.json"))
-    if saved and source.subset:
-        raise InputError(f"{source.path} is a saved dataset, with no subsets. Remove subset.")
+    with _loading(name):
+        builder = datasets.load_dataset_builder(name, source.subset)
+    files = {str(split): list(paths) for split, paths in (builder.config.data_files or {}).items()}
+    is_declared = builder.info.features or getattr(builder.config, "field", None)
+    are_text = all(_TEXT_FILE.fullmatch(path) for paths in files.values() for path in paths)
+    return files if are_text and not is_declared else {}
+
+
+def read_dataset(dataset: Any, source: DataSource, role: str) -> Table:
+    """`dataset` is a folder, a Hub id, or rows in memory."""
+    name, corrections = f"data.{role}", list[str]()
+    if isinstance(dataset, str):
+        name = f"{Path(dataset).name} ({role})"
+        with _loading(dataset):
+            dataset, corrections = _load(dataset, source)
+    splits = dataset if isinstance(dataset, Mapping) else {"train": dataset}
+    chosen = source.split or (None if isinstance(dataset, Mapping) else "train")
+    return read_splits(chosen, splits, role, lambda part: _table(splits[part.split], part, name)).corrected(
+        *corrections
+    )
+
+
+def _is_saved(name: str) -> bool:
+    return any(Path(name, file).exists() for file in ("state.json", "dataset_dict.json"))
+
+
+def _load(name: str, source: DataSource) -> tuple[Any, list[str]]:
+    import datasets
+
+    if _is_saved(name):
+        if source.subset:
+            raise InputError(f"{name} is a saved dataset, with no subsets. Remove subset.")
+        return datasets.load_from_disk(name), []
+    if datasets.load_dataset_builder(name, source.subset, revision=source.revision).name != "csv":
+        return datasets.load_dataset(name, source.subset, revision=source.revision), []
+    only_empty_is_null = {"keep_default_na": False, "na_values": [""]}
+    dataset = datasets.load_dataset(name, source.subset, revision=source.revision, **only_empty_is_null)
+    return dataset, ["cells such as NA and None stay text"]
+
+
+@contextmanager
+def _loading(name: str) -> Iterator[None]:
     try:
-        return datasets.load_from_disk(source.path) if saved else datasets.load_dataset(source.path, source.subset)
+        yield
+    except InputError:
+        raise
     except Exception as error:
         raise InputError(
-            f"{source.path} is not a file, and does not load as a dataset ({summary(error)}). Check the path, or for "
-            "a Hub id the connection, HF_TOKEN and subset."
+            f"{name} is not a file, and does not load as a dataset ({summary(error)}). Check the path, or for "
+            "a Hub id the connection, HF_TOKEN, subset and revision."
         ) from None
 
 
-def _split(dataset: Any, source: DataSource, role: str) -> Any:
-    if not isinstance(dataset, Mapping):
-        if source.split:
-            raise InputError("this dataset has no splits. Remove split.")
-        return dataset
-    usual = USUAL_SPLITS[role]
-    name = source.split or next((name for name in usual if name in dataset), usual[-1])
-    if name not in dataset:
-        raise InputError(f"there is no split {name!r}; set data.{role}.split. {suggest(name, dataset)}")
-    return dataset[name]
+def _table(dataset: Any, part: Slice, name: str) -> Table:
+    if hasattr(dataset, "iterrows"):
+        return part.of(_data_frame(dataset, name))
+    if not hasattr(dataset, "features"):
+        return part.of(Table.of(numbered(dataset, name)))
+    rows = part.rows(len(dataset))
+    if len(rows) < len(dataset):
+        dataset = dataset.select(rows) if rows else []
+    return replace(Table.of(numbered(_rows(dataset), name, rows.start + 1)), has_filled_keys=True)
+
+
+def _data_frame(frame: Any, name: str) -> Table:
+    """pandas has arrays for lists, and NaN for a missing value."""
+    cells = frame.astype(object).where(frame.notna(), None).to_dict("records")
+    table = replace(Table.of(numbered(map(without_arrays, cells), name)), has_filled_keys=True)
+    is_changed = frame.isna().any(axis=None) or any("array(" in repr(row) for row in cells)
+    return table.corrected("a data frame's arrays are lists, and its missing values None") if is_changed else table
 
 
 def _rows(dataset: Any) -> Iterable[Any]:
-    if hasattr(dataset, "iterrows"):
-        return dataset.to_dict("records")
     if isinstance(form := getattr(dataset, "format", None), dict) and form.get("type") is None:
         # Many times faster than a row at a time.
         batches = dataset.iter(_BATCH)

@@ -1,6 +1,7 @@
 """CSV and TSV, as spreadsheets in any country save them."""
 
 import csv
+import logging
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
@@ -11,21 +12,58 @@ from actors.errors import InputError
 from pipeline.data.grid import TOP, Record, filled, likely_header, named_header, table_under
 from pipeline.data.limits import MAX_ROW, too_large
 from pipeline.data.table import Table
-from pipeline.data.text import find_encoding, lines
+from pipeline.data.text import encoding_of, lines
 from pipeline.data_config import DataSource
+
+log = logging.getLogger("grpo")
+
+_QUOTED = re.compile(r'"(?:[^"]|"")*+"')
+_QUOTED_FOR_NOTHING = re.compile(r'"[^",;]+"')
 
 
 def read_delimited(path: Path, source: DataSource, role: str, wanted: Sequence[str]) -> Table:
     csv.field_size_limit(max(MAX_ROW, csv.field_size_limit()))
-    encoding = find_encoding(path, source.encoding)
+    encoding = encoding_of(path.read_bytes(), path.name, source.encoding)
     stated = re.fullmatch(r'"?sep=([^"\r\n])"?[,;\t]*\s*', next(lines(path, encoding), ""), re.IGNORECASE)
     delimiters = stated[1] if stated else "\t,;|" if path.suffix.lower() == ".tsv" else ",;\t|"
 
-    def records(delimiter: str) -> Iterator[Record]:
-        return _records(path, encoding, delimiter, skipped=int(bool(stated)))
+    def records(delimiter: str, quoted: bool = True) -> Iterator[Record]:
+        return _records(path, encoding, delimiter, int(bool(stated)), quoted)
 
     delimiter, header = _layout({delimiter: _top(records(delimiter)) for delimiter in delimiters}, wanted)
-    return table_under(header or (0, []), records(delimiter), f"{path.name} line", delimiter)
+    header, place = header or (0, []), f"{path.name} line"
+    if delimiter == "\t" and _quotes_are_text(header, records("\t", quoted=False), records("\t"), place):
+        table = table_under(header, records(delimiter, quoted=False), place, delimiter)
+        return table.corrected("the quotes in a TSV file that does not use quoting are text")
+    return table_under(header, records(delimiter), place, delimiter)
+
+
+def _quotes_are_text(header: Record, plain: Iterator[Record], quoted: Iterator[Record], place: str) -> bool:
+    """Spreadsheets and pandas quote a TSV file's cells as in CSV. Most other programs only put tabs between them."""
+    start, names = header
+    with_quotes, bare_columns = dict[tuple[int, int], str](), set[int]()
+    is_indented = False
+    for number, cells in plain:
+        if number < start or not filled(cells):
+            continue
+        if len(cells) < len(names) or filled(cells[len(names) :]) or (number == start and cells != names):
+            return False  # a cell holds a tab or a line end, or the header is quoted
+        is_indented |= bool(with_quotes and names[0] and not cells[0])
+        with_quotes |= {(number, column): cell for column, cell in enumerate(cells) if '"' in cell}
+        bare_columns.update(column for column, cell in enumerate(cells) if cell and '"' not in cell and number > start)
+    if all(map(_QUOTED.fullmatch, with_quotes.values())):
+        needless = [_QUOTED_FOR_NOTHING.fullmatch(cell) and at[1] in bare_columns for at, cell in with_quotes.items()]
+        return bool(needless) and all(needless)
+    try:
+        spanning = [number for number, cells in quoted if re.search(r"[\r\n]", "".join(cells))]
+    except InputError:
+        return True
+    if not spanning:
+        return any(cell.startswith('"') for cell in with_quotes.values())
+    if len(names) == 1 or is_indented:  # as when a cell holds code
+        return False
+    log.warning("%s %d: each line is a whole row, so the quote there is read as text.", place, spanning[0])
+    return True
 
 
 def _layout(tops: dict[str, list[Record]], wanted: Sequence[str]) -> tuple[str, Record | None]:
@@ -50,8 +88,9 @@ def _top(records: Iterator[Record]) -> list[Record]:
     return top
 
 
-def _records(path: Path, encoding: str, delimiter: str, skipped: int) -> Iterator[Record]:
-    reader = csv.reader(islice(lines(path, encoding), skipped, None), delimiter=delimiter, strict=True)
+def _records(path: Path, encoding: str, delimiter: str, skipped: int, quoted: bool) -> Iterator[Record]:
+    text = islice(lines(path, encoding), skipped, None)
+    reader = csv.reader(text, delimiter=delimiter, quotechar='"' if quoted else None, strict=True)
     line = skipped + 1
     try:
         for cells in reader:

@@ -44,12 +44,15 @@ def table_under(header: Record, records: Iterable[Record], place: str, delimiter
     if repeated := [name for name, count in Counter(names).items() if name and count > 1]:
         raise InputError(f"{place} {start} names the column {repeated[0]!r} twice. Rename one.")
     keeps_blanks = list(map(folded, names)) == ["completion"]  # an empty completion is one to score
+    folded_header, longest_header = _folded(names), sum(map(len, header[1])) + 2 * len(names) + 1
 
     def fitted(number: int, cells: list[str]) -> list[str]:
         if filled(cells[len(names) :]) or (delimiter and any(names[len(cells) :])):
             fix = f"Separate cells with {delimiter!r}, and quote text that holds one" if delimiter else "Name them all"
             raise InputError(f"{place} {number} has {len(cells)} cells under a header of {len(names)}. {fix}.")
         return (cells + [""] * len(names))[: len(names)]
+
+    repeats: list[int] = []
 
     def rows() -> Located:
         for number, cells in records:
@@ -59,18 +62,28 @@ def table_under(header: Record, records: Iterable[Record], place: str, delimiter
             if number <= start:
                 if number < start and text.strip():
                     log.warning("%s %d is above the header, and is skipped: %.60r", place, number, text)
+            elif len(text) < longest_header and _folded(cells) == folded_header:
+                repeats.append(number)
             elif text.strip() or (cells and keeps_blanks):
-                if cells == header[1]:
-                    log.warning("%s %d repeats the header, and is read as a row. Remove it.", place, number)
                 yield (
                     number,
                     dict(zip(names, cells if len(cells) == len(names) else fitted(number, cells), strict=True)),
                 )
 
     table = Table.of((place, rows()))
+    if repeats:
+        log.warning("Lines that repeat the header are skipped: %d, from %s %d on.", len(repeats), place, repeats[0])
+        table = table.corrected("lines that repeat the header are skipped")
     is_spaced = bool(delimiter) and len(names) > 1 and all(cell.startswith(" ") for cell in header[1][1:])
     tidy = {name: _tidied(cells, is_spaced and name != names[0]) for name, cells in table.written.items()}
-    return replace(table, columns=tidy)
+    if tidy != table.written:
+        table = table.corrected("the hash covers cells as they are used, whatever their line ends and padding")
+    return replace(table, written=tidy, columns=tidy)
+
+
+def _folded(cells: list[str]) -> list[str]:
+    """Files that were joined have a byte-order mark at each seam."""
+    return [folded(cell.lstrip("\ufeff")) for cell in cells if cell.strip()]
 
 
 def _tidied(cells: list[str], is_spaced: bool) -> list[str]:

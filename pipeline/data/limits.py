@@ -39,11 +39,11 @@ def check_row(row: Any, where: str) -> None:
     raise too_deep(where)
 
 
-def numbered(rows: Any, name: str) -> Source:
+def numbered(rows: Any, name: str, first: int = 1) -> Source:
     """For rows that were not measured as they were read."""
 
     def checked() -> Located:
-        for number, row in enumerate(rows, 1):
+        for number, row in enumerate(rows, first):
             check_row(row, f"{name} row {number}")
             yield number, row
 

@@ -4,13 +4,18 @@ from array import array
 from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
 from actors.errors import InputError, suggest
 from pipeline.data.limits import MAX_COLUMNS, Source
+from pipeline.data.nested import decoded
 
 Columns = dict[str, list[Any]]
+
+_PER_PLACE = 2**40  # more than any file has lines
+_ABSENT = object()
 
 
 def folded(name: object) -> str:
@@ -20,10 +25,12 @@ def folded(name: object) -> str:
 
 @dataclass(frozen=True)
 class Table:
-    place: str
-    numbers: Sequence[int]
-    written: Columns  # as the source has them, which is what a run's digest covers
-    columns: Columns  # as they are used. Names for one column share its list.
+    places: tuple[str, ...]  # one for each file, such as "a.csv line"
+    numbers: Sequence[int]  # each row's number in its place, plus `_PER_PLACE` for each earlier place
+    written: Columns  # under the names that the source gives them, which is what a run's digest covers
+    columns: Columns  # under every name that they answer to. Names for one column share its list.
+    corrections: tuple[str, ...] = ()  # what the readers of version 1 digests got wrong in these rows
+    has_filled_keys: bool = False  # Arrow gives every nested object the keys of all the others, with None
 
     @classmethod
     def of(cls, source: Source) -> "Table":
@@ -40,13 +47,30 @@ class Table:
             for name, values in columns.items():
                 values.append(row.get(name))
             numbers.append(number)
-        return cls(place, numbers, columns, columns)
+        return cls((place,), numbers, columns, columns)
+
+    @classmethod
+    def joined(cls, tables: Sequence["Table"]) -> "Table":
+        """One after another. Rows get None in the columns that their own table lacks."""
+        if len(tables) == 1:
+            return tables[0]
+        places, numbers = list[str](), array("q")
+        columns: Columns = {name: [] for table in tables for name in table.written}
+        for table in tables:
+            numbers.extend(number + len(places) * _PER_PLACE for number in table.numbers)
+            for place in table.places:
+                places.append(f"(part {len(places) + 1}) {place}" if place in places else place)
+            for name, values in columns.items():
+                values += table.written.get(name) or [None] * len(table)
+        whole = cls(tuple(places), numbers, columns, columns, (), any(table.has_filled_keys for table in tables))
+        return whole.corrected(*(correction for table in tables for correction in table.corrections))
 
     def __len__(self) -> int:
         return len(self.numbers)
 
     def where(self, index: int) -> str:
-        return f"{self.place} {self.numbers[index]}"
+        place, number = divmod(self.numbers[index], _PER_PLACE)
+        return f"{self.places[place]} {number}"
 
     def row(self, index: int) -> dict[str, Any]:
         return {name: values[index] for name, values in self.columns.items()}
@@ -55,22 +79,32 @@ class Table:
         """A view, which makes each row when it is asked for."""
         return _ByPlace(self)
 
+    def corrected(self, *corrections: str) -> "Table":
+        return replace(self, corrections=tuple(dict.fromkeys((*self.corrections, *corrections))))
+
     def take(self, indices: Sequence[int]) -> "Table":
         lists = {id(values): values for values in (*self.written.values(), *self.columns.values())}
         taken = {key: [values[index] for index in indices] for key, values in lists.items()}
         written, columns = (
             {name: taken[id(values)] for name, values in each.items()} for each in (self.written, self.columns)
         )
-        return Table(self.place, array("q", (self.numbers[index] for index in indices)), written, columns)
+        numbers = array("q", (self.numbers[index] for index in indices))
+        return replace(self, numbers=numbers, written=written, columns=columns)
 
-    def also_named(self, wanted: Iterable[str]) -> "Table":
-        """A column keeps its name, and also answers to it in lower case and as `wanted` spells it."""
+    def also_named(self, wanted: Sequence[str]) -> "Table":
+        """A column keeps its name, and also answers to it in lower case and as `wanted` spells it.
+
+        A wanted name with dots makes a column of what stands there, inside another.
+        """
         columns = {name: values for name, values in self.columns.items() if name != "" or any(values)}
         alike: dict[str, dict[int, list[Any]]] = defaultdict(dict)
         for name, values in columns.items():
             alike[folded(name)][id(values)] = values
         for name in (*alike, *wanted):
             if folded(name) in alike and (values := _as_one(list(alike[folded(name)].values()))):
+                columns[name] = values
+        for name in wanted:
+            if name not in columns and (values := _nested(columns, name)):
                 columns[name] = values
         return replace(self, columns=columns)
 
@@ -80,13 +114,16 @@ class Table:
             return self.columns[name]
         if alike := [repr(other) for other in self.written if folded(other) == folded(name)]:
             raise InputError(f"{self.where(0)}: {name!r} could be {' or '.join(alike)}. Set {key} to one of them.")
-        advice = suggest(name, map(str, self.written))
+        objects = {outer: values[0] for outer, values in self.written.items() if isinstance(values[0], dict)}
+        inner = [f"{outer}.{each}" for outer, value in objects.items() for each in value]
+        advice = suggest(name, [*map(str, self.written), *inner])
         raise InputError(f"{self.where(0)} has no column {name!r}; set {key}. {advice}")
 
 
 class _ByPlace(Mapping[str, dict[str, Any]]):
     def __init__(self, table: Table) -> None:
         self._table = table
+        self._starts = {place: index * _PER_PLACE for index, place in enumerate(table.places)}
 
     def __len__(self) -> int:
         return len(self._table)
@@ -95,7 +132,8 @@ class _ByPlace(Mapping[str, dict[str, Any]]):
         return map(self._table.where, range(len(self)))
 
     def __getitem__(self, where: str) -> dict[str, Any]:
-        return self._table.row(bisect_left(self._table.numbers, int(where.rpartition(" ")[2])))
+        place, _, number = where.rpartition(" ")
+        return self._table.row(bisect_left(self._table.numbers, self._starts[place] + int(number)))
 
 
 def _as_one(columns: list[list[Any]]) -> list[Any]:
@@ -109,3 +147,28 @@ def _as_one(columns: list[list[Any]]) -> list[Any]:
             return []
         merged.append(given[0] if given else None)
     return merged
+
+
+def _nested(columns: Columns, name: str) -> list[Any]:
+    """Empty if no row has anything under that dotted name."""
+    parts = name.split(".")
+    for depth in range(len(parts) - 1, 0, -1):
+        outer = ".".join(parts[:depth])
+        values = [_inside(cell, parts[depth:]) for cell in columns.get(outer) or columns.get(folded(outer)) or ()]
+        if any(value is not _ABSENT for value in values):
+            return [None if value is _ABSENT else value for value in values]
+    return []
+
+
+def _inside(value: Any, keys: Iterable[str]) -> Any:
+    for key in keys:
+        if isinstance(value, str):
+            with suppress(ValueError):
+                value = decoded(value)
+        if isinstance(value, Mapping):
+            value = value[key] if key in value else {folded(k): v for k, v in value.items()}.get(folded(key), _ABSENT)
+        elif isinstance(value, list | tuple) and key.isdecimal() and int(key) < len(value):
+            value = value[int(key)]
+        else:
+            return _ABSENT
+    return value

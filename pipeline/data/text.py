@@ -1,38 +1,47 @@
 """From a file's bytes to its lines."""
 
-import codecs
 import json
 import logging
 import re
 from collections.abc import Iterator
 from pathlib import Path
 
+import charset_normalizer
+
 from actors.errors import InputError
 from pipeline.data.limits import MAX_ROW, too_large
 
 log = logging.getLogger("grpo")
 
-_SAVE = "Save the file as UTF-8, or set encoding beside its path."
+_SAVE = "Save the file as UTF-8, or for data set encoding beside its path, as in encoding: cp1251."
+# What text in UTF-8 or another code page, such as Windows-1250, turns into as Windows-1252, and no Western word has.
+# charset_normalizer passes most of it, because it consists of Western letters.
+_GARBLED = re.compile(
+    r"[ÂÃ][^\x00-\x7fÀ-ÿ]|â€|\b[À-ÖØ-öø-ý]{2,}\b|[a-z][¹³£¥¿º][a-z]|\b[¹³£º][a-z]{2}|[êœ]æ|œ[cmnrw]"
+    r"|[ìù][a-z]|ø[íáì]|\bè(?!re|me)[a-z]|õ(?![eE])|ã(?![oes]|\b)|[a-z]ý\b|‚[^\x00-\x7f]"  # noqa: RUF001
+)
 
 
-def find_encoding(path: Path, given: str | None) -> str:
-    """One that decodes the whole file."""
-    with path.open("rb") as file:
-        start = file.read(4)
-    if start in (b"PK\x03\x04", b"PAR1", b"\xd0\xcf\x11\xe0") or start.startswith(b"\x1f\x8b"):
-        raise InputError(f"{path.name} is a workbook, an archive or Parquet, not text. Unpack it or correct its name.")
-    marked = json.detect_encoding(start)
+def encoding_of(data: bytes, name: str, given: str | None = None) -> str:
+    """One that decodes all of it."""
+    if data.startswith((b"PK\x03\x04", b"PAR1", b"\xd0\xcf\x11\xe0", b"\x1f\x8b")):
+        raise InputError(f"{name} is a workbook, an archive or Parquet, not text. Unpack it or correct its name.")
+    marked = json.detect_encoding(data)
     encoding = given if given and marked == "utf-8" else marked
-    if (line := _bad_line(path, encoding)) is None:
+    try:
+        data.decode(encoding)
         return encoding
+    except UnicodeDecodeError as error:
+        line = len(re.findall(r"\r\n?|\n", error.object[: error.start].decode(encoding, "replace"))) + 1
     if given or encoding != "utf-8":
-        raise InputError(f"{path.name} line {line} is not {encoding.removesuffix('-sig').upper()}. {_SAVE}")
-    # With UTF-8 elsewhere in it, the file is damaged or of two kinds, and either reading would garble some of it.
-    with path.open(encoding="utf-8", errors="ignore") as text:
-        is_mixed = any(not part.isascii() for part in iter(lambda: text.read(2**20), ""))
-    if is_mixed or _bad_line(path, "cp1252"):
-        raise InputError(f"{path.name} line {line} is not UTF-8, and the file is not Windows-1252 either. {_SAVE}")
-    log.warning("%s line %d is not UTF-8, so the file is read as Windows-1252. If not so: %s", path.name, line, _SAVE)
+        raise InputError(f"{name} line {line} is not {encoding.removesuffix('-sig').upper()}. {_SAVE}")
+    # The library only samples what it is given, and it takes some valid UTF-8 for Windows-1252. So it comes second,
+    # and gets the first lines and those in doubt.
+    in_doubt = b"\n".join(text for index, text in enumerate(data.splitlines()) if index < 2 or not text.isascii())
+    match = charset_normalizer.from_bytes(in_doubt, cp_isolation=["cp1252"], threshold=0.3).best()
+    if match is None or _GARBLED.search(str(match)):
+        raise InputError(f"{name} line {line} is not UTF-8, and the file does not look like Windows-1252. {_SAVE}")
+    log.warning("%s line %d is not UTF-8, so the file is read as Windows-1252. If not so: %s", name, line, _SAVE)
     return "cp1252"
 
 
@@ -43,17 +52,3 @@ def lines(path: Path, encoding: str) -> Iterator[str]:
             if len(line) > MAX_ROW:
                 raise too_large(f"{path.name} line {number}")
             yield line
-
-
-def _bad_line(path: Path, encoding: str) -> int | None:
-    try:
-        with path.open("rb") as file:
-            for _ in codecs.iterdecode(iter(lambda: file.read(2**20), b""), encoding):
-                pass
-    except UnicodeError:
-        try:
-            path.read_bytes().decode(encoding)
-        except UnicodeDecodeError as error:
-            return len(re.findall(r"\r\n?|\n", error.object[: error.start].decode(encoding, "replace"))) + 1
-        return 1
-    return None

@@ -1,30 +1,31 @@
 """Excel workbooks."""
 
 import logging
+import re
 import warnings
 import zipfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import closing
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
 from actors.errors import InputError, suggest, summary
-from pipeline.data.cells import shown
 from pipeline.data.grid import TOP, Record, likely_header, named_header, table_under
+from pipeline.data.limits import MAX_ROW, too_large
 from pipeline.data.table import Table, folded
 from pipeline.data_config import USUAL_SPLITS, DataSource
 
 log = logging.getLogger("grpo")
 
 _MAX_UNPACKED = 2**30
+_CHUNK = 2**20
+_END_OF_TEXT = re.compile(rb"</(?:\w+:)?(?:c|si|row)>")
 
 
 def read_workbook(path: Path, source: DataSource, role: str, wanted: Sequence[str]) -> Table:
     try:
-        with zipfile.ZipFile(path) as archive:
-            if sum(part.file_size for part in archive.infolist()) > _MAX_UNPACKED:
-                raise InputError(f"{path.name} unpacks to more than the limit of 1 GiB. Save it as CSV.")
+        _check_sizes(path)
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", module="openpyxl")  # about styles and extensions that it would not save
             return _read(path, source.sheet, role, wanted)
@@ -36,28 +37,33 @@ def read_workbook(path: Path, source: DataSource, role: str, wanted: Sequence[st
         ) from None
 
 
+def _check_sizes(path: Path) -> None:
+    """Before openpyxl, which holds a cell's text several times over."""
+    with zipfile.ZipFile(path) as archive:
+        if sum(part.file_size for part in archive.infolist()) > _MAX_UNPACKED:
+            raise InputError(f"{path.name} unpacks to more than the limit of 1 GiB. Save it as CSV.")
+        for part in archive.infolist():
+            if part.file_size > MAX_ROW and re.search("sharedStrings|worksheets/", part.filename):
+                with archive.open(part) as file:
+                    in_one_cell = 0
+                    while chunk := file.read(_CHUNK):
+                        in_one_cell = 0 if _END_OF_TEXT.search(chunk) else in_one_cell + len(chunk)
+                        if in_one_cell > MAX_ROW:
+                            raise too_large(f"a cell of {path.name}")
+
+
 def _read(path: Path, name: str | None, role: str, wanted: Sequence[str]) -> Table:
     from openpyxl import load_workbook
+
+    from pipeline.data.sheet import Sheet
 
     with closing(load_workbook(path, read_only=True, data_only=True)) as book:
         sheets = {sheet.title: sheet for sheet in book.worksheets}
         title = _named(name, sheets, path) if name else _likely(sheets, path, role, wanted)
-        top, place = _top(sheets[title]), f"{path.name} ({title})"
+        top, sheet, place = _top(sheets[title]), Sheet(sheets[title]), f"{path.name} ({title}) row"
         header = named_header(top, wanted) or likely_header(top) or (0, [])
-        faults: dict[tuple[int, int], Any] = {}
-        table = table_under(header, _records(sheets[title], faults), f"{place} row")
-    faults = {at: cell for at, cell in faults.items() if at[0] >= header[0]}
-    if cell := next((cell for cell in faults.values() if cell.value), None):
-        raise InputError(f"{place} row {cell.row}: cell {cell.coordinate} holds the error {cell.value}. Correct it.")
-    if faults:  # only another reading tells an empty cell from a formula that was never calculated
-        with closing(load_workbook(path, read_only=True)) as book:
-            for cell in (cell for row in _cells(book[title]) for cell in row if cell.data_type == "f"):
-                if (cell.row, cell.column) in faults:
-                    raise InputError(
-                        f"{place} row {cell.row}: cell {cell.coordinate} holds a formula with no saved result. Open "
-                        "the workbook in a spreadsheet program and save it, or store the cell as text."
-                    )
-    return table
+        table = table_under(header, sheet.records_under(header, place), place)
+    return table.corrected(*sheet.corrections)
 
 
 def _named(name: str, sheets: dict[str, Any], path: Path) -> str:
@@ -82,21 +88,6 @@ def _likely(sheets: dict[str, Any], path: Path, role: str, wanted: Sequence[str]
 
 
 def _top(sheet: Any) -> list[Record]:
-    return list(islice((record for record in _records(sheet, {}) if record[1]), TOP))
+    from pipeline.data.sheet import Sheet
 
-
-def _cells(sheet: Any) -> Iterator[Sequence[Any]]:
-    sheet.reset_dimensions()  # some programs state them wrongly, and rows would be lost
-    return sheet.iter_rows()
-
-
-def _records(sheet: Any, faults: dict[tuple[int, int], Any]) -> Iterator[Record]:
-    """`faults` gets the cells that hold an error, and those that are stored without a value."""
-    for number, row in enumerate(_cells(sheet), 1):
-        for cell in row:
-            if cell.data_type == "e" or (cell.value is None and cell.data_type == "n" and hasattr(cell, "row")):
-                faults[cell.row, cell.column] = cell
-        texts = [shown(cell.value, cell.number_format) for cell in row]
-        while texts and not texts[-1]:
-            texts.pop()
-        yield number, texts
+    return list(islice(Sheet(sheet).records(), TOP))

@@ -3,10 +3,12 @@ import json
 import re
 from pathlib import Path
 
+import datasets
 import pytest
-from datasets import Dataset, DatasetDict
+from datasets import Dataset, DatasetDict, load_dataset
 from hypothesis import given
 from hypothesis import strategies as st
+from pyarrow.fs import LocalFileSystem, SubTreeFileSystem
 
 from actors.errors import InputError
 from pipeline.data import read_rows
@@ -52,6 +54,57 @@ def test_a_dataset_laid_out_as_on_the_hub_has_subsets_and_splits(tmp_path):
         read(tmp_path, subset="main", split="tests")
 
 
+def test_a_folder_of_text_files_is_read_as_each_file_is(tmp_path):
+    rows = [{"prompt": "q", "answer": answer} for answer in ("NA", "None", "007")]
+    write_table(tmp_path / "train.csv", rows)
+    write_table(tmp_path / "test.csv", ROWS)
+    assert (read(tmp_path), read(tmp_path, "eval"), read(tmp_path, split="train[1:]")) == (rows, ROWS, rows[1:])
+
+
+def test_several_files_are_joined_and_each_row_keeps_its_place(tmp_path):
+    for folder in "ab":
+        (tmp_path / folder).mkdir()
+        write_lines(tmp_path / folder / "rows.jsonl", [{"prompt": folder, folder: 1}])
+    write_table(tmp_path / "more.csv", [{"Prompt": "c"}])
+    rows = read_rows(DataSource(path=[str(tmp_path / "*/rows.jsonl"), str(tmp_path / "more.csv")]), "train")
+    assert {where: (row["prompt"], row["b"]) for where, row in rows.items()} == {
+        "rows.jsonl line 1": ("a", None),
+        "(part 2) rows.jsonl line 1": ("b", 1),
+        "more.csv line 2": ("c", None),
+    }
+
+
+@pytest.mark.parametrize("split", ["train[:5]", "train[-3:]", "train[10%:55%]", "train[-20%:]", "train[:2]+train[7:]"])
+def test_a_slice_of_a_split_is_the_one_that_datasets_gives(tmp_path, split):
+    dataset = Dataset.from_list([{"prompt": str(number)} for number in range(23)])
+    dataset.to_parquet(tmp_path / "train.parquet")
+    expected = load_dataset(str(tmp_path), split=split).to_list()
+    for source in (tmp_path, tmp_path / "train.parquet", dataset, DatasetDict(train=dataset), dataset.to_list()):
+        assert read(source, split=split) == expected
+
+
+def test_a_revision_goes_to_the_hub_and_is_refused_elsewhere(tmp_path, monkeypatch):
+    write_table(tmp_path / "v2.csv", [{"prompt": "q", "answer": "NA"}])
+
+    def from_the_hub(load):
+        return lambda name, subset, revision, **more: load("csv", data_files=str(tmp_path / f"{revision}.csv"), **more)
+
+    for name in ("load_dataset", "load_dataset_builder"):
+        monkeypatch.setattr(datasets, name, from_the_hub(getattr(datasets, name)))
+    assert read("someone/sums", revision="v2") == [{"prompt": "q", "answer": "NA"}]
+    with pytest.raises(InputError, match="Remove revision"):
+        read(tmp_path / "v2.csv", revision="v2")
+
+
+def test_a_file_or_a_folder_in_an_object_store_is_read(tmp_path, monkeypatch):
+    store = SubTreeFileSystem(str(tmp_path), LocalFileSystem())
+    monkeypatch.setattr("actors.storage._file_system", lambda uri: (store, uri.rpartition("@")[2]))
+    Dataset.from_list(ROWS).to_parquet(tmp_path / "bucket/sums/train.parquet")
+    assert read("s3://key:secret@bucket/sums/train.parquet") == read("gs://a:b@bucket/sums") == ROWS
+    with pytest.raises(InputError, match=r"s3://bucket/other\.csv does not exist"):
+        read("s3://key:secret@bucket/other.csv")
+
+
 def test_evaluation_never_falls_back_to_the_training_split():
     with pytest.raises(InputError, match=r"no split 'test'; set data\.eval\.split"):
         read(DatasetDict(train=Dataset.from_list(ROWS)), "eval")
@@ -78,6 +131,8 @@ def test_any_text_survives_each_text_format(tmp_path_factory, rows):
         ("a.jsonl", b'{"a": 1}\n\n{"a": \n', "a.jsonl line 3 is not JSON"),
         ("a.jsonl", b'{"a": 1}\n[1]\n', "a.jsonl line 2 is not a row"),
         ("a.jsonl", b"\n", "has no rows"),
+        ("a.jsonl", b'{"a": 1}\n{"a": 1, "a": 2}', "line 2 gives the key 'a' twice"),
+        ("a.json", b'[\n{"a": {"b": 1, "b": 2}}]', "gives the key 'b' twice"),
         ("a.csv", b"a,b\n1,2\n1,2,3\n", "a.csv line 3 has 3 cells"),
         ("a.csv", b'a,b\n1,"2\n3,4\n', "a.csv line 2.*quotes"),
         ("a.csv", b"a,a\n1,2\n", "'a' twice"),

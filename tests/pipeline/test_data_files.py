@@ -1,10 +1,14 @@
 """Files as people have them."""
 
 import datetime
+import gzip
 import json
+import tracemalloc
+import zipfile
 from decimal import Decimal
 
 import openpyxl
+import pandas
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -13,6 +17,7 @@ from actors.errors import InputError
 from pipeline.data import read_rows
 from pipeline.data.cells import shown
 from pipeline.data.limits import MAX_COLUMNS, MAX_DEPTH, MAX_ROW
+from pipeline.data.text import encoding_of
 from pipeline.data_config import DataSource
 from tests.saved_files import HEADER, ROWS, save_every_way, write_workbook
 
@@ -33,8 +38,12 @@ def test_each_format_saved_each_way_gives_the_same_rows(tmp_path):
 
 def test_what_is_skipped_or_guessed_is_said_and_rows_keep_their_lines(tmp_path, caplog):
     (tmp_path / "a.csv").write_bytes(b'sep=;\nSums\nquestion;answer\n\n"caf\xe9\nx";1,5\nquestion;answer\n')
-    assert list(read(tmp_path / "a.csv")) == ["a.csv line 5", "a.csv line 7"]
-    for message in ("line 2 is above the header", "line 5 is not UTF-8", "line 7 repeats the header"):
+    assert list(read(tmp_path / "a.csv")) == ["a.csv line 5"]
+    for message in (
+        "line 2 is above the header",
+        "line 5 is not UTF-8",
+        "the header are skipped: 1, from a.csv line 7",
+    ):
         assert message in caplog.text
 
 
@@ -82,6 +91,19 @@ def test_rows_may_each_spell_a_name_their_own_way_and_two_columns_stay_two():
         (5, "0.0\\ [$€-407]", "5.0 €"),
         (1.5, "# ?/?", "1 1/2"),
         (1500, "0.00E+00", "1500"),
+        (0.125, "0.00", "0.125"),
+        (0.5, "0", "0.5"),
+        (0.125, "0%", "12.5%"),
+        (1234567, '0.0,,"M"', "1234567"),
+        (0.125, "# ?/4", "0.125"),
+        (0.5, "?/4", "2/4"),
+        (1 / 3, "# ?/?", "1/3"),
+        (0.33, "# ?/?", "0.33"),
+        (5551234567, "000-000-0000", "555-123-4567"),
+        (26 / 24, "[h]:mm", "26:00"),
+        (datetime.timedelta(hours=26, seconds=10), "[h]:mm", "26:00:10"),
+        (datetime.timedelta(minutes=90), "[mm]:ss", "90:00"),
+        (datetime.time(0, 1, 30, 500000), "mm:ss.0", "01:30.5"),
         (True, "General", "TRUE"),
         (datetime.date(2024, 2, 1), "mm-dd-yy", "2024-02-01"),
         (datetime.time(9, 30), "h:mm", "09:30"),
@@ -94,8 +116,8 @@ def test_a_cell_is_read_as_it_is_shown(tmp_path, value, number_format, text):
     assert answers(tmp_path / "a.xlsx") == [text]
 
 
-@given(st.decimals(-(10**9), 10**9, places=3), st.sampled_from(["General", "0.000", "#,##0.0##", "00000.0000"]))
-def test_a_format_with_room_for_a_number_keeps_its_value(number, number_format):
+@given(st.decimals(-(10**9), 10**9, places=3), st.sampled_from(["General", "0", "0.00", "#,##0.0##", "000.0000"]))
+def test_no_format_changes_a_numbers_value(number, number_format):
     assert Decimal(shown(float(number), number_format).replace(",", "")) == number
 
 
@@ -142,3 +164,130 @@ def test_nesting_up_to_the_limit_is_read_and_a_row_that_holds_itself_is_not(tmp_
     row["a"] = row
     with pytest.raises(InputError, match="row 1 is nested past"):
         read([row])
+
+
+@pytest.mark.parametrize(
+    ("body", "expected"),
+    [
+        ('Inches?\t"\n2+2?\t4\nSix feet?\t72"\nLast?\t1\n', ['"', "4", '72"', "1"]),
+        ('"To be" is from?\t"Hamlet"\nWho?\tme\n', ['"Hamlet"', "me"]),
+        ('Which play?\t"Hamlet"\nWho?\tme\n', ['"Hamlet"', "me"]),
+        ('Say it\t"a ""b"""\nWho?\tme\n', ['a "b"', "me"]),
+        ('Two lines\t"a\nb"\n', ["a\nb"]),
+        ('Code\t"if a:\n\tb()"\n', ["if a:\n\tb()"]),
+    ],
+)
+def test_a_tsv_file_is_read_with_or_without_quoting_as_it_was_written(tmp_path, body, expected):
+    (tmp_path / "a.tsv").write_text(f"question\tanswer\n{body}")
+    assert answers(tmp_path / "a.tsv") == expected
+
+
+@pytest.mark.parametrize(
+    ("text", "encoding"),
+    [
+        ("Сколько будет два плюс два?,четыре", "cp1251"),
+        ("Is it?,да", "cp1251"),
+        ("Ile wynosi pięć plus sześć?,jedenaście", "cp1250"),
+        ("Kolik je čtyři plus pět?,devět", "cp1250"),
+        ("Mennyi kettő meg kettő?,négy", "cp1250"),
+        ("Πόσο κάνει δύο και δύο;,τέσσερα", "cp1253"),
+    ],
+)
+def test_another_code_page_is_refused_until_it_is_named(tmp_path, text, encoding):
+    (tmp_path / "a.csv").write_bytes(("question,answer\n" + "What is 2 plus 2?,4\n" * 500 + text).encode(encoding))
+    with pytest.raises(InputError, match=r"line 502 is not UTF-8.*set encoding"):
+        read(tmp_path / "a.csv")
+    assert answers(tmp_path / "a.csv", encoding=encoding)[-1] == text.partition(",")[2]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "Où est la 2ème bibliothèque, sœur Cécile ?",
+        "¿Cuántos años tiene el 1º niño?",
+        "Não são três maçãs nem limões?",
+        "„Fuß“: Größe in m², 3 × 4 ÷ 2 = ½ für 5 €",
+        "Hvor mange æbler på øen?",
+        "Perché è così?",
+        "Janet’s café costs £5 – “how” much…",
+        "90°",
+    ],
+)
+def test_western_text_saved_by_windows_is_read(tmp_path, text):
+    (tmp_path / "a.tsv").write_bytes(f"question\tanswer\nq\t{text}".encode("cp1252"))
+    assert answers(tmp_path / "a.tsv") == [text]
+
+
+@given(st.text(), st.sampled_from(["utf-8", "utf-8-sig", "utf-16"]))
+def test_unicode_is_never_taken_for_anything_else(text, encoding):
+    data = f"question\n{text}".encode(encoding)
+    assert data.decode(encoding_of(data, "a.csv")) == f"question\n{text}"
+
+
+def test_the_headers_of_joined_files_are_no_rows(tmp_path):
+    (tmp_path / "a.csv").write_bytes("question,answer\nq,1\n".encode("utf-8-sig") * 3)
+    assert answers(tmp_path / "a.csv") == ["1"] * 3
+
+
+@pytest.mark.parametrize("orient", ["columns", "index", "split", "records", "table"])
+def test_json_is_read_as_pandas_writes_it(tmp_path, orient):
+    pandas.DataFrame(ROWS).to_json(tmp_path / "a.json", orient=orient)
+    assert answers(tmp_path / "a.json") == ["007", "1.10", "2"]
+
+
+def test_a_packed_file_is_read_and_a_torn_one_is_refused(tmp_path):
+    (tmp_path / "a.csv.gz").write_bytes(packed := gzip.compress(b"question,answer\nq,007\n"))
+    assert answers(tmp_path / "a.csv.gz") == ["007"]
+    (tmp_path / "a.csv.gz").write_bytes(packed[:-9])
+    with pytest.raises(InputError, match="cannot read"):
+        read(tmp_path / "a.csv.gz")
+
+
+def test_merged_cells_are_filled_and_hidden_rows_are_left_out(tmp_path, caplog):
+    grid = [
+        ["Sums"],
+        ["question", "answer"],
+        ["Easy"],
+        ["a", 1],
+        ["b"],
+        ["c"],
+        ["d", "#N/A"],
+        ["tall", 2],
+        [],
+        ["e", 3],
+    ]
+    book = openpyxl.load_workbook(write_workbook(tmp_path / "a.xlsx", A=grid))
+    for area in ("A1:B1", "A3:B3", "B4:B6", "A8:A9", "B8:B9"):
+        book.active.merge_cells(area)
+    book.active.row_dimensions[4].hidden = book.active.row_dimensions[7].hidden = True
+    book.save(tmp_path / "a.xlsx")
+    rows = [tuple(row.values()) for row in read(tmp_path / "a.xlsx").values()]
+    assert rows == [("b", "1"), ("c", "1"), ("tall", "2"), ("e", "3")]
+    assert "Hidden rows are left out: 2, from a.xlsx (A) row 4 on" in caplog.text
+
+
+def test_a_styled_cell_far_to_the_right_makes_no_cells_before_it(tmp_path, monkeypatch):
+    book = openpyxl.load_workbook(write_workbook(tmp_path / "a.xlsx", A=[["question", "answer"], ["q", "a"]]))
+    for row in range(1, 20):
+        book.active[f"XFD{row}"].number_format = "0.0"
+    book.save(tmp_path / "a.xlsx")
+    seen = []
+    monkeypatch.setattr("pipeline.data.sheet.shown", lambda *cell: seen.append(cell) or shown(*cell))
+    assert answers(tmp_path / "a.xlsx") == ["a"]
+    assert len(seen) < 100
+
+
+def test_a_huge_cell_is_refused_before_it_is_in_memory(tmp_path):
+    with (
+        zipfile.ZipFile(write_workbook(tmp_path / "small.xlsx", A=[["question"], ["MARK"]])) as small,
+        zipfile.ZipFile(tmp_path / "a.xlsx", "w", zipfile.ZIP_DEFLATED) as large,
+    ):
+        for name in small.namelist():
+            large.writestr(name, small.read(name).replace(b"MARK", b"x" * 2 * MAX_ROW))
+    tracemalloc.start()
+    try:
+        with pytest.raises(InputError, match="over the limit"):
+            read(tmp_path / "a.xlsx")
+        assert tracemalloc.get_traced_memory()[1] < MAX_ROW
+    finally:
+        tracemalloc.stop()

@@ -1,7 +1,12 @@
 import datetime
+import json
 import pickle
+from types import SimpleNamespace
 
+import numpy
+import pandas
 import pytest
+from datasets import Dataset
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from tokenizers import AddedToken, Tokenizer, models, normalizers, pre_tokenizers, trainers
@@ -9,9 +14,10 @@ from transformers import PreTrainedTokenizerFast
 
 from actors.errors import InputError
 from actors.scoring import checks
-from pipeline import token_blocks
+from pipeline import prompt_sets, token_blocks
 from pipeline.config_file import load_config
-from pipeline.prompt_sets import check_rewards_on, read_tables, tokenise
+from pipeline.data.messages import read_messages, spells_messages
+from pipeline.prompt_sets import DIGEST_VERSION, check_rewards_on, held_out_prompts, read_tables, tokenise
 from pipeline.prompts import prompt_ids
 from pipeline.templating import Frames, render
 from pipeline.word_ids import WordIds, splits_at_spaces
@@ -42,7 +48,7 @@ def questions(count):
     return [{"prompt": f"what is {n} plus one?", "answer": str(n + 1)} for n in range(count)]
 
 
-def test_the_digest_is_the_one_that_run_folders_hold(tmp_path):
+def test_the_digest_is_the_one_that_run_folders_hold():
     rows = [
         {"prompt": "one é", "answer": 1.5, "Tags": {"b": [1], "a": None}},
         {"prompt": "x" * 99, "answer": "dropped"},
@@ -52,10 +58,129 @@ def test_the_digest_is_the_one_that_run_folders_hold(tmp_path):
         load(rows, max_prompt_tokens=40)[0].digest()
         == "616e02e5faba19fadf8d24a911d6240a07a414e0a519fff25af5ca4f1dd4c5b0"
     )
-    (tmp_path / "a.csv").write_bytes(b',prompt,Answer \r\n0,"one\r\ntwo",007\r\n')
-    train, *_ = load(str(tmp_path / "a.csv"), system_prompt="sum")
-    assert train.digest() == "ccdcf93b4e417c54ce597a0ddb099bc28895a6543bf59fc4ee8f3aa08234fc7b"
-    assert (train[0].content[-1]["content"], train[0].columns["answer"]) == ("one\ntwo", "007")
+
+
+def test_an_old_digest_is_explained_only_by_what_is_now_read_differently(tmp_path):
+    def explained(text, version=1):
+        (tmp_path / "a.csv").write_text(text)
+        train, _, config, tokenizer = load(str(tmp_path / "a.csv"))
+        return train.explain("another digest", version, config, tokenizer)
+
+    assert "repeat the header are skipped" in explained("prompt,answer\nq,1\nprompt,answer\n")
+    assert explained("prompt,answer\nq,1\nprompt,answer\n", DIGEST_VERSION) is None
+    assert explained("prompt,answer\nq,1\n") is None
+
+
+def test_the_date_in_a_template_changes_neither_the_digest_nor_which_prompts_fit(monkeypatch):
+    def on(day, rows, template="{{ strftime_now('%B') }} " + CHAT_TEMPLATE, **data):
+        clock = type("Clock", (datetime.datetime,), {"now": staticmethod(lambda: day)})
+        monkeypatch.setattr(prompt_sets, "datetime", SimpleNamespace(**vars(datetime) | {"datetime": clock}))
+        return load(rows, template, chat=True, **data)
+
+    may, december = datetime.datetime(2027, 5, 9), datetime.datetime(2027, 12, 9)
+    rows = [{"prompt": "x" * size} for size in range(1, 40)]
+    (first, *_), (later, _, _, tokenizer) = (on(day, rows, max_prompt_tokens=40) for day in (may, december))
+    assert tokenizer.decode(list(later[0].ids)).startswith("December")
+    assert (first.digest(), len(first)) == (later.digest(), len(later))
+    assert on(december, rows[1:], max_prompt_tokens=40)[0].digest() != later.digest()
+
+    old = on(may, rows, "May " + CHAT_TEMPLATE)[0].digest()  # version 1 hashed the ids of the day
+    for day, written, data, is_explained in [
+        (may, None, rows, True),
+        (december, may, rows, True),
+        (may, may, rows[1:], False),
+    ]:
+        train, _, config, tokenizer = on(day, data)
+        assert bool(train.explain(old, 1, config, tokenizer, written)) == is_explained
+
+
+CHAT = [{"role": "system", "content": 'It\'s a "sum"}\n{'}, {"role": "user", "content": "one é"}]
+PARTS = [message | {"content": [{"type": "text", "text": message["content"]}]} for message in CHAT]
+
+
+@pytest.mark.parametrize("messages", [CHAT, PARTS])
+def test_messages_are_read_as_each_library_saves_them(tmp_path, messages):
+    dataset = Dataset.from_list([{"prompt": messages}])
+    dataset.to_csv(tmp_path / "datasets.csv")
+    pandas.DataFrame([{"prompt": messages}]).to_csv(tmp_path / "pandas.csv")
+    pandas.DataFrame([{"prompt": json.dumps(messages, indent=1)}]).to_excel(tmp_path / "json.xlsx")
+    by_key = {key: [message[key] for message in messages] for key in ("role", "content")}
+    share_gpt = [
+        {"from": who, "value": each["content"]} for who, each in zip(("system", "human"), messages, strict=True)
+    ]
+    expected = load([{"prompt": CHAT}])[0][0]
+    for source in (
+        *map(str, tmp_path.iterdir()),
+        dataset,
+        dataset.to_pandas(),
+        [{"prompt": by_key}],
+        [{"prompt": share_gpt}],
+    ):
+        (prompt,) = load(source)[0]
+        assert (prompt.content, prompt.ids) == (CHAT, expected.ids), source
+
+
+@given(st.lists(st.fixed_dictionaries({"role": st.just("user"), "content": st.text()}), min_size=1, max_size=3))
+def test_any_messages_survive_being_written_as_text(messages):
+    for text in (json.dumps(messages), str(messages), str(numpy.array(messages))):
+        assert spells_messages(text)
+        assert read_messages(text) == messages
+
+
+def test_a_template_that_reads_parts_gets_them_and_a_picture_is_refused():
+    template = "{% for m in messages %}{% for part in m.content %}[{{ part.text }}]{% endfor %}{% endfor %}"
+    train, _, _, tokenizer = load([{"prompt": PARTS[1:]}], template)
+    assert tokenizer.decode(list(train[0].ids)) == "[one é]"
+    with pytest.raises(InputError, match=r"row 1.*a part that is not text"):
+        load([{"prompt": [{"role": "user", "content": [{"type": "image"}]}]}])
+
+
+def test_text_is_taken_for_messages_only_if_it_is_nothing_else():
+    texts = [f"{json.dumps(CHAT)} Write this as YAML.", '[{"role": "admin"}]']
+    assert [prompt.content for prompt in load([{"prompt": text} for text in texts])[0]] == texts
+    assert load([{"prompt": json.dumps(CHAT)}], chat=False)[0][0].content == json.dumps(CHAT)
+    with pytest.raises(InputError, match=r"row 2.*not valid JSON"):
+        load([{"prompt": "one"}, {"prompt": json.dumps(CHAT)[:-5]}])
+
+
+@pytest.mark.parametrize("form", [list, Dataset.from_list, lambda rows: pandas.DataFrame(rows).map(json.dumps)])
+def test_each_rows_tools_and_options_reach_the_template(monkeypatch, form):
+    monkeypatch.setattr(token_blocks, "_SHORTCUTS_FROM", 1)
+    rows = [
+        {"prompt": SHOTS[:1], "tools": [], "chat_template_kwargs": {}},
+        {"prompt": SHOTS[:1], "tools": [{"bell": {"loud": 1}}], "chat_template_kwargs": {"enable_thinking": False}},
+        {"prompt": SHOTS[:1], "tools": [{"lamp": {"on": 2}}], "chat_template_kwargs": {}},
+    ]
+    template = "{% if tools is not none %}{{ tools | tojson }}{% endif %}" + THINKING
+    train, _, _, tokenizer = load(form(rows), template, trl={"chat_template_kwargs": {"enable_thinking": True}})
+    turn = "<s>user: one<|end|>assistant:"
+    assert [tokenizer.decode(list(prompt.ids)) for prompt in train] == [
+        turn,
+        '[{"bell": {"loud": 1}}]' + turn + "<think></think>",
+        '[{"lamp": {"on": 2}}]' + turn,
+    ]
+
+
+def test_tools_that_the_model_cannot_see_are_pointed_out(caplog):
+    load([{"prompt": SHOTS[:1]}, {"prompt": SHOTS[:1], "tools": [{"a": 1}]}, {"prompt": "one", "tools": [{"a": 1}]}])
+    assert "row 2 on, the model does not see 'tools', which the model's chat template does not use" in caplog.text
+    assert "row 3 on, the model does not see 'tools', because the prompt is plain text" in caplog.text
+
+
+@pytest.mark.parametrize("suffix", ["parquet", "csv"])
+def test_a_dotted_name_reaches_inside_a_column(tmp_path, suffix):
+    rows = [{"info": {"asked": ["one"], "hint": "h"}, "reward_model": {"style": "rule", "ground_truth": "007"}}]
+    getattr(pandas.DataFrame(rows), f"to_{suffix}")(path := str(tmp_path / f"a.{suffix}"))
+    judge = {"fn": "judge", "args": {"rubric": "Is {info.hint} used?", "model": "a/b"}}
+    rewards = [{"fn": "correctness", "args": {"column": "reward_model.ground_truth"}}, judge]
+    train, held_out, config, _ = load(path, rewards=rewards, prompt_column="info.asked.0")
+    check_rewards_on(train, held_out, config.rewards[:1], [])
+    (prompt,) = train
+    assert (prompt.content, prompt.columns["reward_model.ground_truth"], prompt.columns["info.hint"]) == (
+        "one",
+        "007",
+        "h",
+    )
 
 
 def test_examples_follow_the_system_message_whoever_gives_it():
@@ -110,10 +235,35 @@ def test_a_held_out_share_keeps_copies_together_whatever_the_seed_and_order():
     assert len(load(questions(2), eval_fraction=0.01)[1]) == len(load(questions(2), eval_fraction=0.99)[0]) == 1
 
 
-def test_overlap_is_found_through_case_and_spacing(caplog):
-    load(questions(3), eval=[{"prompt": "new"}, {"prompt": "What is 1  plus one? "}])
-    assert "1 of the 2 held-out prompts are training prompts" in caplog.text
-    assert "data.eval row 2" in caplog.text
+def test_copies_of_training_rows_are_left_out_of_the_held_out_rows(tmp_path, caplog):
+    other_answer, other_case = questions(2)[1] | {"answer": "9"}, {"prompt": "What is 1  plus one? ", "answer": "2"}
+    pandas.DataFrame([questions(1)[0], other_answer, other_case, *questions(6)[2:]]).to_csv(tmp_path / "a.csv")
+    train = [row | {"answer": int(row["answer"]), "id": 1} for row in questions(3)]
+    _, held_out, config, tokenizer = load(train, eval=str(tmp_path / "a.csv"), max_eval_prompts=3)
+    for prompts in (held_out, held_out_prompts(config, tokenizer, None)):
+        assert [prompt.columns["answer"] for prompt in prompts] == ["9", "2", "4"]
+        assert (prompts.left_out, prompts.is_trained_on) == (2, False)
+    assert "Left out 2 of the 7 held-out rows" in caplog.text
+    assert "2 of the 3 held-out prompts are training prompts too" in caplog.text
+
+
+def test_held_out_rows_that_are_all_trained_on_are_kept_and_marked():
+    _, held_out, *_ = load(questions(3), eval=questions(2))
+    assert (len(held_out), held_out.left_out, held_out.is_trained_on) == (2, 0, True)
+
+
+def test_what_the_stages_train_on_decides_which_rows_are_copies():
+    values = {"data": {"train": questions(1), "eval": questions(4)}, "stages": [{"data": questions(3)[1:]}]}
+    config = load_config({"model": "a/b", "rewards": ["correctness"]} | values)
+    assert [prompt.columns["answer"] for prompt in held_out_prompts(config, make_tokenizer(), None)] == ["1", "4"]
+
+
+def test_held_out_rows_can_be_evaluated_without_the_training_data(caplog):
+    config = load_config(
+        {"model": "a/b", "rewards": ["correctness"], "data": {"train": "<list>", "eval": questions(2)}}
+    )
+    assert len(held_out_prompts(config, make_tokenizer(), None)) == 2
+    assert "cannot be looked for" in caplog.text
 
 
 def test_columns_answer_to_the_names_that_the_config_and_rewards_use():
@@ -205,5 +355,5 @@ def test_a_large_set_gets_the_same_ids_even_where_a_shortcut_is_wrong(monkeypatc
     ],
 )
 def test_a_form_of_prompt_that_may_be_a_slip_is_pointed_out(prompt, notice, caplog):
-    load([{"prompt": prompt, "answer": "1"}])
+    load([{"prompt": SHOTS[:1]}, {"prompt": prompt}])
     assert notice in caplog.text if notice else not caplog.text
