@@ -1,9 +1,11 @@
 """One attempt at a run: start the actors, train, and take them down again."""
 
 import asyncio
-from collections.abc import Awaitable
-from contextlib import ExitStack, closing, nullcontext
+from collections.abc import AsyncIterator, Awaitable
+from contextlib import ExitStack, asynccontextmanager, closing, nullcontext, suppress
 
+from actors.deadline import within
+from actors.errors import LostError, RunError
 from actors.generation.fleet import Generators
 from actors.learning.learners import Learners
 from actors.placement import Placement
@@ -21,10 +23,26 @@ async def attempt(brief: Brief, link: Link) -> None:
     plan, is_shared = brief.plan, not brief.plan.hardware.is_own
 
     async def placed(role: str, placement: Placement, arrival: Awaitable[None], quiet_s: float = 15) -> None:
-        await (waiting_for(f"the cluster to provide {role}: {placement}", arrival, quiet_s) if is_shared else arrival)
+        if is_shared:
+            return await waiting_for(f"the cluster to provide {role}: {placement}", arrival, quiet_s)
+        try:  # A Ray of the run's own has room for everything, so only a process that hangs is late.
+            await within(arrival, plan.learner.start_timeout_s)
+        except TimeoutError:
+            raise LostError(f"Ray did not start {role} in learners.start_timeout_s") from None
 
+    @asynccontextmanager
+    async def saving_on_errors() -> AsyncIterator[None]:
+        try:
+            yield
+        except Exception:
+            if coordinator:
+                with suppress(RunError):  # the first error is the one to report
+                    await coordinator.save_after_error()
+            raise
+
+    coordinator: Coordinator | None = None
     with ExitStack() as stack, until_finished():
-        async with asyncio.TaskGroup() as tasks:
+        async with saving_on_errors(), asyncio.TaskGroup() as tasks:
             async with turn_to_take_gpus() if is_shared and plan.hardware.gpus else nullcontext():
                 servers = await serve(plan.judges, stack)
                 pool = stack.enter_context(closing(brief.kit.start_pool(plan.reward_workers, servers)))
@@ -42,4 +60,5 @@ async def attempt(brief: Brief, link: Link) -> None:
                     *arrivals, placed("learners", plan.learners, learners.placed(), _RAY_TRAIN_START_S)
                 )
             await generators.started()
-            await Coordinator(brief, generators, Rollouts(brief, generators, pool, tasks), learners, link).run()
+            coordinator = Coordinator(brief, generators, Rollouts(brief, generators, pool, tasks), learners, link)
+            await coordinator.run()

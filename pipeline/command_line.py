@@ -27,8 +27,8 @@ def exit_codes(interrupted: str) -> Iterator[None]:
         leave(143, str(error))
     except RunError as error:
         leave(1, f"error: {error}")
-    except KeyboardInterrupt:
-        leave(130, interrupted)
+    except KeyboardInterrupt as error:
+        leave(130, str(error) or interrupted)
 
 
 def leave(code: int, message: str) -> NoReturn:

@@ -1,6 +1,7 @@
 """The training loop."""
 
 import asyncio
+import logging
 import time
 from collections import Counter, deque
 from collections.abc import Iterator
@@ -8,12 +9,13 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
-from actors.errors import LostError, RunError, StoppedError, UnavailableError
+from actors.errors import LostError, StoppedError, TrainingError, UnavailableError
 from actors.generation.fleet import Generators
 from actors.learning.learners import Learners
 from actors.types import Batch, Metrics
 from pipeline.brief import Brief
 from pipeline.drawn import DrawnBatch
+from pipeline.evaluated_prompts import prompt_marks
 from pipeline.events import Evaluated, Orders, Saved
 from pipeline.health import Health, unavailable
 from pipeline.link import Link
@@ -21,6 +23,8 @@ from pipeline.rollouts import Rollouts
 from pipeline.scored import ScoredBatch
 from pipeline.step_record import trained
 from pipeline.stopwatch import Stopwatch
+
+log = logging.getLogger("grpo")
 
 B = TypeVar("B", bound=ScoredBatch)
 
@@ -48,9 +52,12 @@ class Coordinator:
 
     def __post_init__(self) -> None:
         self._cursor = self._saved = self.brief.cursor
+        self._saved_at = time.monotonic()
+        self._is_between_batches = False
         self._states = self.brief.reward_states
         self._unstarted = deque(self.brief.schedule.turns(self._cursor))
         self._ahead: deque[asyncio.Task[DrawnBatch]] = deque()
+        self.link.stop.add_done_callback(lambda _: self.learners.hurry())
 
     async def run(self) -> None:
         schedule, turns = self.brief.schedule, list(self._unstarted)
@@ -72,18 +79,25 @@ class Coordinator:
                 await self._obey(health[schedule.stage(turn.start.position)].check(batch, turn.start.step + 1))
                 await self.link.in_touch()
             steps, measure_kl = turn.end.step - turn.start.step, self.brief.measures_kl and turn.evaluate
+            save, self._is_between_batches = turn.save or self._save_is_overdue(), False
             with clock.timing("training"):
-                await self.learners.train(Batch.of(batch.samples(), steps, turn.save, measure_kl))
+                await self.learners.train(Batch.of(batch.samples(), steps, save, measure_kl))
             self._cursor, self._states = turn.end, batch.reward_states
             learned = await self._adopt_weights(clock)
             self.link.tell(trained(self.brief, turn, batch, learned, clock.seconds))
 
-            if turn.save:
-                self._commit()
+            if save:
+                self._commit(is_interim=not turn.save)
+            self._is_between_batches = True
             orders = await self._orders()
             if (turn.evaluate or orders.evaluate) and self.brief.held_out:
                 orders |= await self._evaluate()
             await self._obey(orders)
+
+    async def save_after_error(self) -> None:
+        """An error elsewhere has cancelled `run`. If the learners were idle, their steps need not be lost."""
+        if self._is_between_batches and self._cursor != self._saved:
+            log.info("%s", await self._save())
 
     def _start_batches(self) -> None:
         """All that the current weights are fresh enough for."""
@@ -117,7 +131,7 @@ class Coordinator:
         if self.brief.plan.max_staleness:
             self._start_batches()  # behind it, so that no generator idles during its longest completion
         batch = await self._unless_stopped(evaluation)
-        metrics = batch.metrics() | {"time/evaluation": time.monotonic() - began}
+        metrics = batch.metrics() | prompt_marks(self.brief.held_out) | {"time/evaluation": time.monotonic() - began}
         self.link.tell(Evaluated(self._cursor.step, metrics, list(batch.records())))
         return await self._orders()
 
@@ -128,7 +142,7 @@ class Coordinator:
         if orders.save or orders.finish:
             await self._save()
         if orders.fail:
-            raise RunError(f"{orders.fail} {await self._save()}")
+            raise TrainingError(f"{orders.fail} {await self._save()}")
         if orders.finish:
             raise _FinishedEarlyError
 
@@ -148,14 +162,20 @@ class Coordinator:
             raise LostError("no generator is left and there is no room for one, so the run gives back what it holds")
         raise UnavailableError(f"{unavailable(batch.result())} {saved}")
 
+    def _save_is_overdue(self) -> bool:
+        has_waited = time.monotonic() - self._saved_at >= self.brief.plan.recovery.save_every_s
+        return has_waited and self.brief.trl.save_strategy != "no"
+
     async def _save(self) -> str:
         """Says what is saved."""
         if self._cursor != self._saved:
+            self._is_between_batches = False  # a save that fails is not tried again
             await self.learners.save()
             self._commit()
+            self._is_between_batches = True
         saved = f"Step {self._cursor.step} is saved, and the" if self._cursor.step else "No step was made. The"
         return f"{saved} same command resumes the run."
 
-    def _commit(self) -> None:
-        self._saved = self._cursor
-        self.link.tell(Saved(self._cursor, self._states))
+    def _commit(self, is_interim: bool = False) -> None:
+        self._saved, self._saved_at = self._cursor, time.monotonic()
+        self.link.tell(Saved(self._cursor, self._states, is_interim))

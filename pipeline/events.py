@@ -22,6 +22,7 @@ class Saved:
 
     cursor: Cursor
     reward_states: States
+    is_interim: bool = False  # written only because of the time, and kept only until the next one
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,8 @@ from actors.generation.config import EngineSpec, GeneratorsConfig
 from actors.generation.vllm_engine import LORA_RANKS
 from actors.learning.config import LearnerSpec
 from actors.placement import Placement
-from pipeline.config import Config
+from actors.scoring.script_calls import needs_workers
+from pipeline.config import Config, CoordinatorConfig
 from pipeline.engines import decide_engine
 from pipeline.hardware import Hardware
 from pipeline.keys import STORAGE_KEYS, supplied
@@ -38,6 +39,7 @@ class Plan:
     judges: list[ServedJudge]
     most_reward_workers: int
     coordinator: Placement
+    recovery: CoordinatorConfig
 
     @property
     def roles(self) -> dict[str, Placement]:
@@ -70,7 +72,7 @@ class Plan:
         pace = "overlap" if self.max_staleness else "take turns"
         roles = {
             "generators": f"{self.generators.count} x {engine.engine}, {engine.dtype}, {each(self.generators)}{memory}",
-            "reward workers": " to ".join(map(str, workers)),
+            "reward workers": " to ".join(map(str, workers)) if self.most_reward_workers else "none, in this process",
             **({"judges": "; ".join(judges)} if judges else {}),
             "learners": f"{self.learners.count} x {trainer}, {weights}, {each(self.learners)}",
             "max_staleness": f"{self.max_staleness} (sampling and training {pace})",
@@ -101,19 +103,28 @@ def make_plan(job: "Job", hardware: Hardware) -> Plan:
     tokens = config.learners.micro_batch_tokens or _micro_batch_tokens(job, on_gpu)
     judge_memory = _JUDGES_MEMORY_SHARED / max(1, judge_count) if hardware.gpus == 1 else VLLM_MEMORY_ALONE
     judge_placement = shares.placement(config.judge_generators, config.judge_generators.count, judge_gpus)
+    generators = _generators(job, hardware)
+    learner = replace(
+        job.learner,
+        source=supplied(job.model.source, STORAGE_KEYS),
+        on_gpu=on_gpu,
+        micro_batch_tokens=tokens,
+        generator_dtype=generators.dtype,
+        timeout_s=config.learners.timeout_s,
+        start_timeout_s=config.learners.start_timeout_s,
+    )
     plan = Plan(
         hardware,
         staleness,
-        EngineSpec(
-            supplied(job.model.source), _generators(job, hardware), job.model.lora_rank, live_versions=staleness + 1
-        ),
-        replace(job.learner, source=supplied(job.model.source, STORAGE_KEYS), on_gpu=on_gpu, micro_batch_tokens=tokens),
+        EngineSpec(supplied(job.model.source), generators, job.model.lora_rank, live_versions=staleness + 1),
+        learner,
         shares.placement(config.generators, config.generators.count, generator_gpus),
         shares.reward_workers(config.reward_pool),
         shares.placement(config.learners, config.learners.count, learner_gpus),
         plan_judges(job.judges, config.judge_generators, hardware, judge_placement, judge_memory),
-        config.reward_pool.largest_size,
+        config.reward_pool.largest_size if needs_workers(job.rewards) else 0,
         shares.coordinator(config.coordinator),
+        config.coordinator,
     )
     shares.check(plan.roles)
     return plan

@@ -33,6 +33,7 @@ class GeneratorsConfig(Placed):
     vllm_args: dict[str, Any] = Field(default_factory=dict)
     chunk_size: PositiveInt = 32
     timeout_s: PositiveFloat = 900.0
+    start_timeout_s: PositiveFloat = 3600.0
 
     @field_validator("vllm_args")
     @classmethod

@@ -10,7 +10,8 @@ from typing import Any
 import ray
 from ray.exceptions import ObjectLostError, OutOfMemoryError, RayError, RayTaskError
 
-from actors.errors import LostError, RunError, advice, summary
+from actors.deadline import within
+from actors.errors import LostError, RunError, advice, kind_of, summary
 from actors.generation.actor import Generator
 from actors.generation.config import EngineSpec
 from actors.placement import Placement, cannot_start
@@ -37,7 +38,7 @@ class Version:
 
 class Member:
     def __init__(self, spec: EngineSpec, placement: Placement) -> None:
-        self._timeout_s = spec.config.timeout_s
+        self._timeout_s, self._start_timeout_s = spec.config.timeout_s, spec.config.start_timeout_s
         self._ping_every_s = min(max(_PING_EVERY_S, placement.count / _PINGS_A_SECOND), self._timeout_s / 4)
         self.actor = start_actor(Generator, placement)
         self.placed = self.actor.progress.remote()
@@ -53,7 +54,10 @@ class Member:
     async def start(self, errors_may_pass: bool) -> None:
         try:
             with self._calling():
-                await self._starting
+                await self.placed  # the wait for a node is not the generator's doing
+                await within(self._starting, self._start_timeout_s)
+        except TimeoutError:
+            raise self._lose(f"it did not start in generators.start_timeout_s ({self._start_timeout_s:g} s)") from None
         except RunError as error:
             if not errors_may_pass:  # or the same settings have worked before
                 raise
@@ -68,7 +72,7 @@ class Member:
             is_busy = self._calls > 0
             try:
                 with self._calling():
-                    progress = await asyncio.wait_for(self.actor.progress.remote(), min(_PING_WAIT_S, self._timeout_s))
+                    progress = await within(self.actor.progress.remote(), min(_PING_WAIT_S, self._timeout_s))
             except TimeoutError:
                 raise self._lose("it does not answer") from None
             if progress != last or not is_busy:
@@ -120,7 +124,8 @@ class Member:
             if error is caught or type(error).__name__ == "EngineDeadError":
                 died = "its node ran out of memory" if isinstance(error, OutOfMemoryError) else "its process died"
                 raise self._lose(died) from None
-            raise RunError(f"a generator failed: {summary(error)}.{advice(error, _MEMORY_FIX)}\n{caught}") from None
+            problem = f"a generator failed: {summary(error)}.{advice(error, _MEMORY_FIX)}\n{caught}"
+            raise kind_of(error)(problem) from None
         finally:
             self._calls -= 1
 

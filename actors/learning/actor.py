@@ -7,13 +7,13 @@ import ray
 
 from actors.errors import LostError, RunError, advice
 from actors.learning.config import LearnerSpec
-from actors.learning.worker import MEMORY_FIX, Assignment, BucketReady, Published, work
+from actors.learning.worker import MEMORY_FIX, Assignment, BucketReady, Published, Working, work
 from actors.placement import Placement
 from actors.scratch import scratch_folder
 
 _STOP_WAIT_S = 5
 
-Message = BucketReady | Published | RunError
+Message = Working | BucketReady | Published | RunError
 Delivery: TypeAlias = ray.ObjectRef | Assignment  # the first is of a rank's share of a batch
 
 

@@ -1,5 +1,6 @@
 """The `learners`, `lora` and `trl` sections of the config."""
 
+import math
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
@@ -16,6 +17,8 @@ class LearnersConfig(Placed):
     count: PositiveInt = 1
     strategy: Literal["ddp", "fsdp"] = "ddp"
     micro_batch_tokens: PositiveInt | None = None
+    timeout_s: PositiveFloat = 900.0
+    start_timeout_s: PositiveFloat = 3600.0
 
 
 class LoraSection(Section):
@@ -118,3 +121,7 @@ class LearnerSpec:
     on_gpu: bool = False
     resume_from: Path | None = None
     strategy: Literal["ddp", "fsdp"] = "ddp"
+    timeout_s: float = math.inf  # without progress
+    start_timeout_s: float = math.inf  # for loading the model, or writing a checkpoint
+    generator_dtype: str = "float32"  # whole weights are published in it
+    max_sampler_gap: float | None = None  # on the first batch, if both compute in float32; None checks nothing

@@ -1,21 +1,24 @@
 """All the learners of a run, seen as one."""
 
 import asyncio
+import time
 from collections.abc import Awaitable, Callable
 from typing import Any
 
 import ray
 
+from actors.deadline import within
 from actors.errors import LostError, RunError
 from actors.learning.actor import LearnerGroup
 from actors.learning.config import LearnerSpec
 from actors.learning.partition import shares
-from actors.learning.worker import Assignment, Checkpoints, Published
+from actors.learning.worker import Assignment, Checkpoints, Published, Working
 from actors.placement import Placement
 from actors.supplies import on_node, this_node
 from actors.types import Batch, Metrics
 
 _STOP_WAIT_S = 10
+_HURRIED_S, _HURRIED_FACTOR = 30, 10  # the second multiplies the longest pass so far
 _RAY_TRAIN_SETTINGS = {
     "RAY_CHDIR_TO_TRIAL_DIR": "0",
     "RAY_TRAIN_ENABLE_PREEMPTION_WATCHER": "0",
@@ -29,8 +32,10 @@ _FEW_KERNELS = {"ONEDNN_PRIMITIVE_CACHE_CAPACITY": "64", "LRU_CACHE_CAPACITY": "
 
 class Learners:
     def __init__(self, spec: LearnerSpec, placement: Placement) -> None:
-        """`spec` only says how the ranks are connected."""
-        self._count = placement.count
+        """`spec` only says how the ranks are connected, and how long they may take."""
+        self._count, self._timeout_s, self._start_timeout_s = placement.count, spec.timeout_s, spec.start_timeout_s
+        self._is_loading_or_saving = True
+        self._longest_wait_s = 0.0
         variables = placement.env_vars(_RAY_TRAIN_SETTINGS | _FEW_KERNELS)  # the workers inherit them
         variables["RAY_ADDRESS"] = ray.get_runtime_context().gcs_address  # Ray Train's cleaner would otherwise guess
         actor = ray.remote(LearnerGroup).options(
@@ -41,6 +46,7 @@ class Learners:
 
     def assign(self, spec: LearnerSpec, tokenizer: Any, checkpoints: Checkpoints) -> None:
         """Begin a run: at first, or after a `publication` of the one before. Its first `publication` follows."""
+        self._is_loading_or_saving = True
         self._group.deliver.remote([Assignment(spec, ray.cloudpickle.dumps(tokenizer), checkpoints)] * self._count)
 
     async def placed(self) -> None:
@@ -49,14 +55,16 @@ class Learners:
     async def train(self, batch: Batch) -> None:
         """Hand each learner its share. `publication` follows."""
         # By reference, so that the actor in between does not unpack and pack every sample.
-        await _answer(self._group.deliver.remote([ray.put(share) for share in shares(batch, self._count)]))
+        await self._in_time(self._group.deliver.remote([ray.put(share) for share in shares(batch, self._count)]))
 
     async def publication(self, take: Callable[[ray.ObjectRef], Awaitable[None]]) -> list[Metrics]:
         """Pass each bucket of the next weights to `take`, and return the metrics of the steps that made them."""
-        while not isinstance(message := await _answer(self._group.receive.remote()), Published):
+        while not isinstance(message := await self._in_time(self._group.receive.remote()), Published):
             if isinstance(message, RunError):
                 raise message
-            await take(message.reference)
+            self._is_loading_or_saving = isinstance(message, Working) and message.is_saving
+            if not isinstance(message, Working):
+                await take(message.reference)
         return message.steps
 
     async def save(self) -> None:
@@ -64,9 +72,24 @@ class Learners:
         await self.train(Batch.of([], steps=0, save=True))
         await self.publication(lambda _: asyncio.sleep(0))
 
+    def hurry(self) -> None:
+        """Somebody waits for the run to stop, so a learner that hangs gets little more time than it ever needed."""
+        self._timeout_s = min(self._timeout_s, max(_HURRIED_S, _HURRIED_FACTOR * self._longest_wait_s))
+
     def close(self) -> None:
         ray.wait([self._group.stop.remote()], timeout=_STOP_WAIT_S)
         ray.kill(self._group)
+
+    async def _in_time(self, call: ray.ObjectRef) -> Any:
+        began, is_slow = time.monotonic(), self._is_loading_or_saving
+        try:
+            answer = await within(_answer(call), lambda: self._start_timeout_s if is_slow else self._timeout_s)
+        except TimeoutError:
+            key, seconds = ("start_timeout_s", self._start_timeout_s) if is_slow else ("timeout_s", self._timeout_s)
+            raise LostError(f"the learners made no progress for {seconds:g} s (learners.{key})") from None
+        if not is_slow:
+            self._longest_wait_s = max(self._longest_wait_s, time.monotonic() - began)
+        return answer
 
 
 async def _answer(call: ray.ObjectRef) -> Any:

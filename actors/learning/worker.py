@@ -13,7 +13,7 @@ from typing import Any
 
 import ray
 
-from actors.errors import LostError, RunError, advice, summary
+from actors.errors import LostError, RunError, advice, kind_of, summary
 from actors.learning.config import LearnerSpec
 from actors.model import quieten_libraries
 from actors.scratch import scratch_folder
@@ -28,6 +28,13 @@ MEMORY_FIX = "Lower learners.micro_batch_tokens, or use lora, trl.gradient_check
 @dataclass(frozen=True)
 class BucketReady:
     reference: ray.ObjectRef  # inside a dataclass, so that Ray passes it on without fetching it
+
+
+@dataclass(frozen=True)
+class Working:
+    """The ranks are making progress."""
+
+    is_saving: bool
 
 
 @dataclass(frozen=True)
@@ -114,6 +121,10 @@ def _learn(group: Any, assignment: Assignment, rank: int, scratch: Path) -> None
             shutil.rmtree(written)
         send_weights(group, folder, steps)
 
+    def progress(is_saving: bool) -> None:
+        if rank == 0:  # which soon waits for any other rank that hangs
+            group.send.remote(Working(is_saving))
+
     on_gpu = spec.on_gpu and torch.cuda.is_available()
     here = replace(spec, source=source, output_dir=output_dir, resume_from=resume_from, on_gpu=on_gpu)
     learner = Learner(here, pickle.loads(assignment.tokenizer), next_batch, publish)
@@ -150,8 +161,8 @@ def _explained(error: Exception) -> RunError:
     if isinstance(error, RunError):
         return error
     if fix := advice(error, MEMORY_FIX):
-        return RunError(f"a learner failed: {summary(error)}.{fix}")
+        return kind_of(error)(f"a learner failed: {summary(error)}.{fix}")
     may_pass = isinstance(error, ray.exceptions.RayError | OSError) and not isinstance(error, PermissionError)
     if may_pass or any(sign in str(error) for sign in _LOST_A_PEER):
         return LostError(f"a learner lost a peer or its storage ({summary(error)})")
-    return RunError(f"a learner failed: {summary(error)}\n{''.join(traceback.format_exception(error))}")
+    return kind_of(error)(f"a learner failed: {summary(error)}\n{''.join(traceback.format_exception(error))}")

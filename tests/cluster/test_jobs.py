@@ -205,6 +205,19 @@ def test_after_any_loss_the_run_ends_with_the_bits_of_an_unbroken_one(unbroken, 
 
 
 @pytest.mark.long
+def test_a_frozen_coordinator_is_replaced(unbroken, cluster, submit, download):
+    (pause := cluster.folder / "pause-2").touch()
+    pause.with_suffix(".reached").unlink(missing_ok=True)
+    job = submit("output_dir=frozen", "coordinator.timeout_s=15")
+    job.reaches(pause.with_suffix(".reached").exists)
+    (coordinator,) = cluster.processes("ray::CoordinatorActor")
+    coordinator.suspend()
+    pause.unlink()
+    assert "the coordinator did not answer for 15 s" in job.ends("SUCCEEDED")
+    assert_same_run(download("frozen"), unbroken[2], but="judges/")
+
+
+@pytest.mark.long
 def test_a_sweep_runs_as_a_job_with_its_folder_on_s3_and_so_does_its_best_config(cluster, tiny_model, tmp_path):
     folder = cluster.folder / "private/sweep"
     folder.mkdir()

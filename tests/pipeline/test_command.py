@@ -20,13 +20,13 @@ from tests.projects import assert_same_run, read_lines, snapshot, write_project
 
 # A file with the name of the built-in package, a helper beside it, an async reward and a noisy one.
 REWARDS = """
-import pathlib, time
+import asyncio, pathlib
 from helper import count_letters
 
 async def letters(completions, trainer_state):
-    if trainer_state.global_step == 3 and pathlib.Path("pause").exists():
+    while trainer_state.global_step == 3 and pathlib.Path("pause").exists():
         pathlib.Path("paused").touch()
-        time.sleep(60)
+        await asyncio.sleep(0.2)
     print("said by a reward")
     return [count_letters(completion[0]["content"]) for completion in completions]
 """
@@ -124,7 +124,7 @@ def test_the_same_command_on_a_finished_run_changes_nothing(finished):
     assert snapshot(run) == before
 
 
-def test_ctrl_c_leaves_no_process_and_the_same_command_resumes_to_the_same_bits(finished, tmp_path, tiny_model):
+def test_ctrl_c_saves_and_leaves_no_process_and_a_frozen_learner_is_replaced(finished, tmp_path, tiny_model):
     folder = make_project(tmp_path, tiny_model)
     (folder / "pause").touch()
     interrupted = train(
@@ -136,13 +136,41 @@ def test_ctrl_c_leaves_no_process_and_the_same_command_resumes_to_the_same_bits(
     assert interrupted.code == 130, interrupted.stderr
     assert "Traceback" not in interrupted.stderr
     assert_kept_to_itself(interrupted)
-    assert read_lines(folder / "run/metrics.jsonl")[-1]["step"] == 3  # past the checkpoint, which ends an epoch
+    assert "Step 3 is saved" in interrupted.stderr
 
-    (folder / "pause").unlink()
-    resumed = train(folder, "config.yaml", threads=THREADS)
+    def freeze(root):
+        titled(root, "ray::RayTrainWorker")[0].suspend()
+        (folder / "pause").unlink()
+
+    (folder / "paused").unlink()
+    settings = ["learners.timeout_s=10", "coordinator.save_every_s=0.001"]
+    resumed = train(folder, "config.yaml", *settings, once=((folder / "paused").exists, freeze), threads=THREADS)
     assert resumed.code == 0, resumed.stderr
-    assert "Resuming from step 2" in resumed.stderr
+    said = " ".join(resumed.stderr.split())
+    assert "the learners made no progress for 10 s (learners.timeout_s)" in said
+    assert said.count("Resuming from step 3") == 2
+    assert_kept_to_itself(resumed)
     assert_same_run(folder / "run", finished[0])
+    # The interim checkpoint of step 5 has gone, and has not pushed out that of step 4.
+    assert sorted(path.name for path in folder.glob("run/checkpoints/*")) == ["checkpoint-4", "checkpoint-6"]
+
+
+@pytest.mark.long
+def test_sigterm_ends_a_run_whose_learner_is_frozen_and_the_timed_checkpoint_stays(tmp_path, tiny_model):
+    folder = make_project(tmp_path, tiny_model)
+    (folder / "pause").touch()
+
+    def strike(root):
+        titled(root, "ray::RayTrainWorker")[0].suspend()
+        (folder / "pause").unlink()
+        time.sleep(5)
+        root.terminate()
+
+    settings = ["trl.save_steps=500", "coordinator.save_every_s=0.001"]
+    outcome = train(folder, "config.yaml", *settings, once=((folder / "paused").exists, strike))
+    assert outcome.code == 143, outcome.stderr
+    assert_kept_to_itself(outcome)
+    assert [path.name for path in folder.glob("run/checkpoints/*")] == ["checkpoint-3"]
 
 
 @pytest.mark.long

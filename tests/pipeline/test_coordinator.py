@@ -9,7 +9,7 @@ import pytest
 
 from actors.types import Policy
 from pipeline import coordinator
-from pipeline.config import TrlConfig
+from pipeline.config import CoordinatorConfig, TrlConfig
 from pipeline.link import Link
 from pipeline.schedule import Cursor, Schedule
 from tests.scored import scored_batch
@@ -18,6 +18,7 @@ from tests.scored import scored_batch
 def progress(monkeypatch, staleness, stuck):
     """The batches that are started, and those that are trained on, while `stuck` never ends."""
     monkeypatch.setattr(coordinator, "trained", Mock())
+    monkeypatch.setattr(coordinator, "prompt_marks", lambda _: {})
 
     def outcome(name):
         future = asyncio.get_running_loop().create_future()
@@ -33,6 +34,7 @@ def progress(monkeypatch, staleness, stuck):
         schedule = Schedule(TrlConfig(max_steps=5, eval_steps=1), prompts=4, completions_per_step=8)
         brief = Mock(schedule=schedule, cursor=Cursor(), policy=Policy("run", 1, 0), health=None, resample=0)
         brief.plan.max_staleness, brief.evaluate_first, brief.takes_orders = staleness, False, False
+        brief.plan.recovery = CoordinatorConfig()
         generators = Mock(stranded=outcome(stuck), stage=lambda policy, _: outcome(f"copy of {policy.version}"))
         rollouts = SimpleNamespace(training=Mock(side_effect=outcome), evaluation=lambda *_: outcome("evaluation"))
         learners = SimpleNamespace(train=AsyncMock(), publication=publication)

@@ -7,8 +7,10 @@ import pytest
 import ray
 import torch
 
+from actors.errors import RunError
 from actors.generation.config import EngineSpec, GeneratorsConfig
 from actors.generation.fleet import Generators
+from actors.generation.roster import Roster
 from actors.generation.vllm_engine import engine_arguments
 from actors.model import ModelSource
 from actors.placement import Placement
@@ -43,6 +45,17 @@ def test_two_generators_sample_differently_with_the_policy_current_at_the_reques
         for completion in completions:
             expected = plain_logprobs(models[version], (BOS, 7, 8), completion.ids).detach()
             torch.testing.assert_close(torch.tensor(completion.logprobs), expected, rtol=1e-3, atol=1e-3)
+
+
+def test_a_generator_that_does_not_start_in_time_is_replaced_and_then_given_up(local_ray, tiny_model):
+    config = GeneratorsConfig(engine="transformers", dtype="float32", start_timeout_s=0.5)  # less than its imports
+
+    async def run():
+        with closing(Roster(EngineSpec(ModelSource(str(tiny_model)), config, 4), Placement(1, 0.1))) as roster:
+            await roster.started()
+
+    with pytest.raises(RunError, match=r"keeps failing to start.*generators.start_timeout_s \(0.5 s\)"):
+        asyncio.run(run())
 
 
 @pytest.mark.parametrize(("rank", "served"), [(1, 1), (4, 8), (16, 16), (300, 320)])
