@@ -16,10 +16,11 @@ async def within(answer: Awaitable[T], seconds: float | Callable[[], float]) -> 
     """
     task, waited = asyncio.ensure_future(answer), 0.0
     try:
-        while not (await asyncio.wait([task], timeout=_TICK_S))[0]:
-            waited += _TICK_S
-            if waited >= (seconds() if callable(seconds) else seconds):
-                raise TimeoutError
-        return task.result()
+        while (left := (seconds() if callable(seconds) else seconds) - waited) > 0:
+            tick = min(left, _TICK_S)
+            if (await asyncio.wait([task], timeout=tick))[0]:
+                return task.result()
+            waited += tick
+        raise TimeoutError
     finally:
         task.cancel()

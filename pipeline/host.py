@@ -72,6 +72,7 @@ class CoordinatorActor(Host):
     def unpack_and_begin(self, pickled_brief: bytes, supplies: Supplies, search_path: Sequence[str]) -> None:
         """A reward among the brief's may need the user's files to be unpickled."""
         sys.path += [supplies.folder_here(folder) for folder in search_path]
+        supplies.set_keys()  # a reward's module may read them as it is imported
         log = logging.getLogger("grpo")
         log.addHandler(_Relay(self._link.tell))
         log.setLevel(logging.INFO)
