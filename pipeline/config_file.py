@@ -75,9 +75,9 @@ def read_draft(source: str | os.PathLike[str] | Mapping[str, Any], overrides: Se
             raise InputError(f"{path} holds no keys. It needs at least model, data.train and rewards.")
     refuse_name_clash(folder)
     if isinstance(values.get("run"), dict) and "format_version" in values["run"]:
+        folder = adopt(values, folder if isinstance(source, Mapping) else path.parent) or folder
         if not isinstance(source, Mapping) and (isinstance(path, RemotePath) or os.path.isdir(source)):
             values["output_dir"] = str(path.parent) if isinstance(path, Path) else path.parent  # it may have moved
-        folder = adopt(values, folder if isinstance(source, Mapping) else path.parent) or folder
 
     overridden = [_override(values, override) for override in overrides]
     _expand_shorthand(values)

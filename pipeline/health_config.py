@@ -1,8 +1,8 @@
 """The `health` section of the config."""
 
-from typing import Any, Literal, get_args
+from typing import Literal
 
-from pydantic import Field, PositiveFloat, model_validator
+from pydantic import Field, PositiveFloat
 
 from actors.section import Section
 
@@ -25,13 +25,3 @@ class HealthConfig(Section):
     flat_steps: int = Field(default=50, ge=4)
     max_cut_off: float = Field(default=0.7, ge=0, lt=1)
     max_sampler_gap: PositiveFloat = 0.1
-
-    @model_validator(mode="before")
-    @classmethod
-    def _off_is_a_word(cls, values: Any) -> Any:
-        """YAML reads `off` as false, and `on` as true."""
-        if not isinstance(values, dict):
-            return values
-        rules = [name for name, field in cls.model_fields.items() if "off" in get_args(field.annotation)]
-        words = {name: "on" if values[name] else "off" for name in rules if isinstance(values.get(name), bool)}
-        return values | words

@@ -253,10 +253,12 @@ def _point_out_forms(table: Table, values: list[Any], data: DataConfig, tokenize
     chats = ((row, read_messages(value)) for row, value in enumerate(values) if not isinstance(value, str))
     if answered := [row for row, messages in chats if messages[-1]["role"] == "assistant"]:  # older TRL continued it
         log.warning(
-            "%s ends with the assistant's message, as do %d more, and the model starts another. To have it continue "
-            "that one, give text from tokenizer.apply_chat_template(..., tokenize=False, continue_final_message=True).",
+            "%s ends with the assistant's message (%d of %d rows do), and the model starts another. To have it "
+            "continue that one, give text from tokenizer.apply_chat_template(..., tokenize=False, "
+            "continue_final_message=True).",
             table.where(answered[0]),
-            len(answered) - 1,
+            len(answered),
+            len(values),
         )
 
 

@@ -64,7 +64,7 @@ def parse(text: str, origin: str, key: str = "") -> Any:
         raise InputError(f"{origin}, line {line}: it is nested past {MAX_DEPTH} levels. Flatten it.") from None
     except MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise InputError(f"{origin}{line}: {error.problem}. {_advice(error)}.") from None
+        raise InputError(f"{origin}{line}: {error.problem}. {_advice(error, text)}.") from None
     except (YAMLError, ValueError, TypeError, KeyError, AssertionError) as error:
         raise InputError(f"{origin} is not readable YAML ({' '.join(str(error).split())}). Correct it.") from None
 
@@ -142,11 +142,13 @@ def _problem(node: Node, problem: str, fix: str) -> MarkedYAMLError:
     return MarkedYAMLError(problem=problem, problem_mark=node.start_mark, note=fix)
 
 
-def _advice(error: MarkedYAMLError) -> str:
+def _advice(error: MarkedYAMLError, text: str) -> str:
     if error.note and "http" not in error.note:
         return error.note
     if "'\\t'" in str(error.problem):
         return "Indent with spaces, not tabs"
+    if re.search(r"(^|:|-)\N{NO-BREAK SPACE}", text, re.MULTILINE):
+        return "Replace the no-break spaces, which come with text from a web page, by plain ones"
     if "escape" in str(error.problem):
         return "Put text with backslashes in single quotes"
     return "Correct the YAML there, and quote text that holds a colon or brackets"

@@ -16,6 +16,7 @@ from pipeline.data.table import Table
 from pipeline.data_config import DataSource
 
 _BATCH = 4096
+_FEATURES = re.compile(rb"^[ -]+features:", re.MULTILINE)
 _TEXT_FILE = re.compile(r".*\.(csv|tsv|json|jsonl|ndjson)(\.gz)?", re.IGNORECASE)
 
 
@@ -39,7 +40,8 @@ def text_files(name: str, source: DataSource) -> dict[str, list[str]]:
     with _loading(name):
         builder = datasets.load_dataset_builder(name, source.subset)
     files = {str(split): list(paths) for split, paths in (builder.config.data_files or {}).items()}
-    is_declared = builder.info.features or getattr(builder.config, "field", None)
+    card = Path(name, "README.md")  # the builder's own features may be guesses that an earlier load left in the cache
+    is_declared = getattr(builder.config, "field", None) or (card.is_file() and _FEATURES.search(card.read_bytes()))
     are_text = all(_TEXT_FILE.fullmatch(path) for paths in files.values() for path in paths)
     return files if are_text and not is_declared else {}
 

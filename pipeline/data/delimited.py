@@ -7,9 +7,10 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from itertools import islice
 from pathlib import Path
+from typing import Any
 
 from actors.errors import InputError
-from pipeline.data.grid import TOP, Record, filled, likely_header, named_header, table_under
+from pipeline.data.grid import TOP, Record, filled, is_spaced, likely_header, named_header, table_under
 from pipeline.data.limits import MAX_ROW, too_large
 from pipeline.data.table import Table
 from pipeline.data.text import encoding_of, lines
@@ -27,22 +28,26 @@ def read_delimited(path: Path, source: DataSource, role: str, wanted: Sequence[s
     stated = re.fullmatch(r'"?sep=([^"\r\n])"?[,;\t]*\s*', next(lines(path, encoding), ""), re.IGNORECASE)
     delimiters = stated[1] if stated else "\t,;|" if path.suffix.lower() == ".tsv" else ",;\t|"
 
-    def records(delimiter: str, quoted: bool = True) -> Iterator[Record]:
-        return _records(path, encoding, delimiter, int(bool(stated)), quoted)
+    def records(delimiter: str, **dialect: Any) -> Iterator[Record]:
+        return _records(path, encoding, int(bool(stated)), delimiter=delimiter, **dialect)
 
     delimiter, header = _layout({delimiter: _top(records(delimiter)) for delimiter in delimiters}, wanted)
-    header, place = header or (0, []), f"{path.name} line"
-    if delimiter == "\t" and _quotes_are_text(header, records("\t", quoted=False), records("\t"), place):
-        table = table_under(header, records(delimiter, quoted=False), place, delimiter)
+    (start, names), place = header or (0, []), f"{path.name} line"
+    if delimiter == "\t" and _quotes_are_text((start, names), records("\t", quotechar=None), records("\t"), place):
+        table = table_under((start, names), records(delimiter, quotechar=None), place, delimiter)
         return table.corrected("the quotes in a TSV file that does not use quoting are text")
-    return table_under(header, records(delimiter), place, delimiter)
+    if is_spaced(names) and any(f'{delimiter} "' in line for line in lines(path, encoding)):
+        header = next(record for record in records(delimiter, skipinitialspace=True) if record[0] >= start)
+        table = table_under(header, records(delimiter, skipinitialspace=True), place, delimiter)
+        return table.corrected("a quote after a delimiter and a space opens a cell")
+    return table_under((start, names), records(delimiter), place, delimiter)
 
 
 def _quotes_are_text(header: Record, plain: Iterator[Record], quoted: Iterator[Record], place: str) -> bool:
     """Spreadsheets and pandas quote a TSV file's cells as in CSV. Most other programs only put tabs between them."""
     start, names = header
     with_quotes, bare_columns = dict[tuple[int, int], str](), set[int]()
-    is_indented = False
+    is_indented = False  # a line starts with a tab, after a quote
     for number, cells in plain:
         if number < start or not filled(cells):
             continue
@@ -88,9 +93,8 @@ def _top(records: Iterator[Record]) -> list[Record]:
     return top
 
 
-def _records(path: Path, encoding: str, delimiter: str, skipped: int, quoted: bool) -> Iterator[Record]:
-    text = islice(lines(path, encoding), skipped, None)
-    reader = csv.reader(text, delimiter=delimiter, quotechar='"' if quoted else None, strict=True)
+def _records(path: Path, encoding: str, skipped: int, **dialect: Any) -> Iterator[Record]:
+    reader = csv.reader(islice(lines(path, encoding), skipped, None), strict=True, **dialect)
     line = skipped + 1
     try:
         for cells in reader:

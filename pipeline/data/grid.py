@@ -20,6 +20,11 @@ def filled(cells: list[str]) -> int:
     return sum(bool(cell.strip()) for cell in cells)
 
 
+def is_spaced(header: list[str]) -> bool:
+    """Whether it was typed with a space after each delimiter."""
+    return len(header) > 1 and all(cell.startswith(" ") for cell in header[1:])
+
+
 def named_header(top: Sequence[Record], wanted: Sequence[str]) -> Record | None:
     """The first record that names a wanted column. One of a single cell may be a title, so it comes last."""
     names = set(map(folded, wanted))
@@ -74,8 +79,8 @@ def table_under(header: Record, records: Iterable[Record], place: str, delimiter
     if repeats:
         log.warning("Lines that repeat the header are skipped: %d, from %s %d on.", len(repeats), place, repeats[0])
         table = table.corrected("lines that repeat the header are skipped")
-    is_spaced = bool(delimiter) and len(names) > 1 and all(cell.startswith(" ") for cell in header[1][1:])
-    tidy = {name: _tidied(cells, is_spaced and name != names[0]) for name, cells in table.written.items()}
+    spaced = names[1:] if delimiter and is_spaced(header[1]) else []
+    tidy = {name: _tidied(cells, name in spaced) for name, cells in table.written.items()}
     if tidy != table.written:
         table = table.corrected("the hash covers cells as they are used, whatever their line ends and padding")
     return replace(table, written=tidy, columns=tidy)
@@ -86,9 +91,9 @@ def _folded(cells: list[str]) -> list[str]:
     return [folded(cell.lstrip("\ufeff")) for cell in cells if cell.strip()]
 
 
-def _tidied(cells: list[str], is_spaced: bool) -> list[str]:
+def _tidied(cells: list[str], has_spaces: bool) -> list[str]:
     """Without Windows line ends, or the space after each delimiter of a file that is typed that way."""
-    if is_spaced:
+    if has_spaces:
         cells = [cell.removeprefix(" ") for cell in cells]
     if any("\r" in cell for cell in cells):
         cells = [cell.replace("\r\n", "\n").replace("\r", "\n") for cell in cells]

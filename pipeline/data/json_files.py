@@ -114,5 +114,7 @@ def _parse(text: str, path: Path, first_line: int, whole: bool = False) -> Any:
         line, cause = first_line + getattr(error, "lineno", 1) - 1, getattr(error, "msg", error)
         if cause == "Extra data" and whole:
             raise _MoreThanOne from None
-        fix = "Put each row on one line, or all in one list." if cause == "Extra data" else "Correct it."
+        fix = "Correct it: JSON has no comments, no single quotes and no comma before a closing bracket."
+        if cause == "Extra data":
+            fix = "Put each row on one line, or all in one list."
         raise InputError(f"{path.name} line {line} is not JSON: {cause}. {fix}") from None

@@ -58,6 +58,7 @@ def test_a_folder_of_text_files_is_read_as_each_file_is(tmp_path):
     rows = [{"prompt": "q", "answer": answer} for answer in ("NA", "None", "007")]
     write_table(tmp_path / "train.csv", rows)
     write_table(tmp_path / "test.csv", ROWS)
+    load_dataset(str(tmp_path))  # which leaves its guesses in the cache
     assert (read(tmp_path), read(tmp_path, "eval"), read(tmp_path, split="train[1:]")) == (rows, ROWS, rows[1:])
 
 

@@ -53,6 +53,7 @@ def test_what_is_skipped_or_guessed_is_said_and_rows_keep_their_lines(tmp_path, 
         ("question\na;b\nc;d\n", [{"question": "a;b"}, {"question": "c;d"}]),
         ("question;b\n1,2,3;4,5\n", [{"question": "1,2,3", "b": "4,5"}]),
         ("question, b\n 1,  2,,\n", [{"question": " 1", "b": " 2"}]),
+        ('"question", "b"\n1, "2, 3"\n', [{"question": "1", "b": "2, 3"}]),
         ("Title\nx;y\n1;2\n", [{"x": "1", "y": "2"}]),
     ],
 )

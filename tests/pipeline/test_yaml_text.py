@@ -77,8 +77,9 @@ def test_a_config_saved_on_windows_is_read(load, encoding):
         ("a0: &a0 [x]\n" + "".join(f"a{n + 1}: &a{n + 1} [{f'*a{n},' * 9}]\n" for n in range(12)), "aliases make"),
         ("tune: " + "[" * 5000 + "]" * 5000, "line 3: it is nested past 64 levels"),
         ("data:\n\ttrain: a", "Indent with spaces"),
+        ("data:\xa0x\ntrl: {}", "no-break spaces"),
     ],
-    ids=["loop", "growth", "depth", "tab"],
+    ids=["loop", "growth", "depth", "tab", "no-break"],
 )
 def test_yaml_that_cannot_be_read_is_refused_with_the_cause(load, text, message):
     with pytest.raises(InputError, match=message):
