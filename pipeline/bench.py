@@ -13,8 +13,10 @@ import numpy as np
 from actors.errors import InputError, RunError
 from actors.placement import Placement
 from actors.scoring.built_ins import for_this_run
-from actors.scoring.calls import Call, Failure, Result, Row
+from actors.scoring.calls import Call, Failure, Result, Row, Score
 from actors.scoring.checks import check_rewards
+from actors.scoring.config import RewardConfig, trained_on
+from actors.scoring.modifiers import worst_score
 from actors.scoring.states import Relay
 from pipeline.advantages import totals
 from pipeline.background import run_to_end
@@ -42,6 +44,7 @@ class Entry:
     where: str
     row: dict[str, Any]
     completion: Any  # text, or messages
+    finish_reason: str | None = None
 
 
 @dataclass(frozen=True)
@@ -85,6 +88,9 @@ class Bench:
     ) -> None:
         counts = [Counter[str]() for _ in self.rewards]
         stops: dict[str | None, str] = {}
+        # What a skipped row gets may depend on the lowest score of all, so then nothing is given out before the end.
+        waits_for_all = any(r.only_if and r.weight >= 0 and (r.clip or [None])[0] is None for r in self.rewards)
+        held: list[list[Result]] = []
         with ExitStack() as stack:
             servers = await serve(served, stack)
             pool = kit.start_pool(workers, servers)
@@ -94,7 +100,7 @@ class Bench:
             stack.callback(lambda: [task.cancel() for task in ahead])
             for index in range(len(calls)):
                 for call in calls[index + len(ahead) : index + _GROUPS_AHEAD]:
-                    ahead.append(asyncio.create_task(pool.score(call, relay.next())))
+                    ahead.append(asyncio.create_task(pool.score(call, relay.next(), ranked=False)))
                 results = await ahead.popleft()
                 for reward, result, count in zip(self.rewards, results, counts, strict=True):
                     for name, value in result.counts:
@@ -102,8 +108,11 @@ class Bench:
                     for score in result.scores:
                         if isinstance(score, Failure) and score.stops_the_run:
                             stops[reward.name] = score.cause
-                for scores in self._by_completion(results):
-                    take(scores)
+                held.append(results)
+                if not waits_for_all or index == len(calls) - 1:
+                    for scores in self._by_completion(held):
+                        take(scores)
+                    held.clear()
         for reward, count in zip(self.rewards, counts, strict=True):
             if count:
                 log.info(
@@ -112,15 +121,17 @@ class Bench:
         if stops:
             raise RunError(" ".join(f"reward {name!r} left rows unscored: {cause}." for name, cause in stops.items()))
 
-    def _by_completion(self, results: list[Result]) -> Iterator[Scores]:
-        trained = [index for index, reward in enumerate(self.rewards) if not reward.eval_only]
-        weights = np.array([self.rewards[index].weight for index in trained])
-        for cells in zip(*(result.scores for result in results), strict=True):
-            values = [None if isinstance(cell, Failure) else cell for cell in cells]
-            failed = np.array(any(isinstance(cells[index], Failure) for index in trained))
-            total = float(totals(np.array([values[index] for index in trained], dtype=float), failed, weights))
-            named = {str(reward.name): value for reward, value in zip(self.rewards, values, strict=True)}
-            yield Scores(total if np.isfinite(total) else None, named)
+    def _by_completion(self, groups: list[list[Result]]) -> Iterator[Scores]:
+        counted = trained_on(self.rewards)
+        summed = [reward for reward in self.rewards if reward.weight and not reward.eval_only]
+        weights = np.array([reward.weight for reward in summed])
+        columns = map(_in_one_column, self.rewards, zip(*groups, strict=True))
+        for cells in zip(*columns, strict=True):
+            named = {str(reward.name): cell for reward, cell in zip(self.rewards, cells, strict=True)}
+            values = {name: None if isinstance(cell, Failure) else cell for name, cell in named.items()}
+            failed = np.array(any(isinstance(named[str(name)], Failure) for name in counted))
+            total = float(totals(np.array([values[str(r.name)] for r in summed], dtype=float), failed, weights))
+            yield Scores(total if np.isfinite(total) else None, values)
 
     def _call(self, group: Sequence[Entry]) -> Call:
         prompt, tokenizer = self._prompt(group[0]), self._tokenizer
@@ -139,6 +150,7 @@ class Bench:
             completions,
             None if tokenizer is None else all_ids,
             prompt_text=tokenizer.decode(list(prompt.ids)) if tokenizer is not None and prompt.ids else None,
+            finish_reasons=[entry.finish_reason for entry in group],
             rows=[Row(entry.where, reward_columns(entry.row)) for entry in group],
         )
 
@@ -166,3 +178,13 @@ class Bench:
 
 def _text(messages: list[dict[str, Any]]) -> str:
     return "".join(message["content"] for message in messages if message["role"] == "assistant")
+
+
+def _in_one_column(reward: RewardConfig, results: Sequence[Result]) -> list[Score]:
+    """A row that `only_if` skipped is no better than a scored row of any group."""
+    worst = worst_score(reward, [score for result in results for score in result.scores if isinstance(score, float)])
+    return [
+        worst if number in result.skipped and score is not None else score
+        for result in results
+        for number, score in enumerate(result.scores)
+    ]

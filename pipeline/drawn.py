@@ -12,9 +12,9 @@ _COUNTS = ("judges/", "reward_failures/")
 
 
 def is_flat(group: ScoredGroup, rewards: Sequence[RewardConfig], trl: TrlConfig) -> bool:
-    """A group with a failure is not flat, so that resampling hides no failing reward."""
+    """A group that a reward in training failed on is not flat, so that resampling hides no failing reward."""
     alone = ScoredBatch([group], rewards, trl)
-    return not any(alone.failures().values()) and not any(sample.advantage for sample in alone.samples())
+    return not alone.has_failures and not any(sample.advantage for sample in alone.samples())
 
 
 class DrawnBatch(ScoredBatch):

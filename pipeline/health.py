@@ -3,7 +3,6 @@
 import logging
 from collections import Counter
 
-from actors.errors import RunError
 from pipeline.events import Orders
 from pipeline.health_config import HealthConfig
 from pipeline.scored import ScoredBatch
@@ -32,7 +31,9 @@ class Health:
 
     def check(self, batch: ScoredBatch, step: int) -> Orders:
         self._seen += 1
-        self._check_failures(batch, step)
+        return self._check_failures(batch, step) | self._check_signal(batch, step)
+
+    def _check_signal(self, batch: ScoredBatch, step: int) -> Orders:
         cause = self._why_no_signal(batch)
         self._without_signal = self._without_signal + 1 if cause else 0
         if self._config.reward_std == "stop":
@@ -43,20 +44,19 @@ class Health:
             return Orders()
         return act(self._config, "reward_std", step, "Nothing is learned at step %d: %s.", step, cause)
 
-    def _check_failures(self, batch: ScoredBatch, step: int) -> None:
+    def _check_failures(self, batch: ScoredBatch, step: int) -> Orders:
         for name, failures in batch.failures().items():
             self._failing[name] = self._failing[name] + 1 if len(failures) >= MOSTLY * batch.size else 0
-            if self._failing[name] < self._patience:
+            if self._failing[name] != self._patience:
                 continue
             cause, _ = Counter(failure.cause for failure in failures).most_common(1)[0]
-            problem = (
-                f"{name!r} keeps failing, on {len(failures)} of {batch.size} completions at step {step}: "
-                f"{cause}. Correct it, or raise its timeout_s, and run the same command again."
-            )
-            if self._config.failing_reward == "stop":
-                raise RunError(f"reward {problem}")
-            if self._failing[name] == self._patience:
-                act(self._config, "failing_reward", step, "Reward %s", problem)
+            fix = "Correct it, or raise its timeout_s" if "timeout_s" in cause else "Correct it"
+            problem = f"{name!r} keeps failing, on {len(failures)} of {batch.size} completions at step {step}: {cause}"
+            if self._config.failing_reward == "stop" and name in batch.trained_on:
+                return Orders(fail=f"reward {problem}. {fix}.")
+            if self._config.failing_reward != "off":
+                log.warning("Reward %s. %s.", problem, fix, extra={"step": step})
+        return Orders()
 
     def _why_no_signal(self, batch: ScoredBatch) -> str | None:
         samples, metrics = batch.samples(), batch.metrics()
@@ -76,10 +76,10 @@ class Health:
         return "reward_std is 0, so the rewards cannot tell a group's completions apart. Give partial credit"
 
 
-def unavailable(batch: ScoredBatch) -> str | None:
-    """Why a reward can score nothing more, if that is so."""
-    for name, failures in batch.failures().items():
+def unavailable(batch: ScoredBatch, in_training: bool = True) -> str | None:
+    """Why a reward can score nothing more, if that is so. Training goes on without one of weight 0."""
+    for reward, failures in zip(batch.rewards, batch.failures().values(), strict=True):
         for failure in failures:
-            if failure.stops_the_run:
-                return f"reward {name!r} cannot go on: {failure.cause}."
+            if failure.stops_the_run and (reward.weight or reward.name in batch.trained_on or not in_training):
+                return f"reward {reward.name!r} cannot go on: {failure.cause}."
     return None

@@ -1,5 +1,6 @@
 """Judges that have no URL, and that the run serves itself."""
 
+import asyncio
 from collections.abc import Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
@@ -59,6 +60,7 @@ async def serve(served: Sequence[ServedJudge], stack: ExitStack) -> dict[str, Ch
     for judge in served:
         server = ChatServer(judge.engine, judge.model.tokenizer, judge.model.stop_ids, judge.placement)
         servers[judge.model.name] = stack.enter_context(closing(server))
+        stack.callback(asyncio.create_task(server.watch()).cancel)
         if 0 < judge.placement.gpus < 1:
             await server.started()
     return servers

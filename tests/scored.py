@@ -9,7 +9,7 @@ from pipeline.scored import ScoredBatch, ScoredGroup
 FINISHED = Completion((5, 1), (-1.0, -1.0), (True, True), "stop")
 
 
-def scored_batch(table, samples=None, weights=None, **trl):
+def scored_batch(table, samples=None, weights=None, evaluation=False, **trl):
     """`table[group][reward][completion]` is a score. The rewards are named r0, r1, …"""
     groups = []
     for index, by_reward in enumerate(table):
@@ -17,7 +17,9 @@ def scored_batch(table, samples=None, weights=None, **trl):
         members = samples[index * size : (index + 1) * size] if samples else None
         completions = tuple(s.completion for s in members) if members else (FINISHED,) * size
         group = Group(index, members[0].prompt_ids if members else (0, index), completions, Policy("run", 1, 0))
-        call = Call(f"row {index}", "prompt", {}, ["text"] * size, [list(c.ids) for c in completions])
+        call = Call(
+            f"row {index}", "prompt", {}, ["text"] * size, [list(c.ids) for c in completions], evaluation=evaluation
+        )
         groups.append(ScoredGroup(group, call, [Result(list(scores), [], [{}] * size) for scores in by_reward]))
     weights = weights or [1.0] * len(table[0])
     rewards = [RewardConfig(fn="length", name=f"r{i}", weight=weight) for i, weight in enumerate(weights)]

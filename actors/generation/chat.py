@@ -1,14 +1,17 @@
 """Generators that serve a fixed model behind OpenAI's chat format, as a judge expects it."""
 
 import asyncio
+import logging
 import math
 from collections import defaultdict
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
 import ray
 from ray.exceptions import RayError
 
+from actors.deadline import within
 from actors.errors import RunError, summary
 from actors.generation.config import EngineSpec
 from actors.generation.engine import build_engine
@@ -16,11 +19,14 @@ from actors.generation.member import end_actors, start_actor
 from actors.placement import Placement
 from actors.types import Completion, Policy, Request, Sampling
 
+log = logging.getLogger("grpo")
+
 Body = dict[str, Any]
 
 _UNCHANGED = Policy("judge", 0, 0)
 _ANSWERS = ("Yes", "No")
 _RECOVERY = {"max_restarts": 20, "max_task_retries": 3}
+_POLL_S = 1
 
 
 class ChatGenerator:
@@ -29,6 +35,7 @@ class ChatGenerator:
     def __init__(self, spec: EngineSpec, tokenizer: bytes, stop_ids: tuple[int, ...]) -> None:
         self._spec, self._config, self._stop_ids = spec, spec.config, stop_ids
         self._starting: asyncio.Task[None] | None = None
+        self._unanswered = 0
         self._tokenizer = ray.cloudpickle.loads(tokenizer)
         self._answer_ids = tuple(self._tokenizer.encode(word, add_special_tokens=False)[0] for word in _ANSWERS)
         self._waiting: defaultdict[Sampling, list[tuple[Request, asyncio.Future[Completion]]]] = defaultdict(list)
@@ -38,6 +45,14 @@ class ChatGenerator:
         self._starting = self._starting or asyncio.create_task(self._load())
         await self._starting
 
+    async def made_progress(self) -> None:
+        """Returns once it has, or if it has no work."""
+        await self.start()
+        before = self._engine.progress
+        await asyncio.sleep(_POLL_S)
+        while self._unanswered and self._engine.progress == before:
+            await asyncio.sleep(_POLL_S)
+
     async def chat(self, body: Body) -> Body:
         await self.start()  # Ray may have restarted this actor
         ids, limit = self._encode(body["messages"]), self._config.max_model_len
@@ -46,7 +61,11 @@ class ChatGenerator:
             return {"choices": [{"message": {"refusal": refusal}}], "usage": {"total_tokens": 0}}
         choices = self._answer_ids if body.get("logprobs") else ()
         sampling = Sampling(1, body["max_tokens"], body["temperature"], self._stop_ids, choices)
-        completion = await self._generate(Request(0, ids, body.get("seed", 0)), sampling)
+        self._unanswered += 1
+        try:
+            completion = await self._generate(Request(0, ids, body.get("seed", 0)), sampling)
+        finally:
+            self._unanswered -= 1
         text = self._tokenizer.decode(list(completion.ids), skip_special_tokens=True)
         choice: Body = {"message": {"content": text}, "finish_reason": completion.finish_reason}
         if choices:
@@ -98,7 +117,7 @@ class ChatServer:
     """All the generators of one model. A copy of it in a reward worker is called with a request."""
 
     def __init__(self, spec: EngineSpec, tokenizer: Any, stop_ids: tuple[int, ...], placement: Placement) -> None:
-        self._model = spec.source.base
+        self._model, self._config = spec.source.base, spec.config
         arguments = (spec, ray.cloudpickle.dumps(tokenizer), stop_ids)
         self._actors = [start_actor(ChatGenerator, placement, *arguments, **_RECOVERY) for _ in range(placement.count)]
         self._placed = [actor.__ray_ready__.remote() for actor in self._actors]
@@ -114,6 +133,10 @@ class ChatServer:
         except RayError as error:
             raise _JudgeLostError(f"the judge {self._model} cannot be served: {summary(_cause(error))}") from None
 
+    async def watch(self) -> None:
+        """Has Ray start anew any generator that is frozen or stuck. Its requests are then sent again."""
+        await asyncio.gather(*map(self._watch, self._actors, self._placed))
+
     async def __call__(self, body: Body) -> Body:
         await self.started()
         index = self._load.index(min(self._load))
@@ -127,6 +150,20 @@ class ChatServer:
 
     def close(self) -> None:
         end_actors(self._actors)
+
+    async def _watch(self, actor: Any, placed: ray.ObjectRef) -> None:
+        with suppress(RayError):  # requests find out by themselves that it is gone for good
+            await placed
+            key = "start_timeout_s"
+            while True:
+                try:
+                    await within(actor.made_progress.remote(), getattr(self._config, key))
+                    key = "timeout_s"
+                except TimeoutError:
+                    message = "A generator of the judge %s is replaced: it made no progress for judge_generators.%s."
+                    log.warning(message, self._model, key)
+                    ray.kill(actor, no_restart=False)
+                    key = "start_timeout_s"
 
 
 class _JudgeLostError(RunError):

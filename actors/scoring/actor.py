@@ -3,6 +3,7 @@
 import asyncio
 import math
 import os
+import signal
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -29,13 +30,18 @@ class Setup:
 
 
 @dataclass(frozen=True)
-class Loaded:
+class Process:
     node: str
     pid: int
+
+
+@dataclass(frozen=True)
+class Loaded:
     memory: int
     shares_a_worker: list[bool]  # for each reward
     groupwise: list[bool]
     knows_its_time: list[bool]
+    is_watched_object: list[bool]
 
 
 @dataclass(frozen=True)
@@ -53,6 +59,9 @@ class _Worker:
     def __init__(self) -> None:
         self._scorer = Scorer()
 
+    def identify(self) -> Process:
+        return Process(this_node(), os.getpid())
+
     def load(self, setup: Setup) -> Loaded:
         setup.supplies.set_keys()
         setup.code.install(setup.supplies)
@@ -63,12 +72,11 @@ class _Worker:
             if attach := reward.hook("serve_with"):
                 attach(setup.servers)
         return Loaded(
-            this_node(),
-            os.getpid(),
             own_memory(psutil.Process()),
             [reward.is_async and not reward.stateful for reward in rewards],
             [reward.compares_within_group for reward in rewards],
             [reward.knows_its_time for reward in rewards],
+            [reward.is_watched and reward.is_object for reward in rewards],
         )
 
     def ping(self) -> None:
@@ -86,17 +94,26 @@ class _Worker:
 class RewardWorker(_Worker):
     """One call at a time."""
 
-    def score(self, index: int, calls: Sequence[Call]) -> tuple[list[Result | Failure], float]:
-        """Also returns the seconds that they took."""
+    def __init__(self) -> None:
+        super().__init__()
+        # Ray may have been started with SIGTERM blocked, and a reward must be able to end its own subprocesses.
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, {signal.SIGTERM})
+
+    def score(self, index: int, calls: Sequence[Call]) -> tuple[list[Result | Failure], float, bool]:
+        """Also returns the seconds that they took, and whether the reward's attributes have changed."""
         began = time.monotonic()
-        return [self._scorer.score(index, call) for call in calls], time.monotonic() - began
+        outcomes = [self._scorer.score(index, call) for call in calls]
+        return outcomes, time.monotonic() - began, self._scorer.has_changed(index, calls[0])
 
 
 class AsyncRewardWorker(_Worker):
     """Many calls to async rewards, on one loop."""
 
-    async def score(self, index: int, call: Call, timeout_s: float | None) -> Result | Failure | None:
-        """None if it missed its deadline."""
+    async def score(self, index: int, call: Call, timeout_s: float | None) -> tuple[Result | Failure | None, bool]:
+        """None if it missed its deadline. Also returns whether the reward's attributes have changed."""
+        return await self._in_time(index, call, timeout_s), self._scorer.has_changed(index, call)
+
+    async def _in_time(self, index: int, call: Call, timeout_s: float | None) -> Result | Failure | None:
         began, scoring = time.monotonic(), asyncio.create_task(self._scorer.score_async(index, call))
         await asyncio.wait([scoring], timeout=timeout_s)
         if scoring.done() and time.monotonic() - began < (timeout_s or math.inf):

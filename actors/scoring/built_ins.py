@@ -51,7 +51,7 @@ def as_scored(reward: RewardConfig) -> RewardConfig:
     rule = weighting(reward)
     if rule is None:
         return reward
-    return reward.model_copy(update={"fn": rule.options.reward, "args": rule.options.args, "stateful": False})
+    return reward.model_copy(update={"fn": rule.options.reward, "args": rule.options.args})
 
 
 def judges(rewards: Sequence[RewardConfig]) -> list[Any]:

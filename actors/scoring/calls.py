@@ -91,7 +91,7 @@ class Failure:
 
     cause: str
     stops_the_run: bool = False
-    by_text: bool = False  # the completion itself causes it
+    by_text: bool = field(default=False, compare=False)  # the completion itself causes it
 
 
 Score = float | Failure | None  # None: the reward does not apply
@@ -106,6 +106,7 @@ class Result:
     extras: list[dict[str, str]] = field(default_factory=list)  # from log_extra, a mapping a completion
     counts: list[tuple[str, float]] = field(default_factory=list)  # a judge's calls and the like, to be summed
     reward_state: bytes | None = None  # after the call
+    skipped: frozenset[int] = frozenset()  # the completions that `only_if` kept from it
 
     @classmethod
     def of(cls, scores: Sequence[Score]) -> "Result":

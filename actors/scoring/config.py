@@ -21,7 +21,7 @@ class RewardConfig(Section):
     args: dict[str, Any] = Field(default_factory=dict)
     timeout_s: PositiveFloat = DEFAULT_TIMEOUT_S
     groupwise: bool = False
-    stateful: bool = False
+    stateful: bool | None = None  # None: it runs on one worker if its attributes change
     only_if: str | None = None
     clip: tuple[float | None, float | None] | None = None
     eval_only: bool = False
@@ -113,6 +113,15 @@ def check_conditions(rewards: Sequence[RewardConfig]) -> None:
             chain.append(by_name[name])
 
 
+def trained_on(rewards: Sequence[RewardConfig]) -> set[str | None]:
+    """The names of those that have an effect on training: by their weight, or as the `only_if` of one that has."""
+    conditions = {reward.name: reward.only_if for reward in rewards}
+    names = {reward.name for reward in rewards if reward.weight and not reward.eval_only}
+    while more := {conditions.get(name) for name in names} - names - {None}:
+        names |= more
+    return names
+
+
 class RewardPoolConfig(Placed):
     min_workers: PositiveInt | None = None
     max_workers: PositiveInt | None = None
@@ -120,6 +129,8 @@ class RewardPoolConfig(Placed):
     max_memory_gb: PositiveFloat | None = None
     idle_timeout_s: PositiveFloat = 30.0
     max_async_calls: PositiveInt = 256
+    timeout_s: PositiveFloat = 30.0
+    start_timeout_s: PositiveFloat = 1800.0
 
     @field_validator("cpus_per_worker")
     @classmethod

@@ -17,9 +17,10 @@ from actors.scoring.bundles import Bundles
 from actors.scoring.calls import Call, Failure, Result
 from actors.scoring.config import RewardConfig, RewardPoolConfig
 from actors.scoring.loading import is_built_in
+from actors.scoring.pins import Pins
 from actors.scoring.shared import SharedWorker
 from actors.scoring.usage import NodeUsage, measure
-from actors.scoring.worker import Lost, Worker
+from actors.scoring.worker import Lost, Patience, Worker
 from actors.supplies import on_node, this_node
 
 log = logging.getLogger("grpo")
@@ -37,11 +38,15 @@ class Crew:
     ) -> None:
         self._rewards, self._config, self._here = rewards, config, this_node()
         shared_setup = ray.put(replace(setup, servers={}))
-        self._blocking = BlockingWorkers(shared_setup, config, placement)
+        names = [reward.name for reward in rewards]
+        self._blocking = BlockingWorkers(shared_setup, config, placement, Pins(names))
         self._bundles = Bundles(self._blocking)
-        self._shared = SharedWorker(shared_setup, config.max_async_calls, cpus=0.001, **placement.nodes())
+        self._shared = SharedWorker(
+            shared_setup, Patience(config), Pins(names), config.max_async_calls, cpus=0.001, **placement.nodes()
+        )
         # One process makes every request, so limits hold for the pool. It runs beside the cache and the key files.
-        self._judges = SharedWorker(ray.put(setup), _JUDGE_CALLS, cpus=0, **on_node(setup.supplies.node or self._here))
+        beside = on_node(setup.supplies.node or self._here)
+        self._judges = SharedWorker(ray.put(setup), Patience(config), Pins(names), _JUDGE_CALLS, cpus=0, **beside)
         if any(reward.fn == "judge" for reward in rewards):
             self._judges.start()
         self._loaded = asyncio.create_task(self._blocking.first_loaded())
@@ -68,18 +73,19 @@ class Crew:
                 while self.size < self._config.size:
                     await asyncio.sleep(_TICK_S / 4)
 
-    async def call(self, index: int, call: Call, alone: bool) -> Result | Failure | Inconclusive | Lost:
+    async def call(self, index: int, call: Call, alone: bool, deadlines: int) -> Result | Failure | Inconclusive | Lost:
         """`alone` asks for a worker that is known to be alive, and that runs nothing else."""
         reward, loaded = self._rewards[index], await self.loaded()
         self._is_active = True
         if reward.fn == "judge":  # it applies timeout_s to each request, so waiting for a limit does not count
             return await self._judges.call(index, call, None)
-        if not loaded.shares_a_worker[index] or alone:
+        # An async reward whose attributes change cannot be tried in another worker, which has other attributes.
+        if not loaded.shares_a_worker[index] or (alone and index not in self._shared.pins):
             may_bundle = is_built_in(reward.fn) and not (alone or reward.stateful)  # a user's may have side effects
-            if may_bundle and (bundled := await self._bundles.call(index, call, reward.timeout_s)):
+            if may_bundle and deadlines == 1 and (bundled := await self._bundles.call(index, call, reward.timeout_s)):
                 return bundled
-            return await self._blocking.call(index, call, reward.timeout_s, is_retry=alone)
-        outcome = await self._shared.call(index, call, reward.timeout_s)
+            return await self._blocking.call(index, call, reward.timeout_s, alone, deadlines)
+        outcome = await self._shared.call(index, call, reward.timeout_s, deadlines, alone)
         return Inconclusive(outcome.cause) if isinstance(outcome, Lost) else outcome
 
     def close(self) -> None:
@@ -100,8 +106,8 @@ class Crew:
     async def _inspect(self) -> None:
         by_node = defaultdict(list)
         for worker in (*self._blocking.workers, self._shared.worker):
-            if worker and worker.loaded and not worker.ended_because:
-                by_node[worker.loaded.node].append(worker)
+            if worker and worker.process and worker.loaded and not worker.ended_because:
+                by_node[worker.process.node].append(worker)
         running = dict(self._blocking.running)
         nodes = await asyncio.gather(*(self._measure(node, workers) for node, workers in by_node.items()))
         self._room = 0
@@ -109,7 +115,7 @@ class Crew:
             if node is None:
                 continue
             cap = (self._config.max_memory_gb or 0) * 1e9 or _MEMORY_SHARE * node.total_memory
-            usages = [node.processes[worker.loaded.pid] for worker in workers if worker.loaded]
+            usages = [node.processes[worker.process.pid] for worker in workers if worker.process]
             self._room += max(0, node.free_memory) // max(1, 2 * max(usage.memory for usage in usages))
             for worker, usage in zip(workers, usages, strict=True):
                 if worker in running:
@@ -118,7 +124,7 @@ class Crew:
                     worker.end(f"its worker grew by more than reward_pool.max_memory_gb ({cap / 1e9:.3g} GB)")
 
     async def _measure(self, node: str, workers: list[Worker]) -> NodeUsage | None:
-        pids = [worker.loaded.pid for worker in workers if worker.loaded]
+        pids = [worker.process.pid for worker in workers if worker.process]
         if node == self._here:
             return await asyncio.to_thread(measure, pids)
         with suppress(RayError, TimeoutError):  # calls find out by themselves that a node is gone

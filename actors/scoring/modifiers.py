@@ -2,7 +2,7 @@
 
 import json
 import statistics
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from typing import Any
 
@@ -21,24 +21,33 @@ def clipped(result: Result, reward: RewardConfig) -> Result:
     return result if high is None else _mapped(result, lambda score: min(score, high))
 
 
+def worst_score(reward: RewardConfig, seen: Iterable[float]) -> float:
+    """The bound of its `clip`, or else 0 or the worst seen, if that is worse. With a negative weight, high is bad."""
+    low, high = reward.clip or (None, None)
+    if reward.weight < 0:
+        return max([0.0, low or 0.0, *seen]) if high is None else high
+    return min([0.0, high or 0.0, *seen]) if low is None else low
+
+
 def with_skipped(result: Result, conditions: list[Score], reward: RewardConfig) -> Result:
     """Put back the completions that did not pass. Being skipped is never better than being scored."""
-    low, high = reward.clip or (None, None)
-    lowest = min(0.0, high or 0.0, *_numbers(result)) if low is None else low
-    worst = high if reward.weight < 0 else lowest
+    worst = worst_score(reward, _numbers(result))
     scored = iter(zip(result.scores, result.extras, strict=True))
     filled = [
         next(scored) if passes(condition) else (None if isinstance(condition, Failure) else worst, {})
         for condition in conditions
     ]
-    return replace(result, scores=[score for score, _ in filled], extras=[extra for _, extra in filled])
+    skipped = frozenset(number for number, condition in enumerate(conditions) if not passes(condition))
+    scores, extras = zip(*filled, strict=True)
+    return replace(result, scores=list(scores), extras=list(extras), skipped=skipped)
 
 
-def weighted(result: Result, name: str, rule: Any, state: bytes | None) -> Result:
+def weighted(result: Result, name: str, rule: Any, state: bytes | None, evaluation: bool) -> Result:
+    """An evaluation keeps the score as it is, because the weight is highest for the worst policy."""
     weight, numbers = json.loads(state)["weight"] if state else rule.initial, _numbers(result)
     logged = [(f"{name}/weight", weight), *([(f"{name}/score", statistics.fmean(numbers))] if numbers else [])]
     return replace(
-        _mapped(result, lambda score: weight * score),
+        result if evaluation else _mapped(result, lambda score: weight * score),
         metrics=[*result.metrics, *logged],
         reward_state=json.dumps({"weight": rule.after(weight, numbers)}).encode(),
     )

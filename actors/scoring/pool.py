@@ -1,4 +1,4 @@
-"""The reward pool: conditions, state, retries, and the search for the completion at fault."""
+"""The reward pool: every reward for a group, with their conditions and their state."""
 
 import asyncio
 import copy
@@ -7,6 +7,7 @@ import sys
 from collections import Counter
 from collections.abc import Awaitable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, Self
 
 from ray import cloudpickle
@@ -16,11 +17,12 @@ from actors.scoring.actor import Inconclusive, Setup
 from actors.scoring.built_ins import as_scored, weighting
 from actors.scoring.calls import Call, Failure, Result, Score
 from actors.scoring.code import Code
-from actors.scoring.config import RewardConfig, RewardPoolConfig
+from actors.scoring.config import RewardConfig, RewardPoolConfig, trained_on
 from actors.scoring.crew import Crew
 from actors.scoring.in_script import InScript
 from actors.scoring.modifiers import clipped, passes, weighted, with_skipped
 from actors.scoring.script_calls import AskScript, ScriptCalls, needs_workers
+from actors.scoring.search import Search, all_of, is_unexplained
 from actors.scoring.states import Baton, Relay
 from actors.scoring.worker import Lost
 from actors.supplies import Supplies
@@ -28,6 +30,7 @@ from actors.supplies import Supplies
 log = logging.getLogger("grpo")
 
 _FAILURES_LOGGED = 20  # for each reward; after that, every hundredth
+_EVALUATION_PAUSES_S = (1, 5)  # before each further try, so that a short outage can pass
 
 
 @dataclass(frozen=True)
@@ -72,14 +75,19 @@ class RewardPool:
         if self._crew:
             await self._crew.assembled()
 
-    async def score(self, call: Call, baton: Baton | None = None, training: bool = False) -> list[Result]:
-        """Every reward's scores for one group, in the order of the config."""
+    async def score(
+        self, call: Call, baton: Baton | None = None, training: bool = False, ranked: bool = True
+    ) -> list[Result]:
+        """Every reward's scores for one group, in the order of the config.
+
+        Where completions are not `ranked`, no call is spent on finding out whether the text causes a NaN.
+        """
         baton = baton or Relay(self._rewards, {}).next()
         tasks: dict[str | None, asyncio.Task[_Modified]] = {}
         for index, reward in enumerate(self._rewards):
             if not (training and reward.eval_only):
-                tasks[reward.name] = asyncio.create_task(self._modified(index, call, baton, tasks))
-        return [modified.result for modified in await _all(list(tasks.values()))]
+                tasks[reward.name] = asyncio.create_task(self._modified(index, call, baton, tasks, ranked))
+        return [modified.result for modified in await all_of(list(tasks.values()))]
 
     def close(self) -> None:
         if self._crew:
@@ -88,11 +96,11 @@ class RewardPool:
     def _take_on(self, rewards: Sequence[RewardConfig]) -> None:
         self._rewards, self._scored = rewards, [as_scored(reward) for reward in rewards]
         self._rules = [weighting(reward) for reward in rewards]
+        self._trained_on = trained_on(rewards)
         self._failures: Counter[str | None] = Counter()
-        self._warned: set[str | None] = set()
 
     async def _modified(
-        self, index: int, call: Call, baton: Baton, others: Mapping[Any, Awaitable[_Modified]]
+        self, index: int, call: Call, baton: Baton, others: Mapping[Any, Awaitable[_Modified]], ranked: bool
     ) -> _Modified:
         reward, name, rule = self._rewards[index], str(self._rewards[index].name), self._rules[index]
         conditions = (await others[reward.only_if]).as_condition if reward.only_if else []
@@ -100,62 +108,48 @@ class RewardPool:
             call = call.only(*(number for number, condition in enumerate(conditions) if passes(condition)))
         if self._scored[index].stateful:
             call = replace(call, reward_state=await asyncio.shield(baton.before[name]))
-        result = await self._score(index, call) if call.completions else Result.of([])
+        result = await self._score(index, call, ranked) if call.completions else Result.of([])
         if name in baton.before:
             state = await asyncio.shield(baton.before[name])
-            result = weighted(result, name, rule, state) if rule else result
+            result = weighted(result, name, rule, state, call.evaluation) if rule else result
             baton.after[name].set_result(result.reward_state or state)  # a failed call changes nothing
         if not conditions:
             return _Modified(clipped(result, reward), result.scores)
-        self._point_out_a_missing_floor(reward, result)
         own = iter(result.scores)
         as_condition = [next(own) if passes(condition) else condition for condition in conditions]
         return _Modified(with_skipped(clipped(result, reward), conditions, reward), as_condition)
 
-    def _point_out_a_missing_floor(self, reward: RewardConfig, result: Result) -> None:
-        goes_negative = any(isinstance(score, float) and score < 0 for score in result.scores)
-        if (
-            goes_negative
-            and reward.weight > 0
-            and (reward.clip or [None])[0] is None
-            and reward.name not in self._warned
-        ):
-            self._warned.add(reward.name)
-            log.warning("Reward %r has only_if and negative scores. Give its lowest score in clip.", reward.name)
-
-    async def _score(self, index: int, call: Call) -> Result:
-        reward, count = self._scored[index], len(call.completions)
+    async def _score(self, index: int, call: Call, ranked: bool) -> Result:
+        reward = self._scored[index]
         index, loaded = self._loaded[reward.name]
         if reward.args is not loaded.args and cloudpickle.dumps(reward.args) != cloudpickle.dumps(loaded.args):
             call = replace(call, args=reward.args)
-        outcome, alone = await self._attempt(index, call, alone=False)
-        if isinstance(outcome, Result):
-            result = outcome
-        elif count == 1 or reward.groupwise or reward.stateful or await self._says_it_is_groupwise(index):
-            result = Result.of([outcome] * count)
-        else:
-            singly = await _all([asyncio.create_task(self._attempt(index, call.only(i), alone)) for i in range(count)])
-            result = Result.joined([each if isinstance(each, Result) else Result.of([each]) for each, _ in singly])
-            if not any(isinstance(score, Failure) for score in result.scores):
-                self._log_failure(reward, f"a whole group for {call.where}, though on none singly", outcome)
+        send = partial(self._send, index, loaded)
+        keeps_whole = bool(reward.groupwise or reward.stateful) or await self._says_it_is_groupwise(index, loaded)
+        needs_causes = call.evaluation or (ranked and reward.name in self._trained_on)
+        result = await Search(send, call, keeps_whole).result(needs_causes)
+        for pause_s in _EVALUATION_PAUSES_S if call.evaluation else ():
+            if any(map(is_unexplained, result.scores)):
+                await asyncio.sleep(pause_s)
+                result = _mended(result, await Search(send, call, keeps_whole).result(needs_causes))
         for number, score in enumerate(result.scores):
-            if isinstance(score, Failure) and not score.stops_the_run:
+            # What stops the run is said then. A reward of weight 0 never stops it.
+            if isinstance(score, Failure) and not (score.stops_the_run and (reward.weight or not ranked)):
                 self._log_failure(reward, call.row(number).where, score)
         return result
 
-    async def _says_it_is_groupwise(self, index: int) -> bool:
-        return self._crew is not None and (await self._crew.loaded()).groupwise[index]
+    async def _says_it_is_groupwise(self, index: int, loaded: RewardConfig) -> bool:
+        if self._crew is None or isinstance(loaded.fn, InScript):
+            return False
+        return (await self._crew.loaded()).groupwise[index]
 
-    async def _attempt(self, index: int, call: Call, alone: bool) -> tuple[Result | Failure, bool]:
-        """Also says whether the call has had to run alone, in which case its parts must too."""
-        _, reward = list(self._loaded.values())[index]
-        if self._script and isinstance(reward.fn, InScript):
-            return await self._script.call(str(reward.name), call), False
+    async def _send(
+        self, index: int, loaded: RewardConfig, call: Call, alone: bool, deadlines: int
+    ) -> Result | Failure | Inconclusive | Lost:
+        if self._script and isinstance(loaded.fn, InScript):
+            return await self._script.call(str(loaded.name), call)
         assert self._crew
-        outcome = await self._crew.call(index, call, alone)
-        if isinstance(outcome, Lost | Inconclusive):
-            outcome, alone = await self._crew.call(index, call, alone=True), True
-        return (outcome if isinstance(outcome, Result | Failure) else Failure(outcome.cause)), alone
+        return await self._crew.call(index, call, alone, deadlines)
 
     def _log_failure(self, reward: RewardConfig, what: str, failure: Failure) -> None:
         self._failures[reward.name] += 1
@@ -165,9 +159,13 @@ class RewardPool:
             log.warning("Reward %r failed on %s: %s.%s", reward.name, what, failure.cause, more)
 
 
-async def _all(tasks: list[asyncio.Task[Any]]) -> list[Any]:
-    try:
-        return await asyncio.gather(*tasks)
-    finally:
-        for task in tasks:
-            task.cancel()
+def _mended(earlier: Result, later: Result) -> Result:
+    """A completion that has had its score keeps it."""
+    sources = [later if is_unexplained(score) else earlier for score in earlier.scores]
+    return replace(
+        earlier,
+        scores=[source.scores[number] for number, source in enumerate(sources)],
+        extras=[source.extras[number] for number, source in enumerate(sources)],
+        metrics=earlier.metrics or later.metrics,
+        counts=[*earlier.counts, *later.counts],
+    )

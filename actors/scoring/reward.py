@@ -7,7 +7,9 @@ from typing import Any
 from ray import cloudpickle
 
 from actors.errors import InputError
+from actors.scoring.attributes import Attributes
 from actors.scoring.config import RewardConfig
+from actors.scoring.in_script import InScript
 from actors.scoring.loading import comes_from_library, is_built_in, load
 
 
@@ -30,11 +32,25 @@ class Reward:
         self._is_ours = comes_from_library(self._bare)
         self._state: dict[str, Any] = {}  # for a function that takes `state`
         self._initial_state = self.state() if self.stateful else b""
+        self.is_watched = config.stateful is None and not self._is_ours and not isinstance(config.fn, InScript)
+        self._attributes: Attributes | None = None
 
     def __call__(self, offered: dict[str, Any]) -> Any:
         accepted = {key: value for key, value in offered.items() if self.takes_any_keyword or key in self.parameters}
         own_state = {"state": self._state} if self.stateful and "state" in self.parameters else {}
         return self.function(**(accepted | self._defaults | self.args | own_state))
+
+    def watch(self) -> None:
+        """Notes its attributes before its first call."""
+        if self.is_watched and not self._attributes:
+            self._attributes = Attributes((self.function, self.args), self._behind_method)
+
+    def has_changed(self) -> bool:
+        return self._attributes is not None and self._attributes.have_changed()
+
+    @property
+    def is_object(self) -> bool:
+        return not inspect.isroutine(self._behind_method)
 
     def may_read(self, keywords: set[str]) -> bool:
         """A built-in takes any keyword, as TRL requires, but reads only those that it names."""
@@ -80,8 +96,12 @@ class Reward:
         else:
             holder.__dict__ = values
 
+    @property
+    def _behind_method(self) -> Any:
+        return self._bare.__self__ if inspect.ismethod(self._bare) else self._bare
+
     def _holder(self) -> Any:
-        holder = self._bare.__self__ if inspect.ismethod(self._bare) else self._bare
+        holder = self._behind_method
         if inspect.isroutine(holder) or inspect.isclass(holder):
             raise InputError(
                 "it is stateful, and global or enclosed variables cannot travel between workers. Give it a parameter "

@@ -15,7 +15,7 @@ from typing import Any
 
 from ray import cloudpickle
 
-from actors.errors import RunError, summary
+from actors.errors import TrainingError, summary
 from actors.scoring.calls import Call, Failure, Result, Score, TrainerState
 from actors.scoring.config import RewardConfig
 from actors.scoring.reward import Reward
@@ -45,8 +45,12 @@ class Scorer:
         self.rewards = [Reward(config.with_paths(here)) for config in self._configs]
 
     def warm_up(self, index: int) -> None:
+        self.rewards[index].watch()
         if warm_up := self.rewards[index].hook("warm_up"):
             warm_up()
+
+    def has_changed(self, index: int, call: Call) -> bool:
+        return self._reward(index, call).has_changed()
 
     def seconds_needed(self, index: int, calls: Sequence[Call]) -> float:
         """What a reward that can tell says that it may need for these calls."""
@@ -82,9 +86,10 @@ class Scorer:
         try:
             reward = Reward(config.with_paths(self._here))
         except Exception as error:
-            raise RunError(f"reward {config.name!r} refuses its args ({summary(error)}).") from None
+            raise TrainingError(f"reward {config.name!r} refuses its args ({summary(error)}).") from None
         if attach := reward.hook("serve_with"):
             attach(self.servers)
+        reward.watch()
         return reward
 
 
@@ -130,7 +135,7 @@ class _Invocation:
         try:
             state = self._reward.state() if self._reward.stateful else None
         except Exception as error:
-            raise RunError(f"reward {name!r} has a state that cannot be pickled ({summary(error)}).") from None
+            raise TrainingError(f"reward {name!r} has a state that cannot be pickled ({summary(error)}).") from None
         return self._with(scores, state)
 
     def _with(self, scores: list[Score], state: bytes | None = None) -> Result:
@@ -147,12 +152,16 @@ async def _wait_for(awaitable: Awaitable[Any]) -> Any:
 def _read_scores(name: str, returned: Any, count: int) -> list[Score]:
     values = _plain(returned)
     if not isinstance(values, list | tuple):
-        raise RunError(f"reward {name!r} returned a {type(values).__name__}. Return a list, a number a completion.")
+        raise TrainingError(
+            f"reward {name!r} returned a {type(values).__name__}. Return a list, a number a completion."
+        )
     _expect(count, values, f"reward {name!r} returned")
     scores: list[Score] = []
     for value in map(_plain, values):
         if value is not None and not isinstance(value, Real | Decimal):
-            raise RunError(f"reward {name!r} returned {value!r:.80} as a score. Return numbers, or None to skip one.")
+            raise TrainingError(
+                f"reward {name!r} returned {value!r:.80} as a score. Return numbers, or None to skip one."
+            )
         scores.append(None if value is None else _read_number(value))
     return scores
 
@@ -174,4 +183,4 @@ def _plain(value: Any) -> Any:
 
 def _expect(count: int, values: Sequence[Any], who: str) -> None:
     if len(values) != count:
-        raise RunError(f"{who} {len(values)} values for {count} completions. Give one for each completion.")
+        raise TrainingError(f"{who} {len(values)} values for {count} completions. Give one for each completion.")

@@ -30,6 +30,12 @@ def own_memory(process: psutil.Process) -> int:
     return memory.rss - getattr(memory, "shared", 0)
 
 
+def is_stopped(pid: int) -> bool:
+    with suppress(psutil.Error):
+        return psutil.Process(pid).status() in (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP)
+    return False
+
+
 def measure(pids: Sequence[int]) -> NodeUsage:
     children = defaultdict(list)
     for pid, parent in psutil._ppid_map().items():  # one pass; `children` makes one for each process

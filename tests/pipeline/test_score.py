@@ -33,6 +33,9 @@ def group_size(prompts, completions, answer):
 def takes_anything(completions, **kwargs):
     return [float("completion_ids" in kwargs)] * len(completions)
 
+def was_cut_off(finish_reasons):
+    return [{"length": 1, "stop": 0, None: -1}[reason] for reason in finish_reasons]
+
 def mentions_the_answer(completions, answer):
     return [float(gold in completion[0]["content"]) for completion, gold in zip(completions, answer)]
 """
@@ -65,6 +68,22 @@ def test_rows_come_out_in_order_and_neighbours_with_one_prompt_are_a_group(score
     assert lines[2]["rewards"] == {"correctness": 0, "group_size": None, "integer": 0}
     assert lines[3] == {"reward": 1, "rewards": {"correctness": 0, "group_size": 1, "integer": 1}}
     assert "Reward 'group_size' failed on rows.jsonl line 8: ValueError: asked to" in messages
+
+
+def test_it_exits_1_if_no_row_gets_a_total(score):
+    lines, messages = score(["mine.py:group_size"], [row("a", "raise"), row("b", "4", "skip")], code=1)
+    assert ([line["reward"] for line in lines], "no row got a total" in messages) == ([None, None], True)
+
+
+def test_finish_reasons_come_from_the_file_and_a_skipped_row_is_no_better_than_any_other(score):
+    rewards = ["correctness", "mine.py:was_cut_off", {"fn": "mine.py:group_size", "weight": 0}]
+    rewards.append({"fn": "mine.py:was_cut_off", "only_if": "correctness"})
+    texts = {"length": "raise", "stop": "4", None: "4", "MAX_TOKENS": "?", "paused": "?"}
+    lines, messages = score(rewards, [row(str(why), text) | {"finish_reason": why} for why, text in texts.items()])
+    assert [line["rewards"]["was_cut_off"] for line in lines] == [1, 0, -1, 1, -1]
+    assert [line["rewards"]["was_cut_off_2"] for line in lines] == [-1, 0, -1, -1, -1]
+    assert (lines[0]["rewards"]["group_size"], lines[0]["reward"]) == (None, 0)
+    assert "holds 'paused'" in messages
 
 
 def test_the_command_prints_only_results_and_needs_neither_the_model_nor_the_training_data(project):

@@ -3,6 +3,8 @@ import functools
 import re
 import sys
 from array import array
+from decimal import Decimal
+from fractions import Fraction
 
 import numpy as np
 import pytest
@@ -85,6 +87,18 @@ def test_async_calls_share_one_loop():
 def test_nan_and_infinity_fail_only_their_own_completion():
     for bad in (float("nan"), float("-inf")):
         assert score(lambda bad=bad: [bad, True]).scores == [Failure(f"it returned {bad}"), 1.0]
+
+
+@pytest.mark.parametrize("bad", [10**400, -(10**5000), Fraction(10**400), Decimal("sNaN")], ids=range(4))
+def test_a_number_that_no_float_holds_fails_only_its_own_completion(bad):
+    failed, scored = score(lambda: [bad, 1e200]).scores
+    assert ("no float holds" in failed.cause, scored) == (True, 1e200)
+
+
+def test_only_a_reward_that_names_finish_reasons_gets_them():
+    assert score(lambda finish_reasons: [reason is None for reason in finish_reasons]).scores == [1, 1]
+    assert score(lambda **keywords: ["finish_reasons" in keywords] * 2).scores == [0, 0]
+    check(lambda completions, finish_reasons: 0)
 
 
 @pytest.mark.parametrize(("fn", "cause"), [(lambda: 1 / 0, "ZeroDivisionError"), (lambda: sys.exit(3), "SystemExit")])

@@ -1,0 +1,109 @@
+"""A worker that freezes is replaced, whatever it was doing."""
+
+import asyncio
+import os
+import signal
+import time
+from contextlib import ExitStack
+
+import psutil
+import pytest
+
+from actors.errors import RunError
+from actors.scoring import worker
+from tests.commands import is_alive, titled
+from tests.judges import scripted_server
+from tests.pools import running_pool, score, scores, until
+
+pytestmark = [pytest.mark.usefixtures("local_ray"), pytest.mark.slow]
+
+
+def test_frozen_idle_workers_fail_no_completion_and_leave_no_process(tmp_path, caplog):
+    async def run(url):
+        rewards = [{"fn": "judge", "args": {"model": "m", "base_url": url, "rubric": "Good?"}}, {"fn": "correctness"}]
+        async with running_pool(rewards, tmp_path, max_workers=1, timeout_s=3) as pool:
+            await scores(pool, ["a"])
+            frozen = [
+                *titled(psutil.Process(), "ray::AsyncRewardWorker"),
+                *titled(psutil.Process(), "ray::RewardWorker"),
+            ]
+            for process in frozen:
+                process.suspend()
+            await asyncio.sleep(1.5)
+            scored = await scores(pool, ["1"], ["abc"])
+            await until(lambda: not any(map(is_alive, frozen)))
+            return len(frozen), scored
+
+    with scripted_server() as server:
+        assert asyncio.run(run(server.url)) == (2, [[[0.1], [1]], [[0.3], [0]]])
+    assert caplog.text.count("no answer for reward_pool.timeout_s (3 s)") == 2
+
+
+def test_waiting_for_a_slow_judge_is_no_freeze(tmp_path, caplog):
+    with scripted_server(delay_s=5) as server:
+        rewards = [{"fn": "judge", "args": {"model": "m", "base_url": server.url, "rubric": "Good?"}}]
+        assert score(rewards, ["ab"], folder=tmp_path, timeout_s=3) == [[[0.2]]]
+    assert (len(server.requests), "replaced" in caplog.text) == (1, False)
+
+
+@pytest.mark.parametrize(("fault", "cause"), [("freeze", "was stopped"), ("hang", "start_timeout_s (6 s)")])
+def test_a_worker_that_never_finishes_loading_is_replaced(tmp_path, caplog, fault, cause):
+    class StuckOnce:
+        def __init__(self):
+            if not (tmp_path / "tried").exists():
+                (tmp_path / "tried").touch()
+                os.kill(os.getpid(), signal.SIGSTOP) if fault == "freeze" else time.sleep(600)
+
+        def __call__(self, completions):
+            return [1]
+
+    assert score([{"fn": StuckOnce}], ["a"], max_workers=1, timeout_s=3, start_timeout_s=6) == [[[1]]]
+    assert cause in caplog.text
+
+
+def test_rewards_that_never_load_end_the_run():
+    class Stuck:
+        def __init__(self):
+            time.sleep(600)
+
+    with pytest.raises(RunError, match=r"do not load within reward_pool\.start_timeout_s"):
+        score([{"fn": Stuck}], ["a"], max_workers=1, start_timeout_s=1)
+
+
+def test_the_default_deadline_grows_by_what_the_reward_needs(monkeypatch):
+    class Slow:
+        def seconds_needed(self, columns):
+            return 2 * int(columns["answer"])
+
+        def __call__(self, completions):
+            time.sleep(2)
+            return [1] * len(completions)
+
+    monkeypatch.setattr(worker, "DEFAULT_TIMEOUT_S", 1)
+    [[grown, chosen]] = score([{"fn": Slow, "timeout_s": 1}, {"fn": Slow, "timeout_s": 0.9}], ["a"], max_workers=1)
+    assert (grown, chosen[0].cause) == ([1], "no result within timeout_s (0.9 s)")
+
+
+@pytest.mark.long
+def test_a_frozen_generator_of_a_served_judge_is_replaced(tiny_model, caplog):
+    from actors.generation.config import GeneratorsConfig
+    from actors.placement import Placement
+    from pipeline.cluster import survey
+    from pipeline.served_judges import inspect_judges, plan_judges, serve
+    from tests.pools import configs
+
+    models = inspect_judges(configs([{"fn": "judge", "args": {"model": str(tiny_model), "rubric": "Good?"}}]))
+    served = plan_judges(models, GeneratorsConfig(engine="transformers", timeout_s=5), survey(), Placement(1, 0.1), 0.2)
+    request = {"messages": [{"role": "user", "content": "Hello"}], "max_tokens": 3, "temperature": 0}
+
+    async def run():
+        with ExitStack() as stack:
+            (server,) = (await serve(served, stack)).values()
+            before = await server(request)
+            await asyncio.sleep(3)  # until the watch has seen it at work
+            titled(psutil.Process(), "ray::ChatGenerator")[0].suspend()
+            return before, await server(request)
+
+    before, after = asyncio.run(run())
+    assert before == after
+    assert "no progress for judge_generators.timeout_s" in caplog.text
