@@ -22,12 +22,14 @@ from pipeline.advantages import totals
 from pipeline.background import run_to_end
 from pipeline.brief import RewardKit
 from pipeline.cluster import ray_cluster
+from pipeline.completion_reader import CompletionReader
 from pipeline.config import Config
 from pipeline.data import Rows
-from pipeline.prompts import Prompt, completion_content, prompt_content, prompt_ids, reward_columns
+from pipeline.prompts import Prompt, prompt_content, prompt_ids, reward_columns
 from pipeline.served_judges import ServedJudge, inspect_judges, serve
 from pipeline.shares import plan_scoring
 from pipeline.shipping import pack, sent_from_here
+from pipeline.template_columns import row_options
 from pipeline.tokenizer import find_source, load_tokenizer
 
 log = logging.getLogger("grpo")
@@ -67,6 +69,7 @@ class Bench:
         loaded = check_rewards(self.rewards, config.search_path, columns)
         if self._tokenizer is None and any(each.may_read(_NEED_THE_TOKENIZER) for each in loaded):
             self._tokenizer = self._load_tokenizer(any(each.requires("completion_ids") for each in loaded))
+        self._reader = None if self._tokenizer is None else CompletionReader(self._tokenizer)
         self._judges = inspect_judges(self.rewards)
 
     def score(self, groups: Iterable[Sequence[Entry]], take: Callable[[Scores], None]) -> None:
@@ -141,7 +144,7 @@ class Bench:
             text = entry.completion if is_text else _text(entry.completion)
             encodable = text.encode(errors="replace").decode()
             ids = [] if tokenizer is None else tokenizer.encode(encodable, add_special_tokens=False, verbose=False)
-            completions.append(completion_content(prompt, ids, tokenizer, text) if is_text else entry.completion)
+            completions.append(self._content(prompt, ids, text) if is_text else entry.completion)
             all_ids.append(ids)
         return Call(
             prompt.where,
@@ -154,6 +157,11 @@ class Bench:
             rows=[Row(entry.where, reward_columns(entry.row)) for entry in group],
         )
 
+    def _content(self, prompt: Prompt, ids: list[int], text: str) -> Any:
+        if self._reader:
+            return self._reader.content(prompt, ids, text)
+        return [{"role": "assistant", "content": text}] if prompt.is_chat else text
+
     def _prompt(self, entry: Entry) -> Prompt:
         """A row may have none. Its completion still takes the form that it would have in a run."""
         config, tokenizer, value = self._config, self._tokenizer, entry.row.get(self._config.data.prompt_column)
@@ -162,9 +170,9 @@ class Bench:
             return Prompt(entry.where, [{"role": "user", "content": ""}] if is_chat else "", (), {})
         content = prompt_content(value, entry.where, config)
         can_encode = tokenizer is not None and (tokenizer.chat_template or isinstance(content, str))
-        return Prompt(
-            entry.where, content, prompt_ids(content, entry.where, config, tokenizer) if can_encode else (), {}
-        )
+        options = {} if isinstance(content, str) else row_options(entry.row, entry.where)
+        ids = prompt_ids(content, entry.where, config, tokenizer, options) if can_encode else ()
+        return Prompt(entry.where, content, ids, {})
 
     def _load_tokenizer(self, required: bool) -> Any:
         try:

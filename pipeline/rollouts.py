@@ -14,10 +14,10 @@ from actors.scoring.script_calls import parts_for
 from actors.scoring.states import Baton, Relay, States
 from actors.types import Group, Request
 from pipeline.brief import Brief
-from pipeline.detokenizer import Detokenizer
+from pipeline.completion_reader import CompletionReader
 from pipeline.drawn import DrawnBatch, is_flat
 from pipeline.prompt_sets import Prompts
-from pipeline.prompts import Prompt, completion_content
+from pipeline.prompts import Prompt
 from pipeline.schedule import Cursor, Turn
 from pipeline.scored import ScoredBatch, ScoredGroup
 from pipeline.stopwatch import Stopwatch
@@ -49,7 +49,7 @@ class Rollouts:
     def __init__(self, brief: Brief, generators: Generators, pool: RewardPool, tasks: asyncio.TaskGroup) -> None:
         self._brief, self._generators, self._tasks = brief, generators, tasks
         self._relay = Relay(brief.kit.rewards, brief.reward_states)
-        self._decode = Detokenizer(brief.tokenizer).decode
+        self._reader = CompletionReader(brief.tokenizer)
 
         def task(prompts: Prompts, rewards: list[RewardConfig], training: bool) -> _Task:
             rewards = [reward for reward in rewards if not (training and reward.eval_only)]
@@ -100,7 +100,7 @@ class Rollouts:
     def _round(
         self, task: _Task, cursor: Cursor, clock: Stopwatch, draws: Sequence[_Draw]
     ) -> asyncio.Task[list[ScoredGroup]]:
-        brief, schedule, tokenizer = self._brief, self._brief.schedule, self._brief.tokenizer
+        brief, schedule = self._brief, self._brief.schedule
         state = TrainerState(cursor.step, schedule.max_steps, schedule.epoch(cursor.position), schedule.epochs)
         prompts = [task.prompts[draw.row] for draw in draws]
         requests = [Request(draw.position, p.ids, draw.seed) for draw, p in zip(draws, prompts, strict=True)]
@@ -116,13 +116,14 @@ class Rollouts:
             is_early = part and not all(each.done() for each in groups)
             with nullcontext() if is_early else clock.timing("scoring"):
                 ids = [completion.ids for completion in group.completions]
-                completions = [completion_content(prompt, each, tokenizer, self._decode(each, True)) for each in ids]
-                text = self._decode(prompt.ids)
+                completions = [self._reader.content(prompt, each) for each in ids]
+                text = self._reader.decode(prompt.ids)
                 call = Call(
                     *(prompt.where, prompt.content, prompt.columns, completions, ids, state, text),
                     finish_reasons=[completion.finish_reason for completion in group.completions],
                     evaluation=not task.training,
                     part=part,
+                    run=brief.policy.run,
                 )
                 return ScoredGroup(group, call, await task.pool.score(call, draw.baton, task.training))
 

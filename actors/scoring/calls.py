@@ -53,6 +53,7 @@ class Call:
     finish_reasons: Sequence[str | None] | None = None  # "stop", "length", or None where it is unknown
     evaluation: bool = False  # of held-out prompts, where every completion needs a score
     part: Part | None = None
+    run: str = ""  # its id, since the trials of a sweep share their workers
 
     @classmethod
     def joined(cls, calls: Sequence["Call"]) -> "Call":

@@ -33,11 +33,13 @@ class Scorer:
         self.rewards: list[Reward] = []
         self.servers: Mapping[str, Any] = {}  # for judges, by model
         self._variant = functools.lru_cache(_VARIANTS_KEPT)(self._load_variant)
+        self._changed_by: dict[int, str] = {}  # the run that first changed a reward's attributes
         self._loop = asyncio.Runner()  # one loop for good: async clients are tied to the loop they first ran on
 
     def load(self, pickled_configs: bytes, search_path: Sequence[str], here: Callable[[str], str] = str) -> None:
         """The configs come pickled because a callable among them may need `search_path` to be unpickled."""
         sys.path[:] = dict.fromkeys([*search_path, *sys.path])
+        self._pickled_configs = pickled_configs
         self.take_on(cloudpickle.loads(pickled_configs), here)
 
     def take_on(self, configs: Sequence[RewardConfig], here: Callable[[str], str] = str) -> None:
@@ -50,7 +52,9 @@ class Scorer:
             warm_up()
 
     def has_changed(self, index: int, call: Call) -> bool:
-        return self._reward(index, call).has_changed()
+        if self._reward(index, call).has_changed():
+            self._changed_by.setdefault(index, call.run)
+        return index in self._changed_by
 
     def seconds_needed(self, index: int, calls: Sequence[Call]) -> float:
         """What a reward that can tell says that it may need for these calls."""
@@ -79,10 +83,16 @@ class Scorer:
         return invocation.result(returned)
 
     def _reward(self, index: int, call: Call) -> Reward:
-        return self.rewards[index] if call.args is None else self._variant(index, cloudpickle.dumps(call.args))
+        """What one run has changed in a reward must not reach another."""
+        only_for = None if self._changed_by.get(index, call.run) == call.run else call.run
+        if call.args is None and only_for is None:
+            return self.rewards[index]
+        return self._variant(index, cloudpickle.dumps(call.args), only_for)
 
-    def _load_variant(self, index: int, pickled_args: bytes) -> Reward:
-        config = self._configs[index].model_copy(update={"args": cloudpickle.loads(pickled_args)})
+    def _load_variant(self, index: int, pickled_args: bytes, only_for: str | None) -> Reward:
+        config = (self._configs if only_for is None else cloudpickle.loads(self._pickled_configs))[index]
+        if (args := cloudpickle.loads(pickled_args)) is not None:
+            config = config.model_copy(update={"args": args})
         try:
             reward = Reward(config.with_paths(self._here))
         except Exception as error:

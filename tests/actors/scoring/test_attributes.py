@@ -8,9 +8,12 @@ from typing import ClassVar
 
 import numpy as np
 import pytest
+from ray import cloudpickle
 
+from actors.scoring.calls import Call
 from actors.scoring.config import RewardConfig
 from actors.scoring.reward import Reward
+from actors.scoring.scorer import Scorer
 
 
 @dataclass(slots=True)
@@ -80,3 +83,22 @@ def test_what_a_class_a_closure_or_an_argument_holds_counts_too():
     assert changes(lambda completions: enclosed.extend(completions))
     assert changes(lambda completions, seen: seen.extend(completions), args={"seen": []})
     assert not changes(lambda completions: len(enclosed))
+
+
+def test_the_trials_of_a_sweep_do_not_see_each_others_attributes():
+    class Counts:
+        def __init__(self):
+            self.calls = 0
+
+        def __call__(self, completions):
+            self.calls += 1
+            return [self.calls]
+
+    scorer, counts = Scorer(), []
+    scorer.load(cloudpickle.dumps([RewardConfig(fn=Counts())]), [])
+    scorer.warm_up(0)
+    for run in "aababc":
+        call = Call("row", "", {}, ["text"], None, run=run)
+        counts += scorer.score(0, call).scores
+        assert scorer.has_changed(0, call)
+    assert counts == [1, 2, 1, 3, 2, 1]

@@ -39,6 +39,7 @@ def test_frozen_idle_workers_fail_no_completion_and_leave_no_process(tmp_path, c
     assert caplog.text.count("no answer for reward_pool.timeout_s (3 s)") == 2
 
 
+@pytest.mark.long
 def test_waiting_for_a_slow_judge_is_no_freeze(tmp_path, caplog):
     with scripted_server(delay_s=5) as server:
         rewards = [{"fn": "judge", "args": {"model": "m", "base_url": server.url, "rubric": "Good?"}}]
@@ -61,6 +62,7 @@ def test_a_worker_that_never_finishes_loading_is_replaced(tmp_path, caplog, faul
     assert cause in caplog.text
 
 
+@pytest.mark.long
 def test_rewards_that_never_load_end_the_run():
     class Stuck:
         def __init__(self):

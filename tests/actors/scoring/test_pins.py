@@ -35,6 +35,7 @@ def test_it_runs_on_one_worker_in_order_and_outlasts_another_rewards_hang(caplog
     assert caplog.text.count("Reward 'Novelty' changes its own attributes") == 1
 
 
+@pytest.mark.long
 def test_a_change_that_comes_late_is_not_split_either_and_stateful_false_uses_every_worker(caplog):
     class Counts:
         def __init__(self):
