@@ -5,6 +5,7 @@ import re
 from pathlib import PurePath
 from typing import Any
 
+from actors.masking import masked, masked_values
 from pipeline import yaml_text
 from pipeline.commands.comparison import as_rows, caption
 from pipeline.commands.text import escaped
@@ -60,7 +61,7 @@ def _usage(run: TrainedRun, trained: TrainedModel) -> str:
     ]
     if trained.is_chat:
         messages = [*trained.preamble, {"role": "user", "content": "QUESTION"}]
-        given = {"add_generation_prompt": True} | (trl.chat_template_kwargs or {})
+        given = {"add_generation_prompt": True} | masked_values(trl.chat_template_kwargs or {})
         options = "".join(f"{name}={value!r}, " for name, value in given.items())
         lines += ["messages = [", *(f"    {message!r}," for message in messages), "]"]
         lines += [f'inputs = tokenizer.apply_chat_template(messages, {options}return_tensors="pt")']
@@ -93,13 +94,15 @@ def _function(fn: str) -> str:
     return _public(fn) if not fn.startswith("<") else fn.removeprefix("<callable ").removesuffix(">")
 
 
-def _public(name: str) -> str:
+def _public(name: str | list[str]) -> str:
     """A Hub id or a built-in's name as it is, and of a path or a URI only the last part."""
+    if isinstance(name, list):
+        return ", ".join(map(_public, name))
     return name if re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name) else PurePath(name.partition("?")[0]).name
 
 
 def _text(text: str) -> str:
-    return re.sub(r"[\\`*_\[\]<>|&!#~$]", r"\\\g<0>", escaped(" ".join(text.split())))
+    return re.sub(r"[\\`*_\[\]<>|&!#~$]", r"\\\g<0>", escaped(" ".join(masked(text).split())))
 
 
 def _table(rows: list[list[str]]) -> str:
@@ -109,4 +112,4 @@ def _table(rows: list[list[str]]) -> str:
 
 def _fenced(text: str, language: str = "text") -> str:
     fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", text))])
-    return f"{fence}{language}\n{escaped(text)}\n{fence}"
+    return f"{fence}{language}\n{escaped(masked(text))}\n{fence}"

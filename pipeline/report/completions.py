@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+from actors.masking import masked
 from pipeline.evaluated_prompts import evaluation_label
 from pipeline.records import Record, groups_of, scores_of, text_of
 from pipeline.report.page import Block, folded, preformatted, table
@@ -37,7 +38,7 @@ def _group(group: list[Record], is_open: bool) -> Block:
     body: list[Block] = [_text(prompt, roles=True), _table(group[:_ROWS], alone=False)]
     if len(group) > _ROWS:
         body.append(f"And {len(group) - _ROWS} more.")
-    return folded(f"{shortened(question, 110)} ({span})", body, is_open)
+    return folded(f"{shortened(masked(question), 110)} ({span})", body, is_open)
 
 
 def _table(records: list[Record], alone: bool) -> Block:
@@ -52,10 +53,10 @@ def _table(records: list[Record], alone: bool) -> Block:
 
 
 def _text(value: Any, roles: bool = False) -> Block:
-    return preformatted(shortened(text_of(value, roles), _CHARACTERS))
+    return preformatted(shortened(masked(text_of(value, roles)), _CHARACTERS))
 
 
 def _notes(record: Record) -> str:
     said = (record.get("failures") or {}) | (record.get("extra") or {})
     notes = ["cut off"] * (record.get("finish_reason") == "length") + [f"{key}: {text}" for key, text in said.items()]
-    return shortened("\n".join(notes), _CHARACTERS // 3)
+    return shortened(masked("\n".join(notes)), _CHARACTERS // 3)

@@ -7,6 +7,7 @@ from typing import Any
 import jinja2
 from markupsafe import Markup
 
+from actors.masking import masked
 from pipeline.report.axes import is_number, number
 from pipeline.terminal_text import printable
 
@@ -30,7 +31,7 @@ class Link:
 def _shown(value: Any) -> Any:
     if isinstance(value, Markup):
         return value
-    return printable(value, keep="\n\t") if isinstance(value, str) else value
+    return printable(masked(value), keep="\n\t") if isinstance(value, str) else value
 
 
 def _cell(value: Any) -> str:

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from actors.errors import InputError
+from actors.masking import masked_values, remember_secrets
 from actors.storage import Place, listing
 from pipeline import yaml_text
 from pipeline.checkpoint_files import check_version, step_of
@@ -34,7 +35,8 @@ def read_config(folder: Place) -> dict[str, Any]:
     if not (isinstance(saved, dict) and isinstance(saved.get("run"), dict)):
         raise InputError(f"{folder} is no run folder: it has no config.yaml of a run. Give a run's output_dir.")
     check_version(saved["run"], file)
-    return saved
+    remember_secrets(saved)  # a folder may hold them in the clear, here and in its other files
+    return masked_values(saved)
 
 
 def read_metrics(file: Place) -> list[Line]:
