@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from statistics import mean, median
 
+from actors.scoring.config import trained_on
 from pipeline.config import Config
 from pipeline.events import Orders
 from pipeline.health import MOSTLY, PATIENCE, act
@@ -63,8 +64,13 @@ def _cut_off(history: History, config: Config) -> Findings:
 
 
 def _constant_reward(history: History, config: Config) -> Findings:
+    counts = trained_on(config.all_rewards)
     for name, times in history.times_scored.items():
-        if len(scores := history.scores[name]) == 1 and (times >= PATIENCE or not history.batches_left):
+        if (
+            name in counts
+            and len(scores := history.scores[name]) == 1
+            and (times >= PATIENCE or not history.batches_left)
+        ):
             cause = f"Reward {name!r} has given every completion {min(scores):g} so far, and a constant teaches nothing"
             yield (
                 name,
