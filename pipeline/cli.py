@@ -106,18 +106,20 @@ def evaluate(
         list[int] | None, typer.Option("--k", "-k", help="A k of pass@k. Repeatable.", min=1, metavar="K")
     ] = None,
     pass_reward: Annotated[str | None, typer.Option(help="The reward that decides a pass.", metavar="NAME")] = None,
-    pass_score: Annotated[float, typer.Option(help="Its lowest passing score.", metavar="X")] = 1.0,
+    pass_score: Annotated[float | None, typer.Option(help="Its lowest passing score. Default: 1.", metavar="X")] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON instead of a table.")] = False,
 ) -> None:
     """Compare a run's model with the one it started from, on held-out prompts."""
     with _command() as write:
-        from pipeline.commands.eval import describe, evaluate_run
+        from pipeline.commands.eval import describe, evaluated_run
         from pipeline.commands.trained_run import open_run
 
         sampling = [f"trl.num_generations_eval={samples}"] if samples else []
-        with open_run(run, [*(overrides or ()), *sampling]) as opened:
-            result = evaluate_run(opened, k or (), pass_reward, pass_score)
-        write(json.dumps(result) if as_json else describe(result))
+        with (
+            open_run(run, [*(overrides or ()), *sampling]) as opened,
+            evaluated_run(opened, k or (), pass_reward, pass_score) as result,
+        ):
+            write(json.dumps(result) if as_json else describe(result))
 
 
 @app.command()
@@ -137,7 +139,7 @@ def export(
         if re.match(r"[\w.]+=", folder):
             leave(2, f"error: {folder!r} looks like a key, not a folder. Give DIR before any keys.")
         target = free_place(folder)
-        with open_run(run, overrides or ()) as opened:
+        with open_run(run, overrides or (), trust_folder=False) as opened:
             export(opened, target, dtype)
         write(str(target))
 
@@ -155,7 +157,7 @@ def chat(
         from pipeline.commands.trained_run import open_run
         from pipeline.progress import notices
 
-        with notices(), open_run(run, overrides or ()) as opened:
+        with notices(), open_run(run, overrides or (), trust_folder=False) as opened:
             from pipeline.commands.chat import chat
 
             chat(opened, temperature, max_tokens, history)

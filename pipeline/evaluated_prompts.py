@@ -16,7 +16,8 @@ NOTHING_HELD_OUT = (
 
 def prompt_marks(held_out: "Prompts") -> Metrics:
     """Without the `eval/` that all of an evaluation's metrics get. The id is a number, as every metric is."""
-    return {"prompts_id": int(held_out.digest()[:12], 16)}
+    marks: Metrics = {"prompts_id": int(held_out.digest()[:12], 16)}
+    return marks | ({"on_training_prompts": 1} if held_out.is_trained_on else {})
 
 
 def evaluation_label(line: Metrics) -> str:

@@ -3,8 +3,8 @@
 import asyncio
 import logging
 import uuid
-from collections.abc import Sequence
-from contextlib import ExitStack, closing
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -24,11 +24,11 @@ from pipeline.background import run_to_end
 from pipeline.brief import Brief
 from pipeline.cluster import ray_cluster
 from pipeline.config import Config
-from pipeline.data import read_table
 from pipeline.job import Job, assemble
 from pipeline.keys import supplied
+from pipeline.model_identity import Identity, refuse_other_weights
 from pipeline.plan import make_plan
-from pipeline.prompt_sets import Tables, read_tables, tokenise
+from pipeline.prompt_sets import Prompts, held_out_prompts
 from pipeline.resume import Start
 from pipeline.rollouts import Rollouts
 from pipeline.schedule import Cursor
@@ -59,30 +59,43 @@ def evaluate(
 
     Sampling follows `trl.num_generations_eval`. The rewards see `cursor` as the run's progress.
     """
-    in_turns = config.rollout.model_copy(update={"max_staleness": 0})
-    job = _prepare(config.model_copy(update={"learners": LearnersConfig(), "rollout": in_turns, "stages": []}))
+    with evaluating(config, weights, cursor, reward_states) as (_, batches):
+        return batches
+
+
+@contextmanager
+def evaluating(
+    config: Config,
+    weights: Sequence[Path | None],
+    cursor: Cursor | None = None,
+    reward_states: States | None = None,
+    recorded: Identity | None = None,
+) -> Iterator[tuple[Prompts, list[ScoredBatch]]]:
+    """As `evaluate`, with the prompts, and while Ray is still up. `recorded` is the model that a run started from."""
+    job = _prepare(config, recorded or {})
     candidates = [_candidate(folder, job) for folder in weights]
     rewards = for_this_run(job.config.rewards, config.output_dir, job.model.tokenizer.name_or_path, _ACCOUNT)
     packed = pack(job.config, rewards)
     start = Start(cursor or Cursor(), None, Policy(uuid.uuid4().hex[:12], 1, 0), "", reward_states=reward_states or {})
     with ray_cluster() as hardware, sent_from_here(packed) as kit:
         brief = Brief.of(job, make_plan(job, hardware), kit, start, config.output_dir)
-        log.info("Evaluating on %d held-out prompts.", len(job.held_out))
+        log.info(
+            "Evaluating on %d %s prompts.", len(job.held_out), "training" if job.held_out.is_trained_on else "held-out"
+        )
         try:
-            return run_to_end(_evaluate(brief, candidates))
+            batches = run_to_end(_evaluate(brief, candidates))
         except BaseExceptionGroup as errors:
             raise errors.exceptions[0] from None
+        yield job.held_out, batches
 
 
-def _prepare(config: Config) -> Job:
-    """The training data is read only if the held-out prompts are a share of it. The job has those in its place."""
-    data = config.data
-    table = read_table(data.eval, "eval", wanted=[data.prompt_column]) if data.eval else read_tables(data).held_out
-    if not table:
-        raise InputError("there are no held-out prompts to evaluate on. Give some with data.eval=FILE.")
-    model = inspect_model(config)
-    table = table.take(range(len(table))[: data.max_eval_prompts])
-    held_out, _ = tokenise(Tables(table, None), config, model.tokenizer, model.context_length)
+def _prepare(config: Config, recorded: Identity) -> Job:
+    """The job has the held-out prompts in place of its training prompts, which are not tokenised."""
+    model = inspect_model(config, recorded)
+    refuse_other_weights(recorded, model.identity, model.source, "Put it back, or say where it is with model=FOLDER.")
+    held_out = held_out_prompts(config, model.tokenizer, model.context_length)
+    in_turns = config.rollout.model_copy(update={"max_staleness": 0})
+    config = config.model_copy(update={"learners": LearnersConfig(), "rollout": in_turns, "stages": []})
     job = assemble(config, model, held_out, held_out, config.output_dir)
     check_rewards(job.rewards, config.search_path, [held_out.reward_rows()])
     return replace(job, judges=inspect_judges(job.rewards))
@@ -92,7 +105,9 @@ def _candidate(folder: Path | None, job: Job) -> _Candidate:
     if folder is None and (name := job.model.source.adapter):
         from huggingface_hub import snapshot_download
 
-        folder = Path(name if Path(name).is_dir() else snapshot_download(name, allow_patterns="adapter_*"))
+        if not Path(name).is_dir():
+            name = snapshot_download(name, revision=job.model.source.adapter_revision, allow_patterns="adapter_*")
+        folder = Path(name)
     if folder is None:
         return _Candidate(None)
     if (folder / _ADAPTER_CONFIG).is_file():

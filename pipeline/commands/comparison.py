@@ -8,6 +8,9 @@ from dataclasses import asdict, dataclass
 from functools import partial
 from typing import Any
 
+from actors.scoring.config import RewardConfig
+from actors.scoring.modifiers import worst_score
+from pipeline.evaluated_prompts import NOTHING_HELD_OUT
 from pipeline.intervals import Estimate, difference, estimate
 
 Record = dict[str, Any]  # a line of completions/
@@ -26,13 +29,22 @@ def pass_at(k: int, samples: int, passed: int) -> float:
     return 1 - math.comb(samples - passed, k) / math.comb(samples, k)
 
 
-def compare(base: Iterable[Record], trained: Iterable[Record], passing: Passing, ks: Sequence[int]) -> dict[str, Any]:
-    """By measure. Each counts the prompts that have a value on both sides, so a failed reward is never a zero."""
-    sides = [_by_prompt(base), _by_prompt(trained)]
+def compare(
+    base: Iterable[Record],
+    trained: Iterable[Record],
+    rewards: Sequence[RewardConfig],
+    passing: Passing | None,
+    ks: Sequence[int],
+) -> dict[str, Any]:
+    """By measure. Every prompt counts, but for those to which a reward does not apply."""
+    sides = [_by_prompt(records) for records in _with_one_worst_score([list(base), list(trained)], rewards)]
     names = next(iter(sides[0].values()))[0]["rewards"]
     measures: dict[str, Callable[[list[Record]], float | None]] = {"reward": partial(_mean, "reward", None)}
     measures |= {f"rewards/{name}": partial(_mean, "rewards", name) for name in names}
-    measures |= {f"pass@{k}": partial(_passes, passing, k) for k in ks}
+    if passing:
+        groups = [group for side in sides for group in side.values()]
+        applies = {group[0]["position"] for group in groups if _values("rewards", passing.reward, group)}
+        measures |= {f"pass@{k}": partial(_passes, passing, k, applies) for k in ks}
     measures["tokens"] = partial(_mean, "tokens", None)
 
     results = {}
@@ -62,11 +74,48 @@ def as_rows(result: dict[str, Any]) -> list[list[str]]:
 def caption(result: dict[str, Any]) -> str:
     samples, passing = result["samples"], result["pass"]
     how = f"{samples} sampled at temperature {result['temperature']:g}" if result["temperature"] else "one greedy"
-    return (
-        f"Step {result['step']} against the model that training started from, on {result['prompts']} held-out prompts. "
+    kind = "training" if result.get("on_training_prompts") else "held-out"
+    sentences = [
+        f"Step {result['step']} against the model that training started from, on {result['prompts']} {kind} prompts."
+    ]
+    if result.get("on_training_prompts"):
+        sentences.append(NOTHING_HELD_OUT)
+    if left_out := result.get("left_out"):
+        sentences.append(f"Left out, because they are training rows too: {left_out}.")
+    sentences.append(
         f"Completions a prompt: {how}. In brackets are 95% intervals over prompts; the difference is paired, and has "
-        f"a star if its interval excludes 0. A pass is {passing['reward']} of at least {passing['at_least']:g}."
+        "a star if its interval excludes 0."
     )
+    if passing:
+        sentences.append(f"A pass is {passing['reward']} of at least {passing['at_least']:g}.")
+    for name, counts in result.get("failures", {}).items():
+        sentences.append(
+            f"{name} failed on {counts['base']} completions of the base and {counts['trained']} of the trained model, "
+            "which get its worst score."
+        )
+    return " ".join(sentences)
+
+
+def _with_one_worst_score(sides: list[list[Record]], rewards: Sequence[RewardConfig]) -> list[list[Record]]:
+    """Each evaluation has filled in the worst score that it saw, which would favour the side that saw fewer."""
+    records, worst = [record for side in sides for record in side], {}
+    for reward in rewards:
+        seen = _values("rewards", reward.name, [record for record in records if reward.name not in _unscored(record)])
+        worst[reward.name] = worst_score(reward, seen)
+
+    def counted(record: Record) -> Record:
+        if not _unscored(record):
+            return record
+        scores = record["rewards"] | {name: worst[name] for name in _unscored(record)}
+        total = sum(reward.weight * (scores[reward.name] or 0) for reward in rewards if not reward.eval_only)
+        return record | {"rewards": scores, "reward": total}
+
+    return [list(map(counted, side)) for side in sides]
+
+
+def _unscored(record: Record) -> set[str]:
+    """The rewards that failed on the completion, or that `only_if` kept from it."""
+    return {*record["failures"], *record.get("skipped", ())}
 
 
 def _by_prompt(records: Iterable[Record]) -> dict[int, list[Record]]:
@@ -85,9 +134,12 @@ def _mean(key: str, name: str | None, group: list[Record]) -> float | None:
     return statistics.fmean(values) if (values := _values(key, name, group)) else None
 
 
-def _passes(passing: Passing, k: int, group: list[Record]) -> float | None:
-    values = _values("rewards", passing.reward, group)
-    return pass_at(k, len(values), sum(value >= passing.at_least for value in values)) if len(values) >= k else None
+def _passes(passing: Passing, k: int, applies: set[int], group: list[Record]) -> float | None:
+    """A completion without a score has not passed, if any completion for its prompt has one."""
+    if group[0]["position"] not in applies:
+        return None
+    values = _values("rewards", passing.reward, [record for record in group if passing.reward not in _unscored(record)])
+    return pass_at(k, len(group), sum(value >= passing.at_least for value in values))
 
 
 def _plain(found: Estimate, low: float, high: float) -> dict[str, float | None]:

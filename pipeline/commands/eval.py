@@ -1,5 +1,6 @@
 """`grpo eval`: is the trained model better than the one it started from?"""
 
+import glob
 import json
 import logging
 import math
@@ -8,7 +9,7 @@ import re
 import textwrap
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import asdict
 from typing import Any
 
@@ -24,40 +25,46 @@ from pipeline.scored import ScoredBatch
 log = logging.getLogger("grpo")
 
 _FILE, _FORMAT_VERSION = "evaluation.json", 1
+_CHECKS_OF_THE_ANSWER = ("correctness", "code")
 
 
-def evaluate_run(run: TrainedRun, ks: Sequence[int], pass_reward: str | None, pass_score: float) -> dict[str, Any]:
-    """The result is kept in the run folder too."""
+@contextmanager
+def evaluated_run(
+    run: TrainedRun, ks: Sequence[int], pass_reward: str | None, pass_score: float | None
+) -> Iterator[dict[str, Any]]:
+    """The result is kept in the run folder, and given, before Ray is shut down."""
     config = run.config
     samples = config.trl.num_generations_eval or 1
     if max(ks, default=1) > samples:
         raise InputError(f"pass@{max(ks)} takes at least that many completions a prompt. Add --samples {max(ks)}.")
-    if not math.isfinite(pass_score):
-        raise InputError("--pass-score should be a finite number.")
-    passing = Passing(_pass_reward(config, pass_reward), pass_score)
+    passing = _passing(config, pass_reward, pass_score, is_needed=bool(ks))
     _refuse_what_is_missing(config)
-    from pipeline.evaluation import evaluate
+    from pipeline.evaluation import evaluating
 
-    base, trained = evaluate(config, [None, run.weights], run.cursor, run.reward_states)
-    _point_out_failures([base, trained])
     ks = sorted(set(ks) or {samples, *(2**power for power in range(samples.bit_length()))})
-    result = {
-        "format_version": _FORMAT_VERSION,
-        "step": run.cursor.step,
-        "weights": run.fingerprint(),
-        "prompts": len(base.groups),
-        "samples": samples,
-        "temperature": config.trl.temperature if config.trl.num_generations_eval else 0.0,
-        "pass": asdict(passing),
-        "measures": compare(base.records(), trained.records(), passing, ks),
-    }
-    try:
-        write_whole(run.place / _FILE, json.dumps(result, indent=2).encode())
-    except OSError as error:
-        log.warning("The result cannot be kept in %s, so a model card will lack it: %s.", run.place, error)
-    if samples == 1:
-        log.info("For pass@k above 1, add --samples 8.")
-    return result
+    recorded = run.saved["run"].get("model_identity")
+    with evaluating(config, [None, run.weights], run.cursor, run.reward_states, recorded) as (held_out, batches):
+        base, trained = batches
+        result = {
+            "format_version": _FORMAT_VERSION,
+            "step": run.cursor.step,
+            "weights": run.fingerprint(),
+            "prompts": len(base.groups),
+            "left_out": held_out.left_out,
+            "on_training_prompts": held_out.is_trained_on,
+            "samples": samples,
+            "temperature": config.trl.temperature if config.trl.num_generations_eval else 0.0,
+            "pass": passing and asdict(passing),
+            "failures": _failures(base, trained),
+            "measures": compare(base.records(), trained.records(), config.rewards, passing, ks),
+        }
+        try:
+            write_whole(run.place / _FILE, json.dumps(result, indent=2).encode())
+        except OSError as error:
+            log.warning("The result cannot be kept in %s, so a model card will lack it: %s.", run.place, error)
+        if passing and samples == 1:
+            log.info("For pass@k above 1, add --samples 8.")
+        yield result
 
 
 def describe(result: dict[str, Any]) -> str:
@@ -73,19 +80,21 @@ def kept_result(run: TrainedRun) -> dict[str, Any] | None:
     return None
 
 
-def _pass_reward(config: Config, given: str | None) -> str:
+def _passing(config: Config, given: str | None, at_least: float | None, is_needed: bool) -> Passing | None:
+    """A reward's name does not tell whether it checks the answer, so nothing is guessed from it."""
     names = [str(reward.name) for reward in config.rewards]
     if given is not None and given not in names:
         raise InputError(f"--pass-reward {given!r} is no reward of this run. {suggest(given, names)}")
-    likeliest = max(
-        config.rewards,
-        key=lambda r: (
-            as_scored(r).fn in ("correctness", "code"),
-            bool(re.search("correct|accura", str(r.name))),
-            r.weight,
-        ),
-    )
-    return given or str(likeliest.name)
+    if at_least is not None and not math.isfinite(at_least):
+        raise InputError("--pass-score should be a finite number.")
+    checks = [str(reward.name) for reward in config.rewards if as_scored(reward).fn in _CHECKS_OF_THE_ANSWER]
+    if given or len(checks) == 1:
+        return Passing(given or checks[0], 1.0 if at_least is None else at_least)
+    question = f"say which reward decides a pass: add --pass-reward with one of {', '.join(checks or names)}."
+    if is_needed or at_least is not None:
+        raise InputError(question)
+    log.warning("There is no pass@k unless you %s", question)
+    return None
 
 
 def _refuse_what_is_missing(config: Config) -> None:
@@ -102,9 +111,14 @@ def _refuse_what_is_missing(config: Config) -> None:
             f"add: {' '.join(objects)}"
         )
     paths = {"model": config.model} | {key: text for key, text in used.items() if key.endswith(".path")}
-    if gone := {key: path for key, path in paths.items() if os.path.isabs(path) and not os.path.exists(path)}:
+    if gone := {key: path for key, path in paths.items() if os.path.isabs(path) and not _is_there(path)}:
         keys = " ".join(f"{key.removesuffix('.path')}=PATH" for key in gone)
         raise InputError(f"cannot find {', '.join(gone.values())}. Say where it is now, by adding: {keys}")
+
+
+def _is_there(path: str) -> bool:
+    """It may be a pattern for several files."""
+    return os.path.exists(path) or bool(glob.glob(path, recursive=True))
 
 
 def _leaves(value: Any, *keys: str) -> Iterator[tuple[str, str]]:
@@ -115,13 +129,16 @@ def _leaves(value: Any, *keys: str) -> Iterator[tuple[str, str]]:
         yield ".".join(keys), value
 
 
-def _point_out_failures(batches: list[ScoredBatch]) -> None:
-    size = sum(batch.size for batch in batches)
-    for name in batches[0].failures():
-        if failures := [failure for batch in batches for failure in batch.failures()[name]]:
-            cause, _ = Counter(failure.cause for failure in failures).most_common(1)[0]
-            if len(failures) == size or any(failure.stops_the_run for failure in failures):
+def _failures(base: ScoredBatch, trained: ScoredBatch) -> dict[str, dict[str, int]]:
+    """Their numbers, by reward. A reward that is out of order would pass for a model that is always wrong."""
+    counts, size = {}, base.size + trained.size
+    for name, of_base in base.failures().items():
+        if failures := [*of_base, *trained.failures()[name]]:
+            fatal = [failure for failure in failures if failure.stops_the_run]
+            cause, _ = Counter(failure.cause for failure in fatal or failures).most_common(1)[0]
+            if fatal or len(failures) == size:
                 raise RunError(f"reward {name!r} failed on {len(failures)} of {size} completions: {cause}.")
-            log.warning(
-                "Reward %r failed on %d of %d completions, which are left out: %s.", name, len(failures), size, cause
-            )
+            message = "Reward %r failed on %d of %d completions, which get its worst score: %s."
+            log.warning(message, name, len(failures), size, cause)
+            counts[name] = {"base": len(of_base), "trained": len(failures) - len(of_base)}
+    return counts

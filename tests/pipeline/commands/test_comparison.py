@@ -8,13 +8,23 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from actors.scoring.calls import Failure
+from actors.scoring.config import RewardConfig
 from pipeline.commands.comparison import Passing, as_rows, compare, pass_at
 from tests.scored import scored_batch
 
+FAILED = Failure("it raised")
 
-def compared(base, trained, ks=(1,), at_least=1.0):
-    sides = [scored_batch([[scores] for scores in side]).records() for side in (base, trained)]
-    return compare(*sides, Passing("r0", at_least), ks)
+
+def compared(base, trained, ks=(1,), at_least=1.0, weight=1.0):
+    batches = [
+        scored_batch([[scores] for scores in side], weights=[weight], evaluation=True) for side in (base, trained)
+    ]
+    rewards = [RewardConfig(fn="length", name="r0", weight=weight)]
+    return compare(*(batch.records() for batch in batches), rewards, Passing("r0", at_least), ks)
+
+
+def means(found):
+    return [found[side]["mean"] for side in ("base", "trained")]
 
 
 @given(st.lists(st.booleans(), min_size=1, max_size=9), st.data())
@@ -40,11 +50,22 @@ def test_a_small_gain_on_every_prompt_shows_because_the_prompts_are_paired():
     assert as_rows({"measures": found})[2][3].endswith("*")
 
 
-def test_failures_are_left_out_on_both_sides_and_are_no_zeros():
-    failed = Failure("it raised")
-    found = compared([[0.0, 0.0], [1.0, 1.0], [0.0, 1.0]], [[1.0, failed], [failed, None], [1.0, 1.0]], ks=(1, 2))
-    assert [found["rewards/r0"][side]["mean"] for side in ("base", "trained")] == [0.25, 1.0]
-    assert [found[name]["prompts"] for name in ("rewards/r0", "pass@1", "pass@2")] == [2, 2, 1]
+def test_every_prompt_counts_when_a_reward_fails():
+    found = compared([[1.0]] * 6 + [[0.0]] * 4, [[1.0]] * 2 + [[FAILED]] * 8)
+    for name in ("reward", "rewards/r0", "pass@1"):
+        assert (means(found[name]), found[name]["prompts"]) == (pytest.approx([0.6, 0.2]), 10)
+
+
+@pytest.mark.parametrize("sign", [1, -1])
+def test_a_failure_gets_the_worst_score_of_either_model(sign):
+    found = compared([[-1.0 * sign], [-5.0 * sign]], [[-1.0 * sign], [FAILED]], weight=2.0 * sign)
+    assert (means(found["rewards/r0"]), means(found["reward"])) == ([-3 * sign] * 2, [-6, -6])
+
+
+def test_a_completion_without_a_score_never_passes_unless_its_prompt_has_no_check():
+    base, trained = [[0.0, 0.0], [0.0, 0.0], [None, None]], [[0.0, FAILED], [None, None], [None, None]]
+    found = compared(base, trained, ks=(1, 2), at_least=0)
+    assert (means(found["pass@1"]), means(found["pass@2"]), found["pass@2"]["prompts"]) == ([1, 0.25], [1, 0.5], 2)
 
 
 def test_the_passing_score_counts_and_shares_stay_between_0_and_1():

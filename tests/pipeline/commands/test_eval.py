@@ -1,15 +1,19 @@
 import json
 import shutil
 import statistics
+from contextlib import contextmanager
 
 import pytest
 import yaml
 from transformers import AutoModelForCausalLM
 
+from pipeline import evaluation
+from pipeline.commands.eval import _passing
 from pipeline.config_file import load_config
 from pipeline.evaluation import evaluate
 from tests.answers import greedy_answer
-from tests.projects import read_lines
+from tests.projects import read_lines, write_lines
+from tests.recordings import config_for
 
 
 def answers(model, project):
@@ -28,6 +32,67 @@ def test_options_that_cannot_work_are_refused(grpo, make_run):
     assert "data.eval=FILE" in grpo("eval", run, "data.eval=null", "data.eval_fraction=0", code=2).stderr
 
 
+@pytest.mark.parametrize(
+    ("others", "chosen"),
+    [
+        ([{"fn": "correctness", "name": "solved"}], "solved"),
+        ([{"fn": "adaptive", "name": "tests", "args": {"reward": "code"}}], "tests"),
+        ([{"fn": "mine.py:solved"}], None),
+        ([{"fn": "correctness"}, {"fn": "code"}], None),
+    ],
+)
+def test_pass_at_k_follows_the_built_in_check_or_asks(caplog, others, chosen):
+    config = config_for(rewards=[{"fn": "mine.py:correct_format", "weight": 9}, *others])
+    passing = _passing(config, None, None, is_needed=False)
+    assert (passing and passing.reward, "--pass-reward" in caplog.text) == (chosen, not chosen)
+
+
+def test_a_k_without_a_reward_to_decide_it_is_refused(grpo, make_run):
+    run, _ = make_run("rewards=[mine.py:letters]")
+    assert "--pass-reward with one of letters" in grpo("eval", run, "-k", 1, code=2).stderr
+
+
+def test_another_base_model_is_refused(grpo, make_run):
+    run, _ = make_run()
+    saved = yaml.safe_load((run / "config.yaml").read_text())
+    saved["run"]["model_identity"] = {"base": "weights:0123"}
+    (run / "config.yaml").write_text(yaml.safe_dump(saved))
+    assert "does not hold the base model that this run started from" in grpo("eval", run, code=2).stderr
+
+
+def test_a_secret_in_a_stored_config_reaches_neither_the_card_nor_the_report(grpo, make_run, project):
+    run, _ = make_run()
+    saved, secret = yaml.safe_load((run / "config.yaml").read_text()), "plum_tree_7781"
+    saved["rewards"][0]["args"] = {"api_key": secret}
+    saved["data"]["system_prompt"] = f"Call the service with {secret}."
+    (run / "config.yaml").write_text(yaml.safe_dump(saved))
+    (run / "warnings.jsonl").write_text(json.dumps({"step": 1, "level": "warning", "text": f"401: {secret}"}) + "\n")
+    grpo("report", run)
+    grpo("export", run, "out")
+    for text in ((run / "report.html").read_text(), (project / "out/README.md").read_text()):
+        assert ("Call the service with" in text, "plum" in text) == (True, False)
+
+
+@pytest.mark.slow
+def test_figures_on_training_prompts_say_so_and_outlive_a_crash_in_teardown(
+    grpo, make_run, project, local_ray, monkeypatch
+):
+    real = evaluation.ray_cluster
+
+    @contextmanager
+    def crashing():
+        with real() as hardware:
+            yield hardware
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(evaluation, "ray_cluster", crashing)
+    run, _ = make_run("reward_pool.max_workers=1", "data.eval=train.jsonl")
+    assert "on 8 training prompts" in grpo("eval", run, code=130).stdout
+    assert json.loads((run / "evaluation.json").read_text())["on_training_prompts"] is True
+    grpo("export", run, "out")
+    assert "on 8 training prompts" in (project / "out/README.md").read_text()
+
+
 def test_a_run_from_python_says_how_to_give_its_objects(grpo, make_run, project):
     run, _ = make_run()
     saved = yaml.safe_load((run / "config.yaml").read_text())
@@ -44,8 +109,9 @@ def test_a_run_from_python_says_how_to_give_its_objects(grpo, make_run, project)
 def test_a_moved_run_is_compared_with_its_base_and_the_card_says_so(grpo, make_run, project, tiny_model, local_ray):
     run, model = make_run("reward_pool.max_workers=1", finished=False)
     run = run.rename(project / "moved")
-    (project / "train.jsonl").unlink()
-    result = json.loads(grpo("eval", run, "--json").stdout)
+    write_lines(project / "mixed.jsonl", read_lines(project / "train.jsonl")[:2] + read_lines(project / "eval.jsonl"))
+    result = json.loads(grpo("eval", run, "data.eval=mixed.jsonl", "--json").stdout)
+    assert (result["prompts"], result["left_out"], result["on_training_prompts"]) == (3, 2, False)
     for side, each in {"base": AutoModelForCausalLM.from_pretrained(tiny_model), "trained": model}.items():
         expected = statistics.fmean(sum(map(str.isalpha, text)) / 10 for text in answers(each, project))
         assert result["measures"]["rewards/letters"][side]["mean"] == pytest.approx(expected)
@@ -54,6 +120,7 @@ def test_a_moved_run_is_compared_with_its_base_and_the_card_says_so(grpo, make_r
 
     grpo("export", run, "out")
     assert "| pass@1 |" in (project / "out/README.md").read_text()
+    assert "they are training rows too: 2." in (project / "out/README.md").read_text()
     newer, _ = make_run(r=2)
     shutil.copy(run / "evaluation.json", newer)
     grpo("export", newer, "other")
@@ -71,6 +138,7 @@ def test_whole_models_and_continued_adapters_are_what_they_claim(make_run, proje
 @pytest.mark.long
 def test_the_same_weights_get_the_same_samples(grpo, make_run, project, local_ray):
     run, _ = make_run()
+    (project / "train.jsonl").unlink()
     shown = grpo("eval", run, "model=./run/model", "--samples", 6, "--pass-reward", "letters", "--pass-score", 0.5)
     measures = json.loads((run / "evaluation.json").read_text())["measures"]
     assert [name for name in measures if "@" in name] == ["pass@1", "pass@2", "pass@4", "pass@6"]
