@@ -13,10 +13,12 @@ from pipeline.brief import Brief
 from pipeline.rollouts import Rollouts
 from pipeline.schedule import Cursor
 from pipeline.scored import ScoredBatch, ScoredGroup
+from tune.outages import OutageCheck
 
 
 @dataclass
 class Baseline:
+    outages: OutageCheck
     lock: asyncio.Lock = field(default_factory=asyncio.Lock)
     groups: Sequence[ScoredGroup] = ()
     scoring: list[Any] = field(default_factory=list)  # what the groups' scores depend on
@@ -32,14 +34,18 @@ class TrialRollouts(Rollouts):
     def evaluation(self, cursor: Cursor, states: States) -> asyncio.Task[ScoredBatch]:
         lora = self._brief.plan.learner.lora
         if cursor.step or getattr(lora, "init_lora_weights", True) is False:  # such an adapter changes the model
-            return super().evaluation(cursor, states)
+            return self._tasks.create_task(self._checked(super().evaluation(cursor, states)))
         return self._tasks.create_task(self._of_the_start(cursor, states))
+
+    async def _checked(self, evaluation: asyncio.Task[ScoredBatch]) -> ScoredBatch:
+        await self._baseline.outages.check_evaluation(batch := await evaluation, self._pool)
+        return batch
 
     async def _of_the_start(self, cursor: Cursor, states: States) -> ScoredBatch:
         baseline, rewards = self._baseline, self._brief.kit.rewards
         async with baseline.lock:
             if not baseline.groups:
-                batch = await super().evaluation(cursor, states)
+                batch = await self._checked(super().evaluation(cursor, states))
                 baseline.groups, baseline.scoring = batch.groups, _scoring(rewards)
                 return batch
         if _scoring(rewards) == baseline.scoring:

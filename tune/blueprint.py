@@ -3,7 +3,6 @@
 import itertools
 import logging
 from dataclasses import dataclass, replace
-from typing import Any
 
 from actors.errors import InputError
 from actors.learning.checks import checked_lora_config
@@ -14,6 +13,7 @@ from pipeline.job import Job, assemble
 from tune.budget import Budget
 from tune.config import TuneConfig
 from tune.labels import each_notice_once
+from tune.metric import Metric
 from tune.space import Point, Space
 
 log = logging.getLogger("grpo")
@@ -30,6 +30,7 @@ class Blueprint:
     base: Config  # with nothing swept
     widest: Job  # with the longest completions and the largest adapter of any trial
     budget: Budget
+    metric: Metric
 
     @property
     def folder(self) -> Place:
@@ -43,10 +44,8 @@ class Blueprint:
 
     def job(self, point: Point, name: str, seed: int | None = None) -> Job:
         """It takes its prompts from `widest`, so they are tokenised once."""
-        keys: dict[str, Any] = {"trl.log_completions": True}  # intervals are made from them
-        if self.base.trl.run_name:
-            keys["trl.run_name"] = f"{self.base.trl.run_name}-{name}"
         shared, trl = self.widest, self.base.trl
+        keys = {"trl.run_name": f"{trl.run_name}-{name}"} if trl.run_name else {}
         with each_notice_once():
             config = self.trial_draft(point, self.folder / name, seed).with_keys(keys).validated()
             model = shared.model

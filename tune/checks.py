@@ -16,7 +16,8 @@ from tune.blueprint import Blueprint
 from tune.budget import Budget, common_batch
 from tune.config import TuneConfig
 from tune.keys import config_keys
-from tune.metric import check_metric
+from tune.ledger import recorded_identity
+from tune.metric import Metric, check_metric
 from tune.space import Point, Space, identity
 
 _GROUP, _BATCH = "trl.num_generations", "rollout.completions_per_step"
@@ -54,11 +55,11 @@ def read_blueprint(source: str, overrides: Sequence[str]) -> Blueprint:
     check_metric(tune.metric, [config.rewards for config in configs])
 
     refuse_temporary_folder(base.output_dir)
-    widest = prepare(draft.with_keys(_widest([base, *configs])).validated())
+    widest = prepare(draft.with_keys(_widest([base, *configs])).validated(), recorded_identity(base.output_dir))
     if not widest.held_out:
         raise InputError("a sweep ranks its trials on held-out prompts. Set data.eval or data.eval_fraction.")
     budget = Budget.of(base, widest.schedule, [config.completions_per_step for config in configs])
-    return Blueprint(tune, space, keys, draft, base, widest, budget)
+    return Blueprint(tune, space, keys, draft, base, widest, budget, Metric(tune.metric, tune.mode, configs[0].rewards))
 
 
 def check_points(blueprint: Blueprint, planned: Sequence[Point]) -> list[Job]:

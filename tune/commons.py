@@ -5,7 +5,7 @@ from collections.abc import AsyncIterator
 from contextlib import ExitStack, asynccontextmanager, closing, nullcontext
 from dataclasses import dataclass
 
-from actors.errors import LostError
+from actors.errors import LostError, TrainingError
 from actors.generation.fleet import Generators
 from actors.generation.roster import Roster
 from actors.learning.learners import Learners
@@ -13,9 +13,11 @@ from actors.scoring.pool import RewardPool
 from pipeline.admission import turn_to_take_gpus, waiting_for
 from pipeline.brief import Brief, RewardKit
 from pipeline.coordinator import Coordinator, until_finished
+from pipeline.host import explained
 from pipeline.link import Link
 from pipeline.served_judges import serve
 from tune.baseline import Baseline, TrialRollouts
+from tune.outages import OutageCheck
 from tune.resources import SweepPlan
 
 _QUIET_S = 60
@@ -33,11 +35,11 @@ class _Seat:
 class Commons:
     """Keeps the reward pool and the seats running, and lends a seat to each attempt at a trial."""
 
-    def __init__(self, plan: SweepPlan, kit: RewardKit) -> None:
+    def __init__(self, plan: SweepPlan, kit: RewardKit, outages: OutageCheck) -> None:
         self._plan, self._kit = plan, kit
         self._seats: list[_Seat] = []
         self._changed = asyncio.Condition()
-        self._baseline = Baseline()
+        self._baseline = Baseline(outages)
         self._wanted = plan.seats
         self.error: Exception | None = None  # of generators that could serve no trial
 
@@ -57,7 +59,7 @@ class Commons:
 
     async def attempt(self, brief: Brief, link: Link) -> None:
         plan = brief.plan
-        async with self._seat() as seat:
+        async with self._seat() as seat, self._telling_outages(seat.pool):
             with ExitStack() as stack, until_finished():
                 async with asyncio.TaskGroup() as tasks:
                     generators = Generators(plan.engine, plan.generators, tasks, seat.roster)
@@ -68,6 +70,16 @@ class Commons:
                         brief, generators, seat.pool.view(brief.kit.rewards), tasks, self._baseline
                     )
                     await Coordinator(brief, generators, rollouts, seat.learners, link).run()
+
+    @asynccontextmanager
+    async def _telling_outages(self, pool: RewardPool) -> AsyncIterator[None]:
+        """A reward may keep failing because of what this trial writes, or because its service is down."""
+        try:
+            yield
+        except Exception as error:
+            if "keeps failing" in str(cause := explained(error)) and isinstance(cause, TrainingError):
+                await self._baseline.outages.check(pool)
+            raise
 
     @asynccontextmanager
     async def _seat(self) -> AsyncIterator[_Seat]:

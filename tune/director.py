@@ -6,7 +6,7 @@ import time
 from dataclasses import replace
 from typing import Any
 
-from actors.errors import UnavailableError
+from actors.errors import RunError, TrainingError
 from pipeline.background import Background, LoopThread
 from pipeline.brief import RewardKit
 from pipeline.host import Host, explained
@@ -17,6 +17,7 @@ from tune.blueprint import Blueprint
 from tune.commons import Commons
 from tune.leaderboard import Leaderboard
 from tune.ledger import Entry, Ledger
+from tune.outages import OutageCheck
 from tune.resources import SweepPlan
 from tune.results import write_results
 from tune.search import Search, run_search
@@ -25,6 +26,8 @@ from tune.tables import as_text
 from tune.trial import Setting, Trial
 
 log = logging.getLogger("grpo")
+
+_CHECK_REWARDS_EVERY_S = 10
 
 
 class Director:
@@ -42,12 +45,12 @@ class Director:
         self._lock = threading.RLock()
         self._trials = {entry.name: Trial(entry, self._setting) for entry in ledger.entries}
         self._said: dict[str, str] = {}
-        self._total = 0
+        self._total, self._rewards_checked = 0, time.monotonic()
         self.error: Exception | None = None
         self.is_out_of_time = False
         self.board = self._board()
 
-        self._thread, self._commons = LoopThread(), Commons(plan, kit)
+        self._thread, self._commons = LoopThread(), Commons(plan, kit, OutageCheck(blueprint, kit.rewards))
         self._serving = Background(self._thread, self._commons.serve())
 
     def run(self, search: Search, total: int, deadline: float) -> None:
@@ -56,6 +59,8 @@ class Director:
         def tick() -> None:
             if self._serving.outcome.done():
                 self.error = self.error or explained(self._serving.outcome.exception())
+            if time.monotonic() > self._rewards_checked + _CHECK_REWARDS_EVERY_S:
+                self.error, self._rewards_checked = self.error or self._edit_to_rewards(), time.monotonic()
             if not closing.is_set() and not self.error and time.monotonic() > deadline:
                 log.info("tune.time_budget_s is spent. The running trials save and stop.")
                 self.is_out_of_time = True
@@ -91,7 +96,18 @@ class Director:
                 self._trials[entry.name] = Trial(entry, self._setting)
             return self._trials[entry.name]
 
+    def _edit_to_rewards(self) -> RunError | None:
+        """A reward worker that starts from now on would load the edited file."""
+        if edited := self._ledger.edited_rewards():
+            return RunError(
+                f"{', '.join(edited)} changed while the sweep ran, and trials that are scored by different rewards "
+                "cannot be ranked. Undo that, and the same command resumes the sweep."
+            )
+        return None
+
     def _venue(self, job: Job) -> Venue:
+        if error := self._edit_to_rewards():
+            raise error
         rewards = for_trial(job.rewards, self._blueprint.widest.rewards, self._kit.rewards)
         return Venue(
             self._plan.for_trial(job),
@@ -102,7 +118,8 @@ class Director:
         )
 
     def _is_fatal(self, error: Exception) -> bool:
-        if isinstance(error, UnavailableError) or self._commons.error:
+        """Only what a trial's own settings caused may count against it."""
+        if not isinstance(error, TrainingError) or self._commons.error:
             self.error = self.error or error
             self._setting.closing.set()
         return self._setting.closing.is_set()
@@ -124,14 +141,14 @@ class Director:
         Background(self._thread, self._commons.need(max(left, repeats)))
 
     def _board(self) -> Leaderboard:
-        return Leaderboard.of([(trial.entry, trial.outcome) for trial in self._trials.values()], self._blueprint.tune)
+        return Leaderboard.of_sweep(self._blueprint, [(trial.entry, trial.outcome) for trial in self._trials.values()])
 
     def _announce(self, entry: Entry) -> None:
         outcome, metric = self._trials[entry.name].outcome, self._blueprint.tune.metric
         if entry.error:
             log.warning("%s: %s The sweep goes on.", entry.status, entry.error)
         elif self._said.get(entry.name) != entry.status:
-            values = ", ".join(f"{key}={as_text(value)}" for key, value in entry.values.items())
+            values = ", ".join(f"{key}={as_text(value)}" for key, value in entry.shown_values.items())
             seed = "" if entry.seed is None else f", as {entry.repeats} with seed {entry.seed}"
             log.info("%s", f"running with {values}{seed}" if entry.status == "running" else entry.status)
         elif (value := outcome.held_out.get(outcome.evaluated_at)) is not None:

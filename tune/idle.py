@@ -30,7 +30,5 @@ def point_out_idle_keys(blueprint: Blueprint, overrides: Sequence[str]) -> None:
     if "leaders" in given and not tune.other_seeds(base.trl.seed):
         log.warning("tune.leaders does not apply: tune.seeds asks for no repeats.")
 
-    if not base.trl.log_completions:
-        log.warning("trl.log_completions is read as true: a sweep's intervals are made from them.")
     if base.coordinator.labels or base.coordinator.accelerator_type:
         log.warning("coordinator.labels and accelerator_type do not apply: a sweep's coordinators run in its driver.")

@@ -31,7 +31,7 @@ def report_html(blueprint: Blueprint, board: Leaderboard) -> str:
 
 def _summary(blueprint: Blueprint, board: Leaderboard) -> Any:
     best, used = board.best, sum(row.outcome.used for row in board.rows)
-    start = best.outcome.held_out.get(0) if best else None
+    start = board.first.outcome.held_out.get(0) if board.first else None
     values = {
         "Best": best.entry.name if best else None,
         board.metric: best.pooled.mean if best and best.pooled else None,
@@ -52,8 +52,9 @@ def _curves(board: Leaderboard) -> list[Any]:
             for row in rows[:_MOST_CURVES]
         ]
 
+    prompts = "On training prompts" if board.is_on_training_prompts else "Held out"
     charts = [
-        line_chart(f"Held out: {board.metric}", series("held_out"), "completions sampled"),
+        line_chart(f"{prompts}: {board.metric}", series("held_out"), "completions sampled"),
         line_chart("Training reward, which ranks nothing", series("training"), "completions sampled"),
     ]
     some = f" These are the first {_MOST_CURVES} of the leaderboard." if len(rows) > _MOST_CURVES else ""
@@ -65,7 +66,7 @@ def _by_key(blueprint: Blueprint, board: Leaderboard) -> list[Any]:
 
     def point(row: Row, key: str, is_category: bool) -> Point:
         assert row.pooled
-        value, label = row.entry.values[key], f"{row.entry.name}, at {row.outcome.evaluated_at} completions"
+        value, label = row.entry.shown_values[key], f"{row.entry.name}, at {row.outcome.evaluated_at} completions"
         x = as_text(value) if is_category and not isinstance(value, int | float) else value
         return Point(x, row.pooled.mean, label, (row.pooled.low, row.pooled.high), highlight=row is board.best)
 

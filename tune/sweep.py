@@ -8,7 +8,7 @@ from contextlib import ExitStack, closing
 
 from rich.live import Live
 
-from actors.errors import InputError, RunError, StoppedError
+from actors.errors import InputError, RunError, StoppedError, summary
 from pipeline.cluster import ray_cluster
 from pipeline.job import Job
 from pipeline.lease import Lease
@@ -24,7 +24,7 @@ from tune.idle import point_out_idle_keys
 from tune.labels import each_notice_once, labelled_notices
 from tune.leaderboard import Leaderboard
 from tune.ledger import Entry, Ledger
-from tune.outcome import read_outcome
+from tune.outcome import updated_outcome
 from tune.resources import plan_sweep, within
 from tune.results import write_results
 from tune.search import Search, asha
@@ -58,11 +58,12 @@ def sweep(source: str, overrides: Sequence[str], write: Callable[[str], None]) -
             _carry_out(blueprint, ledger, lease, kinds, max(count, len(_searched(ledger))), deadline)
         else:
             log.info("This sweep is finished. A higher tune.trials or tune.seeds takes it further.")
+            ledger.write()
 
         board = _board(blueprint, ledger)
         write_results(blueprint, board)
     write(f"{plain_table(*shown(board, list(blueprint.keys)))}\n\n{board.verdict()}")
-    if not board.best:
+    if not board.first:
         raise RunError(f"no trial has a result. {board.why_no_result()}")
     write(str(blueprint.folder))
 
@@ -105,7 +106,7 @@ def _carry_out(
             director.run(Search(plan.seats, names=[entry.name for entry in repeats]), len(ledger.entries), deadline)
 
         if director.error:
-            raise RunError(f"{director.error}".replace("resumes the run", "resumes the sweep"))
+            raise RunError(_why_it_stopped(director.error))
         if stop.is_set() and not director.is_out_of_time:
             raise StoppedError("Stopped, with the running trials saved. The same command resumes the sweep.")
 
@@ -126,5 +127,11 @@ def _repeats(blueprint: Blueprint, ledger: Ledger) -> list[Entry]:
 
 
 def _board(blueprint: Blueprint, ledger: Ledger, with_repeats: bool = True) -> Leaderboard:
-    trials = [(entry, read_outcome(blueprint.folder / entry.name, blueprint.tune.metric)) for entry in ledger.entries]
-    return Leaderboard.of(trials, blueprint.tune, with_repeats)
+    trials = [(entry, updated_outcome(blueprint, entry.name, entry.has_ended)) for entry in ledger.entries]
+    return Leaderboard.of_sweep(blueprint, trials, with_repeats)
+
+
+def _why_it_stopped(error: Exception) -> str:
+    cause = str(error) if isinstance(error, InputError | RunError) else f"{summary(error)}."
+    cause = cause.replace("resumes the run", "resumes the sweep")
+    return cause if "same command" in cause else f"{cause} The same command resumes the sweep."

@@ -8,14 +8,14 @@ from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
 
-from actors.errors import InputError, RunError, StoppedError, UnavailableError, summary
+from actors.errors import InputError, RunError, StoppedError, TrainingError, advice, summary
 from pipeline.events import Evaluated, Event, Orders, Trained
 from pipeline.job import Job
 from pipeline.run import Venue, carry_out
 from tune.blueprint import Blueprint
 from tune.labels import trial_label
 from tune.ledger import Entry, Status
-from tune.outcome import read_outcome
+from tune.outcome import updated_outcome
 
 log = logging.getLogger("grpo")
 
@@ -37,8 +37,7 @@ class Setting:
 class Trial:
     def __init__(self, entry: Entry, setting: Setting) -> None:
         self.entry, self._setting, self._blueprint = entry, setting, setting.blueprint
-        self._folder = setting.blueprint.folder / entry.name
-        self.outcome = read_outcome(self._folder, self._blueprint.tune.metric)
+        self.outcome = updated_outcome(self._blueprint, entry.name, entry.has_ended)
         self.used = self.outcome.used  # kept up between evaluations
         self._news = threading.Condition()
         self._thread: threading.Thread | None = None
@@ -86,25 +85,31 @@ class Trial:
             self._become("running")
             self._become(*self._train())
         except Exception as error:  # the sweep folder cannot be read or written
-            self._setting.fatal(UnavailableError(f"cannot keep the sweep's records: {summary(error)}."))
+            self._setting.fatal(RunError(f"cannot keep the sweep's records: {summary(error)}.{advice(error, '')}"))
         finally:
             with self._news:
                 self._is_over = True
                 self._news.notify_all()
 
     def _train(self) -> tuple[Status, str]:
-        entry, setting = self.entry, self._setting
+        setting = self._setting
         try:
-            self._job = self._blueprint.job(entry.values, entry.name, entry.seed)
+            self._job = self._own_job()
             carry_out(self._job, lambda job: nullcontext(setting.venue(job)), self._watch)
         except Exception as error:
             if isinstance(error, StoppedError) or setting.fatal(error):
                 return "interrupted", ""
-            cause = str(error).partition("\n")[0] if isinstance(error, InputError | RunError) else summary(error)
+            cause = str(error).partition("\n")[0]
             return "diverged" if "not finite" in cause else "failed", cause
         finally:
             self._read()
         return "completed" if self.outcome.evaluated_at == self._blueprint.budget.total else "stopped", ""
+
+    def _own_job(self) -> Job:
+        try:
+            return self._blueprint.job(self.entry.values, self.entry.name, self.entry.seed)
+        except InputError as error:  # a point inside a range may be refused, although its ends were not
+            raise TrainingError(str(error)) from None
 
     def _watch(self, event: Event) -> Orders | None:
         if isinstance(event, Trained):
@@ -115,7 +120,7 @@ class Trial:
                 return Orders(fail=f"its gradient was not finite in {self._skipped} steps running.")
         if not isinstance(event, Evaluated):
             return None
-        self._read()
+        self._read(event)
         self._setting.changed(self.entry)
         with self._news:
             made, closing = len(self.outcome.results), self._setting.closing
@@ -125,8 +130,8 @@ class Trial:
                 self._news.wait(_POLL_S)
             return Orders(finish=self._is_dismissed and not closing.is_set())
 
-    def _read(self) -> None:
-        outcome = read_outcome(self._folder, self._blueprint.tune.metric)
+    def _read(self, latest: Evaluated | None = None) -> None:
+        outcome = updated_outcome(self._blueprint, self.entry.name, has_ended=False, latest=latest)
         with self._news:
             self.outcome, self.used = outcome, outcome.used
             self._news.notify_all()

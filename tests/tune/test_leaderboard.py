@@ -3,6 +3,8 @@ import io
 from dataclasses import replace
 
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 from tune.config import TuneConfig
 from tune.leaderboard import Leaderboard
@@ -12,9 +14,10 @@ from tune.tables import shown, trials_csv
 from tune.terminal import live_table
 
 
-def trial(name, right, at=96, status="completed", values=None, **more):
-    by_prompt = {position: float(position < right) for position in range(64)}
-    outcome = Outcome(used=at, held_out={0: 0.1, at: right / 64}, by_prompt=by_prompt, kl=0.1, length=5.0)
+def trial(name, right, at=96, status="completed", values=None, base=6, of=64, **more):
+    before, after = ({position: float(position < count) for position in range(of)} for count in (base, right))
+    held_out = {0: base / of, at: right / of}
+    outcome = Outcome(used=at, held_out=held_out, base_by_prompt=before, by_prompt=after, kl=0.1, length=5.0)
     return Entry(name, values or {"beta": 0}, status=status, **more), outcome
 
 
@@ -26,13 +29,44 @@ def names(found):
     return [row.entry.name for row in found.rows]
 
 
-def test_trials_are_compared_only_at_equal_completions_and_faults_are_not_ranked():
-    early, diverged = trial("early", 60, at=32, status="stopped"), trial("nan", 64, status="diverged")
+def test_trials_rank_by_their_last_result_and_faults_are_not_ranked():
+    early, diverged = trial("early", 20, at=32, status="stopped"), trial("nan", 64, status="diverged")
     found = board(diverged, early, trial("low", 10), (Entry("later", {"beta": 0}), Outcome()), trial("high", 40))
-    assert names(found) == ["high", "low", "early", "nan", "later"]
+    assert names(found) == ["high", "early", "low", "nan", "later"]
     assert [row.rank for row in found.rows] == [1, 2, 3, None, None]
     assert "leads every trial" in found.verdict()
     assert names(board(trial("low", 10), trial("high", 40), mode="min")) == ["low", "high"]
+
+
+@pytest.mark.parametrize(("ended", "stopped", "of"), [(0, 45, 64), (0, 2, 3), (0, 1, 1)])
+def test_a_trial_that_collapsed_loses_to_one_that_was_stopped(ended, stopped, of):
+    found = board(trial("long", ended, base=0, of=of), trial("short", stopped, 32, "stopped", base=0, of=of))
+    assert found.best.entry.name == "short"
+    assert "Its figure is from 32 completions" in found.verdict()
+
+
+def test_the_trial_that_ran_on_wins_if_it_is_as_good_but_for_noise_and_beat_the_base():
+    assert names(board(trial("short", 45, 32, "stopped"), trial("long", 44))) == ["long", "short"]
+    assert names(board(trial("short", 45, 32, "stopped", base=44), trial("long", 44, base=44))) == ["short", "long"]
+
+
+@pytest.mark.parametrize(("right", "mode", "has_winner"), [(10, "max", False), (30, "max", True), (50, "min", False)])
+def test_the_verdict_says_if_nothing_beat_the_base_model(right, mode, has_winner):
+    found = board(trial("a", right, base=30), mode=mode)
+    assert found.verdict().startswith("No trial beat the base model, whose eval/reward is 0.469.")
+    assert bool(found.best) == has_winner
+
+
+@given(
+    st.lists(st.tuples(st.integers(0, 64), st.sampled_from([32, 64, 96])), min_size=1, max_size=6), st.integers(0, 64)
+)
+def test_a_winner_is_never_more_than_one_prompt_below_another_trial_or_the_base(trials, base):
+    found = board(*(trial(str(n), right, at, base=base) for n, (right, at) in enumerate(trials)))
+    most = max(right for right, _ in trials)
+    if most >= base:
+        assert found.best
+    if found.best:
+        assert found.best.pooled.mean * 64 >= max(most, base) - 1
 
 
 def test_leaders_that_cannot_be_told_apart_are_named():
@@ -63,16 +97,17 @@ def test_a_narrow_live_table_gives_up_keys_before_the_metric():
 
 
 def test_the_verdict_says_what_the_best_figure_leaves_out():
-    entry, outcome = trial("a", 64)
-    few = entry, replace(outcome, by_prompt={0: 1.0, 1: 1.0})
-    assert "covers 2 prompts, and another trial's 64" in board(few, trial("b", 40)).verdict()
+    assert "gain over the base model's 0.094 is within" in board(trial("a", 7)).verdict()
     lost = trial("a2", 0, status="diverged", seed=1, repeats="a", error="not finite")
     assert "With seed 1 it diverged (a2)" in board(trial("a", 60), trial("b", 40), lost).verdict()
 
 
 def test_a_sweep_without_a_result_says_why():
     entry, outcome = trial("a", 64)
-    assert "no value on any held-out prompt" in board((entry, replace(outcome, by_prompt={}))).why_no_result()
+    assert (
+        "no value on any held-out prompt"
+        in board((entry, replace(outcome, held_out={96: None}, by_prompt={}))).why_no_result()
+    )
     assert "time_budget_s" in board((entry, Outcome())).why_no_result()
     assert "a bug" in board(trial("a", 1, status="failed", error="a bug")).why_no_result()
 

@@ -1,5 +1,6 @@
 """Whole sweeps of a tiny model."""
 
+import errno
 import json
 import os
 import signal
@@ -14,6 +15,8 @@ import ray
 import torch
 import yaml
 
+from actors.errors import RunError
+from pipeline.run_folder import RunFolder
 from tests.clusters import kill_tree
 from tests.commands import assert_kept_to_itself, train
 from tests.judges import by_length, error, scripted_server
@@ -33,6 +36,15 @@ def letters(completions, trainer_state, question, breaks=False):
 
 def spaces(completions):
     return [completion[0]["content"].count(" ") for completion in completions]
+"""
+
+# For `letters`: from a step on, the service behind it is down for every text.
+SERVICE = """
+    here, name = pathlib.Path(__file__), "dow" + "n"
+    if here.with_name(f"{name}-at-{trainer_state.global_step}").exists():
+        here.with_name(name).touch()
+    if here.with_name(name).exists():
+        raise ConnectionError("the service is down")
 """
 
 
@@ -106,6 +118,7 @@ def test_wandb_has_one_group_with_a_finished_run_for_each_trial(swept):
         assert group in records
         assert row["trial"] in records
         assert '"exit":' in records
+        assert not list((folder / "run" / row["trial"]).glob("wandb/**/*.table.json")), "nobody set log_completions"
         assert '"step":{"num":4}' in records
 
 
@@ -179,6 +192,36 @@ class TestOnOneRay:
         assert alive <= {"_AutoscalingCoordinatorActor"}  # Ray Train's own, one for a cluster
         assert {group["state"] for group in ray.util.placement_group_table().values()} == {"REMOVED"}
         assert set(Path(tempfile.gettempdir()).glob("grpo-scratch-*/*-v*")) <= adapters
+
+    def test_a_fault_that_is_not_the_trials_own_stops_the_sweep_and_it_resumes(self, project, tiny_model, monkeypatch):
+        write_sweep(project, tiny_model, space={"beta": [0, 0.1]})
+        (project / "mine.py").write_text(REWARDS.replace("    if breaks", SERVICE + "    if breaks"))
+        commit = RunFolder.commit_checkpoint
+
+        def on_a_full_disk(folder, *arguments):
+            if folder.path.name == "trial-002":
+                raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+            return commit(folder, *arguments)
+
+        def statuses():
+            return [entry["status"] for entry in json.loads((project / "run/sweep.json").read_text())["trials"]]
+
+        keys = ["trl.log_completions=false", "tune.max_concurrent=1", "trl.eval_steps=4"]
+        with monkeypatch.context() as patch, pytest.raises(RunError, match="A disk is full"):
+            patch.setattr(RunFolder, "commit_checkpoint", on_a_full_disk)
+            in_this_process(*keys)
+        assert statuses() == ["completed", "interrupted"]
+
+        for step in (1, 4):  # while it trains, and at its evaluation
+            (project / f"down-at-{step}").touch()
+            with pytest.raises(RunError, match=r"now fails on a completion that it scored before.*service is down"):
+                in_this_process(*keys)
+            assert statuses() == ["completed", "interrupted"]
+            for file in project.glob("down*"):
+                file.unlink()
+
+        assert [(row["status"], bool(row["ci_low"])) for row in in_this_process(*keys)] == [("completed", True)] * 2
+        assert not list(project.glob("run/*/completions/*"))
 
     def test_whole_weights_that_diverge_are_recorded_and_the_time_budget_ends_the_sweep(self, project, tiny_model):
         write_sweep(project, tiny_model, {"lora": None}, space={"learning_rate": [1e30, 1e-3, 1e-4]})
