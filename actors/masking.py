@@ -17,7 +17,10 @@ _SECRET_NAME = re.compile(
     r"|credentials?|authorization|cookies?|(?:api|access|auth|bearer|refresh|session|hf|hub|github) ?token)\b"
 )
 _PERHAPS_SECRET_NAME = re.compile(r"\b(?:keys?|token|auth|bearer|pat|pass|pwd|sig|signature)(?: \d+)?$")
-_ABOUT_A_SECRET = re.compile(r" (?:env|var|variable|file|path|dir|name|column|field|ur[il]|type|pattern|regex|tag)$")
+_ABOUT_A_SECRET = re.compile(
+    r" (?:env|var|variable|file|path|dir|name|column|field|ur[il]|type|pattern|regex|tag|format|prompt|message"
+    r"|word|number|answer|length|weight|score)s?$"
+)
 _PLACEHOLDER = re.compile(
     r"(?i)|empty|none|null|true|false|dummy|unused|not?[-_ ]?(?:needed|key)(?:[-_ ]required)?|(?:bearer|basic|token) ?"
 )
@@ -76,7 +79,11 @@ def is_secret(name: str, value: Any) -> bool:
     return kind == "secret" or bool(_ONE_WORD.fullmatch(value) and not _IDENTIFIER.fullmatch(value))
 
 
-def is_distinctive(secret: str) -> bool:
+def shaped_secrets(text: str) -> set[str]:
+    return {secret for shape in _SHAPES for secret in shape.findall(text)}
+
+
+def _is_distinctive(secret: str) -> bool:
     """Whether it can be looked for in any text, without being found in ordinary words and numbers."""
     return len(secret) >= 8 or (len(secret) >= 6 and not secret.isalpha() and not secret.isdigit())
 
@@ -86,7 +93,7 @@ def remember_secrets(values: Any) -> None:
     for name, value in _named_leaves(values, ""):
         if is_secret(name, value):
             secret = re.sub(r"^(?:Bearer|Basic|Token) ", "", str(value).strip())
-            _remembered.update(filter(is_distinctive, (secret, quote(secret, safe="", errors="replace"))))
+            _remembered.update(filter(_is_distinctive, (secret, quote(secret, safe="", errors="replace"))))
 
 
 def known_secrets() -> tuple[str, ...]:
@@ -122,7 +129,7 @@ def _masks() -> dict[str, str]:
     """By secret, with the longest first, because one may hold another."""
     masks = dict.fromkeys(_remembered.copy(), MASK)
     for name, value in os.environ.copy().items():
-        if is_secret(name, value) and is_distinctive(value.strip()):
+        if is_secret(name, value) and _is_distinctive(value.strip()):
             masks[value.strip()] = f"<masked secret: ${name}>" if name.isidentifier() else MASK
     return dict(sorted(masks.items(), key=lambda item: -len(item[0])))
 

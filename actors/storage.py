@@ -1,6 +1,8 @@
 """Folders that may be on this machine or in an object store."""
 
+import errno
 import functools
+import logging
 import os
 import re
 import shutil
@@ -11,13 +13,18 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, TypeVar
-from urllib.parse import unquote, urlsplit
+from urllib.parse import parse_qs, unquote, urlsplit
+
+from actors.errors import summary
+
+log = logging.getLogger("grpo")
 
 T = TypeVar("T")
 
 _SCHEMES = ("s3", "gs", "gcs")
 _PAUSES_S = (1, 4)  # between tries, on top of the client's own
 _LONG_PAUSES_S = (1, 4, 15, 60, 120)
+_GCS_RETRY_S = 15  # its client would otherwise retry in silence for 15 minutes
 _CHUNK = 16 * 2**20
 
 
@@ -55,10 +62,10 @@ class RemotePath:
     def is_file(self) -> bool:
         return self._with(lambda fs, path: fs.get_file_info(path).is_file)
 
-    def read_bytes(self) -> bytes:
+    def read_bytes(self, most: int | None = None) -> bytes:
         def read(fs: Any, path: str) -> bytes:
             with fs.open_input_stream(path, compression=None) as stream:
-                return stream.read()
+                return stream.read(most)
 
         return self._with(read)
 
@@ -98,24 +105,54 @@ def listing(folder: Place, recursive: bool = False) -> dict[str, int | None]:
     from pyarrow.fs import FileSelector
 
     fs, path = _opened(folder)
-    found = _retried(
-        lambda: fs.get_file_info(FileSelector(path, allow_not_found=True, recursive=recursive)), _pauses(folder)
-    )
-    return {info.path.removeprefix(path).lstrip("/"): info.size if info.is_file else None for info in found}
+    # On GCS, Arrow lists only the folders that have a marker object. The others show in the names of their files.
+    selector = FileSelector(path, allow_not_found=True, recursive=recursive or _is_on_gcs(folder))
+    sizes: dict[str, int | None] = {}
+    for info in _retried(lambda: fs.get_file_info(selector), _pauses(folder)):
+        parts = info.path.removeprefix(path).strip("/").split("/")
+        sizes |= dict.fromkeys("/".join(parts[:depth]) for depth in range(1, len(parts)))
+        sizes["/".join(parts)] = info.size if info.is_file else None
+    return {name: size for name, size in sizes.items() if name and (recursive or "/" not in name)}
 
 
-def write_whole(file: Place, data: bytes) -> None:
-    """A reader sees the old contents or the new."""
+def files_in(folder: Place, recursive: bool = False) -> dict[str, int]:
+    return {name: size for name, size in listing(folder, recursive).items() if size is not None}
+
+
+def read_start(file: Place, size: int) -> bytes:
+    if isinstance(file, RemotePath):
+        return file.read_bytes(size)
+    with file.open("rb") as opened:
+        return opened.read(size)
+
+
+def write_whole(file: Place, data: bytes, mode: int = 0o666) -> None:
+    """A reader sees the old contents or the new, even after a power cut. The umask narrows `mode`."""
     if isinstance(file, RemotePath):
         return file.write_bytes(data)
     file.parent.mkdir(parents=True, exist_ok=True)
     partial = file.with_name(f".{file.name}.partial")
     try:
-        partial.write_bytes(data)
+        partial.unlink(missing_ok=True)
+        with open(partial, "wb", opener=functools.partial(os.open, mode=mode)) as opened:
+            opened.write(data)
+        sync(partial)
         partial.replace(file)
     finally:
         partial.unlink(missing_ok=True)
     return None
+
+
+def sync(path: Path) -> None:
+    """Waits until a file's contents, or the names in a folder, are on the disk."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    except OSError as error:
+        if error.errno not in (errno.EINVAL, errno.ENOTSUP):  # some mounts cannot do it, above all for a folder
+            raise
+    finally:
+        os.close(descriptor)
 
 
 def copy_files(source: Place, target: Place, names: Iterable[str] | None = None, patiently: bool = False) -> None:
@@ -133,15 +170,15 @@ def copy_files(source: Place, target: Place, names: Iterable[str] | None = None,
             shutil.copyfileobj(reader, writer, _CHUNK)
 
     if names is None:
-        names = [name for name, size in listing(source, recursive=True).items() if size is not None]
+        names = files_in(source, recursive=True)
     with ThreadPoolExecutor(4) as threads:
         list(threads.map(lambda name: _retried(functools.partial(copy, name), pauses), names))
 
 
 def remove_tree(folder: Place) -> None:
     fs, path = _opened(folder)
-    with suppress(FileNotFoundError):
-        _retried(lambda: fs.delete_dir(path), _pauses(folder))
+    with suppress(FileNotFoundError):  # which GCS also raises at the end, for a folder without a marker object
+        _retried(lambda: folder.exists() and fs.delete_dir(path), _pauses(folder))
 
 
 def _opened(place: Place) -> tuple[Any, str]:
@@ -158,10 +195,17 @@ def _file_system(uri: str) -> tuple[Any, str]:
     from pyarrow import ArrowInvalid
     from pyarrow.fs import FileSystem
 
+    location, _, query = uri.partition("?")
+    if _is_on_gcs(RemotePath(uri)) and "retry_limit_seconds" not in parse_qs(query):
+        uri = f"{location}?{query}{'&' if query else ''}retry_limit_seconds={_GCS_RETRY_S}"
     try:
         return FileSystem.from_uri(uri)
     except ArrowInvalid as error:
         raise OSError(str(error).replace(uri, str(RemotePath(uri)))) from None
+
+
+def _is_on_gcs(place: Place) -> bool:
+    return isinstance(place, RemotePath) and urlsplit(place.uri).scheme in ("gs", "gcs")
 
 
 def _pauses(place: Place) -> Sequence[float]:
@@ -174,6 +218,8 @@ def _retried(operation: Callable[[], T], pauses: Sequence[float]) -> T:
             return operation()
         except FileNotFoundError:
             raise
-        except OSError:
+        except OSError as error:
+            if pause != pauses[0]:
+                log.warning("The storage has failed again (%s). Trying once more in %g s.", summary(error), pause)
             time.sleep(pause)
     return operation()

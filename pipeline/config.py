@@ -28,6 +28,7 @@ from actors.masking import is_masked, masked_values, remember_secrets, restored
 from actors.placement import Placed
 from actors.scoring.built_ins import by_name
 from actors.scoring.config import RewardConfig, RewardPoolConfig, check_conditions, with_names
+from actors.scoring.in_script import InScript
 from actors.section import Section
 from actors.storage import RemotePath, locate
 from pipeline.data_config import DataConfig, DataSource
@@ -252,8 +253,10 @@ def _sections(annotation: Any) -> list[type[Section]]:
 
 
 def _plain(value: Any) -> Any:
+    if isinstance(value, InScript):
+        return _plain(value.function)
     if isinstance(value, DataSource):  # rows given in memory are not copied
-        return dict(value) | {"path": value.path if isinstance(value.path, str) else f"<{type(value.path).__name__}>"}
+        return dict(value) | {"path": _plain(value.path) if value.names else f"<{type(value.path).__name__}>"}
     if isinstance(value, RewardConfig):
         reward = by_name(value)
         fn = reward.fn if isinstance(reward.fn, str) else f"<callable {reward.function_name}>"

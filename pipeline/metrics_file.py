@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from actors.errors import InputError
+from actors.storage import sync
 from actors.types import Metrics
 
 
@@ -29,6 +30,7 @@ class MetricsFile:
         lines = self.read(last_step)
         encoded = [_encode(line) for line in lines]
         (scratch / self.path.name).write_bytes(b"".join(encoded))
+        sync(scratch / self.path.name)
         (scratch / self.path.name).replace(self.path)
         self._last, self._last_offset = lines[-1] if lines else {}, sum(map(len, encoded[:-1]))
 

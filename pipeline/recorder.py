@@ -47,6 +47,7 @@ class Recorder:
 
     def __call__(self, event: Event) -> Orders | None:
         self.folder.check_lease()
+        self.folder.begin()
         orders = None
         match event:
             case Trained(turn, steps, records):
@@ -58,7 +59,8 @@ class Recorder:
                 orders = self.trends.trained({"step": turn.end.step} | metrics, records)
                 self.warnings.step = turn.end.step + 1
             case Saved(cursor, reward_states):  # after the metrics that lead up to it
-                self.folder.commit_checkpoint(cursor, self.job.config.trl.save_total_limit, reward_states)
+                keep = self.job.config.trl.save_total_limit
+                self.folder.commit_checkpoint(cursor, keep, reward_states, event.is_interim)
             case Evaluated(step, metrics, records):
                 records = masked_values(records)
                 self._completions("eval", step, records)
@@ -75,6 +77,8 @@ class Recorder:
 
     def report(self) -> None:
         """Never at the cost of the run, nor of the error that ended it."""
+        if not self.folder.has_begun:
+            return
         began = time.monotonic()
         try:
             self.folder.check_lease()
@@ -129,7 +133,8 @@ def recording(job: "Job", folder: RunFolder, track: Tracker, start: Cursor, quie
     """For one attempt. A `quiet` one leaves the terminal to others, but for its notices."""
     bar = not (quiet or job.config.trl.disable_tqdm)
     warnings = WarningsFile(folder.path, start.step, label=folder.path.name if quiet else "")
-    warnings.save()
+    if folder.has_begun:
+        warnings.save()
     with warnings.listening(), Progress(start.step, job.schedule.max_steps, bar) as progress:
         trends = Trends(job.config, History(folder.metrics.read(start.step), len(job.schedule.turns(start))))
         recorder = Recorder(job, folder, progress, track, trends, warnings, quiet)

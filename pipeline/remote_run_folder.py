@@ -1,15 +1,16 @@
 """A run folder in an object store, which can neither rename nor append."""
 
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 from actors.scoring.states import States
 from actors.scratch import scratch_folder
-from actors.storage import Place, RemotePath, remove_tree
+from actors.storage import Place, RemotePath, copy_files, files_in, remove_tree
 from actors.types import Metrics
-from pipeline.checkpoint_files import CURSOR, copy_model
+from pipeline.checkpoint_files import CURSOR, WEIGHTS, copy_model
+from pipeline.reward_files import Copies
 from pipeline.run_folder import RunFolder
 from pipeline.schedule import Cursor
 
@@ -31,13 +32,7 @@ class RemoteRunFolder(RunFolder):
         self._uploaded = 0.0
 
     def checkpoints(self) -> list[Place]:
-        return [checkpoint for checkpoint in super().checkpoints() if (checkpoint / CURSOR).is_file()]
-
-    def holds_final_model(self) -> bool:
-        with suppress(FileNotFoundError):
-            source = (self.model / _EXPORTED).read_bytes().decode()
-            return all(last.name == source for last in self.checkpoints()[-1:])
-        return not self.checkpoints() and self.model.exists()  # as in a folder that was copied here
+        return [folder for folder in self._checkpoint_folders() if (folder / CURSOR).is_file()]
 
     @contextmanager
     def locked(self) -> Iterator[None]:
@@ -47,18 +42,16 @@ class RemoteRunFolder(RunFolder):
             yield
 
     @contextmanager
-    def attempt(
-        self, config: dict[str, Any], start: Cursor, files: Mapping[str, tuple[str, bytes]] | None = None
-    ) -> Iterator[None]:
+    def attempt(self, config: dict[str, Any], start: Cursor, files: Copies | None = None) -> Iterator[None]:
         with super().attempt(config, start, files):
-            for torn in set(super().checkpoints()) - set(self.checkpoints()):
-                remove_tree(torn)
-            self._upload_metrics()
+            for torn in set(self._checkpoint_folders()) - set(whole := self.checkpoints()):
+                self.remove(torn, whole[-1] if whole else torn)
             try:
                 yield
             except BaseException:
                 with suppress(Exception):
-                    self._upload_metrics()
+                    if self.has_begun:
+                        self._upload_metrics()
                 raise
 
     def add_metrics(self, step: int, metrics: Metrics) -> None:
@@ -66,19 +59,31 @@ class RemoteRunFolder(RunFolder):
         if time.monotonic() - self._uploaded > _UPLOAD_EVERY_S or "eval/reward" in metrics:
             self._upload_metrics()
 
-    def commit_checkpoint(self, cursor: Cursor, keep: int | None, reward_states: States | None = None) -> None:
+    def commit_checkpoint(
+        self, cursor: Cursor, keep: int | None, reward_states: States | None = None, is_interim: bool = False
+    ) -> None:
+        self.begin()
         self._upload_metrics()
-        super().commit_checkpoint(cursor, keep, reward_states)
+        super().commit_checkpoint(cursor, keep, reward_states, is_interim)
 
-    def export_model(self) -> None:
-        last = self.checkpoints()[-1]
-        self.remove(self.model)
-        copy_model(last, self.model)
-        (self.model / _EXPORTED).write_bytes(last.name.encode())
+    def _is_exported(self, checkpoint: Place) -> bool:
+        ours, theirs = files_in(self.model), files_in(checkpoint)
+        is_whole = all(ours.get(name) == size for name, size in theirs.items() if WEIGHTS.fullmatch(name))
+        return is_whole and _EXPORTED in ours and (self.model / _EXPORTED).read_bytes() == checkpoint.name.encode()
 
-    def remove(self, folder: Place) -> None:
-        for marker in (CURSOR, _EXPORTED):
-            (folder / marker).unlink(missing_ok=True)
+    def _begin(self, config: dict[str, Any], start: Cursor, files: Copies) -> None:
+        super()._begin(config, start, files)
+        self._upload_metrics()
+
+    def _replace_model(self, checkpoint: Place, names: list[str], outdated: list[str]) -> None:
+        for name in (_EXPORTED, *outdated):
+            (self.model / name).unlink(missing_ok=True)
+        copy_model(checkpoint, self.model, names)
+        (self.model / _EXPORTED).write_bytes(checkpoint.name.encode())
+
+    def _rename(self, folder: Place, target: Place) -> None:
+        copy_files(folder, target)
+        (folder / CURSOR).unlink(missing_ok=True)
         remove_tree(folder)
 
     def _upload_metrics(self) -> None:

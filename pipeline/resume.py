@@ -3,7 +3,8 @@
 import itertools
 import logging
 import uuid
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from datetime import datetime
 from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 from typing import Any
@@ -18,7 +19,11 @@ from actors.types import Policy
 from pipeline.checkpoint_files import FORMAT_VERSION, read_cursor, step_of
 from pipeline.config import Config, with_defaults
 from pipeline.job import Job
+from pipeline.model_identity import Identity, refuse_other_weights
+from pipeline.prompt_sets import DIGEST_VERSION, Prompts
 from pipeline.ray_job import in_working_copy
+from pipeline.reward_copies import earlier_copies
+from pipeline.reward_files import edited_files, recorded_digests, reward_digests
 from pipeline.run_folder import RunFolder
 from pipeline.schedule import Cursor
 
@@ -50,6 +55,10 @@ class Start:
     finished: bool = False
     reward_states: States = field(default_factory=dict)
     stage_hashes: dict[str, str] = field(default_factory=dict)  # by the key of the stage's data
+    model_identity: Identity = field(default_factory=dict)
+    digests: dict[str, str] = field(default_factory=dict)  # of the rewards' files
+    edits: list[dict[str, Any]] = field(default_factory=list)  # of those files, each with the last step before it
+    damaged: tuple[Place, ...] = ()  # newer checkpoints, which are to be set aside
 
     def record(self) -> dict[str, Any]:
         """The `run` section of the folder's `config.yaml`."""
@@ -58,55 +67,123 @@ class Start:
             "id": self.policy.run,
             "attempt": self.policy.attempt,
             "data_hash": self.data_hash,
+            "data_hash_version": DIGEST_VERSION,
+            "model_identity": dict(self.model_identity),
+            "digests": self.digests,
+            **({"edits": self.edits} if self.edits else {}),
             **({"stage_hashes": self.stage_hashes} if self.stage_hashes else {}),
             "packages": {name: found for name in _PACKAGES if (found := _version(name))},
         }
 
 
-def find_start(folder: RunFolder, job: Job) -> Start:
-    """Only reads the folder."""
-    saved, data_hash, checkpoints = folder.saved_config(), job.data_hash(), folder.checkpoints()
+def recorded_identity(folder: RunFolder) -> Identity | None:
+    """Of the model that the run in the folder started from, unless that run would start over."""
+    saved = folder.saved_config()
+    return saved["run"].get("model_identity") if saved and (folder.checkpoints() or folder.model.exists()) else None
+
+
+def find_start(folder: RunFolder, job: Job, digests: dict[str, str] | None = None) -> Start:
+    """Only reads the folder. `digests` are those of the rewards' files, if the run has read them already."""
+    saved, (checkpoint, damaged) = folder.saved_config(), folder.last_sound_checkpoint()
     folder.metrics.read(0)  # to refuse a damaged file now
-    changes = config_changes(saved, job.config) if saved else {}
-    hashes = {f"stages.{index}.data": prompts.digest() for index, prompts in job.stage_data.items()}
-    old_hashes = saved["run"].get("stage_hashes", {}) if saved else hashes
-    changes |= {key: f"the prompts in {key}" for key in old_hashes | hashes if old_hashes.get(key) != hashes.get(key)}
-    to_come = _stage_keys_to_come(saved, job, step_of(checkpoints[-1].name)) if saved and checkpoints else ()
-    refused = [text for key, text in changes.items() if not may_change(key, job) and not _within(key, to_come)]
-    if saved and data_hash != saved["run"]["data_hash"]:
-        refused.append("the training prompts or their columns (data.train)")
-    policy = (
-        Policy(saved["run"]["id"], saved["run"]["attempt"] + 1, 0)
-        if saved and not refused
-        else Policy(uuid.uuid4().hex[:12], 1, 0)
+    start = Start(
+        Cursor(),
+        None,
+        Policy(uuid.uuid4().hex[:12], 1, 0),
+        job.data_hash(),
+        stage_hashes={key: prompts.digest() for key, prompts in _stage_prompts(job).items()},
+        model_identity=job.model.identity,
+        digests=reward_digests(job.rewards, job.config.search_path) if digests is None else digests,
     )
-    if saved is None or not (checkpoints or folder.model.exists()):
+    if saved is None or not (checkpoint or damaged or folder.model.exists()):
         if saved:
             log.warning("The earlier attempt in %s saved no checkpoint, so this one starts over.", folder.path)
-        return Start(Cursor(), None, policy, data_hash, _evaluation_due(job, Cursor(), []), stage_hashes=hashes)
+        return replace(start, evaluate=_evaluation_due(job, Cursor(), []))
 
+    record, max_steps = saved["run"], job.schedule.max_steps
+    changes = _allowed_changes(folder, saved, job, step_of(checkpoint.name) if checkpoint else None)
+    edited = edited_files(recorded_digests(folder.path, saved), start.digests)
+    start = replace(start, policy=Policy(record["id"], record["attempt"] + 1, 0), edits=record.get("edits", []))
+    if not checkpoint:
+        _check_finished(folder, damaged, max_steps, [*changes.values(), *(f"{name} was edited" for name in edited)])
+        return replace(start, finished=True)
+
+    cursor, reward_states = read_cursor(checkpoint)
+    if cursor.step > max_steps:
+        raise InputError(f"the run in {folder.path} is at step {cursor.step}. Raise trl.max_steps from {max_steps}.")
+    evaluate = _evaluation_due(job, cursor, folder.metrics.read(cursor.step))
+    finished = cursor.step == max_steps and not evaluate
+    if edited and finished and folder.holds_final_model():
+        raise InputError(
+            f"the run in {folder.path} finished at step {cursor.step}, before {' and '.join(edited)} changed, so no "
+            "step is left for that edit. Raise trl.max_steps to go on with it, or choose another output_dir."
+        )
+    for newer, damage in damaged.items():
+        log.warning("%s is damaged: %s. Training sets it aside, and resumes from %s.", newer, damage, checkpoint.name)
+    if not finished:
+        log.info("Resuming from step %d.%s", cursor.step, "".join(f"\n  changed: {text}" for text in changes.values()))
+    elif changes or edited:
+        log.warning("No step is left to apply this to: %s.", "; ".join([*changes.values(), *edited]))
+    if edited and not finished:
+        message = "The rewards changed after step %d: %s was edited. The files from before are kept in %s."
+        log.warning(message, cursor.step, " and ".join(edited), earlier_copies(cursor.step))
+        start = replace(start, edits=[*start.edits, {"step": cursor.step, "files": edited}])
+    start = replace(start, cursor=cursor, checkpoint=checkpoint, reward_states=reward_states, damaged=tuple(damaged))
+    return replace(start, evaluate=evaluate, finished=finished)
+
+
+def _allowed_changes(folder: RunFolder, saved: dict[str, Any], job: Job, step: int | None) -> dict[str, str]:
+    """A description of each, by its key. Any other change is refused."""
+    record, changes, stages = saved["run"], config_changes(saved, job.config), _stage_prompts(job)
+    if record.get("model_identity") == job.model.identity:
+        changes.pop("model", None)  # the same weights are in another place
+    to_come = () if step is None else _stage_keys_to_come(saved, job, step)
+    file, hashes, explanations = folder.path / "config.yaml", record.get("stage_hashes", {}), []
+    written = datetime.fromtimestamp(file.stat().st_mtime) if isinstance(file, Path) else None
+
+    def is_same_data(old: str | None, prompts: Prompts | None) -> bool:
+        if old is None or prompts is None or old == prompts.digest():
+            return old is not None and prompts is not None
+        cause = prompts.explain(old, record.get("data_hash_version", 1), job.config, job.model.tokenizer, written)
+        explanations.extend([cause] if cause else [])
+        return bool(cause)
+
+    for key in hashes | stages:
+        if not is_same_data(hashes.get(key), stages.get(key)):
+            changes[key] = f"the prompts in {key}"
+    refused = [text for key, text in changes.items() if not may_change(key, job) and not _within(key, to_come)]
+    if not is_same_data(record["data_hash"], job.train):
+        refused.append("the training prompts or their columns (data.train)")
     if refused:
         raise InputError(
             f"{folder.path} holds a run that differs in: {'; '.join(refused)}. Undo that to resume it, or choose "
             "another output_dir for a new run."
         )
-    if not checkpoints:
-        if changes:
-            raise InputError(
-                f"the finished run in {folder.path} has no checkpoint to go on from. Choose another output_dir."
-            )
-        return Start(Cursor(), None, policy, data_hash, finished=True, stage_hashes=hashes)
+    fix = "Put the first one back to resume the run, or choose another output_dir for a new run."
+    refuse_other_weights(record.get("model_identity", {}), job.model.identity, job.model.source, fix)
+    for cause in dict.fromkeys(explanations):
+        log.warning("%s", cause)
+    return changes
 
-    (cursor, reward_states), max_steps = read_cursor(checkpoints[-1]), job.schedule.max_steps
-    if cursor.step > max_steps:
-        raise InputError(f"the run in {folder.path} is at step {cursor.step}. Raise trl.max_steps from {max_steps}.")
-    evaluate = _evaluation_due(job, cursor, folder.metrics.read(cursor.step))
-    finished = cursor.step == max_steps and not evaluate
-    if not finished:
-        log.info("Resuming from step %d.%s", cursor.step, "".join(f"\n  changed: {text}" for text in changes.values()))
-    elif changes:
-        log.warning("No step is left to apply this to: %s.", "; ".join(changes.values()))
-    return Start(cursor, checkpoints[-1], policy, data_hash, evaluate, finished, reward_states, hashes)
+
+def _check_finished(folder: RunFolder, damaged: dict[Place, str], max_steps: int, changes: list[str]) -> None:
+    """Without a sound checkpoint, a run can only be left as it is."""
+    for last, damage in list(damaged.items())[:1]:
+        if changes or step_of(last.name) != max_steps or not folder.model_has_outlived(last):
+            raise InputError(
+                f"{last} is damaged: {damage}. The run has no sound checkpoint to resume from. Restore it from a "
+                "backup, or choose another output_dir for a new run."
+            )
+        log.warning("%s is damaged: %s. The model is sound, but the run cannot be trained further.", last, damage)
+    if changes:
+        raise InputError(
+            f"the finished run in {folder.path} has no checkpoint to go on from with this: {'; '.join(changes)}. "
+            "Choose another output_dir."
+        )
+
+
+def _stage_prompts(job: Job) -> dict[str, Prompts]:
+    return {f"stages.{index}.data": prompts for index, prompts in job.stage_data.items()}
 
 
 def _evaluation_due(job: Job, cursor: Cursor, lines: list[dict[str, Any]]) -> bool:

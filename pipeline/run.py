@@ -2,9 +2,10 @@
 
 import logging
 import threading
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 from actors.errors import InputError, LostError, RunError, StoppedError, advice
@@ -14,13 +15,14 @@ from pipeline.cluster import ray_cluster
 from pipeline.config import Config
 from pipeline.events import Watcher
 from pipeline.job import Job, prepare
+from pipeline.model_copies import copies_needed
 from pipeline.names import refuse_name_clash
 from pipeline.plan import Plan, make_plan
 from pipeline.ray_job import refuse_temporary_folder
 from pipeline.recorder import recording
 from pipeline.remote_run_folder import open_run_folder
-from pipeline.resume import Start, find_start
-from pipeline.reward_files import files_to_keep
+from pipeline.resume import Start, find_start, recorded_identity
+from pipeline.reward_files import Copies, files_left_out, files_to_keep, files_with_secrets
 from pipeline.run_folder import RunFolder
 from pipeline.shipping import pack, sent_from_here
 from pipeline.supervisor import new_host, stop_requests, supervise
@@ -42,7 +44,14 @@ class Venue:
 
 def run(config: Config, watch: Watcher | None = None) -> Place:
     refuse_temporary_folder(config.output_dir)
-    return carry_out(prepare(config), own_venue, watch)
+    return carry_out(prepared(config), own_venue, watch)
+
+
+def prepared(config: Config) -> Job:
+    """A run that resumes gets the Hub commits that it started from."""
+    with storage_errors(InputError):
+        recorded = recorded_identity(open_run_folder(config.output_dir))
+    return prepare(config, recorded)
 
 
 @contextmanager
@@ -62,19 +71,31 @@ def carry_out(job: Job, open_venue: Callable[[Job], AbstractContextManager[Venue
     config, folder = job.config, open_run_folder(job.config.output_dir)
     with storage_errors(InputError), folder.locked(), ExitStack() as stack:
         start = find_start(folder, job)
-        if start.finished and folder.holds_final_model():
+        if start.finished and (not start.checkpoint or folder.holds_final_model()):
             log.info("This run is finished. A higher trl.max_steps trains it further.")
             return folder.path
-        files = files_to_keep(job.rewards, config.search_path)
+        files, record = files_to_keep(job.rewards, config.search_path), _files_record(job)
         venue = None if start.finished else stack.enter_context(open_venue(job))
         track = stack.enter_context(tracking(config, start.policy.run, venue.sweep if venue else None))
 
         # Nothing is refused from here on, and nothing in the folder has changed before.
         stack.enter_context(storage_errors(RunError))
-        _Run(job, folder, venue, track, watch).to_the_end(start, files)
+        _Run(job, folder, venue, track, watch).to_the_end(start, files, record)
         if folder.model.exists() and not (venue and venue.sweep):
             log.info("The trained model is in %s.", folder.model)
     return folder.path
+
+
+def _files_record(job: Job) -> dict[str, Any]:
+    """For the `run` section of `config.yaml`."""
+    for path in files_with_secrets(job.rewards, job.config.search_path):
+        message = "%s holds a secret, so the run folder keeps no copy of it. Read the secret from a variable instead."
+        log.warning(message, Path(path).name)
+    record = {
+        "files_left_out": files_left_out(job.rewards, job.config.search_path),
+        "model_copies": copies_needed(job.model.source),
+    }
+    return {key: value for key, value in record.items() if value}
 
 
 @dataclass(frozen=True)
@@ -85,17 +106,21 @@ class _Run:
     track: Tracker
     watch: Watcher | None
 
-    def to_the_end(self, start: Start, files: Mapping[str, tuple[str, bytes]]) -> None:
+    def to_the_end(self, start: Start, files: Copies, record: dict[str, Any]) -> None:
         config, restarts = self.job.config, 0
         while True:
+            for checkpoint in start.damaged:
+                self.folder.set_aside(checkpoint)
             try:
-                with self.folder.attempt(config.plain() | {"run": start.record()}, start.cursor, files):
+                with self.folder.attempt(config.plain() | {"run": start.record() | record}, start.cursor, files):
                     return self._attempt(start)
             except LostError as error:
                 if self.venue and self.venue.stop.is_set():
                     raise StoppedError("Stopped. The same command resumes the run from its last checkpoint.") from None
                 log.warning("The attempt has ended: %s.", str(error).rstrip("."))
-                before, start = start.cursor, find_start(self.folder, self.job)
+                # It is still the same run, even if it starts over, and its workers keep the code that it read.
+                before, policy = start.cursor, replace(start.policy, attempt=start.policy.attempt + 1)
+                start = replace(find_start(self.folder, self.job, start.digests), policy=policy)
                 restarts = restarts + 1 if start.cursor == before else 1
                 if restarts > config.coordinator.max_restarts:
                     raise RunError(
@@ -107,12 +132,22 @@ class _Run:
     def _attempt(self, start: Start) -> None:
         if self.venue and not start.finished:
             _train(self, self.venue, start)
-        if not (checkpoints := self.folder.checkpoints()):  # it was ordered to finish before its first step
-            return
+        if not (checkpoints := self.folder.checkpoints()):
+            if self.folder.has_begun and any(
+                line["step"] for line in self.folder.metrics.read(self.job.schedule.max_steps)
+            ):
+                raise RunError(
+                    f"the run has trained, but {self.folder.path} shows no checkpoint, so there is no model."
+                )
+            return  # it was ordered to finish before its first step
         self.folder.export_model()
+        if not self.folder.holds_final_model():
+            raise RunError(
+                f"{self.folder.model} does not hold what was written there. The same command writes it again."
+            )
         # Beside an older checkpoint it has to stay, or the run would seem to have ended there.
         if self.job.config.trl.save_strategy == "no" and len(checkpoints) == 1:
-            self.folder.remove(checkpoints[-1])
+            self.folder.remove(checkpoints[-1], self.folder.model)
 
 
 def _train(run: _Run, venue: Venue, start: Start) -> None:

@@ -1,4 +1,4 @@
-"""Getting the rewards, with their files and keys, to workers on any node."""
+"""Getting the rewards, with their files, keys and variables, to workers on any node."""
 
 import os
 import re
@@ -16,7 +16,8 @@ from pipeline.brief import RewardKit
 from pipeline.config import Config
 from pipeline.judge_storage import judge_storage
 from pipeline.keys import keys, model_parcels
-from pipeline.reward_files import named_data, option_files, sources
+from pipeline.reward_files import named_data, option_files, remember_secrets_of, sources
+from pipeline.reward_variables import named_variables
 
 _MODEL_OPTIONS = {"reward_model": "model", "thinking": "tokenizer"}
 
@@ -24,11 +25,13 @@ _MODEL_OPTIONS = {"reward_model": "model", "thinking": "tokenizer"}
 def pack(config: Config, rewards: Sequence[RewardConfig]) -> RewardKit:
     """Reads the files as they are now."""
     code = sources(rewards, [*config.search_path, str(Path(sys.argv[0]).absolute().parent)])
+    remember_secrets_of(rewards, code)
     files = Parcel.of({*code, *named_data(code, Path.cwd()), *option_files(rewards)})
     named = [reward.args.get(_MODEL_OPTIONS.get(str(reward.fn), "")) for reward in map(as_scored, rewards)]
     folders = [name for value in named for name in (value if isinstance(value, list) else [value])]
     variables = [str(endpoint.key_variable) for judge in judges(rewards) for endpoint in judge.endpoints]
-    supplies = Supplies(None, keys(r".*_API_KEY", *map(re.escape, variables)), (files, *model_parcels(folders)))
+    environment = keys(r".*_API_KEY", *map(re.escape, variables)) | named_variables(rewards, code)
+    supplies = Supplies(None, environment, (files, *model_parcels(folders)))
     snapshot = Code({str(file): file.read_bytes() for file in code}, os.getcwd())
     return RewardKit(list(rewards), config.reward_pool, config.search_path, supplies, snapshot)
 

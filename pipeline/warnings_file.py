@@ -44,9 +44,9 @@ class WarningsFile:
         kept = [e for e in read_warnings(folder) if first_step and e.step <= first_step and e.level == "warning"]
         self._entries = kept
         self._saved: list[Entry] | None = None
-        if early := _early.get():
-            self._entries += [Entry(first_step, "warning", text) for text in early if all(e.text != text for e in kept)]
-            early.clear()
+        self._early = _early.get() or []  # they wait for the next attempt if this saves none
+        new = dict.fromkeys(text for text in self._early if all(entry.text != text for entry in kept))
+        self._entries += [Entry(first_step, "warning", text) for text in new]
 
     def add(self, level: str, text: str, step: int) -> None:
         self._entries.append(Entry(step, level, shortened(masked(text), _MOST_CHARACTERS)))
@@ -56,6 +56,7 @@ class WarningsFile:
         if (entries := list(self._entries)) != self._saved:
             write_whole(self._folder / _NAME, "".join(json.dumps(asdict(e)) + "\n" for e in entries).encode())
             self._saved = entries
+            self._early.clear()
 
     @contextmanager
     def listening(self) -> Iterator[None]:

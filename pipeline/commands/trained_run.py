@@ -15,10 +15,13 @@ from actors.errors import InputError
 from actors.scoring.states import States
 from actors.scratch import scratch_folder
 from actors.storage import Place, listing, locate
-from pipeline.checkpoint_files import copy_model, read_cursor
+from pipeline.checkpoint_files import copy_model, read_cursor, step_of
 from pipeline.config import Config, allowing_masks
 from pipeline.config_file import load_config
+from pipeline.damage import checkpoint_damage, model_damage, weights_damage
 from pipeline.remote_run_folder import open_run_folder
+from pipeline.reward_files import edited_files, recorded_digests, reward_digests
+from pipeline.run_folder import RunFolder
 from pipeline.schedule import Cursor
 
 log = logging.getLogger("grpo")
@@ -82,12 +85,9 @@ def open_run(name: str, overrides: Sequence[str] = (), trust_folder: bool = True
             saved = folder.saved_config()
             if saved is None:
                 raise InputError(f"{place} is no run folder. Give the folder that grpo train printed.")
-            is_final = not checkpoint and folder.holds_final_model()
-            checkpoint = checkpoint or next(reversed(folder.checkpoints()), None)
-            source = folder.model if is_final else checkpoint
-            if source is None:
-                raise InputError(f"{place} has no model and no checkpoint yet. Let it train until trl.save_steps.")
-            cursor, states = read_cursor(checkpoint) if checkpoint else (Cursor(_last_step(place)), {})
+            source, checkpoint = _weights_to_use(folder, checkpoint)
+            is_final = source == folder.model
+            cursor, states = _position(place, checkpoint)
             overrides = overrides if trust_folder else [*_without_trust(saved), *overrides]
             with nullcontext() if trust_folder else allowing_masks():
                 config = load_config(getattr(place, "uri", str(place)), [*_moved_along(saved, place), *overrides])
@@ -99,9 +99,51 @@ def open_run(name: str, overrides: Sequence[str] = (), trust_folder: bool = True
                 copy_model(source, weights)
         except OSError as error:
             raise InputError(f"cannot read the run in {place}: {error}.") from None
-        if not any(weights.glob("*.safetensors")):
-            raise InputError(f"{source} is damaged: it holds no weights. Give one of the run's checkpoints instead.")
+        if damage := model_damage(weights):
+            raise InputError(f"{source} is damaged: {damage}. Give a sound checkpoint of the run instead.")
+        if trust_folder:
+            _point_out_edits(place, saved, config)
         yield TrainedRun(place, config, saved, weights, cursor, states)
+
+
+def _weights_to_use(folder: RunFolder, asked_for: Place | None) -> tuple[Place, Place | None]:
+    """Where they are, and the checkpoint that they come from, if it is still there."""
+    if asked_for:
+        if damage := weights_damage(asked_for):
+            raise InputError(f"{asked_for} is damaged: {damage}. Give another checkpoint of the run.")
+        return asked_for, asked_for
+    checkpoints = folder.checkpoints()
+    if not checkpoints and folder.model.exists():
+        return folder.model, None
+    for checkpoint in reversed(checkpoints):
+        damage = weights_damage(checkpoint)
+        if checkpoint == checkpoints[-1] and (
+            folder.model_has_outlived(checkpoint) if damage else folder.holds_final_model()
+        ):
+            return folder.model, checkpoint
+        if not damage:
+            return checkpoint, checkpoint
+        log.warning("%s is damaged: %s.", checkpoint, damage)
+    if checkpoints:
+        raise InputError(f"every checkpoint in {folder.path} is damaged. Restore one from a backup.")
+    raise InputError(f"{folder.path} has no model and no checkpoint yet. Let it train until trl.save_steps.")
+
+
+def _position(place: Place, checkpoint: Place | None) -> tuple[Cursor, States]:
+    if not checkpoint:
+        return Cursor(_last_step(place)), {}
+    try:
+        return read_cursor(checkpoint)
+    except InputError:
+        log.warning("%s is damaged: %s. Any state of the rewards is lost.", checkpoint, checkpoint_damage(checkpoint))
+        return Cursor(step_of(checkpoint.name)), {}
+
+
+def _point_out_edits(place: Place, saved: dict[str, Any], config: Config) -> None:
+    with suppress(OSError):  # loading the rewards says what is missing
+        digests = reward_digests(config.all_rewards, config.search_path)
+        for name in edited_files(recorded_digests(place, saved), digests):
+            log.warning("%s was edited since the run used it, so scores may differ from the run's own.", name)
 
 
 def _last_step(place: Place) -> int:
@@ -123,7 +165,9 @@ def _moved_along(saved: dict[str, Any], place: Place) -> Iterator[str]:
         old: Any = saved
         for part in key.split("."):
             old = (old or {}).get(part)
-        if isinstance(old, str) and os.path.isabs(old) and not os.path.exists(old):
-            new = os.path.normpath(os.path.join(str(place), os.path.relpath(old, saved["output_dir"])))
-            if os.path.exists(new):
-                yield f"{key}={new}"
+        paths = {f"{key}.{index}": path for index, path in enumerate(old)} if isinstance(old, list) else {key: old}
+        for name, path in paths.items():
+            if isinstance(path, str) and os.path.isabs(path) and not os.path.exists(path):
+                new = os.path.normpath(os.path.join(str(place), os.path.relpath(path, saved["output_dir"])))
+                if os.path.exists(new):
+                    yield f"{name}={new}"

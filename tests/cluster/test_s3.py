@@ -19,6 +19,7 @@ from pipeline.reward_files import files_to_keep
 from pipeline.schedule import Cursor
 from tests.judges import scripted_server
 from tests.projects import write_lines, write_project
+from tests.stored_runs import learner_writes
 
 pytestmark = [pytest.mark.cluster, pytest.mark.usefixtures("s3")]
 
@@ -26,17 +27,6 @@ pytestmark = [pytest.mark.cluster, pytest.mark.usefixtures("s3")]
 @pytest.fixture
 def uri():
     return f"s3://bucket/{uuid.uuid4().hex}"
-
-
-def learner_writes(folder, step):
-    for name in (
-        "adapter_model.safetensors",
-        "adapter_config.json",
-        "optimizer.pt",
-        "scheduler.pt",
-        "trainer_state.json",
-    ):
-        (folder.checkpoint_destination / f"checkpoint-{step}" / name).write_bytes(f"of step {step}".encode())
 
 
 def train_to_step_3(job):

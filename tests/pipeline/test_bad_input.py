@@ -112,7 +112,7 @@ def test_an_output_dir_in_a_jobs_temporary_copy_is_refused(project):
 def test_a_model_inside_the_jobs_folder_is_the_same_in_the_next_job(project, existing_run, tiny_model):
     saved = project / "run/config.yaml"
     earlier = f"/ray/runtime_resources/working_dir_files/_ray_pkg_1/{tiny_model.name}"
-    saved.write_text(saved.read_text().replace(str(tiny_model), earlier))
+    saved.write_text(saved.read_text().replace(str(tiny_model), earlier).replace("model_identity:", "unknown:"))
     assert find_start(existing_run, prepare(load_config("config.yaml"))).cursor.step == 2
     saved.write_text(saved.read_text().replace(earlier, earlier + "-other"))
     assert "differs in: model" in refusal("config.yaml")

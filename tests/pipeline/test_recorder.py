@@ -75,10 +75,12 @@ def test_a_resume_forgets_the_warnings_and_the_error_after_its_checkpoint(tmp_pa
 
     with notices():
         log.warning("about the data")
-        with attempt(config, first_step=2):
+        with attempt(config, first_step=2) as made:
+            made.train()
             assert kept(tmp_path) == [(0, "about the data"), (1, "in step 1"), (2, "in step 2")]
     assert "judge is gone" not in (tmp_path / "report.html").read_text()
-    with attempt(config):
+    with attempt(config) as made:
+        made.train()
         assert kept(tmp_path) == []
 
 
@@ -130,16 +132,23 @@ def test_a_long_run_has_a_report_before_its_end(tmp_path, monkeypatch):
         assert "1 of 9" in (tmp_path / "report.html").read_text()
 
 
-def test_offline_wandb_holds_the_metrics_the_config_and_the_table(tmp_path, monkeypatch):
+@pytest.mark.parametrize("asked", [{"log_completions": True}, {}])
+def test_offline_wandb_holds_the_metrics_the_config_and_only_on_request_the_table(tmp_path, monkeypatch, asked):
     for name in ("WANDB_DATA_DIR", "WANDB_CACHE_DIR", "WANDB_CONFIG_DIR"):
         monkeypatch.setenv(name, str(tmp_path))
-    with attempt(config_for(tmp_path / "run", trl={"max_steps": 2, "report_to": "wandb", "beta": 0.0625})) as made:
+    with attempt(
+        config_for(tmp_path / "run", trl={"max_steps": 2, "report_to": "wandb", "beta": 0.0625} | asked)
+    ) as made:
         made.train({"reward": 0.375})
         made.train()
     (file,) = tmp_path.glob("run/wandb/offline-run-*/*.wandb")
     command = [sys.executable, "-m", "wandb", "leet", "inspect", "--json", file]
     held = subprocess.run(command, capture_output=True, text=True, check=True).stdout
-    assert all(text in held for text in ("0.375", "0.0625", "table-file"))
+    assert all(text in held for text in ("0.375", "0.0625"))
+    assert ("table-file" in held) == bool(asked)
+    assert (tmp_path / "run/completions/train-000001.jsonl").exists()
+    if not asked:
+        return
     tables = [json.loads(table.read_text()) for table in sorted(file.parent.glob("files/media/table/*"))]
     first = dict(zip(tables[0]["columns"], tables[0]["data"][0], strict=True))
     assert (len(tables), first["step"], first["completion"], first["rewards/correctness"]) == (2, 1, "right 0", 1)

@@ -138,7 +138,9 @@ def test_real_errors_of_memory_and_disk_get_advice():
 
 def test_a_scratch_folder_is_cleared_away_once_its_owner_is_gone(tmp_path, monkeypatch):
     monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
-    (tmp_path / "grpo-scratch-left").mkdir()
+    with scratch_folder() as left:
+        pass
+    left.mkdir()
     with scratch_folder() as first, scratch_folder() as second:
         assert set(tmp_path.iterdir()) == {first, second}
     assert not list(tmp_path.iterdir())

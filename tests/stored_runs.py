@@ -1,0 +1,76 @@
+"""Run folders that are written without Ray, with the files of a real checkpoint, and a GCS server to keep them on."""
+
+import shutil
+import socket
+import uuid
+from contextlib import contextmanager
+from pathlib import Path
+
+import torch
+from safetensors.torch import load_file, save_file
+
+from actors.scratch import scratch_folder
+from actors.storage import copy_files
+from pipeline.config_file import load_config
+from pipeline.model_copies import copies_needed
+from pipeline.remote_run_folder import open_run_folder
+from pipeline.resume import find_start
+from pipeline.reward_files import files_left_out, files_to_keep
+from pipeline.run import prepared
+from pipeline.schedule import Cursor
+
+RELEASED = Path(__file__).parent / "formats/v1/lora/checkpoints/checkpoint-2"
+WEIGHTS = "adapter_model.safetensors"
+
+
+def learner_writes(folder, step, base="/project/base"):
+    with scratch_folder() as scratch:
+        written = shutil.copytree(RELEASED, scratch / "written", ignore=shutil.ignore_patterns("cursor.json"))
+        save_file(
+            {name: torch.full_like(t, step) for name, t in load_file(RELEASED / WEIGHTS).items()}, written / WEIGHTS
+        )
+        config = written / "adapter_config.json"
+        config.write_text(config.read_text().replace("/project/base", base))
+        target = folder.checkpoint_destination / f"checkpoint-{step}"
+        (shutil.copytree if isinstance(target, Path) else copy_files)(written, target)
+
+
+def start_of(*overrides, config="config.yaml"):
+    job = prepared(load_config(config, overrides))
+    return find_start(open_run_folder(job.config.output_dir), job)
+
+
+def record_steps(steps, *overrides, keep=None, interim=(), export=True):
+    """What `grpo train` does to the folder, with a checkpoint at each step."""
+    job = prepared(load_config("config.yaml", ["data.eval=null", *overrides]))
+    folder, rewards = open_run_folder(job.config.output_dir), (job.rewards, job.config.search_path)
+    with folder.locked():
+        start = find_start(folder, job)
+        for checkpoint in start.damaged:
+            folder.set_aside(checkpoint)
+        record = {"files_left_out": files_left_out(*rewards), "model_copies": copies_needed(job.model.source)}
+        with folder.attempt(
+            job.config.plain() | {"run": start.record() | record}, start.cursor, files_to_keep(*rewards)
+        ):
+            for step in steps:
+                learner_writes(folder, step, job.model.source.base)
+                folder.add_metrics(step, {"reward": step})
+                folder.commit_checkpoint(Cursor(step, step, 4 * step), keep, is_interim=step in interim)
+            if export:
+                folder.export_model()
+    return folder
+
+
+@contextmanager
+def gcs_server():
+    """Gives a function that makes up a URI on it. Anonymous access asks no metadata server for credentials."""
+    from gcp_storage_emulator.server import create_server
+
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    server = create_server("127.0.0.1", port, in_memory=True, default_bucket="bucket")
+    server.start()
+    try:
+        yield lambda: f"gs://anonymous@bucket/{uuid.uuid4().hex}?endpoint_override=127.0.0.1:{port}&scheme=http"
+    finally:
+        server.stop()
