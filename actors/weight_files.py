@@ -13,6 +13,8 @@ ADAPTER_FILES = ("adapter_model.safetensors", "adapter_model.bin")
 
 _READS, _READ_BYTES = 4096, 4096
 
+Shapes = dict[str, tuple[int, ...]]  # by the name of a tensor
+
 
 @dataclass(frozen=True)
 class StoredTensor:
@@ -48,6 +50,17 @@ def stored_tensors(file: Path) -> dict[str, StoredTensor]:
             raise ValueError(f"{file.name} is cut short")
         tensors[name] = StoredTensor(file, start, end - start, tuple(entry["shape"]))
     return tensors
+
+
+def shapes(files: list[Path]) -> Shapes:
+    import torch
+
+    found: Shapes = {}
+    for file in files:
+        is_pickle = file.suffix != ".safetensors"
+        tensors = torch.load(file, map_location="meta", weights_only=True) if is_pickle else stored_tensors(file)
+        found |= {name: tuple(tensor.shape) for name, tensor in tensors.items()}
+    return found
 
 
 def fingerprint(files: list[Path]) -> str:

@@ -4,6 +4,7 @@ import logging
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+from actors.adapter import is_blank
 from actors.errors import InputError
 from actors.generation.config import GeneratorsConfig
 from actors.learning.checks import check_learner
@@ -13,11 +14,13 @@ from actors.scoring.config import RewardConfig
 from actors.storage import Place
 from actors.types import Sampling
 from pipeline.config import Config
+from pipeline.health_config import HealthConfig
 from pipeline.model_identity import Identity
+from pipeline.model_limits import check_rope, check_tokens
 from pipeline.prompt_sets import Prompts, check_rewards_on, read_tables, tokenise
 from pipeline.schedule import Schedule, Span
 from pipeline.served_judges import JudgeModel, inspect_judges
-from pipeline.stage_checks import check_stage_rewards, point_out_unused, read_stage_data
+from pipeline.stage_checks import check_stage_rewards, point_out_unused, stage_prompts
 from pipeline.stages import Stage, StagePrompts, stages_of
 from pipeline.starting_model import StartingModel, inspect_model
 
@@ -52,16 +55,17 @@ class Job:
 
 def prepare(config: Config, recorded: Identity | None = None) -> Job:
     """`recorded` is the identity of the model that this run started from, if it has started."""
-    tables = read_tables(config.data)
+    tables = read_tables(config.data, config.stages)
     model = inspect_model(config, recorded)
     train, held_out = tokenise(tables, config, model.tokenizer, model.context_length)
-    job = assemble(config, model, train, held_out, config.output_dir, read_stage_data(config, model, train, held_out))
+    job = assemble(config, model, train, held_out, config.output_dir, stage_prompts(config, model, tables))
     if config.stages:
         check_stage_rewards(config, job.stages, held_out, job.rewards)
         point_out_unused(config, job.stages, job.schedule, train)
     else:
         check_rewards_on(train, held_out, job.rewards, config.search_path)
     check_learner(job.learner, model.adapter)
+    check_tokens(model, job.prompt_sets)
     job = replace(job, judges=inspect_judges(job.rewards))
     _point_out_surprises(job)
     return job
@@ -88,8 +92,15 @@ def assemble(
     options = LearnerOptions(**{name: getattr(trl, name) for name in LearnerOptions.model_fields})
     new_adapter = None if model.source.adapter else config.lora
     learner = LearnerSpec(
-        model.source, new_adapter, options, schedule.max_steps, Path(), strategy=config.learners.strategy
+        model.source,
+        new_adapter,
+        options,
+        schedule.max_steps,
+        Path(),
+        strategy=config.learners.strategy,
+        max_sampler_gap=_max_sampler_gap(config),
     )
+    check_rope(model, [train, held_out, *data], config)
     stop_ids = model.stop_ids(chat=any(prompts.has_chat for prompts in (train, held_out, *data)))
     sampling = Sampling(trl.num_generations, trl.max_completion_length, trl.temperature, stop_ids)
     temperature = trl.temperature if trl.num_generations_eval else 0.0
@@ -97,9 +108,17 @@ def assemble(
     return Job(config, model, rewards, [], train, held_out, schedule, sampling, eval_sampling, learner, stage_data)
 
 
+def _max_sampler_gap(config: Config) -> float | None:
+    """A limit below the default asks for earlier warnings, not for a stop."""
+    has_other_weights = config.generators.vllm_args.keys() & {"quantization", "kv_cache_dtype"}
+    if config.health.sampler == "off" or has_other_weights:
+        return None
+    return max(config.health.max_sampler_gap, HealthConfig().max_sampler_gap)
+
+
 def _point_out_surprises(job: Job) -> None:
     config, trl = job.config, job.config.trl
-    if job.model.source.adapter:
+    if job.model.source.adapter and not is_blank(job.model.source):
         log.info("Training continues from the adapter in %s, which is also the reference for KL.", config.model)
     if not job.held_out and (trl.eval_steps or trl.num_generations_eval or config.data.max_eval_prompts):
         log.warning("Evaluation options are set without data.eval or data.eval_fraction: nothing will be evaluated.")

@@ -1,16 +1,17 @@
 """What can be known of the model without loading its weights."""
 
+import json
 import logging
 from dataclasses import dataclass, replace
 from typing import Any
 
 from peft import LoraConfig, PeftConfig
-from transformers import GenerationConfig
 from trl.chat_template_utils import get_chat_template_end_of_turn_token_id
 
+from actors.adapter import base_tensors
 from actors.errors import InputError
 from actors.learning.checks import checked_lora_config
-from actors.model import ModelSource, load_config, saved_quantization
+from actors.model import DEQUANTIZED, ModelSource, find_file, load_config, quantization_of, saved_quantization
 from actors.quantization import Quantization
 from pipeline.config import Config
 from pipeline.model_identity import Identity, identify
@@ -27,6 +28,8 @@ class StartingModel:
     context_length: int | None
     eos_ids: tuple[int, ...]
     identity: Identity
+    embedding_rows: int | None
+    rope_switch: int | None  # the length past which LongRoPE takes its other scale
 
     @property
     def lora_rank(self) -> int | None:
@@ -56,15 +59,35 @@ def inspect_source(source: ModelSource) -> StartingModel:
         existing = (
             PeftConfig.from_pretrained(source.adapter, revision=source.adapter_revision) if source.adapter else None
         )
-        text_config = load_config(source).get_text_config()
+        config, embeddings = load_config(source), base_tensors(source)
+        text_config = config.get_text_config()
+        listed_eos_ids = _listed_eos_ids(source, text_config)
     except Exception as error:
         raise cannot_load(name, error) from None
     tokenizer, identity = load_tokenizer(source), identify(source)
     if tokenizer.eos_token_id is None:
         raise InputError(f"{name} has no tokenizer with an end-of-text token. Save one beside it.")
-    context_length = getattr(text_config, "max_position_embeddings", None)
-    eos_ids = _eos_ids(source, text_config, tokenizer)
-    return StartingModel(source, existing, tokenizer, context_length, eos_ids, identity)
+    is_converted = bool(embeddings) or quantization_of(config).get("quant_method") in DEQUANTIZED
+    return StartingModel(
+        replace(source, is_converted=is_converted),
+        existing,
+        tokenizer,
+        getattr(text_config, "max_position_embeddings", None),
+        (tokenizer.eos_token_id, *listed_eos_ids),
+        identity,
+        max(map(len, embeddings.values()), default=getattr(text_config, "vocab_size", None)),
+        _rope_switch(text_config),
+    )
+
+
+def _rope_switch(text_config: Any) -> int | None:
+    parameters = getattr(text_config, "rope_parameters", None) or {}
+    for rope in (parameters, *parameters.values()):  # some models have a set for each type of layer
+        if isinstance(rope, dict) and rope.get("rope_type") == "longrope":
+            short, long = ((rope.get(f"{side}_factor"), rope.get(f"{side}_mscale")) for side in ("short", "long"))
+            if short != long:
+                return rope.get("original_max_position_embeddings")
+    return None
 
 
 def _with_saved_quantization(source: ModelSource) -> ModelSource:
@@ -76,12 +99,10 @@ def _with_saved_quantization(source: ModelSource) -> ModelSource:
     return replace(source, quantization=saved)
 
 
-def _eos_ids(source: ModelSource, text_config: Any, tokenizer: Any) -> tuple[int, ...]:
-    try:
-        listed = GenerationConfig.from_pretrained(source.base, revision=source.revision).eos_token_id
-    except OSError:
-        listed = getattr(text_config, "eos_token_id", None)
-    return (tokenizer.eos_token_id, *([listed] if isinstance(listed, int) else listed or []))
+def _listed_eos_ids(source: ModelSource, text_config: Any) -> list[int]:
+    file = find_file(source, "generation_config.json")
+    listed = json.loads(file.read_bytes()).get("eos_token_id") if file else getattr(text_config, "eos_token_id", None)
+    return [listed] if isinstance(listed, int) else listed or []
 
 
 def _check_continuation(config: Config, existing: Any) -> None:

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from actors.errors import InputError, summary
-from actors.model import ModelSource
+from actors.model import ModelSource, find_file
 from pipeline.config import Config
 from pipeline.model_identity import Identity, commit_of
 
@@ -50,12 +50,30 @@ def load_tokenizer(source: ModelSource) -> Any:
             _raise_exceptions_for_missing_entries=False,
         ):
             name, options = source.adapter, options | {"revision": source.adapter_revision}
-        return AutoTokenizer.from_pretrained(name, **options)
+        tokenizer = AutoTokenizer.from_pretrained(name, **options)
+        if source.adapter and name == source.base:
+            alone = ModelSource(source.adapter, revision=source.adapter_revision)
+            tokenizer.chat_template = _lone_template(alone) or tokenizer.chat_template
+        tokenizer.chat_template = tokenizer.chat_template or _lone_template(source)
+        return tokenizer
     except Exception as error:
         raise cannot_load(source.adapter or source.base, error) from None
 
 
+def _lone_template(source: ModelSource) -> str | None:
+    """A template that is not beside the tokenizer, or that only a processor reads."""
+    if file := find_file(source, "chat_template.jinja"):
+        return file.read_text(encoding="utf-8")
+    file = find_file(source, "chat_template.json")
+    return json.loads(file.read_bytes())["chat_template"] if file else None
+
+
 def cannot_load(model: str, error: Exception) -> InputError:
+    if "trust_remote_code=True" in str(error):
+        return InputError(
+            f"{model} needs its own Python code to be run. If you trust it, add trl.trust_remote_code=true to the "
+            "command."
+        )
     return InputError(
         f"cannot load {model} ({summary(error)}). Check the folder, or for a Hub id its spelling, the connection and "
         "HF_TOKEN."

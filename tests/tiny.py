@@ -1,6 +1,9 @@
 """Tiny real models with random weights, and plain computations to compare the product with."""
 
+import json
+
 import torch
+from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
@@ -57,6 +60,49 @@ def save_model(folder, model_type="llama", **overrides):
     model.save_pretrained(folder)
     make_tokenizer().save_pretrained(folder)
     return folder
+
+
+def save_mxfp4(folder):
+    """gpt-oss as it is published, with its experts packed in 4 bits."""
+    sizes = {"num_local_experts": 4, "num_experts_per_tok": 2, "rope_parameters": {"rope_type": "default"}}
+    weights = load_file(save_model(folder, "gpt_oss", **sizes) / "model.safetensors")
+    for name in [name for name in weights if name.endswith(("experts.gate_up_proj", "experts.down_proj"))]:
+        experts, inputs, outputs = weights.pop(name).shape
+        blocks = (experts, outputs, inputs // 32)
+        weights[f"{name}_blocks"] = torch.randint(256, (*blocks, 16), dtype=torch.uint8)
+        weights[f"{name}_scales"] = torch.full(blocks, 121, dtype=torch.uint8)
+    return rewrite(folder, weights, quantization_config={"quant_method": "mxfp4"})
+
+
+def save_fp8(folder, model_type="qwen3_moe"):
+    """With a scale for each block of its projections, as Qwen3's FP8 editions have."""
+    sizes = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
+    weights = load_file(save_model(folder, model_type, **sizes) / "model.safetensors")
+    for name in [name for name in weights if name.endswith("_proj.weight")]:
+        weights[f"{name}_scale_inv"] = torch.full([size // 32 for size in weights[name].shape], 0.01)
+        weights[name] = (weights[name] / 0.01).to(torch.float8_e4m3fn)
+    return rewrite(folder, weights, quantization_config={"quant_method": "fp8", "weight_block_size": [32, 32]})
+
+
+def rewrite(folder, weights=None, **config):
+    """Replace a saved model's tensors, or keys of its config."""
+    if weights:
+        save_file(weights, folder / "model.safetensors", {"format": "pt"})
+    (folder / "config.json").write_text(json.dumps(json.loads((folder / "config.json").read_text()) | config))
+    return folder
+
+
+def save_adapter_with_added_tokens(folder, base):
+    """As peft saves one after the embeddings were resized. Returns the adapted model."""
+    from peft import LoraConfig, get_peft_model
+
+    model, tokenizer = AutoModelForCausalLM.from_pretrained(base), make_tokenizer()
+    tokenizer.add_tokens(["<plan>", "</plan>"])
+    model.resize_token_embeddings(len(tokenizer), mean_resizing=False)
+    adapted = nudge(get_peft_model(model, LoraConfig(r=4, lora_alpha=8, task_type="CAUSAL_LM")))
+    adapted.save_pretrained(folder, save_embedding_layers=True)
+    tokenizer.save_pretrained(folder)
+    return adapted.eval()
 
 
 def nudge(model, scale=0.02, seed=1):

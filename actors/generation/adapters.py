@@ -9,6 +9,7 @@ from peft import PeftModel, load_peft_weights, set_peft_model_state_dict
 from peft.tuners import lora
 
 from actors import onednn
+from actors.adapter import load_adapter
 
 
 class Adapters:
@@ -30,7 +31,7 @@ class Adapters:
         else:
             base = self._model.unload() if isinstance(self._model, PeftModel) else self._model
             vars(base).pop("peft_config", None)
-            self._model = PeftModel.from_pretrained(base, str(folder)) if folder else base
+            self._model = load_adapter(base, str(folder)) if folder else base
         self._config = config
         self._merge_within(self._model)
         return self._model

@@ -5,14 +5,21 @@ keeps finished rows in the batch and draws from one global random stream.
 """
 
 import inspect
+import logging
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 
+from actors.errors import summary
 from actors.generation.shared_prompts import SharedPrompts, can_share
 from actors.types import Completion, Request, Sampling
+
+log = logging.getLogger("grpo")
+
+_CACHE_TOLERANCE = 1e-2  # of the logits' spread
+_CACHE_WORKS: dict[type, bool] = {}  # by the class of a model's config
 
 
 @torch.no_grad()
@@ -28,7 +35,9 @@ def decode(
 
     prompts = [request.prompt_ids for request in requests]
     shares = can_share(model, max(map(len, prompts)) + sampling.max_tokens)
-    batch = (SharedPrompts if shares else _CachedBatch)(model, prompts, count)
+    batch = (SharedPrompts if shares else _CachedBatch if _cache_works(model) else _UncachedBatch)(
+        model, prompts, count
+    )
     rows = list(range(len(draws)))
     for step in range(sampling.max_tokens):
         tokens, scores = pick(_among(batch.logits, sampling.choices), draws[rows, step], sampling.temperature)
@@ -79,6 +88,58 @@ def _among(logits: torch.Tensor, choices: tuple[int, ...]) -> torch.Tensor:
 def _draws(request: Request, sampling: Sampling) -> torch.Tensor:
     """A group's own random numbers, so that its samples do not depend on what it is batched with."""
     return torch.from_numpy(np.random.default_rng(request.seed).random((sampling.count, sampling.max_tokens)))
+
+
+def _cache_works(model: Any) -> bool:
+    """Some architectures keep a state beside transformers' cache, or count padding as positions, and none says so."""
+    if (kind := type(model.config)) not in _CACHE_WORKS:
+        if problem := _try_cache(model):
+            message = "The cache of %s cannot be batched (%s), so sampling goes without it, which is slow."
+            log.warning(message, model.config.model_type, problem)
+        _CACHE_WORKS[kind] = not problem
+    return _CACHE_WORKS[kind]
+
+
+def _try_cache(model: Any) -> str | None:
+    def logits_of(kind: type[_CachedBatch | _UncachedBatch]) -> torch.Tensor:
+        batch = kind(model, [(5, 6), (7, 8, 9, 10, 11)], count=2)
+        batch.keep([0, 1, 3])
+        batch.append(torch.tensor([12, 13, 14], device=model.device))
+        return batch.logits
+
+    try:
+        cached = logits_of(_CachedBatch)
+    except torch.OutOfMemoryError:
+        raise
+    except Exception as error:
+        return summary(error)
+    # In fewer bits rounding could pass for a fault. There, the learner's check of the first batch has to tell.
+    is_exact = model.dtype == torch.float32 and not getattr(model, "is_quantized", False)
+    if is_exact and (cached - logits_of(_UncachedBatch)).abs().mean() > _CACHE_TOLERANCE * cached.std():
+        return "it changes the result"
+    return None
+
+
+class _UncachedBatch:
+    """Computes each row whole for every token, and alone, so that no padding can reach a state."""
+
+    logits: torch.Tensor  # (rows, vocabulary)
+
+    def __init__(self, model: Any, prompts: list[tuple[int, ...]], count: int) -> None:
+        self._model, self._rows = model, prompts
+        self._forward()
+        self.keep([row // count for row in range(len(prompts) * count)])
+
+    def keep(self, rows: list[int]) -> None:
+        self._rows, self.logits = [self._rows[row] for row in rows], self.logits[rows]
+
+    def append(self, tokens: torch.Tensor) -> None:
+        self._rows = [(*row, token) for row, token in zip(self._rows, tokens.tolist(), strict=True)]
+        self._forward()
+
+    def _forward(self) -> None:
+        rows = (torch.tensor([row], device=self._model.device) for row in self._rows)
+        self.logits = torch.stack([self._model(input_ids=row, use_cache=False).logits[0, -1].clone() for row in rows])
 
 
 class _CachedBatch:

@@ -12,7 +12,7 @@ import torch
 from actors.generation.adapters import Adapters
 from actors.generation.config import EngineSpec
 from actors.generation.decoding import decode
-from actors.model import load_base, quieten_libraries
+from actors.model import dtype_of, load_base, load_config, quieten_libraries
 from actors.onednn import use_onednn
 from actors.types import Group, Policy, Request, Sampling
 
@@ -25,6 +25,7 @@ class TransformersEngine:
     def __init__(self, spec: EngineSpec) -> None:
         quieten_libraries()
         self._spec = spec
+        self._dtype = dtype_of(load_config(spec.source), spec.config.dtype)  # a policy's own config says float32
         self._device = "cuda" if torch.cuda.is_available() else "cpu"
         self._folders: dict[Policy, Path | None] = {}
         self._active: Policy | None = None
@@ -75,4 +76,4 @@ class TransformersEngine:
 
     def _load(self, folder: Path | None = None) -> Any:
         source = replace(self._spec.source, base=str(folder), revision=None) if folder else self._spec.source
-        return load_base(source, self._spec.config.dtype, packed=True).to(self._device)
+        return load_base(source, self._dtype, packed=True).to(self._device)

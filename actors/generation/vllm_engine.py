@@ -4,16 +4,20 @@ import asyncio
 import dataclasses
 import itertools
 import os
+import shutil
 from collections.abc import AsyncIterator, Iterable, Sequence
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
+from actors.adapter import is_adapters_own
 from actors.errors import InputError, suggest
 from actors.generation.config import EngineSpec
 from actors.model import load_base, quieten_libraries
+from actors.saving import copy_side_files, side_files
 from actors.scratch import scratch_folder
 from actors.types import Completion, Group, Policy, Request, Sampling
+from actors.weight_files import ADAPTER_FILES, stored_tensors
 
 LORA_RANKS = (1, 8, 16, 32, 64, 128, 256, 320, 512)  # the values that max_lora_rank takes
 
@@ -63,8 +67,10 @@ class VllmEngine:
         from vllm.v1.engine.async_llm import AsyncLLM
 
         self._cleanup = ExitStack()
-        if spec.source.quantization and "quantization" not in spec.config.vllm_args:
-            spec = _with_rounded_base(spec, self._cleanup.enter_context(scratch_folder()))
+        if "quantization" in spec.config.vllm_args:  # vLLM rounds the original in its own way
+            spec = dataclasses.replace(spec, source=dataclasses.replace(spec.source, quantization=None))
+        if spec.source.quantization or spec.source.is_converted:
+            spec = _with_learners_base(spec, self._cleanup.enter_context(scratch_folder()))
         arguments = engine_arguments(spec)
         if current_platform.is_cpu():
             # Left alone, each CPU engine pins itself to the same cores and claims most of the machine's memory.
@@ -86,7 +92,7 @@ class VllmEngine:
             from vllm.lora.request import LoRARequest
 
             # vLLM caches weights by id and prefixes by name and path, so all three are new for each policy.
-            adapter = LoRARequest(str(policy), next(self._ids), str(folder))
+            adapter = LoRARequest(str(policy), next(self._ids), str(self._without_embeddings(folder)))
             if not await self._llm.add_lora(adapter):
                 raise RuntimeError(f"vLLM did not accept the adapter of {policy}")
             self._adapters[policy] = adapter
@@ -118,6 +124,18 @@ class VllmEngine:
         self._llm.shutdown()
         self._cleanup.close()
 
+    def _without_embeddings(self, adapter: Path) -> Path:
+        """vLLM refuses the embeddings in a checkpoint that is evaluated, and its base has them already."""
+        from safetensors.torch import load_file, save_file
+
+        file = adapter / ADAPTER_FILES[0]
+        if not file.exists() or all(map(is_adapters_own, stored_tensors(file))):
+            return adapter
+        copy = self._cleanup.enter_context(scratch_folder())
+        save_file({name: tensor for name, tensor in load_file(file).items() if is_adapters_own(name)}, copy / file.name)
+        shutil.copy(adapter / "adapter_config.json", copy)
+        return copy
+
     async def _group(self, policy: Policy, adapter: Any, request: Request, sampling: Sampling) -> Group:
         from vllm import SamplingParams, TokensPrompt
         from vllm.sampling_params import RequestOutputKind
@@ -142,10 +160,14 @@ class VllmEngine:
         return Group(request.position, request.prompt_ids, completions * (sampling.count // parameters.n), policy)
 
 
-def _with_rounded_base(spec: EngineSpec, folder: Path) -> EngineSpec:
-    """vLLM has bitsandbytes only as a plugin, so it gets the learner's rounded weights as an ordinary model."""
+def _with_learners_base(spec: EngineSpec, folder: Path) -> EngineSpec:
+    """vLLM gets the learner's weights as an ordinary model.
+
+    It has bitsandbytes only as a plugin, cannot update weights in MXFP4 or FP8, and ignores an adapter's embeddings.
+    """
     quieten_libraries()
     load_base(spec.source, spec.config.dtype).save_pretrained(folder)
+    copy_side_files(side_files(spec.source), folder)
     return dataclasses.replace(spec, source=dataclasses.replace(spec.source, base=str(folder), revision=None))
 
 

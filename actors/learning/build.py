@@ -3,27 +3,29 @@
 from typing import Any
 
 import torch
-from peft import LoraConfig, PeftModel
+from peft import LoraConfig
 from trl import GRPOConfig
 
+from actors.adapter import load_adapter
 from actors.learning.config import LearnerOptions, LearnerSpec, LoraSection
-from actors.model import load_base, load_config
+from actors.model import dtype_of, load_base, load_config
 from actors.onednn import use_onednn
 
 
 def trl_arguments(spec: LearnerSpec) -> GRPOConfig:
     options = spec.options.model_dump(include=set(LearnerOptions.model_fields))
-    options["model_init_kwargs"] = spec.options.model_init_kwargs.model_dump(
-        exclude_none=True, exclude={"quantization_config"}
-    )
-    if not spec.on_gpu:
+    config, init = load_config(spec.source), spec.options.model_init_kwargs
+    # TRL loads the reference with these. It must compute exactly what the untrained policy does.
+    options["model_init_kwargs"] = init.model_dump(exclude_none=True, include={"attn_implementation"})
+    options["model_init_kwargs"] |= {"dtype": "float32", "revision": spec.source.revision}
+    if spec.on_gpu:
+        arithmetic = _arithmetic(spec.options, dtype_of(config, init.dtype))
+        options |= {"bf16": arithmetic == "bfloat16", "fp16": arithmetic == "float16"}
+    else:
         options |= {"bf16": False, "fp16": False, "tf32": None}
-    elif options["bf16"] is None:
-        options["bf16"] = not options["fp16"] and torch.cuda.is_bf16_supported(including_emulation=False)
     if options["gradient_checkpointing"] is None:
         options["gradient_checkpointing"] = spec.on_gpu
     if options["ddp_find_unused_parameters"] is None:  # only a vision tower or an expert can go unused
-        config = load_config(spec.source)
         options["ddp_find_unused_parameters"] = config.get_text_config() is not config or hasattr(
             config, "output_router_logits"
         )
@@ -44,12 +46,27 @@ def trl_arguments(spec: LearnerSpec) -> GRPOConfig:
     )
 
 
+def _arithmetic(options: LearnerOptions, given: str) -> str:
+    """The type that a GPU computes in. `given` is the one that the model was asked for in."""
+    if options.bf16 or options.fp16:
+        return "bfloat16" if options.bf16 else "float16"
+    has_bfloat16 = torch.cuda.is_bf16_supported(including_emulation=False)
+    if has_bfloat16 and (options.bf16 is None or given == "bfloat16"):
+        return "bfloat16"
+    return "float16" if given == "float16" else "float32"
+
+
+def base_dtype(spec: LearnerSpec) -> str:
+    """Weights that train are float32, because 16 bits round nearly all of an update away."""
+    return spec.options.model_init_kwargs.dtype if spec.lora or spec.source.adapter else "float32"
+
+
 def lora_config(section: LoraSection) -> LoraConfig:
     return LoraConfig(**({"task_type": "CAUSAL_LM"} | section.model_dump()))
 
 
 def load_policy(spec: LearnerSpec) -> Any:
-    model = load_base(spec.source, spec.options.model_init_kwargs.dtype, packed=True)
+    model = load_base(spec.source, base_dtype(spec), packed=True)
     # TRL zeroes dropout modules. Attention dropout and router noise are plain numbers that it misses.
     for module in model.modules():
         for name, value in vars(module).items():
@@ -58,7 +75,5 @@ def load_policy(spec: LearnerSpec) -> Any:
     if not spec.on_gpu:
         use_onednn(model)
     if spec.source.adapter:
-        return PeftModel.from_pretrained(
-            model, spec.source.adapter, is_trainable=True, revision=spec.source.adapter_revision
-        )
+        return load_adapter(model, spec.source.adapter, spec.source.adapter_revision, trains=True)
     return model

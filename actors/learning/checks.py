@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from peft import LoraConfig, get_peft_model
+from peft.tuners import lora
 from peft.tuners.tuners_utils import BaseTunerLayer
 from pydantic import TypeAdapter, ValidationError
 from transformers import Trainer, get_scheduler
@@ -15,8 +16,8 @@ from transformers import Trainer, get_scheduler
 from actors.errors import InputError, suggest, summary
 from actors.learning.build import lora_config, trl_arguments
 from actors.learning.config import LearnerSpec, LoraSection
+from actors.learning.model_checks import checked_skeleton
 from actors.learning.sharding import OPTIMISERS, layers
-from actors.model import load_config, load_skeleton
 
 log = logging.getLogger("grpo")
 
@@ -31,16 +32,13 @@ _BOOKKEEPING = {"peft_type", "peft_version", "auto_mapping", "base_model_name_or
 
 def check_learner(spec: LearnerSpec, adapter: LoraConfig | None) -> None:
     """`adapter` is the new or existing adapter that will train, if any."""
-    try:
-        model = load_skeleton(spec.source)
-    except Exception as error:
-        raise InputError(f"model: {spec.source.base} cannot be built ({summary(error)}).") from None
-    if model.config.is_encoder_decoder or not model.can_generate():
-        raise InputError(f"model: a {type(model).__name__} is not a causal language model. Choose one that is.")
+    model = checked_skeleton(spec.source, trains_every_weight=adapter is None)
     if spec.source.quantization:
         _check_quantization(spec, adapter)
+    if spec.options.gradient_checkpointing and not model.supports_gradient_checkpointing:
+        raise InputError(f"trl.gradient_checkpointing: a {type(model).__name__} does not support it. Remove it.")
     if spec.strategy == "fsdp":
-        _check_sharding(spec, model, trains_every_weight=adapter is None)
+        _check_sharding(spec, model)
     if adapter:
         _check_adapter(model, adapter)
     _check_optimiser(spec, model)
@@ -91,6 +89,12 @@ def _check_adapter(model: Any, adapter: LoraConfig) -> None:
             model = get_peft_model(model, dataclasses.replace(adapter))
     except Exception as error:
         raise InputError(f"lora: {summary(error)} Try target_modules: all-linear.") from None
+    for name, module in model.named_modules():
+        if isinstance(module, lora.Linear) and type(module.base_layer).__name__.endswith("Router"):
+            raise InputError(
+                f"lora.target_modules: peft cannot adapt this model's routers, which give several values. Add "
+                f"lora.exclude_modules: [{name.rpartition('.')[2]}]."
+            )
     if tied and isinstance(model.get_input_embeddings(), BaseTunerLayer):
         raise InputError("lora.target_modules: this model's embeddings are also its output head. Remove them.")
     if isinstance(model.get_output_embeddings(), BaseTunerLayer):
@@ -108,7 +112,7 @@ def _check_quantization(spec: LearnerSpec, adapter: LoraConfig | None) -> None:
         raise InputError("quantization_config needs bitsandbytes. Install this package's extra 'qlora'.")
 
 
-def _check_sharding(spec: LearnerSpec, model: Any, trains_every_weight: bool) -> None:
+def _check_sharding(spec: LearnerSpec, model: Any) -> None:
     options, kind = spec.options, type(model).__name__
     if options.optim not in OPTIMISERS:
         raise InputError(
@@ -120,20 +124,6 @@ def _check_sharding(spec: LearnerSpec, model: Any, trains_every_weight: bool) ->
     for name, parameter in model.named_parameters():
         if not parameter.ndim:
             raise InputError(f"learners.strategy: fsdp cannot shard {name}, a single number in a {kind}. Use ddp.")
-    dtype: str = options.model_init_kwargs.dtype
-    if dtype == "auto":
-        dtype = str(load_config(spec.source).dtype).removeprefix("torch.")
-    if trains_every_weight and dtype in ("bfloat16", "float16"):
-        # FSDP needs one type for all the trained weights that it gathers together.
-        advice = f"which learners.strategy fsdp cannot mix with {dtype}. Set trl.model_init_kwargs.dtype to float32."
-        if options.cast_lm_head_to_fp32:
-            raise InputError(f"trl.cast_lm_head_to_fp32 keeps the head in float32, {advice}")
-        kept = [*(model._keep_in_fp32_modules_strict or ())]
-        if dtype == "float16":
-            kept += model._keep_in_fp32_modules or ()
-        for name, _ in model.named_parameters():
-            if any(part in name for part in kept):
-                raise InputError(f"model: a {kind} keeps {name} in float32, {advice}")
 
 
 def _check_optimiser(spec: LearnerSpec, model: Any) -> None:

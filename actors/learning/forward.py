@@ -1,16 +1,20 @@
 """The forward pass: shared tokens once where that is exact, and the output head on completion tokens only."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch.nn.utils.rnn import pad_sequence
+from trl.trainer.utils import FusedCausalLMOutput
 
 from actors.learning.head import faster_head
 from actors.learning.micro_batches import padded_batches, tokens_read, tree_batches
 from actors.prefix_tree import PrefixTree, attend_with, longest_shareable
 from actors.types import Sample
+
+_UNKNOWN_TO_TRL = ("logits_soft_cap", "output_logit_soft_cap", "logits_mup_width_multiplier")
 
 
 @dataclass(frozen=True)
@@ -21,8 +25,8 @@ class Scores:
 
 
 class Forward:
-    def __init__(self, config: Any) -> None:
-        self._longest_shared = longest_shareable(config)
+    def __init__(self, config: Any, temperature: float = 1.0, fused_head: bool = True) -> None:
+        self._longest_shared, self._temperature, self._fused_head = longest_shareable(config), temperature, fused_head
 
     def micro_batches(self, samples: Sequence[Sample], budget: int) -> list[list[Sample]]:
         """Each computes at most `budget` positions, padding included. A sample that is over it goes alone."""
@@ -48,7 +52,10 @@ class Forward:
             return output
 
         with backbone.register_forward_hook(keep_predictors), faster_head():
-            output = model(**inputs, shift_labels=targets[None], fused_lm_head=True)
+            if self._fused_head:
+                output = model(**inputs, shift_labels=targets[None], fused_lm_head=True)
+            else:
+                output = self._through_own_head(model, inputs, targets)
 
         def by_sample(by_pair: torch.Tensor) -> torch.Tensor:
             rows = by_pair[0].index_select(0, pairs).split([len(sample.completion.ids) for sample in samples])
@@ -57,8 +64,50 @@ class Forward:
         entropy = None if output.entropy is None else by_sample(output.entropy)
         return Scores(by_sample(output.log_probs), entropy, output.aux_loss)
 
+    def _through_own_head(self, model: Any, inputs: dict[str, Any], targets: torch.Tensor) -> Any:
+        output = model(**inputs, use_cache=False)
+        logprobs = torch.log_softmax(output.logits.float() / self._temperature, dim=-1)  # (1, pairs, vocabulary)
+        return FusedCausalLMOutput(
+            log_probs=logprobs.gather(-1, targets[None, :, None])[..., 0],
+            entropy=torch.special.entr(logprobs.detach().exp()).sum(-1),
+            aux_loss=getattr(output, "aux_loss", None) or logprobs.new_zeros(()),
+        )
+
     def _can_share(self, sample: Sample) -> bool:
         return len(sample.prompt_ids) + len(sample.completion.ids) <= self._longest_shared
+
+
+def fits_fused_head(model: Any) -> bool:
+    """TRL's knows the usual scales of logits, but not these, nor layers between the backbone and the vocabulary."""
+    config = model.config.get_text_config()
+    is_scaled = any(getattr(config, name, None) for name in _UNKNOWN_TO_TRL)
+    with_weights = {part for part in _holder_of_head(model).children() if list(part.parameters())}
+    return not is_scaled and with_weights == {_backbone(model), model.get_output_embeddings()}
+
+
+def _holder_of_head(model: Any) -> Any:
+    head = model.get_output_embeddings()
+    return next((part for part in model.modules() if head in part.children()), model)
+
+
+def _backbone(model: Any) -> Any:
+    if model.base_model is not model:
+        return model.base_model
+    return next(part for part in _holder_of_head(model).children() if model.get_input_embeddings() in part.modules())
+
+
+@contextmanager
+def backbone_of(model: Any) -> Iterator[Any]:
+    """The part before the head. TRL's fused head calls `base_model`, which in Llama 4 is the whole model again."""
+    if model.base_model is not model:
+        yield model.base_model
+        return
+    backbone = _backbone(model)
+    vars(model).update(base_model_prefix="_backbone", _backbone=backbone)  # past torch, which would register it
+    try:
+        yield backbone
+    finally:
+        del vars(model)["base_model_prefix"], vars(model)["_backbone"]
 
 
 _Layout = tuple[dict[str, Any], list[torch.Tensor]]  # the model's inputs, and each sequence's flat positions in them

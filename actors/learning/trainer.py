@@ -5,7 +5,7 @@ import tempfile
 import time
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +13,7 @@ import torch
 from accelerate.utils import gather_object
 from datasets import Dataset
 from peft import PeftModel, load_peft_weights, set_peft_model_state_dict
+from safetensors.torch import load_file, save_file
 from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import DataLoader
 from transformers import PrinterCallback, Trainer
@@ -20,13 +21,18 @@ from transformers.trainer import OPTIMIZER_NAME, SCHEDULER_NAME
 from trl import GRPOTrainer
 from trl.trainer.utils import use_adapter
 
+from actors.adapter import base_tensors
 from actors.learning.build import load_policy, lora_config, trl_arguments
 from actors.learning.config import LearnerSpec
-from actors.learning.forward import Forward, Scores
+from actors.learning.first_batch import check_agreement
+from actors.learning.forward import Forward, Scores, backbone_of, fits_fused_head
 from actors.learning.frozen_lora import fuse_lora
 from actors.learning.sharding import Sharded, gather_optimiser, gather_weights, load_optimiser
 from actors.learning.step_metrics import StepMetrics
+from actors.model import dtype_of, load_base, load_config
+from actors.saving import check_saved, copy_side_files, narrowed, side_files
 from actors.types import Batch, Completion, Metrics, Sample
+from actors.weight_files import ADAPTER_FILES
 
 _MEAN_OVER_TOKENS = ("dapo", "cispo", "vespo")  # the other losses are means over rows
 _BUCKET_SIZE = "256MB"
@@ -53,10 +59,15 @@ class _OneRank:
     gather_for_metrics = reduce = gather
 
 
+def _base_of(model: Any) -> Any:
+    return model.get_base_model() if isinstance(model, PeftModel) else model
+
+
 class Learner(GRPOTrainer):
     """Trains on what `next_batch` returns.
 
     Before the first batch and after each, rank 0 calls `publish` with a folder of weights and each step's metrics.
+    `progress` is called before each pass, and with True before a checkpoint is written, which may take long.
     """
 
     accelerator: Any
@@ -68,18 +79,29 @@ class Learner(GRPOTrainer):
         tokenizer: Any,
         next_batch: Callable[[], Batch],
         publish: Callable[[Path, list[Metrics]], None],
+        progress: Callable[[bool], None] = lambda is_saving: None,
     ) -> None:
-        args = trl_arguments(spec)
+        args, policy = trl_arguments(spec), load_policy(spec)
+        args.gradient_checkpointing &= policy.supports_gradient_checkpointing
+        self._pad_token_id = getattr(policy.config.get_text_config(), "pad_token_id", None)
+        continued = {p: p.data for p in policy.parameters() if p.requires_grad} if spec.source.adapter else {}
         self._shards = spec.strategy == "fsdp" and args.world_size > 1
         super().__init__(
             args=args,
-            model=load_policy(spec),
+            model=policy,
             peft_config=lora_config(spec.lora) if spec.lora else None,
             processing_class=tokenizer,
             # TRL insists on both, though neither is used: samples arrive generated and scored.
             reward_funcs=lambda **_: None,
             train_dataset=Dataset.from_dict({"prompt": [""]}),
         )
+        for parameter in self.model.parameters():
+            if parameter.requires_grad:  # on a 4-bit base, TRL has rounded the adapter to bfloat16
+                parameter.data = continued.get(parameter, parameter.data).to(parameter.device, torch.float32)
+        for config in getattr(self.model, "peft_config", {}).values():
+            config.revision = spec.source.revision  # so that peft loads the saved adapter onto the same commit
+        if self.ref_model is not None:
+            self.ref_model.float()  # dequantised experts are in bfloat16, whatever was asked for
         if self._shards and self.ref_model is not None:
             self.ref_model = Sharded(self.ref_model, args)
         if not spec.on_gpu:
@@ -87,7 +109,10 @@ class Learner(GRPOTrainer):
         self.use_vllm = True  # from here on, this only makes TRL's loss correct for the sampler's log-probabilities
         self.remove_callback(PrinterCallback)
         self._spec, self._next_batch, self._publish = spec, next_batch, publish
-        self._forward = Forward(self.model.config)
+        self._progress, self._side_files = progress, side_files(spec.source)
+        self._published_dtype = getattr(torch, dtype_of(load_config(spec.source), spec.generator_dtype))
+        self._is_first = True  # nothing has been trained on since this learner started
+        self._forward = Forward(self.model.config, self.temperature, fits_fused_head(_base_of(self.model)))
         self._batch: Batch | None = None
         self._micro_batches: list[_MicroBatch] = []
         self._step_metrics: list[Metrics] = []  # of the current batch
@@ -111,7 +136,9 @@ class Learner(GRPOTrainer):
             while not (batch := self._next_batch()).steps:  # the run is about to stop, and wants a checkpoint
                 self._finish(batch)
             self._batch, self._began = batch, time.monotonic()
-            self._micro_batches = self._cut(self._batch)
+            if self._is_first and self._spec.max_sampler_gap is not None:
+                check_agreement(self._sampler_gaps(batch, self._own_logprobs), self._spec)
+            self._is_first, self._micro_batches = False, self._cut(self._batch)
             if batch.measure_kl:
                 self._measure_kl(batch, metrics)
         preparing = self._lap()
@@ -156,10 +183,14 @@ class Learner(GRPOTrainer):
         return grad_norm
 
     def _score(self, model: Any, samples: Sequence[Sample], with_aux_loss: bool = False) -> Scores:
+        self._progress(False)
         bare = model.module if isinstance(model, Sharded) else self.accelerator.unwrap_model(model)
-        backbone = (bare.get_base_model() if isinstance(bare, PeftModel) else bare).base_model
-        with self.accelerator.autocast():
+        with self.accelerator.autocast(), backbone_of(_base_of(bare)) as backbone:
             return self._forward(model, backbone, samples, with_aux_loss)
+
+    @torch.no_grad()
+    def _own_logprobs(self, samples: Sequence[Sample]) -> torch.Tensor:
+        return self._score(self.model_wrapped if self._shards else self.model, samples).logprobs
 
     @torch.no_grad()
     def _reference_logprobs(self, samples: Sequence[Sample]) -> torch.Tensor:
@@ -167,17 +198,20 @@ class Learner(GRPOTrainer):
             return self._score(self.ref_model, samples).logprobs
         # TRL keeps a frozen copy of an adapter that training continues from.
         with use_adapter(self.model, "ref" if "ref" in self.model.peft_config else None):
-            return self._score(self.model_wrapped if self._shards else self.model, samples).logprobs
+            return self._own_logprobs(samples)
 
     def _measure_kl(self, batch: Batch, metrics: StepMetrics) -> None:
-        """A pass of its own, which changes no bit of the update. At `beta` 0, only a new adapter has a reference."""
-        if self.beta != 0 or not self._spec.lora:
-            return
-        mine = self._forward.micro_batches(batch.samples, self._spec.micro_batch_tokens)
+        """At `beta` 0, only a new adapter has a reference."""
+        if self.beta == 0 and self._spec.lora:
+            metrics.add_sampled_kl(self._sampler_gaps(batch, self._reference_logprobs))
+
+    def _sampler_gaps(self, batch: Batch, logprobs: Callable[[Sequence[Sample]], torch.Tensor]) -> torch.Tensor:
+        """Each token's log-probability less the sampler's, in a pass of its own that changes no bit of the update."""
+        mine, gaps = self._forward.micro_batches(batch.samples, self._spec.micro_batch_tokens), []
         for samples in mine + [[_FILLER]] * (max(gather_object([len(mine)])) - len(mine)):
             inputs = self._loss_inputs(samples)
-            gaps = self._reference_logprobs(samples) - inputs["sampling_per_token_logps"]
-            metrics.add_sampled_kl(gaps[inputs["completion_mask"].bool()])
+            gaps.append((logprobs(samples) - inputs["sampling_per_token_logps"])[inputs["completion_mask"].bool()])
+        return torch.cat(gaps) if gaps else torch.zeros(0)
 
     def _cut(self, batch: Batch) -> list[_MicroBatch]:
         needs_every_row = self.beta != 0 or self.aux_loss_enabled
@@ -191,7 +225,10 @@ class Learner(GRPOTrainer):
             share = tokens / batch.tokens if self.loss_type in _MEAN_OVER_TOKENS else len(samples) / batch.rows
             weight = share * self.accelerator.num_processes  # DDP and FSDP average over the ranks
             prepared.append(_MicroBatch(samples, self._loss_inputs(samples), weight))
-        return prepared + [_MicroBatch([_FILLER], self._loss_inputs([_FILLER]), 0.0) for _ in range(fillers)]
+        prepared += [_MicroBatch([_FILLER], self._loss_inputs([_FILLER]), 0.0) for _ in range(fillers)]
+        for micro in prepared if self.beta != 0 else ():
+            micro.inputs["ref_per_token_logps"] = self._reference_logprobs(micro.samples)
+        return prepared
 
     def _loss_inputs(self, samples: list[Sample]) -> dict[str, torch.Tensor]:
         def padded(field: str) -> torch.Tensor:
@@ -199,7 +236,7 @@ class Learner(GRPOTrainer):
             return pad_sequence(rows, batch_first=True).to(self.args.device)  # (samples, longest completion)
 
         ids, mask = padded("ids"), padded("loss_mask").long()
-        inputs = {
+        return {
             "prompt_ids": ids[:, :0],  # TRL reads the prompt only for its own forward pass
             "prompt_mask": mask[:, :0],
             "completion_ids": ids,
@@ -208,9 +245,6 @@ class Learner(GRPOTrainer):
             "advantages": torch.tensor([float(sample.advantage) for sample in samples], device=self.args.device),
             "num_items_in_batch": mask.sum(),
         }
-        if self.beta != 0:
-            inputs["ref_per_token_logps"] = self._reference_logprobs(samples)
-        return inputs
 
     # Between steps
 
@@ -237,6 +271,7 @@ class Learner(GRPOTrainer):
 
     def _finish(self, batch: Batch) -> None:
         if batch.save:
+            self._progress(True)
             Trainer._save_checkpoint(self, self.model, trial=None)  # TRL's own adds a model card
             self.accelerator.wait_for_everyone()
         self._publish_weights()
@@ -246,7 +281,12 @@ class Learner(GRPOTrainer):
         weights = gather_weights(self.model) if self._shards else None
         if self.accelerator.is_main_process:
             with tempfile.TemporaryDirectory(prefix="grpo-publish-") as folder:
+                is_whole = not isinstance(self.model, PeftModel)
+                if is_whole:
+                    weights = narrowed(self.model, weights or self.model.state_dict(), self._published_dtype)
                 self._write_weights(folder, weights, max_shard_size=_BUCKET_SIZE)
+                if is_whole and self._is_first:
+                    check_saved(self.model, Path(folder))
                 self._publish(Path(folder), self._step_metrics)
 
     # Checkpoints
@@ -259,13 +299,19 @@ class Learner(GRPOTrainer):
             Path(folder, "README.md").unlink(missing_ok=True)  # an unfilled template
         else:
             self.model.config.use_cache = True  # the Trainer turns it off, which would slow the saved model
+            # TRL sets the tokenizer's, which may have no embedding, or shift the positions of a model that is loaded.
+            self.model.config.get_text_config().pad_token_id = self._pad_token_id
             self.model.save_pretrained(folder, state_dict=weights, **options)
 
     def save_model(self, output_dir: str, _internal_call: bool = False) -> None:
         weights = gather_weights(self.model) if self._shards else None
         if self.accelerator.is_main_process:
             self._write_weights(output_dir, weights)
+            if embeddings := base_tensors(self._spec.source):  # generators have them, so only checkpoints need them
+                file = Path(output_dir, ADAPTER_FILES[0])
+                save_file(load_file(file) | {k: v.clone() for k, v in embeddings.items()}, file, {"format": "pt"})
             self.processing_class.save_pretrained(output_dir)
+            copy_side_files(self._side_files, Path(output_dir))
 
     def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
         state = gather_optimiser(self.optimizer) if self._shards else self.optimizer.state_dict()
@@ -281,7 +327,7 @@ class Learner(GRPOTrainer):
         if isinstance(self.model, PeftModel):
             set_peft_model_state_dict(self.model, load_peft_weights(resume_from_checkpoint, device="cpu"))
         else:  # through from_pretrained, which undoes any renaming that save_pretrained did
-            saved = type(self.model).from_pretrained(resume_from_checkpoint, dtype=self.model.dtype)
+            saved = load_base(replace(self._spec.source, base=resume_from_checkpoint, revision=None), "float32")
             self.model.load_state_dict(saved.state_dict())
 
     def _load_optimizer_and_scheduler(self, checkpoint: str) -> None:

@@ -127,7 +127,7 @@ def _learn(group: Any, assignment: Assignment, rank: int, scratch: Path) -> None
 
     on_gpu = spec.on_gpu and torch.cuda.is_available()
     here = replace(spec, source=source, output_dir=output_dir, resume_from=resume_from, on_gpu=on_gpu)
-    learner = Learner(here, pickle.loads(assignment.tokenizer), next_batch, publish)
+    learner = Learner(here, pickle.loads(assignment.tokenizer), next_batch, publish, progress)
     if source.base != spec.source.base:  # an adapter must not name this node's copy as its base
         for config in getattr(learner.model, "peft_config", {}).values():
             config.base_model_name_or_path = spec.source.base

@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from actors.errors import InputError, RunError, summary
+from actors.saving import check_saved, copy_side_files, side_files
 from actors.scratch import scratch_folder
 from actors.storage import Place, listing, locate
 from pipeline.checkpoint_files import copy_model
@@ -42,13 +43,15 @@ def export(run: TrainedRun, target: Place, dtype: str | None = None) -> None:
             trained.model.to(getattr(torch, dtype))
         if evaluation is None:
             log.info("The model card has no evaluation. It gets one if grpo eval has run on these weights.")
-        card = model_card(run, trained, evaluation)
+        card, shipped = model_card(run, trained, evaluation), side_files(trained.source)
         try:
             trained.model.save_pretrained(folder)
             trained.tokenizer.save_pretrained(folder)
+            copy_side_files(shipped, folder)
             (folder / "README.md").write_text(card, encoding="utf-8", errors="replace")
         except Exception as error:  # safetensors has an error of its own for a full disk
             raise RunError(f"cannot write {target} ({summary(error)}). Check the free space.") from None
+        check_saved(trained.model, folder)
         for file in folder.glob("*.safetensors"):  # they come out readable by their owner only
             file.chmod((folder / "README.md").stat().st_mode)
 

@@ -8,7 +8,8 @@ import torch
 from peft import get_peft_model
 
 from actors.generation.config import EngineSpec
-from actors.model import load_skeleton, saved_quantization
+from actors.learning.build import base_dtype
+from actors.model import dtype_of, load_skeleton, saved_quantization
 from pipeline.job import Job
 from pipeline.plan import Plan
 
@@ -43,7 +44,7 @@ class _Shape:
 
     def width(self, dtype: str) -> int:
         """The bytes of a number."""
-        return ((self.skeleton.config.dtype or torch.float32) if dtype == "auto" else getattr(torch, dtype)).itemsize
+        return getattr(torch, dtype_of(self.skeleton.config, dtype)).itemsize
 
     def weights(self, width: int) -> float:
         return self.parameters * width - (self._linear * (width - _FOUR_BITS) if self._is_quantised else 0)
@@ -58,7 +59,7 @@ class _Shape:
         return 10 * self.hidden + 4 * self._size("intermediate_size", 4 * self.hidden)
 
     def _size(self, name: str, usual: int) -> int:
-        value = getattr(self._text, name, None)
+        value = self._text.to_dict().get(self._text.attribute_map.get(name, name))  # an attribute may vary by layer
         return value if isinstance(value, int) else usual
 
 
@@ -89,13 +90,13 @@ def _generating(shape: _Shape, spec: EngineSpec, tokens: float) -> dict[str, flo
 
 def _learning(shape: _Shape, job: Job, plan: Plan, longest: int) -> dict[str, float]:
     trl, spec, adapter = job.config.trl, plan.learner, job.model.adapter
-    width, shards = shape.width(trl.model_init_kwargs.dtype), plan.learners.count if spec.strategy == "fsdp" else 1
-    trained, trained_width = (_adapter_size(shape.skeleton, adapter), 4) if adapter else (shape.parameters, width)
+    width, shards = shape.width(base_dtype(spec)), plan.learners.count if spec.strategy == "fsdp" else 1
+    trained = _adapter_size(shape.skeleton, adapter) if adapter else shape.parameters
     parts = {"weights": (shape.weights(width) + (4 * trained if adapter else 0)) / shards}
     if trl.beta and not adapter:
         parts["reference"] = parts["weights"]
-    moment = 1 if "8bit" in trl.optim else trained_width
-    parts["gradients and optimiser"] = trained * (trained_width + 2 * moment) / shards
+    moment = 1 if "8bit" in trl.optim else 4
+    parts["gradients and optimiser"] = trained * (4 + 2 * moment) / shards
 
     tokens = max(longest, min(spec.micro_batch_tokens, longest * job.config.completions_per_step))
     recomputes = spec.on_gpu if trl.gradient_checkpointing is None else trl.gradient_checkpointing

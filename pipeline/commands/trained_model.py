@@ -6,12 +6,13 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from peft import PeftModel
 from transformers import GenerationConfig
 
+from actors.adapter import load_adapter
 from actors.errors import InputError, RunError
 from actors.model import ModelSource, load_base, quieten_libraries
 from pipeline.commands.trained_run import TrainedRun
+from pipeline.model_identity import Identity, refuse_other_weights
 from pipeline.prompts import prompt_content
 from pipeline.starting_model import inspect_source
 from pipeline.tokenizer import cannot_load, find_source
@@ -32,15 +33,21 @@ class TrainedModel:
 def load_trained(run: TrainedRun) -> TrainedModel:
     """An adapter is merged in float32, because half precision would round its small changes away."""
     quieten_libraries()
-    source = _source(run)
+    recorded = run.saved.get("run", {}).get("model_identity") or {}
+    # A run folder may be a stranger's, and an attention implementation can name code on the Hub.
+    source = replace(_source(run, recorded), attn_implementation=None)
     try:
         found = inspect_source(source)
     except InputError as error:
-        raise InputError(f"{error} If the base model has moved, add model=FOLDER.") from None
+        hint = " If the base model has moved, add model=FOLDER." if source.adapter else ""
+        raise InputError(f"{error}{hint}") from None
+    if source.adapter:
+        fix = "Put that one back, or add model=FOLDER."
+        refuse_other_weights(recorded, {"base": found.identity["base"]}, source, fix)
     try:
         model = load_base(source, run.config.trl.model_init_kwargs.dtype if source.adapter else "auto")
         if source.adapter:
-            model = PeftModel.from_pretrained(model.float(), source.adapter)
+            model = load_adapter(model.float(), source.adapter)
     except Exception as error:
         raise cannot_load(source.base, error) from None
     model = _merged(model.eval()) if source.adapter else model.eval()
@@ -57,15 +64,15 @@ def load_trained(run: TrainedRun) -> TrainedModel:
     return TrainedModel(model, tokenizer, source, found.context_length, is_chat, _preamble(run, chats))
 
 
-def _source(run: TrainedRun) -> ModelSource:
+def _source(run: TrainedRun, recorded: Identity) -> ModelSource:
     config, adapter = run.config, run.weights / "adapter_config.json"
     if not adapter.is_file():
-        return replace(find_source(config.model_copy(update={"model": str(run.weights)})), revision=None)
+        return ModelSource(str(run.weights), trust_remote_code=config.trl.trust_remote_code)
     # A run that went on from an adapter does not need that one any more.
     is_gone = Path(config.model).is_absolute() and not Path(config.model).exists()
     if is_gone and config.model == run.saved["model"]:
         config = config.model_copy(update={"model": str(run.weights)})
-    return replace(find_source(config), adapter=str(run.weights), adapter_revision=None)
+    return replace(find_source(config, recorded), adapter=str(run.weights), adapter_revision=None)
 
 
 def _preamble(run: TrainedRun, chats: list[list[dict[str, Any]]]) -> list[dict[str, Any]]:

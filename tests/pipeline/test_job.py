@@ -65,10 +65,10 @@ def test_a_prompt_that_is_too_long_is_dropped_with_a_count(project, caplog, limi
 
 def test_held_out_prompts_that_are_trained_on_draw_a_warning(project, caplog):
     job(project, "data.eval=train.jsonl", "data.max_eval_prompts=3")
-    assert "3 of the 3 held-out prompts are training prompts" in caplog.text
+    assert "the figures will be on training prompts" in caplog.text
 
 
-@pytest.mark.parametrize("prompt", [None, " ", 5, [], [{"role": "user"}], {"role": "user", "content": "one"}])
+@pytest.mark.parametrize("prompt", [None, " ", 5, [], [{"role": "user"}], {"content": "one"}])
 def test_a_row_without_a_usable_prompt_is_named(project, prompt):
     with pytest.raises(InputError, match=r"train\.jsonl line 2: the column 'question'"):
         job(project, prompts=["one", prompt])

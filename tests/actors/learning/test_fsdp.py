@@ -261,7 +261,7 @@ def test_one_ranks_infinite_gradient_skips_the_step_on_both(on_two_ranks, tiny_m
 @pytest.mark.parametrize(
     "options",
     [
-        {"cast_lm_head_to_fp32": True},
+        {"cast_lm_head_to_fp32": True, "model_init_kwargs": {"dtype": "bfloat16"}},
         {"lora": ODD_LORA},
         {"lora": ODD_LORA, "model_init_kwargs": {"dtype": "bfloat16"}},
     ],
@@ -321,16 +321,9 @@ def test_a_rank_holds_half_of_everything_and_one_whole_layer_at_a_time(on_two_ra
     assert on_two_ranks(measure_memory, tiny_model, tmp_path, make_batches(1)[0]) == [expected] * 2
 
 
-@pytest.mark.parametrize(
-    ("options", "named"),
-    [
-        ({"optim": "adafactor"}, "trl.optim adafactor"),
-        ({"cast_lm_head_to_fp32": True, "model_init_kwargs": {"dtype": "bfloat16"}}, "trl.cast_lm_head_to_fp32"),
-    ],
-)
-def test_what_cannot_be_sharded_is_refused_by_name(tiny_model, options, named):
-    spec = LearnerSpec(ModelSource(str(tiny_model)), None, LearnerOptions(**options), 1, Path())
+def test_what_cannot_be_sharded_is_refused_by_name(tiny_model):
+    spec = LearnerSpec(ModelSource(str(tiny_model)), None, LearnerOptions(optim="adafactor"), 1, Path())
     check_learner(spec, None)
     check_learner(replace(spec, strategy="fsdp", options=LearnerOptions()), None)
-    with pytest.raises(InputError, match=f"{named}.*learners.strategy fsdp"):
+    with pytest.raises(InputError, match=r"trl.optim adafactor.*learners.strategy fsdp"):
         check_learner(replace(spec, strategy="fsdp"), None)

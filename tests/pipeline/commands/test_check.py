@@ -25,6 +25,8 @@ def test_memory_follows_the_weights_that_train(project):
     size = 4 * make_model().num_parameters()
     full = learner_memory("lora=null", "trl.beta=0.1")
     assert (full["weights"], full["reference"], full["gradients and optimiser"]) == (size, size, 3 * size)
+    assert learner_memory("lora=null", "trl.beta=0.1", "trl.model_init_kwargs.dtype=bfloat16") == full
+    assert learner_memory("trl.model_init_kwargs.dtype=bfloat16")["weights"] < 0.6 * size
     assert learner_memory("lora=null", "learners.count=2", "learners.strategy=fsdp")["weights"] == size / 2
 
     adapter = 4 * 2 * 4 * (128 + 128)  # bytes, layers, rank, and the two sides of q_proj

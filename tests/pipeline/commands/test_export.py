@@ -7,10 +7,12 @@ import torch
 import yaml
 from transformers import AutoModelForCausalLM
 
+from actors.model import ModelSource
 from pipeline.commands.text import escaped
+from pipeline.model_identity import identify
 from tests.answers import greedy_answer
 from tests.projects import snapshot, write_lines
-from tests.tiny import END_OF_TURN, EOS
+from tests.tiny import END_OF_TURN, EOS, save_adapter_with_added_tokens, save_model, save_mxfp4
 
 IDS = torch.arange(3, 40)[None]
 QUESTION = {"role": "user", "content": "QUESTION"}
@@ -74,6 +76,38 @@ def test_a_project_that_moved_finds_its_base_model(grpo, make_run, project, tiny
     assert not list(project.glob("*lost*")) + list(project.glob(".partial*"))
     grpo("export", "new/runs/one", "found", "model=./elsewhere", "--dtype", "bfloat16")
     assert json.loads((project / "found/config.json").read_text())["dtype"] == "bfloat16"
+
+
+def test_a_replaced_base_model_is_refused(grpo, make_run, project, tiny_model):
+    base = shutil.copytree(tiny_model, project / "base")
+    run, _ = make_run("model=./base")
+    saved = yaml.safe_load((run / "config.yaml").read_text())
+    saved["run"]["model_identity"] = identify(ModelSource(str(base)))
+    (run / "config.yaml").write_text(json.dumps(saved))
+    save_model(base, initializer_range=0.11)
+    for command in (["export", run, "out"], ["chat", run]):
+        assert "does not hold the base model" in grpo(*command, code=2).stderr
+    grpo("export", run, "out", f"model={tiny_model}")
+
+
+def test_the_export_keeps_mxfp4_experts_and_the_files_that_the_base_came_with(grpo, make_run, project):
+    base = save_mxfp4(project / "base")
+    shipped = {"LICENSE": "Terms.", "processor_config.json": '{"auto_map": {"AutoProcessor": "own.Processor"}}'}
+    shipped |= {"preprocessor_config.json": "{}", "own.py": "class Processor: ..."}
+    for name, text in (shipped | {"notes.txt": "Private."}).items():
+        (base / name).write_text(text)
+    run, model = make_run("model=./base", target_modules=["q_proj"])
+    grpo("export", run, "out")
+    assert_answers_alike("out", model)
+    assert {name: (project / "out" / name).read_text() for name in shipped} == shipped
+    assert not (project / "out/notes.txt").exists()
+
+
+def test_the_export_has_an_adapters_added_tokens(grpo, make_run, tiny_model):
+    run, _ = make_run(finished=False)
+    model = save_adapter_with_added_tokens(run / "checkpoints/checkpoint-4", tiny_model)
+    grpo("export", run, "out")
+    assert_answers_alike("out", model)
 
 
 def test_the_card_runs_as_written_and_gives_nothing_away(grpo, make_run, project, tiny_model, capsys):
