@@ -45,7 +45,7 @@ async def attempt(brief: Brief, link: Link) -> None:
         async with saving_on_errors(), asyncio.TaskGroup() as tasks:
             async with turn_to_take_gpus() if is_shared and plan.hardware.gpus else nullcontext():
                 servers = await serve(plan.judges, stack)
-                pool = stack.enter_context(closing(brief.kit.start_pool(plan.reward_workers, servers)))
+                pool = stack.enter_context(closing(brief.kit.start_pool(plan.reward_workers, servers, link.score)))
                 tasks.create_task(placed("reward workers", plan.reward_workers, pool.started()))
                 generators = stack.enter_context(closing(Generators(plan.engine, plan.generators, tasks)))
                 arrivals = [tasks.create_task(placed("generators", plan.generators, generators.placed()))]

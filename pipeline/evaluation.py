@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import threading
 import uuid
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
@@ -20,12 +21,13 @@ from actors.scoring.checks import check_rewards
 from actors.scoring.states import States
 from actors.types import Bucket, Policy
 from pipeline.admission import waiting_for
-from pipeline.background import run_to_end
 from pipeline.brief import Brief
 from pipeline.cluster import ray_cluster
 from pipeline.config import Config
+from pipeline.host import Host
 from pipeline.job import Job, assemble
 from pipeline.keys import supplied
+from pipeline.link import Link
 from pipeline.model_identity import Identity, refuse_other_weights
 from pipeline.plan import make_plan
 from pipeline.prompt_sets import Prompts, held_out_prompts
@@ -36,6 +38,7 @@ from pipeline.scored import ScoredBatch
 from pipeline.served_judges import inspect_judges, serve
 from pipeline.shipping import pack, sent_from_here
 from pipeline.starting_model import inspect_model
+from pipeline.supervisor import supervise
 
 log = logging.getLogger("grpo")
 
@@ -77,15 +80,17 @@ def evaluating(
     rewards = for_this_run(job.config.rewards, config.output_dir, job.model.tokenizer.name_or_path, _ACCOUNT)
     packed = pack(job.config, rewards)
     start = Start(cursor or Cursor(), None, Policy(uuid.uuid4().hex[:12], 1, 0), "", reward_states=reward_states or {})
+    batches: list[ScoredBatch] = []
+
+    async def attempt(brief: Brief, link: Link) -> None:
+        batches.extend(await _evaluate(brief, candidates, link))
+
     with ray_cluster() as hardware, sent_from_here(packed) as kit:
         brief = Brief.of(job, make_plan(job, hardware), kit, start, config.output_dir)
-        log.info(
-            "Evaluating on %d %s prompts.", len(job.held_out), "training" if job.held_out.is_trained_on else "held-out"
-        )
-        try:
-            batches = run_to_end(_evaluate(brief, candidates))
-        except BaseExceptionGroup as errors:
-            raise errors.exceptions[0] from None
+        kind = "training" if job.held_out.is_trained_on else "held-out"
+        log.info("Evaluating on %d %s prompts.", len(job.held_out), kind)
+        # As in a run, this thread stays free to call the rewards that live in a script's process.
+        supervise(Host(attempt=attempt), brief, [], threading.Event())
         yield job.held_out, batches
 
 
@@ -118,11 +123,11 @@ def _candidate(folder: Path | None, job: Job) -> _Candidate:
     return _Candidate(folder.resolve())
 
 
-async def _evaluate(brief: Brief, candidates: list[_Candidate]) -> list[ScoredBatch]:
+async def _evaluate(brief: Brief, candidates: list[_Candidate], link: Link) -> list[ScoredBatch]:
     plan, batches = brief.plan, dict[_Candidate, ScoredBatch]()
     with ExitStack() as stack:
         servers = await serve(plan.judges, stack)
-        pool = stack.enter_context(closing(brief.kit.start_pool(plan.reward_workers, servers)))
+        pool = stack.enter_context(closing(brief.kit.start_pool(plan.reward_workers, servers, link.score)))
         # Adapters take turns on one base model. A whole model gets generators of its own.
         for whole in dict.fromkeys(candidate.whole for candidate in candidates):
             ours = [candidate for candidate in dict.fromkeys(candidates) if candidate.whole == whole]

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import astuple, dataclass
 from typing import Any
 
+from actors.scoring.calls import Call
 from actors.scoring.states import States
 from actors.types import Metrics
 from pipeline.schedule import Cursor, Turn
@@ -38,6 +39,15 @@ class Asking:
 
 
 @dataclass(frozen=True)
+class Scoring:
+    """The coordinator waits for a reward that runs in the driver, and its answer has to bear this `number`."""
+
+    number: int
+    reward: str
+    call: Call
+
+
+@dataclass(frozen=True)
 class Notice:
     level: int
     text: str
@@ -61,5 +71,5 @@ class Orders:
         return Orders(*(mine or theirs for mine, theirs in zip(astuple(self), astuple(other), strict=True)))
 
 
-Event = Trained | Saved | Evaluated | Asking | Notice | Ended
+Event = Trained | Saved | Evaluated | Asking | Scoring | Notice | Ended
 Watcher = Callable[[Event], Orders | None]  # in the driver, sees each Trained, Saved and Evaluated

@@ -19,6 +19,7 @@ from pipeline.background import Background, LoopThread
 from pipeline.brief import Brief
 from pipeline.events import Ended, Event, Notice, Orders
 from pipeline.link import Link
+from pipeline.script_rewards import Answer
 
 _POLL_S = 0.2
 _OBJECTS_A_COLLECTION = 100_000  # at the default of 700, a large batch is searched for cycles again and again
@@ -49,6 +50,9 @@ class Host:
 
     def order(self, orders: Orders) -> None:
         self._thread.call(lambda: self._link.orders.put_nowait(orders))
+
+    def answer(self, number: int, answer: Answer) -> None:
+        self._thread.call(lambda: self._link.answer(number, answer))
 
     def ask_to_stop(self) -> None:
         self._thread.call(lambda: None if self._link.stop.done() else self._link.stop.set_result(None))

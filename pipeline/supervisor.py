@@ -7,6 +7,7 @@ import threading
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
+from functools import partial
 from typing import Any
 
 import ray
@@ -17,9 +18,10 @@ from actors.errors import LostError, RunError, StoppedError, summary
 from actors.placement import cannot_start
 from pipeline.brief import Brief
 from pipeline.cluster import survey
-from pipeline.events import Asking, Ended, Event, Notice, Orders, Trained, Watcher
+from pipeline.events import Asking, Ended, Event, Notice, Orders, Scoring, Trained, Watcher
 from pipeline.hardware import misfit
 from pipeline.host import CoordinatorActor, Host
+from pipeline.script_rewards import Answer, ScriptRewards
 
 log = logging.getLogger("grpo")
 
@@ -39,6 +41,7 @@ def supervise(host: Any, brief: Brief, watchers: Sequence[Watcher], stop: thread
     orders, is_stopping = Orders(), False
     has_trained, quiet_since, short_for_s = False, time.monotonic(), 0
     is_fixed = not brief.plan.hardware.is_own and brief.plan.hardware.most_gpus is None
+    script = ScriptRewards(brief.kit.rewards)
     try:
         host.begin(brief)
         while True:
@@ -58,6 +61,8 @@ def supervise(host: Any, brief: Brief, watchers: Sequence[Watcher], stop: thread
                 elif isinstance(event, Asking):
                     host.order(orders)
                     orders = Orders()
+                elif isinstance(event, Scoring):
+                    script.score(event.reward, event.call, partial(host.answer, event.number))
                 else:
                     for watch in watchers:
                         orders |= watch(event) or Orders()
@@ -72,6 +77,7 @@ def supervise(host: Any, brief: Brief, watchers: Sequence[Watcher], stop: thread
                     short_for_s + _QUIET_S if _has_shrunk(brief, short_for_s) else 0,
                 )
     finally:
+        script.close()
         host.end()
 
 
@@ -154,6 +160,9 @@ class _RemoteHost:
 
     def order(self, orders: Orders) -> None:
         self._actor.order.remote(orders)
+
+    def answer(self, number: int, answer: Answer) -> None:
+        self._actor.answer.remote(number, answer)
 
     def ask_to_stop(self) -> None:
         self._actor.ask_to_stop.remote()

@@ -76,7 +76,7 @@ def translate_trl_options(values: dict[str, Any]) -> None:
 
 
 def _respell(trl: dict[str, Any]) -> None:
-    """Other spellings that TRL accepts, and YAML's reading of `no`."""
+    """Other spellings that TRL accepts, and `false` for a strategy of `no`."""
     if isinstance(trl.get("scale_rewards"), bool):
         trl["scale_rewards"] = "group" if trl["scale_rewards"] else "none"
     for key in ("eval_strategy", "evaluation_strategy", "save_strategy"):

@@ -9,12 +9,12 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from peft import PeftModel, get_peft_model, set_peft_model_state_dict
+from peft import PeftModel, set_peft_model_state_dict
 from safetensors.torch import load_file
-from transformers import set_seed
 
 from actors.errors import InputError, summary
 from pipeline.drop_in import loading, snapshots
+from pipeline.drop_in.adapters import with_adapter
 from pipeline.drop_in.output_dir import STARTING_MODELS
 from pipeline.drop_in.refusals import refuse_frozen_weights, refuse_model
 from pipeline.drop_in.snapshots import ADAPTER_WEIGHTS, base_of, location, snapshot
@@ -75,21 +75,20 @@ class HeldModel:
 
     @torch.no_grad()
     def take(self, folder: Path) -> None:
-        """Put a checkpoint's weights into the script's own model object."""
+        """Put a checkpoint's weights into the script's own model object, in float32, or updates would round away."""
         model = self.get().eval()
         try:
             if isinstance(model, PeftModel):
                 weights = load_file(folder / ADAPTER_WEIGHTS)
                 if weights.keys() != snapshots.adapter_weights(model).keys():
                     raise ValueError("its adapter is on other layers")
+                _make_room_for_updates(model)
                 set_peft_model_state_dict(model, weights, adapter_name=model.active_adapter)
             elif (folder / ADAPTER_WEIGHTS).exists():
                 raise ValueError("it holds an adapter")
             else:
-                trained = type(model).from_pretrained(folder, dtype="auto")
-                if trained.dtype == torch.float32:  # small updates would be rounded away
-                    model.float()
-                model.load_state_dict(trained.state_dict())
+                trained = type(model).from_pretrained(folder, dtype=torch.float32)
+                model.float().load_state_dict(trained.state_dict())
         except (OSError, ValueError, RuntimeError) as error:
             raise InputError(
                 f"{folder} does not fit this model ({summary(error)}). Give the model and peft_config that trained it."
@@ -118,16 +117,10 @@ class HeldModel:
             self.loaded.to(home)
 
     def _adapted(self, model: Any) -> Any:
-        if self._peft_config is None or isinstance(model, PeftModel):
-            model = loading.as_peft_model(model)
-            if not isinstance(model, PeftModel):
-                refuse_frozen_weights(model)
-            return model
-        set_seed(self._seed)
-        try:
-            return get_peft_model(model, self._peft_config)
-        except ValueError as error:
-            raise InputError(f"peft_config: {summary(error)} Try target_modules='all-linear'.") from None
+        model = with_adapter(model, self._peft_config, self._seed)
+        if not isinstance(model, PeftModel):
+            refuse_frozen_weights(model)
+        return model
 
     def _origin(self, output_dir: Path) -> str | None:
         """Where the base model came from, if that still gives the same model."""
@@ -137,6 +130,15 @@ class HeldModel:
             return name
         lasts = name and not _is_inside(name, output_dir)
         return name if lasts and snapshots.is_unchanged(self.loaded, name, **self.hub_options) else None
+
+
+def _make_room_for_updates(model: Any) -> None:
+    """LoRA's layers cast their input. Any other that trains needs the layers around it in float32 too."""
+    only_lora = all(".lora_" in name for name in snapshots.adapter_weights(model))
+    for name, parameter in model.named_parameters():
+        is_packed = hasattr(parameter, "quant_state")
+        if (".lora_" in name or not only_lora) and parameter.is_floating_point() and not is_packed:
+            parameter.data = parameter.data.float()
 
 
 def _is_inside(name: str, output_dir: Path) -> bool:

@@ -1,16 +1,38 @@
 """The model card, and pushing a model to the Hugging Face Hub."""
 
+from http import HTTPStatus
 from pathlib import Path
 from typing import Any
 
 from huggingface_hub import HfApi, ModelCard, ModelCardData, get_token
+from huggingface_hub.errors import HfHubHTTPError
 
-from actors.errors import InputError
+from actors.errors import InputError, summary
 
 
-def require_token(token: str | None) -> None:
-    if not (token or get_token()):
+def open_repo(args: Any, token: str | None = None) -> str:
+    """Create the repository if need be, as TRL does at the start, and make sure that the token can write to it."""
+    if not (token := token or args.hub_token or get_token()):
         raise InputError("push_to_hub needs a Hugging Face token. Run `hf auth login`, or remove push_to_hub.")
+    api, name = HfApi(token=token), args.hub_model_id or Path(args.output_dir).resolve().name
+    try:
+        repo = api.create_repo(name, private=args.hub_private_repo, exist_ok=True).repo_id
+        _check_write_access(api, repo)
+    except Exception as error:
+        raise InputError(
+            f"push_to_hub cannot write to {name} on the Hub ({summary(error)}). Check hub_model_id, and run "
+            "`hf auth login` with a token that may write to it. Or remove push_to_hub."
+        ) from None
+    return repo
+
+
+def _check_write_access(api: HfApi, repo: str) -> None:
+    """Creating a repository that exists succeeds with any token that can read it."""
+    try:
+        api.auth_check(repo, write=True)
+    except HfHubHTTPError as error:
+        if error.response.status_code != HTTPStatus.NOT_FOUND:  # the repository exists, so the server has no such check
+            raise
 
 
 def write_card(folder: Path, name: str, base: str, dataset: str | None, tags: list[str]) -> None:
@@ -22,9 +44,8 @@ def write_card(folder: Path, name: str, base: str, dataset: str | None, tags: li
     ModelCard(f"---\n{data.to_yaml()}\n---\n\n{text}").save(folder / "README.md")
 
 
-def push(folder: Path, args: Any, message: str | None, token: str | None, revision: str | None) -> Any:
+def push(folder: Path, repo: str, args: Any, message: str | None, token: str | None, revision: str | None) -> Any:
     api = HfApi(token=token or args.hub_token)
-    name = args.hub_model_id or Path(args.output_dir).resolve().name
-    repo = api.create_repo(name, private=args.hub_private_repo, exist_ok=True)
-    revision = revision or args.hub_revision
-    return api.upload_folder(repo_id=repo.repo_id, folder_path=folder, commit_message=message, revision=revision)
+    if revision := revision or args.hub_revision:
+        api.create_branch(repo, branch=revision, exist_ok=True)
+    return api.upload_folder(repo_id=repo, folder_path=folder, commit_message=message, revision=revision)

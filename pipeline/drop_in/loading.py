@@ -2,13 +2,12 @@
 
 import dataclasses
 import logging
-import warnings
 from collections.abc import Mapping
 from enum import Enum
 from typing import Any
 
 import torch
-from peft import LoraConfig, PeftConfig, PeftModel, get_peft_model
+from peft import LoraConfig, PeftConfig, PeftModel
 from transformers import AutoTokenizer, BitsAndBytesConfig, PreTrainedTokenizerBase
 from transformers.utils import find_adapter_config_file
 from trl.trainer.utils import create_model_from_path
@@ -79,19 +78,6 @@ def base_name(name: str) -> str:
     """`name` itself, unless that is an adapter."""
     is_adapter = find_adapter_config_file(name)
     return location(PeftConfig.from_pretrained(name).base_model_name_or_path) if is_adapter else name
-
-
-def as_peft_model(model: Any) -> Any:
-    """A model may hold an adapter's layers without being a PeftModel: an earlier trainer's, or from_pretrained's."""
-    if isinstance(model, PeftModel) or not any(".lora_" in name for name in model.state_dict()):
-        return model
-    name, config = next(iter(model.peft_config.items()))
-    weights = {key: tensor.clone() for key, tensor in model.state_dict().items() if ".lora_" in key}
-    model._hf_peft_config_loaded = False  # or save_pretrained would write the adapter in place of the base
-    with warnings.catch_warnings(action="ignore"):
-        wrapped = get_peft_model(model, dataclasses.replace(config, inference_mode=False), adapter_name=name)
-    model.load_state_dict(weights, strict=False)
-    return wrapped
 
 
 def tokenizer_for(name: str, given: Any, hub_options: Mapping[str, Any]) -> Any:

@@ -23,7 +23,8 @@ _TAKEN_CARE_OF = {
     *("eval_strategy", "evaluation_strategy", "eval_steps", "eval_on_start", "num_generations_eval"),
     *("load_best_model_at_end", "metric_for_best_model", "greater_is_better"),
     *("push_to_hub", "hub_model_id", "hub_token", "hub_private_repo", "hub_revision", "trackio_space_id"),
-    *("do_train", "do_eval", "do_predict", "resume_from_checkpoint"),  # as in TRL, for the script itself to read
+    "resume_from_checkpoint",
+    *("do_train", "do_eval", "do_predict"),  # as in TRL, for the script itself to read
 }
 _NOT_NEEDED = {
     "the pipeline picks and batches prompts itself": (

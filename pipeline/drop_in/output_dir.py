@@ -1,22 +1,41 @@
 """Making `output_dir` ready for a run that starts afresh, or from a checkpoint of the script's choice."""
 
 import itertools
+import json
 import logging
 import os
+import re
 import shutil
+from contextlib import suppress
+from dataclasses import asdict
 from pathlib import Path
+from typing import Any
 
 from actors.errors import InputError
+from actors.storage import write_whole
 from pipeline.checkpoint_files import CURSOR
 from pipeline.run_folder import CONTENTS, RunFolder
 
 log = logging.getLogger("grpo")
 
 STARTING_MODELS = "starting_models"  # it stays in place, because adapters name their base by its path
-BEST, STATE = "best", "trainer_state.json"
+STATE = "trainer_state.json"
 
-_OF_A_RUN = (BEST, STATE, *CONTENTS)
-_HISTORY = [name for name in _OF_A_RUN if name not in ("checkpoints", "model", "report.html", "evaluation.json")]
+_HISTORY = [
+    STATE,
+    *(name for name in CONTENTS if name not in ("checkpoints", "model", "report.html", "evaluation.json")),
+]
+
+
+def wanted_checkpoint(output_dir: Path, asked: Any, in_config: Any) -> Path | None:
+    """`asked` is what `train` was given. The config's `True` also serves a script's first start, with none yet."""
+    wanted = in_config if asked is None else asked
+    if isinstance(wanted, str):  # as a command line gives it
+        wanted = {"true": True, "false": False, "none": False}.get(wanted.lower(), wanted)
+    if wanted is True and asked is None and not RunFolder(output_dir).checkpoints():
+        log.warning("resume_from_checkpoint: %s holds no checkpoint of this trainer, so it starts afresh.", output_dir)
+        return None
+    return find_checkpoint(output_dir, wanted) if wanted else None
 
 
 def find_checkpoint(output_dir: Path, wanted: bool | str | os.PathLike[str]) -> Path:
@@ -32,14 +51,16 @@ def find_checkpoint(output_dir: Path, wanted: bool | str | os.PathLike[str]) -> 
     return checkpoint
 
 
-def make_ready(output_dir: Path, checkpoint: Path | None) -> None:
-    """Nothing is deleted: a run that would be in the way moves to `earlier/`."""
+def make_ready(output_dir: Path, checkpoint: Path | None) -> Path | None:
+    """Nothing is deleted: a run that would be in the way moves to `earlier/`. Returns where the checkpoint is now."""
     folder = RunFolder(output_dir)
     if checkpoint and checkpoint in folder.checkpoints()[-1:]:
-        return
+        return checkpoint
     with folder.locked():
-        names = [path.name for path in output_dir.glob("checkpoint-*")]
-        names += [name for name in _OF_A_RUN if (output_dir / name).exists()] if folder.saved_config() else []
+        names = [path.name for path in output_dir.iterdir() if re.fullmatch(rf"checkpoint-\d+|{STATE}", path.name)]
+        if folder.saved_config():
+            names += ["best"] if best_in_root(output_dir) else []
+            names += [name for name in CONTENTS if (output_dir / name).exists()]
         if names:
             kept = next(path for n in itertools.count(1) if not (path := output_dir / "earlier" / str(n)).exists())
             kept.mkdir(parents=True)
@@ -52,12 +73,27 @@ def make_ready(output_dir: Path, checkpoint: Path | None) -> None:
             for name in (f"checkpoints/{checkpoint.name}", *_HISTORY):
                 if (source := checkpoint.parents[1] / name).exists():
                     (shutil.copytree if source.is_dir() else shutil.copy)(source, output_dir / name)
+    return checkpoint
+
+
+def best_in_root(run: Path) -> dict[str, Any] | None:
+    """The trainer's state, if it names `best/` as its best model. In any other run, that folder is the user's."""
+    with suppress(OSError, ValueError, KeyError, TypeError):
+        state = json.loads((run / STATE).read_bytes())
+        if Path(state["best_model_checkpoint"]).name == "best" and (run / "best").is_dir():
+            return state
+    return None
+
+
+def save_state(output_dir: Path, state: Any) -> None:
+    """transformers' own `save_to_json` could leave half a file."""
+    write_whole(output_dir / STATE, f"{json.dumps(asdict(state), indent=2, sort_keys=True)}\n".encode())
 
 
 def link_checkpoints(output_dir: Path) -> None:
     """Scripts look for `output_dir/checkpoint-N`, where TRL puts them."""
     for link in output_dir.glob("checkpoint-*"):
-        if link.is_symlink() and not link.exists():
+        if link.is_symlink() and link.readlink() == Path("checkpoints", link.name) and not link.exists():
             link.unlink()
     for checkpoint in RunFolder(output_dir).checkpoints():
         if not os.path.lexists(link := output_dir / checkpoint.name):

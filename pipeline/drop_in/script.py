@@ -4,7 +4,7 @@ import itertools
 import logging
 import math
 from collections.abc import Callable, Mapping, Sized
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -13,6 +13,7 @@ from pipeline.config import Config
 from pipeline.config_file import load_config
 from pipeline.drop_in.callbacks import reports_to_wandb
 from pipeline.drop_in.options import Pace, evaluation_options, pace_of, trl_section
+from pipeline.drop_in.own_rewards import kept_in_script
 
 log = logging.getLogger("grpo")
 
@@ -27,6 +28,7 @@ class Script:
     rewards: list[dict[str, Any]]
     train: Any
     held_out: Any
+    state_for: Callable[[Any], Any] | None = None  # gives the `trainer_state` for a call to one of its own rewards
 
     def __post_init__(self) -> None:
         for name, rows in (("train_dataset", self.train), ("eval_dataset", self.held_out)):
@@ -54,9 +56,7 @@ class Script:
             pace = self.pace()
             needed = math.ceil(pace.max_steps / self.args.num_iterations) * pace.prompts_per_step
             train = list(itertools.islice(train, needed))
-        return Script(
-            self.args, self.rewards, train, held_out if isinstance(held_out, Sized | None) else list(held_out)
-        )
+        return replace(self, train=train, held_out=held_out if isinstance(held_out, Sized | None) else list(held_out))
 
     def config(self, model: Mapping[str, Any]) -> Config:
         """`model` is what `HeldModel` says of it."""
@@ -72,7 +72,8 @@ class Script:
             trl |= evaluation_options(args, pace)
         values = {"model": model["model"], "lora": model["lora"], "output_dir": self.output_dir, "data": data}
         values |= {"rewards": self.rewards, "trl": trl, "rollout": {"completions_per_step": pace.completions_per_step}}
-        return load_config(values, getattr(args, "overrides", None) or ())
+        overrides = getattr(args, "overrides", None) or ()
+        return kept_in_script(load_config(values, overrides), overrides, self.state_for)
 
 
 def with_fitting_prompts(use: Callable[[Config], T], config: Config) -> T:

@@ -4,6 +4,7 @@ import copy
 import hashlib
 import json
 import os
+import re
 import tempfile
 from collections.abc import Callable
 from contextlib import suppress
@@ -17,6 +18,9 @@ from transformers import AutoTokenizer
 
 ADAPTER_WEIGHTS = "adapter_model.safetensors"
 
+# What peft adds to the names of the base's weights, and how it names its own.
+_WRAPPERS = re.compile(r"\.(base_layer|original_module|token_adapter)(?=\.)")
+_OF_AN_ADAPTER = re.compile(r"\.(lora_|modules_to_save\.|trainable_tokens_)")
 _NO_EFFECT_ON_TRAINING = {"dtype", "use_cache", "pad_token_id", "_name_or_path", "transformers_version"}
 
 
@@ -87,7 +91,7 @@ def _base_weights(model: Any) -> dict[str, torch.Tensor]:
     weights = base_of(model).state_dict()
     if not isinstance(model, PeftModel):
         return weights
-    return {name.replace(".base_layer.", "."): tensor for name, tensor in weights.items() if ".lora_" not in name}
+    return {_WRAPPERS.sub("", name): tensor for name, tensor in weights.items() if not _OF_AN_ADAPTER.search(name)}
 
 
 def _settings(model: Any) -> tuple[Any, ...]:

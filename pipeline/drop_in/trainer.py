@@ -1,5 +1,6 @@
 """The class that a TRL script calls."""
 
+import copy
 import logging
 import os
 import shutil
@@ -16,9 +17,11 @@ from transformers.trainer_callback import CallbackHandler
 from transformers.trainer_utils import TrainOutput, speed_metrics
 
 from actors.errors import InputError
+from actors.scoring.calls import Call
 from pipeline.drop_in import hub, training
 from pipeline.drop_in.arguments import GRPOConfig
 from pipeline.drop_in.callbacks import default_callbacks, is_the_scripts
+from pipeline.drop_in.flow import Flow
 from pipeline.drop_in.held_model import HeldModel
 from pipeline.drop_in.loading import tokenizer_for
 from pipeline.drop_in.logs import Logs, prefixed, trl_logs
@@ -72,6 +75,7 @@ class GRPOTrainer:
         self.state, self.control = TrainerState(), TrainerControl()
         self._said: set[str] = set()
         self._is_busy = self.is_in_train = False
+        self._flow: Flow | None = None  # during `train`
         set_seed(self.args.seed)
         with self._at_work():
             self._held = HeldModel(model, self.args, peft_config, quantization_config)
@@ -81,7 +85,7 @@ class GRPOTrainer:
             script = self._script([None] if train_dataset is None else train_dataset, None)
             self.reward_func_names = [reward.name for reward in script.config(self._held.sections()).rewards]
             if self.args.push_to_hub:
-                hub.require_token(self.args.hub_token)
+                hub.open_repo(self.args)
             every = [*default_callbacks(self.args), *(callbacks or ())]
             self.callback_handler = CallbackHandler(every, self._held.loaded, self.processing_class, None, None)
         self.control = self.callback_handler.on_init_end(self.args, self.state, self.control)
@@ -105,7 +109,7 @@ class GRPOTrainer:
         return Accelerator(cpu=self.args.use_cpu)
 
     def train(self, resume_from_checkpoint: bool | str | os.PathLike[str] | None = None) -> TrainOutput:
-        """Starts afresh from `self.model` unless told to resume. An earlier run in `output_dir` is kept."""
+        """Starts afresh from `self.model` unless told to resume, here or in the config. An earlier run is kept."""
         args = self.args
         if self.train_dataset is None:
             raise InputError("there is nothing to train on. Give the trainer a train_dataset.")
@@ -118,6 +122,8 @@ class GRPOTrainer:
         may_ask = has_callbacks and not isinstance(self.eval_dataset, Mapping)
         with self._at_work():
             script = self._script(self.train_dataset, self.eval_dataset if evaluates or may_ask else None)
+            if args.push_to_hub:  # the script may have set it since, or its token may have expired
+                hub.open_repo(args)
             self.is_in_train = True
             output = training.train(self, script.with_rows(), self._held, resume_from_checkpoint)
         if args.push_to_hub:
@@ -172,14 +178,14 @@ class GRPOTrainer:
         **card: Any,
     ) -> Any:
         """Uploads the model, tokenizer and card, and nothing else of the run."""
-        hub.require_token(token or self.args.hub_token)
+        repo = hub.open_repo(self.args, token)
         readme = Path(self.args.output_dir, "README.md")
         if card or not readme.exists():
             self.create_model_card(**card)
         with tempfile.TemporaryDirectory() as folder:
             self.save_model(folder, _internal_call=True)
             shutil.copy(readme, folder)
-            return hub.push(Path(folder), self.args, commit_message, token, revision)
+            return hub.push(Path(folder), repo, self.args, commit_message, token, revision)
 
     def log(self, logs: Logs, start_time: float | None = None) -> None:
         logs["epoch"] = self.state.epoch
@@ -204,7 +210,18 @@ class GRPOTrainer:
         args, folder = self.args, Path(self.args.output_dir).expanduser().resolve() / STARTING_MODELS
         entries = reward_entries(self.reward_funcs, self.reward_processing_classes, folder, args.trust_remote_code)
         weights = weights_of(args, self._given_weights, len(entries))
-        return Script(args, [e | {"weight": w} for e, w in zip(entries, weights, strict=True)], train, held_out)
+        rewards = [entry | {"weight": weight} for entry, weight in zip(entries, weights, strict=True)]
+        return Script(args, rewards, train, held_out, self._state_for)
+
+    def _state_for(self, call: Call) -> TrainerState:
+        """As in TRL, the script's rewards get the trainer's own state, unless their batch is ahead of it."""
+        if self._flow and not call.evaluation:
+            self._flow.begin_step()
+        if (self.state.global_step, self.state.max_steps) == (call.state.global_step, call.state.max_steps):
+            return self.state
+        ahead = copy.copy(self.state)
+        vars(ahead).update(vars(call.state))
+        return ahead
 
     @contextmanager
     def _at_work(self) -> Iterator[None]:
@@ -227,3 +244,4 @@ class GRPOTrainer:
         finally:
             log.removeFilter(is_news)
             self._is_busy = self.is_in_train = False
+            self._flow = None

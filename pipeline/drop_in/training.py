@@ -10,11 +10,13 @@ from transformers import TrainerControl, TrainerState
 from transformers.trainer_utils import TrainOutput, speed_metrics
 
 from pipeline.checkpoint_files import step_of
+from pipeline.drop_in.best import BestModel
 from pipeline.drop_in.callbacks import scripts_own, settle_best_metric
 from pipeline.drop_in.flow import Flow
 from pipeline.drop_in.held_model import HeldModel
 from pipeline.drop_in.options import Pace
-from pipeline.drop_in.output_dir import BEST, STATE, find_checkpoint, link_checkpoints, make_ready
+from pipeline.drop_in.output_dir import STATE, link_checkpoints, make_ready, save_state, wanted_checkpoint
+from pipeline.drop_in.own_rewards import point_out_slow_rewards
 from pipeline.drop_in.script import Script, with_fitting_prompts
 from pipeline.job import prepare
 from pipeline.ray_job import refuse_temporary_folder
@@ -25,7 +27,7 @@ from pipeline.run_folder import RunFolder
 def train(trainer: Any, script: Script, held: HeldModel, resume: Any) -> TrainOutput:
     began, args, folder = time.time(), script.args, script.output_dir
     refuse_temporary_folder(folder)
-    checkpoint = find_checkpoint(folder, resume) if resume else None
+    checkpoint = wanted_checkpoint(folder, resume, args.resume_from_checkpoint)
     model = _starting_model(held, trainer.processing_class, folder, checkpoint)
     job = with_fitting_prompts(prepare, script.config(model))
     settle_best_metric(args, [str(reward.name) for reward in job.rewards])
@@ -35,15 +37,19 @@ def train(trainer: Any, script: Script, held: HeldModel, resume: Any) -> TrainOu
     handler = trainer.callback_handler
     wants_model = bool(scripts_own(handler.callbacks))
     handler.model, handler.processing_class = held.get() if wants_model else held.loaded, trainer.processing_class
-    flow = Flow(trainer, pace, folder, held.take if wants_model else lambda checkpoint: None)
-    make_ready(folder, checkpoint)
+    best = BestModel(folder, args)
+    if checkpoint := make_ready(folder, checkpoint):
+        best.resume(checkpoint.parents[1], trainer.state.global_step)
+    best.tell(trainer.state)
+    trainer._flow = flow = Flow(trainer, pace, folder, best, held.take if wants_model else lambda checkpoint: None)
     flow.call("on_train_begin")
     with held.off_the_gpu():
         try:
             carry_out(job, own_venue, flow)
         finally:
             link_checkpoints(folder)
-        result = folder / (BEST if args.load_best_model_at_end and (folder / BEST).exists() else "model")
+        point_out_slow_rewards(job.config, flow.seconds)
+        result = (args.load_best_model_at_end and best.folder) or folder / "model"
         if result.exists():
             held.take(result)
     flow.end_epoch()
@@ -54,7 +60,7 @@ def train(trainer: Any, script: Script, held: HeldModel, resume: Any) -> TrainOu
     handler.model = held.loaded
     trainer.log(metrics)
     flow.call("on_train_end")
-    trainer.state.save_to_json(folder / STATE)
+    save_state(folder, trainer.state)
     return TrainOutput(trainer.state.global_step, loss, metrics)
 
 
@@ -75,8 +81,6 @@ def _state(args: Any, pace: Pace, max_steps: int, checkpoint: Path | None) -> Tr
             state = TrainerState.load_from_json(str(file))
         state.global_step = step = step_of(checkpoint.name)
         state.log_history = [e for e in state.log_history if e["step"] <= step and "train_runtime" not in e]
-        if (state.best_global_step or 0) > step:
-            state.best_metric = state.best_global_step = state.best_model_checkpoint = None
     state.epoch = state.global_step / pace.steps_per_epoch
     state.max_steps, state.num_train_epochs = max_steps, math.ceil(max_steps / pace.steps_per_epoch)
     state.train_batch_size = pace.completions_per_step

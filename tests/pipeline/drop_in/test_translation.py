@@ -148,3 +148,9 @@ def test_a_fresh_start_keeps_the_earlier_run_and_the_scripts_files(tmp_path):
     assert {path.name for path in tmp_path.iterdir()} == {"earlier", "notes.txt"}
     with pytest.raises(ValueError, match="holds no checkpoint"):
         find_checkpoint(tmp_path, True)
+
+
+@pytest.mark.parametrize("wanted", [None, True, False])
+def test_completions_are_for_upload_only_if_the_script_says_so(tiny_model, wanted):
+    args = GRPOConfig(report_to="wandb", **{} if wanted is None else {"log_completions": wanted})
+    assert config_of(args, tiny_model).trl.log_completions is wanted
