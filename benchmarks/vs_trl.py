@@ -3,9 +3,9 @@
     python benchmarks/vs_trl.py --data gsm8k/train.jsonl --find      # TRL's fastest settings on this machine
     python benchmarks/vs_trl.py --data gsm8k/train.jsonl [--prompt-tokens 600]
 
-Both sides train LoRA r16 with beta 0.04 in float32. On a GPU they use one, with vLLM and bfloat16 autocast. Times are
-medians, without a warm-up step. Memory is the host's: peak PSS over all processes. The last line is JSON, and its
-`speedup` is over the faster of the TRL variants.
+Both sides train LoRA r16 with beta 0.04 in float32. On a GPU they use one, with bfloat16 autocast, and vLLM if it is
+installed. Times are medians, without a warm-up step. Memory is the host's: peak PSS over all processes. The last line
+is JSON, and its `speedup` is over the faster of the TRL variants.
 """
 
 import argparse
@@ -16,6 +16,7 @@ import math
 import statistics
 import sys
 import tempfile
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -47,6 +48,7 @@ def read_options() -> argparse.Namespace:
         "--gradient-checkpointing", action=argparse.BooleanOptionalAction, default=GRADIENT_CHECKPOINTING, help="TRL's"
     )
     made.add_argument("--find", action="store_true", help="only time TRL's settings, in the first variant of --trl")
+    made.add_argument("--length-only", action="store_true", help="score by length alone, which needs no math-verify")
     options = made.parse_args()
     largest = FEW_SHOT_MICRO_BATCH if options.prompt_tokens else MICRO_BATCH
     options.micro_batch = options.micro_batch or math.gcd(largest, options.prompts * GROUP)
@@ -63,10 +65,10 @@ def trl_options(work: Work, micro_batch: int, checkpointing: bool) -> dict[str, 
         "gradient_accumulation_steps": work.prompts * GROUP // micro_batch,
         "gradient_checkpointing": checkpointing,
         "disable_tqdm": True,
+        "bf16": work.on_gpu,
     }
-    if work.on_gpu:  # the pipeline's defaults there
+    if work.on_gpu and importlib.util.find_spec("vllm"):  # the pipeline's defaults there
         return options | {
-            "bf16": True,
             "use_vllm": True,
             "vllm_mode": "colocate",
             "vllm_max_model_length": max(work.prompt_tokens) + work.new_tokens,
@@ -144,9 +146,7 @@ def compare(work: Work, variants: list[str], options: argparse.Namespace, folder
 
 def main() -> None:
     options = read_options()
-    work = prepare(options, 1 + options.steps, options.prompt_tokens or 0)
-    if work.on_gpu and not importlib.util.find_spec("vllm"):
-        sys.exit("On a GPU both sides use vLLM. Install the extra 'vllm', or hide the GPU with CUDA_VISIBLE_DEVICES=.")
+    work = replace(prepare(options, 1 + options.steps, options.prompt_tokens or 0), length_only=options.length_only)
     # The pipeline leaves the allocator alone on a GPU.
     usual = ["plain"] if work.on_gpu else ["tuned", "plain"]
     variants = usual if options.trl is None else list(dict.fromkeys(options.trl))

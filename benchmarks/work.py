@@ -28,17 +28,19 @@ class Work:
     new_tokens: int
     on_gpu: bool
     prompt_tokens: list[int]  # of each row
+    length_only: bool = False
 
     def settings(self, folder: Path) -> dict[str, Any]:
         """The pipeline's config, from which TRL's follows. It writes the data in `folder`."""
         folder.mkdir(parents=True)
         (folder / "train.jsonl").write_text("".join(json.dumps(row) + "\n" for row in self.rows))
         length = {"max_tokens": self.new_tokens // 2, "margin": self.new_tokens}
+        rewards = [{"fn": "correctness", "weight": 2.0}, {"fn": "length", "weight": 0.5, "args": length}]
         return {
             "model": self.model,
             "output_dir": str(folder / "run"),
             "data": {"train": str(folder / "train.jsonl")},
-            "rewards": [{"fn": "correctness", "weight": 2.0}, {"fn": "length", "weight": 0.5, "args": length}],
+            "rewards": rewards[1:] if self.length_only else rewards,
             "lora": {"r": 16, "lora_alpha": 32, "target_modules": "all-linear"},
             "trl": {
                 "beta": 0.04,

@@ -9,7 +9,6 @@ from hypothesis import settings
 # Set before any library reads them: nothing here may report usage or join a cluster that it did not start.
 os.environ.update(
     AWS_EC2_METADATA_DISABLED="true",
-    CUDA_VISIBLE_DEVICES="",  # the expected values are those of a CPU
     HF_HUB_DISABLE_TELEMETRY="1",
     RAY_AUTH_TOKEN=secrets.token_hex(16),
     RAY_TMPDIR=tempfile.mkdtemp(prefix="ray"),  # short, because it holds Unix sockets
@@ -22,6 +21,15 @@ os.environ.pop("RAY_ADDRESS", None)
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--gpu", action="store_true", help="leave GPUs visible, for the engines and gpu-check's cases")
+
+
+def pytest_configure(config):
+    if not config.getoption("--gpu"):
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""  # most expected values are those of a CPU
 
 
 def pytest_unconfigure():

@@ -40,19 +40,43 @@ class Sharded(torch.nn.Module):
         dtype = torch.bfloat16 if args.bf16 else torch.float16 if args.fp16 else None
         mixed = MixedPrecisionPolicy(param_dtype=dtype, reduce_dtype=torch.float32)
         for layer in reversed(layers(module)):  # inner ones first
-            unit = fully_shard(layer, mesh=mesh, mp_policy=mixed)
-            unit.set_reduce_scatter_unused_params(True)  # an expert may get tokens on some ranks only
+            _reduce_unused_weights_too(fully_shard(layer, mesh=mesh, mp_policy=mixed))
         # peft freezes an adapter through the parameters that it finds, which between passes must be the shards.
         root = fully_shard(
             self, mesh=mesh, mp_policy=exact if args.cast_lm_head_to_fp32 else mixed, reshard_after_forward=True
         )
         # FSDP would note the gradients' types in the first pass, which may be the reference's, with nothing to train.
         root._get_fsdp_state()._lazy_init()
-        # It lists each pass until the next backward one, and for a reference model that never comes.
-        self.register_forward_hook(lambda *_: None if torch.is_grad_enabled() else root.reset_iter_state())
+        self.register_forward_hook(lambda *_: None if torch.is_grad_enabled() else _forget_passes(root))
 
     def forward(self, **inputs: Any) -> Any:
         return self.module(**inputs)
+
+
+def _reduce_unused_weights_too(unit: Any) -> None:
+    """An expert may get tokens on some ranks only, and every rank has to send as many gradients as the others."""
+    if hasattr(unit, "set_reduce_scatter_unused_params"):
+        unit.set_reduce_scatter_unused_params(True)
+        return
+    # torch 2.11, which GPU machines often come with, has no such switch. It sends the gradients that it finds.
+    if not (group := unit._get_fsdp_state()._fsdp_param_group):
+        return
+    reduce = group.post_backward
+
+    def with_zeros(*arguments: Any) -> None:
+        for weight in (each.unsharded_param for each in group.fsdp_params if group.is_unsharded):
+            if weight.requires_grad and weight.grad is None:
+                weight.grad = torch.zeros_like(weight)
+        reduce(*arguments)
+
+    group.post_backward = with_zeros
+
+
+def _forget_passes(root: Any) -> None:
+    """FSDP lists each pass until the next backward one, and for a reference model that never comes."""
+    passes = root._get_fsdp_state()._comm_ctx.post_forward_order
+    while passes:
+        passes.pop()._post_forward_indices.clear()
 
 
 def layers(model: Any) -> list[torch.nn.Module]:

@@ -3,7 +3,8 @@
     python -m benchmarks.gpu_check
     ray job submit --working-dir . -- python -m benchmarks.gpu_check
 
-Run it from the top of a clone. The table goes to stdout, and the exit status is 1 if a check failed.
+Run it from the top of a clone. It needs no network, and without vLLM it checks the transformers engine.
+The table goes to stdout, and the exit status is 1 if a check failed.
 """
 
 import argparse
@@ -15,12 +16,14 @@ import traceback
 from pathlib import Path
 
 from benchmarks.gpu_check import on_one_node, whole_runs
+from benchmarks.gpu_check.random_model import SHAPES
 from benchmarks.gpu_check.sites import CheckFailedError, Site, SkippedError, open_site
 
 CHECKS = {
     "parity": on_one_node.parity,
     "contract": on_one_node.contract,
     "weights": whole_runs.weight_updates,
+    "real-shapes": whole_runs.real_shapes,
     "benchmark": on_one_node.benchmark,
     "tensor-parallel": whole_runs.tensor_parallel,
     "fsdp": whole_runs.fsdp,
@@ -45,12 +48,14 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--only", nargs="+", choices=CHECKS, default=list(CHECKS), help="skip the other checks")
     parser.add_argument("--rehearse", action="store_true", help="run on the CPU, which proves nothing about a GPU")
+    parser.add_argument("--shapes", choices=SHAPES, help="of the random model (qwen3-0.6b, or tiny in a rehearsal)")
     options = parser.parse_args()
+    shapes = options.shapes or ("tiny" if options.rehearse else "qwen3-0.6b")
     if not importlib.util.find_spec("pytest"):
         parser.exit(2, "error: the checks need pytest. Install it, or add it to the job's runtime env.\n")
 
     rows = []
-    with tempfile.TemporaryDirectory() as folder, open_site(Path(folder), options.rehearse) as site:
+    with tempfile.TemporaryDirectory() as folder, open_site(Path(folder), options.rehearse, shapes) as site:
         for name in CHECKS:
             began = time.monotonic()
             status, detail = outcome(name, site) if name in options.only else ("skipped", "not in --only")
@@ -58,6 +63,10 @@ def main() -> None:
     print("\nA rehearsal on the CPU. No GPU was checked." if site.rehearsal else f"\nGPUs: {site.gpus}")
     for name, status, seconds, detail in rows:
         print(f"{name:<17}{status:<8}{seconds:>5.0f} s  {detail}")
+    skipped = [f"{name}: {detail}" for name, status, _, detail in rows if status == "skipped"]
+    if not site.has_vllm:
+        skipped.append("vLLM: it is not installed, so the transformers engine took its place in the other checks")
+    print("\nSkipped:", *skipped or ["nothing"], sep="\n  ")
     sys.exit(any(status == "failed" for _, status, _, _ in rows))
 
 

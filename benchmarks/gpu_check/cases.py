@@ -13,9 +13,8 @@ from tests.actors.generation import test_engine_contract as contract
 from tests.actors.learning.test_fsdp import in_precision
 from tests.actors.learning.test_parity import compare
 from tests.learners import LORA
-from tests.tiny import save_model
 
-DEVICE = os.environ["GPU_CHECK_DEVICE"]
+DEVICE, ENGINE = os.environ["GPU_CHECK_DEVICE"], os.environ["GPU_CHECK_ENGINE"]
 ENGINES = {
     "whole_float32": (None, "float32", 1),
     "lora_bfloat16": (LORA, "bfloat16", 1),  # the GPU's LoRA kernels have no float32
@@ -26,23 +25,16 @@ _BFLOAT16_GAP = 0.3  # in any one log-probability: twice what rounding gives on 
 globals().update({name: test for name, test in vars(contract).items() if name.startswith("test_")})
 
 
-@pytest.fixture(scope="session")
-def tiny_model(tmp_path_factory: pytest.TempPathFactory) -> Path:
-    return save_model(tmp_path_factory.mktemp("tiny"))
-
-
 @pytest.fixture(scope="module", params=ENGINES)
 def served(request: pytest.FixtureRequest, tiny_model: Path) -> Iterator[contract.Served]:
     """The learners that it is compared with stay on the CPU, in float32."""
     lora, dtype, parallel = ENGINES[request.param]
-    config = GeneratorsConfig(
-        engine="vllm",
-        dtype=dtype,
-        max_model_len=200,
-        tensor_parallel=parallel,
-        gpu_memory_utilization=0.3 if DEVICE == "cuda" else None,
-        vllm_args={"enforce_eager": True} if dtype == "float32" else {},  # which no run uses, so spare the compiling
-    )
+    for_vllm = {
+        "gpu_memory_utilization": 0.3 if DEVICE == "cuda" else None,
+        "vllm_args": {"enforce_eager": True} if dtype == "float32" else {},  # which no run uses, so spare the compiling
+    }
+    options = {"engine": ENGINE, "dtype": dtype, "max_model_len": 200, "tensor_parallel": parallel}
+    config = GeneratorsConfig.model_validate(options | (for_vllm if ENGINE == "vllm" else {}))
     with pytest.MonkeyPatch.context() as patch, asyncio.Runner() as runner:
         patch.setenv("VLLM_HOST_IP", "127.0.0.1")
         patch.setenv("GLOO_SOCKET_IFNAME", "lo")

@@ -37,8 +37,13 @@ class Site:
     has_vllm: bool
     is_job: bool
     rehearsal: bool
+    shapes: str  # of the random model, in the checks that are about size
     scratch: Path  # on this node
     output: Place | None  # which every node can write to
+
+    @property
+    def engine(self) -> str:
+        return "vllm" if self.has_vllm else "transformers"
 
     def need_vllm(self) -> None:
         if not self.has_vllm:
@@ -60,6 +65,7 @@ def _apart(work: Callable[[Path, dict[str, str]], str], gpus: int) -> str:
         environment |= {
             "CUDA_VISIBLE_DEVICES": ",".join(visible.split(",")[:gpus]),
             "HF_HUB_DISABLE_TELEMETRY": "1",
+            "PYTHONPATH": os.pathsep.join(filter(None, [os.getcwd(), os.environ.get("PYTHONPATH")])),  # this clone
             "RAY_TMPDIR": folder,
             "VLLM_NO_USAGE_STATS": "1",
         }
@@ -88,16 +94,14 @@ def python(arguments: Sequence[object], environment: Mapping[str, str], limit_s:
 
 
 @contextmanager
-def open_site(scratch: Path, rehearsal: bool) -> Iterator[Site]:
+def open_site(scratch: Path, rehearsal: bool, shapes: str) -> Iterator[Site]:
     has_vllm = importlib.util.find_spec("vllm") is not None
 
     def checked(gpus: int, on_one_node: int, is_job: bool, output: Place | None) -> Site:
         if not gpus and not rehearsal:
             lack = "the cluster has no GPU" if is_job else "torch sees no GPU on this machine"
             _refuse(f"{lack}, so nothing was checked. To try the checks themselves on the CPU, add --rehearse.")
-        if not has_vllm and not rehearsal:
-            _refuse("vLLM is not installed. Install this package's extra 'vllm'.")
-        return Site(gpus, on_one_node, has_vllm, is_job, rehearsal, scratch, output)
+        return Site(gpus, on_one_node, has_vllm, is_job, rehearsal, shapes, scratch, output)
 
     if in_working_copy(os.getcwd()) is None:
         os.environ["RAY_ADDRESS"] = "local"

@@ -1,4 +1,4 @@
-"""The checks that run the commands, on a tiny model with random weights."""
+"""The checks that run the commands, on models with random weights: a tiny one, but for `real_shapes`."""
 
 import csv
 import json
@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from actors.storage import Place
+from benchmarks.gpu_check import random_model
 from benchmarks.gpu_check.on_one_node import cases
 from benchmarks.gpu_check.sites import CheckFailedError, Site, SkippedError, python
 from pipeline.ray_job import OUTPUT_ROOT
@@ -18,6 +19,14 @@ _LEAST_KL = 0.02  # after one update. A sampler that had missed it would be off 
 
 def weight_updates(site: Site) -> str:
     return f"whole weights reach the generator: {_train(site, 'weights')}"
+
+
+def real_shapes(site: Site) -> str:
+    """At a rate that such a model would be trained at, which moves it too little to show stale weights."""
+    model = random_model.save(site.shapes, site.scratch / site.shapes)
+    trl = {"learning_rate": 1e-5, "max_completion_length": 16 if site.rehearsal else 256, "save_strategy": "no"}
+    run = _run(site, "real-shapes", ["pipeline", "train"], model, trl=trl)
+    return f"every weight of {site.shapes}, sampled by {site.engine}: {_followed(run, least_kl=0)}"
 
 
 def tensor_parallel(site: Site) -> str:
@@ -51,7 +60,7 @@ def _train(site: Site, name: str, **sections: Any) -> str:
     return _followed(_run(site, name, ["pipeline", "train"], **sections))
 
 
-def _followed(run: Place) -> str:
+def _followed(run: Place, least_kl: float = _LEAST_KL) -> str:
     """Fails unless the policy moved, and the sampler with it."""
     lines = map(json.loads, (run / "metrics.jsonl").read_bytes().splitlines())
     steps = [line for line in lines if line["step"]]
@@ -60,12 +69,12 @@ def _followed(run: Place) -> str:
     gap, kl = max(step["sampling/sampling_logp_difference/mean"] for step in steps), steps[1]["kl"]
     if gap > _MOST_GAP:
         raise CheckFailedError(f"the sampler's log-probabilities are {gap:.3f} from the learner's, over {_MOST_GAP}")
-    if kl < _LEAST_KL:
+    if kl <= least_kl:
         raise CheckFailedError(f"an update moved the policy by a KL of only {kl:.4f}, too little to show stale weights")
-    return f"sampler's gap {gap:.3f}, KL {kl:.2f}"
+    return f"sampler's gap {gap:.3f}, KL {kl:.2g}"
 
 
-def _run(site: Site, name: str, command: list[str], **sections: Any) -> Place:
+def _run(site: Site, name: str, command: list[str], model: Path | None = None, **sections: Any) -> Place:
     from tests.projects import write_project
     from tests.tiny import save_model
 
@@ -77,13 +86,13 @@ def _run(site: Site, name: str, command: list[str], **sections: Any) -> Place:
     settings = {
         "output_dir": str(folder) if isinstance(folder, Path) else "/".join(folder.below),  # under the root
         "lora": None,
-        "trl": trl | {"beta": 0.04, "learning_rate": 0.003, "lr_scheduler_type": "constant"},
+        "rewards": ["mine.py:letters"],
         "rollout": {"completions_per_step": 16, "max_staleness": 0},
         "health": {"kl": "off"},
         **sections,
-        "generators": {"engine": "vllm" if site.has_vllm else "transformers", "dtype": "bfloat16"}
-        | sections.get("generators", {}),
+        "trl": trl | {"beta": 0.04, "learning_rate": 0.003, "lr_scheduler_type": "constant"} | sections.get("trl", {}),
+        "generators": {"engine": site.engine, "dtype": "bfloat16"} | sections.get("generators", {}),
     }
-    write_project(project, save_model(project / "model"), **settings)
+    write_project(project, model or save_model(project / "model"), **settings)
     python(["-m", *command, project / "config.yaml"], os.environ)
     return folder
