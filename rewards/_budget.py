@@ -1,19 +1,18 @@
-"""Processor time for the checks of one call."""
+"""Processor time for the checks of one completion."""
 
-_MOST, _LEAST, _SPARE = 2.0, 0.2, 4.0  # seconds
+SECONDS = 3.0
 
 
 class Budget:
-    """Slow checks draw on spare time that the call shares, so a whole group of them cannot reach its deadline."""
+    """Each completion has its own, so that its score does not depend on how slow the others were to check."""
 
     def __init__(self) -> None:
-        self._spare = _SPARE
-
-    @property
-    def seconds(self) -> float:
-        """What the next check may take."""
-        return max(_LEAST, min(_MOST, self._spare / 2))
+        self.seconds = SECONDS  # what is left
 
     def spend(self, seconds: float) -> None:
-        if seconds > _LEAST:
-            self._spare -= seconds
+        self.seconds -= seconds
+
+
+def seconds_needed(*_: object, **__: object) -> float:
+    """For the reward pool, whose deadline has to hold a group in which every completion uses up its time."""
+    return SECONDS

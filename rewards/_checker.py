@@ -28,6 +28,8 @@ class Checker:
 
     def passes(self, budget: Budget, *arguments: str) -> bool:
         """False also if the check raises, or runs out of time or memory."""
+        if budget.seconds <= 0:
+            return False
         with self._lock:
             for _ in range(2):  # the process may have been killed while it was idle
                 try:
@@ -55,6 +57,7 @@ class Checker:
     def _start(self) -> "subprocess.Popen[bytes]":
         command = [sys.executable, "-P", *self._files, *map(str, sys.path)]
         environment = os.environ | {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}  # it forks
+        environment["PYTHONHASHSEED"] = "0"  # so that every worker takes the same steps
         self._process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=environment)
         assert self._process.stdout
         if not self._process.stdout.readline():

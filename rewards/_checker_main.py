@@ -16,7 +16,9 @@ import warnings
 from collections.abc import Callable
 from pathlib import Path
 
-_SPARE_MEMORY = 64 << 20
+_SPARE_MEMORY = 64 << 20  # for one check
+_MOST_GROWTH = 32 << 20  # by what earlier checks left in caches
+_OUTGROWN = 3  # an exit code
 
 
 def main(script: str, *search_path: str) -> None:
@@ -32,21 +34,26 @@ def main(script: str, *search_path: str) -> None:
     functions["warm_up"]()
     os.write(replies, b"ready\n")
     while child := os.fork():
-        if os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) != -signal.SIGPROF:
+        ending = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+        if ending == -signal.SIGPROF:
+            os.write(replies, b"[false, null]\n")
+        elif ending != _OUTGROWN:
             os._exit(0)
-        os.write(replies, b"[false, null]\n")
-    _cap_memory()
     _serve(functions["check"], replies)
     os._exit(0)
 
 
-def _cap_memory() -> None:
-    with contextlib.suppress(OSError, ValueError):  # only Linux has this file, and only Linux enforces the limit
-        limit = int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize() + _SPARE_MEMORY
-        resource.setrlimit(resource.RLIMIT_AS, (limit, limit))
+def _memory() -> int:
+    with contextlib.suppress(OSError):  # only Linux has this file, and only Linux enforces the limit
+        return int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize()
+    return 0
 
 
 def _serve(check: Callable[..., bool], replies: int) -> None:
+    """A fork that has grown gives way to a new one, so that no check lacks memory because of earlier ones."""
+    if at_first := _memory():
+        with contextlib.suppress(OSError, ValueError):
+            resource.setrlimit(resource.RLIMIT_AS, (at_first + _MOST_GROWTH + _SPARE_MEMORY,) * 2)
     for line in sys.stdin.buffer:
         seconds, arguments = json.loads(line)
         started, passed = time.process_time(), False
@@ -55,6 +62,8 @@ def _serve(check: Callable[..., bool], replies: int) -> None:
             passed = bool(check(*arguments))
         signal.setitimer(signal.ITIMER_PROF, 0)
         os.write(replies, f"{json.dumps([passed, time.process_time() - started])}\n".encode())
+        if _memory() > at_first + _MOST_GROWTH:
+            os._exit(_OUTGROWN)
 
 
 if __name__ == "__main__":

@@ -4,7 +4,7 @@ import time
 from collections.abc import Sequence
 from typing import Any
 
-from ._budget import Budget
+from ._budget import Budget, seconds_needed
 from ._reasoning import as_written
 from ._text import Completion
 
@@ -21,13 +21,12 @@ def regex(
     required, forbidden = _compile("wanted", wanted, ignore_case), _compile("unwanted", unwanted, ignore_case)
     if not (required or forbidden):
         raise ValueError("give wanted, unwanted or both: a regular expression, or a list of them")
-    budget = Budget()
 
     def score(text: str) -> float:
-        started, seconds = time.process_time(), budget.seconds
+        deadline = time.process_time() + Budget().seconds
 
         def found(pattern: Any) -> bool:
-            left = max(0.001, started + seconds - time.process_time())
+            left = max(0.001, deadline - time.process_time())
             return pattern.search(text, timeout=left, concurrent=False) is not None
 
         try:
@@ -36,10 +35,11 @@ def regex(
             return sum(map(found, required)) / len(required) if required else 1.0
         except (TimeoutError, MemoryError):
             return 0.0
-        finally:
-            budget.spend(time.process_time() - started)
 
     return [score(as_written(completion)) for completion in completions]
+
+
+regex.seconds_needed = seconds_needed  # type: ignore[attr-defined]
 
 
 def _compile(option: str, patterns: str | list[str] | None, ignore_case: bool) -> list[Any]:

@@ -4,7 +4,7 @@ import string
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from .._budget import Budget
+from .._budget import Budget, seconds_needed
 from .._reasoning import Prompts, PromptTexts, opened_by_prompts, outside_reasoning, parsed_reasoning
 from .._text import Completion, FinishReasons, check_tags, cut_off, tagged, text_of
 from .afterthoughts import is_taken_back
@@ -36,7 +36,7 @@ def correctness(
     check_tags(reasoning_tag=reasoning_tag)
     if column not in columns:
         raise ValueError(f"the data has no column {column!r}; name the one with the gold answers in args.column")
-    tags, budget = {reasoning_tag, "think", "thinking"} - {answer_tag}, Budget()
+    tags = {reasoning_tag, "think", "thinking"} - {answer_tag}
     opened = [opened_by_prompts(f"<{tag}>", len(completions), prompts, prompt_texts) for tag in tags]
     scores: list[float | None] = []
     cut = cut_off(finish_reasons, len(completions))
@@ -45,7 +45,7 @@ def correctness(
         if not is_cut and tagged(unclosed, answer_tag) and not tagged(text, answer_tag):
             text = unclosed  # only the closing tag was forgotten
         is_right = _is_right_so_far if is_cut else _is_right
-        golds = read_gold(value, answer_tag)
+        golds, budget = read_gold(value, answer_tag), Budget()
         scores.append(float(any(is_right(text, gold, answer_tag, budget) for gold in golds)) if golds else None)
     return scores
 
@@ -56,6 +56,7 @@ def _check_row(row: Mapping[str, Any], *, column: str = "answer", answer_tag: st
 
 
 correctness.check_row = _check_row  # type: ignore[attr-defined]
+correctness.seconds_needed = seconds_needed  # type: ignore[attr-defined]
 
 
 def _is_right(text: str, gold: Gold, tag: str, budget: Budget) -> bool:

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from .._budget import Budget
 from .._checker import Checker
-from .wording import REASON, hedges, sentences, without_markup
+from .wording import REASON, hedges, sentences, without_markup, without_spaces
 
 _MAX_LENGTH = 500
 _MATHS = Checker(Path(__file__).with_name("check_maths.py"))
@@ -19,6 +19,18 @@ _UNIT = re.compile(
     r"(?<=[^\s,=({])(?:\s|\\[ ,;]){0,4}\\(?:text|mathrm|mbox)\{ ?[a-zA-Z][a-zA-Z /]{0,30}(?<!\{[ei])\}(?:\^\{?\d\}?)?$"
     r"|(?<=[\w})π]) (?:square |cubic )?(?:units?|cm|mm|km|ft|meters|inches|feet|degrees|radians)(?:\^\d|[²³])?$"
 )
+_NEXT_EQUATION = re.compile(
+    r"(=[^=\n]*?[^=\s,;:+*/^&({\\-])"
+    r"(?:(?: ?(?:\n|\\\\|\\q?quad\b)){1,4} *+|(?<=\d) )(?=[a-zA-Z](?:_\{?\w\}?)? ?=)"
+)
+_NUMBER = r"-?\d+(?:\.\d+)?"
+_SEQUENCE = re.compile(rf"{_NUMBER}(?:\s+{_NUMBER})+")
+# The parser would add these up. A mixed number, thousands and a command's arguments are spaced in the same way.
+_SPACED_NUMBERS = re.compile(r"(?<![\w.^])(?<!frac )(?<!sqrt )(?<!binom )[\d.]++\s+(?!\d+/\d|\d{3}(?!\d))\d")
+_ALTERED = re.compile(
+    r"\bnot\b|n't\b|\b(?:at least|at most|(?:more|less|greater|smaller) than|or (?:more|less)|half of|twice"
+    r"|negative|minus|thousand|[mb]illion)\b(?= ?(?:[$\\}\d]|$))"
+)
 _SYMBOLS = {"π": r"\pi ", "∞": r"\infty ", "≤": r"\le ", "≥": r"\ge ", "<=": r"\le ", ">=": r"\ge ", "≠": r"\ne "}
 _SYMBOLS |= {"\xd7": r"\times ", "·": r"\cdot ", "÷": "/", "±": r"\pm ", "\N{UNION}": r"\cup ", "°": r"^\circ"}
 _SYMBOLS |= {"\N{MINUS SIGN}": "-", "²": "^2", "³": "^3", "**": "^", "√": "sqrt"}
@@ -29,7 +41,8 @@ _REWRITES = [
         (rf"(?<![\\a-zA-Z])({_FUNCTIONS})(?![a-zA-Z])", r"\\\1"),
         (r"\^(?:\(([^()]*)\)|(-?\d+))", r"^{\1\2}"),
         (r",? +(?:or|and)\b", ","),
-        (r"(?<=\S) ?(?:\\approx|≈).*", ""),
+        (r"(?<![^,])( ?[a-zA-Z](?:_\S+)? ?)(?:\\approx|≈)", r"\1="),  # after a name, it gives the value
+        (r"(?<=\S) ?(?:\\approx|≈)(?:[^,]|,\d)*", ""),
     ]
 ]
 
@@ -40,9 +53,15 @@ def is_expression(text: str) -> bool:
     letters = _COMMAND.sub(" ", text)
     if re.search(r"[^\W\d_]{4}", letters) or re.fullmatch(r"\d+(?:[-:]\d+)+|\d+(?:[/.]\d+){2,}", text):
         return False
-    if re.search(r"[\\^=<>]", text):
+    if re.search(r"[\\^=<>]", text) or (has_both_cases(text) and re.fullmatch(r"\w(?: ?[-+*/] ?\w)+", text)):
         return True
     return bool(re.search(r"[\d+*/(-]", text)) and not re.search(r"[A-Z]|[^\W\d_]{3}", letters)
+
+
+def has_both_cases(text: str) -> bool:
+    """Whether case tells two of its letters apart, as in `R - r`."""
+    letters = set(re.findall(r"[a-zA-Z]", _COMMAND.sub("", text)))
+    return any(letter.swapcase() in letters for letter in letters)
 
 
 def is_symbolic(answer: str) -> bool:
@@ -60,11 +79,23 @@ def same_expression(gold: str, answer: str, budget: Budget) -> bool:
     if len(answer) > 4 * _MAX_LENGTH:
         return False
     expected, given = _latex(gold), _latex(_mathematics_in(answer))
-    if "".join(expected.split()) == "".join(given.split()):
+    if without_spaces(expected) == without_spaces(given):
         return True
+    if _SPACED_NUMBERS.search(expected) or _SPACED_NUMBERS.search(given):
+        return False
     is_prose = re.search(r"[^\W\d_]{4}|\bnot\b", _COMMAND.sub(" ", given))
     # An unmatched brace would end the expression early, and what follows it would go unread.
-    return 0 < len(given) <= _MAX_LENGTH and not is_prose and balanced(given) and _MATHS.passes(budget, expected, given)
+    is_readable = 0 < len(given) <= _MAX_LENGTH and not is_prose and balanced(given)
+    return is_readable and _MATHS.passes(budget, "equal", expected, given)
+
+
+def is_false_equation(answer: str, budget: Budget) -> bool:
+    """Whether it is nothing but an equation between numbers, and does not hold."""
+    if answer.count("=") != 1 or len(answer) > _MAX_LENGTH:
+        return False
+    latex = _latex(answer)
+    is_numeric = re.fullmatch(r"[-+*/^=_!.(){}\d ]+", _COMMAND.sub("", latex)) and not re.search(r"\d \d", latex)
+    return bool(is_numeric) and balanced(latex) and _MATHS.passes(budget, "false", latex)
 
 
 def balanced(text: str) -> bool:
@@ -78,10 +109,10 @@ def balanced(text: str) -> bool:
 
 def _mathematics_in(answer: str) -> str:
     """The answer without the sentence around it. Several candidates stay together, and so make a set."""
-    first, *rest = _sentences(answer) or [""]
+    first, *rest = _sentences(_NEXT_EQUATION.sub(r"\1, ", answer)) or [""]
     if any(hedges(part) or not re.search(r"[^\W\d_]{3}", _COMMAND.sub("", part)) for part in rest):
         return ", ".join([first, *rest])
-    if re.search(r"\bnot\b|n't\b", first := first if hedges(first) else REASON.split(first)[0]):
+    if _ALTERED.search(first := first if hedges(first) else REASON.split(first)[0]):
         return ""
     first = re.split(r"\b(?:is|are|equals|get|gives)\b:?", first, maxsplit=1 if hedges(first) else 0)[-1]
     spans = ["".join(groups) for groups in _SPAN.findall(first)]
@@ -96,10 +127,13 @@ def _sentences(text: str) -> list[str]:
 
 
 def _latex(text: str) -> str:
-    text = re.sub(r"^\\[(\[]|\\[)\]]$", "", text.strip(" \t\r\n*`$.,")).strip()
+    text = re.sub(r"^\\[(\[]|\\[)\]]$", "", text.lstrip(" \t\r\n*`$,").rstrip(" \t\r\n*`$.,")).strip()
+    text = _NEXT_EQUATION.sub(r"\1, ", text)
     text = without_markup(_UNIT.sub("", text)).replace("\\$", "").replace("$", "")
     for symbol, latex in _SYMBOLS.items():
         text = text.replace(symbol, latex)
     for pattern, replacement in _REWRITES:
         text = pattern.sub(replacement, text)
-    return text.strip()
+    text = text.strip()
+    is_sequence = _SEQUENCE.fullmatch(text) and not re.fullmatch(r"-?\d{1,3}(?: \d{3})+(?:\.\d+)?", text)
+    return f"({', '.join(text.split())})" if is_sequence else text

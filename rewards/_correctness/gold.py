@@ -7,15 +7,24 @@ from numbers import Real
 from typing import Any
 
 from .._budget import Budget
-from .answers import stated_answers
+from .answers import closed_answers, stated_answers
 from .claims import final_number, stated_number
-from .expressions import balanced, final_expression, is_expression, is_symbolic, same_expression
+from .expressions import (
+    balanced,
+    final_expression,
+    has_both_cases,
+    is_expression,
+    is_false_equation,
+    is_symbolic,
+    same_expression,
+)
 from .letters import final_letter, stated_letter
 from .numerals import Number, last_numbers, plain
 from .units import UNITS, unit_of
-from .wording import without_markup
+from .wording import without_markup, without_spaces
 from .words import as_text, concludes_with_text, states_text
 
+_BLURRED = re.compile(r"[²³]|(?<!\d)\.(?=\d)|(?<=[a-zA-Z])'")
 _CHOICE = re.compile(r"([A-Za-d])\.?|\(?([A-Za-z])\)(?:\.| +([^\W_].*))?")
 
 
@@ -25,7 +34,7 @@ class NumberGold:
 
     def is_stated(self, answer: str, budget: Budget) -> bool:
         if stated := stated_number(answer):
-            return self._is(stated)
+            return self._is(stated) and not is_false_equation(answer, budget)
         value = self.number.value
         assert value is not None
         latex = f"{Decimal(value.numerator) / value.denominator:f}" if self.number.places >= 6 else str(value)
@@ -48,10 +57,16 @@ class ExpressionGold:
     text: str
 
     def is_stated(self, answer: str, budget: Budget) -> bool:
-        return as_text(answer) == as_text(self.text) or same_expression(self.text, answer, budget)
+        return self._is_spelled(answer) or same_expression(self.text, answer, budget)
 
     def is_concluded(self, text: str, budget: Budget) -> bool:
-        return as_text(text) == as_text(self.text) or self.is_stated(final_expression(text), budget)
+        return self._is_spelled(text) or self.is_stated(final_expression(text), budget)
+
+    def _is_spelled(self, answer: str) -> bool:
+        """Some gold answers only look like mathematics. But comparing texts blurs `x²`, `.5`, `f'` and `R - r`."""
+        if as_text(answer) != as_text(self.text):
+            return False
+        return _BLURRED.findall(answer) == _BLURRED.findall(self.text) and not has_both_cases(self.text)
 
 
 @dataclass(frozen=True)
@@ -89,7 +104,25 @@ def read_gold(value: Any, tag: str) -> list[Gold]:
         return [TextGold(word) for word in (("true", "yes") if value else ("false", "no"))]
     if isinstance(value, Real | Decimal):
         return _from_number(value)
-    return _from_text(_last_answer(value, tag)) if isinstance(value, str) else []
+    return _from_solution(value, tag) if isinstance(value, str) else []
+
+
+def _from_solution(text: str, tag: str) -> list[Gold]:
+    """A solution that boxes several values means all of them, unless it gives a value and then its choice letter."""
+    marked = [answer.text for answer in closed_answers(text, tag, numeric=False) if "\\phantom" not in answer.text]
+    members = list({without_spaces(member): member for member in map(_as_member, marked)}.values())
+    if len(members) < 2:
+        return _from_text(marked[-1] if marked else _last_answer(text, tag))
+    letters = [member for member in members if re.fullmatch(r"\(?[A-E]\)?", without_markup(member).strip())]
+    return _from_text(letters[0] if len(letters) == 1 else ", ".join(members))
+
+
+def _as_member(answer: str) -> str:
+    """A number has one spelling, so that it is known when it is repeated, and has no commas of its own."""
+    match _from_text(answer):
+        case [NumberGold(number)]:
+            return str(number.value)
+    return answer.strip().removeprefix("\\(").removesuffix("\\)")
 
 
 def _last_answer(text: str, tag: str) -> str:

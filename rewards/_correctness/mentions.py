@@ -2,20 +2,12 @@
 
 import re
 
+from .algebra import is_part_of_formula
 from .numerals import Number
 from .units import is_conversion, unit_of
 from .wording import ALSO_POSSIBLE, HEDGE, SENTENCE_END
 
-_SIGNS = r"[\xd7·÷^√±]"
-_OPERATOR_BEFORE = re.compile(
-    rf"(?:{_SIGNS}|[\w)}}] ?[+/]|\b[a-z] ?[-*]|\) ?[-*]|\\(?!(?:to|implies|\w*arrow)\b)[a-z]+"
-    r"|\}\{|[a-z]_\{?|\bsqrt|\blog|\bln|\broot of|\b(?:half|third|quarter) of|\btwice)[ ({\[]*$"
-)
-_OPERATOR_AFTER = re.compile(
-    rf"[ )}}]*(?:{_SIGNS}|[+π²³⁴-⁹]|\\(?!end|to\b|implies|\w*arrow|check)[a-z]|(?:pi|squared|cubed|factorial|sqrt)\b"
-    r"|[-*/] ?[abinxyz]\b(?! \w))|[abeinp-rt-z]\b|\([a-z][-+)]|\*[A-Za-z]{2}"
-)
-_ARITHMETIC = re.compile(r"[ ()]*[-+*x/:\xd7÷][ ()]*")
+_ARITHMETIC = re.compile(r"[ ()]*(?:[-+*x/:\xd7÷]|plus|minus|times|(?:divided|multiplied) by)[ ()]*")
 _DENIAL_BEFORE = re.compile(
     r"(?:(?:\bnot|\bcannot|n't|\bnever)(?: be| equal(?: to)?| exactly| (?:think|believe)[^.,]{0,30})?|≠|!=|不是"
     r"|\b(?:anything but|except|other than|rather than|instead of|(?:wrong|incorrect) answer is)) ?$"
@@ -57,8 +49,7 @@ def is_denied(number: Number) -> bool:
 
 def stands_alone(number: Number) -> bool:
     before, after = _gap(number), _after(number)
-    is_operand = _OPERATOR_BEFORE.search(before) or _OPERATOR_AFTER.match(after)
-    return not (is_operand or _BOUND_BEFORE.search(before) or _BOUND_AFTER.match(after))
+    return not (is_part_of_formula(before, after) or _BOUND_BEFORE.search(before) or _BOUND_AFTER.match(after))
 
 
 def is_joined(number: Number) -> bool:

@@ -47,6 +47,8 @@ _REWRITES = [
         (r"  +", " "),
     ]
 ]
+# Within mathematics, a minus that stands apart from its number is still its sign, and no bullet or dash.
+_SPACED_SIGN = re.compile(r"(\\\( ?|= ?)- +(?=\d|\\[dt]?frac)")
 _UNIT_POWER = re.compile(r"(?<![a-z])([a-z]{1,12}) ?\^(?:([23])(?!\d)|\{([23])\})")
 
 
@@ -75,6 +77,7 @@ def plain(text: str) -> str:
     if not text.isascii():
         text = re.sub(r"[^\D0-9]", lambda digit: str(int(digit[0])), text.translate(_CHARACTERS))
         text = re.sub("[¼-¾⅐-⅞]", lambda part: r"\frac{{{}}}{{{}}}".format(*_terms(part[0])), text)
+    text = _SPACED_SIGN.sub(r"\1-", text)
     text = without_markup(re.sub(r"(?<=\d)!(?=\\\)|\$)", " factorial", text))
     for spelling, usual in _SPELLINGS.items():
         text = text.replace(spelling, usual)

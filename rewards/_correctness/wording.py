@@ -24,6 +24,11 @@ def without_markup(text: str) -> str:
     return _LATEX_SPACE.sub(" ", _LATEX_LAYOUT.sub("", text))
 
 
+def without_spaces(text: str) -> str:
+    """One is kept between numbers, so that `1 23` is not `12 3`."""
+    return re.sub(r"(?<!\d) | (?!-?\d)", "", " ".join(text.split()))
+
+
 def sentences(text: str) -> list[str]:
     return [sentence.strip() for sentence in SENTENCE_END.split(text) if sentence.strip()]
 

@@ -3,7 +3,7 @@
 import re
 import unicodedata
 
-from .wording import CONCLUSION, DENIAL, REASON, SENTENCE_END, hedges, sentences, without_markup
+from .wording import CONCLUSION, DENIAL, REASON, SENTENCE_END, hedges, sentences, without_markup, without_spaces
 
 _DECORATION = " \t\r\n*_`\"'$€£¥%.。“”\u2018\u2019«»「」"
 _ASIDE = re.compile(rf"{SENTENCE_END.pattern}| \(| [-—] |,? (?:because|since|which|not)\b|, (?:as|the|it)\b")
@@ -19,8 +19,9 @@ def as_text(answer: str) -> str:
     """The form in which texts are compared: without case, spaces, markup or a leading article."""
     text = unicodedata.normalize("NFKC", without_markup(answer)).casefold().replace("\u2019", "'")
     text = text.strip(_DECORATION)
-    text = text.rstrip("!" + _DECORATION) if text.rstrip("!")[-1:].isalpha() else text
-    return "".join(re.sub(r"^(?:the|an?) +(?=[*_\"']*\w\w)|です$|입니다$", "", text).strip(_DECORATION).split())
+    is_factorial = re.search(r"(?<![^\W\d_])[a-z]!$", text[-3:])
+    text = text.rstrip("!" + _DECORATION) if text.rstrip("!")[-1:].isalpha() and not is_factorial else text
+    return without_spaces(re.sub(r"^(?:the|an?) +(?=[*_\"']*\w\w)|です$|입니다$", "", text).strip(_DECORATION))
 
 
 def states_text(answer: str, gold: str) -> bool:

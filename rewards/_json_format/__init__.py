@@ -7,7 +7,7 @@ from itertools import accumulate
 from pathlib import Path
 from typing import Any, NoReturn
 
-from .._budget import Budget
+from .._budget import Budget, seconds_needed
 from .._checker import Checker
 from .._reasoning import Prompts, PromptTexts, opened_by_prompts, with_opening
 from .._text import Completion, FinishReasons, check_tags, cut_off, tagged, text_of
@@ -36,7 +36,7 @@ def json_format(
     """
     if tag is not None:
         check_tags(tag=tag)
-    rules, budget = None if schema is None else schema_text(schema), Budget()
+    rules = None if schema is None else schema_text(schema)
 
     def score(completion: Completion, opened: bool | None, is_cut: bool) -> float:
         text = text_of(completion)
@@ -48,10 +48,13 @@ def json_format(
         if fenced and not _is_json(text):
             blocks = _FENCE.findall(text)
             text = _only([body for language, body, closed in blocks if closed and language.lower() in ("", "json")])
-        return float(_is_json(text) and (rules is None or _SCHEMAS.passes(budget, rules, text)))
+        return float(_is_json(text) and (rules is None or _SCHEMAS.passes(Budget(), rules, text)))
 
     opened = opened_by_prompts("<think>", len(completions), prompts, prompt_texts)
     return list(map(score, completions, opened, cut_off(finish_reasons, len(completions))))
+
+
+json_format.seconds_needed = seconds_needed  # type: ignore[attr-defined]
 
 
 def _after_thinking(text: str, opened: bool | None) -> str:
