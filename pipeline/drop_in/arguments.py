@@ -20,7 +20,7 @@ class GRPOConfig(trl.GRPOConfig):
     `overrides` reaches the pipeline's own keys, as on the command line: `["learners.count=2"]`.
     """
 
-    log_completions: bool | None = None  # type: ignore[assignment]  # None keeps them, and only True uploads them
+    log_completions: bool | None = None  # None keeps them, and only True uploads them
     vllm_importance_sampling_mode: str = "token_truncate"
     overrides: list[str] | None = None
 
