@@ -26,7 +26,9 @@ _TEXT = re.compile(
     r"model|output_dir|trl\.(run_name|project|model_init_kwargs\.revision)|(stages\.\d+\.)?data\.(system_prompt"
     r"|prompt_column|few_shot\.\d+\.content|(train|eval)(\.(path|subset|split|revision|sheet))?)"
 )
-_LIBRARY_OPTION = re.compile(r"(trl|lora|tune\.space)\.(?!.*(_strategy|run_name|project)\b).*")
+_MAY_BE_SWITCH = re.compile(
+    r"(trl|lora|tune\.space)\.(?!.*(_strategy|run_name|project)\b).*|tune\.early_stopping|.*\.args\..*\b(cache|structured)"
+)
 _SWITCHES = {"yes": "true", "on": "true", "no": "false", "off": "false"}
 _NUMBER_SINCE_1_2 = re.compile(r"[-+]?0[\d_]+|[-+]?0o[0-7_]+|[-+]\.[\d_]+|[-+.\d]*_[-+.\d_eE]*")
 
@@ -132,10 +134,10 @@ def _settle_type(name: str, node: ScalarNode, is_stored: bool) -> None:
     # A run's config.yaml never spells a number so, and in the first release these were text that needed no quotes.
     if is_text or (is_stored and _NUMBER_SINCE_1_2.fullmatch(node.value)):
         node.tag = f"{_TAG}str"
-    elif switch and _LIBRARY_OPTION.fullmatch(name):  # a library would take the word "no" for true
+    elif switch and _MAY_BE_SWITCH.fullmatch(name):  # a library would take the word "no" for true
         node.tag, node.value = f"{_TAG}bool", switch
     elif switch and ".args." in name:
-        log.warning("%s is the word %r. Write %s for a switch, or quote the word.", name, node.value, switch)
+        log.warning("%s: %s can be a word or a switch. Quote it, or write %s.", name, node.value, switch)
 
 
 def _problem(node: Node, problem: str, fix: str) -> MarkedYAMLError:

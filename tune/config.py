@@ -33,7 +33,7 @@ class TuneConfig(Section):
     @field_validator("early_stopping", mode="plain")
     @classmethod
     def _asha_or_none(cls, given: Any) -> str:
-        """YAML reads `off` and `no` as false."""
+        """It is also written as a switch."""
         name = {True: "asha", False: "none", None: "none"}[given] if isinstance(given, bool | None) else given
         if str(name).lower() not in ("asha", "none"):
             raise ValueError(f"should be asha or none, not {given!r:.80}")

@@ -12,13 +12,27 @@ from actors.scoring.config import RewardConfig
 from actors.scoring.in_script import InScript
 from actors.scoring.loading import comes_from_library, is_built_in, load
 
+_SWITCHES = {"yes": True, "on": True, "no": False, "off": False}
+
+
+def _with_switches(function: Any, args: dict[str, Any]) -> dict[str, Any]:
+    """In YAML 1.2 `no` is a word, which a reward that expects a bool would take for true."""
+    words = {name: value.lower() for name, value in args.items() if isinstance(value, str)}
+    switches = {}
+    for name, parameter in inspect.signature(function).parameters.items() if words else ():
+        is_bool = isinstance(parameter.default, bool) or parameter.annotation in (bool, "bool", bool | None)
+        if is_bool and words.get(name) in _SWITCHES:
+            switches[name] = _SWITCHES[words[name]]
+    return args | switches
+
 
 class Reward:
     def __init__(self, config: RewardConfig) -> None:
         self.name, self.stateful = config.name or config.function_name, config.stateful
-        self.function, self.args = load(config.fn), config.args
+        self.function = load(config.fn)
+        self.args = _with_switches(self.function, config.args)
         if inspect.isclass(self.function):
-            self.function, self.args = self.function(**config.args), {}
+            self.function, self.args = self.function(**self.args), {}
         is_module = hasattr(self.function, "forward") and hasattr(self.function, "state_dict")
         self.parameters = inspect.signature(self.function.forward if is_module else self.function).parameters
         self.takes_any_keyword = any(p.kind is p.VAR_KEYWORD for p in self.parameters.values())

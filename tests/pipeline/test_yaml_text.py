@@ -35,6 +35,11 @@ def test_numbers_and_words_are_what_they_look_like(load):
     assert (config.trl.chat_template_kwargs, config.data.chat) == ({"think": False}, True)
 
 
+def test_a_judges_cache_is_switched_off_and_not_named_off():
+    (judge,) = yaml_text.parse("[{fn: judge, args: {cache: off, judges: [{structured: no}]}}]", "", "rewards")
+    assert judge["args"] == {"cache": False, "judges": [{"structured": False}]}
+
+
 @pytest.mark.parametrize("text", ["5", "1.10", "007", "true", "1e3", "2020-01-01"])
 def test_an_examples_answer_stays_as_it_is_typed(load, text):
     config = load(

@@ -185,8 +185,9 @@ def test_what_the_user_made_in_the_folder_is_kept():
 
 
 def test_secrets_are_masked_in_all_its_files_and_it_still_resumes(project, tiny_model):
-    space = {"rewards.letters.args.password": ["quince-4471", "medlar-9902"]}
-    rewards = [{"fn": "mine.py:letters", "args": {"api_key": "damson-3318"}}]
+    space = {"rewards.keyed.args.password": ["quince-4471", "medlar-9902"]}
+    keyed = {"fn": "mine.py:letters", "name": "keyed", "args": {"api_key": "damson-3318"}}
+    rewards = [keyed, {"fn": "mine.py:letters", "name": "letters"}]
     write_project(project, tiny_model, tune=SPACE | {"space": space}, rewards=rewards)
     folder = finished([1, 0, 0], [1, 1, 0])
     texts = [again(), *(file.read_text() for file in folder.rglob("*") if file.is_file())]

@@ -176,3 +176,18 @@ def test_empty_gold_answers_are_reported_at_load(caplog):
 def test_a_column_named_like_a_built_ins_option_is_not_its_value():
     reward = Reward(RewardConfig(fn="length", args={"max_tokens": 2}))
     assert reward({"completion_ids": [[0] * 3], "margin": ["wide"]}) == [0.5]
+
+
+def test_no_is_false_only_for_an_option_that_is_a_bool():
+    class Object:
+        def __init__(self, label, strict=True):
+            self.values = [label == "no", strict is False]
+
+        def __call__(self):
+            return self.values
+
+    def function(label, strict: bool):
+        return [label == "no", strict is False]
+
+    for fn in (Object, function):
+        assert Reward(RewardConfig(fn=fn, args={"label": "no", "strict": "No"}))({}) == [True, True]

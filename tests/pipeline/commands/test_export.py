@@ -8,8 +8,10 @@ import yaml
 from transformers import AutoModelForCausalLM
 
 from actors.model import ModelSource
+from pipeline.checkpoint_files import write_cursor
 from pipeline.commands.text import escaped
 from pipeline.model_identity import identify
+from pipeline.schedule import Cursor
 from tests.answers import greedy_answer
 from tests.projects import snapshot, write_lines
 from tests.tiny import END_OF_TURN, EOS, save_adapter_with_added_tokens, save_model, save_mxfp4
@@ -106,6 +108,7 @@ def test_the_export_keeps_mxfp4_experts_and_the_files_that_the_base_came_with(gr
 def test_the_export_has_an_adapters_added_tokens(grpo, make_run, tiny_model):
     run, _ = make_run(finished=False)
     model = save_adapter_with_added_tokens(run / "checkpoints/checkpoint-4", tiny_model)
+    write_cursor(run / "checkpoints/checkpoint-4", Cursor(4, 4, 16), {})
     grpo("export", run, "out")
     assert_answers_alike("out", model)
 

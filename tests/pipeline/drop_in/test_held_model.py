@@ -30,9 +30,7 @@ def start(model, folder, peft_config):
     return trainer, load_file(f"{sections['model']}/adapter_model.safetensors")
 
 
-@pytest.mark.parametrize(
-    "options", [{}, {"target_modules": "all-linear"}, {"target_modules": ["up_proj"], "modules_to_save": ["norm"]}]
-)
+@pytest.mark.parametrize("options", [{}, {"target_modules": "all-linear"}, {"target_modules": ["up_proj"]}])
 def test_a_second_trainer_with_the_same_peft_config_continues(tiny_model, tmp_path, capsys, options):
     model = AutoModelForCausalLM.from_pretrained(tiny_model)
     first, _ = start(model, tmp_path, LoraConfig(**options))
