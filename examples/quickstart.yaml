@@ -9,16 +9,15 @@ data:
   system_prompt: Reply with only the final number.
 
 rewards:
-  - {fn: correctness, weight: 2.0}
-  - {fn: length, name: finished, weight: 0.5, args: {max_tokens: 23, margin: 0}} # ends before the limit of 24
-  - {fn: length, name: brevity, weight: 0.25, args: {max_tokens: 16, margin: 8}}
+  - {fn: correctness} # alone, because a reward for being short would pay for a quick guess
 
 lora: {r: 16, lora_alpha: 32, target_modules: all-linear}
 
 trl:
-  learning_rate: 4e-4
+  learning_rate: 3e-4
   num_generations: 8
-  max_completion_length: 24
+  temperature: 0.7 # at 1, few of so small a model's samples are right
+  max_completion_length: 36
   max_steps: 14
   save_steps: 4
   save_total_limit: 2

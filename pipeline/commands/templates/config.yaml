@@ -10,15 +10,15 @@ data:
 
 rewards:
   - {fn: correctness, weight: 2.0} # built in; compares with the column `answer`
-  - {fn: length, name: finished, weight: 0.5, args: {max_tokens: 23, margin: 0}} # ends before the limit of 24
-  - {fn: "my_rewards.py:brevity", weight: 0.25} # yours
+  - {fn: "my_rewards.py:brevity", weight: 0.25, only_if: correctness} # yours; a quick wrong guess earns nothing
 
 lora: {r: 16, lora_alpha: 32, target_modules: all-linear} # peft.LoraConfig; remove it to train every weight
 
 trl: # trl.GRPOConfig
-  learning_rate: 4e-4
+  learning_rate: 3e-4
   num_generations: 8
-  max_completion_length: 24
+  temperature: 0.7
+  max_completion_length: 36
   max_steps: 14
   save_steps: 4
   save_total_limit: 2

@@ -20,7 +20,7 @@ def test_the_project_passes_every_check_and_its_answers_are_right(grpo, tmp_path
     folder = tmp_path / "my project"
     assert f"cd '{folder}'" in grpo("init", folder).stdout
     job = prepare(load_config(folder / "config.yaml", [f"model={tiny_model}"]))
-    assert [reward.name for reward in job.rewards] == ["correctness", "finished", "brevity"]
+    assert [reward.name for reward in job.rewards] == ["correctness", "brevity"]
     assert len(job.held_out) == 64
 
     calculations = []
