@@ -142,7 +142,8 @@ class GRPOTrainer:
             return {name: value for logs in each for name, value in logs.items()}
         began, rows = time.time(), rows if hasattr(rows, "__len__") else list(rows)
         with self._at_work(), tempfile.TemporaryDirectory() as scratch:
-            script = self._script(rows, rows)
+            # The training rows serve only to find copies of them, which is no reason to read a stream.
+            script = self._script(self.train_dataset if hasattr(self.train_dataset, "__len__") else [], rows)
             model = self._held.for_workers(self.processing_class, script.output_dir, Path(scratch))
             cursor = Cursor(step=self.state.global_step)
             with self._held.off_the_gpu():

@@ -53,8 +53,9 @@ def test_a_script_for_older_trl_trains_and_hears_of_each_translation(run_script,
 @pytest.mark.slow
 def test_a_notebook_trains_its_own_model_object_twice(run_script, capsys):
     script, notices = run_script("notebook.py"), capsys.readouterr().err
-    assert notices.count("Prompts are plain text") == 2  # once for each trainer
-    assert "training prompts too" not in notices
+    assert notices.count("Prompts are plain text, as in TRL: 4 of 4") == 2  # once for each trainer
+    assert "training prompts" not in notices
+    assert "eval_on_training_prompts" not in script["scores"]
     assert script["stopper"].heard == [1, 2, 3, "end"]
     assert [entry["step"] for entry in script["first"].state.log_history if "eval_reward" in entry] == [2, 3]
     assert script["scores"]["eval_reward"] == pytest.approx(script["scores"]["eval_rewards/share/mean"])
