@@ -45,13 +45,10 @@ class ChatGenerator:
         self._starting = self._starting or asyncio.create_task(self._load())
         await self._starting
 
-    async def made_progress(self) -> None:
-        """Returns once it has, or if it has no work."""
+    async def progress(self) -> int | None:
+        """None if it has no work."""
         await self.start()
-        before = self._engine.progress
-        await asyncio.sleep(_POLL_S)
-        while self._unanswered and self._engine.progress == before:
-            await asyncio.sleep(_POLL_S)
+        return self._engine.progress if self._unanswered else None
 
     async def chat(self, body: Body) -> Body:
         await self.start()  # Ray may have restarted this actor
@@ -157,13 +154,21 @@ class ChatServer:
             key = "start_timeout_s"
             while True:
                 try:
-                    await within(actor.made_progress.remote(), getattr(self._config, key))
+                    await within(_made_progress(actor), getattr(self._config, key))
                     key = "timeout_s"
                 except TimeoutError:
                     message = "A generator of the judge %s is replaced: it made no progress for judge_generators.%s."
                     log.warning(message, self._model, key)
                     ray.kill(actor, no_restart=False)
                     key = "start_timeout_s"
+
+
+async def _made_progress(actor: Any) -> None:
+    """It waits here and not in the actor, because Ray prints an error for any call that is open when that is ended."""
+    before = await actor.progress.remote()
+    await asyncio.sleep(_POLL_S)
+    while before is not None and await actor.progress.remote() == before:
+        await asyncio.sleep(_POLL_S)
 
 
 class _JudgeLostError(RunError):

@@ -171,7 +171,7 @@ def test_a_judge_that_the_run_serves_gives_its_models_probability_of_yes(score, 
         {"fn": "judge", "args": args | {"verdict": "probability"}},
         {"fn": "judge", "args": args | {"max_tokens": 4}},
     ]
-    lines, messages = score(rewards, [row("a", text) for text in texts], f"judge_generators.engine={engine}")
+    lines, messages = score(rewards, [row("a", text) for text in texts], f"judge_generators.engine={engine}", code=1)
 
     model, tokenizer = AutoModelForCausalLM.from_pretrained(tiny_model), AutoTokenizer.from_pretrained(tiny_model)
     yes_and_no = tokenizer.convert_tokens_to_ids(["Y", "N"])
