@@ -1,7 +1,7 @@
 from pathlib import Path
 
 import pytest
-from huggingface_hub import snapshot_download
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from tests.commands import assert_kept_to_itself, train
 from tests.projects import read_lines
@@ -11,7 +11,8 @@ MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 @pytest.mark.slow
 def test_a_real_model_learns(tmp_path, monkeypatch):
-    snapshot_download(MODEL, allow_patterns=["*.json", "*.txt", "model.safetensors"])
+    for kind in (AutoTokenizer, AutoModelForCausalLM):  # downloaded first, so that the run needs no network
+        kind.from_pretrained(MODEL)
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
     outcome = train(tmp_path, Path(__file__).parents[1] / "examples/quickstart.yaml")
     assert outcome.code == 0, outcome.stderr
