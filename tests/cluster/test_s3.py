@@ -51,6 +51,8 @@ def test_a_torn_checkpoint_is_invisible_and_is_cleared_away(project, uri):
         start = find_start(folder, job)
         assert start.cursor.step == 3
         with folder.attempt(job.config.plain() | {"run": start.record()}, start.cursor):
+            assert (folder.path / "completions/train-000004.jsonl").is_file()  # until this attempt has a step to record
+            folder.begin()
             assert not folder.holds_final_model()
             folder.export_model()
             assert folder.holds_final_model()

@@ -1,6 +1,7 @@
 """Scripts written for TRL, with only their import changed."""
 
 import json
+import re
 import runpy
 from pathlib import Path
 
@@ -53,7 +54,8 @@ def test_a_script_for_older_trl_trains_and_hears_of_each_translation(run_script,
 @pytest.mark.slow
 def test_a_notebook_trains_its_own_model_object_twice(run_script, capsys):
     script, notices = run_script("notebook.py"), capsys.readouterr().err
-    assert notices.count("Prompts are plain text, as in TRL: 4 of 4") == 2  # once for each trainer
+    plain = re.findall(r"Prompts are plain text, as in TRL: (\d) of \d, from data\.(\w+)", notices)
+    assert plain == [("4", "train"), ("2", "eval"), ("2", "train")]  # one step reads two rows of the stream
     assert "training prompts" not in notices
     assert "eval_on_training_prompts" not in script["scores"]
     assert script["stopper"].heard == [1, 2, 3, "end"]
