@@ -16,7 +16,6 @@ rewards:
 lora: {r: 16, lora_alpha: 32, target_modules: all-linear}
 
 trl:
-  seed: 3 # a run this short depends on it; tune.seeds shows how much
   lr_scheduler_type: constant
   max_completion_length: 24
   max_steps: 6
