@@ -15,6 +15,7 @@ import yaml
 from peft import AutoPeftModelForCausalLM
 
 from pipeline.run_folder import CONTENTS
+from tests.clusters import wait_until
 from tests.commands import assert_kept_to_itself, is_alive, titled, train
 from tests.projects import assert_same_run, read_lines, snapshot, write_project
 
@@ -180,12 +181,14 @@ def test_killed_and_frozen_actors_change_no_bit_of_the_result(finished, tmp_path
     (folder / "die-in-checkpoint-4").touch()
 
     def strike(root):
-        (folder / "pause").unlink()
         for worker in titled(root, "ray::RewardWorker"):
             worker.kill()
         generator, other = titled(root, "ray::Generator")
         generator.kill()
-        other.suspend()  # so the next weights cannot reach it
+        other.suspend()
+        # The learner dies in the next step, which would end the attempt before the freeze is noticed.
+        wait_until(lambda: "it does not answer" in (folder / ".watch/stderr").read_text(), limit_s=60)
+        (folder / "pause").unlink()
 
     settings = ["generators={count: 2, timeout_s: 5}"]
     outcome = train(folder, "config.yaml", *settings, once=((folder / "paused").exists, strike), threads=THREADS)
