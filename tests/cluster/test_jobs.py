@@ -221,7 +221,9 @@ def test_a_frozen_coordinator_is_replaced(unbroken, cluster, submit, download):
 def test_a_sweep_runs_as_a_job_with_its_folder_on_s3_and_so_does_its_best_config(cluster, tiny_model, tmp_path):
     folder = cluster.folder / "private/sweep"
     folder.mkdir()
-    write_project(folder, tiny_model, tune={"space": {"learning_rate": [0.01, 0.03]}, "max_concurrent": 2})
+    # Both trials run to the end, and neither can fall below a base model that gets nothing right.
+    ranking = {"early_stopping": "none", "metric": "eval/rewards/correctness"}
+    write_project(folder, tiny_model, tune={"space": {"learning_rate": [0.01, 0.03]}, "max_concurrent": 2} | ranking)
     log = cluster.submit(folder, "config.yaml", "output_dir=sweep", module="tune").ends("SUCCEEDED")
     assert "2 at a time" in log
     stored = locate("s3://bucket/runs/sweep")

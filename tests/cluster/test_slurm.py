@@ -21,7 +21,7 @@ JOB = {"SLURM_JOB_ID": "7", "SLURM_JOB_NODELIST": "node", "SLURM_JOB_NUM_NODES":
 
 def test_a_job_saves_when_every_process_gets_sigterm(project):
     for name, text in STAND_INS.items():
-        (project / name).write_text(f"#!/bin/sh\n{text}\n")
+        (project / name).write_text(f"#!/bin/bash\n{text}\n")  # dash would drop exported functions
         (project / name).chmod(0o755)
     script, log = Path(__file__).parents[2] / "examples/slurm.sbatch", project / "slurm.out"
 
