@@ -74,7 +74,8 @@ def test_from_init_to_export(origin, request, source, tiny_model, tmp_path):
 
     call(grpo, "init", "project", cwd=tmp_path)
     (project / "rewards.py").write_text(REWARD_FILE)  # a user's own file may have the package's name
-    keys = [f"model={tiny_model}", "rewards.1=rewards.py:letters", "trl.max_steps=2", "trl.learning_rate=0.01"]
+    rewards = "rewards=[correctness, 'rewards.py:letters', 'my_rewards.py:brevity']"
+    keys = [f"model={tiny_model}", rewards, "trl.max_steps=2", "trl.learning_rate=0.01", "trl.max_completion_length=24"]
     run = Path(call(grpo, "train", "config.yaml", *keys, "data.max_eval_prompts=4", cwd=project).strip())
     measures = json.loads(call(grpo, "eval", run, "--json", cwd=project))["measures"]
     lines = [line for line in read_lines(run / "metrics.jsonl") if "eval/reward" in line]
