@@ -54,8 +54,9 @@ def test_a_script_for_older_trl_trains_and_hears_of_each_translation(run_script,
 @pytest.mark.slow
 def test_a_notebook_trains_its_own_model_object_twice(run_script, capsys):
     script, notices = run_script("notebook.py"), capsys.readouterr().err
-    plain = re.findall(r"Prompts are plain text, as in TRL: (\d) of \d, from data\.(\w+)", notices)
-    assert plain == [("4", "train"), ("2", "eval"), ("2", "train")]  # one step reads two rows of the stream
+    plain = re.findall(r"Prompts are plain text, as in TRL: (\d+ of \d+), from data\.(\w+)", notices)
+    # The second trainer makes one step, so it reads two rows of its stream.
+    assert plain == [("4 of 4", "train"), ("2 of 2", "eval"), ("2 of 2", "train")]
     assert "training prompts" not in notices
     assert "eval_on_training_prompts" not in script["scores"]
     assert script["stopper"].heard == [1, 2, 3, "end"]
