@@ -19,9 +19,9 @@ from collections.abc import Iterator
 from itertools import accumulate, islice
 from pathlib import Path
 
-from pipeline.config_file import load_config
-from pipeline.prompt_sets import check_rewards_on, read_tables, tokenise
-from pipeline.tokenizer import find_source, load_tokenizer
+from pipeline.config.load import load_config
+from pipeline.inputs.prompt_sets import check_rewards_on, read_tables, tokenise
+from pipeline.inputs.tokenizer import find_source, load_tokenizer
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 

@@ -18,7 +18,7 @@ from typing import Any
 import psutil
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
-from pipeline.cluster import private_ray
+from pipeline.cluster.connect import private_ray
 from tests.commands import titled
 from tests.judges import scripted_server
 from tests.pools import running_pool, scores, until

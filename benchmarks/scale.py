@@ -42,14 +42,14 @@ from unittest.mock import patch
 import ray
 from scale_stand_ins import CAP, GENERATORS_A_LEARNER, MEDIAN, TOKENS_A_SECOND, Reading, SimulatedCoordinator
 
-from pipeline import supervisor
-from pipeline.cluster import private_ray, survey
-from pipeline.config_file import load_config
+from pipeline.cluster.connect import private_ray, survey
+from pipeline.cluster.plan import make_plan
+from pipeline.cluster.shipping import pack, sent_from_here
+from pipeline.config.load import load_config
+from pipeline.driver import supervisor
 from pipeline.events import Event, Trained
-from pipeline.job import Job, prepare
-from pipeline.plan import make_plan
+from pipeline.inputs.prepare import Job, prepare
 from pipeline.run import Venue, carry_out
-from pipeline.shipping import pack, sent_from_here
 
 STALENESS = 2
 WARM_UP = STALENESS + 1  # steps

@@ -17,15 +17,16 @@ import numpy as np
 import psutil
 import ray
 
-from actors.generation import member, roster
+from actors.generation import handle as member
+from actors.generation import pool as roster
 from actors.generation.config import EngineSpec
-from actors.generation.member import start_actor as _start_actor
+from actors.generation.handle import start_actor as _start_actor
 from actors.learning import learners
 from actors.learning.actor import LearnerGroup
 from actors.learning.worker import send_weights
-from actors.placement import Placement
+from actors.runtime.placement import Placement
 from actors.types import Batch, Completion, Group, Policy, Request, Sampling
-from pipeline.host import CoordinatorActor
+from pipeline.driver.coordinator_runner import CoordinatorActor
 
 TOKENS_A_SECOND = 2500  # of a generator
 MEDIAN, SIGMA, CAP = 500, 1, 8192

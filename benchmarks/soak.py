@@ -21,7 +21,7 @@ import ray
 from ray._private.internal_api import get_memory_info_reply, get_state_from_address
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
-from pipeline.cluster import private_ray
+from pipeline.cluster.connect import private_ray
 from tests.commands import titled
 from tests.projects import read_lines, write_project
 from tests.tiny import save_model

@@ -15,7 +15,7 @@ from work import GROUP, Row
 
 def environment(tuned: bool) -> dict[str, str]:
     """Every core, as in the pipeline, and if `tuned` its settings for glibc's allocator."""
-    from actors.placement import Placement
+    from actors.runtime.placement import Placement
 
     variables = Placement(1, 1, threads=len(os.sched_getaffinity(0))).env_vars()
     return {name: value for name, value in variables.items() if tuned or not name.startswith(("MALLOC_", "GLIBC_"))}

@@ -63,8 +63,8 @@ def ours(folder: Path, early_stopping: str) -> dict[str, Any]:
 
 
 def stock(folder: Path) -> dict[str, Any]:
-    from pipeline import yaml_text
-    from pipeline.intervals import estimate
+    from pipeline.config import yaml_text
+    from pipeline.report.intervals import estimate
 
     settings, trials, total, peak = yaml_text.read(CONFIG), [], 0.0, 0.0
     space = settings["tune"]["space"]

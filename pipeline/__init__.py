@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from pipeline.names import refuse_name_clash
+from pipeline.name_clash import refuse_name_clash
 
 if TYPE_CHECKING:
     from pipeline.drop_in.arguments import GRPOConfig
@@ -34,8 +34,8 @@ def train(config: str | os.PathLike[str] | Mapping[str, Any], overrides: Sequenc
     """
     refuse_name_clash()
     # Imported here so that `grpo --help` does not wait for Ray and torch.
-    from pipeline.config_file import load_config
-    from pipeline.progress import notices
+    from pipeline.config.load import load_config
+    from pipeline.monitor.progress import notices
 
     with notices():
         loaded = load_config(config, overrides)

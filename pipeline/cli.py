@@ -11,7 +11,7 @@ from typing import Annotated, Literal
 import typer
 
 import pipeline
-from pipeline.command_line import exit_codes, leave, stdout_to_stderr
+from pipeline.commands.exit_codes import exit_codes, leave, stdout_to_stderr
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 
@@ -46,7 +46,7 @@ def check(
 ) -> None:
     """Check a config, and estimate its run, without training."""
     with _command() as write:
-        from pipeline.config_file import load_config
+        from pipeline.config.load import load_config
 
         loaded = load_config(config, overrides or ())
         from pipeline.commands.check import check
@@ -85,9 +85,9 @@ def score(
     if not audit and (gold or rows):
         leave(2, "error: --gold and --rows belong to --audit. Remove them.")
     with _command() as write:
-        from pipeline.audit import audit as audit_rewards
-        from pipeline.config_file import load_config
-        from pipeline.score import score_file
+        from pipeline.commands.audit import audit as audit_rewards
+        from pipeline.commands.score import score_file
+        from pipeline.config.load import load_config
 
         if audit:
             audit_rewards(load_config(config, overrides), write, gold, rows)
@@ -155,7 +155,7 @@ def chat(
     """Talk to a run's model. Each line of stdin is a question."""
     with exit_codes("Interrupted."):
         from pipeline.commands.trained_run import open_run
-        from pipeline.progress import notices
+        from pipeline.monitor.progress import notices
 
         with notices(), open_run(run, overrides or (), trust_folder=False) as opened:
             from pipeline.commands.chat import chat
@@ -180,7 +180,7 @@ def main() -> None:
 @contextmanager
 def _command() -> Iterator[Callable[[str], None]]:
     with exit_codes("Interrupted."), stdout_to_stderr() as write:
-        from pipeline.progress import notices
+        from pipeline.monitor.progress import notices
 
         with notices():
             yield write

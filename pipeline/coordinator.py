@@ -10,19 +10,19 @@ from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
 from actors.errors import LostError, StoppedError, TrainingError, UnavailableError
-from actors.generation.fleet import Generators
+from actors.generation.router import Generators
 from actors.learning.learners import Learners
+from actors.runtime.stopwatch import Stopwatch
 from actors.types import Batch, Metrics
-from pipeline.brief import Brief
-from pipeline.drawn import DrawnBatch
-from pipeline.evaluated_prompts import prompt_marks
 from pipeline.events import Evaluated, Orders, Saved
-from pipeline.health import Health, unavailable
 from pipeline.link import Link
-from pipeline.rollouts import Rollouts
-from pipeline.scored import ScoredBatch
-from pipeline.step_record import trained
-from pipeline.stopwatch import Stopwatch
+from pipeline.monitor.health import Health, unavailable
+from pipeline.monitor.step_metrics import trained
+from pipeline.rollout.batch import ScoredBatch
+from pipeline.rollout.drawn import DrawnBatch
+from pipeline.rollout.rollouts import Rollouts
+from pipeline.rollout.spec import Brief
+from pipeline.run_folder.evaluated_prompts import prompt_marks
 
 log = logging.getLogger("grpo")
 

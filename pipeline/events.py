@@ -7,7 +7,7 @@ from typing import Any
 from actors.scoring.calls import Call
 from actors.scoring.states import States
 from actors.types import Metrics
-from pipeline.schedule import Cursor, Turn
+from pipeline.inputs.schedule import Cursor, Turn
 
 
 @dataclass(frozen=True)

@@ -9,24 +9,24 @@ from pathlib import Path
 from typing import Any
 
 from actors.errors import InputError, LostError, RunError, StoppedError, advice
-from actors.storage import Place
-from pipeline.brief import Brief, RewardKit
-from pipeline.cluster import ray_cluster
-from pipeline.config import Config
+from actors.runtime.storage import Place
+from pipeline.cluster.connect import ray_cluster
+from pipeline.cluster.plan import Plan, make_plan
+from pipeline.cluster.shipping import pack, sent_from_here
+from pipeline.config.ray_job import refuse_temporary_folder
+from pipeline.config.schema import Config
+from pipeline.driver.recorder import recording
+from pipeline.driver.supervisor import new_host, stop_requests, supervise
 from pipeline.events import Watcher
-from pipeline.job import Job, prepare
-from pipeline.model_copies import copies_needed
-from pipeline.names import refuse_name_clash
-from pipeline.plan import Plan, make_plan
-from pipeline.ray_job import refuse_temporary_folder
-from pipeline.recorder import recording
-from pipeline.remote_run_folder import open_run_folder
-from pipeline.resume import Start, find_start, recorded_identity
-from pipeline.reward_files import Copies, files_left_out, files_to_keep, files_with_secrets
-from pipeline.run_folder import RunFolder
-from pipeline.shipping import pack, sent_from_here
-from pipeline.supervisor import new_host, stop_requests, supervise
-from pipeline.tracking import Tracker, tracking
+from pipeline.inputs.prepare import Job, prepare
+from pipeline.inputs.reward_files import Copies, files_left_out, files_to_keep, files_with_secrets
+from pipeline.monitor.tracking import Tracker, tracking
+from pipeline.name_clash import refuse_name_clash
+from pipeline.rollout.spec import Brief, RewardKit
+from pipeline.run_folder.folder import RunFolder
+from pipeline.run_folder.model_copies import copies_needed
+from pipeline.run_folder.remote import open_run_folder
+from pipeline.run_folder.resume import Start, find_start, recorded_identity
 
 log = logging.getLogger("grpo")
 

@@ -45,7 +45,7 @@ def tiny_model(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def local_ray():
-    from pipeline.cluster import private_ray
+    from pipeline.cluster.connect import private_ray
 
     with private_ray(gpus=0):
         yield

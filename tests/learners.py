@@ -9,7 +9,7 @@ from transformers import TrainerCallback
 
 from actors.learning.config import LearnerOptions, LearnerSpec, LoraSection
 from actors.learning.trainer import Learner
-from actors.model import ModelSource
+from actors.model.loading import ModelSource
 from actors.types import Completion, Sample
 from tests.tiny import BOS, EOS, VOCABULARY, make_tokenizer, plain_logprobs
 

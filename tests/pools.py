@@ -4,12 +4,12 @@ import asyncio
 import time
 from contextlib import asynccontextmanager, closing
 
-from actors.placement import Placement
+from actors.runtime.driver_files import Supplies
+from actors.runtime.placement import Placement
 from actors.scoring.built_ins import for_this_run
 from actors.scoring.calls import Call
 from actors.scoring.config import RewardConfig, RewardPoolConfig, with_names
 from actors.scoring.pool import RewardPool
-from actors.supplies import Supplies
 
 
 def configs(rewards, folder="."):

@@ -3,12 +3,12 @@
 from contextlib import contextmanager
 from types import SimpleNamespace
 
-from pipeline.config import Config
+from pipeline.config.schema import Config
+from pipeline.driver.recorder import recording
 from pipeline.events import Evaluated, Trained
-from pipeline.recorder import recording
-from pipeline.remote_run_folder import open_run_folder
-from pipeline.schedule import Cursor, Schedule
-from pipeline.tracking import tracking
+from pipeline.inputs.schedule import Cursor, Schedule
+from pipeline.monitor.tracking import tracking
+from pipeline.run_folder.remote import open_run_folder
 
 STEP = {"reward": 0.5, "reward_std": 0.5, "kl": None, "staleness": 0, "step_time": 2.0}
 

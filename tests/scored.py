@@ -3,8 +3,8 @@
 from actors.scoring.config import RewardConfig
 from actors.scoring.scorer import Call, Result
 from actors.types import Completion, Group, Policy
-from pipeline.config import TrlConfig
-from pipeline.scored import ScoredBatch, ScoredGroup
+from pipeline.config.schema import TrlConfig
+from pipeline.rollout.batch import ScoredBatch, ScoredGroup
 
 FINISHED = Completion((5, 1), (-1.0, -1.0), (True, True), "stop")
 

@@ -9,15 +9,15 @@ from pathlib import Path
 import torch
 from safetensors.torch import load_file, save_file
 
-from actors.scratch import scratch_folder
-from actors.storage import copy_files
-from pipeline.config_file import load_config
-from pipeline.model_copies import copies_needed
-from pipeline.remote_run_folder import open_run_folder
-from pipeline.resume import find_start
-from pipeline.reward_files import files_left_out, files_to_keep
+from actors.runtime.scratch import scratch_folder
+from actors.runtime.storage import copy_files
+from pipeline.config.load import load_config
+from pipeline.inputs.reward_files import files_left_out, files_to_keep
+from pipeline.inputs.schedule import Cursor
 from pipeline.run import prepared
-from pipeline.schedule import Cursor
+from pipeline.run_folder.model_copies import copies_needed
+from pipeline.run_folder.remote import open_run_folder
+from pipeline.run_folder.resume import find_start
 
 RELEASED = Path(__file__).parent / "formats/v1/lora/checkpoints/checkpoint-2"
 WEIGHTS = "adapter_model.safetensors"

@@ -7,10 +7,10 @@ from typing import get_args, get_origin
 import pytest
 import yaml
 
-from actors.placement import Placed
-from actors.section import Section
-from pipeline.config import Config
-from tune.config import TuneConfig
+from actors.config import Section
+from actors.runtime.placement import Placed
+from pipeline.config.schema import Config
+from tune.definition.config import TuneConfig
 
 ROOT = Path(__file__).parents[1]
 

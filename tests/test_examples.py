@@ -5,8 +5,8 @@ from pathlib import Path
 
 import pytest
 
-from pipeline.config_file import load_config
-from pipeline.job import prepare
+from pipeline.config.load import load_config
+from pipeline.inputs.prepare import prepare
 from tests.tiny import CHAT_TEMPLATE, make_tokenizer, save_model
 
 EXAMPLES = Path(__file__).parents[1] / "examples"

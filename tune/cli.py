@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from pipeline.command_line import exit_codes, stdout_to_stderr
+from pipeline.commands.exit_codes import exit_codes, stdout_to_stderr
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 
@@ -18,7 +18,7 @@ def tune(
 ) -> None:
     """Sweep the keys in tune.space, and print the leaderboard and the sweep folder. The same command again resumes."""
     with exit_codes("Interrupted. The same command resumes the sweep."), stdout_to_stderr() as write:
-        from pipeline.progress import notices
+        from pipeline.monitor.progress import notices
         from tune.sweep import sweep
 
         with notices():

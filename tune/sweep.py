@@ -9,28 +9,28 @@ from contextlib import ExitStack, closing
 from rich.live import Live
 
 from actors.errors import InputError, RunError, StoppedError, summary
-from pipeline.cluster import ray_cluster
-from pipeline.job import Job
-from pipeline.lease import Lease
-from pipeline.plan import make_plan
-from pipeline.progress import console
+from pipeline.cluster.connect import ray_cluster
+from pipeline.cluster.plan import make_plan
+from pipeline.cluster.shipping import pack, sent_from_here
+from pipeline.driver.supervisor import stop_requests
+from pipeline.inputs.prepare import Job
+from pipeline.monitor.notices import each_notice_once, labelled_notices
+from pipeline.monitor.progress import console
 from pipeline.run import storage_errors
-from pipeline.shipping import pack, sent_from_here
-from pipeline.supervisor import stop_requests
-from tune.blueprint import Blueprint, planned_points, trial_count
-from tune.checks import check_points, read_blueprint
-from tune.director import Director
-from tune.idle import point_out_idle_keys
-from tune.labels import each_notice_once, labelled_notices
-from tune.leaderboard import Leaderboard
-from tune.ledger import Entry, Ledger
-from tune.outcome import updated_outcome
-from tune.resources import plan_sweep, within
-from tune.results import write_results
-from tune.search import Search, asha
-from tune.shared_rewards import patient
-from tune.tables import shown
-from tune.terminal import live_table, plain_table
+from pipeline.run_folder.lease import Lease
+from tune.definition.checks import check_points, read_blueprint
+from tune.definition.idle import point_out_idle_keys
+from tune.definition.spec import Blueprint, planned_points, trial_count
+from tune.results.files import write_results
+from tune.results.leaderboard import Leaderboard
+from tune.results.outcome import updated_outcome
+from tune.results.state import Entry, Ledger
+from tune.results.tables import shown
+from tune.results.terminal import live_table, plain_table
+from tune.trials.resources import plan_sweep, within
+from tune.trials.runner import Director
+from tune.trials.shared_rewards import patient
+from tune.trials.tuner import Search, asha
 
 log = logging.getLogger("grpo")
 
@@ -95,7 +95,7 @@ def _carry_out(
 
         searched, scheduler = _searched(ledger), asha(tune, budget.evaluations)
         if tune.search == "optuna":
-            from tune.suggestions import Suggestions
+            from tune.trials.optuna_search import Suggestions
 
             searcher = Suggestions(blueprint.space, tune, count, [entry.values for entry in searched])
             search = Search(plan.seats, scheduler, searcher=searcher, count=count)

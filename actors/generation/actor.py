@@ -11,7 +11,7 @@ from pathlib import Path
 from actors.generation.busy import BusyClock
 from actors.generation.config import EngineSpec
 from actors.generation.engine import Engine, build_engine
-from actors.scratch import scratch_folder
+from actors.runtime.scratch import scratch_folder
 from actors.types import Bucket, Group, Policy, Request, Sampling
 
 _POLL_S = 0.05

@@ -8,8 +8,8 @@ import torch
 from peft import PeftModel, load_peft_weights, set_peft_model_state_dict
 from peft.tuners import lora
 
-from actors import onednn
-from actors.adapter import load_adapter
+from actors.kernels import cpu_linear as onednn
+from actors.model.adapter import load_adapter
 
 
 class Adapters:

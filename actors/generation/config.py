@@ -5,8 +5,8 @@ from typing import Any, Literal
 
 from pydantic import Field, PositiveFloat, PositiveInt, field_validator
 
-from actors.model import ModelSource
-from actors.placement import Placed
+from actors.model.loading import ModelSource
+from actors.runtime.placement import Placed
 
 _OWN_KEYS = {
     "dtype": "generators.dtype",

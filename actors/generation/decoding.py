@@ -13,7 +13,7 @@ import numpy as np
 import torch
 
 from actors.errors import summary
-from actors.generation.shared_prompts import SharedPrompts, can_share
+from actors.kernels.shared_kv_cache import SharedPrompts, can_share
 from actors.types import Completion, Request, Sampling
 
 log = logging.getLogger("grpo")

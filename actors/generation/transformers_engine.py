@@ -12,8 +12,8 @@ import torch
 from actors.generation.adapters import Adapters
 from actors.generation.config import EngineSpec
 from actors.generation.decoding import decode
-from actors.model import dtype_of, load_base, load_config, quieten_libraries
-from actors.onednn import use_onednn
+from actors.kernels.cpu_linear import use_onednn
+from actors.model.loading import dtype_of, load_base, load_config, quieten_libraries
 from actors.types import Group, Policy, Request, Sampling
 
 T = TypeVar("T")

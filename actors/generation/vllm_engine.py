@@ -10,14 +10,14 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-from actors.adapter import is_adapters_own
 from actors.errors import InputError, suggest
 from actors.generation.config import EngineSpec
-from actors.model import load_base, quieten_libraries
-from actors.saving import copy_side_files, side_files
-from actors.scratch import scratch_folder
+from actors.model.adapter import is_adapters_own
+from actors.model.loading import load_base, quieten_libraries
+from actors.model.saving import copy_side_files, side_files
+from actors.model.weight_files import ADAPTER_FILES, stored_tensors
+from actors.runtime.scratch import scratch_folder
 from actors.types import Completion, Group, Policy, Request, Sampling
-from actors.weight_files import ADAPTER_FILES, stored_tensors
 
 LORA_RANKS = (1, 8, 16, 32, 64, 128, 256, 320, 512)  # the values that max_lora_rank takes
 

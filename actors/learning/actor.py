@@ -8,8 +8,8 @@ import ray
 from actors.errors import LostError, RunError, advice
 from actors.learning.config import LearnerSpec
 from actors.learning.worker import MEMORY_FIX, Assignment, BucketReady, Published, Working, work
-from actors.placement import Placement
-from actors.scratch import scratch_folder
+from actors.runtime.placement import Placement
+from actors.runtime.scratch import scratch_folder
 
 _STOP_WAIT_S = 5
 
@@ -78,7 +78,7 @@ class LearnerGroup:
 def _fit(train: Any, spec: LearnerSpec, placement: Placement) -> None:
     from ray.train import FailureConfig, LoggingConfig, RunConfig, ScalingConfig
 
-    from actors.learning.backend import NodeBoundTorchConfig, Trainer
+    from actors.learning.ray_train import NodeBoundTorchConfig, Trainer
 
     resources = {"CPU": placement.cpus} | ({"GPU": placement.gpus} if spec.on_gpu else {})
     with scratch_folder() as storage:  # only Ray Train's controller uses it, and that runs on this node

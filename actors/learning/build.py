@@ -6,10 +6,10 @@ import torch
 from peft import LoraConfig
 from trl import GRPOConfig
 
-from actors.adapter import load_adapter
+from actors.kernels.cpu_linear import use_onednn
 from actors.learning.config import LearnerOptions, LearnerSpec, LoraSection
-from actors.model import dtype_of, load_base, load_config
-from actors.onednn import use_onednn
+from actors.model.adapter import load_adapter
+from actors.model.loading import dtype_of, load_base, load_config
 
 
 def trl_arguments(spec: LearnerSpec) -> GRPOConfig:

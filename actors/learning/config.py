@@ -7,10 +7,10 @@ from typing import Any, Literal
 
 from pydantic import ConfigDict, Field, NonNegativeFloat, PositiveFloat, PositiveInt, field_validator
 
-from actors.model import ModelSource
-from actors.placement import Placed
-from actors.quantization import Quantization, four_bit_options
-from actors.section import Section
+from actors.config import Section
+from actors.model.loading import ModelSource
+from actors.model.quantization import Quantization, four_bit_options
+from actors.runtime.placement import Placed
 
 
 class LearnersConfig(Placed):

@@ -9,9 +9,9 @@ import torch
 from torch.nn.utils.rnn import pad_sequence
 from trl.trainer.utils import FusedCausalLMOutput
 
-from actors.learning.head import faster_head
+from actors.kernels.cpu_head import faster_head
+from actors.kernels.prefix_tree import PrefixTree, attend_with, longest_shareable
 from actors.learning.micro_batches import padded_batches, tokens_read, tree_batches
-from actors.prefix_tree import PrefixTree, attend_with, longest_shareable
 from actors.types import Sample
 
 _UNKNOWN_TO_TRL = ("logits_soft_cap", "output_logit_soft_cap", "logits_mup_width_multiplier")

@@ -7,14 +7,14 @@ from typing import Any
 
 import ray
 
-from actors.deadline import within
 from actors.errors import LostError, RunError
 from actors.learning.actor import LearnerGroup
 from actors.learning.config import LearnerSpec
 from actors.learning.partition import shares
 from actors.learning.worker import Assignment, Checkpoints, Published, Working
-from actors.placement import Placement
-from actors.supplies import on_node, this_node
+from actors.runtime.deadline import within
+from actors.runtime.driver_files import on_node, this_node
+from actors.runtime.placement import Placement
 from actors.types import Batch, Metrics
 
 _STOP_WAIT_S = 10

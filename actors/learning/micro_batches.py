@@ -5,7 +5,7 @@ A sample that is over the budget goes alone.
 
 from collections.abc import Sequence
 
-from actors.prefix_tree import in_common
+from actors.kernels.prefix_tree import in_common
 from actors.types import Sample
 
 

@@ -9,10 +9,18 @@ from huggingface_hub import get_safetensors_metadata
 from huggingface_hub.errors import NotASafetensorsRepoError
 from transformers.quantizers import AutoHfQuantizer
 
-from actors.adapter import base_tensors, load_adapter, take_embeddings
 from actors.errors import InputError, summary
-from actors.model import DEQUANTIZED, ModelSource, find_file, load_skeleton, misfit, quantization_of, saved_quantization
-from actors.weight_files import Shapes, shapes, weight_files
+from actors.model.adapter import base_tensors, load_adapter, take_embeddings
+from actors.model.loading import (
+    DEQUANTIZED,
+    ModelSource,
+    find_file,
+    load_skeleton,
+    misfit,
+    quantization_of,
+    saved_quantization,
+)
+from actors.model.weight_files import Shapes, shapes, weight_files
 
 
 def checked_skeleton(source: ModelSource, trains_every_weight: bool) -> Any:

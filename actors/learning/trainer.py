@@ -21,18 +21,18 @@ from transformers.trainer import OPTIMIZER_NAME, SCHEDULER_NAME
 from trl import GRPOTrainer
 from trl.trainer.utils import use_adapter
 
-from actors.adapter import base_tensors
+from actors.kernels.cpu_lora import fuse_lora
 from actors.learning.build import load_policy, lora_config, trl_arguments
 from actors.learning.config import LearnerSpec
 from actors.learning.first_batch import check_agreement
 from actors.learning.forward import Forward, Scores, backbone_of, fits_fused_head
-from actors.learning.frozen_lora import fuse_lora
 from actors.learning.sharding import Sharded, gather_optimiser, gather_weights, load_optimiser
 from actors.learning.step_metrics import StepMetrics
-from actors.model import dtype_of, load_base, load_config
-from actors.saving import check_saved, copy_side_files, narrowed, side_files
+from actors.model.adapter import base_tensors
+from actors.model.loading import dtype_of, load_base, load_config
+from actors.model.saving import check_saved, copy_side_files, narrowed, side_files
+from actors.model.weight_files import ADAPTER_FILES
 from actors.types import Batch, Completion, Metrics, Sample
-from actors.weight_files import ADAPTER_FILES
 
 _MEAN_OVER_TOKENS = ("dapo", "cispo", "vespo")  # the other losses are means over rows
 _BUCKET_SIZE = "256MB"

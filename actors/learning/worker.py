@@ -15,9 +15,9 @@ import ray
 
 from actors.errors import LostError, RunError, advice, kind_of, summary
 from actors.learning.config import LearnerSpec
-from actors.model import quieten_libraries
-from actors.scratch import scratch_folder
-from actors.storage import Place, RemotePath, copy_files
+from actors.model.loading import quieten_libraries
+from actors.runtime.scratch import scratch_folder
+from actors.runtime.storage import Place, RemotePath, copy_files
 from actors.types import Batch, Bucket, Metrics
 
 _BUCKETS_IN_FLIGHT = 2

@@ -11,11 +11,11 @@ from typing import Any
 
 import psutil
 
+from actors.runtime.driver_files import Supplies, this_node
 from actors.scoring.calls import Call, Failure, Result
-from actors.scoring.code import Code
+from actors.scoring.code_snapshot import Code
 from actors.scoring.scorer import Scorer
 from actors.scoring.usage import own_memory
-from actors.supplies import Supplies, this_node
 
 
 @dataclass(frozen=True)

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from actors.errors import InputError, sentence
+from actors.runtime.storage import Place
 from actors.scoring.config import RewardConfig
 from actors.scoring.loading import comes_from_library, library
-from actors.storage import Place
 
 
 def for_this_run(

@@ -7,9 +7,9 @@ from typing import Any, Self
 
 from pydantic import Field, PositiveFloat, PositiveInt, field_validator, model_validator
 
+from actors.config import Section
 from actors.errors import suggest
-from actors.placement import Placed
-from actors.section import Section
+from actors.runtime.placement import Placed
 
 DEFAULT_TIMEOUT_S = 60.0
 

@@ -12,7 +12,7 @@ from types import ModuleType
 from typing import Any
 
 from actors.errors import InputError, suggest
-from actors.scoring.code import Loader
+from actors.scoring.code_snapshot import Loader
 from actors.scoring.in_script import InScript
 
 

@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Sequence
 
-from actors.scoring.worker import Worker
+from actors.scoring.handle import Worker
 
 log = logging.getLogger("grpo")
 

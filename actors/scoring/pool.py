@@ -12,20 +12,20 @@ from typing import Any, Self
 
 from ray import cloudpickle
 
-from actors.placement import Placement
+from actors.runtime.driver_files import Supplies
+from actors.runtime.placement import Placement
 from actors.scoring.actor import Inconclusive, Setup
 from actors.scoring.built_ins import as_scored, weighting
 from actors.scoring.calls import Call, Failure, Result, Score
-from actors.scoring.code import Code
+from actors.scoring.code_snapshot import Code
 from actors.scoring.config import RewardConfig, RewardPoolConfig, trained_on
-from actors.scoring.crew import Crew
+from actors.scoring.handle import Lost
 from actors.scoring.in_script import InScript
 from actors.scoring.modifiers import clipped, passes, weighted, with_skipped
 from actors.scoring.script_calls import AskScript, ScriptCalls, needs_workers
 from actors.scoring.search import Search, all_of, is_unexplained
 from actors.scoring.states import Baton, Relay
-from actors.scoring.worker import Lost
-from actors.supplies import Supplies
+from actors.scoring.workers import Crew
 
 log = logging.getLogger("grpo")
 

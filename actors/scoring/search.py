@@ -7,7 +7,7 @@ from typing import Any
 
 from actors.scoring.actor import Inconclusive
 from actors.scoring.calls import Call, Failure, Result, Score
-from actors.scoring.worker import Lost
+from actors.scoring.handle import Lost
 
 # With the call, whether it has to run alone in its worker, and how many deadlines it may take.
 Send = Callable[[Call, bool, int], Awaitable[Result | Failure | Inconclusive | Lost]]

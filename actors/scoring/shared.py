@@ -12,8 +12,8 @@ from ray.exceptions import RayTaskError
 
 from actors.scoring.actor import AsyncRewardWorker, Inconclusive, deadline_missed
 from actors.scoring.calls import Call, Failure, Result
+from actors.scoring.handle import DEATHS, EndedError, Lost, Patience, Worker
 from actors.scoring.pins import Pins
-from actors.scoring.worker import DEATHS, EndedError, Lost, Patience, Worker
 
 log = logging.getLogger("grpo")
 

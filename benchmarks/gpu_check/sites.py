@@ -15,9 +15,9 @@ from typing import NoReturn
 import psutil
 import ray
 
-from actors.storage import Place, locate
-from pipeline.cluster import ray_cluster
-from pipeline.ray_job import OUTPUT_ROOT, in_working_copy
+from actors.runtime.storage import Place, locate
+from pipeline.cluster.connect import ray_cluster
+from pipeline.config.ray_job import OUTPUT_ROOT, in_working_copy
 
 _LIMIT_S = 900  # for one command, which may have to wait for a new node
 

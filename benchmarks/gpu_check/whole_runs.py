@@ -6,11 +6,11 @@ import os
 from pathlib import Path
 from typing import Any
 
-from actors.storage import Place
+from actors.runtime.storage import Place
 from benchmarks.gpu_check import random_model
 from benchmarks.gpu_check.on_one_node import cases
 from benchmarks.gpu_check.sites import CheckFailedError, Site, SkippedError, python
-from pipeline.ray_job import OUTPUT_ROOT
+from pipeline.config.ray_job import OUTPUT_ROOT
 
 STEPS = 3
 _MOST_GAP = 0.05  # between the sampler's log-probabilities and the learner's, a token; bfloat16 explains that much

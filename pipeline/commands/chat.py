@@ -13,8 +13,8 @@ from actors.errors import InputError
 from pipeline.commands.text import escaped
 from pipeline.commands.trained_model import TrainedModel, load_trained
 from pipeline.commands.trained_run import TrainedRun
-from pipeline.config import Config
-from pipeline.prompts import prompt_ids
+from pipeline.config.schema import Config
+from pipeline.inputs.prompts import prompt_ids
 
 log = logging.getLogger("grpo")
 

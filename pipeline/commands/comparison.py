@@ -10,8 +10,8 @@ from typing import Any
 
 from actors.scoring.config import RewardConfig
 from actors.scoring.modifiers import worst_score
-from pipeline.evaluated_prompts import NOTHING_HELD_OUT
-from pipeline.intervals import Estimate, difference, estimate
+from pipeline.report.intervals import Estimate, difference, estimate
+from pipeline.run_folder.evaluated_prompts import NOTHING_HELD_OUT
 
 Record = dict[str, Any]  # a line of completions/
 

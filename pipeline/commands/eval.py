@@ -14,13 +14,13 @@ from dataclasses import asdict
 from typing import Any
 
 from actors.errors import InputError, RunError, suggest
+from actors.runtime.storage import write_whole
 from actors.scoring.built_ins import as_scored
-from actors.storage import write_whole
 from pipeline.commands.comparison import Passing, as_rows, caption, compare
 from pipeline.commands.text import escaped, table
 from pipeline.commands.trained_run import TrainedRun
-from pipeline.config import Config
-from pipeline.scored import ScoredBatch
+from pipeline.config.schema import Config
+from pipeline.rollout.batch import ScoredBatch
 
 log = logging.getLogger("grpo")
 
@@ -39,7 +39,7 @@ def evaluated_run(
         raise InputError(f"pass@{max(ks)} takes at least that many completions a prompt. Add --samples {max(ks)}.")
     passing = _passing(config, pass_reward, pass_score, is_needed=bool(ks))
     _refuse_what_is_missing(config)
-    from pipeline.evaluation import evaluating
+    from pipeline.driver.evaluate import evaluating
 
     ks = sorted(set(ks) or {samples, *(2**power for power in range(samples.bit_length()))})
     recorded = run.saved["run"].get("model_identity")

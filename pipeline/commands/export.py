@@ -8,12 +8,12 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from actors.errors import InputError, RunError, summary
-from actors.saving import check_saved, copy_side_files, side_files
-from actors.scratch import scratch_folder
-from actors.storage import Place, listing, locate
-from pipeline.checkpoint_files import copy_model
+from actors.model.saving import check_saved, copy_side_files, side_files
+from actors.runtime.scratch import scratch_folder
+from actors.runtime.storage import Place, listing, locate
 from pipeline.commands.eval import kept_result
 from pipeline.commands.trained_run import TrainedRun
+from pipeline.run_folder.checkpoint_files import copy_model
 
 log = logging.getLogger("grpo")
 

@@ -5,8 +5,8 @@ import logging
 from collections import Counter
 
 from actors.scoring.built_ins import as_scored
-from pipeline.job import Job
-from pipeline.schedule import Cursor
+from pipeline.inputs.prepare import Job
+from pipeline.inputs.schedule import Cursor
 
 log = logging.getLogger("grpo")
 

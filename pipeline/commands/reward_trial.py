@@ -10,11 +10,11 @@ from typing import Any
 
 from actors.errors import InputError
 from actors.scoring.built_ins import as_scored
-from pipeline.audit import audit
-from pipeline.bench import Bench, Entry, Scores
+from pipeline.commands.audit import audit
 from pipeline.commands.text import table
-from pipeline.job import Job
-from pipeline.tricks import Shape, tricks
+from pipeline.commands.tricks import Shape, tricks
+from pipeline.driver.score import Bench, Entry, Scores
+from pipeline.inputs.prepare import Job
 
 log = logging.getLogger("grpo")
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from pipeline.terminal_text import printable
+from pipeline.text import printable
 
 
 def escaped(text: str) -> str:

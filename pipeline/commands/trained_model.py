@@ -8,14 +8,14 @@ from typing import Any
 import torch
 from transformers import GenerationConfig
 
-from actors.adapter import load_adapter
 from actors.errors import InputError, RunError
-from actors.model import ModelSource, load_base, quieten_libraries
+from actors.model.adapter import load_adapter
+from actors.model.loading import ModelSource, load_base, quieten_libraries
 from pipeline.commands.trained_run import TrainedRun
-from pipeline.model_identity import Identity, refuse_other_weights
-from pipeline.prompts import prompt_content
-from pipeline.starting_model import inspect_source
-from pipeline.tokenizer import cannot_load, find_source
+from pipeline.inputs.model import inspect_source
+from pipeline.inputs.model_identity import Identity, refuse_other_weights
+from pipeline.inputs.prompts import prompt_content
+from pipeline.inputs.tokenizer import cannot_load, find_source
 
 _MERGE_TOLERANCE = 1e-2  # of the logits' spread; float32 rounding stays far below it
 

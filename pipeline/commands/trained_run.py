@@ -12,17 +12,17 @@ from pathlib import Path
 from typing import Any
 
 from actors.errors import InputError
+from actors.runtime.scratch import scratch_folder
+from actors.runtime.storage import Place, listing, locate
 from actors.scoring.states import States
-from actors.scratch import scratch_folder
-from actors.storage import Place, listing, locate
-from pipeline.checkpoint_files import copy_model, read_cursor, step_of
-from pipeline.config import Config, allowing_masks
-from pipeline.config_file import load_config
-from pipeline.damage import checkpoint_damage, model_damage, weights_damage
-from pipeline.remote_run_folder import open_run_folder
-from pipeline.reward_files import edited_files, recorded_digests, reward_digests
-from pipeline.run_folder import RunFolder
-from pipeline.schedule import Cursor
+from pipeline.config.load import load_config
+from pipeline.config.schema import Config, allowing_masks
+from pipeline.inputs.reward_files import edited_files, recorded_digests, reward_digests
+from pipeline.inputs.schedule import Cursor
+from pipeline.run_folder.checkpoint_files import copy_model, read_cursor, step_of
+from pipeline.run_folder.damage import checkpoint_damage, model_damage, weights_damage
+from pipeline.run_folder.folder import RunFolder
+from pipeline.run_folder.remote import open_run_folder
 
 log = logging.getLogger("grpo")
 

@@ -11,14 +11,14 @@ from pathlib import Path
 from typing import Any
 
 from actors.errors import InputError
-from actors.storage import RemotePath, copy_files, locate
+from actors.runtime.storage import RemotePath, copy_files, locate
 from pipeline.data.arrow import read_dataset, read_parquet, text_files
+from pipeline.data.config import DataSource
 from pipeline.data.delimited import read_delimited
 from pipeline.data.json_files import read_json
 from pipeline.data.splits import read_splits
 from pipeline.data.table import Table
 from pipeline.data.workbook import read_workbook
-from pipeline.data_config import DataSource
 
 Rows = Mapping[str, dict[str, Any]]  # each row, by where it stands
 

@@ -9,11 +9,11 @@ from pathlib import Path
 from typing import Any
 
 from actors.errors import InputError, summary
+from pipeline.data.config import DataSource
 from pipeline.data.limits import numbered
 from pipeline.data.nested import without_arrays
 from pipeline.data.splits import Slice, read_splits
 from pipeline.data.table import Table
-from pipeline.data_config import DataSource
 
 _BATCH = 4096
 _FEATURES = re.compile(rb"^[ -]+features:", re.MULTILINE)

@@ -10,11 +10,11 @@ from pathlib import Path
 from typing import Any
 
 from actors.errors import InputError
+from pipeline.data.config import DataSource
+from pipeline.data.encodings import encoding_of, lines
 from pipeline.data.grid import TOP, Record, filled, is_spaced, likely_header, named_header, table_under
 from pipeline.data.limits import MAX_ROW, too_large
 from pipeline.data.table import Table
-from pipeline.data.text import encoding_of, lines
-from pipeline.data_config import DataSource
 
 log = logging.getLogger("grpo")
 

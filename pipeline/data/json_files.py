@@ -9,10 +9,10 @@ from pathlib import Path
 from typing import Any
 
 from actors.errors import InputError
+from pipeline.data.config import DataSource
+from pipeline.data.encodings import encoding_of, lines
 from pipeline.data.limits import MAX_DEPTH, Located, check_row, numbered, too_deep
 from pipeline.data.table import Table
-from pipeline.data.text import encoding_of, lines
-from pipeline.data_config import DataSource
 
 _WRAPPERS = ("data", "rows", "records", "examples", "items")
 

@@ -5,8 +5,8 @@ from collections.abc import Callable, Collection
 from dataclasses import dataclass
 
 from actors.errors import InputError, suggest
+from pipeline.data.config import USUAL_SPLITS
 from pipeline.data.table import Table
-from pipeline.data_config import USUAL_SPLITS
 
 _SLICE = re.compile(r"([^\[\]]+)(?:\[(-?\d+%?)?:(-?\d+%?)?\])?")
 

@@ -11,10 +11,10 @@ from pathlib import Path
 from typing import Any
 
 from actors.errors import InputError, suggest, summary
+from pipeline.data.config import USUAL_SPLITS, DataSource
 from pipeline.data.grid import TOP, Record, likely_header, named_header, table_under
 from pipeline.data.limits import MAX_ROW, too_large
 from pipeline.data.table import Table, folded
-from pipeline.data_config import USUAL_SPLITS, DataSource
 
 log = logging.getLogger("grpo")
 

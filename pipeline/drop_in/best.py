@@ -8,10 +8,10 @@ from pathlib import Path
 from typing import Any
 
 from actors.errors import InputError
-from actors.storage import listing, write_whole
-from pipeline.checkpoint_files import copy_model
+from actors.runtime.storage import listing, write_whole
 from pipeline.drop_in.logs import Logs
 from pipeline.drop_in.output_dir import best_in_root
+from pipeline.run_folder.checkpoint_files import copy_model
 
 _RECORD = "checkpoints/best.json"
 

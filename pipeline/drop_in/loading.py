@@ -13,10 +13,10 @@ from transformers.utils import find_adapter_config_file
 from trl.trainer.utils import create_model_from_path
 
 from actors.errors import InputError
-from actors.quantization import Quantization, four_bit_options
-from pipeline.config_file import parse_section
+from actors.model.quantization import Quantization, four_bit_options
+from pipeline.config.load import parse_section
 from pipeline.drop_in.snapshots import base_of, location
-from pipeline.tokenizer import cannot_load
+from pipeline.inputs.tokenizer import cannot_load
 
 log = logging.getLogger("grpo")
 

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from actors.errors import InputError
-from pipeline.config import TrlConfig
+from pipeline.config.schema import TrlConfig
 from pipeline.drop_in.arguments import GRPOConfig
 
 log = logging.getLogger("grpo")

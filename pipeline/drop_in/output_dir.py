@@ -12,9 +12,9 @@ from pathlib import Path
 from typing import Any
 
 from actors.errors import InputError
-from actors.storage import write_whole
-from pipeline.checkpoint_files import CURSOR
-from pipeline.run_folder import CONTENTS, RunFolder
+from actors.runtime.storage import write_whole
+from pipeline.run_folder.checkpoint_files import CURSOR
+from pipeline.run_folder.folder import CONTENTS, RunFolder
 
 log = logging.getLogger("grpo")
 

@@ -9,7 +9,7 @@ from actors.scoring.built_ins import as_scored, by_name
 from actors.scoring.config import RewardConfig
 from actors.scoring.in_script import InScript
 from actors.scoring.loading import comes_from_library
-from pipeline.config import Config
+from pipeline.config.schema import Config
 
 log = logging.getLogger("grpo")
 

@@ -18,20 +18,20 @@ from transformers.trainer_utils import TrainOutput, speed_metrics
 
 from actors.errors import InputError
 from actors.scoring.calls import Call
+from pipeline.driver.evaluate import evaluate
 from pipeline.drop_in import hub, training
 from pipeline.drop_in.arguments import GRPOConfig
+from pipeline.drop_in.callback_bridge import Flow
 from pipeline.drop_in.callbacks import default_callbacks, is_the_scripts
-from pipeline.drop_in.flow import Flow
-from pipeline.drop_in.held_model import HeldModel
 from pipeline.drop_in.loading import tokenizer_for
 from pipeline.drop_in.logs import Logs, prefixed, trl_logs
 from pipeline.drop_in.output_dir import STARTING_MODELS
 from pipeline.drop_in.refusals import refuse_arguments, refuse_overrides
 from pipeline.drop_in.reward_funcs import listed, reward_entries, weights_of
-from pipeline.drop_in.script import Script, with_fitting_prompts
-from pipeline.evaluation import evaluate
-from pipeline.progress import notices
-from pipeline.schedule import Cursor
+from pipeline.drop_in.to_config import Script, with_fitting_prompts
+from pipeline.drop_in.user_model import HeldModel
+from pipeline.inputs.schedule import Cursor
+from pipeline.monitor.progress import notices
 
 log = logging.getLogger("grpo")
 

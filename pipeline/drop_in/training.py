@@ -9,19 +9,19 @@ from typing import Any
 from transformers import TrainerControl, TrainerState
 from transformers.trainer_utils import TrainOutput, speed_metrics
 
-from pipeline.checkpoint_files import step_of
+from pipeline.config.ray_job import refuse_temporary_folder
 from pipeline.drop_in.best import BestModel
+from pipeline.drop_in.callback_bridge import Flow
 from pipeline.drop_in.callbacks import scripts_own, settle_best_metric
-from pipeline.drop_in.flow import Flow
-from pipeline.drop_in.held_model import HeldModel
 from pipeline.drop_in.options import Pace
 from pipeline.drop_in.output_dir import STATE, link_checkpoints, make_ready, save_state, wanted_checkpoint
 from pipeline.drop_in.own_rewards import point_out_slow_rewards
-from pipeline.drop_in.script import Script, with_fitting_prompts
-from pipeline.job import prepare
-from pipeline.ray_job import refuse_temporary_folder
+from pipeline.drop_in.to_config import Script, with_fitting_prompts
+from pipeline.drop_in.user_model import HeldModel
+from pipeline.inputs.prepare import prepare
 from pipeline.run import carry_out, own_venue
-from pipeline.run_folder import RunFolder
+from pipeline.run_folder.checkpoint_files import step_of
+from pipeline.run_folder.folder import RunFolder
 
 
 def train(trainer: Any, script: Script, held: HeldModel, resume: Any) -> TrainOutput:

@@ -4,11 +4,11 @@ from collections.abc import Sequence
 from typing import Any
 
 from actors.masking import masked
-from pipeline.evaluated_prompts import evaluation_label
-from pipeline.records import Record, groups_of, scores_of, text_of
 from pipeline.report.page import Block, folded, preformatted, table
-from pipeline.report.run_files import Line, Sampled
-from pipeline.terminal_text import shortened
+from pipeline.run_folder.evaluated_prompts import evaluation_label
+from pipeline.run_folder.readers import Line, Sampled
+from pipeline.run_folder.records import Record, groups_of, scores_of, text_of
+from pipeline.text import shortened
 
 _GROUPS, _ROWS, _LONE_ROWS, _CHARACTERS = 8, 16, 48, 1500  # the most that are shown
 

@@ -3,10 +3,10 @@
 import re
 from collections.abc import Sequence
 
-from pipeline.evaluated_prompts import evaluation_label
 from pipeline.report.charts import Pair, Series, line_chart
 from pipeline.report.page import Block, folded, grid
-from pipeline.report.run_files import Line
+from pipeline.run_folder.evaluated_prompts import evaluation_label
+from pipeline.run_folder.readers import Line
 
 _MAIN = {
     "Spread of rewards within groups": r"reward_std|frac_reward_zero_std",

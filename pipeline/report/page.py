@@ -9,7 +9,7 @@ from markupsafe import Markup
 
 from actors.masking import masked
 from pipeline.report.axes import is_number, number
-from pipeline.terminal_text import printable
+from pipeline.text import printable
 
 Block = Markup | str  # text makes a paragraph
 

@@ -4,17 +4,17 @@ from collections.abc import Sequence
 from typing import Any
 
 from actors.errors import InputError
-from actors.storage import Place, write_whole
-from pipeline import yaml_text
-from pipeline.evaluated_prompts import NOTHING_HELD_OUT, ON_TRAINING_PROMPTS, evaluation_label
+from actors.runtime.storage import Place, write_whole
+from pipeline.config import yaml_text
 from pipeline.report.axes import is_number, number
 from pipeline.report.bottleneck import seconds
 from pipeline.report.completions import completions
 from pipeline.report.curves import curves
 from pipeline.report.page import Block, Section, figures, folded, preformatted, render, table
-from pipeline.report.run_files import Line, evaluations_by_prompts, read_completions, read_config, read_metrics
 from pipeline.report.timing import duration, timing
-from pipeline.warnings_file import Entry, read_warnings
+from pipeline.run_folder.evaluated_prompts import NOTHING_HELD_OUT, ON_TRAINING_PROMPTS, evaluation_label
+from pipeline.run_folder.readers import Line, evaluations_by_prompts, read_completions, read_config, read_metrics
+from pipeline.run_folder.warnings_file import Entry, read_warnings
 
 _EDGE = 10  # a training figure is the mean of the first or last tenth of the steps
 

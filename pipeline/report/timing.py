@@ -6,7 +6,7 @@ from datetime import timedelta
 from pipeline.report.bottleneck import BESIDE, PARTS, busy_shares, seconds, verdict
 from pipeline.report.charts import Series, line_chart
 from pipeline.report.page import Block, grid, part, table
-from pipeline.report.run_files import Line
+from pipeline.run_folder.readers import Line
 
 
 def duration(total: float) -> str:

@@ -11,7 +11,7 @@ import pytest
 import torch
 import yaml
 
-from actors.storage import copy_files, locate
+from actors.runtime.storage import copy_files, locate
 from tests.clusters import S3_KEYS, kill_tree, ray_cluster, wait_until
 from tests.judges import scripted_server
 from tests.projects import assert_same_run, read_lines, weights, write_project

@@ -8,15 +8,15 @@ import pytest
 from typer.testing import CliRunner
 
 from actors.errors import InputError
-from actors.storage import listing, locate
-from pipeline import judge_storage
+from actors.runtime.storage import listing, locate
 from pipeline.cli import app
-from pipeline.config_file import load_config
-from pipeline.job import prepare
-from pipeline.remote_run_folder import open_run_folder
-from pipeline.resume import find_start
-from pipeline.reward_files import files_to_keep
-from pipeline.schedule import Cursor
+from pipeline.cluster import judge_storage
+from pipeline.config.load import load_config
+from pipeline.inputs.prepare import prepare
+from pipeline.inputs.reward_files import files_to_keep
+from pipeline.inputs.schedule import Cursor
+from pipeline.run_folder.remote import open_run_folder
+from pipeline.run_folder.resume import find_start
 from tests.judges import scripted_server
 from tests.projects import write_lines, write_project
 from tests.stored_runs import learner_writes
@@ -89,7 +89,7 @@ def test_a_lease_holds_and_a_bucket_out_of_reach_is_refused_without_its_key(uri,
     with open_run_folder(locate(uri)).locked(), pytest.raises(InputError, match="another run is using"):  # noqa: SIM117
         with open_run_folder(locate(uri)).locked():
             pass
-    monkeypatch.setattr("actors.storage._PAUSES_S", ())
+    monkeypatch.setattr("actors.runtime.storage._PAUSES_S", ())
     wrong = f"s3://me:wrong-secret@bucket/run?endpoint_override={s3['AWS_ENDPOINT_URL']}&region=us-east-1"
     with (
         pytest.raises(InputError, match=r"s3://bucket/run.* cannot be used") as refusal,

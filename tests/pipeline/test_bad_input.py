@@ -10,11 +10,11 @@ from typer.testing import CliRunner
 
 import pipeline.run
 from pipeline.cli import app
-from pipeline.config_file import load_config
-from pipeline.job import prepare
-from pipeline.resume import find_start
-from pipeline.run_folder import RunFolder
-from pipeline.schedule import Cursor
+from pipeline.config.load import load_config
+from pipeline.inputs.prepare import prepare
+from pipeline.inputs.schedule import Cursor
+from pipeline.run_folder.folder import RunFolder
+from pipeline.run_folder.resume import find_start
 from tests.projects import snapshot
 
 

@@ -14,7 +14,7 @@ import torch
 import yaml
 from peft import AutoPeftModelForCausalLM
 
-from pipeline.run_folder import CONTENTS
+from pipeline.run_folder.folder import CONTENTS
 from tests.clusters import wait_until
 from tests.commands import assert_kept_to_itself, is_alive, titled, train
 from tests.projects import assert_same_run, read_lines, snapshot, write_project

@@ -9,9 +9,9 @@ import pytest
 
 from actors.types import Policy
 from pipeline import coordinator
-from pipeline.config import CoordinatorConfig, TrlConfig
+from pipeline.config.schema import CoordinatorConfig, TrlConfig
+from pipeline.inputs.schedule import Cursor, Schedule
 from pipeline.link import Link
-from pipeline.schedule import Cursor, Schedule
 from tests.scored import scored_batch
 
 

@@ -12,13 +12,13 @@ import pipeline
 from actors import masking
 from actors.errors import InputError
 from actors.masking import MASK, masked
+from actors.runtime.storage import files_in, locate
 from actors.scoring.config import RewardConfig
-from actors.storage import files_in, locate
+from pipeline.cluster.shipping import pack
 from pipeline.commands.trained_run import open_run
-from pipeline.config_file import load_config
-from pipeline.reward_files import edited_files, files_to_keep, reward_digests
-from pipeline.shipping import pack
-from pipeline.source_secrets import secrets_in
+from pipeline.config.load import load_config
+from pipeline.inputs.reward_files import edited_files, files_to_keep, reward_digests
+from pipeline.inputs.source_secrets import secrets_in
 from tests.projects import write_project
 from tests.stored_runs import WEIGHTS, gcs_server, record_steps, start_of
 

@@ -6,12 +6,12 @@ import shutil
 import pytest
 
 from actors.errors import InputError
-from pipeline import yaml_text
-from pipeline.config_file import load_config
+from pipeline.config import yaml_text
+from pipeline.config.load import load_config
 from tests.projects import read_lines, write_lines, write_project
 from tests.sweeps import trials
-from tune.checks import read_blueprint
-from tune.ledger import Ledger
+from tune.definition.checks import read_blueprint
+from tune.results.state import Ledger
 from tune.sweep import sweep
 
 SPACE = {"space": {"beta": [0, 0.1]}, "metric": "eval/rewards/letters"}

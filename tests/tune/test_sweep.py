@@ -16,7 +16,7 @@ import torch
 import yaml
 
 from actors.errors import RunError
-from pipeline.run_folder import RunFolder
+from pipeline.run_folder.folder import RunFolder
 from tests.clusters import kill_tree
 from tests.commands import assert_kept_to_itself, train
 from tests.judges import by_length, error, scripted_server

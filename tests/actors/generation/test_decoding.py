@@ -4,8 +4,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from actors.generation.decoding import decode, pick
-from actors.generation.shared_prompts import can_share
-from actors.prefix_tree import SHAREABLE
+from actors.kernels.prefix_tree import SHAREABLE
+from actors.kernels.shared_kv_cache import can_share
 from actors.types import Request, Sampling
 from tests.tiny import BOS, VOCABULARY, make_model, plain_logprobs
 

@@ -8,7 +8,7 @@ import torch
 
 from actors.generation.config import EngineSpec, GeneratorsConfig
 from actors.generation.engine import build_engine
-from actors.model import ModelSource
+from actors.model.loading import ModelSource
 from actors.types import Batch, Policy, Request, Sample, Sampling
 from tests.learners import LORA, Harness
 from tests.tiny import BOS, EOS, VOCABULARY, nudge, plain_logprobs

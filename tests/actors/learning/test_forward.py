@@ -7,11 +7,11 @@ from trl.kernels.chunked_logprob import ChunkedLogProbFunction
 from trl.trainer import utils
 from trl.trainer.utils import add_fused_lm_head
 
+from actors.kernels.cpu_head import faster_head
+from actors.kernels.cpu_linear import use_onednn
+from actors.kernels.cpu_lora import fuse_lora
+from actors.kernels.prefix_tree import SHAREABLE
 from actors.learning.forward import Forward
-from actors.learning.frozen_lora import fuse_lora
-from actors.learning.head import faster_head
-from actors.onednn import use_onednn
-from actors.prefix_tree import SHAREABLE
 from tests.learners import assert_same_gradient, flat_gradient, random_samples
 from tests.tiny import make_model, nudge, plain_logprobs
 

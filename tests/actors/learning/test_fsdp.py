@@ -25,7 +25,7 @@ from actors.learning.build import trl_arguments
 from actors.learning.checks import check_learner
 from actors.learning.config import LearnerOptions, LearnerSpec
 from actors.learning.sharding import OPTIMISERS, layers
-from actors.model import ModelSource
+from actors.model.loading import ModelSource
 from actors.types import Batch
 from tests.learners import LORA, Harness, as_sampled_by, random_samples
 from tests.tiny import make_model, nudge, save_model

@@ -11,8 +11,8 @@ from actors.generation.config import EngineSpec, GeneratorsConfig
 from actors.generation.engine import build_engine
 from actors.learning.config import LearnerOptions, LearnerSpec, LoraSection, ModelInit
 from actors.learning.trainer import Learner
-from actors.model import ModelSource, load_base
-from actors.quantization import Quantization
+from actors.model.loading import ModelSource, load_base
+from actors.model.quantization import Quantization
 from actors.types import Batch, Policy, Request, Sample, Sampling
 from tests.learners import LORA, OPTIONS, Harness, as_sampled_by, random_samples
 from tests.tiny import BOS, EOS, make_model, make_tokenizer, plain_logprobs

@@ -10,7 +10,7 @@ import psutil
 import pytest
 
 from actors.errors import RunError
-from actors.scoring import worker
+from actors.scoring import handle as worker
 from tests.commands import is_alive, titled
 from tests.judges import scripted_server
 from tests.pools import running_pool, score, scores, until
@@ -89,9 +89,9 @@ def test_the_default_deadline_grows_by_what_the_reward_needs(monkeypatch):
 @pytest.mark.long
 def test_a_frozen_generator_of_a_served_judge_is_replaced(tiny_model, caplog):
     from actors.generation.config import GeneratorsConfig
-    from actors.placement import Placement
-    from pipeline.cluster import survey
-    from pipeline.served_judges import inspect_judges, plan_judges, serve
+    from actors.runtime.placement import Placement
+    from pipeline.cluster.connect import survey
+    from pipeline.cluster.served_judges import inspect_judges, plan_judges, serve
     from tests.pools import configs
 
     models = inspect_judges(configs([{"fn": "judge", "args": {"model": str(tiny_model), "rubric": "Good?"}}]))

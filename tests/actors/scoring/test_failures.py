@@ -11,8 +11,8 @@ import pytest
 from actors.scoring.calls import Failure
 from actors.scoring.states import Relay
 from actors.types import Group, Policy
-from pipeline.config import TrlConfig
-from pipeline.scored import ScoredBatch, ScoredGroup
+from pipeline.config.schema import TrlConfig
+from pipeline.rollout.batch import ScoredBatch, ScoredGroup
 from tests.judges import by_length, error, scripted_server
 from tests.pools import configs, group, running_pool
 from tests.scored import FINISHED

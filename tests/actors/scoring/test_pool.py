@@ -6,7 +6,7 @@ import psutil
 import pytest
 
 from actors.errors import RunError
-from actors.placement import Placement
+from actors.runtime.placement import Placement
 from actors.scoring.config import RewardConfig, with_names
 from actors.scoring.pool import RewardPool
 from actors.scoring.scorer import Call, Failure

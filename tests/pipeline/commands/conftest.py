@@ -21,14 +21,14 @@ def make_run(project, tiny_model):
     """A run folder as training leaves it, with weights that were nudged instead. Also gives the model in memory."""
     from peft import LoraConfig, get_peft_model
 
-    from actors.model import load_base
+    from actors.model.loading import load_base
     from actors.types import Policy
-    from pipeline import yaml_text
-    from pipeline.checkpoint_files import copy_model, write_cursor
-    from pipeline.config_file import load_config
-    from pipeline.resume import Start
-    from pipeline.schedule import Cursor
-    from pipeline.tokenizer import find_source
+    from pipeline.config import yaml_text
+    from pipeline.config.load import load_config
+    from pipeline.inputs.schedule import Cursor
+    from pipeline.inputs.tokenizer import find_source
+    from pipeline.run_folder.checkpoint_files import copy_model, write_cursor
+    from pipeline.run_folder.resume import Start
     from tests.tiny import make_tokenizer, nudge
 
     def make(*overrides, finished=True, **lora):

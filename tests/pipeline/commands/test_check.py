@@ -1,11 +1,11 @@
 import pytest
 
+from pipeline.cluster.hardware import Hardware
+from pipeline.cluster.plan import make_plan
+from pipeline.commands.estimates import estimate_memory
 from pipeline.commands.judge_calls import judge_calls
-from pipeline.commands.memory import estimate_memory
-from pipeline.config_file import load_config
-from pipeline.hardware import Hardware
-from pipeline.job import prepare
-from pipeline.plan import make_plan
+from pipeline.config.load import load_config
+from pipeline.inputs.prepare import prepare
 from tests.projects import write_lines
 from tests.tiny import make_model
 

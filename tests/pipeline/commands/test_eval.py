@@ -7,10 +7,10 @@ import pytest
 import yaml
 from transformers import AutoModelForCausalLM
 
-from pipeline import evaluation
 from pipeline.commands.eval import _passing
-from pipeline.config_file import load_config
-from pipeline.evaluation import evaluate
+from pipeline.config.load import load_config
+from pipeline.driver import evaluate as evaluation
+from pipeline.driver.evaluate import evaluate
 from tests.answers import greedy_answer
 from tests.projects import read_lines, write_lines
 from tests.recordings import config_for

@@ -2,8 +2,8 @@ import re
 import subprocess
 import sys
 
-from pipeline.config_file import load_config
-from pipeline.job import prepare
+from pipeline.config.load import load_config
+from pipeline.inputs.prepare import prepare
 from tests.projects import read_lines, snapshot
 
 

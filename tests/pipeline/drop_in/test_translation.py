@@ -17,10 +17,10 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig
 from trl.trainer.utils import RepeatSampler
 
 from pipeline import GRPOConfig, GRPOTrainer
-from pipeline.drop_in.held_model import HeldModel
 from pipeline.drop_in.options import pace_of
 from pipeline.drop_in.output_dir import find_checkpoint, make_ready
-from pipeline.drop_in.script import Script
+from pipeline.drop_in.to_config import Script
+from pipeline.drop_in.user_model import HeldModel
 from tests.tiny import make_model, make_tokenizer, nudge
 
 ROWS = [{"prompt": "one"}] * 10

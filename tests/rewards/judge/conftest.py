@@ -4,7 +4,7 @@ from collections import Counter
 import pytest
 
 from rewards import judge
-from rewards._judge import line
+from rewards._judge import limiter as line
 from tests.judges import scripted_server
 
 

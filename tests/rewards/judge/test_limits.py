@@ -4,9 +4,9 @@ from contextlib import closing
 
 import pytest
 
-from rewards._judge.desk import Question
 from rewards._judge.options import JudgeOptions
 from rewards._judge.rubric import Rubric
+from rewards._judge.session import Question
 from rewards._judge.store import Store
 from rewards._judge.verdicts import request_body
 from tests.judges import by_length, chat, error

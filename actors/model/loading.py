@@ -1,0 +1,192 @@
+"""Loading the policy. Generators and learners both do it here, so their weights have the same names."""
+
+import logging
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from actors.errors import RunError
+from actors.model.adapter import base_tensors, take_embeddings
+from actors.model.quantization import Quantization
+from actors.model.weight_files import Shapes
+from actors.runtime.driver_files import Supplies
+
+# When peft imports it, bitsandbytes asks for a kernel that `load_base` turns off anyway.
+logging.getLogger("bitsandbytes.backends.cpu.ops").addFilter(lambda record: "gemm_4bit_forward" not in str(record.msg))
+
+# Neither trains in place, so they are loaded as ordinary weights, as in TRL. The values are classes of transformers.
+DEQUANTIZED = {"mxfp4": "Mxfp4Config", "fp8": "FineGrainedFP8Config"}
+_SAMPLING_OPTIONS = ("temperature", "top_k", "top_p", "min_p", "typical_p")
+
+
+@dataclass(frozen=True)
+class ModelSource:
+    """Where the policy starts."""
+
+    base: str  # Hub id or folder
+    adapter: str | None = None  # an existing adapter to go on training
+    revision: str | None = None  # of the base
+    trust_remote_code: bool = False
+    attn_implementation: str | None = None
+    supplies: Supplies = field(default_factory=Supplies)
+    quantization: Quantization | None = None
+    adapter_revision: str | None = None
+    is_converted: bool = False  # `load_base` dequantises the base's files, or adds the adapter's embeddings to them
+
+    def here(self) -> "ModelSource":
+        """For an actor: gives it the driver's keys, and a copy of any folder that its node lacks."""
+        self.supplies.set_keys()
+        return replace(
+            self, base=self.supplies.here(self.base), adapter=self.adapter and self.supplies.here(self.adapter)
+        )
+
+    @property
+    def hub_options(self) -> dict[str, Any]:
+        return {"revision": self.revision, "trust_remote_code": self.trust_remote_code}
+
+
+def load_config(source: ModelSource) -> Any:
+    from transformers import AutoConfig
+
+    return AutoConfig.from_pretrained(source.base, **source.hub_options)
+
+
+def find_file(source: ModelSource, name: str) -> Path | None:
+    """A file of the adapter or else of the base, which is downloaded if need be."""
+    from transformers.utils import cached_file
+
+    optional = {"_raise_exceptions_for_missing_entries": False, "_raise_exceptions_for_connection_errors": False}
+    for model, revision in ((source.adapter, source.adapter_revision), (source.base, source.revision)):
+        if model and (file := cached_file(model, name, revision=revision, **optional)):
+            return Path(file)
+    return None
+
+
+def load_base(source: ModelSource, dtype: str, packed: bool = False) -> Any:
+    """The base model, without its adapter but with any embeddings that this brought.
+
+    One in 4 bits stays so if `packed`. Otherwise it is an ordinary model with the same rounded weights, as one that
+    was published in MXFP4 or FP8 always is.
+    """
+    import transformers
+
+    config = load_config(source)
+    options = {"dtype": dtype, "attn_implementation": source.attn_implementation, **source.hub_options}
+    if dequantizer := DEQUANTIZED.get(quantization_of(config).get("quant_method", "")):
+        options["quantization_config"] = getattr(transformers, dequantizer)(dequantize=True)
+    elif source.quantization and not saved_quantization(config):
+        options["quantization_config"] = transformers.BitsAndBytesConfig(**source.quantization.model_dump())
+    in_4_bits = source.quantization or saved_quantization(config)
+    if in_4_bits and not packed:
+        options["device_map"] = {"": "cpu"}
+    model, report = _model_class(config).from_pretrained(source.base, output_loading_info=True, **options)
+    if problem := _problem(report):
+        raise RunError(f"the weights of {source.base} do not fit a {type(model).__name__}: {problem}.")
+    if dequantizer:
+        make_ordinary(model)
+    elif in_4_bits and not packed:
+        make_ordinary(model := model.dequantize())
+    for module in model.modules() if in_4_bits else ():
+        if hasattr(module, "support_avx512bf16_for_cpu"):
+            module.support_avx512bf16_for_cpu = False  # a kernel for inference only, which rounds more than training
+    take_embeddings(model, base_tensors(source))
+    if model.can_generate() and not model.generation_config.do_sample:
+        for name in _SAMPLING_OPTIONS:  # they have no effect then, and transformers refuses to save them
+            setattr(model.generation_config, name, None)
+    return model
+
+
+def make_ordinary(dequantized: Any) -> None:
+    """transformers leaves MXFP4 experts in bfloat16, and on saving would pack weights again or drop them."""
+    import torch
+
+    dequantized._weight_conversions = None
+    for parameter in dequantized.parameters():
+        if parameter.dtype != torch.float32:
+            parameter.data = parameter.data.to(dequantized.config.dtype)
+
+
+def quantization_of(config: Any) -> dict[str, Any]:
+    """The options that a model was quantised with before it was saved, if it was."""
+    text_config = config.get_text_config()
+    options = getattr(config, "quantization_config", None) or getattr(text_config, "quantization_config", None)
+    return options if isinstance(options, dict) else {}
+
+
+def saved_quantization(config: Any) -> dict[str, Any] | None:
+    """The options of a model that bitsandbytes had put in 4 bits when it was saved."""
+    options = quantization_of(config)
+    return options if options.get("load_in_4bit") else None
+
+
+def dtype_of(config: Any, given: str) -> str:
+    """`auto` is the one that the model was saved in."""
+    return str(config.dtype or "float32").removeprefix("torch.") if given == "auto" else given
+
+
+def misfit(model: Any, stored: Shapes) -> str | None:
+    """What would be lost if such a model were loaded from these tensors. transformers loads empty ones to tell."""
+    import torch
+    from transformers.utils import logging as transformers_logging
+
+    empty = {name: torch.empty(shape, device="meta") for name, shape in stored.items()}
+    options = {"device_map": "meta", "ignore_mismatched_sizes": True, "output_loading_info": True}
+    verbosity = transformers_logging.get_verbosity()
+    quieten_libraries()
+    try:
+        _, report = type(model).from_pretrained(
+            None, config=model.config, state_dict=empty, attn_implementation=None, **options
+        )
+    except RuntimeError:
+        return "the tensors that are joined into one weight, such as a layer's experts, are incomplete or unequal"
+    finally:
+        transformers_logging.set_verbosity(verbosity)
+    return _problem(report)
+
+
+def _problem(report: dict[str, Any]) -> str | None:
+    """The report leaves out the tensors that an architecture declares ignorable."""
+    kinds = {
+        "nothing is stored for": sorted(report["missing_keys"]),
+        "it has no place for": sorted(report["unexpected_keys"]),
+        "the shape differs for": sorted(name for name, *_ in report["mismatched_keys"]),
+    }
+    found = [
+        f"{kind} {names[0]}" + (f" and {len(names) - 1} more" if names[1:] else "")
+        for kind, names in kinds.items()
+        if names
+    ]
+    return "; ".join(found) or None
+
+
+def load_skeleton(source: ModelSource) -> Any:
+    """The base model's modules with no weights, to check a config against."""
+    import torch
+
+    config = load_config(source)
+    model_class = _model_class(config)
+    with torch.device("meta"):
+        if hasattr(model_class, "from_config"):
+            return model_class.from_config(config, trust_remote_code=source.trust_remote_code)
+        return model_class(config)
+
+
+def quieten_libraries() -> None:
+    """Keep a worker's loading bars and advice out of the run's output."""
+    from transformers.utils import logging as transformers_logging
+
+    transformers_logging.disable_progress_bar()
+    transformers_logging.set_verbosity_error()
+    logging.getLogger("trl").setLevel(logging.ERROR)
+
+
+def _model_class(config: Any) -> Any:
+    import transformers
+
+    # The class that wrote the checkpoint keeps its weight names, which is what vLLM and TRL's reference expect.
+    named = getattr(transformers, (config.architectures or [""])[0], None)
+    if isinstance(named, type) and issubclass(named, transformers.PreTrainedModel):
+        return named
+    if "AutoModelForImageTextToText" in (getattr(config, "auto_map", None) or ()):
+        return transformers.AutoModelForImageTextToText
+    return transformers.AutoModelForCausalLM

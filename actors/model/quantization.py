@@ -1,0 +1,52 @@
+"""A base model in 4 bits, for QLoRA."""
+
+from typing import Any, Literal, Self
+
+from pydantic import field_validator, model_validator
+
+from actors.config import Section
+
+_Float = Literal["float32", "bfloat16", "float16"]
+# What `BitsAndBytesConfig.to_dict` adds to the options that matter in 4 bits.
+_BOOKKEEPING = {"quant_method", "_load_in_4bit", "_load_in_8bit"}
+_INT8_DEFAULTS = {
+    "load_in_8bit": False,
+    "llm_int8_threshold": 6.0,
+    "llm_int8_enable_fp32_cpu_offload": False,
+    "llm_int8_has_fp16_weight": False,
+}
+
+
+class Quantization(Section):
+    """The 4-bit options of `transformers.BitsAndBytesConfig`, with its defaults."""
+
+    load_in_4bit: bool = False
+    bnb_4bit_quant_type: Literal["fp4", "nf4"] = "fp4"
+    bnb_4bit_compute_dtype: _Float = "float32"
+    bnb_4bit_use_double_quant: bool = False
+    bnb_4bit_quant_storage: Literal["uint8", _Float] = "uint8"
+    llm_int8_skip_modules: list[str] | None = None  # it holds in 4 bits too
+
+    @field_validator("bnb_4bit_compute_dtype", "bnb_4bit_quant_storage", mode="before")
+    @classmethod
+    def _by_name(cls, dtype: Any) -> str:
+        return str(dtype).removeprefix("torch.")
+
+    @model_validator(mode="after")
+    def _four_bits(self) -> Self:
+        if not self.load_in_4bit:
+            raise ValueError("needs load_in_4bit: true. Add that, or remove quantization_config")
+        return self
+
+
+def four_bit_options(given: Any) -> Any:
+    """From a `BitsAndBytesConfig` or a mapping like it. Anything else is left for validation to refuse."""
+    options = given.to_dict() if hasattr(given, "to_dict") else given
+    if not isinstance(options, dict):
+        return options
+    if options.get("quant_method", "bitsandbytes") != "bitsandbytes":
+        raise ValueError("only bitsandbytes is supported. Use the options of BitsAndBytesConfig")
+    for key, default in _INT8_DEFAULTS.items():
+        if options.get(key, default) != default:
+            raise ValueError(f"{key} is for 8-bit weights, and only 4 bits are supported. Use load_in_4bit instead")
+    return {key: value for key, value in options.items() if key not in {*_BOOKKEEPING, *_INT8_DEFAULTS}}

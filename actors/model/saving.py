@@ -1,0 +1,51 @@
+"""Writing a model so that it lacks nothing: no weight, and no file that came with it."""
+
+import json
+import re
+import shutil
+from pathlib import Path
+from typing import Any
+
+from actors.errors import RunError
+from actors.model.loading import ModelSource, find_file, misfit
+from actors.model.weight_files import shapes, weight_files
+
+# transformers writes the rest itself. Other files in a folder are the user's, and may be private.
+_PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json")
+_LICENCE_FILES = ("LICENSE", "LICENSE.txt", "LICENSE.md", "NOTICE", "NOTICE.txt", "USE_POLICY.md", "USAGE_POLICY")
+
+
+def side_files(source: ModelSource) -> dict[str, Path]:
+    """What the model came with besides its weights, config and tokenizer, by name. An adapter's own go first."""
+    found = {name: file for name in (*_PROCESSOR_FILES, *_LICENCE_FILES) if (file := find_file(source, name))}
+    for name in set(found) & set(_PROCESSOR_FILES):
+        classes = json.dumps(json.loads(found[name].read_bytes()).get("auto_map", {}))
+        modules = [f"{module}.py" for module in re.findall(r'"(\w+)\.\w+"', classes)]
+        found |= {module: file for module in modules if (file := find_file(source, module))}
+    return found
+
+
+def copy_side_files(files: dict[str, Path], folder: Path) -> None:
+    for name, file in files.items():
+        shutil.copyfile(file, folder / name)
+
+
+def narrowed(model: Any, weights: dict[str, Any], dtype: Any) -> dict[str, Any]:
+    """The matrices as a generator in `dtype` will hold them, so that no more bytes travel than it keeps."""
+    if dtype.itemsize == 4:
+        return weights
+    kept = model._get_dtype_plan(dtype)
+    copies: dict[int, Any] = {}  # by address, so that tied weights stay one tensor
+    result = dict(weights)
+    for name, tensor in weights.items():
+        if tensor.ndim > 1 and tensor.is_floating_point() and not any(re.search(part, name) for part in kept):
+            if tensor.data_ptr() not in copies:
+                copies[tensor.data_ptr()] = tensor.to("cpu", dtype)
+            result[name] = copies[tensor.data_ptr()]
+    return result
+
+
+def check_saved(model: Any, folder: Path) -> None:
+    """save_pretrained renames and splits weights back into their published form, and can lose some on the way."""
+    if problem := misfit(model, shapes(weight_files(folder))):
+        raise RunError(f"transformers does not save this {type(model).__name__} so that it loads again: {problem}.")

@@ -1,0 +1,74 @@
+"""Where and how the actors of one role run."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from pydantic import Field, field_validator
+from ray._private.label_utils import validate_label_selector
+from ray.exceptions import RayError, RuntimeEnvSetupError
+
+from actors.config import Section
+
+# glibc hands large blocks back to the kernel, and then faults in every page of the next tensor again.
+_KEEP_FREED_MEMORY = {
+    "MALLOC_MMAP_MAX_": "0",
+    "MALLOC_TRIM_THRESHOLD_": str(2**34),
+    "MALLOC_ARENA_MAX": "1",
+    "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1",
+}
+
+
+class Placed(Section):
+    """The keys by which any role chooses its nodes."""
+
+    accelerator_type: str | None = Field(default=None, min_length=1)
+    labels: dict[str, str] = Field(default_factory=dict)
+
+    @field_validator("labels")
+    @classmethod
+    def _as_ray_reads_them(cls, labels: dict[str, str]) -> dict[str, str]:
+        if problem := validate_label_selector(labels):
+            raise ValueError(" ".join(problem.split()).rstrip("."))
+        return labels
+
+
+@dataclass(frozen=True)
+class Placement:
+    """What each actor reserves from Ray, and how many threads it computes with."""
+
+    count: int
+    cpus: float
+    gpus: float = 0
+    threads: int = 1
+    accelerator_type: str | None = None
+    labels: dict[str, str] = field(default_factory=dict)
+
+    def nodes(self) -> dict[str, Any]:
+        """Ray's options for the choice of node."""
+        return {"accelerator_type": self.accelerator_type, "label_selector": self.labels or None}
+
+    def __str__(self) -> str:
+        needs = [f"{self.gpus:g} GPU"] * bool(self.gpus) + [f"{self.cpus:g} CPU"]
+        needs += [f"accelerator_type {self.accelerator_type}"] * bool(self.accelerator_type)
+        return f"{self.count} x ({', '.join([*needs, *(f'{key}={value}' for key, value in self.labels.items())])})"
+
+    def env_vars(self, more: Mapping[str, str] | None = None) -> dict[str, str]:
+        """For an actor that holds a model. A variable that the user or the job has set keeps its value."""
+        defaults = {
+            "HF_HUB_DISABLE_TELEMETRY": "1",
+            "TORCH_CPP_LOG_LEVEL": "ERROR",
+            "RAY_WARN_BLOCKING_GET_INSIDE_ASYNC": "0",
+            **(more or {}),
+        }
+        if not self.gpus:
+            defaults |= _KEEP_FREED_MEMORY
+        variables = {name: os.environ.get(name, value) for name, value in defaults.items()}
+        return variables | {"OMP_NUM_THREADS": str(self.threads)}
+
+
+def cannot_start(error: RayError) -> str | None:
+    """Ray's account, if an actor's node lacks what it takes to create it. That is no death, and would recur."""
+    is_setup = isinstance(error, RuntimeEnvSetupError) or getattr(error, "actor_init_failed", False)
+    return str(error) if is_setup or "failed to import on the worker" in str(error) else None

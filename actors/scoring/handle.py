@@ -1,0 +1,185 @@
+"""The pool's handle on one worker. Every wait for it has a deadline."""
+
+import asyncio
+import logging
+import math
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+import ray
+from ray.exceptions import OutOfMemoryError, RayActorError, RayError, RayTaskError
+
+from actors.errors import RunError, summary
+from actors.runtime.deadline import within
+from actors.runtime.driver_files import on_node
+from actors.scoring.actor import Loaded, Process
+from actors.scoring.calls import Call
+from actors.scoring.config import DEFAULT_TIMEOUT_S, RewardPoolConfig
+from actors.scoring.usage import is_stopped
+
+log = logging.getLogger("grpo")
+
+_TRUSTED_S = 1  # after an answer, before a worker has to show again that it is alive
+
+
+class EndedError(Exception):
+    """The pool has ended the worker. Ray would report that late, if at all, of a frozen process."""
+
+
+DEATHS = (RayActorError, OutOfMemoryError, EndedError)
+
+
+@dataclass(frozen=True)
+class Lost:
+    """A call whose worker ended under it."""
+
+    cause: str
+
+
+class Patience:
+    """What a worker's deadlines depend on, which outlasts the worker."""
+
+    def __init__(self, config: RewardPoolConfig) -> None:
+        self.timeout_s, self.start_timeout_s = config.timeout_s, config.start_timeout_s
+        self.arrival_s = 2 * config.timeout_s
+        self.late_since: dict[int | None, float] = {}  # of loading that took too long: one reward's, or that of all
+
+
+class Worker:
+    def __init__(
+        self, actor_class: type, setup: ray.ObjectRef, patience: Patience, cpus: float, **options: Any
+    ) -> None:
+        self.actor = ray.remote(actor_class).options(num_cpus=cpus, enable_task_events=False, **options).remote()
+        self.cpus, self.created = cpus, time.monotonic()
+        self.process: Process | None = None  # until then, it may be waiting for a node
+        self.loaded: Loaded | None = None
+        self.memory_at_rest = 0
+        self.ended_because: str | None = None
+        self._patience, self._answered = patience, self.created
+        self._waits: set[asyncio.Timeout] = set()
+        self._warming: dict[int, asyncio.Task[None]] = {}
+        self.loading = asyncio.create_task(self._load(setup))
+        self.loading.add_done_callback(_mark_as_seen)
+
+    def is_warm(self, index: int) -> bool:
+        return index in self._warming
+
+    @property
+    def is_warming(self) -> bool:
+        return not all(task.done() for task in (self.loading, *self._warming.values()))
+
+    @property
+    def is_silent(self) -> bool:
+        return time.monotonic() - self._answered > _TRUSTED_S
+
+    async def answer(self, reference: ray.ObjectRef, timeout_s: float | None) -> Any:
+        """Raises TimeoutError after the deadline, and one of DEATHS as soon as the worker is gone."""
+        wait = asyncio.timeout(0 if self.ended_because else None)  # which `end` cuts short
+        try:
+            async with wait:
+                self._waits.add(wait)
+                value = await (reference if timeout_s is None else within(reference, timeout_s))
+        except TimeoutError:
+            if wait.expired():
+                raise EndedError(self.ended_because) from None
+            raise
+        finally:
+            self._waits.discard(wait)
+        self._answered = time.monotonic()
+        return value
+
+    async def ping(self) -> None:
+        """Ends a worker that answers neither this nor anything else in time."""
+        reference, timeout_s = self.actor.ping.remote(), self._patience.timeout_s
+        while True:
+            before = self._answered
+            with suppress(TimeoutError):
+                await self.answer(reference, timeout_s)
+                return
+            if self._answered == before and not self.is_warming:
+                raise self._give_up(f"it gave no answer for reward_pool.timeout_s ({timeout_s:g} s)")
+
+    async def warm_up(self, index: int) -> None:
+        """Neither start-up nor loading a model counts towards a call's deadline."""
+        await asyncio.shield(self.loading)
+        if index not in self._warming:
+            self._warming[index] = asyncio.create_task(self._warm_up(index))
+            self._warming[index].add_done_callback(_mark_as_seen)
+        await asyncio.shield(self._warming[index])
+
+    async def deadline(self, index: int, calls: Sequence[Call], timeout_s: float) -> float:
+        """The default one grows by what the reward says that it needs."""
+        if timeout_s != DEFAULT_TIMEOUT_S or not (self.loaded and self.loaded.knows_its_time[index]):
+            return timeout_s
+        needed: float = await self.answer(self.actor.seconds_needed.remote(index, calls), timeout_s)
+        return timeout_s + needed
+
+    def end(self, because: str = "its worker process died") -> Lost:
+        if not self.ended_because:
+            self.ended_because = because
+            ray.kill(self.actor)
+            for wait in self._waits:
+                if not wait.expired():
+                    wait.reschedule(0)
+        return Lost(self.ended_because)
+
+    async def _load(self, setup: ray.ObjectRef) -> None:
+        patience, arrival_s = self._patience, self._patience.arrival_s
+        try:
+            self.process = await self.answer(self.actor.identify.remote(), arrival_s)
+        except TimeoutError:
+            # It is frozen, or waits for a node or its packages. Those look alike, so the next one gets longer.
+            patience.arrival_s = max(patience.arrival_s, min(2 * arrival_s, patience.start_timeout_s))
+            raise EndedError(self.end(f"its worker did not start within {arrival_s:g} s").cause) from None
+        self.loaded = await self._loaded(self.actor.load.remote(setup), None)
+        self.memory_at_rest = self.loaded.memory
+
+    async def _warm_up(self, index: int) -> None:
+        self.memory_at_rest = await self._loaded(self.actor.warm_up.remote(index), index)
+
+    async def _loaded(self, loading: ray.ObjectRef, index: int | None) -> Any:
+        """A worker that loads cannot answer, so its process is looked at from outside."""
+        patience, began = self._patience, time.monotonic()
+        too_long = f"within reward_pool.start_timeout_s ({patience.start_timeout_s:g} s)"
+        looks = math.ceil(patience.start_timeout_s / patience.timeout_s)
+        for look in range(looks):
+            try:
+                value = await self.answer(loading, patience.start_timeout_s / looks)
+            except RayTaskError as error:
+                raise RunError(f"a reward worker could not load the rewards: {summary(error.cause)}") from None
+            except TimeoutError:
+                if await self._is_stopped():
+                    raise self._give_up("its process was stopped while it loaded the rewards") from None
+            else:
+                patience.late_since.pop(index, None)
+                return value
+            if look == 0:
+                log.info("A reward worker is still loading the rewards.")
+        if began > patience.late_since.setdefault(index, time.monotonic()):  # so this one was the second try
+            self.end()
+            raise RunError(f"the rewards do not load {too_long}. See what they wait for, or raise that.")
+        raise self._give_up(f"it did not load the rewards {too_long}")
+
+    async def _is_stopped(self) -> bool:
+        assert self.process
+        with suppress(RayError, TimeoutError):  # the worker's own call finds out that its node is gone
+            asking = _is_stopped_there.options(**on_node(self.process.node)).remote(self.process.pid)
+            return bool(await asyncio.wait_for(asking, self._patience.timeout_s))
+        return False
+
+    def _give_up(self, because: str) -> EndedError:
+        if not self.ended_because:
+            log.warning("A reward worker is replaced, because %s.", because)
+        return EndedError(self.end(f"its worker was replaced, because {because}").cause)
+
+
+_is_stopped_there = ray.remote(num_cpus=0, max_retries=0)(is_stopped)
+
+
+def _mark_as_seen(task: asyncio.Task[None]) -> None:
+    """A worker may be ended while nobody waits for it."""
+    if not task.cancelled():
+        task.exception()

@@ -1,0 +1,158 @@
+"""Joining a Ray cluster, or starting a private one and removing every trace of it."""
+
+import importlib.util
+import logging
+import math
+import os
+import re
+import socket
+import sys
+import tempfile
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+from unittest.mock import patch
+
+import psutil
+import ray
+from ray._private import ray_constants
+from ray._private.node import Node as RayNode
+from ray._private.utils import get_num_cpus, read_ray_address
+
+from actors.errors import InputError, summary
+from actors.runtime.driver_files import on_node
+from pipeline.cluster.autoscaler import autoscaler_config, most_gpus, nodes_to_come
+from pipeline.cluster.hardware import Hardware, Node
+from pipeline.config.ray_job import in_working_copy
+
+__all__ = ["Hardware", "private_ray", "ray_cluster", "survey"]
+
+log = logging.getLogger("grpo")
+
+_LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
+_PRIVATE = {
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on Linux too, this keeps the node's address on loopback
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "GLOO_SOCKET_IFNAME": _LOOPBACK,
+    "NCCL_SOCKET_IFNAME": _LOOPBACK,
+    "VLLM_HOST_IP": "127.0.0.1",
+}
+_SHORT_PATH = r"/[A-Za-z0-9_./-]{0,35}"
+_EXIT_WAIT_S = 3
+
+
+@contextmanager
+def ray_cluster(gpus: int | None = None) -> Iterator[Hardware]:
+    """The caller's own Ray if it has one, else the one in RAY_ADDRESS or from `ray start`, else a private one."""
+    with ExitStack() as stack:
+        if not ray.is_initialized():
+            # Under `uv run`, Ray would upload the working folder and rebuild the environment for each worker.
+            stack.enter_context(patch.object(ray_constants, "RAY_ENABLE_UV_RUN_RUNTIME_ENV", False))
+            if not sys.stderr.isatty():
+                os.environ.setdefault("RAY_COLOR_PREFIX", "0")
+            address = _running_cluster()
+            stack.enter_context(_joined(address) if address else private_ray(gpus))
+        yield survey()
+
+
+def survey() -> Hardware:
+    nodes = [Node.of(node["Resources"], node["Labels"], is_up=True) for node in ray.nodes() if node["Alive"]]
+    is_own = len(nodes) == 1 and ray._private.worker._global_node.head
+    config = {} if is_own else autoscaler_config()
+    nodes += nodes_to_come(config, nodes)
+    sizes = tuple((int(node.cpus), node.gpus) for node in nodes)
+    return Hardware(sizes, importlib.util.find_spec("vllm") is not None, tuple(nodes), is_own, most_gpus(config, nodes))
+
+
+@contextmanager
+def private_ray(gpus: int | None = None) -> Iterator[None]:
+    """A Ray that listens on loopback, contacts nobody and leaves no process behind."""
+    if gpus is None and not importlib.import_module("torch").cuda.is_available():
+        gpus = 0  # Ray also counts GPUs that this build of torch cannot use
+    with (
+        _short_temporary_folders() as folders,
+        patch.dict(os.environ, _PRIVATE | folders),
+        patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False),
+    ):
+        try:
+            # Even without a dashboard, Ray's API server asks cloud metadata addresses where it runs, and has no
+            # switch for that. Nothing here needs the server, so it is never started.
+            with patch.object(RayNode, "start_api_server"):
+                ray.init(
+                    "local", num_cpus=_cores(), num_gpus=gpus, include_dashboard=False, logging_level=logging.ERROR
+                )
+            yield
+        finally:
+            _shut_down()
+
+
+@contextmanager
+def _joined(address: str) -> Iterator[None]:
+    working_folder = os.getcwd()
+    try:
+        ray.init(address, logging_level=logging.ERROR)
+    except (ConnectionError, ValueError, ray.exceptions.AuthenticationError) as error:
+        raise InputError(f"cannot join the Ray cluster at {address} ({summary(error)}). Check RAY_ADDRESS.") from None
+    try:
+        if in_working_copy(working_folder) is not None:
+            _settle(working_folder)
+        yield
+    finally:
+        _shut_down()
+
+
+def _settle(working_copy: str) -> None:
+    """Each node on this machine deletes a job's folder and unpacks it anew on first use. Get that over with."""
+    touch = ray.remote(num_cpus=0)(lambda: None)
+    for node in ray.nodes():
+        if node["Alive"] and node["NodeManagerHostname"] == socket.gethostname():
+            with suppress(ray.exceptions.RayError):
+                ray.get(touch.options(**on_node(node["NodeID"])).remote())
+    os.chdir(working_copy)
+
+
+def _running_cluster() -> str | None:
+    if address := os.environ.get("RAY_ADDRESS"):
+        return None if address == "local" else address
+    address = read_ray_address()  # a head that was killed leaves this behind, so see whether it answers
+    host, _, port = (address or "").rpartition(":")
+    with suppress(OSError, ValueError), socket.create_connection((host.strip("[]"), int(port)), timeout=2):
+        return address
+    return None
+
+
+def _cores() -> int:
+    """Ray's own count knows a container's limit, but not the affinity that taskset or Slurm has set."""
+    allowed = len(os.sched_getaffinity(0)) if sys.platform == "linux" else math.inf
+    return int(min(get_num_cpus(), allowed))
+
+
+@contextmanager
+def _short_temporary_folders() -> Iterator[dict[str, str]]:
+    """Variables with short paths to the same folders. They hold Unix sockets, whose paths have 107 bytes at most."""
+    folders = {"TMPDIR": tempfile.gettempdir(), "RAY_TMPDIR": os.environ.get("RAY_TMPDIR") or tempfile.gettempdir()}
+    with ExitStack() as stack:
+        for name, folder in folders.items():
+            if not re.fullmatch(_SHORT_PATH, folder):
+                link = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="grpo-", dir="/tmp")), "tmp")
+                os.makedirs(folder, exist_ok=True)
+                link.symlink_to(os.path.abspath(folder))
+                folders[name] = str(link)
+        yield folders
+
+
+def _shut_down() -> None:
+    """Never fails, because the command's work is done by now."""
+    # Ray waits for its own processes only. Their workers would linger, and one that is frozen would stay for good.
+    node, workers = ray._private.worker._global_node, []
+    for _, process in node.live_processes() if node else ():
+        with suppress(psutil.Error):
+            workers += psutil.Process(process.pid).children(recursive=True)
+    try:
+        ray.shutdown(wait_for_processes=True)
+    except Exception as error:
+        log.warning("Ray did not shut down cleanly (%s).", summary(error))
+    for worker in workers:
+        with suppress(psutil.Error):
+            worker.kill()
+    psutil.wait_procs(workers, timeout=_EXIT_WAIT_S)

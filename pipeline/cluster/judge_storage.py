@@ -1,0 +1,133 @@
+"""Judges' files at a URI. SQLite needs a disk, so they work on a local one that is kept in step with it."""
+
+import hashlib
+import json
+import logging
+import threading
+import uuid
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+from actors.errors import InputError, summary
+from actors.runtime.scratch import scratch_folder
+from actors.runtime.storage import Place, listing, locate, write_whole
+from actors.scoring.built_ins import as_scored
+from actors.scoring.config import RewardConfig
+from actors.scoring.loading import library
+
+log = logging.getLogger("grpo")
+
+_FORMAT_VERSION = 1
+_SPENDING_EVERY_S, _VERDICTS_EVERY_S = 2, 30
+_MOST_SHARDS = 200
+
+
+@contextmanager
+def judge_storage(rewards: Sequence[RewardConfig]) -> Iterator[list[RewardConfig]]:
+    """Gives the rewards with local paths in place of URIs."""
+    with scratch_folder() as scratch:
+        mirrors: dict[str, _Mirror] = {}
+
+        def mirror(uri: str, below: str = "") -> _Mirror:
+            place = locate(uri) / below if below else locate(uri)
+            return mirrors.setdefault(str(place), _Mirror(place, scratch / str(len(mirrors)) / "judge.sqlite"))
+
+        def localised(reward: RewardConfig) -> RewardConfig:
+            args = dict(as_scored(reward).args)
+            if as_scored(reward).fn != "judge":
+                return reward
+            if "://" in args["folder"]:
+                (own := mirror(args["folder"], "judge")).accounts[args["name"]] = None
+                args["folder"] = str(own.file.parent)
+            if "://" in str(args.get("cache")):
+                args["cache"] = str(mirror(args["cache"]).file)
+            return reward.model_copy(update={"args": args if reward.fn == "judge" else reward.args | {"args": args}})
+
+        try:
+            local = [localised(reward) for reward in rewards]
+            for each in mirrors.values():
+                each.open()
+        except (OSError, ValueError, KeyError) as error:
+            raise InputError(f"cannot read a judge's cache or spending ({summary(error)}). Check its URI.") from None
+        done = threading.Event()
+        keeper = threading.Thread(target=_keep_in_step, args=(list(mirrors.values()), done), daemon=True)
+        keeper.start()
+        try:
+            yield local
+        finally:
+            done.set()
+            keeper.join()
+
+
+def _keep_in_step(mirrors: list["_Mirror"], done: threading.Event) -> None:
+    waited, is_last = 0, False
+    while mirrors and not is_last:
+        is_last, waited = done.wait(_SPENDING_EVERY_S), waited + _SPENDING_EVERY_S
+        for mirror in mirrors:
+            try:
+                mirror.push_spending()
+                if is_last or waited % _VERDICTS_EVERY_S == 0:
+                    mirror.exchange_verdicts()
+            except Exception as error:
+                log.warning("Cannot update the judge's files at %s for now: %s.", mirror.place, summary(error))
+
+
+class _Mirror:
+    """Verdicts are kept in shards that never change, so any number of jobs can add theirs."""
+
+    def __init__(self, place: Place, file: Path) -> None:
+        self.place, self.file = place, file
+        self.accounts: dict[str, tuple[int, int] | None] = {}  # as last written
+        self._store = library()._judge.store.Store(file)
+        self._shards: set[str] = set()
+        self._shared: set[str] = set()  # keys
+
+    def open(self) -> None:
+        for name in self.accounts:
+            saved = self._read(_account_file(name)) or {"calls": 0, "tokens": 0}
+            self.accounts[name] = self._store.exchange_spending(name, saved["calls"], saved["tokens"])
+        verdicts = self.exchange_verdicts()
+        if len(merged := set(self._shards)) > _MOST_SHARDS:
+            self._add_shard(verdicts)
+            for name in merged:
+                (self.place / name).unlink(missing_ok=True)
+
+    def push_spending(self) -> None:
+        for name, written in self.accounts.items():
+            if (spent := self._store.exchange_spending(name)) != written:
+                self._write(_account_file(name), {"name": name, "calls": spent[0], "tokens": spent[1]})
+                self.accounts[name] = spent
+
+    def exchange_verdicts(self) -> dict[str, float]:
+        new = [name for name in listing(self.place) if name.startswith("verdicts-") and name not in self._shards]
+        with ThreadPoolExecutor(16) as threads:
+            theirs = {k: v for shard in threads.map(self._read, new) if shard for k, v in shard["verdicts"].items()}
+        verdicts = self._store.exchange_verdicts(theirs)
+        self._shards.update(new)
+        self._shared.update(theirs)
+        if ours := {key: score for key, score in verdicts.items() if key not in self._shared}:
+            self._add_shard(ours)
+        return verdicts
+
+    def _add_shard(self, verdicts: dict[str, float]) -> None:
+        self._write(name := f"verdicts-{uuid.uuid4().hex}.json", {"verdicts": verdicts})
+        self._shards.add(name)
+        self._shared.update(verdicts)
+
+    def _read(self, name: str) -> dict[str, Any] | None:
+        with suppress(FileNotFoundError):  # another job may have merged a shard into a new one
+            saved = json.loads((self.place / name).read_bytes())
+            if saved["format_version"] != _FORMAT_VERSION:
+                raise ValueError(f"{name} has format version {saved['format_version']}; upgrade ray-grpo")
+            return saved
+        return None
+
+    def _write(self, name: str, values: dict[str, Any]) -> None:
+        write_whole(self.place / name, json.dumps({"format_version": _FORMAT_VERSION} | values).encode())
+
+
+def _account_file(name: str) -> str:
+    return f"spent-{hashlib.sha256(name.encode()).hexdigest()[:16]}.json"

@@ -1,0 +1,169 @@
+"""The hardware plan: what runs where, decided from the config and the cluster before anything starts."""
+
+import logging
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
+
+from actors.errors import InputError
+from actors.generation.config import EngineSpec, GeneratorsConfig
+from actors.generation.vllm_engine import LORA_RANKS
+from actors.learning.config import LearnerSpec
+from actors.runtime.placement import Placement
+from actors.scoring.script_calls import needs_workers
+from pipeline.cluster.engines import decide_engine
+from pipeline.cluster.hardware import Hardware
+from pipeline.cluster.resources import VLLM_MEMORY_ALONE, Shares, check_room, fraction, judge_roles
+from pipeline.cluster.secrets import STORAGE_KEYS, supplied
+from pipeline.cluster.served_judges import ServedJudge, plan_judges
+from pipeline.config.schema import Config, CoordinatorConfig
+
+if TYPE_CHECKING:  # a coordinator reads a plan, and need not import TRL for that
+    from pipeline.inputs.prepare import Job
+
+log = logging.getLogger("grpo")
+
+_VLLM_MEMORY_SHARED, _JUDGES_MEMORY_SHARED = 0.3, 0.2
+_MICRO_BATCH_TOKENS_CPU, _MICRO_BATCH_TOKENS_GPU = 512, 8192
+_ROOM_AFTER_PROMPT = 1536
+
+
+@dataclass(frozen=True)
+class Plan:
+    hardware: Hardware
+    max_staleness: int
+    engine: EngineSpec
+    learner: LearnerSpec
+    generators: Placement
+    reward_workers: Placement
+    learners: Placement
+    judges: list[ServedJudge]
+    most_reward_workers: int
+    coordinator: Placement
+    recovery: CoordinatorConfig
+
+    @property
+    def roles(self) -> dict[str, Placement]:
+        """By the section of the config that describes each."""
+        roles = {"generators": self.generators, "learners": self.learners, "reward_pool": self.reward_workers}
+        return roles | judge_roles(self.judges) | ({} if self.hardware.is_own else {"coordinator": self.coordinator})
+
+    @property
+    def shares_a_gpu(self) -> bool:
+        return self.hardware.gpus == 1
+
+    def describe(self) -> str:
+        def each(role: Placement) -> str:
+            return f"{role.gpus:g} GPU each" if role.gpus else f"{role.threads} thread{'s' * (role.threads > 1)} each"
+
+        gpus, engine = self.hardware.gpus, self.engine.config
+        placements = (self.generators, self.learners, *(judge.placement for judge in self.judges))
+        used = round(sum(role.count * role.gpus for role in placements))
+        machine = {0: "CPU only", 1: "one GPU, shared"}.get(gpus, f"{used} of {gpus} GPUs")
+        more = " (generators.count and learners.count use more)" if used < gpus else ""
+        weights = f"LoRA r{self.engine.lora_rank}" if self.engine.lora_rank else "every weight"
+        weights += " on a 4-bit base" if self.learner.source.quantization else ""
+        memory = f", {engine.gpu_memory_utilization:.0%} of its memory" if gpus and engine.engine == "vllm" else ""
+        trainer = "TRL with FSDP" if self.learner.strategy == "fsdp" else "TRL"
+        workers = dict.fromkeys([self.reward_workers.count, self.most_reward_workers])
+        judges = [
+            f"{j.placement.count} x {j.engine.config.engine} for {j.model.name}, {each(j.placement)}"
+            for j in self.judges
+        ]
+        pace = "overlap" if self.max_staleness else "take turns"
+        roles = {
+            "generators": f"{self.generators.count} x {engine.engine}, {engine.dtype}, {each(self.generators)}{memory}",
+            "reward workers": " to ".join(map(str, workers)) if self.most_reward_workers else "none, in this process",
+            **({"judges": "; ".join(judges)} if judges else {}),
+            "learners": f"{self.learners.count} x {trainer}, {weights}, {each(self.learners)}",
+            "max_staleness": f"{self.max_staleness} (sampling and training {pace})",
+        }
+        lines = "".join(f"\n  {role:<16}{text}" for role, text in roles.items())
+        return f"Plan: {machine}{more}, {self.hardware.cpus} cores{lines}"
+
+
+def _micro_batch_tokens(job: "Job", on_gpu: bool) -> int:
+    """A prompt that filled a pass would be computed again for each completion."""
+    least = _MICRO_BATCH_TOKENS_GPU if on_gpu else _MICRO_BATCH_TOKENS_CPU
+    prompt = max(prompts.longest for prompts in [job.train, *job.stage_data.values()])
+    return max(least, prompt + min(2 * prompt, _ROOM_AFTER_PROMPT))
+
+
+def make_plan(job: "Job", hardware: Hardware) -> Plan:
+    config, on_gpu = job.config, hardware.gpus > 0
+    judge_count = len(job.judges) * config.judge_generators.count
+    generator_gpus, learner_gpus, judge_gpus = _gpus_each(config, judge_count, hardware)
+    staleness = config.rollout.max_staleness
+    if staleness is None:
+        staleness = 1 if hardware.gpus > 1 else 0
+    actors = config.generators.count + config.learners.count + config.reward_pool.size + judge_count
+    shares = Shares(hardware, actors, overlap=bool(staleness) or on_gpu)
+
+    if not on_gpu and (config.trl.bf16 or config.trl.fp16 or config.trl.tf32):
+        log.warning("There is no GPU, so trl.bf16, trl.fp16 and trl.tf32 are read as false.")
+    tokens = config.learners.micro_batch_tokens or _micro_batch_tokens(job, on_gpu)
+    judge_memory = _JUDGES_MEMORY_SHARED / max(1, judge_count) if hardware.gpus == 1 else VLLM_MEMORY_ALONE
+    judge_placement = shares.placement(config.judge_generators, config.judge_generators.count, judge_gpus)
+    generators = _generators(job, hardware)
+    learner = replace(
+        job.learner,
+        source=supplied(job.model.source, STORAGE_KEYS),
+        on_gpu=on_gpu,
+        micro_batch_tokens=tokens,
+        generator_dtype=generators.dtype,
+        timeout_s=config.learners.timeout_s,
+        start_timeout_s=config.learners.start_timeout_s,
+    )
+    plan = Plan(
+        hardware,
+        staleness,
+        EngineSpec(supplied(job.model.source), generators, job.model.lora_rank, live_versions=staleness + 1),
+        learner,
+        shares.placement(config.generators, config.generators.count, generator_gpus),
+        shares.reward_workers(config.reward_pool),
+        shares.placement(config.learners, config.learners.count, learner_gpus),
+        plan_judges(job.judges, config.judge_generators, hardware, judge_placement, judge_memory),
+        config.reward_pool.largest_size if needs_workers(job.rewards) else 0,
+        shares.coordinator(config.coordinator),
+        config.coordinator,
+    )
+    shares.check(plan.roles)
+    return plan
+
+
+def _gpus_each(config: Config, judges: int, hardware: Hardware) -> tuple[float, float, float]:
+    """The GPUs of each generator, each learner and each of the judges' generators."""
+    generators, parallel, learners = config.generators.count, config.generators.tensor_parallel, config.learners.count
+    judge_parallel = config.judge_generators.tensor_parallel if judges else 1
+    if hardware.gpus == 0 and parallel == judge_parallel == 1:
+        return 0, 0, 0
+    if hardware.gpus == generators == parallel == learners == judge_parallel == 1:
+        share = fraction(2 + judges)
+        return share, share, share
+    needed = generators * parallel + learners + judges * judge_parallel
+    if needed > hardware.gpus:
+        more = f" + {judges * judge_parallel} for judge_generators" if judges else ""
+        raise InputError(
+            f"this run needs {needed} GPUs (generators.count {generators} x generators.tensor_parallel {parallel} + "
+            f"learners.count {learners}{more}), and the cluster has {hardware.gpus} at most. "
+            "Lower those keys or add GPUs."
+        )
+    check_room(hardware, "generators", generators, parallel)
+    check_room(hardware, "judge_generators", judges, judge_parallel)
+    return parallel, 1, judge_parallel
+
+
+def _generators(job: "Job", hardware: Hardware) -> GeneratorsConfig:
+    from actors.learning.checks import unusual_options
+
+    longest = max(prompts.longest for prompts in job.prompt_sets) + job.sampling.max_tokens
+    memory = _VLLM_MEMORY_SHARED if hardware.gpus == 1 else VLLM_MEMORY_ALONE
+    section = decide_engine(job.config.generators, "generators", hardware, memory, longest)
+    if section.engine == "vllm" and job.model.adapter is not None:
+        fix = "or set generators.engine=transformers."
+        if unusual := unusual_options(job.model.adapter):
+            raise InputError(f"vLLM cannot serve an adapter with lora.{unusual[0]}. Remove that, {fix}")
+        if (job.model.lora_rank or 0) > max(LORA_RANKS):
+            raise InputError(f"vLLM serves adapters up to rank {max(LORA_RANKS)}. Lower lora.r, {fix}")
+        if hardware.gpus and section.dtype == "float32":
+            raise InputError(f"vLLM's LoRA kernels have no float32. Use generators.dtype=bfloat16, {fix}")
+    return section

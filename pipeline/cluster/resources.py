@@ -1,0 +1,112 @@
+"""Dividing CPUs and GPUs among actors."""
+
+import logging
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+
+from actors.errors import InputError
+from actors.runtime.placement import Placed, Placement
+from actors.scoring.config import RewardPoolConfig
+from pipeline.cluster.hardware import Hardware, misfit
+from pipeline.cluster.served_judges import JudgeModel, ServedJudge, plan_judges
+from pipeline.config.ray_job import users_variable
+from pipeline.config.schema import Config
+
+log = logging.getLogger("grpo")
+
+VLLM_MEMORY_ALONE = 0.85
+
+_FOR_REWARDS = {"ray-grpo/role": "rewards"}
+_NOT_SPOT = {"ray.io/market-type": "!spot"}
+
+
+@dataclass(frozen=True)
+class Shares:
+    """Reservations are fractions that pack exactly and leave half the cluster free. Threads do the real sharing."""
+
+    hardware: Hardware
+    actors: int
+    overlap: bool  # two stages compute at once
+
+    def __post_init__(self) -> None:
+        if not self.hardware.cpus:
+            raise InputError("the cluster has no CPUs for this run. Add a worker node.")
+
+    @property
+    def cpus(self) -> float:
+        share = fraction(math.ceil(2 * self.actors / self.hardware.cpus))
+        if self.hardware.is_own:
+            return share
+        # So small that labels, a lost node or another job do not leave an actor without room.
+        smallest = min(node.cpus for node in self.hardware.possible if node.cpus)
+        return min(share, max(0.001, round(smallest / min(32, 2 * self.actors), 3)))
+
+    def placement(self, section: Placed, count: int, gpus: float) -> Placement:
+        role = Placement(count, self.cpus, gpus, 1, section.accelerator_type, section.labels)
+        suited = [node.cpus for node in self.hardware.possible if node.suits(role) and node.gpus >= gpus]
+        cores = int(max(suited, default=1)) // (2 if self.overlap else 1)
+        threads = users_variable("OMP_NUM_THREADS")
+        return replace(role, threads=(int(threads) if threads.isdecimal() else 0) or max(1, cores // count))
+
+    def reward_workers(self, config: RewardPoolConfig) -> Placement:
+        """The workers that always run."""
+        role = replace(self.placement(config, config.size, 0), cpus=config.cpus_per_worker or self.cpus)
+        return self._preferring(role, _FOR_REWARDS)
+
+    def coordinator(self, section: Placed) -> Placement:
+        return self._preferring(self.placement(section, 1, 0), _NOT_SPOT)
+
+    def check(self, roles: Mapping[str, Placement]) -> None:
+        nodes = self.hardware.possible
+        if problem := misfit(roles, nodes):
+            gpus, cpus = (sum(r.count * getattr(r, kind) for r in roles.values()) for kind in ("gpus", "cpus"))
+            raise InputError(
+                f"this run does not fit: it needs {problem}. In all it needs {gpus:.3g} GPUs and {cpus:.3g} CPUs, and "
+                f"the cluster can have {self.hardware.gpus} and {self.hardware.cpus}. Change those keys, or add nodes."
+            )
+        if problem := misfit(roles, [node for node in nodes if node.is_up]):
+            log.info("Waiting for the autoscaler to add nodes: this run needs %s.", problem)
+
+    def _preferring(self, role: Placement, labels: dict[str, str]) -> Placement:
+        """Unless the user has chosen, or the cluster has no such node, or only such nodes."""
+        preferred = replace(role, labels=labels)
+        makes_a_difference = not all(node.suits(preferred) for node in self.hardware.possible)
+        is_free = not role.labels and not role.accelerator_type
+        return preferred if is_free and makes_a_difference and self.hardware.offers(preferred) else role
+
+
+def plan_scoring(
+    config: Config, judges: Sequence[JudgeModel], hardware: Hardware
+) -> tuple[Placement, list[ServedJudge]]:
+    """For the reward pool and its judges alone."""
+    section = config.judge_generators
+    count, gpus, memory = len(judges) * section.count, 0.0, VLLM_MEMORY_ALONE
+    if count and hardware.gpus == section.tensor_parallel == 1:
+        gpus, memory = fraction(count), memory / count
+    elif count and (hardware.gpus or section.tensor_parallel > 1):
+        check_room(hardware, "judge_generators", count, section.tensor_parallel)
+        gpus = section.tensor_parallel
+    # Counted as a run's actors are, which leaves room for the pool to grow.
+    shares = Shares(hardware, config.reward_pool.size + max(count, 2), overlap=False)
+    served = plan_judges(judges, section, hardware, shares.placement(section, section.count, gpus), memory)
+    workers = shares.reward_workers(config.reward_pool)
+    shares.check({"reward_pool": workers} | judge_roles(served))
+    return workers, served
+
+
+def judge_roles(served: Sequence[ServedJudge]) -> dict[str, Placement]:
+    return {f"judge_generators for {judge.model.name}": judge.placement for judge in served}
+
+
+def check_room(hardware: Hardware, key: str, count: int, parallel: int) -> None:
+    if (room := sum(gpus // parallel for _, gpus in hardware.nodes)) < count:
+        raise InputError(
+            f"{key}.tensor_parallel needs {parallel} GPUs on one node for each generator, and the nodes have "
+            f"room for {room} of the {count}. Lower it or {key}.count."
+        )
+
+
+def fraction(parts: int) -> float:
+    """One of so many equal parts, as precisely as Ray counts."""
+    return math.floor(1e4 / parts) / 1e4

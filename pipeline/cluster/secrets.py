@@ -1,0 +1,32 @@
+"""What an actor that loads a model needs from the driver."""
+
+import os
+import re
+from collections.abc import Iterable
+from dataclasses import replace
+from pathlib import Path
+
+import ray
+
+from actors.model.loading import ModelSource
+from actors.runtime.driver_files import Parcel, Supplies, this_node
+
+STORAGE_KEYS = r"AWS_(ACCESS_KEY_ID|SECRET_ACCESS_KEY|SESSION_TOKEN|REGION|DEFAULT_REGION|ENDPOINT_URL(_S3)?)"
+
+
+def keys(*patterns: str) -> dict[str, str]:
+    """The driver's variables that match, and its Hub token wherever that is kept."""
+    from huggingface_hub import get_token
+
+    found = {name: value for name, value in os.environ.items() if any(re.fullmatch(p, name) for p in patterns)}
+    return found | ({"HF_TOKEN": token} if (token := get_token()) else {})
+
+
+def model_parcels(names: Iterable[object]) -> tuple[Parcel, ...]:
+    folders = {Path(name) for name in names if isinstance(name, str) and name.startswith("/")}
+    return tuple(Parcel.of_model(folder) for folder in sorted(folders) if folder.is_dir())
+
+
+def supplied(source: ModelSource, *key_patterns: str) -> ModelSource:
+    node = this_node() if ray.is_initialized() else None
+    return replace(source, supplies=Supplies(node, keys(*key_patterns), model_parcels([source.base, source.adapter])))

@@ -1,0 +1,43 @@
+"""Getting the rewards, with their files, keys and variables, to workers on any node."""
+
+import os
+import re
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+
+from actors.runtime.driver_files import Parcel, Supplies, this_node
+from actors.scoring.built_ins import as_scored, judges
+from actors.scoring.code_snapshot import Code
+from actors.scoring.config import RewardConfig
+from pipeline.cluster.judge_storage import judge_storage
+from pipeline.cluster.reward_variables import named_variables
+from pipeline.cluster.secrets import keys, model_parcels
+from pipeline.config.schema import Config
+from pipeline.inputs.reward_files import named_data, option_files, remember_secrets_of, sources
+from pipeline.rollout.spec import RewardKit
+
+_MODEL_OPTIONS = {"reward_model": "model", "thinking": "tokenizer"}
+
+
+def pack(config: Config, rewards: Sequence[RewardConfig]) -> RewardKit:
+    """Reads the files as they are now."""
+    code = sources(rewards, [*config.search_path, str(Path(sys.argv[0]).absolute().parent)])
+    remember_secrets_of(rewards, code)
+    files = Parcel.of({*code, *named_data(code, Path.cwd()), *option_files(rewards)})
+    named = [reward.args.get(_MODEL_OPTIONS.get(str(reward.fn), "")) for reward in map(as_scored, rewards)]
+    folders = [name for value in named for name in (value if isinstance(value, list) else [value])]
+    variables = [str(endpoint.key_variable) for judge in judges(rewards) for endpoint in judge.endpoints]
+    environment = keys(r".*_API_KEY", *map(re.escape, variables)) | named_variables(rewards, code)
+    supplies = Supplies(None, environment, (files, *model_parcels(folders)))
+    snapshot = Code({str(file): file.read_bytes() for file in code}, os.getcwd())
+    return RewardKit(list(rewards), config.reward_pool, config.search_path, supplies, snapshot)
+
+
+@contextmanager
+def sent_from_here(kit: RewardKit) -> Iterator[RewardKit]:
+    """Ray must be running. While it is open, judges' files are kept in step with any URI that they live at."""
+    with judge_storage(kit.rewards) as with_local_files:
+        yield replace(kit, rewards=with_local_files, supplies=replace(kit.supplies, node=this_node()))

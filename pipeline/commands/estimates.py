@@ -1,0 +1,114 @@
+"""A rough estimate of each role's memory, from the model's modules without their weights."""
+
+import copy
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from peft import get_peft_model
+
+from actors.generation.config import EngineSpec
+from actors.learning.build import base_dtype
+from actors.model.loading import dtype_of, load_skeleton, saved_quantization
+from pipeline.cluster.plan import Plan
+from pipeline.inputs.prepare import Job
+
+_FOUR_BITS = 0.56  # bytes a weight, with the scales
+_COPIES_OF_LOGITS = 3  # themselves, their softmax and their gradient, in float32
+
+
+@dataclass(frozen=True)
+class Need:
+    """Of one actor, on each of its GPUs if it has any."""
+
+    role: str
+    count: int
+    parts: dict[str, float]  # in bytes
+
+    @property
+    def total(self) -> float:
+        return sum(self.parts.values())
+
+
+class _Shape:
+    def __init__(self, spec: EngineSpec) -> None:
+        self.skeleton = skeleton = load_skeleton(spec.source)
+        self._text = text = skeleton.config.get_text_config()
+        self._is_quantised = bool(spec.source.quantization or saved_quantization(skeleton.config))
+        self.parameters = sum(parameter.numel() for parameter in skeleton.parameters())
+        self.vocabulary, self.hidden = skeleton.get_input_embeddings().weight.shape
+        self.layers = getattr(text, "num_hidden_layers", 1)
+        head = skeleton.get_output_embeddings()
+        linear = [module for module in skeleton.modules() if isinstance(module, torch.nn.Linear) and module is not head]
+        self._linear = sum(module.weight.numel() for module in linear)
+
+    def width(self, dtype: str) -> int:
+        """The bytes of a number."""
+        return getattr(torch, dtype_of(self.skeleton.config, dtype)).itemsize
+
+    def weights(self, width: int) -> float:
+        return self.parameters * width - (self._linear * (width - _FOUR_BITS) if self._is_quantised else 0)
+
+    def cached_a_token(self) -> int:
+        heads = self._size("num_attention_heads", 1)
+        keys = self._size("num_key_value_heads", heads) * self._size("head_dim", self.hidden // heads)
+        return 2 * self.layers * keys
+
+    def activations_a_token(self) -> int:
+        """In one layer."""
+        return 10 * self.hidden + 4 * self._size("intermediate_size", 4 * self.hidden)
+
+    def _size(self, name: str, usual: int) -> int:
+        value = self._text.to_dict().get(self._text.attribute_map.get(name, name))  # an attribute may vary by layer
+        return value if isinstance(value, int) else usual
+
+
+def estimate_memory(job: Job, plan: Plan) -> list[Need]:
+    shape = _Shape(plan.engine)
+    longest = max(prompts.longest for prompts in job.prompt_sets) + job.sampling.max_tokens
+    section, count = plan.engine.config, plan.generators.count
+    at_once = job.config.completions_per_step / count
+    if section.engine != "vllm":
+        at_once = min(at_once, max(section.chunk_size, job.sampling.count))
+    needs = [Need("generator", count, _generating(shape, plan.engine, at_once * longest))]
+    needs += [Need("learner", plan.learners.count, _learning(shape, job, plan, longest))]
+    for judge in plan.judges:
+        parts = _generating(_Shape(judge.engine), judge.engine, judge.engine.config.max_model_len or 0)
+        needs.append(Need(f"judge {judge.model.name}", judge.placement.count, parts))
+    return needs
+
+
+def _generating(shape: _Shape, spec: EngineSpec, tokens: float) -> dict[str, float]:
+    width = shape.width(spec.config.dtype)
+    is_vllm = spec.config.engine == "vllm"
+    weights = shape.parameters * width if is_vllm and spec.source.quantization else shape.weights(width)
+    parts = {"weights": weights, "cache": shape.cached_a_token() * tokens * width}
+    if not is_vllm and spec.lora_rank and width == 4 and not spec.source.quantization:
+        parts["unmerged copy"] = parts["weights"]
+    return {name: size / spec.config.tensor_parallel for name, size in parts.items()}
+
+
+def _learning(shape: _Shape, job: Job, plan: Plan, longest: int) -> dict[str, float]:
+    trl, spec, adapter = job.config.trl, plan.learner, job.model.adapter
+    width, shards = shape.width(base_dtype(spec)), plan.learners.count if spec.strategy == "fsdp" else 1
+    trained = _adapter_size(shape.skeleton, adapter) if adapter else shape.parameters
+    parts = {"weights": (shape.weights(width) + (4 * trained if adapter else 0)) / shards}
+    if trl.beta and not adapter:
+        parts["reference"] = parts["weights"]
+    moment = 1 if "8bit" in trl.optim else 4
+    parts["gradients and optimiser"] = trained * (4 + 2 * moment) / shards
+
+    tokens = max(longest, min(spec.micro_batch_tokens, longest * job.config.completions_per_step))
+    recomputes = spec.on_gpu if trl.gradient_checkpointing is None else trl.gradient_checkpointing
+    a_layer = shape.activations_a_token()
+    kept = a_layer + shape.layers * shape.hidden if recomputes else a_layer * shape.layers
+    parts["activations"] = tokens * (kept * width + _COPIES_OF_LOGITS * 4 * shape.vocabulary)
+    return parts
+
+
+def _adapter_size(skeleton: Any, adapter: Any) -> int:
+    adapter = copy.deepcopy(adapter)
+    adapter.inference_mode, adapter.init_lora_weights = False, True
+    with torch.device("meta"):
+        model = get_peft_model(copy.deepcopy(skeleton), adapter)
+    return sum(parameter.numel() for parameter in model.parameters() if parameter.requires_grad)

@@ -1,0 +1,72 @@
+"""`grpo score CONFIG FILE`."""
+
+import itertools
+import json
+import logging
+from collections.abc import Callable
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from actors.errors import InputError, RunError, suggest
+from pipeline.config.schema import Config
+from pipeline.data import Rows, read_table
+from pipeline.data.config import DataSource
+from pipeline.driver.score import Bench, Entry, Scores
+from pipeline.inputs.prompts import is_messages, named_columns
+
+log = logging.getLogger("grpo")
+
+_COLUMN, _FINISH_REASON = "completion", "finish_reason"
+_CUT_OFF = ("length", "max_tokens", "max_output_tokens")  # as OpenAI, vLLM, Anthropic and Gemini say it
+_FINISHED = ("stop", "end_turn", "stop_sequence", "eos_token", "tool_calls", "tool_use")
+
+
+def score_file(config: Config, file: Path, write: Callable[[str], None]) -> None:
+    if not file.expanduser().exists():
+        raise InputError(f"{file} does not exist. Give a data file with a column {_COLUMN!r}.")
+    wanted = [_COLUMN, _FINISH_REASON, config.data.prompt_column, *named_columns(config.rewards)]
+    table = read_table(DataSource(path=str(file.expanduser().resolve())), "train", "FILE", wanted)
+    rows = dict(table.by_place())
+    first, columns = next(iter(rows.items()))
+    if _COLUMN not in columns:
+        raise InputError(f"{first} has no column {_COLUMN!r} with the text to score. {suggest(_COLUMN, columns)}")
+    if (column := config.data.prompt_column) not in columns:
+        if "prompt" in columns:  # as in a run's completions/
+            rows = {where: row | {column: row["prompt"]} for where, row in rows.items()}
+        else:
+            log.warning("%s has no column %r, so each row stands alone, with an empty prompt.", file.name, column)
+    reasons = _finish_reasons(rows)
+    entries = [Entry(where, row, _completion(row.pop(_COLUMN), where), reasons[where]) for where, row in rows.items()]
+
+    def prompt(entry: Entry) -> Any:
+        return entry.row.get(config.data.prompt_column) or object()  # a row without one stands alone
+
+    groups = [list(group) for _, group in itertools.groupby(entries, prompt)]
+    has_a_total = False
+
+    def take(scores: Scores) -> None:
+        nonlocal has_a_total
+        has_a_total |= scores.reward is not None
+        write(json.dumps(asdict(scores)))
+
+    Bench(config, rows).score(groups, take)
+    if not has_a_total:
+        raise RunError("no row got a total: a reward failed on each, or none with a weight applies to it.")
+
+
+def _finish_reasons(rows: Rows) -> dict[str, str | None]:
+    given = {where: str(row.get(_FINISH_REASON) or "").strip().lower() for where, row in rows.items()}
+    known = dict.fromkeys(_CUT_OFF, "length") | dict.fromkeys(_FINISHED, "stop")
+    if others := set(given.values()) - known.keys() - {""}:
+        message = "The column %r holds %.200s. Only 'length' says that a text was cut off, so these count as finished."
+        log.warning(message, _FINISH_REASON, ", ".join(map(repr, sorted(others))))
+    return {where: known.get(reason) for where, reason in given.items()}
+
+
+def _completion(value: Any, where: str) -> Any:
+    if isinstance(value, str) or is_messages(value):
+        return value
+    if type(value) in (int, float):
+        return str(value)
+    raise InputError(f"{where}: the column {_COLUMN!r} holds {value!r:.80}. It should be text or a list of messages.")

@@ -1,0 +1,244 @@
+"""From a file or a mapping, and overrides, to a validated `Config`."""
+
+import os
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, TypeVar
+
+from pydantic import ValidationError
+
+from actors.config import Section, UnknownKeyError
+from actors.errors import InputError
+from actors.runtime.storage import Place, RemotePath, locate
+from pipeline.config import yaml_text
+from pipeline.config.ray_job import in_working_copy
+from pipeline.config.schema import Config
+from pipeline.config.stored import adopt
+from pipeline.config.trl_options import translate_trl_options
+from pipeline.data import names_a_file
+from pipeline.name_clash import refuse_name_clash
+
+S = TypeVar("S", bound=Section)
+
+_SECTIONS = ("data", "trl", "rollout", "generators", "reward_pool", "judge_generators", "learners", "coordinator")
+_FILE_OPTIONS = {"judge": ("rubric_file", "api_key_file", "cache", "folder"), "json_format": ("schema",)}
+_MODEL_OPTIONS = {"judge": "model", "reward_model": "model", "thinking": "tokenizer"}  # a folder, or a Hub id
+
+
+@dataclass(frozen=True)
+class Draft:
+    """A config's keys as they were written, with paths resolved."""
+
+    values: dict[str, Any]
+    folder: Path
+
+    def with_keys(self, keys: Mapping[str, Any]) -> "Draft":
+        """Each is a `section.key`."""
+        values = _copy(self.values)
+        for key, value in keys.items():
+            _set(values, key, _copy(value))
+        return replace(self, values=values)
+
+    def validated(self, default_output_dir: str = "runs/grpo") -> Config:
+        values = _copy(self.values)
+        translate_trl_options(values)
+        values.setdefault("output_dir", default_output_dir)
+        config = parse_section(Config, values)
+        config._folder = self.folder
+        return config
+
+
+def load_config(source: str | os.PathLike[str] | Mapping[str, Any], overrides: Sequence[str] = ()) -> Config:
+    draft, name = read_draft(source, overrides)
+    return draft.validated(f"runs/{name}")
+
+
+def parse_section(kind: type[S], values: Any, *below: str) -> S:
+    """`below` is where the section stands in a config."""
+    try:
+        return kind.model_validate(values)
+    except ValidationError as error:
+        problems = [_explain(each | {"loc": (*below, *each["loc"])}) for each in map(dict, error.errors())]  # type: ignore[misc]
+        raise InputError("\n".join(dict.fromkeys(problems))) from None
+
+
+def read_draft(source: str | os.PathLike[str] | Mapping[str, Any], overrides: Sequence[str]) -> tuple[Draft, str]:
+    """Also returns the config's name."""
+    if isinstance(source, Mapping):
+        values, folder, name = _copy(dict(source)), Path.cwd(), "grpo"
+    else:
+        path = _config_file(os.fspath(source))
+        values, name = _copy(yaml_text.read(path)), Path(path.name).stem
+        folder = path.parent if isinstance(path, Path) else Path.cwd()
+        if not isinstance(values, dict):
+            raise InputError(f"{path} holds no keys. It needs at least model, data.train and rewards.")
+    refuse_name_clash(folder)
+    if isinstance(values.get("run"), dict) and "format_version" in values["run"]:
+        folder = adopt(values, folder if isinstance(source, Mapping) else path.parent) or folder
+        if not isinstance(source, Mapping) and (isinstance(path, RemotePath) or os.path.isdir(source)):
+            values["output_dir"] = str(path.parent) if isinstance(path, Path) else path.parent  # it may have moved
+
+    overridden = [_override(values, override) for override in overrides]
+    _expand_shorthand(values)
+    _resolve_paths(values, folder, overridden)
+    return Draft(values, folder), name
+
+
+def _config_file(name: str) -> Place:
+    """A run folder stands for its config.yaml."""
+    try:
+        path = locate(name) if "://" in name else Path(os.path.expanduser(name)).absolute()
+    except ValueError as error:
+        raise InputError(f"the config {error}.") from None
+    is_folder = path.is_dir() if isinstance(path, Path) else not path.name.endswith((".yaml", ".yml", ".json"))
+    return path / "config.yaml" if is_folder else path
+
+
+def _copy(value: Any) -> Any:
+    """A copy of the containers, so that the caller's are not changed. Callables and datasets are shared."""
+    if type(value) is dict:
+        return {key: _copy(item) for key, item in value.items()}
+    if type(value) in (list, tuple):
+        return [_copy(item) for item in value]
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
+
+
+def _override(values: dict[str, Any], override: str) -> str:
+    """Apply one `section.key=value`, and return its key."""
+    key, equals, text = override.partition("=")
+    if not equals or not all(key.split(".")):
+        raise InputError(f"cannot read {override!r}. Write an override as section.key=value, such as trl.beta=0.04.")
+    _set(values, key, yaml_text.parse_value(text, key))
+    return key
+
+
+def _set(values: dict[str, Any], key: str, value: Any) -> None:
+    parts = key.split(".")
+    node: Any = values
+    for depth, part in enumerate(parts):
+        index: Any = part
+        if isinstance(node, list):
+            if not part.isdecimal() or int(part) >= len(node):
+                raise InputError(f"{key}: {'.'.join(parts[:depth])} is a list of {len(node)}. Count from 0, as in .0")
+            index = int(part)
+        if depth == len(parts) - 1:
+            node[index] = value
+            break
+        child = node[index] if isinstance(node, list) else node.get(index)
+        long_form = _long_form(parts[: depth + 1])
+        if isinstance(child, list) and long_form and not parts[depth + 1].isdecimal():  # a list of files
+            child = {long_form: child}
+        if child is not None and not isinstance(child, dict | list):
+            if not long_form:
+                raise InputError(f"{key}: {'.'.join(parts[: depth + 1])} is a single value, with no keys inside it.")
+            child = {long_form: child}
+        node[index] = node = {} if child is None else child
+
+
+def _long_form(parts: list[str]) -> str | None:
+    """The key that a single value at this place is short for."""
+    match parts:
+        case ["data", _] | ["stages", _, "data", "train"]:
+            return "path"
+        case ["rewards", _] | ["stages", _, "rewards", _]:
+            return "fn"
+        case ["stages", _, "data"]:
+            return "train"
+    return None
+
+
+def _expand_shorthand(values: dict[str, Any]) -> None:
+    for section in _SECTIONS:
+        if values.get(section) is None:
+            values[section] = {}
+    if values.get("stages") is None:
+        values["stages"] = []
+    for prefix, level in _levels(values):
+        if isinstance(level.get("rewards"), list):
+            level["rewards"] = [entry if type(entry) is dict else {"fn": entry} for entry in level["rewards"]]
+        if prefix and level.get("data") is not None and type(level["data"]) is not dict:
+            level["data"] = {"train": level["data"]}
+        for key in ("train", "eval") if type(level.get("data")) is dict else ():
+            if isinstance(level["data"].get(key), str | list):
+                level["data"][key] = {"path": level["data"][key]}
+
+
+def _levels(values: dict[str, Any]) -> list[tuple[str, dict[str, Any]]]:
+    """Where `rewards` and `data` can stand, each with the start of its keys."""
+    stages = enumerate(values["stages"] if isinstance(values["stages"], list) else ())
+    return [("", values), *((f"stages.{index}.", stage) for index, stage in stages if type(stage) is dict)]
+
+
+def _resolve_paths(values: dict[str, Any], config_folder: Path, overridden: list[str]) -> None:
+    """Paths in the file are relative to it, and paths on the command line to the working folder."""
+
+    def resolve(key: str, name: str, is_path: bool = False) -> str:
+        from_command_line = any(_is_within(key, given) for given in overridden)
+        if (rest := in_working_copy(name)) is not None and not os.path.exists(name):  # written by an earlier job
+            name = f"{Path.cwd()}{rest}"
+        path = (Path.cwd() if from_command_line else config_folder) / os.path.expanduser(name)
+        is_path = is_path or name.startswith((".", "/", "~")) or name.count("/") > 1 or os.path.exists(path)
+        return str(path.resolve()) if name and is_path and "://" not in name else name  # or it is a Hub id
+
+    def resolve_data(key: str, path: Any) -> Any:
+        if isinstance(path, list) and all(isinstance(name, str) for name in path):
+            return [resolve_data(f"{key}.{index}", name) for index, name in enumerate(path)]
+        return resolve(key, path, names_a_file(path)) if isinstance(path, str) else path
+
+    if isinstance(values.get("model"), str):
+        values["model"] = resolve("model", values["model"])
+    for prefix, level in _levels(values):
+        for key in ("train", "eval"):
+            source = level["data"].get(key) if type(level.get("data")) is dict else None
+            if type(source) is dict and "path" in source:
+                source["path"] = resolve_data(f"{prefix}data.{key}.path", source["path"])
+        for index, entry in enumerate(level["rewards"] if isinstance(level.get("rewards"), list) else []):
+            _resolve_reward(entry, "fn", f"{prefix}rewards.{index}", resolve)
+
+
+def _is_within(key: str, given: str) -> bool:
+    """`data.train.0` is short for `data.train.path.0`."""
+    return any(f"{each}.".startswith(f"{given}.") for each in (key, key.replace(".path.", ".")))
+
+
+def _resolve_reward(entry: dict[str, Any], fn_key: str, key: str, resolve: Callable[..., str]) -> None:
+    fn, args = entry.get(fn_key), entry.get("args")
+    if isinstance(fn, str) and ":" in fn:
+        where, _, function = fn.rpartition(":")
+        file = resolve(f"{key}.{fn_key}", where.removesuffix(".py") + ".py", is_path=True)
+        # A module beside the config is loaded as a file, because its name (`rewards`) may be taken.
+        if where.endswith(".py") or os.path.exists(file):
+            entry[fn_key] = f"{file}:{function}"
+    if not isinstance(fn, str) or type(args) is not dict:
+        return
+    if fn == "adaptive":
+        _resolve_reward(args, "reward", f"{key}.args", resolve)
+    panel = args["judges"] if fn == "judge" and isinstance(args.get("judges"), list) else []
+    for place, options in [(f"{key}.args", args), *((f"{key}.args.judges.{n}", each) for n, each in enumerate(panel))]:
+        for name, value in options.items() if type(options) is dict else ():
+            is_file = name in _FILE_OPTIONS.get(fn, ())
+            # The name of a model at a URL is the server's business.
+            if is_file or (name == _MODEL_OPTIONS.get(fn) and not (args | options).get("base_url")):
+                found = [resolve(f"{place}.{name}", v, is_file) if isinstance(v, str) else v for v in _listed(value)]
+                options[name] = found if isinstance(value, list) else found[0]
+
+
+def _listed(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [value]
+
+
+def _explain(error: Any) -> str:
+    # pydantic names the branch of a union as if it were a key.
+    keys = [str(part) for part in error["loc"] if "[" not in str(part) and not str(part).startswith("constrained-")]
+    cause = error.get("ctx", {}).get("error")
+    if isinstance(cause, UnknownKeyError):
+        return f"{'.'.join([*keys, cause.key])}: {cause}"
+    if cause:
+        problem = str(cause)
+    elif error["type"] == "missing":
+        problem = "is required. Add it"
+    else:
+        expected = "should be a section of keys" if error["type"] == "model_type" else error["msg"]
+        problem = f"{expected.removeprefix('Input ')}, not {error['input']!r:.80}"
+    return f"{'.'.join(keys)}: {problem}." if keys else f"{problem}."

@@ -1,0 +1,34 @@
+"""What differs under `ray job submit`."""
+
+import json
+import os
+import re
+from pathlib import Path
+
+from actors.errors import InputError
+from actors.runtime.storage import Place
+
+OUTPUT_ROOT = "GRPO_OUTPUT_ROOT"
+
+_JOB_CONFIG = "RAY_JOB_CONFIG_JSON_ENV_VAR"
+_WORKING_COPY = re.compile(r"^/.*/runtime_resources/working_dir_files/[^/]+")
+
+
+def refuse_temporary_folder(output_dir: Place) -> None:
+    if isinstance(output_dir, Path) and in_working_copy(str(output_dir)) is not None:
+        raise InputError(
+            "output_dir is inside Ray's temporary copy of the job. Give a URI or an absolute path on shared storage, "
+            f"or set {OUTPUT_ROOT} to one on the cluster."
+        )
+
+
+def in_working_copy(path: str) -> str | None:
+    """The rest of a path inside Ray's copy of a job's folder. The copy's own name changes with any edit."""
+    return path[found.end() :] if (found := _WORKING_COPY.match(path)) else None
+
+
+def users_variable(name: str) -> str:
+    """A job's driver also inherits variables that Ray set for itself, and those are not the user's wishes."""
+    if _JOB_CONFIG not in os.environ:
+        return os.environ.get(name, "")
+    return json.loads(os.environ[_JOB_CONFIG]).get("runtime_env", {}).get("env_vars", {}).get(name, "")

@@ -1,0 +1,272 @@
+"""The config: the sections that the pipeline owns, and the whole."""
+
+import logging
+import math
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any, Literal, Self, get_args
+
+from pydantic import (
+    Field,
+    InstanceOf,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    PrivateAttr,
+    ValidationInfo,
+    field_validator,
+    model_validator,
+)
+
+from actors.config import Section
+from actors.generation.config import GeneratorsConfig
+from actors.learning.config import LearnerOptions, LearnersConfig, LoraSection
+from actors.masking import is_masked, masked_values, remember_secrets, restored
+from actors.runtime.placement import Placed
+from actors.runtime.storage import RemotePath, locate
+from actors.scoring.built_ins import by_name
+from actors.scoring.config import RewardConfig, RewardPoolConfig, check_conditions, with_names
+from actors.scoring.in_script import InScript
+from pipeline.config.health import HealthConfig
+from pipeline.config.ray_job import OUTPUT_ROOT
+from pipeline.config.stages import StageConfig, settled
+from pipeline.data.config import DataConfig, DataSource
+
+log = logging.getLogger("grpo")
+
+_DEFAULT_COMPLETIONS_PER_STEP = 32
+_SMALL_ADAMW = {
+    **dict.fromkeys(("adamw_8bit", "adamw_bnb_8bit", "paged_adamw_8bit", "paged_adamw_32bit"), "bitsandbytes"),
+    **dict.fromkeys(("adamw_torch_8bit", "adamw_torch_4bit"), "torchao"),
+}
+
+_masks_are_allowed = ContextVar("masks_are_allowed", default=False)
+
+
+class RolloutConfig(Section):
+    completions_per_step: PositiveInt | None = None
+    max_staleness: NonNegativeInt | None = None
+    resample: int = Field(default=0, ge=0, le=100)
+
+
+class CoordinatorConfig(Placed):
+    max_restarts: NonNegativeInt = 5
+    timeout_s: PositiveFloat = 900.0
+    save_every_s: PositiveFloat = 1800.0
+
+
+class TrlConfig(LearnerOptions):
+    """Adds the options of `trl.GRPOConfig` that the pipeline carries out in TRL's place."""
+
+    max_steps: int = -1
+    num_train_epochs: PositiveFloat = 3.0
+    shuffle_dataset: bool = True
+    data_seed: NonNegativeInt | None = None
+    chat_template_kwargs: dict[str, Any] | None = None
+
+    scale_rewards: Literal["group", "batch", "none"] = "group"
+    multi_objective_aggregation: Literal["sum_then_normalize", "normalize_then_sum"] = "sum_then_normalize"
+    mask_truncated_completions: bool = False
+
+    eval_strategy: Literal["steps", "epoch", "no"] = "steps"
+    eval_steps: PositiveFloat | None = None
+    eval_on_start: bool = True
+    num_generations_eval: PositiveInt | None = None
+    save_strategy: Literal["steps", "epoch", "no"] = "steps"
+    save_steps: PositiveFloat = 500
+    save_total_limit: PositiveInt | None = None
+
+    logging_steps: PositiveFloat = 1
+    log_completions: bool | None = None  # unless it is set, they are kept and shown, but not sent to wandb
+    num_completions_to_print: NonNegativeInt | None = None
+    disable_tqdm: bool = False
+    report_to: Literal["none", "wandb"] = "none"
+    run_name: str | None = None
+    project: str | None = None
+
+    @field_validator("max_steps")
+    @classmethod
+    def _steps_or_epochs(cls, steps: int) -> int:
+        if steps < 1 and steps != -1:
+            raise ValueError("should be 1 or more, or -1 to train for num_train_epochs")
+        return steps
+
+    @field_validator("optim")
+    @classmethod
+    def _installed(cls, optim: str) -> str:
+        """Decided here, so that the run folder names the optimiser whose state is in its checkpoints."""
+        if optim in _SMALL_ADAMW and not find_spec(_SMALL_ADAMW[optim]):
+            log.warning("trl.optim %s is read as adamw_torch_fused: %s is not installed.", optim, _SMALL_ADAMW[optim])
+            return "adamw_torch_fused"
+        return optim
+
+    @field_validator("eval_steps", "save_steps", "logging_steps")
+    @classmethod
+    def _whole_or_share(cls, steps: float | None) -> float | None:
+        if steps and steps > 1 and steps % 1:
+            raise ValueError("should be a whole number of steps, or a share of the run below 1")
+        return steps
+
+
+class Config(Section):
+    model: str = Field(min_length=1)
+    output_dir: InstanceOf[Path] | InstanceOf[RemotePath]
+    data: DataConfig
+    rewards: list[RewardConfig] = Field(min_length=1)
+    lora: LoraSection | None = None
+    trl: TrlConfig = TrlConfig()
+    stages: list[StageConfig] = Field(default_factory=list)
+    rollout: RolloutConfig = RolloutConfig()
+    generators: GeneratorsConfig = GeneratorsConfig()
+    reward_pool: RewardPoolConfig = RewardPoolConfig()
+    judge_generators: GeneratorsConfig = GeneratorsConfig()
+    learners: LearnersConfig = LearnersConfig()
+    coordinator: CoordinatorConfig = CoordinatorConfig()
+    health: HealthConfig = HealthConfig()
+    tune: dict[str, Any] | None = None  # for sweeps; training does not read it
+
+    _folder: Path = PrivateAttr(default_factory=Path.cwd)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _with_secrets_from_the_environment(cls, values: Any) -> Any:
+        return restored(values)
+
+    @model_validator(mode="after")
+    def _with_secrets_known(self) -> Self:
+        """A reward must never get a mask in place of its key."""
+        remember_secrets(values := _plain(self))
+        if (keys := list(_masked_keys(values))) and not _masks_are_allowed.get():
+            raise ValueError(
+                f"this config was stored without its secrets. Give {' and '.join(keys)} again, in your own config or "
+                f"after the command, as in {keys[0]}=VALUE"
+            )
+        return self
+
+    @field_validator("rewards")
+    @classmethod
+    def _named(cls, rewards: list[RewardConfig]) -> list[RewardConfig]:
+        rewards = with_names(rewards)
+        check_conditions(rewards)
+        return rewards
+
+    @field_validator("stages")
+    @classmethod
+    def _settled(cls, stages: list[StageConfig], info: ValidationInfo) -> list[StageConfig]:
+        if not {"rewards", "trl"} <= info.data.keys():
+            return stages  # their own errors come first
+        return settled(stages, info.data["rewards"], info.data["trl"].num_iterations)
+
+    @field_validator("output_dir", mode="before")
+    @classmethod
+    def _folder_or_uri(cls, folder: Any) -> Any:
+        if isinstance(folder, RemotePath):
+            return folder
+        if not isinstance(folder, str | os.PathLike) or not (name := os.fspath(folder)):
+            raise ValueError(
+                "is empty; give a folder" if folder == "" else f"should be a folder or a URI, not {folder!r:.80}"
+            )
+        root = os.environ.get(OUTPUT_ROOT)
+        if not root or "://" in name or name.startswith(("/", "~")):
+            return locate(name)
+        location, mark, query = root.partition("?")
+        return locate(f"{location.rstrip('/')}/{os.path.normpath(name)}{mark}{query}")
+
+    @model_validator(mode="after")
+    def _whole_groups(self) -> Self:
+        size, group = self.completions_per_step, self.trl.num_generations
+        if size % group:
+            sizes = " or ".join(str(n) for n in (size // group * group, (size // group + 1) * group) if n)
+            raise ValueError(
+                f"rollout.completions_per_step ({size}) is not a multiple of trl.num_generations ({group}). "
+                f"Set it to {sizes}"
+            )
+        return self
+
+    @property
+    def completions_per_step(self) -> int:
+        group = self.trl.num_generations
+        return self.rollout.completions_per_step or math.ceil(_DEFAULT_COMPLETIONS_PER_STEP / group) * group
+
+    @property
+    def all_rewards(self) -> list[RewardConfig]:
+        """The top-level rewards, and then those that only stages have."""
+        by_names: dict[str | None, RewardConfig] = {}
+        for reward in (*self.rewards, *(reward for stage in self.stages for reward in stage.rewards or ())):
+            by_names.setdefault(reward.name, reward)
+        return list(by_names.values())
+
+    @property
+    def search_path(self) -> list[str]:
+        """Where a reward's module is looked for first: beside the config, then in the working folder."""
+        return list(dict.fromkeys([str(self._folder), str(Path.cwd())]))
+
+    def plain(self) -> dict[str, Any]:
+        """Every key as YAML can hold it, with secrets masked. Callables and datasets are described by their type."""
+        values = masked_values(_plain(self))
+        values["rollout"]["completions_per_step"] = self.completions_per_step
+        return values
+
+
+@contextmanager
+def allowing_masks() -> Iterator[None]:
+    """For loading a stored config whose rewards will not be called."""
+    token = _masks_are_allowed.set(True)
+    try:
+        yield
+    finally:
+        _masks_are_allowed.reset(token)
+
+
+def with_defaults(saved: Any, section: Any = Config) -> Any:
+    """What `plain` wrote in an earlier release, with the keys added since at their defaults."""
+    if isinstance(saved, list):
+        return [with_defaults(item, section) for item in saved]
+    kinds = _sections(section)
+    if not kinds or not isinstance(saved, dict):
+        return saved
+    filled = dict(saved)
+    for name, field in kinds[0].model_fields.items():
+        if name in saved:
+            filled[name] = with_defaults(saved[name], field.annotation)
+        elif not field.is_required():
+            filled[name] = _plain(field.get_default(call_default_factory=True))
+    return filled
+
+
+def _masked_keys(value: Any, key: str = "") -> Iterator[str]:
+    if isinstance(value, dict | list):
+        for name, item in value.items() if isinstance(value, dict) else enumerate(value):
+            yield from _masked_keys(item, f"{key}.{name}" if key else str(name))
+    elif is_masked(value):
+        yield key
+
+
+def _sections(annotation: Any) -> list[type[Section]]:
+    if isinstance(annotation, type) and issubclass(annotation, Section):
+        return [annotation]
+    return [kind for argument in get_args(annotation) for kind in _sections(argument)]
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, InScript):
+        return _plain(value.function)
+    if isinstance(value, DataSource):  # rows given in memory are not copied
+        return dict(value) | {"path": _plain(value.path) if value.names else f"<{type(value.path).__name__}>"}
+    if isinstance(value, RewardConfig):
+        reward = by_name(value)
+        fn = reward.fn if isinstance(reward.fn, str) else f"<callable {reward.function_name}>"
+        return _plain(dict(reward) | {"fn": fn})
+    if isinstance(value, Section | Mapping):
+        return {str(key): _plain(item) for key, item in dict(value).items()}
+    if isinstance(value, list | tuple | set):
+        return [_plain(item) for item in (sorted(value, key=str) if isinstance(value, set) else value)]
+    if type(value) is str and value.startswith(("s3://", "gs://", "gcs://")) and "@" in value:
+        return str(RemotePath(value))  # without its credentials
+    if type(value) in (str, int, float, bool, type(None)):
+        return value
+    return str(value) if isinstance(value, Path | RemotePath) else f"<{type(value).__name__}>"

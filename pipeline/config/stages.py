@@ -1,0 +1,105 @@
+"""The `stages` section of the config. Each stage is the top level of the config, with its own changes."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from pydantic import Field, PositiveInt, field_validator
+
+from actors.config import Section
+from actors.errors import suggest
+from actors.scoring.config import RewardConfig, check_conditions, with_names
+from pipeline.data.config import DataSource
+
+PER_STAGE = ("weight", "only_if", "clip")  # the keys of a reward that its workers never see
+
+
+class StageData(Section):
+    train: DataSource
+    prompt_column: str | None = None
+
+    @field_validator("train", mode="before")
+    @classmethod
+    def _path_alone(cls, source: Any) -> Any:
+        return source if type(source) is dict else {"path": source}
+
+
+class StageConfig(Section):
+    steps: PositiveInt | None = None
+    rewards: list[RewardConfig] | None = Field(default=None, min_length=1)
+    weights: dict[str, float] = Field(default_factory=dict)
+    data: StageData | None = None
+
+    def trains_on(self, top_level: Sequence[RewardConfig]) -> list[RewardConfig]:
+        """With this stage's weights."""
+        rewards = self.rewards or [reward for reward in top_level if not reward.eval_only]
+        return [r.model_copy(update={"weight": self.weights.get(str(r.name), r.weight)}) for r in rewards]
+
+
+def settled(stages: Sequence[StageConfig], top_level: Sequence[RewardConfig], iterations: int) -> list[StageConfig]:
+    """Checked, and with names that mean one function with one set of args in the whole run."""
+    known, result = {str(reward.name): reward for reward in top_level}, []
+    for index, stage in enumerate(stages):
+        try:
+            if index < len(stages) - 1:
+                _check_length(stage.steps, iterations)
+            result.append(_settled(stage, top_level, known))
+        except ValueError as error:
+            raise ValueError(f"in stages.{index}, {error}") from None
+    return result
+
+
+def _check_length(steps: int | None, iterations: int) -> None:
+    if steps is None:
+        raise ValueError("only the last stage can go without steps. Add them")
+    if steps % iterations:
+        raise ValueError(f"its {steps} steps end inside a batch. Make them a multiple of trl.num_iterations")
+
+
+def _settled(stage: StageConfig, top_level: Sequence[RewardConfig], known: dict[str, RewardConfig]) -> StageConfig:
+    given = [_looked_up(entry, top_level) for entry in stage.rewards or ()]
+    stage = stage.model_copy(update={"rewards": with_names(given) or None})
+    rewards = stage.trains_on(top_level)
+    own_names = [str(reward.name) for reward in rewards]
+    for name in stage.weights:
+        if name not in own_names:
+            advice = suggest(name, own_names).rstrip(".")
+            raise ValueError(f"weights names {name!r}, which it does not train on. {advice}")
+    check_conditions(rewards)
+    for reward in rewards:
+        if reward.eval_only:
+            raise ValueError(f"{reward.name!r} is eval_only, and evaluation uses the top-level rewards. Keep it there")
+        if reward.only_if and reward.weight < 0 and (reward.clip or (None, None))[1] is None:
+            raise ValueError(f"{reward.name!r} has only_if and a negative weight. Give its highest score in clip")
+    if not any(reward.weight for reward in rewards):
+        raise ValueError("every weight is 0, so nothing could be learned. Give one a weight")
+    if not stage.rewards:
+        return stage
+
+    names: dict[str | None, str] = {}
+    for entry, reward in zip(given, stage.rewards, strict=True):
+        taken = {*own_names, *names.values()} - {reward.name}
+        names[reward.name] = name = _name_in_run(reward, known, taken, may_number=not entry.name)
+        known.setdefault(name, reward)
+    renamed = [r.model_copy(update={"name": names[r.name], "only_if": names.get(r.only_if)}) for r in stage.rewards]
+    return stage.model_copy(update={"rewards": renamed, "weights": {names[n]: w for n, w in stage.weights.items()}})
+
+
+def _looked_up(entry: RewardConfig, top_level: Sequence[RewardConfig]) -> RewardConfig:
+    """The name of a top-level reward stands for that reward."""
+    changes = {key: getattr(entry, key) for key in entry.model_fields_set - {"fn"}}
+    named = [reward for reward in top_level if isinstance(entry.fn, str) and reward.name == entry.fn]
+    return named[0].model_copy(update=changes) if named and changes.keys() <= set(PER_STAGE) else entry
+
+
+def _name_in_run(reward: RewardConfig, known: dict[str, RewardConfig], taken: set[str], may_number: bool) -> str:
+    name, number = str(reward.name), 1
+    while name in taken or (name in known and _definition(known[name]) != _definition(reward)):
+        if not may_number:
+            raise ValueError(f"{name!r} is the name of a reward with another fn or other options. Rename this one")
+        number += 1
+        name = f"{reward.name}_{number}"
+    return name
+
+
+def _definition(reward: RewardConfig) -> dict[str, Any]:
+    return {key: value for key, value in reward if key not in ("name", *PER_STAGE)}

@@ -1,0 +1,94 @@
+"""Where a coordinator runs: in an actor of its own, or on a laptop in the driver."""
+
+import gc
+import logging
+import queue
+import sys
+import time
+import traceback
+from collections.abc import Callable, Coroutine, Sequence
+from contextlib import suppress
+from typing import Any
+
+from ray import cloudpickle
+
+from actors.errors import RunError, summary
+from actors.runtime.driver_files import Supplies
+from pipeline.driver.attempt import attempt
+from pipeline.driver.event_loop import Background, LoopThread
+from pipeline.driver.script_rewards import Answer
+from pipeline.events import Ended, Event, Notice, Orders
+from pipeline.link import Link
+from pipeline.rollout.spec import Brief
+
+_POLL_S = 0.2
+_OBJECTS_A_COLLECTION = 100_000  # at the default of 700, a large batch is searched for cycles again and again
+
+Attempt = Callable[[Brief, Link], Coroutine[Any, Any, None]]
+
+
+class Host:
+    """Runs one attempt in the background: in a thread of its own, unless it is given one to share."""
+
+    def __init__(self, thread: LoopThread | None = None, attempt: Attempt = attempt) -> None:
+        self._thread, self._owns_thread, self._attempt = thread or LoopThread(), not thread, attempt
+        self._link = Link(self._thread.loop)
+        self._running: Background[None] | None = None
+
+    def begin(self, brief: Brief) -> None:
+        self._running = Background(self._thread, self._attempt(brief, self._link))
+        self._running.outcome.add_done_callback(lambda done: self._link.tell(Ended(explained(done.exception()))))
+
+    def events(self) -> list[Event]:
+        """Those since the last call. Waits a moment for the first."""
+        self._link.polled = time.monotonic()
+        found: list[Event] = []
+        with suppress(queue.Empty):
+            while True:
+                found.append(self._link.events.get(timeout=0 if found else _POLL_S))
+        return found
+
+    def order(self, orders: Orders) -> None:
+        self._thread.call(lambda: self._link.orders.put_nowait(orders))
+
+    def answer(self, number: int, answer: Answer) -> None:
+        self._thread.call(lambda: self._link.answer(number, answer))
+
+    def ask_to_stop(self) -> None:
+        self._thread.call(lambda: None if self._link.stop.done() else self._link.stop.set_result(None))
+
+    def end(self) -> None:
+        if self._running:
+            self._running.end()
+        if self._owns_thread:
+            self._thread.close()
+
+
+def explained(error: BaseException | None) -> RunError | None:
+    while isinstance(error, BaseExceptionGroup):
+        error = error.exceptions[0]
+    if error is None or isinstance(error, RunError):
+        return error
+    return RunError(f"the coordinator failed: {summary(error)}\n{''.join(traceback.format_exception(error))}")
+
+
+class CoordinatorActor(Host):
+    def unpack_and_begin(self, pickled_brief: bytes, supplies: Supplies, search_path: Sequence[str]) -> None:
+        """A reward among the brief's may need the user's files to be unpickled."""
+        sys.path += [supplies.folder_here(folder) for folder in search_path]
+        supplies.set_keys()  # a reward's module may read them as it is imported
+        log = logging.getLogger("grpo")
+        log.addHandler(_Relay(self._link.tell))
+        log.setLevel(logging.INFO)
+        log.propagate = False
+        gc.set_threshold(_OBJECTS_A_COLLECTION)
+        self.begin(cloudpickle.loads(pickled_brief))
+
+
+class _Relay(logging.Handler):
+    def __init__(self, tell: Callable[[Event], None]) -> None:
+        super().__init__()
+        self._tell = tell
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self._tell(Notice(record.levelno, record.getMessage()))

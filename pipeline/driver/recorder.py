@@ -1,0 +1,150 @@
+"""Writing down what happened: to the run folder, the terminal and wandb."""
+
+import logging
+import math
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from actors.errors import RunError, summary
+from actors.masking import masked_values
+from actors.types import Metrics
+from pipeline.events import Evaluated, Event, Orders, Saved, Trained
+from pipeline.inputs.schedule import Cursor, Turn
+from pipeline.monitor.history import History
+from pipeline.monitor.progress import Progress
+from pipeline.monitor.tracking import Tracker
+from pipeline.monitor.trends import Trends
+from pipeline.report import bottleneck, write_report
+from pipeline.run_folder.folder import RunFolder
+from pipeline.run_folder.records import Record
+from pipeline.run_folder.warnings_file import WarningsFile
+
+if TYPE_CHECKING:  # which would import TRL
+    from pipeline.inputs.prepare import Job
+
+log = logging.getLogger("grpo")
+
+_REPORT_EVERY_S, _REPORT_SHARE = 60, 0.01  # the second is the most of the driver's time that it may take
+_SAMPLES, _SAMPLES_EVERY = 4, (5, 50)  # completions; the fewest and most steps between them
+
+
+@dataclass
+class Recorder:
+    job: "Job"
+    folder: RunFolder
+    progress: Progress
+    track: Tracker
+    trends: Trends
+    warnings: WarningsFile
+    quiet: bool
+
+    def __post_init__(self) -> None:
+        self.gives_orders = self.trends.may_stop  # so the run has to wait for it
+        self._report_due = time.monotonic() + _REPORT_EVERY_S
+
+    def __call__(self, event: Event) -> Orders | None:
+        self.folder.check_lease()
+        self.folder.begin()
+        orders = None
+        match event:
+            case Trained(turn, steps, records):
+                records = masked_values(records)
+                self._completions("train", turn.start.step + 1, records)
+                for step, metrics in enumerate(steps, turn.start.step + 1):
+                    metrics = self._step(step, metrics)
+                self._samples(turn, records)
+                orders = self.trends.trained({"step": turn.end.step} | metrics, records)
+                self.warnings.step = turn.end.step + 1
+            case Saved(cursor, reward_states):  # after the metrics that lead up to it
+                keep = self.job.config.trl.save_total_limit
+                self.folder.commit_checkpoint(cursor, keep, reward_states, event.is_interim)
+            case Evaluated(step, metrics, records):
+                records = masked_values(records)
+                self._completions("eval", step, records)
+                named = {name if name.startswith("time/") else f"eval/{name}": value for name, value in metrics.items()}
+                metrics = self._write(step, named)
+                if not self.quiet:
+                    self.progress.evaluation(step, metrics)
+                self.track(step, metrics)
+                orders = self.trends.evaluated({"step": step} | metrics, records)
+        self.warnings.save()
+        if time.monotonic() > self._report_due:
+            self.report()
+        return orders
+
+    def report(self) -> None:
+        """Never at the cost of the run, nor of the error that ended it."""
+        if not self.folder.has_begun:
+            return
+        began = time.monotonic()
+        try:
+            self.folder.check_lease()
+        except (RunError, OSError):
+            return
+        try:
+            self.warnings.save()
+            write_report(self.folder.path, self.folder.metrics.path)
+        except Exception as error:
+            log.warning("report.html was not written (%s). `grpo report` tries again.", summary(error))
+        self._report_due = time.monotonic() + max(_REPORT_EVERY_S, (time.monotonic() - began) / _REPORT_SHARE)
+
+    def _step(self, step: int, metrics: Metrics) -> Metrics:
+        metrics, due = self._write(step, metrics), self._is_due(step - 1, step, self._logging_steps)
+        self.progress.step(step, metrics, due and not self.quiet)
+        if due:
+            self.track(step, metrics)
+        return metrics
+
+    def _samples(self, turn: Turn, records: list[Record]) -> None:
+        """Now and then, or as TRL does at every logging step if their number is set."""
+        trl, (fewest, most) = self.job.config.trl, _SAMPLES_EVERY
+        every = self._logging_steps
+        if not trl.num_completions_to_print:
+            every = max(every, min(max(fewest, self.job.schedule.max_steps // 10), most))
+        is_due = turn.start.step == 0 or self._is_due(turn.start.step, turn.end.step, every)
+        if is_due and trl.log_completions is not False:
+            if trl.log_completions:
+                self.track(turn.end.step, {}, records)
+            if not self.quiet and trl.num_completions_to_print != 0:
+                self.progress.samples(turn.end.step, records, trl.num_completions_to_print or _SAMPLES)
+
+    @property
+    def _logging_steps(self) -> int:
+        return self.job.schedule.interval(self.job.config.trl.logging_steps)
+
+    def _is_due(self, before: int, step: int, every: int) -> bool:
+        return step // every > before // every or step == self.job.schedule.max_steps
+
+    def _completions(self, kind: str, step: int, records: list[Record]) -> None:
+        if self.job.config.trl.log_completions is not False:
+            self.folder.write_completions(kind, step, records)
+
+    def _write(self, step: int, metrics: Metrics) -> Metrics:
+        metrics = {name: value if value is None or math.isfinite(value) else None for name, value in metrics.items()}
+        self.folder.add_metrics(step, metrics)
+        return metrics
+
+
+@contextmanager
+def recording(job: "Job", folder: RunFolder, track: Tracker, start: Cursor, quiet: bool) -> Iterator[Recorder]:
+    """For one attempt. A `quiet` one leaves the terminal to others, but for its notices."""
+    bar = not (quiet or job.config.trl.disable_tqdm)
+    warnings = WarningsFile(folder.path, start.step, label=folder.path.name if quiet else "")
+    if folder.has_begun:
+        warnings.save()
+    with warnings.listening(), Progress(start.step, job.schedule.max_steps, bar) as progress:
+        trends = Trends(job.config, History(folder.metrics.read(start.step), len(job.schedule.turns(start))))
+        recorder = Recorder(job, folder, progress, track, trends, warnings, quiet)
+        try:
+            yield recorder
+            if not quiet and (limits := bottleneck.summary(folder.metrics.read(job.schedule.max_steps))):
+                log.info("%s", limits)
+        except BaseException as error:
+            cause = "it was interrupted." if isinstance(error, KeyboardInterrupt) else summary(error)
+            warnings.add("error", str(error) if isinstance(error, RunError) else cause, warnings.step)
+            raise
+        finally:
+            recorder.report()

@@ -1,0 +1,198 @@
+"""Trying the rewards on given text, through the pool that a run would use, without the policy's weights."""
+
+import asyncio
+import logging
+from collections import Counter, deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, closing
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from actors.errors import InputError, RunError
+from actors.runtime.placement import Placement
+from actors.scoring.built_ins import for_this_run
+from actors.scoring.calls import Call, Failure, Result, Row, Score
+from actors.scoring.checks import check_rewards
+from actors.scoring.config import RewardConfig, trained_on
+from actors.scoring.modifiers import worst_score
+from actors.scoring.states import Relay
+from pipeline.cluster.connect import ray_cluster
+from pipeline.cluster.resources import plan_scoring
+from pipeline.cluster.served_judges import ServedJudge, inspect_judges, serve
+from pipeline.cluster.shipping import pack, sent_from_here
+from pipeline.config.schema import Config
+from pipeline.data import Rows
+from pipeline.driver.event_loop import run_to_end
+from pipeline.inputs.prompts import Prompt, prompt_content, prompt_ids, reward_columns
+from pipeline.inputs.template_columns import row_options
+from pipeline.inputs.tokenizer import find_source, load_tokenizer
+from pipeline.rollout.advantages import totals
+from pipeline.rollout.completion_reader import CompletionReader
+from pipeline.rollout.spec import RewardKit
+
+log = logging.getLogger("grpo")
+
+_ACCOUNT = "score/"  # so that trying a judge does not use up the run's budget
+_GROUPS_AHEAD = 4096
+_NEED_THE_TOKENIZER = {"completion_ids", "prompt_texts"}
+
+
+@dataclass(frozen=True)
+class Entry:
+    """A completion to score, and the data row that it answers."""
+
+    where: str
+    row: dict[str, Any]
+    completion: Any  # text, or messages
+    finish_reason: str | None = None
+
+
+@dataclass(frozen=True)
+class Scores:
+    reward: float | None  # the weighted total
+    rewards: dict[str, float | None]
+
+
+class Bench:
+    """Building it checks the rewards against the rows."""
+
+    def __init__(self, config: Config, rows: Rows) -> None:
+        self._config = config
+        self.rewards = for_this_run(config.rewards, config.output_dir, config.model, _ACCOUNT)
+        columns = [{where: reward_columns(row) for where, row in rows.items()}]
+        needs_it_to_load = any(reward.args.get("tokenizer") == config.model for reward in self.rewards)
+        self._tokenizer = self._load_tokenizer(required=True) if needs_it_to_load else None
+        if self._tokenizer is not None:
+            self.rewards = for_this_run(config.rewards, config.output_dir, self._tokenizer.name_or_path, _ACCOUNT)
+        loaded = check_rewards(self.rewards, config.search_path, columns)
+        if self._tokenizer is None and any(each.may_read(_NEED_THE_TOKENIZER) for each in loaded):
+            self._tokenizer = self._load_tokenizer(any(each.requires("completion_ids") for each in loaded))
+        self._reader = None if self._tokenizer is None else CompletionReader(self._tokenizer)
+        self._judges = inspect_judges(self.rewards)
+
+    def score(self, groups: Iterable[Sequence[Entry]], take: Callable[[Scores], None]) -> None:
+        """`take` gets each entry's scores, in order. If a reward becomes unavailable, the rest is still scored."""
+        calls = [self._call(group) for group in groups]
+        packed = pack(self._config, self.rewards)
+        with ray_cluster(gpus=None if self._judges else 0) as hardware:
+            workers, served = plan_scoring(self._config, self._judges, hardware)
+            with sent_from_here(packed) as kit:
+                run_to_end(self._score(calls, take, kit, workers, served))
+
+    async def _score(
+        self,
+        calls: list[Call],
+        take: Callable[[Scores], None],
+        kit: RewardKit,
+        workers: Placement,
+        served: list[ServedJudge],
+    ) -> None:
+        counts = [Counter[str]() for _ in self.rewards]
+        stops: dict[str | None, str] = {}
+        # What a skipped row gets may depend on the lowest score of all, so then nothing is given out before the end.
+        waits_for_all = any(r.only_if and r.weight >= 0 and (r.clip or [None])[0] is None for r in self.rewards)
+        held: list[list[Result]] = []
+        with ExitStack() as stack:
+            servers = await serve(served, stack)
+            pool = kit.start_pool(workers, servers)
+            stack.enter_context(closing(pool))
+            await asyncio.gather(pool.started(), *(server.started() for server in servers.values()))
+            relay, ahead = Relay(self.rewards, {}), deque[asyncio.Task[list[Result]]]()
+            stack.callback(lambda: [task.cancel() for task in ahead])
+            for index in range(len(calls)):
+                for call in calls[index + len(ahead) : index + _GROUPS_AHEAD]:
+                    ahead.append(asyncio.create_task(pool.score(call, relay.next(), ranked=False)))
+                results = await ahead.popleft()
+                for reward, result, count in zip(self.rewards, results, counts, strict=True):
+                    for name, value in result.counts:
+                        count[name] += int(value)
+                    for score in result.scores:
+                        if isinstance(score, Failure) and score.stops_the_run:
+                            stops[reward.name] = score.cause
+                held.append(results)
+                if not waits_for_all or index == len(calls) - 1:
+                    for scores in self._by_completion(held):
+                        take(scores)
+                    held.clear()
+        for reward, count in zip(self.rewards, counts, strict=True):
+            if count:
+                log.info(
+                    "%s: %s.", reward.name, ", ".join(f"{name.replace('_', ' ')} {n}" for name, n in count.items())
+                )
+        if stops:
+            raise RunError(" ".join(f"reward {name!r} left rows unscored: {cause}." for name, cause in stops.items()))
+
+    def _by_completion(self, groups: list[list[Result]]) -> Iterator[Scores]:
+        counted = trained_on(self.rewards)
+        summed = [reward for reward in self.rewards if reward.weight and not reward.eval_only]
+        weights = np.array([reward.weight for reward in summed])
+        columns = map(_in_one_column, self.rewards, zip(*groups, strict=True))
+        for cells in zip(*columns, strict=True):
+            named = {str(reward.name): cell for reward, cell in zip(self.rewards, cells, strict=True)}
+            values = {name: None if isinstance(cell, Failure) else cell for name, cell in named.items()}
+            failed = np.array(any(isinstance(named[str(name)], Failure) for name in counted))
+            total = float(totals(np.array([values[str(r.name)] for r in summed], dtype=float), failed, weights))
+            yield Scores(total if np.isfinite(total) else None, values)
+
+    def _call(self, group: Sequence[Entry]) -> Call:
+        prompt, tokenizer = self._prompt(group[0]), self._tokenizer
+        completions, all_ids = [], []
+        for entry in group:
+            is_text = isinstance(entry.completion, str)
+            text = entry.completion if is_text else _text(entry.completion)
+            encodable = text.encode(errors="replace").decode()
+            ids = [] if tokenizer is None else tokenizer.encode(encodable, add_special_tokens=False, verbose=False)
+            completions.append(self._content(prompt, ids, text) if is_text else entry.completion)
+            all_ids.append(ids)
+        return Call(
+            prompt.where,
+            prompt.content,
+            prompt.columns,
+            completions,
+            None if tokenizer is None else all_ids,
+            prompt_text=tokenizer.decode(list(prompt.ids)) if tokenizer is not None and prompt.ids else None,
+            finish_reasons=[entry.finish_reason for entry in group],
+            rows=[Row(entry.where, reward_columns(entry.row)) for entry in group],
+        )
+
+    def _content(self, prompt: Prompt, ids: list[int], text: str) -> Any:
+        if self._reader:
+            return self._reader.content(prompt, ids, text)
+        return [{"role": "assistant", "content": text}] if prompt.is_chat else text
+
+    def _prompt(self, entry: Entry) -> Prompt:
+        """A row may have none. Its completion still takes the form that it would have in a run."""
+        config, tokenizer, value = self._config, self._tokenizer, entry.row.get(self._config.data.prompt_column)
+        if value in (None, ""):
+            is_chat = config.data.makes_text_a_chat
+            return Prompt(entry.where, [{"role": "user", "content": ""}] if is_chat else "", (), {})
+        content = prompt_content(value, entry.where, config)
+        can_encode = tokenizer is not None and (tokenizer.chat_template or isinstance(content, str))
+        options = {} if isinstance(content, str) else row_options(entry.row, entry.where)
+        ids = prompt_ids(content, entry.where, config, tokenizer, options) if can_encode else ()
+        return Prompt(entry.where, content, ids, {})
+
+    def _load_tokenizer(self, required: bool) -> Any:
+        try:
+            return load_tokenizer(find_source(self._config))
+        except InputError as error:
+            if required:
+                raise InputError(f"model: a reward needs its tokenizer: {error}") from None
+            log.warning("The rewards get no completion_ids, because the model's tokenizer is out of reach: %s", error)
+            return None
+
+
+def _text(messages: list[dict[str, Any]]) -> str:
+    return "".join(message["content"] for message in messages if message["role"] == "assistant")
+
+
+def _in_one_column(reward: RewardConfig, results: Sequence[Result]) -> list[Score]:
+    """A row that `only_if` skipped is no better than a scored row of any group."""
+    worst = worst_score(reward, [score for result in results for score in result.scores if isinstance(score, float)])
+    return [
+        worst if number in result.skipped and score is not None else score
+        for result in results
+        for number, score in enumerate(result.scores)
+    ]

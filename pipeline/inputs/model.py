@@ -1,0 +1,116 @@
+"""What can be known of the model without loading its weights."""
+
+import json
+import logging
+from dataclasses import dataclass, replace
+from typing import Any
+
+from peft import LoraConfig, PeftConfig
+from trl.chat_template_utils import get_chat_template_end_of_turn_token_id
+
+from actors.errors import InputError
+from actors.learning.checks import checked_lora_config
+from actors.model.adapter import base_tensors
+from actors.model.loading import DEQUANTIZED, ModelSource, find_file, load_config, quantization_of, saved_quantization
+from actors.model.quantization import Quantization
+from pipeline.config.schema import Config
+from pipeline.inputs.model_identity import Identity, identify
+from pipeline.inputs.tokenizer import cannot_load, find_source, load_tokenizer
+
+log = logging.getLogger("grpo")
+
+
+@dataclass(frozen=True)
+class StartingModel:
+    source: ModelSource
+    adapter: LoraConfig | None  # the one that will train, new or existing
+    tokenizer: Any
+    context_length: int | None
+    eos_ids: tuple[int, ...]
+    identity: Identity
+    embedding_rows: int | None
+    rope_switch: int | None  # the length past which LongRoPE takes its other scale
+
+    @property
+    def lora_rank(self) -> int | None:
+        return max([self.adapter.r, *(self.adapter.rank_pattern or {}).values()]) if self.adapter else None
+
+    def stop_ids(self, chat: bool) -> tuple[int, ...]:
+        """As in TRL, a chat also ends on the token that closes a turn, which not every model lists."""
+        end_of_turn = get_chat_template_end_of_turn_token_id(self.tokenizer) if chat else None
+        return tuple(sorted({*self.eos_ids, *([] if end_of_turn is None else [end_of_turn])}))
+
+
+def inspect_model(config: Config, recorded: Identity | None = None) -> StartingModel:
+    """The Hub commits in `recorded` are used in place of the newest ones."""
+    adapter = checked_lora_config(config.lora) if config.lora else None
+    try:
+        model = inspect_source(find_source(config, recorded))
+    except InputError as error:
+        raise InputError(f"model: {error}") from None
+    if model.adapter:
+        _check_continuation(config, model.adapter)
+    return replace(model, source=_with_saved_quantization(model.source), adapter=model.adapter or adapter)
+
+
+def inspect_source(source: ModelSource) -> StartingModel:
+    name = source.adapter or source.base
+    try:
+        existing = (
+            PeftConfig.from_pretrained(source.adapter, revision=source.adapter_revision) if source.adapter else None
+        )
+        config, embeddings = load_config(source), base_tensors(source)
+        text_config = config.get_text_config()
+        listed_eos_ids = _listed_eos_ids(source, text_config)
+    except Exception as error:
+        raise cannot_load(name, error) from None
+    tokenizer, identity = load_tokenizer(source), identify(source)
+    if tokenizer.eos_token_id is None:
+        raise InputError(f"{name} has no tokenizer with an end-of-text token. Save one beside it.")
+    is_converted = bool(embeddings) or quantization_of(config).get("quant_method") in DEQUANTIZED
+    return StartingModel(
+        replace(source, is_converted=is_converted),
+        existing,
+        tokenizer,
+        getattr(text_config, "max_position_embeddings", None),
+        (tokenizer.eos_token_id, *listed_eos_ids),
+        identity,
+        max(map(len, embeddings.values()), default=getattr(text_config, "vocab_size", None)),
+        _rope_switch(text_config),
+    )
+
+
+def _rope_switch(text_config: Any) -> int | None:
+    parameters = getattr(text_config, "rope_parameters", None) or {}
+    for rope in (parameters, *parameters.values()):  # some models have a set for each type of layer
+        if isinstance(rope, dict) and rope.get("rope_type") == "longrope":
+            short, long = ((rope.get(f"{side}_factor"), rope.get(f"{side}_mscale")) for side in ("short", "long"))
+            if short != long:
+                return rope.get("original_max_position_embeddings")
+    return None
+
+
+def _with_saved_quantization(source: ModelSource) -> ModelSource:
+    if not (options := saved_quantization(load_config(source))):
+        return source
+    saved = Quantization(**{key: value for key, value in options.items() if key in Quantization.model_fields})
+    if source.quantization not in (None, saved):
+        log.warning("%s was saved in 4 bits, so its own quantization_config holds, not the one given.", source.base)
+    return replace(source, quantization=saved)
+
+
+def _listed_eos_ids(source: ModelSource, text_config: Any) -> list[int]:
+    file = find_file(source, "generation_config.json")
+    listed = json.loads(file.read_bytes()).get("eos_token_id") if file else getattr(text_config, "eos_token_id", None)
+    return [listed] if isinstance(listed, int) else listed or []
+
+
+def _check_continuation(config: Config, existing: Any) -> None:
+    if not isinstance(existing, LoraConfig):
+        raise InputError(f"model: {config.model} is not a LoRA adapter. Merge it into its base model first.")
+    for key in sorted(config.lora.model_fields_set) if config.lora else ():
+        wanted, found = getattr(config.lora, key), getattr(existing, key)
+        if key == "target_modules" and not isinstance(wanted, list):
+            continue  # peft saves the modules that a pattern matched, not the pattern
+        if (set(wanted) if isinstance(found, set) else wanted) != found:
+            raise InputError(f"lora.{key} is {wanted}, but the adapter in {config.model} has {found}. Remove lora.")

@@ -1,0 +1,67 @@
+"""Which weights a model's name stood for: a commit on the Hub, or a fingerprint of a folder's files."""
+
+import logging
+from collections.abc import Mapping
+from pathlib import Path
+
+from actors.errors import InputError, summary
+from actors.model.loading import ModelSource
+from actors.model.weight_files import ADAPTER_FILES, MODEL_FILES, fingerprint, weight_files
+
+log = logging.getLogger("grpo")
+
+# Under "base", and under "adapter" if training starts from one. A value is "ORG/NAME@COMMIT" or "weights:DIGEST".
+Identity = Mapping[str, str]
+
+_OF_A_FOLDER = "weights:"
+
+
+def commit_of(name: str, revision: str | None, recorded: str | None = None) -> str | None:
+    """The commit that every actor loads, however the branch moves. A folder has none."""
+    from transformers.utils.hub import resolve_revision
+
+    if Path(name).is_dir():
+        return None
+    if recorded and recorded.startswith(f"{name}@"):
+        return recorded.removeprefix(f"{name}@")
+    # If the Hub does not know it, loading its config fails next, and says why.
+    return getattr(resolve_revision(name, revision), "resolved", revision)
+
+
+def identify(source: ModelSource) -> Identity:
+    identity = {"base": _identify(source.base, source.revision, MODEL_FILES)}
+    if source.adapter:
+        identity["adapter"] = _identify(source.adapter, source.adapter_revision, ADAPTER_FILES)
+    return identity
+
+
+def refuse_other_weights(recorded: Identity, found: Identity, source: ModelSource, fix: str) -> None:
+    """Compares the parts that both have. `fix` is a sentence."""
+    for part, name in (("base", source.base), ("adapter", source.adapter)):
+        before, now = recorded.get(part), found.get(part)
+        if not before or not now or before == now:
+            continue
+        what = "base model" if part == "base" else "adapter"
+        if before.startswith(_OF_A_FOLDER) != now.startswith(_OF_A_FOLDER):
+            message = "The run started from the %s %s. A folder and a Hub commit cannot be compared, so %s is trusted."
+            log.warning(message, what, before, name)
+        elif before.rpartition("@")[2] != now.rpartition("@")[2]:  # a repository that is renamed keeps its commits
+            raise InputError(
+                f"{name} does not hold the {what} that this run started from: that was {before}, and this is {now}. "
+                f"{fix}"
+            )
+
+
+def _identify(name: str, commit: str | None, file_names: tuple[str, ...]) -> str:
+    if not Path(name).is_dir():
+        return f"{name}@{commit or 'main'}"
+    try:
+        files = weight_files(Path(name), file_names)
+        digest = fingerprint(files)
+    except (OSError, ValueError, KeyError) as error:
+        raise InputError(
+            f"the weights in {name} are damaged ({summary(error)}). Copy or download them again."
+        ) from None
+    if not files:
+        raise InputError(f"{name} holds no weights. Give the folder that save_pretrained wrote.")
+    return f"{_OF_A_FOLDER}{digest}"

@@ -1,0 +1,137 @@
+"""Everything about a run that can be settled, and refused, before Ray starts or a model loads."""
+
+import logging
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from actors.errors import InputError
+from actors.generation.config import GeneratorsConfig
+from actors.learning.checks import check_learner
+from actors.learning.config import LearnerOptions, LearnerSpec
+from actors.model.adapter import is_blank
+from actors.runtime.storage import Place
+from actors.scoring.built_ins import for_this_run
+from actors.scoring.config import RewardConfig
+from actors.types import Sampling
+from pipeline.cluster.served_judges import JudgeModel, inspect_judges
+from pipeline.config.health import HealthConfig
+from pipeline.config.schema import Config
+from pipeline.inputs.model import StartingModel, inspect_model
+from pipeline.inputs.model_identity import Identity
+from pipeline.inputs.model_limits import check_rope, check_tokens
+from pipeline.inputs.prompt_sets import Prompts, check_rewards_on, read_tables, tokenise
+from pipeline.inputs.schedule import Schedule, Span
+from pipeline.inputs.stage_checks import check_stage_rewards, point_out_unused, stage_prompts
+from pipeline.inputs.stages import Stage, StagePrompts, stages_of
+
+log = logging.getLogger("grpo")
+
+
+@dataclass(frozen=True)
+class Job:
+    config: Config
+    model: StartingModel
+    rewards: list[RewardConfig]  # with the options that the run supplies
+    judges: list[JudgeModel]  # for the run to serve
+    train: Prompts
+    held_out: Prompts
+    schedule: Schedule
+    sampling: Sampling
+    eval_sampling: Sampling
+    learner: LearnerSpec  # as on a CPU, until the hardware plan is known
+    stage_data: StagePrompts = field(default_factory=dict)
+
+    @property
+    def stages(self) -> list[Stage]:
+        return stages_of(self.config, self.train, self.stage_data)
+
+    @property
+    def prompt_sets(self) -> list[Prompts]:
+        return [self.train, self.held_out, *self.stage_data.values()]
+
+    def data_hash(self) -> str:
+        return self.train.digest()
+
+
+def prepare(config: Config, recorded: Identity | None = None) -> Job:
+    """`recorded` is the identity of the model that this run started from, if it has started."""
+    tables = read_tables(config.data, config.stages)
+    model = inspect_model(config, recorded)
+    train, held_out = tokenise(tables, config, model.tokenizer, model.context_length)
+    job = assemble(config, model, train, held_out, config.output_dir, stage_prompts(config, model, tables))
+    if config.stages:
+        check_stage_rewards(config, job.stages, held_out, job.rewards)
+        point_out_unused(config, job.stages, job.schedule, train)
+    else:
+        check_rewards_on(train, held_out, job.rewards, config.search_path)
+    check_learner(job.learner, model.adapter)
+    check_tokens(model, job.prompt_sets)
+    job = replace(job, judges=inspect_judges(job.rewards))
+    _point_out_surprises(job)
+    return job
+
+
+def assemble(
+    config: Config,
+    model: StartingModel,
+    train: Prompts,
+    held_out: Prompts,
+    judge_folder: Place,
+    stage_data: StagePrompts | None = None,
+) -> Job:
+    """Quick, because it reads and checks nothing outside the config. The job has no judges to serve."""
+    trl, stage_data = config.trl, stage_data or {}
+    rewards = for_this_run(config.all_rewards, judge_folder, model.tokenizer.name_or_path)
+    if not any(reward.weight and not reward.eval_only for reward in config.rewards):
+        raise InputError("rewards: every weight is 0 or eval_only, so nothing could be learned. Give one a weight.")
+
+    data = [stage_data.get(index, train) for index in range(len(config.stages))]
+    first_use = [next(n for n, other in enumerate(data) if other is prompts) for prompts in data]
+    spans = list(map(Span, (stage.steps for stage in config.stages), map(len, data), first_use))
+    schedule = Schedule(trl, len(train), config.completions_per_step, spans)
+    options = LearnerOptions(**{name: getattr(trl, name) for name in LearnerOptions.model_fields})
+    new_adapter = None if model.source.adapter else config.lora
+    learner = LearnerSpec(
+        model.source,
+        new_adapter,
+        options,
+        schedule.max_steps,
+        Path(),
+        strategy=config.learners.strategy,
+        max_sampler_gap=_max_sampler_gap(config),
+    )
+    check_rope(model, [train, held_out, *data], config)
+    stop_ids = model.stop_ids(chat=any(prompts.has_chat for prompts in (train, held_out, *data)))
+    sampling = Sampling(trl.num_generations, trl.max_completion_length, trl.temperature, stop_ids)
+    temperature = trl.temperature if trl.num_generations_eval else 0.0
+    eval_sampling = Sampling(trl.num_generations_eval or 1, trl.max_completion_length, temperature, stop_ids)
+    return Job(config, model, rewards, [], train, held_out, schedule, sampling, eval_sampling, learner, stage_data)
+
+
+def _max_sampler_gap(config: Config) -> float | None:
+    """A limit below the default asks for earlier warnings, not for a stop."""
+    has_other_weights = config.generators.vllm_args.keys() & {"quantization", "kv_cache_dtype"}
+    if config.health.sampler == "off" or has_other_weights:
+        return None
+    return max(config.health.max_sampler_gap, HealthConfig().max_sampler_gap)
+
+
+def _point_out_surprises(job: Job) -> None:
+    config, trl = job.config, job.config.trl
+    if job.model.source.adapter and not is_blank(job.model.source):
+        log.info("Training continues from the adapter in %s, which is also the reference for KL.", config.model)
+    if not job.held_out and (trl.eval_steps or trl.num_generations_eval or config.data.max_eval_prompts):
+        log.warning("Evaluation options are set without data.eval or data.eval_fraction: nothing will be evaluated.")
+    if job.held_out and trl.eval_strategy == "no":
+        log.warning("There are held-out prompts, but trl.eval_strategy is 'no': nothing will be evaluated.")
+    for key in ("eval_steps", "save_steps"):
+        if key in trl.model_fields_set and job.schedule.interval(getattr(trl, key) or 0) % trl.num_iterations:
+            log.warning(
+                "trl.%s falls inside a batch of %d steps, so it waits for that to end.", key, trl.num_iterations
+            )
+    for reward in config.rewards:
+        if reward.eval_only and not job.held_out:
+            message = "Reward %r is eval_only. Without data.eval or data.eval_fraction, it will never be measured."
+            log.warning(message, reward.name)
+    if not job.judges and config.judge_generators != GeneratorsConfig():
+        log.warning("judge_generators is set, but the run serves no judge: that takes a judge without base_url.")

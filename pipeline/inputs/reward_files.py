@@ -1,0 +1,217 @@
+"""Finding the user's files that the rewards need, by reading their source."""
+
+import ast
+import functools
+import hashlib
+import inspect
+import itertools
+import os
+import sys
+import textwrap
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from actors.masking import remember_secrets
+from actors.runtime.storage import Place
+from actors.scoring.built_ins import as_scored
+from actors.scoring.config import RewardConfig
+from actors.scoring.in_script import InScript
+from actors.scoring.loading import comes_from_library
+from pipeline.inputs.source_secrets import holds_secret, secrets_in
+
+Copies = Mapping[str, tuple[str, bytes]]  # each file's name in the run folder and its contents, by its path
+
+_OWN_ROOT = Path(__file__).resolve().parents[2]
+_OWN_PACKAGES = ("actors", "pipeline", "rewards", "tune")
+_TEXT_OPTIONS = {"judge": "rubric_file", "json_format": "schema"}
+_MOST_FILES, _MOST_BYTES = 1000, 10**8  # for one name in quotes
+_MOST_KEY_FILE_BYTES = 2**14
+
+
+def sources(rewards: Sequence[RewardConfig], search_path: Sequence[str]) -> list[Path]:
+    """Each reward's file, and what it imports from beside it or from `search_path`, inside functions too."""
+    folders = [Path(folder) for folder in search_path]
+    waiting = [file for reward in map(as_scored, rewards) for file in _own_files(reward.fn, folders)]
+    found: dict[Path, None] = {}
+    while waiting:
+        if (file := waiting.pop()) not in found:
+            found[file] = None
+            for node in _nodes(file):
+                names = [alias.name for alias in node.names] if isinstance(node, ast.Import) else []
+                names += [node.module] if isinstance(node, ast.ImportFrom) and node.module and not node.level else []
+                waiting += [each for name in names for each in _module_files(name, [file.parent, *folders])]
+    return sorted(found)
+
+
+def named_data(source_files: Sequence[Path], working_folder: Path) -> list[Path]:
+    """Files and folders that the sources name in quotes, relative to themselves or to the working folder.
+
+    The script that started the run names its models, data and output too, so it is not read.
+    """
+    found: set[Path] = set()
+    for file in set(source_files) - set(_script()):
+        texts = quoted_texts(file)
+        for text in (text for text in texts if text.strip("./ ") and not text.startswith("/") and text.isprintable()):
+            for path in (Path(os.path.abspath(folder / text)) for folder in {file.parent, working_folder}):
+                inside = [path] if os.path.isfile(path) else list(itertools.islice(_files_in(path), _MOST_FILES + 1))
+                if len(inside) <= _MOST_FILES and sum(map(os.path.getsize, inside)) <= _MOST_BYTES:
+                    found.update(inside)
+    return sorted(found)
+
+
+def option_files(rewards: Sequence[RewardConfig]) -> list[Path]:
+    named = [reward.args.get(_TEXT_OPTIONS.get(str(reward.fn), "")) for reward in map(as_scored, rewards)]
+    return [Path(name).absolute() for name in named if isinstance(name, str)]
+
+
+def files_to_keep(rewards: Sequence[RewardConfig], search_path: Sequence[str]) -> Copies:
+    """None that holds a secret, and no data files, in which a secret could go unnoticed."""
+    return {path: file for path, file in _scoring_files(rewards, search_path).items() if not holds_secret(*file)}
+
+
+def files_with_secrets(rewards: Sequence[RewardConfig], search_path: Sequence[str]) -> list[str]:
+    return [path for path, file in _scoring_files(rewards, search_path).items() if holds_secret(*file)]
+
+
+def files_left_out(rewards: Sequence[RewardConfig], search_path: Sequence[str]) -> list[str]:
+    """Those that the rewards need and the run folder does not keep. Of the data files, a few are named."""
+    code = sources([reward for reward in rewards if isinstance(as_scored(reward).fn, str)], search_path)
+    data = [str(file) for file in named_data(code, Path.cwd()) if file.suffix != ".py"]
+    return [path for path in files_with_secrets(rewards, search_path) if path.startswith("/")] + data[:10]
+
+
+def remember_secrets_of(rewards: Sequence[RewardConfig], source_files: Sequence[Path]) -> None:
+    """Those in the sources, in the small files that they name, and in reward objects."""
+    named = {
+        Path(folder, os.path.expanduser(text))
+        for file in source_files
+        for text in filter(str.isprintable, quoted_texts(file))
+        for folder in (file.parent, Path.cwd())
+    }
+    small = [file for file in named if os.path.isfile(file) and 0 < os.path.getsize(file) <= _MOST_KEY_FILE_BYTES]
+    for file in (*source_files, *_script(), *small):
+        with suppress(OSError):
+            remember_secrets({"secrets": list(secrets_in(file.name, file.read_bytes()))})
+    for fn in (reward.fn for reward in map(as_scored, rewards)):
+        fn = fn.function if isinstance(fn, InScript) else fn
+        attributes = fn.keywords if isinstance(fn, functools.partial) else getattr(fn, "__dict__", {})
+        remember_secrets({name: value for name, value in attributes.items() if isinstance(value, str)})
+
+
+def reward_digests(rewards: Sequence[RewardConfig], search_path: Sequence[str]) -> dict[str, str]:
+    """Of the rewards' code, rubrics and schemas, by a name that stays when the project moves."""
+    files = _scoring_files(rewards, search_path).values()
+    return {name.removeprefix("reward_files/"): _digest(name, data) for name, data in files}
+
+
+def recorded_digests(run_folder: Place, saved: dict[str, Any]) -> dict[str, str]:
+    """The same for the files that a run last used, given its `config.yaml`."""
+    if "digests" in saved["run"]:
+        return dict(saved["run"]["digests"])
+    copies = [name for name in copy_names(saved) if (run_folder / name).is_file()]
+    return {name.removeprefix("reward_files/"): _digest(name, (run_folder / name).read_bytes()) for name in copies}
+
+
+def copy_names(saved: dict[str, Any]) -> list[str]:
+    """In the run folder that has this `config.yaml`."""
+    names = {*saved["run"].get("files", {}).values(), *(f"reward_files/{n}" for n in saved["run"].get("digests", {}))}
+    return sorted(name for name in names if name.startswith("reward_files/") and ".." not in Path(name).parts)
+
+
+def edited_files(old: Mapping[str, str], new: Mapping[str, str]) -> list[str]:
+    """The names of those that both have, with other contents. A file comes or goes only by an edit to another."""
+
+    def old_digests(name: str) -> list[str]:
+        """Names start at the folder that the files have in common, which a new file can change."""
+        alike = [key for key in old if key.endswith(f"/{name}") or name.endswith(f"/{key}")]
+        return [old[name]] if name in old else [old[key] for key in alike if key not in new]
+
+    return [name for name, digest in new.items() if digest not in (old_digests(name) or [digest])]
+
+
+def quoted_texts(file: Path) -> set[str]:
+    return {node.value for node in _nodes(file) if isinstance(node, ast.Constant) and isinstance(node.value, str)}
+
+
+def module_of(fn: Any) -> str:
+    """Or its file, for `file.py:name`."""
+    if isinstance(fn, str):
+        return fn.rpartition(":" if ":" in fn else ".")[0]
+    return str(getattr(_unwrapped(fn), "__module__", ""))
+
+
+def _scoring_files(rewards: Sequence[RewardConfig], search_path: Sequence[str]) -> Copies:
+    """A reward that Python code passed as an object has no file of its own, so its definition stands for one."""
+    by_name = [reward for reward in rewards if isinstance(as_scored(reward).fn, str)]
+    files = [*sources(by_name, search_path), *option_files(rewards)]
+    root = os.path.commonpath([file.parent for file in files] or [Path("/")])
+    found = {str(file): (f"reward_files/{file.relative_to(root)}", file.read_bytes()) for file in files}
+    for reward in map(as_scored, rewards):
+        fn = _unwrapped(reward.fn)
+        if callable(fn) and not comes_from_library(fn) and getattr(fn, "__name__", "") != "<lambda>":
+            with suppress(OSError, TypeError):  # it was typed at a prompt, or is not written in Python
+                source = textwrap.dedent(inspect.getsource(fn if hasattr(fn, "__qualname__") else type(fn)))
+                found[f"<{reward.name}>"] = (f"reward_files/callables/{reward.name}.py", source.encode())
+    return found
+
+
+def _digest(name: str, data: bytes) -> str:
+    """Neither a new key nor another system's line ends make an edit."""
+    for secret in sorted(secrets_in(name, data), key=len, reverse=True):
+        data = data.replace(secret.encode(errors="replace"), b"")
+    return hashlib.sha256(data.replace(b"\r\n", b"\n")).hexdigest()[:16]
+
+
+def _unwrapped(fn: Any) -> Any:
+    fn = fn.function if isinstance(fn, InScript) else fn
+    while isinstance(fn, functools.partial):
+        fn = fn.func
+    return fn
+
+
+def _own_files(fn: Any, folders: list[Path]) -> list[Path]:
+    module = module_of(fn)
+    if isinstance(fn, InScript):  # it stays in the script's process
+        return []
+    if module.endswith(".py") and isinstance(fn, str):
+        return [Path(module)]
+    return _script() if module == "__main__" else _module_files(module, folders)
+
+
+def _script() -> list[Path]:
+    name = getattr(sys.modules["__main__"], "__file__", "")
+    return [Path(name).absolute()] if os.path.isfile(name) else []
+
+
+def _module_files(name: str, folders: list[Path]) -> list[Path]:
+    """A package is taken whole, which covers its relative imports."""
+    top = name.partition(".")[0]
+    for folder in folders if top else ():
+        if top in _OWN_PACKAGES and folder.resolve() == _OWN_ROOT:
+            continue
+        if (folder / f"{top}.py").is_file():
+            return [folder / f"{top}.py"]
+        is_package = (folder / top / "__init__.py").is_file()
+        if is_package or ((folder / top).is_dir() and top not in sys.stdlib_module_names and not _is_installed(top)):
+            return [file for file in _files_in(folder / top) if file.suffix == ".py"]
+    return []
+
+
+def _is_installed(name: str) -> bool:
+    return any(os.path.isfile(f"{folder}/{name}/__init__.py") for folder in sys.path if folder)
+
+
+def _files_in(folder: Path) -> Iterator[Path]:
+    for parent, folders, names in os.walk(folder):
+        if "metrics.jsonl" in names:  # a run folder, whose files come and go
+            folders[:], names = [], []
+        folders[:] = [name for name in folders if not name.startswith((".", "__pycache__"))]
+        yield from (Path(parent, name) for name in names if os.path.isfile(Path(parent, name)))
+
+
+def _nodes(file: Path) -> list[ast.AST]:
+    with suppress(SyntaxError, ValueError):
+        return list(ast.walk(ast.parse(file.read_bytes())))
+    return []

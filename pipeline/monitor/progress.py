@@ -1,0 +1,117 @@
+"""What a person sees, on stderr: notices, and a progress bar or, without a terminal, a line a step."""
+
+import logging
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from datetime import timedelta
+from typing import Self
+
+import rich.progress
+from rich.console import Console
+
+from actors.types import Metrics
+from pipeline.run_folder import warnings_file
+from pipeline.run_folder.records import Record, groups_of, scores_of, text_of
+from pipeline.text import printable, shortened
+
+log = logging.getLogger("grpo")
+
+_MOST_CHARACTERS = 160  # of a sample
+
+console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
+
+
+class _Notices(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        # Messages quote rewards and data, which must not be able to steer the terminal.
+        text = printable(record.getMessage())
+        if (attempt := warnings_file.current.get()) and attempt.label:
+            text = f"{printable(attempt.label)}: {text}"
+        warning = record.levelno >= logging.WARNING
+        console.print(f"warning: {text}" if warning else text, style="yellow" if warning else None)
+
+
+@contextmanager
+def notices() -> Iterator[None]:
+    handler, level, propagate = _Notices(), log.level, log.propagate
+    log.addHandler(handler)
+    log.setLevel(level or logging.INFO)
+    log.propagate = False
+    try:
+        with warnings_file.holding_early_warnings():
+            yield
+    finally:
+        log.removeHandler(handler)
+        log.setLevel(level)
+        log.propagate = propagate
+
+
+class Progress:
+    def __init__(self, first_step: int, max_steps: int, bar: bool) -> None:
+        self._first_step, self._max_steps = first_step, max_steps
+        self._began: float | None = None
+        self._skipped = 0
+        self._bar = rich.progress.Progress(
+            rich.progress.SpinnerColumn(),
+            rich.progress.BarColumn(bar_width=24),
+            rich.progress.TextColumn("{task.description}", markup=False),
+            console=console,
+            disable=not (bar and console.is_terminal),
+        )
+        self._task = self._bar.add_task("starting", total=max_steps, completed=first_step)
+
+    def __enter__(self) -> Self:
+        self._bar.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if not self._bar.disable:
+            self._bar.stop()
+
+    def step(self, step: int, metrics: Metrics, print_line: bool) -> None:
+        self._began = self._began or time.monotonic() - (metrics["step_time"] or 0)
+        pace = (time.monotonic() - self._began) / (step - self._first_step)
+        left = timedelta(seconds=round(pace * (self._max_steps - step)))
+        reward, kl = _shown(metrics["reward"]), _shown(metrics["kl"], digits=4)
+        status = f"step {step}/{self._max_steps}  reward {reward}  KL {kl}  {left} left"
+        if throughput := metrics.get("time/throughput"):
+            status += f"  {metrics['step_time']:.1f} s a step  {throughput:,.0f} tokens/s"
+        self._bar.update(self._task, completed=step, description=status)
+        if self._bar.disable and print_line:
+            log.info("%s", status)
+        if metrics.get("skipped"):
+            self._skipped += 1
+            message = "Step %d was skipped: its gradient was not finite. That makes %d."
+            log.warning(message, step, self._skipped, extra={"step": step})
+
+    def evaluation(self, step: int, metrics: Metrics) -> None:
+        prefix = "eval/rewards/"
+        scores = [f"{name.removeprefix(prefix)} {_shown(v)}" for name, v in metrics.items() if name.startswith(prefix)]
+        label = "on training prompts" if metrics.get("eval/on_training_prompts") else "held out"
+        log.info("%s at step %d: %s", label, step, "  ".join(scores))
+
+    def samples(self, step: int, records: Sequence[Record], count: int) -> None:
+        """Each group from its best completion to its worst, beginning with the groups that teach something."""
+        lines = [f"samples at step {step}:"]
+        for group in sorted(groups_of(records), key=lambda group: not any(record["advantage"] for record in group)):
+            if (shown := min(count, len(group))) <= 0:
+                break
+            count -= shown
+            ranked = sorted(group, key=lambda record: (record["reward"] is None, -(record["reward"] or 0)))
+            lines.append(f"  prompt: {_one_line(text_of(group[0]['prompt']))}")
+            for record in (ranked[round(n * (len(group) - 1) / max(shown - 1, 1))] for n in range(shown)):
+                scores = ", ".join(f"{name} {_shown(score, 2)}" for name, score in scores_of(record).items())
+                cut_off = ", cut off" if record["finish_reason"] == "length" else ""
+                text = _one_line(text_of(record["completion"]))
+                lines.append(f"    {_shown(record['reward'], 2):>6} ({scores}{cut_off})  {text}")
+        log.info("%s", "\n".join(lines))
+
+
+def _one_line(text: str) -> str:
+    """So that a completion cannot pass for a line of ours."""
+    return printable(shortened(text, _MOST_CHARACTERS), keep="")
+
+
+def _shown(value: float | str | None, digits: int = 3) -> str:
+    return "n/a" if value is None else value if isinstance(value, str) else f"{value:.{digits}f}"

@@ -1,0 +1,92 @@
+"""Weights & Biases."""
+
+import logging
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, Protocol
+
+from actors.errors import InputError, summary
+from actors.types import Metrics
+from pipeline.config.schema import Config
+from pipeline.run_folder.records import Record, text_of
+from pipeline.text import shortened
+
+log = logging.getLogger("grpo")
+
+_MOST_ROWS, _MOST_CHARACTERS = 256, 8000  # of the table, and of a cell
+
+
+class Tracker(Protocol):
+    def __call__(self, step: int, metrics: Metrics, records: Sequence[Record] = ()) -> None: ...
+
+
+@contextmanager
+def tracking(config: Config, run_id: str, group: str | None = None) -> Iterator[Tracker]:
+    """A resumed run has the same id, and so goes on in the same wandb run."""
+    if config.trl.report_to != "wandb":
+        yield lambda step, metrics, records=(): None
+        return
+    os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
+    import wandb
+
+    try:
+        run = wandb.init(
+            project=config.trl.project or os.environ.get("WANDB_PROJECT", "ray-grpo"),
+            name=config.trl.run_name or os.environ.get("WANDB_NAME", config.output_dir.name),
+            group=group,
+            id=run_id,
+            resume="allow",
+            reinit="create_new",
+            dir=os.environ.get("WANDB_DIR", config.output_dir if isinstance(config.output_dir, Path) else Path.home()),
+            settings=wandb.Settings(console="off", quiet=True),
+        )
+    except wandb.Error as error:
+        raise InputError(
+            f"wandb cannot start ({summary(error)}). Run `wandb login`, or set WANDB_MODE=offline."
+        ) from None
+    is_lost, reached = False, run.step
+
+    @contextmanager
+    def at_no_cost_to_the_run() -> Iterator[None]:
+        """wandb works through a process of its own, which `ray job stop` ends before the checkpoint is saved."""
+        nonlocal is_lost
+        try:
+            yield
+        except Exception as error:
+            if not is_lost:
+                log.warning("wandb has stopped recording (%s). metrics.jsonl has every step.", summary(error))
+            is_lost = True
+
+    def track(step: int, metrics: Metrics, records: Sequence[Record] = ()) -> None:
+        nonlocal reached
+        with at_no_cost_to_the_run():
+            if not is_lost and step >= reached:  # wandb cannot rewind, so a step that is made again keeps its values
+                values: dict[str, Any] = {name: value for name, value in metrics.items() if value is not None}
+                if rows := [_row(step, record) for record in records[:_MOST_ROWS]]:
+                    values["completions"] = wandb.Table(list(rows[0]), [list(row.values()) for row in rows])
+                run.log(values, step=step)
+                reached = step
+
+    exit_code = 1
+    try:
+        run.config.update(config.plain(), allow_val_change=True)
+        yield track
+        exit_code = 0
+    finally:
+        with at_no_cost_to_the_run():
+            run.finish(exit_code=exit_code)
+        if is_lost:
+            with at_no_cost_to_the_run():
+                wandb.teardown()  # or it would try again at exit, with a traceback
+
+
+def _row(step: int, record: Record) -> dict[str, Any]:
+    texts = {"prompt": text_of(record["prompt"], roles=True), "completion": text_of(record["completion"])}
+    return (
+        {"step": step, "group": record["position"]}
+        | {key: shortened(text, _MOST_CHARACTERS).encode(errors="replace").decode() for key, text in texts.items()}
+        | {key: record[key] for key in ("reward", "advantage", "finish_reason")}
+        | {f"rewards/{name}": score for name, score in record["rewards"].items()}
+    )

@@ -1,0 +1,150 @@
+"""Scored groups, and what is made of them: the learner's samples, metrics and records."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from actors.scoring.calls import Call, Failure, Result
+from actors.scoring.config import RewardConfig, trained_on
+from actors.scoring.modifiers import worst_score
+from actors.scoring.states import States
+from actors.types import Group, Metrics, Sample
+from pipeline.config.schema import TrlConfig
+from pipeline.rollout.advantages import Mask, advantages, bounded, ranked_last, spread, totals
+
+# Unscaled advantages can overflow the learner's float32. Shrinking a whole batch keeps its gradient's direction.
+_LARGEST_ADVANTAGE = 1e9
+
+
+@dataclass(frozen=True)
+class ScoredGroup:
+    group: Group
+    call: Call
+    results: list[Result]  # one for each reward
+
+
+class ScoredBatch:
+    def __init__(
+        self,
+        groups: Sequence[ScoredGroup],
+        rewards: Sequence[RewardConfig],
+        trl: TrlConfig,
+        reward_states: States | None = None,
+    ) -> None:
+        self.groups, self.rewards, self._trl = groups, rewards, trl
+        self.reward_states = reward_states or {}  # after the last group
+        self._names = [str(reward.name) for reward in rewards]
+        cells = [list(zip(*(result.scores for result in scored.results), strict=True)) for scored in groups]
+        self._cells = np.array(cells, dtype=object)  # (groups, completions, rewards)
+        self._failed = np.vectorize(lambda cell: isinstance(cell, Failure))(self._cells)
+        self._skipped = np.zeros_like(self._failed)
+        for index, scored in enumerate(groups):
+            for column, result in enumerate(scored.results):
+                self._skipped[index, list(result.skipped), column] = True
+        self._scores = np.where(self._failed, np.nan, self._cells).astype(float)
+
+        self.trained_on = trained_on(rewards)
+        counted = [reward.name in self.trained_on for reward in rewards]
+        if groups[0].call.evaluation:  # where every prompt counts, and groups are compared with each other
+            self._give_the_worst(self._failed | self._skipped)
+            self._has_failed = self._by_text = np.zeros(self._failed.shape[:2], dtype=bool)
+        else:  # A group that is skipped whole has no score of its own to stay below.
+            self._give_the_worst(self._skipped.all(axis=1, keepdims=True) & ~np.isnan(self._scores))
+            by_text = np.vectorize(lambda cell: isinstance(cell, Failure) and cell.by_text)(self._cells)
+            self._has_failed, self._by_text = (each[..., counted].any(axis=-1) for each in (self._failed, by_text))
+
+        summed = [bool(reward.weight) and not reward.eval_only for reward in rewards]
+        scores, weights = self._scores[..., summed], np.array([reward.weight for reward in rewards])[summed]
+        self._totals = ranked_last(totals(scores, self._has_failed, weights), self._by_text, weights)
+        self._advantages = advantages(
+            scores, self._has_failed, self._by_text, weights, trl.scale_rewards, trl.multi_objective_aggregation
+        )
+
+    @property
+    def has_failures(self) -> bool:
+        """Of the rewards that are trained on."""
+        return bool(self._has_failed.any())
+
+    def samples(self) -> list[Sample]:
+        """A failure that its text did not cause takes a completion out of the loss and its denominator."""
+        samples, left_out = [], (self._has_failed & ~self._by_text).tolist()
+        advantage = (self._advantages / max(1.0, np.abs(self._advantages).max() / _LARGEST_ADVANTAGE)).tolist()
+        for index, scored in enumerate(self.groups):
+            for number, completion in enumerate(scored.group.completions):
+                if left_out[index][number]:
+                    continue
+                if self._trl.mask_truncated_completions and completion.finish_reason == "length":
+                    completion = replace(completion, loss_mask=bytearray(len(completion.ids)))
+                samples.append(Sample(scored.group.prompt_ids, completion, advantage[index][number]))
+        return samples
+
+    def failures(self) -> dict[str, list[Failure]]:
+        return {name: list(self._cells[..., i][self._failed[..., i]]) for i, name in enumerate(self._names)}
+
+    @property
+    def size(self) -> int:
+        return self._totals.size
+
+    def metrics(self) -> Metrics:
+        completions = [completion for scored in self.groups for completion in scored.group.completions]
+        logged = defaultdict(list)
+        for name, value in (pair for scored in self.groups for result in scored.results for pair in result.metrics):
+            logged[name].append(value)
+        metrics = {"reward": _mean(self._totals.flat)}
+        if self._totals.shape[1] > 1:
+            spreads = spread(self._totals, axis=1)[(~np.isnan(self._totals)).sum(axis=1) > 1, 0]
+            metrics |= {"reward_std": _mean(spreads), "frac_reward_zero_std": _mean(spreads == 0)}
+        metrics |= {f"rewards/{name}": _mean(bounded(self._scores[..., i]).flat) for i, name in enumerate(self._names)}
+        metrics |= {f"reward_failures/{name}": len(failures) for name, failures in self.failures().items()}
+        for scored in self.groups:
+            for reward, result in zip(self._names, scored.results, strict=True):
+                for name, count in result.counts:
+                    key = f"judges/{reward}/{name}"
+                    metrics[key] = (metrics.get(key) or 0) + count
+        metrics["completions/mean_length"] = _mean(len(completion.ids) for completion in completions)
+        metrics["completions/clipped_ratio"] = _mean(c.finish_reason == "length" for c in completions)
+        return metrics | {f"logged/{name}": _mean(values) for name, values in logged.items()}
+
+    def records(self) -> Iterator[dict[str, Any]]:
+        """A line of `completions/` for each completion."""
+        columns = (self._cells.tolist(), self._scores.tolist(), self._totals.tolist(), self._advantages.tolist())
+        for scored, *of_group in zip(self.groups, *columns, strict=True):
+            for number, (row, scores, total, advantage) in enumerate(zip(*of_group, strict=True)):
+                completion, cells = scored.group.completions[number], dict(zip(self._names, row, strict=True))
+                yield {
+                    "position": scored.group.position,
+                    "row": scored.call.where,
+                    "version": scored.group.policy.version,
+                    "prompt": scored.call.prompt,
+                    "completion": scored.call.completions[number],
+                    "tokens": len(completion.ids),
+                    "finish_reason": completion.finish_reason,
+                    "reward": _or_none(total),
+                    "advantage": advantage,
+                    "rewards": dict(zip(self._names, map(_or_none, scores), strict=True)),
+                    "failures": {name: cell.cause for name, cell in cells.items() if isinstance(cell, Failure)},
+                    "skipped": [
+                        n for n, result in zip(self._names, scored.results, strict=True) if number in result.skipped
+                    ],
+                    "extra": {key: text for result in scored.results for key, text in result.extras[number].items()},
+                }
+
+    def _give_the_worst(self, where: Mask) -> None:
+        for column, reward in enumerate(self.rewards):
+            if where[..., column].any():
+                scores = self._scores[..., column]
+                worst = worst_score(reward, scores[~np.isnan(scores)].tolist())
+                self._scores[..., column] = np.where(where[..., column], worst, scores)
+
+
+def _or_none(value: float) -> float | None:
+    return None if math.isnan(value) else value
+
+
+def _mean(values: Iterable[Any]) -> float | None:
+    known = [float(value) for value in values if math.isfinite(value)]
+    return sum(known) / len(known) if known else None

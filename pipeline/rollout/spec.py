@@ -1,0 +1,92 @@
+"""All that a coordinator needs, on any node."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from actors.learning.worker import Checkpoints
+from actors.runtime.driver_files import Supplies
+from actors.runtime.placement import Placement
+from actors.runtime.storage import Place
+from actors.scoring.code_snapshot import Code
+from actors.scoring.config import RewardConfig, RewardPoolConfig
+from actors.scoring.pool import RewardPool
+from actors.scoring.script_calls import AskScript
+from actors.scoring.states import States
+from actors.types import Policy, Sampling
+from pipeline.cluster.plan import Plan
+from pipeline.config.health import HealthConfig
+from pipeline.config.schema import TrlConfig
+from pipeline.inputs.prompt_sets import Prompts
+from pipeline.inputs.schedule import Cursor, Schedule
+from pipeline.inputs.stages import Stage, only_in_stages
+
+if TYPE_CHECKING:  # a coordinator reads a brief, and need not import TRL for that
+    from pipeline.inputs.prepare import Job
+    from pipeline.run_folder.resume import Start
+
+
+@dataclass(frozen=True)
+class RewardKit:
+    """What the reward pool is made from."""
+
+    rewards: list[RewardConfig]
+    pool: RewardPoolConfig
+    search_path: list[str]
+    supplies: Supplies
+    code: Code
+
+    def start_pool(self, workers: Placement, servers: Mapping[str, Any], script: AskScript | None = None) -> RewardPool:
+        return RewardPool(self.rewards, self.search_path, workers, self.pool, servers, self.supplies, self.code, script)
+
+
+@dataclass(frozen=True)
+class Brief:
+    plan: Plan
+    trl: TrlConfig
+    tokenizer: Any
+    train: Prompts
+    held_out: Prompts
+    schedule: Schedule
+    sampling: Sampling
+    eval_sampling: Sampling
+    kit: RewardKit
+    stages: list[Stage]  # empty without `stages`
+    not_evaluated: set[str | None]  # rewards
+    completions_per_step: int
+    resample: int
+    health: HealthConfig
+
+    # Where this attempt starts
+    cursor: Cursor
+    policy: Policy
+    evaluate_first: bool
+    reward_states: States
+    checkpoints: Checkpoints
+
+    takes_orders: bool = False  # it waits for them after each batch and each evaluation
+    measures_kl: bool = False  # before each evaluation, even where `beta` is 0
+
+    @classmethod
+    def of(cls, job: "Job", plan: Plan, kit: RewardKit, start: "Start", checkpoints: Place) -> "Brief":
+        return cls(
+            plan=plan,
+            trl=job.config.trl,
+            tokenizer=job.model.tokenizer,
+            train=job.train,
+            held_out=job.held_out,
+            schedule=job.schedule,
+            sampling=job.sampling,
+            eval_sampling=job.eval_sampling,
+            kit=kit,
+            stages=job.stages,
+            not_evaluated=only_in_stages(job.config),
+            completions_per_step=job.config.completions_per_step,
+            resample=job.config.rollout.resample,
+            health=job.config.health,
+            cursor=start.cursor,
+            policy=start.policy,
+            evaluate_first=start.evaluate,
+            reward_states=start.reward_states,
+            checkpoints=Checkpoints(checkpoints, start.checkpoint),
+        )

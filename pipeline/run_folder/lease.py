@@ -1,0 +1,162 @@
+"""Keeping two jobs out of one run folder, on storage that has no locks.
+
+Each contender writes a file of its own and then looks for others, so of any two, at least one sees the other.
+"""
+
+import json
+import logging
+import os
+import socket
+import threading
+import time
+import uuid
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+from typing import Any, Self
+
+import psutil
+
+from actors.errors import InputError, RunError
+from actors.runtime.storage import Place, listing, write_whole
+
+log = logging.getLogger("grpo")
+
+PREFIX = ".lease-"
+
+_BEAT_S, _EXPIRY_S = 5.0, 60.0
+_SKEW_S = 300  # clocks are trusted no further than this
+
+
+class Lease:
+    def __init__(self, folder: Place) -> None:
+        self._folder, self._name = folder, f"{PREFIX}{uuid.uuid4().hex}"
+        self._holder = {
+            "host": socket.gethostname(),
+            "machine": _machine(),
+            "pid": os.getpid(),
+            "started": _started(os.getpid()),
+        }
+        self._renewed = time.monotonic()
+        self._is_held = self._is_taken = False
+        self._renewing = threading.Lock()
+
+    @contextmanager
+    def held(self) -> Iterator[None]:
+        self._write()
+        done = threading.Event()
+        heart = threading.Thread(target=self._beat, args=(done,), daemon=True)
+        heart.start()
+        try:
+            for name in self._others():
+                self._outwait(name)
+            self._is_held = True
+            self._renew()
+            yield
+        finally:
+            done.set()
+            heart.join()
+            with suppress(OSError):
+                (self._folder / self._name).unlink(missing_ok=True)
+
+    @contextmanager
+    def claimed(self) -> Iterator[Self]:
+        """Held, or refused as bad input. A folder that did not exist is removed again if it stays empty."""
+        folder = self._folder
+        paths = (folder, *folder.parents) if isinstance(folder, Path) else ()
+        missing = [path for path in paths if not os.path.lexists(path)]
+        try:
+            with ExitStack() as stack:
+                try:
+                    stack.enter_context(self.held())
+                except OSError as error:
+                    cause = error.strerror if isinstance(folder, Path) else f"{error}. Check the bucket and credentials"
+                    raise InputError(f"output_dir {folder} cannot be used: {cause}. Choose another.") from None
+                yield self
+        finally:
+            with suppress(OSError):
+                for path in missing:
+                    path.rmdir()
+
+    def check(self) -> None:
+        """Before writing. A process that was frozen for a while may have been taken for dead."""
+        if self._is_held and time.monotonic() - self._renewed > _EXPIRY_S / 2:
+            self._renew()
+        if self._is_taken:
+            raise RunError(
+                f"this job's lease on {self._folder} has expired or was removed. Another job may have it now."
+            )
+
+    def _outwait(self, name: str) -> None:
+        """Returns when that lease is gone, or has been removed as dead. Refuses if it is alive."""
+        first, since = None, time.monotonic()
+        while (other := self._read(name)) is not None:
+            is_local = other.get("machine") == self._holder["machine"]
+            if is_local and _started(other["pid"]) != other["started"]:
+                break
+            if is_local or (first and other != first):
+                if other.get("held") or name < self._name:  # of two newcomers, one gives way
+                    raise InputError(
+                        f"another run is using {self._folder} (process {other.get('pid')} on {other.get('host')}). "
+                        "Wait for it, or choose another output_dir."
+                    )
+                since = time.monotonic()
+            elif (
+                time.time() - other.get("at", time.time()) > _EXPIRY_S + _SKEW_S or time.monotonic() - since > _EXPIRY_S
+            ):
+                break
+            elif first is None:
+                log.info(
+                    "A job on %s holds %s. Waiting up to %.0f s to see if it is alive.",
+                    other.get("host"),
+                    self._folder,
+                    _EXPIRY_S,
+                )
+            first = other
+            time.sleep(_BEAT_S / 10)
+        (self._folder / name).unlink(missing_ok=True)
+
+    def _read(self, name: str) -> dict[str, Any] | None:
+        try:
+            return dict(json.loads((self._folder / name).read_bytes()))
+        except FileNotFoundError:
+            return None
+        except (ValueError, TypeError):
+            return {"host": "an unknown machine"}
+
+    def _beat(self, done: threading.Event) -> None:
+        while not done.wait(_BEAT_S):
+            with suppress(OSError):  # `check` reports it if it lasts
+                self._renew()
+
+    def _renew(self) -> None:
+        with self._renewing:
+            self._is_taken = self._is_taken or not (self._folder / self._name).exists()
+            if not self._is_taken:
+                self._write()
+                if self._is_held and time.monotonic() - self._renewed > _EXPIRY_S / 2:  # it may have expired meanwhile
+                    self._is_taken = any((self._read(name) or {}).get("held") for name in self._others())
+                self._renewed = time.monotonic()
+
+    def _others(self) -> list[str]:
+        return [name for name in listing(self._folder) if name.startswith(PREFIX) and name != self._name]
+
+    def _write(self) -> None:
+        record = self._holder | {"held": self._is_held, "at": time.time()}
+        write_whole(self._folder / self._name, json.dumps(record).encode())
+
+
+def _machine() -> str:
+    """Equal for two processes only if a process id means the same to both."""
+    try:
+        return f"{Path('/proc/sys/kernel/random/boot_id').read_text().strip()} {os.readlink('/proc/self/ns/pid')}"
+    except OSError:
+        return f"{socket.gethostname()} {uuid.getnode()}"
+
+
+def _started(pid: int) -> int | None:
+    """Tells a process from a later one with its id. Counted from boot, so that setting the clock changes nothing."""
+    with suppress(psutil.Error):
+        if (process := psutil.Process(pid)).status() != psutil.STATUS_ZOMBIE:
+            return round(100 * (process.create_time() - psutil.boot_time()))
+    return None

@@ -1,0 +1,282 @@
+"""Deciding where a run starts, and whether its config may differ from last time's."""
+
+import itertools
+import logging
+import uuid
+from dataclasses import dataclass, field, replace
+from datetime import datetime
+from importlib.metadata import PackageNotFoundError, version
+from pathlib import Path
+from typing import Any
+
+from actors.errors import InputError
+from actors.masking import could_be, is_masked, masked_values
+from actors.runtime.storage import Place
+from actors.scoring.built_ins import as_scored, by_name
+from actors.scoring.config import RewardConfig
+from actors.scoring.states import States
+from actors.types import Policy
+from pipeline.config.ray_job import in_working_copy
+from pipeline.config.schema import Config, with_defaults
+from pipeline.inputs.model_identity import Identity, refuse_other_weights
+from pipeline.inputs.prepare import Job
+from pipeline.inputs.prompt_sets import DIGEST_VERSION, Prompts
+from pipeline.inputs.reward_files import edited_files, recorded_digests, reward_digests
+from pipeline.inputs.schedule import Cursor
+from pipeline.run_folder.checkpoint_files import FORMAT_VERSION, read_cursor, step_of
+from pipeline.run_folder.folder import RunFolder
+from pipeline.run_folder.reward_copies import earlier_copies
+
+log = logging.getLogger("grpo")
+
+_PACKAGES = ("ray-grpo", "ray", "torch", "transformers", "trl", "peft", "accelerate", "datasets", "vllm")
+_MAY_CHANGE = (
+    *("generators", "learners", "reward_pool", "rollout.max_staleness", "data.eval", "data.max_eval_prompts"),
+    *("judge_generators", "coordinator", "health", "eval_only_rewards"),
+    *("trl.max_steps", "trl.num_train_epochs", "trl.beta", "trl.learning_rate", "trl.gradient_checkpointing"),
+    *("trl.eval_strategy", "trl.eval_steps", "trl.save_strategy", "trl.save_steps", "trl.save_total_limit"),
+    *("trl.logging_steps", "trl.log_completions", "trl.disable_tqdm", "trl.report_to", "trl.run_name", "trl.project"),
+    *("trl.num_completions_to_print", "rollout.resample"),
+)
+_HOW_A_JUDGE_IS_REACHED = {
+    *("base_url", "api_key_env", "api_key_file", "max_in_flight", "requests_per_minute", "structured", "max_tokens"),
+    *("retries", "outage_wait_s", "budget_calls", "budget_tokens", "cache", "folder"),
+}
+_NOT_COMPARED = ("run", "tune", "output_dir", "data.train")  # the training data is compared by its hash
+
+
+@dataclass(frozen=True)
+class Start:
+    cursor: Cursor
+    checkpoint: Place | None
+    policy: Policy
+    data_hash: str
+    evaluate: bool = False  # an evaluation is due at the cursor, and has not been made
+    finished: bool = False
+    reward_states: States = field(default_factory=dict)
+    stage_hashes: dict[str, str] = field(default_factory=dict)  # by the key of the stage's data
+    model_identity: Identity = field(default_factory=dict)
+    digests: dict[str, str] = field(default_factory=dict)  # of the rewards' files
+    edits: list[dict[str, Any]] = field(default_factory=list)  # of those files, each with the last step before it
+    damaged: tuple[Place, ...] = ()  # newer checkpoints, which are to be set aside
+
+    def record(self) -> dict[str, Any]:
+        """The `run` section of the folder's `config.yaml`."""
+        return {
+            "format_version": FORMAT_VERSION,
+            "id": self.policy.run,
+            "attempt": self.policy.attempt,
+            "data_hash": self.data_hash,
+            "data_hash_version": DIGEST_VERSION,
+            "model_identity": dict(self.model_identity),
+            "digests": self.digests,
+            **({"edits": self.edits} if self.edits else {}),
+            **({"stage_hashes": self.stage_hashes} if self.stage_hashes else {}),
+            "packages": {name: found for name in _PACKAGES if (found := _version(name))},
+        }
+
+
+def recorded_identity(folder: RunFolder) -> Identity | None:
+    """Of the model that the run in the folder started from, unless that run would start over."""
+    saved = folder.saved_config()
+    return saved["run"].get("model_identity") if saved and (folder.checkpoints() or folder.model.exists()) else None
+
+
+def find_start(folder: RunFolder, job: Job, digests: dict[str, str] | None = None) -> Start:
+    """Only reads the folder. `digests` are those of the rewards' files, if the run has read them already."""
+    saved, (checkpoint, damaged) = folder.saved_config(), folder.last_sound_checkpoint()
+    folder.metrics.read(0)  # to refuse a damaged file now
+    start = Start(
+        Cursor(),
+        None,
+        Policy(uuid.uuid4().hex[:12], 1, 0),
+        job.data_hash(),
+        stage_hashes={key: prompts.digest() for key, prompts in _stage_prompts(job).items()},
+        model_identity=job.model.identity,
+        digests=reward_digests(job.rewards, job.config.search_path) if digests is None else digests,
+    )
+    if saved is None or not (checkpoint or damaged or folder.model.exists()):
+        if saved:
+            log.warning("The earlier attempt in %s saved no checkpoint, so this one starts over.", folder.path)
+        return replace(start, evaluate=_evaluation_due(job, Cursor(), []))
+
+    record, max_steps = saved["run"], job.schedule.max_steps
+    changes = _allowed_changes(folder, saved, job, step_of(checkpoint.name) if checkpoint else None)
+    edited = edited_files(recorded_digests(folder.path, saved), start.digests)
+    start = replace(start, policy=Policy(record["id"], record["attempt"] + 1, 0), edits=record.get("edits", []))
+    if not checkpoint:
+        _check_finished(folder, damaged, max_steps, [*changes.values(), *(f"{name} was edited" for name in edited)])
+        return replace(start, finished=True)
+
+    cursor, reward_states = read_cursor(checkpoint)
+    if cursor.step > max_steps:
+        raise InputError(f"the run in {folder.path} is at step {cursor.step}. Raise trl.max_steps from {max_steps}.")
+    evaluate = _evaluation_due(job, cursor, folder.metrics.read(cursor.step))
+    finished = cursor.step == max_steps and not evaluate
+    if edited and finished and folder.holds_final_model():
+        raise InputError(
+            f"the run in {folder.path} finished at step {cursor.step}, before {' and '.join(edited)} changed, so no "
+            "step is left for that edit. Raise trl.max_steps to go on with it, or choose another output_dir."
+        )
+    for newer, damage in damaged.items():
+        log.warning("%s is damaged: %s. Training sets it aside, and resumes from %s.", newer, damage, checkpoint.name)
+    if not finished:
+        log.info("Resuming from step %d.%s", cursor.step, "".join(f"\n  changed: {text}" for text in changes.values()))
+    elif changes or edited:
+        log.warning("No step is left to apply this to: %s.", "; ".join([*changes.values(), *edited]))
+    if edited and not finished:
+        message = "The rewards changed after step %d: %s was edited. The files from before are kept in %s."
+        log.warning(message, cursor.step, " and ".join(edited), earlier_copies(cursor.step))
+        start = replace(start, edits=[*start.edits, {"step": cursor.step, "files": edited}])
+    start = replace(start, cursor=cursor, checkpoint=checkpoint, reward_states=reward_states, damaged=tuple(damaged))
+    return replace(start, evaluate=evaluate, finished=finished)
+
+
+def _allowed_changes(folder: RunFolder, saved: dict[str, Any], job: Job, step: int | None) -> dict[str, str]:
+    """A description of each, by its key. Any other change is refused."""
+    record, changes, stages = saved["run"], config_changes(saved, job.config), _stage_prompts(job)
+    if record.get("model_identity") == job.model.identity:
+        changes.pop("model", None)  # the same weights are in another place
+    to_come = () if step is None else _stage_keys_to_come(saved, job, step)
+    file, hashes, explanations = folder.path / "config.yaml", record.get("stage_hashes", {}), []
+    written = datetime.fromtimestamp(file.stat().st_mtime) if isinstance(file, Path) else None
+
+    def is_same_data(old: str | None, prompts: Prompts | None) -> bool:
+        if old is None or prompts is None or old == prompts.digest():
+            return old is not None and prompts is not None
+        cause = prompts.explain(old, record.get("data_hash_version", 1), job.config, job.model.tokenizer, written)
+        explanations.extend([cause] if cause else [])
+        return bool(cause)
+
+    for key in hashes | stages:
+        if not is_same_data(hashes.get(key), stages.get(key)):
+            changes[key] = f"the prompts in {key}"
+    refused = [text for key, text in changes.items() if not may_change(key, job) and not _within(key, to_come)]
+    if not is_same_data(record["data_hash"], job.train):
+        refused.append("the training prompts or their columns (data.train)")
+    if refused:
+        raise InputError(
+            f"{folder.path} holds a run that differs in: {'; '.join(refused)}. Undo that to resume it, or choose "
+            "another output_dir for a new run."
+        )
+    fix = "Put the first one back to resume the run, or choose another output_dir for a new run."
+    refuse_other_weights(record.get("model_identity", {}), job.model.identity, job.model.source, fix)
+    for cause in dict.fromkeys(explanations):
+        log.warning("%s", cause)
+    return changes
+
+
+def _check_finished(folder: RunFolder, damaged: dict[Place, str], max_steps: int, changes: list[str]) -> None:
+    """Without a sound checkpoint, a run can only be left as it is."""
+    for last, damage in list(damaged.items())[:1]:
+        if changes or step_of(last.name) != max_steps or not folder.model_has_outlived(last):
+            raise InputError(
+                f"{last} is damaged: {damage}. The run has no sound checkpoint to resume from. Restore it from a "
+                "backup, or choose another output_dir for a new run."
+            )
+        log.warning("%s is damaged: %s. The model is sound, but the run cannot be trained further.", last, damage)
+    if changes:
+        raise InputError(
+            f"the finished run in {folder.path} has no checkpoint to go on from with this: {'; '.join(changes)}. "
+            "Choose another output_dir."
+        )
+
+
+def _stage_prompts(job: Job) -> dict[str, Prompts]:
+    return {f"stages.{index}.data": prompts for index, prompts in job.stage_data.items()}
+
+
+def _evaluation_due(job: Job, cursor: Cursor, lines: list[dict[str, Any]]) -> bool:
+    made = any(line["step"] == cursor.step and "eval/reward" in line for line in lines)
+    return bool(job.held_out) and job.schedule.evaluates_at(cursor) and not made
+
+
+def may_change(key: str, job: Job) -> bool:
+    match key.split("."):
+        case ["rewards", index, *_, option]:
+            return _may_change_in_reward([r for r in job.config.rewards if not r.eval_only], int(index), option)
+        case ["stages", stage, "rewards", index, *_, option] if int(stage) < len(job.config.stages):
+            return _may_change_in_reward(job.config.stages[int(stage)].rewards or [], int(index), option)
+    return _within(key, _MAY_CHANGE)
+
+
+def _may_change_in_reward(rewards: list[RewardConfig], index: int, option: str) -> bool:
+    is_judge = index < len(rewards) and as_scored(by_name(rewards[index])).fn == "judge"
+    return option == "timeout_s" or (is_judge and option in _HOW_A_JUDGE_IS_REACHED)
+
+
+def _stage_keys_to_come(saved: dict[str, Any], job: Job, step: int) -> tuple[str, ...]:
+    """The keys under `stages` that nothing up to this step depends on, as they were or as they are."""
+    old = [stage["steps"] for stage in saved.get("stages", [])]
+    starts = [[0, *itertools.accumulate(old[:-1])], job.schedule.stage_starts]
+    count = max(map(len, starts))
+    later = [n for n in range(1, count + 1) if all(n >= len(each) or each[n] >= step for each in starts)]
+    return tuple(key for n in later for key in (f"stages.{n}", f"stages.{n - 1}.steps"))
+
+
+def config_changes(saved: dict[str, Any], config: Config) -> dict[str, str]:
+    """A description of each key that differs."""
+    old, new = _flat(_comparable(masked_values(with_defaults(saved)))), _flat(_comparable(config.plain()))
+    return {
+        key: f"{key} (was {old.get(key)!r:.60}, now {new.get(key)!r:.60})"
+        for key in old | new
+        if _differ(old.get(key), new.get(key)) and not _within(key, _NOT_COMPARED)
+    }
+
+
+def _differ(old: Any, new: Any) -> bool:
+    """A path in one job's copy of its folder is the same path in another's, and in the folder itself.
+
+    A secret may be replaced by another.
+    """
+    if is_masked(old) or is_masked(new):
+        return not (could_be(str(old), str(new)) or could_be(str(new), str(old)))
+    if isinstance(old, dict) and isinstance(new, dict):
+        return any(_differ(old.get(key), new.get(key)) for key in old | new)
+    if isinstance(old, str) and isinstance(new, str):
+        was, now = in_working_copy(old), in_working_copy(new)
+        if was and now:
+            return was != now
+        return not (old.endswith(now) if now else new.endswith(was) if was else old == new)
+    if isinstance(old, list) and isinstance(new, list) and len(old) == len(new):
+        return any(map(_differ, old, new))
+    return old != new
+
+
+def _comparable(config: dict[str, Any]) -> dict[str, Any]:
+    """Rewards that are trained on, by their place, apart from those that are only measured."""
+    stages = [
+        stage | {"rewards": dict(enumerate(stage["rewards"] or ())), "data": None}  # which is compared by its hash
+        for stage in config["stages"]
+    ]
+    return config | {
+        "stages": dict(enumerate(stages)),
+        "rewards": dict(enumerate(reward for reward in config["rewards"] if not reward["eval_only"])),
+        "eval_only_rewards": {reward["name"]: reward for reward in config["rewards"] if reward["eval_only"]},
+    }
+
+
+def _flat(value: Any, key: str = "") -> dict[str, Any]:
+    last = key.rpartition(".")[2]
+    if last == "judges" and isinstance(value, list):
+        value = dict(enumerate(value))
+    if last in ("fn", "reward", "rubric_file", "schema") and isinstance(value, str) and value.startswith("/"):
+        value = Path(value).name  # without its folder, so that a project can move
+    if last == "stateful":
+        value = bool(value)
+    if key == "trl.log_completions":
+        value = value is not False  # the run folder gets the same whether it is true or unset
+    if not isinstance(value, dict):
+        return {key: value}
+    return {k: v for name, item in value.items() for k, v in _flat(item, f"{key}.{name}" if key else name).items()}
+
+
+def _within(key: str, sections: tuple[str, ...]) -> bool:
+    return any(f"{key}.".startswith(f"{section}.") for section in sections)
+
+
+def _version(package: str) -> str | None:
+    try:
+        return version(package)
+    except PackageNotFoundError:
+        return None

@@ -1,0 +1,109 @@
+import asyncio
+import threading
+import time
+from contextlib import closing
+
+import pytest
+import ray
+import torch
+
+from actors.errors import RunError
+from actors.generation.config import EngineSpec, GeneratorsConfig
+from actors.generation.pool import Roster
+from actors.generation.router import Generators
+from actors.generation.vllm_engine import engine_arguments
+from actors.model.loading import ModelSource
+from actors.runtime.placement import Placement
+from actors.types import Bucket, Policy, Request, Sampling
+from tests.tiny import BOS, EOS, make_model, nudge, plain_logprobs
+
+
+def test_two_generators_sample_differently_with_the_policy_current_at_the_request(local_ray, tiny_model, tmp_path):
+    models = [nudge(make_model(), seed=version) for version in range(3)]
+    config = GeneratorsConfig(engine="transformers", dtype="float32", chunk_size=4)
+    requests = [Request(position, (BOS, 7, 8), seed=position) for position in range(4)]
+
+    async def run():
+        async with asyncio.TaskGroup() as tasks:
+            fleet = Generators(EngineSpec(ModelSource(str(tiny_model)), config, None), Placement(2, 0.1), tasks)
+            await fleet.started()
+            for version, model in enumerate(models):
+                model.save_pretrained(tmp_path / str(version), max_shard_size="300KB")
+                for file in (tmp_path / str(version)).iterdir():
+                    fleet.stage(Policy("run", 1, version), ray.put(Bucket(file.name, file.read_bytes())))
+            coming = []
+            for version in range(3):  # all before any of them is copied or served
+                fleet.switch_to(Policy("run", 1, version))
+                coming.append(asyncio.gather(*fleet.generate(requests, Sampling(4, 8, 1.0, (EOS,)))))
+        with closing(fleet):
+            return await asyncio.gather(*coming)
+
+    for version, groups in enumerate(asyncio.run(run())):
+        assert [(group.position, group.policy.version) for group in groups] == [(n, version) for n in range(4)]
+        completions = [completion for group in groups for completion in group.completions]
+        assert len({tuple(completion.ids) for completion in completions}) == 16
+        for completion in completions:
+            expected = plain_logprobs(models[version], (BOS, 7, 8), completion.ids).detach()
+            torch.testing.assert_close(torch.tensor(completion.logprobs), expected, rtol=1e-3, atol=1e-3)
+
+
+def test_a_generator_that_does_not_start_in_time_is_replaced_and_then_given_up(local_ray, tiny_model):
+    config = GeneratorsConfig(engine="transformers", dtype="float32", start_timeout_s=0.5)  # less than its imports
+
+    async def run():
+        with closing(Roster(EngineSpec(ModelSource(str(tiny_model)), config, 4), Placement(1, 0.1))) as roster:
+            await roster.started()
+
+    with pytest.raises(RunError, match=r"keeps failing to start.*generators.start_timeout_s \(0.5 s\)"):
+        asyncio.run(run())
+
+
+@pytest.mark.parametrize(("rank", "served"), [(1, 1), (4, 8), (16, 16), (300, 320)])
+def test_the_users_settings_reach_vllm(rank, served):
+    config = GeneratorsConfig(
+        dtype="float16", gpu_memory_utilization=0.42, max_model_len=99, tensor_parallel=2, vllm_args={"max_num_seqs": 7}
+    )
+    arguments = engine_arguments(EngineSpec(ModelSource("a/b", revision="v2"), config, rank))
+    expected = {
+        "dtype": "float16",
+        "gpu_memory_utilization": 0.42,
+        "max_model_len": 99,
+        "tensor_parallel_size": 2,
+        "distributed_executor_backend": "mp",
+        "max_num_seqs": 7,
+        "max_lora_rank": served,
+        "revision": "v2",
+        "enable_prefix_caching": True,
+    }
+    assert {key: arguments[key] for key in expected} == expected
+
+
+@pytest.mark.long
+def test_a_generator_that_hangs_in_its_work_is_replaced_and_its_groups_come_out_the_same(
+    local_ray, tiny_model, tmp_path, caplog
+):
+    class Stuck(tuple):
+        """Prompt ids that hang the first engine that reads them, while its actor still answers."""
+
+        def __len__(self):
+            if threading.current_thread().name.startswith("ThreadPool") and not (tmp_path / "hung").exists():
+                (tmp_path / "hung").touch()
+                time.sleep(600)
+            return super().__len__()
+
+    config = GeneratorsConfig(engine="transformers", dtype="float32", timeout_s=3)
+    make_model().save_pretrained(tmp_path / "weights")
+
+    async def run():
+        async with asyncio.TaskGroup() as tasks:
+            spec = EngineSpec(ModelSource(str(tiny_model)), config, None)
+            with closing(Generators(spec, Placement(1, 0.1), tasks)) as fleet:
+                for file in (tmp_path / "weights").iterdir():
+                    await fleet.stage(Policy("run", 1, 0), ray.put(Bucket(file.name, file.read_bytes())))
+                fleet.switch_to(Policy("run", 1, 0))
+                sampling = Sampling(4, 8, 1.0, (EOS,))
+                return [await fleet.generate([Request(0, kind((BOS, 7)), 0)], sampling)[0] for kind in (Stuck, tuple)]
+
+    redone, undisturbed = asyncio.run(run())
+    assert redone.completions == undisturbed.completions
+    assert "no progress for generators.timeout_s" in caplog.text

@@ -1,0 +1,148 @@
+import pytest
+from typer.testing import CliRunner
+
+import tune.sweep
+from actors.errors import InputError
+from pipeline.cluster.hardware import Hardware
+from pipeline.inputs.schedule import Cursor
+from tests.projects import write_project
+from tune.cli import app
+from tune.definition.checks import read_blueprint
+from tune.results.state import Ledger
+from tune.trials.resources import plan_sweep
+
+LENGTH = {"fn": "length", "args": {"max_tokens": 4}}
+
+
+def blueprint(space, *overrides):
+    return read_blueprint("config.yaml", [f"tune.space={space}", *overrides])
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["tune.space={betta: [0.1]}"], "Did you mean 'beta'"),
+        (["tune.space={beta: {uniform: [-1, 1]}}"], "at beta=-1: trl.beta"),
+        (["tune.space={beta: 0.1}"], "should be a list"),
+        (["tune.space={learning_rate: {loguniform: [0, 1]}}"], "above 0"),
+        (["tune.space={num_generations: [4, 6]}"], "at num_generations=6"),
+        (["tune.space={num_generations: {uniform: [2, 4]}}"], "trl.num_generations"),
+        (["tune.space={num_generations: {randint: [2, 17]}}", "rollout=null"], "divide one number"),
+        (["tune.space={rollout.completions_per_step: [16, 24]}"], "multiple of 3"),
+        (["tune.space={lora.target_modules: [[q_proj], [nothing]]}"], "has no 'nothing'"),
+        (["tune.space={top_p: [1.0, 0.9]}"], "cannot correct"),
+        (["tune.space={rewards.1.args.nothing: [1]}", "tune.metric=eval/rewards/letters"], "nothing"),
+        (["tune.space={rewards.letters.weight: [1, 2]}"], "Set tune.metric to eval/rewards/letters or"),
+        (["tune.space={rewards.0.clip: [[0, 1], [0, 2]]}", "tune.metric=eval/rewards/letters"], "change what"),
+        (["tune.metric=eval/rewards/leters"], "Did you mean 'eval/rewards/letters'"),
+        (["tune.metric=reward"], "Use eval/reward"),
+        (["tune.trails=3"], "tune.trails: unknown key. Did you mean 'trials'"),
+        (["tune.early_stopping=pbt"], "asha or none"),
+        (["data.eval=null"], "held-out prompts"),
+        (["tune.space.generators.count=[1, 2]"], "share the model"),
+        (["tune.space.max_staleness=[0, 1]"], "rollout.max_staleness"),
+        (["tune.trials=true"], "cannot be true"),
+        (["tune.seeds=[4294967296]"], "tune.seeds"),
+    ],
+)
+def test_a_bad_sweep_exits_2_before_anything_starts(project, monkeypatch, arguments, message):
+    monkeypatch.setattr(tune.sweep, "ray_cluster", lambda: pytest.fail("Ray was started"))
+    result = CliRunner().invoke(app, ["config.yaml", *arguments])
+    assert (result.exit_code, result.stdout) == (2, ""), result.exception
+    assert message in result.stderr
+    assert not (project / "run").exists()
+
+
+def test_without_a_space_the_three_usual_keys_are_swept(project):
+    usual = read_blueprint("config.yaml", ["rollout.completions_per_step=24"])
+    assert usual.space.plain() == {
+        "beta": [0.0, 0.01, 0.04],
+        "num_generations": [4, 8],
+        "learning_rate": {"loguniform": [1e-5, 1e-3]},
+    }
+
+
+def test_every_trial_samples_as_much_and_is_evaluated_alike(project):
+    space = (
+        "{num_generations: [2, 8], rollout.completions_per_step: [8, 32], num_iterations: [1, 3], "
+        "temperature: [0.5], max_completion_length: [4, 12], lora.r: [2, 16]}"
+    )
+    sweep = blueprint(space, "trl.max_steps=10", "trl.eval_steps=3", "trl.num_generations_eval=2")
+    for point in sweep.space.grid():
+        job = sweep.job(point, "trial")
+        turns = job.schedule.turns(Cursor())
+        assert [t.end.position * job.sampling.count for t in turns if t.evaluate] == [64, 128, 160]
+        assert [t.evaluate for t in turns] == [t.save for t in turns]
+        assert (job.sampling.temperature, job.sampling.max_tokens) == (0.5, point["max_completion_length"])
+        assert (job.eval_sampling.temperature, job.eval_sampling.max_tokens, job.eval_sampling.count) == (1.0, 8, 2)
+        assert job.model.lora_rank == point["lora.r"]
+        assert job.train is sweep.widest.train
+    assert (sweep.widest.model.lora_rank, sweep.widest.sampling.max_tokens) == (16, 12)
+
+
+def test_an_unset_batch_holds_whole_groups_of_every_size(project):
+    sweep = blueprint("{num_generations: [4, 6]}", "rollout=null")
+    assert {sweep.job(point, "trial").config.completions_per_step for point in sweep.space.grid()} == {36}
+
+
+def test_an_eval_only_reward_ranks_a_sweep_of_weights(project, tiny_model):
+    write_project(project, tiny_model, rewards=["mine.py:letters", LENGTH | {"eval_only": True}])
+    sweep = blueprint("{rewards.letters.weight: [1, 2]}", "tune.metric=eval/rewards/length")
+    assert [sweep.job(point, "trial").rewards[0].weight for point in sweep.space.grid()] == [1, 2]
+
+
+@pytest.mark.parametrize(
+    ("nodes", "overrides", "seats"),
+    [
+        ([(2, 0)], [], 1),
+        ([(2, 0)], ["tune.max_concurrent=5"], 2),
+        ([(16, 0)], [], 4),
+        ([(8, 1)], ["tune.max_concurrent=4"], 1),
+        ([(32, 8)], [], 7),
+        ([(32, 8)], ["tune.max_concurrent=3"], 3),
+        ([(32, 8)], ["tune.max_gpus=4"], 3),
+        ([(32, 8)], ["tune.max_gpus=1"], 1),
+        ([(32, 8)], ["learners.count=2", "generators.count=3"], 2),
+        ([(32, 8)], ["lora=null"], 4),
+        ([(8, 3), (8, 3)], ["lora=null", "generators.tensor_parallel=2"], 2),
+        ([(8, 8)] * 4, [], 8),
+    ],
+)
+def test_trials_run_at_once_as_far_as_they_all_fit(project, nodes, overrides, seats):
+    sweep = blueprint("{beta: [0, 1]}", *overrides)
+    plan = plan_sweep(sweep.widest, sweep.tune, 8, Hardware(tuple(nodes), has_vllm=True))
+    assert plan.seats == seats
+    fleets = 1 if sweep.base.lora else seats
+    run = plan.run
+    gpus = fleets * run.generators.count * run.generators.gpus + seats * run.learners.count * run.learners.gpus
+    assert gpus <= (sweep.tune.max_gpus or sum(count for _, count in nodes))
+    assert run.engine.live_versions == (run.max_staleness + 1) * seats // fleets
+
+
+def test_a_trial_that_can_never_fit_is_refused_with_the_sum(project):
+    sweep = blueprint("{beta: [0, 1]}", "learners.count=2", "tune.max_gpus=2")
+    with pytest.raises(InputError, match=r"needs 3 GPUs.*tune.max_gpus \(2\)"):
+        plan_sweep(sweep.widest, sweep.tune, 8, Hardware(((32, 8),), has_vllm=True))
+
+
+def test_a_sweep_folder_is_resumed_only_by_the_same_sweep(project):
+    ledger = Ledger(blueprint("{beta: [0, 1]}"))
+    for beta, status in [(0, "completed"), (1, "running"), (2, "failed")]:
+        ledger.entry({"beta": beta}).status = status
+    ledger.write()
+    (project / "run/trial-001/checkpoints/checkpoint-1").mkdir(parents=True)
+
+    def statuses(*overrides):
+        return [entry.status for entry in Ledger(blueprint("{beta: [0.0, 1.0]}", *overrides)).entries]
+
+    assert statuses("tune.trials=9", "learners.count=2") == ["completed", "interrupted", "failed"]
+    assert statuses("tune.retry_failed=true")[2] == "interrupted"
+    for change in ("trl.max_steps=8", "tune.space={beta: [0, 2]}", "tune.mode=min", "data.max_eval_prompts=2"):
+        with pytest.raises(InputError, match="holds a sweep that differs"):
+            statuses(change)
+    (project / "run/sweep.json").write_text('{"format_version": 2}')
+    with pytest.raises(InputError, match="format version 2"):
+        statuses()
+    (project / "run/sweep.json").unlink()
+    with pytest.raises(InputError, match="no sweep folder"):
+        statuses()

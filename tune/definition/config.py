@@ -1,0 +1,45 @@
+"""The `tune` section of the config."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, field_validator
+
+from actors.config import Section
+
+Seed = Annotated[int, Field(ge=0, lt=2**32)]
+
+
+class TuneConfig(Section):
+    space: dict[str, Any] | None = None
+    metric: str = "eval/reward"
+    mode: Literal["max", "min"] = "max"
+
+    search: Literal["auto", "grid", "random", "optuna"] = "auto"
+    seed: Seed = 0
+    trials: PositiveInt | None = None
+    time_budget_s: PositiveFloat | None = None
+
+    early_stopping: Literal["asha", "none"] = "asha"
+    reduction_factor: float = Field(default=2.0, gt=1)
+    min_evaluations: PositiveInt = 1
+
+    seeds: PositiveInt | list[Seed] = 1
+    leaders: PositiveInt = 2
+
+    max_concurrent: PositiveInt | None = None
+    max_gpus: NonNegativeInt | None = None
+    retry_failed: bool = False
+
+    @field_validator("early_stopping", mode="plain")
+    @classmethod
+    def _asha_or_none(cls, given: Any) -> str:
+        """It is also written as a switch."""
+        name = {True: "asha", False: "none", None: "none"}[given] if isinstance(given, bool | None) else given
+        if str(name).lower() not in ("asha", "none"):
+            raise ValueError(f"should be asha or none, not {given!r:.80}")
+        return str(name).lower()
+
+    def other_seeds(self, own: int) -> list[int]:
+        """Those that a leader which trained with `own` is repeated with."""
+        seeds = self.seeds if isinstance(self.seeds, list) else [(own + n) % 2**32 for n in range(self.seeds)]
+        return [seed for seed in dict.fromkeys(seeds) if seed != own]

@@ -1,0 +1,134 @@
+"""The number that trials are ranked by."""
+
+import logging
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from statistics import fmean
+from typing import Any, Literal
+
+from actors.errors import InputError, suggest
+from actors.scoring.config import RewardConfig
+from actors.scoring.modifiers import passes, worst_score
+from pipeline.run_folder.records import Record
+
+log = logging.getLogger("grpo")
+
+_TOTAL, _ONE_REWARD = "eval/reward", "eval/rewards/"
+_LENGTH, _CUT_OFF = "eval/completions/mean_length", "eval/completions/clipped_ratio"
+
+
+@dataclass(frozen=True)
+class Scores:
+    """One evaluation, by prompt. What a missing score counts as is left open, because it depends on the others."""
+
+    known: dict[int, float]  # the metric, with 0 in place of each missing score
+    missing: dict[str, dict[int, float]]  # by reward: the share of completions that it failed on or skipped
+    extremes: dict[str, tuple[float, float]]  # by reward: its lowest and its highest score
+    unasked: tuple[int, ...] = ()  # prompts that were not yet among the held-out ones when it was made
+
+
+class Metric:
+    def __init__(self, name: str, mode: Literal["max", "min"], rewards: Sequence[RewardConfig]) -> None:
+        self.name, self._weights = name, _weights(name, rewards)
+        # A reward's worst score follows from the sign of its weight, which here has to be its sign in the ranking.
+        sign = 1 if mode == "max" else -1
+        self._rewards = {
+            str(reward.name): reward.model_copy(update={"weight": sign * self._weights[str(reward.name)]})
+            for reward in rewards
+            if reward.name in self._weights
+        }
+
+    def scores(self, records: Sequence[Record]) -> Scores:
+        """From the lines of one evaluation, as they are in `completions/`."""
+        values, misses, seen = defaultdict(list), defaultdict(list), defaultdict(list)
+        for record in records:
+            missing = [name for name, reward in self._rewards.items() if _is_missing(reward, record)]
+            given = {name: record["rewards"].get(name) for name in self._rewards if name not in missing}
+            given = {name: score for name, score in given.items() if score is not None}
+            if self.name in (_LENGTH, _CUT_OFF):
+                value = record["tokens"] if self.name == _LENGTH else record["finish_reason"] == "length"
+            elif given or missing:
+                value = sum(self._weights[name] * score for name, score in given.items())
+            else:
+                continue
+            values[record["position"]].append(float(value))
+            for name in missing:
+                misses[name].append(record["position"])
+            for name, score in given.items():
+                seen[name].append(score)
+        shares = {name: {n: count / len(values[n]) for n, count in Counter(at).items()} for name, at in misses.items()}
+        extremes = {name: (min(each), max(each)) for name, each in seen.items()}
+        return Scores({position: fmean(each) for position, each in values.items()}, shares, extremes)
+
+    def by_prompt(self, evaluations: Sequence[Scores]) -> list[dict[int, float]]:
+        """All on the same prompts and with the same worst score, so that none gains by what it leaves unscored."""
+        worst = {}
+        for name, reward in self._rewards.items():
+            seen = [score for each in evaluations for score in each.extremes.get(name, ())]
+            worst[name] = self._weights[name] * worst_score(reward, seen)
+        unasked = {position for each in evaluations for position in each.unasked}
+        positions = sorted({position for each in evaluations for position in each.known} - unasked)
+
+        def value(scores: Scores, position: int) -> float:
+            if position not in scores.known:
+                return sum(worst.values())
+            shares = {name: scores.missing.get(name, {}).get(position, 0) for name in worst}
+            return scores.known[position] + sum(share * worst[name] for name, share in shares.items())
+
+        return [{position: value(each, position) for position in positions} for each in evaluations]
+
+
+def check_metric(metric: str, variants: Sequence[Sequence[RewardConfig]]) -> None:
+    """`variants` are the rewards at different points of the space."""
+    names = [str(reward.name) for reward in variants[0]]
+    known = [_TOTAL, *(_ONE_REWARD + name for name in names), _LENGTH, _CUT_OFF]
+    if f"eval/{metric}" in known:
+        raise InputError(
+            f"tune.metric {metric} is measured on each trial's own training samples, so it cannot rank them. "
+            f"Use eval/{metric}."
+        )
+    if metric not in known:
+        raise InputError(f"tune.metric: {metric!r} is not measured for each held-out prompt. {suggest(metric, known)}")
+
+    def is_fixed(candidate: str) -> bool:
+        return all(_definition(candidate, each) == _definition(candidate, variants[0]) for each in variants)
+
+    if not is_fixed(metric):
+        others = [each for each in known if each.startswith(_ONE_REWARD) and is_fixed(each)]
+        fix = f"Set tune.metric to {' or '.join(others)}" if others else "Add an eval_only reward as tune.metric"
+        raise InputError(f"tune.metric: the swept keys change what {metric} means, so it cannot rank trials. {fix}.")
+    if stateful := set(_definition(metric, variants[0])) & {
+        str(reward.name) for reward in variants[0] if reward.stateful
+    }:
+        log.warning("%s depends on the state of %r, which differs between trials.", metric, min(stateful))
+
+
+def _is_missing(reward: RewardConfig, record: Record) -> bool:
+    """Where a stored record does not list what was skipped, that follows from the condition's score."""
+    if reward.name in record["failures"]:
+        return True
+    if "skipped" in record or not reward.only_if:
+        return reward.name in record.get("skipped", ())
+    return reward.only_if in record["failures"] or not passes(record["rewards"][reward.only_if])
+
+
+def _weights(metric: str, rewards: Sequence[RewardConfig]) -> dict[str, float]:
+    """Of the rewards whose sum the metric is."""
+    if metric == _TOTAL:
+        return {str(reward.name): reward.weight for reward in rewards if not reward.eval_only}
+    return {metric.removeprefix(_ONE_REWARD): 1.0} if metric.startswith(_ONE_REWARD) else {}
+
+
+def _definition(metric: str, rewards: Sequence[RewardConfig]) -> dict[str, Any]:
+    """All that the metric follows from, by reward."""
+    by_name = {str(reward.name): reward for reward in rewards}
+    parts, definition = _weights(metric, rewards), {}
+    while parts:
+        name, weight = parts.popitem()
+        reward = by_name[name]
+        skipped_get_the_highest = bool(reward.only_if) and reward.weight < 0
+        definition[name] = (weight, reward.args, reward.clip, reward.only_if, skipped_get_the_highest)
+        if reward.only_if and reward.only_if not in definition:
+            parts.setdefault(reward.only_if, 1.0)
+    return definition

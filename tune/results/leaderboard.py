@@ -1,0 +1,174 @@
+"""Ranking the trials, and saying how far the ranking can be trusted."""
+
+import math
+import statistics
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+
+from pipeline.report.intervals import Estimate, difference, estimate_over_runs
+from pipeline.run_folder.evaluated_prompts import NOTHING_HELD_OUT
+from tune.definition.config import TuneConfig
+from tune.definition.spec import Blueprint
+from tune.results.outcome import Outcome, counted_alike
+from tune.results.state import Entry
+
+Runs = Sequence[dict[int, float]]  # each one's values by prompt
+
+_ROUNDING = 1e-9
+
+
+@dataclass(frozen=True)
+class Row:
+    entry: Entry
+    outcome: Outcome
+    own: Estimate | None  # of this run alone
+    runs: Runs  # this one and its finished repeats; none if only its mean is known
+    pooled: Estimate | None = None  # over those runs
+    rank: int | None = None
+    is_tied: bool = False  # it cannot be told from the first
+
+    @classmethod
+    def of(cls, entry: Entry, outcome: Outcome, repeats: Sequence[Outcome] = ()) -> "Row":
+        if outcome.by_prompt:
+            runs = [each.by_prompt for each in (outcome, *repeats) if each.by_prompt]
+            return cls(entry, outcome, estimate_over_runs(_values(runs[:1])), runs, estimate_over_runs(_values(runs)))
+        mean = outcome.results[-1] if outcome.results else None
+        own = None if mean is None else Estimate(mean, -math.inf, math.inf)
+        return cls(entry, outcome, own, [], own)
+
+    @property
+    def base(self) -> "Row":
+        """The model that it started from, as if that were a trial."""
+        mean, by_prompt = self.outcome.held_out.get(0), self.outcome.base_by_prompt
+        found = None if mean is None else Estimate(mean, -math.inf, math.inf)
+        return Row(self.entry, self.outcome, found, [by_prompt] if by_prompt else [], found)
+
+
+@dataclass(frozen=True)
+class Leaderboard:
+    metric: str
+    rows: list[Row]  # by rank, and each trial's repeats after it
+    sign: int = 1  # -1 if less is better
+    is_on_training_prompts: bool = False
+
+    @classmethod
+    def of(cls, trials: Sequence[tuple[Entry, Outcome]], tune: TuneConfig, with_repeats: bool = True) -> "Leaderboard":
+        """The outcomes have to be on the same prompts."""
+        repeated = [(entry, outcome) for entry, outcome in trials if with_repeats and entry.repeats]
+
+        def repeats(entry: Entry) -> list[tuple[Entry, Outcome]]:
+            return [(other, outcome) for other, outcome in repeated if other.repeats == entry.name]
+
+        rows = [
+            Row.of(entry, outcome, [each for other, each in repeats(entry) if other.status == "completed"])
+            for entry, outcome in trials
+            if not entry.repeats
+        ]
+        board = cls(tune.metric, [], 1 if tune.mode == "max" else -1)
+        ranked = board._ranked([row for row in rows if row.pooled and row.entry.status not in ("failed", "diverged")])
+        ordered = [replace(row, rank=n, is_tied=n > 1 and _tied(ranked[0], row)) for n, row in enumerate(ranked, 1)]
+        names = {row.entry.name for row in ranked}
+        ordered += [row for row in rows if row.entry.name not in names]
+        return replace(
+            board, rows=[each for row in ordered for each in (row, *(Row.of(*r) for r in repeats(row.entry)))]
+        )
+
+    @classmethod
+    def of_sweep(
+        cls, blueprint: Blueprint, trials: Sequence[tuple[Entry, Outcome]], with_repeats: bool = True
+    ) -> "Leaderboard":
+        outcomes = counted_alike([outcome for _, outcome in trials], blueprint.metric)
+        counted = [(entry, outcome) for (entry, _), outcome in zip(trials, outcomes, strict=True)]
+        board = cls.of(counted, blueprint.tune, with_repeats)
+        return replace(board, is_on_training_prompts=blueprint.widest.held_out.is_trained_on)
+
+    @property
+    def first(self) -> Row | None:
+        return self.rows[0] if self.rows and self.rows[0].rank else None
+
+    @property
+    def best(self) -> Row | None:
+        """The winner. There is none if even the first ended clearly below the base model."""
+        return None if not self.first or self._is_clearly_below(self.first, self.first.base) else self.first
+
+    def verdict(self) -> str:
+        if not (first := self.first):
+            return "No trial has a result."
+        return " ".join([self._lead(first), *self._doubts(first)])
+
+    def why_no_result(self) -> str:
+        if causes := [row.entry.error for row in self.rows if row.entry.error]:
+            return f"The first cause: {causes[0]}"
+        if any(row.outcome.evaluated_at for row in self.rows):
+            return f"{self.metric} has no value on any held-out prompt: its reward gives None for all."
+        return "Raise tune.time_budget_s, or run the command again."
+
+    def beats_base(self, row: Row) -> bool:
+        return not row.base.pooled or self._merit(row) > self._merit(row.base) + _ROUNDING
+
+    def _ranked(self, rows: Sequence[Row]) -> list[Row]:
+        """By last result. But one that ran farther is surer, so it comes first unless another is clearly better."""
+
+        def order(row: Row) -> tuple[float, int, float]:
+            return self._merit(row), row.outcome.evaluated_at, -(math.inf if row.outcome.kl is None else row.outcome.kl)
+
+        ranked = sorted(rows, key=order, reverse=True)
+        best_by_length = {row.outcome.evaluated_at: row for row in reversed(ranked)}
+        for _, row in sorted(best_by_length.items(), reverse=True):
+            is_as_good = self.beats_base(row) or not self.beats_base(ranked[0])
+            if is_as_good and not any(self._is_clearly_below(row, other) for other in ranked):
+                return [row, *(other for other in ranked if other is not row)]
+        return ranked
+
+    def _merit(self, row: Row) -> float:
+        assert row.pooled
+        return self.sign * row.pooled.mean
+
+    def _is_clearly_below(self, row: Row, other: Row) -> bool:
+        """By more than one standard error of their difference. Two would let 0 of 3 prompts pass for 2 of 3."""
+        if not other.pooled or (gap := self._merit(other) - self._merit(row)) <= _ROUNDING:
+            return False
+        if not row.runs or not other.runs or len(row.runs[0]) < 2:
+            return True
+        means = [map(statistics.fmean, zip(*_values(each.runs), strict=True)) for each in (row, other)]
+        paired = [a - b for a, b in zip(*means, strict=True)]
+        return gap > statistics.stdev(paired) / math.sqrt(len(paired)) + _ROUNDING
+
+    def _lead(self, first: Row) -> str:
+        name, tied = first.entry.name, [row.entry.name for row in self.rows if row.is_tied]
+        if not self.beats_base(first):
+            assert first.pooled and first.base.pooled
+            worse = "" if self.best else ", which is clearly worse, so no trial wins"
+            return (
+                f"No trial beat the base model, whose {self.metric} is {first.base.pooled.mean:.3f}. {name} comes "
+                f"first with {first.pooled.mean:.3f}{worse}."
+            )
+        if tied:
+            return (
+                f"{name} leads, but it cannot be told apart from {', '.join(tied)}: the 95% interval of their "
+                "difference on the same prompts holds 0. More held-out prompts or tune.seeds may settle it."
+            )
+        if sum(bool(row.rank) for row in self.rows) == 1:
+            return f"{name} leads, and no other trial has a result."
+        luck = "" if len(first.runs) > 1 else " That leaves out the luck of the seed, which tune.seeds measures."
+        return f"{name} leads every trial by more than the 95% interval of their difference.{luck}"
+
+    def _doubts(self, first: Row) -> Iterator[str]:
+        """What the first one's figure leaves out."""
+        base, at = first.base, first.outcome.evaluated_at
+        if self.beats_base(first) and base.pooled and _tied(first, base):
+            yield f"Its gain over the base model's {base.pooled.mean:.3f} is within the 95% interval."
+        if self.best and any(row.rank and row.outcome.evaluated_at > at for row in self.rows):
+            yield f"Its figure is from {at} completions. The trials that ran longer ended lower, and best.yaml may too."
+        for entry in (row.entry for row in self.rows if row.entry.repeats == first.entry.name and row.entry.error):
+            yield f"With seed {entry.seed} it {entry.status} ({entry.name}), which its figure leaves out."
+        if self.is_on_training_prompts:
+            yield NOTHING_HELD_OUT
+
+
+def _tied(first: Row, other: Row) -> bool:
+    return not (first.runs and other.runs and difference(_values(first.runs), _values(other.runs)).excludes_zero)
+
+
+def _values(runs: Runs) -> list[list[float]]:
+    return [[value for _, value in sorted(run.items())] for run in runs]

@@ -1,0 +1,147 @@
+"""What a trial has reached: read from its run folder, and kept with the sweep, which then needs that folder no more."""
+
+import json
+import math
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from statistics import fmean
+from typing import Any
+
+from pydantic import TypeAdapter, ValidationError
+
+from actors.errors import InputError
+from actors.runtime.storage import Place, write_whole
+from pipeline.config import yaml_text
+from pipeline.events import Evaluated
+from pipeline.run_folder.evaluated_prompts import PROMPTS_ID
+from pipeline.run_folder.records import Record
+from tune.definition.metric import Metric, Scores
+from tune.definition.spec import Blueprint
+
+FOLDER = "outcomes"
+
+Line = dict[str, Any]  # of metrics.jsonl
+
+
+@dataclass(frozen=True)
+class Outcome:
+    used: int = 0  # training completions
+    judge_calls: int = 0
+    training: dict[int, float | None] = field(default_factory=dict)  # the reward, by completions used
+    held_out: dict[int, float | None] = field(default_factory=dict)  # the metric
+    scores: dict[int, Scores] = field(default_factory=dict)  # of the evaluations whose completions were seen
+    base_by_prompt: dict[int, float] = field(default_factory=dict)  # before training
+
+    # At the last evaluation
+    by_prompt: dict[int, float] = field(default_factory=dict)
+    kl: float | None = None
+    length: float | None = None
+
+    @property
+    def evaluated_at(self) -> int:
+        return max(self.held_out, default=0)
+
+    @property
+    def results(self) -> list[float | None]:
+        """The metric at each evaluation after the start."""
+        return [value for used, value in self.held_out.items() if used]
+
+
+_FORMAT = TypeAdapter(Outcome)
+
+
+def updated_outcome(blueprint: Blueprint, name: str, has_ended: bool, latest: Evaluated | None = None) -> Outcome:
+    """Of the trial of that name. `latest` is an evaluation that it has just made."""
+    file, kept = blueprint.folder / FOLDER / f"{name}.json", Outcome()
+    with suppress(FileNotFoundError, ValidationError):  # the run folder can then make up for it
+        kept = _FORMAT.validate_json(file.read_bytes())
+    outcome = kept if has_ended and kept.used else _read(blueprint, blueprint.folder / name, kept, latest)
+    if outcome != kept:
+        write_whole(file, _FORMAT.dump_json(outcome, exclude_defaults=True))
+    return counted_alike([outcome], blueprint.metric)[0]
+
+
+def counted_alike(outcomes: Sequence[Outcome], metric: Metric) -> list[Outcome]:
+    """With figures that can be compared between them."""
+    values = iter(metric.by_prompt([scores for outcome in outcomes for scores in outcome.scores.values()]))
+    counted = []
+    for outcome in outcomes:
+        own = {used: next(values) for used in outcome.scores}
+        means = {used: fmean(by_prompt.values()) if by_prompt else None for used, by_prompt in own.items()}
+        last = own.get(outcome.evaluated_at, {}) if outcome.evaluated_at else {}
+        counted.append(
+            replace(outcome, held_out=outcome.held_out | means, base_by_prompt=own.get(0, {}), by_prompt=last)
+        )
+    return counted
+
+
+def has_results(folder: Place) -> bool:
+    """Whether the trial in this run folder was evaluated after the start."""
+    return any(line["step"] and "eval/reward" in line for line in _lines(folder / "metrics.jsonl"))
+
+
+def _read(blueprint: Blueprint, folder: Place, kept: Outcome, latest: Evaluated | None) -> Outcome:
+    lines = _lines(folder / "metrics.jsonl")
+    if not lines:
+        return Outcome()
+    config = yaml_text.read(folder / "config.yaml")
+
+    def used(line: Line) -> int:
+        return math.ceil(line["step"] / config["trl"]["num_iterations"]) * config["rollout"]["completions_per_step"]
+
+    batches = {used(line): line for line in lines}  # each step of a batch repeats the batch's metrics
+    evaluated = {count: line for count, line in batches.items() if "eval/reward" in line}
+    scores = {}
+    for count, line in evaluated.items():
+        if latest and latest.step == line["step"]:
+            scores[count] = blueprint.metric.scores(latest.records)
+        elif count in kept.scores:
+            scores[count] = kept.scores[count]
+        elif records := _lines(folder / "completions" / f"eval-{line['step']:06d}.jsonl"):
+            scores[count] = _stored_scores(blueprint, line, records)
+
+    at = max(evaluated, default=0)
+    kls = [line.get(key) for line in lines if at and used(line) == at for key in ("kl", "sampled_kl")]
+    calls = [n for line in batches.values() for k, n in line.items() if "judges/" in k and k.endswith("/calls")]
+    return Outcome(
+        used=used(lines[-1]),
+        judge_calls=round(sum(filter(None, calls))),
+        training={count: line["reward"] for count, line in batches.items() if "reward" in line},
+        held_out={count: line.get(blueprint.metric.name) for count, line in evaluated.items()},
+        scores=scores,
+        kl=next((kl for kl in kls if kl is not None), None),
+        length=evaluated[at].get("eval/completions/mean_length") if at else None,
+    )
+
+
+def _stored_scores(blueprint: Blueprint, line: Line, records: list[Record]) -> Scores:
+    """An evaluation that is stored without an id has `adaptive`'s weight in its scores, and may hold training rows."""
+    if PROMPTS_ID in line:
+        return blueprint.metric.scores(records)
+    for name in (str(reward.name) for reward in blueprint.base.rewards if reward.fn == "adaptive"):
+        weight = line.get(f"eval/logged/{name}/weight") or 1
+        for record in records:
+            record["rewards"][name] = record["rewards"][name] and record["rewards"][name] / weight
+
+    held_out = blueprint.widest.held_out
+    if not held_out.left_out:
+        return blueprint.metric.scores(records)
+    positions = {prompt.where: position for position, prompt in enumerate(held_out)}
+    rows = [record["row"] for record in records]
+    if positions.keys().isdisjoint(rows):  # the file was renamed, and its rows keep their numbers
+        positions = {where.rpartition(" ")[2]: position for where, position in positions.items()}
+        rows = [where.rpartition(" ")[2] for where in rows]
+    records = [each | {"position": positions[row]} for each, row in zip(records, rows, strict=True) if row in positions]
+    unasked = set(range(len(held_out))) - {record["position"] for record in records}
+    return replace(blueprint.metric.scores(records), unasked=tuple(sorted(unasked)))
+
+
+def _lines(file: Place) -> list[dict[str, Any]]:
+    """A last line without its end was torn by a crash."""
+    with suppress(FileNotFoundError):
+        try:
+            return [json.loads(line) for line in file.read_bytes().split(b"\n")[:-1] if line.strip()]
+        except ValueError:
+            raise InputError(f"{file} is damaged. Remove the line that is not JSON.") from None
+    return []

@@ -1,0 +1,60 @@
+"""The starting model is the same in every trial, so it is evaluated once."""
+
+import asyncio
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from actors.generation.router import Generators
+from actors.scoring.config import RewardConfig
+from actors.scoring.pool import RewardPool
+from actors.scoring.states import States
+from pipeline.inputs.schedule import Cursor
+from pipeline.rollout.batch import ScoredBatch, ScoredGroup
+from pipeline.rollout.rollouts import Rollouts
+from pipeline.rollout.spec import Brief
+from tune.trials.outages import OutageCheck
+
+
+@dataclass
+class Baseline:
+    outages: OutageCheck
+    lock: asyncio.Lock = field(default_factory=asyncio.Lock)
+    groups: Sequence[ScoredGroup] = ()
+    scoring: list[Any] = field(default_factory=list)  # what the groups' scores depend on
+
+
+class TrialRollouts(Rollouts):
+    def __init__(
+        self, brief: Brief, generators: Generators, pool: RewardPool, tasks: asyncio.TaskGroup, baseline: Baseline
+    ) -> None:
+        super().__init__(brief, generators, pool, tasks)
+        self._pool, self._baseline = pool, baseline
+
+    def evaluation(self, cursor: Cursor, states: States) -> asyncio.Task[ScoredBatch]:
+        lora = self._brief.plan.learner.lora
+        if cursor.step or getattr(lora, "init_lora_weights", True) is False:  # such an adapter changes the model
+            return self._tasks.create_task(self._checked(super().evaluation(cursor, states)))
+        return self._tasks.create_task(self._of_the_start(cursor, states))
+
+    async def _checked(self, evaluation: asyncio.Task[ScoredBatch]) -> ScoredBatch:
+        await self._baseline.outages.check_evaluation(batch := await evaluation, self._pool)
+        return batch
+
+    async def _of_the_start(self, cursor: Cursor, states: States) -> ScoredBatch:
+        baseline, rewards = self._baseline, self._brief.kit.rewards
+        async with baseline.lock:
+            if not baseline.groups:
+                batch = await self._checked(super().evaluation(cursor, states))
+                baseline.groups, baseline.scoring = batch.groups, _scoring(rewards)
+                return batch
+        if _scoring(rewards) == baseline.scoring:
+            results = [[replace(result, counts=[]) for result in scored.results] for scored in baseline.groups]
+        else:
+            results = await asyncio.gather(*(self._pool.score(scored.call) for scored in baseline.groups))
+        groups = [replace(scored, results=each) for scored, each in zip(baseline.groups, results, strict=True)]
+        return ScoredBatch(groups, rewards, self._brief.trl, states)
+
+
+def _scoring(rewards: Sequence[RewardConfig]) -> list[Any]:
+    return [(reward.args, reward.clip, reward.only_if, reward.only_if and reward.weight < 0) for reward in rewards]

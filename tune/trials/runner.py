@@ -1,0 +1,156 @@
+"""A sweep under way: its trials, what they share, and when to close."""
+
+import logging
+import threading
+import time
+from dataclasses import replace
+from typing import Any
+
+from actors.errors import RunError, TrainingError
+from pipeline.driver.coordinator_runner import Host, explained
+from pipeline.driver.event_loop import Background, LoopThread
+from pipeline.inputs.prepare import Job
+from pipeline.rollout.spec import RewardKit
+from pipeline.run import Venue
+from pipeline.run_folder.lease import Lease
+from tune.definition.spec import Blueprint
+from tune.results.files import write_results
+from tune.results.leaderboard import Leaderboard
+from tune.results.state import Entry, Ledger
+from tune.results.tables import as_text
+from tune.trials.outages import OutageCheck
+from tune.trials.resources import SweepPlan
+from tune.trials.shared_actors import Commons
+from tune.trials.shared_rewards import for_trial
+from tune.trials.trial import Setting, Trial
+from tune.trials.tuner import Search, run_search
+
+log = logging.getLogger("grpo")
+
+_CHECK_REWARDS_EVERY_S = 10
+
+
+class Director:
+    def __init__(
+        self,
+        blueprint: Blueprint,
+        ledger: Ledger,
+        lease: Lease,
+        plan: SweepPlan,
+        kit: RewardKit,
+        closing: threading.Event,
+    ) -> None:
+        self._blueprint, self._ledger, self._lease, self._plan, self._kit = blueprint, ledger, lease, plan, kit
+        self._setting = Setting(blueprint, self._venue, closing, self._changed, self._is_fatal)
+        self._lock = threading.RLock()
+        self._trials = {entry.name: Trial(entry, self._setting) for entry in ledger.entries}
+        self._said: dict[str, str] = {}
+        self._total, self._rewards_checked = 0, time.monotonic()
+        self.error: Exception | None = None
+        self.is_out_of_time = False
+        self.board = self._board()
+
+        self._thread, self._commons = LoopThread(), Commons(plan, kit, OutageCheck(blueprint, kit.rewards))
+        self._serving = Background(self._thread, self._commons.serve())
+
+    def run(self, search: Search, total: int, deadline: float) -> None:
+        """`total` is the number of trials that the ledger will have."""
+
+        def tick() -> None:
+            if self._serving.outcome.done():
+                self.error = self.error or explained(self._serving.outcome.exception())
+            if time.monotonic() > self._rewards_checked + _CHECK_REWARDS_EVERY_S:
+                self.error, self._rewards_checked = self.error or self._edit_to_rewards(), time.monotonic()
+            if not closing.is_set() and not self.error and time.monotonic() > deadline:
+                log.info("tune.time_budget_s is spent. The running trials save and stop.")
+                self.is_out_of_time = True
+            if self.error or self.is_out_of_time:
+                closing.set()
+
+        closing, self._total = self._setting.closing, total
+        self._keep_seats()
+        try:
+            run_search(search, self._trial_of, closing, tick)
+        except BaseException:
+            closing.set()
+            raise
+        finally:
+            for trial in list(self._trials.values()):
+                trial.join()
+
+    def used(self) -> dict[str, int]:
+        return {name: trial.used for name, trial in list(self._trials.items())}
+
+    def close(self) -> None:
+        self._serving.end()
+        self._thread.close()
+
+    def _trial_of(self, config: dict[str, Any]) -> Trial:
+        """`config` is Ray Tune's."""
+        with self._lock:
+            if "name" in config:
+                (entry,) = (entry for entry in self._ledger.entries if entry.name == config["name"])
+            else:
+                entry = self._ledger.entry(dict(zip(self._blueprint.keys, config["values"], strict=True)))
+            if entry.name not in self._trials:
+                self._trials[entry.name] = Trial(entry, self._setting)
+            return self._trials[entry.name]
+
+    def _edit_to_rewards(self) -> RunError | None:
+        """A reward worker that starts from now on would load the edited file."""
+        if edited := self._ledger.edited_rewards():
+            return RunError(
+                f"{', '.join(edited)} changed while the sweep ran, and trials that are scored by different rewards "
+                "cannot be ranked. Undo that, and the same command resumes the sweep."
+            )
+        return None
+
+    def _venue(self, job: Job) -> Venue:
+        if error := self._edit_to_rewards():
+            raise error
+        rewards = for_trial(job.rewards, self._blueprint.widest.rewards, self._kit.rewards)
+        return Venue(
+            self._plan.for_trial(job),
+            replace(self._kit, rewards=rewards),
+            self._setting.closing,
+            lambda _: Host(self._thread, self._commons.attempt),
+            f"{self._blueprint.folder.name}-{self._ledger.id}",
+        )
+
+    def _is_fatal(self, error: Exception) -> bool:
+        """Only what a trial's own settings caused may count against it."""
+        if not isinstance(error, TrainingError) or self._commons.error:
+            self.error = self.error or error
+            self._setting.closing.set()
+        return self._setting.closing.is_set()
+
+    def _changed(self, entry: Entry) -> None:
+        with self._lock:
+            self._lease.check()
+            self._ledger.write()
+            self.board = self._board()
+            write_results(self._blueprint, self.board)
+            self._announce(entry)
+        self._keep_seats()
+
+    def _keep_seats(self) -> None:
+        left = self._total - sum(entry.has_ended for entry in self._ledger.entries)
+        tune = self._blueprint.tune
+        is_repeating = any(entry.repeats for entry in self._ledger.entries)
+        repeats = 0 if is_repeating else tune.leaders * len(tune.other_seeds(self._blueprint.base.trl.seed))
+        Background(self._thread, self._commons.need(max(left, repeats)))
+
+    def _board(self) -> Leaderboard:
+        return Leaderboard.of_sweep(self._blueprint, [(trial.entry, trial.outcome) for trial in self._trials.values()])
+
+    def _announce(self, entry: Entry) -> None:
+        outcome, metric = self._trials[entry.name].outcome, self._blueprint.tune.metric
+        if entry.error:
+            log.warning("%s: %s The sweep goes on.", entry.status, entry.error)
+        elif self._said.get(entry.name) != entry.status:
+            values = ", ".join(f"{key}={as_text(value)}" for key, value in entry.shown_values.items())
+            seed = "" if entry.seed is None else f", as {entry.repeats} with seed {entry.seed}"
+            log.info("%s", f"running with {values}{seed}" if entry.status == "running" else entry.status)
+        elif (value := outcome.held_out.get(outcome.evaluated_at)) is not None:
+            log.info("%s %.3f at %d completions", metric, value, outcome.evaluated_at)
+        self._said[entry.name] = entry.status
