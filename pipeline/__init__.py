@@ -35,7 +35,7 @@ def train(config: str | os.PathLike[str] | Mapping[str, Any], overrides: Sequenc
     refuse_name_clash()
     # Imported here so that `grpo --help` does not wait for Ray and torch.
     from pipeline.config.load import load_config
-    from pipeline.monitor.progress import notices
+    from pipeline.monitor.notices import notices
 
     with notices():
         loaded = load_config(config, overrides)

@@ -155,7 +155,7 @@ def chat(
     """Talk to a run's model. Each line of stdin is a question."""
     with exit_codes("Interrupted."):
         from pipeline.commands.trained_run import open_run
-        from pipeline.monitor.progress import notices
+        from pipeline.monitor.notices import notices
 
         with notices(), open_run(run, overrides or (), trust_folder=False) as opened:
             from pipeline.commands.chat import chat
@@ -180,7 +180,7 @@ def main() -> None:
 @contextmanager
 def _command() -> Iterator[Callable[[str], None]]:
     with exit_codes("Interrupted."), stdout_to_stderr() as write:
-        from pipeline.monitor.progress import notices
+        from pipeline.monitor.notices import notices
 
         with notices():
             yield write

@@ -14,12 +14,10 @@ from actors.generation.router import Generators
 from actors.learning.learners import Learners
 from actors.runtime.stopwatch import Stopwatch
 from actors.types import Batch, Metrics
-from pipeline.events import Evaluated, Orders, Saved
-from pipeline.link import Link
+from pipeline.events import Evaluated, Link, Orders, Saved
 from pipeline.monitor.health import Health, unavailable
 from pipeline.monitor.step_metrics import trained
-from pipeline.rollout.batch import ScoredBatch
-from pipeline.rollout.drawn import DrawnBatch
+from pipeline.rollout.batch import DrawnBatch, ScoredBatch
 from pipeline.rollout.rollouts import Rollouts
 from pipeline.rollout.spec import Brief
 from pipeline.run_folder.evaluated_prompts import prompt_marks

@@ -12,7 +12,7 @@ from actors.errors import InputError, LostError, RunError, StoppedError, advice
 from actors.runtime.storage import Place
 from pipeline.cluster.connect import ray_cluster
 from pipeline.cluster.plan import Plan, make_plan
-from pipeline.cluster.shipping import pack, sent_from_here
+from pipeline.cluster.shipping import RewardKit, pack, sent_from_here
 from pipeline.config.ray_job import refuse_temporary_folder
 from pipeline.config.schema import Config
 from pipeline.driver.recorder import recording
@@ -22,7 +22,7 @@ from pipeline.inputs.prepare import Job, prepare
 from pipeline.inputs.reward_files import Copies, files_left_out, files_to_keep, files_with_secrets
 from pipeline.monitor.tracking import Tracker, tracking
 from pipeline.name_clash import refuse_name_clash
-from pipeline.rollout.spec import Brief, RewardKit
+from pipeline.rollout.spec import Brief
 from pipeline.run_folder.folder import RunFolder
 from pipeline.run_folder.model_copies import copies_needed
 from pipeline.run_folder.remote import open_run_folder

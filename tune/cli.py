@@ -18,7 +18,7 @@ def tune(
 ) -> None:
     """Sweep the keys in tune.space, and print the leaderboard and the sweep folder. The same command again resumes."""
     with exit_codes("Interrupted. The same command resumes the sweep."), stdout_to_stderr() as write:
-        from pipeline.monitor.progress import notices
+        from pipeline.monitor.notices import notices
         from tune.sweep import sweep
 
         with notices():

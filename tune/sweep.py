@@ -14,8 +14,7 @@ from pipeline.cluster.plan import make_plan
 from pipeline.cluster.shipping import pack, sent_from_here
 from pipeline.driver.supervisor import stop_requests
 from pipeline.inputs.prepare import Job
-from pipeline.monitor.notices import each_notice_once, labelled_notices
-from pipeline.monitor.progress import console
+from pipeline.monitor.notices import console, each_notice_once, labelled_notices
 from pipeline.run import storage_errors
 from pipeline.run_folder.lease import Lease
 from tune.definition.checks import check_points, read_blueprint

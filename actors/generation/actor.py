@@ -8,10 +8,10 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from pathlib import Path
 
-from actors.generation.busy import BusyClock
 from actors.generation.config import EngineSpec
 from actors.generation.engine import Engine, build_engine
 from actors.runtime.scratch import scratch_folder
+from actors.runtime.stopwatch import BusyClock
 from actors.types import Bucket, Group, Policy, Request, Sampling
 
 _POLL_S = 0.05

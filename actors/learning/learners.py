@@ -3,6 +3,7 @@
 import asyncio
 import time
 from collections.abc import Awaitable, Callable
+from dataclasses import replace
 from typing import Any
 
 import ray
@@ -10,12 +11,11 @@ import ray
 from actors.errors import LostError, RunError
 from actors.learning.actor import LearnerGroup
 from actors.learning.config import LearnerSpec
-from actors.learning.partition import shares
 from actors.learning.worker import Assignment, Checkpoints, Published, Working
 from actors.runtime.deadline import within
 from actors.runtime.driver_files import on_node, this_node
 from actors.runtime.placement import Placement
-from actors.types import Batch, Metrics
+from actors.types import Batch, Metrics, Sample
 
 _STOP_WAIT_S = 10
 _HURRIED_S, _HURRIED_FACTOR = 30, 10  # the second multiplies the longest pass so far
@@ -97,3 +97,14 @@ async def _answer(call: ray.ObjectRef) -> Any:
         return await call
     except ray.exceptions.RayError as error:
         raise LostError(f"the learners' Ray Train run was lost ({type(error).__name__})") from None
+
+
+def shares(batch: Batch, learners: int) -> list[Batch]:
+    """Neighbouring samples with about equal numbers of tokens. Nothing has to divide, and a share may be empty."""
+    sizes = [len(sample.prompt_ids) + len(sample.completion.ids) for sample in batch.samples]
+    parts: list[list[Sample]] = [[] for _ in range(learners)]
+    total, before = sum(sizes), 0
+    for sample, size in zip(batch.samples, sizes, strict=True):
+        parts[(2 * before + size) * learners // (2 * total)].append(sample)  # by where the sample's middle falls
+        before += size
+    return [replace(batch, samples=tuple(part)) for part in parts]

@@ -2,7 +2,7 @@
 
 import time
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 
@@ -24,3 +24,32 @@ class Stopwatch:
             self._busy[activity] -= 1
             if not self._busy[activity]:
                 self.seconds[activity] += time.monotonic() - self._since.pop(activity)
+
+
+class BusyClock:
+    """Time in which several calls are at work counts once."""
+
+    def __init__(self, now: Callable[[], float] = time.monotonic) -> None:
+        self._now, self._calls = now, 0
+        self._since = self._seconds = 0.0
+
+    @contextmanager
+    def working(self) -> Iterator[None]:
+        self._advance()
+        self._calls += 1
+        try:
+            yield
+        finally:
+            self._advance()
+            self._calls -= 1
+
+    def take(self) -> float:
+        """The busy seconds since the last call."""
+        self._advance()
+        seconds, self._seconds = self._seconds, 0.0
+        return seconds
+
+    def _advance(self) -> None:
+        now = self._now()
+        self._seconds += now - self._since if self._calls else 0
+        self._since = now

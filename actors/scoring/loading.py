@@ -5,7 +5,7 @@ import hashlib
 import importlib
 import importlib.util
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from types import ModuleType
@@ -13,7 +13,23 @@ from typing import Any
 
 from actors.errors import InputError, suggest
 from actors.scoring.code_snapshot import Loader
-from actors.scoring.in_script import InScript
+
+
+class InScript:
+    """Stands for `function` in a config. Other processes get its name alone, so it need not be fit for pickling.
+
+    `state_for` is given each call first, and returns the `trainer_state` for it.
+    """
+
+    def __init__(self, name: str, function: Any = None, state_for: Callable[[Any], Any] | None = None) -> None:
+        self.__name__, self.function, self.state_for = name, function, state_for
+        self.seconds = 0.0  # spent on batches for training
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return InScript, (self.__name__,)
+
+    def __call__(self, **keywords: Any) -> Any:
+        raise RuntimeError(f"{self.__name__} can only be called in the script's process")
 
 
 @functools.cache

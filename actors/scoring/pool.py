@@ -20,7 +20,7 @@ from actors.scoring.calls import Call, Failure, Result, Score
 from actors.scoring.code_snapshot import Code
 from actors.scoring.config import RewardConfig, RewardPoolConfig, trained_on
 from actors.scoring.handle import Lost
-from actors.scoring.in_script import InScript
+from actors.scoring.loading import InScript
 from actors.scoring.modifiers import clipped, passes, weighted, with_skipped
 from actors.scoring.script_calls import AskScript, ScriptCalls, needs_workers
 from actors.scoring.search import Search, all_of, is_unexplained

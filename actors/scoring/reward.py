@@ -9,8 +9,7 @@ from ray import cloudpickle
 from actors.errors import InputError
 from actors.scoring.attributes import Attributes
 from actors.scoring.config import RewardConfig
-from actors.scoring.in_script import InScript
-from actors.scoring.loading import comes_from_library, is_built_in, load
+from actors.scoring.loading import InScript, comes_from_library, is_built_in, load
 
 _SWITCHES = {"yes": True, "on": True, "no": False, "off": False}
 

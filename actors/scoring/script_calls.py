@@ -9,7 +9,7 @@ from collections.abc import Awaitable, Callable, Sequence
 from actors.scoring.built_ins import as_scored
 from actors.scoring.calls import Call, Failure, Part, Result
 from actors.scoring.config import RewardConfig
-from actors.scoring.in_script import InScript
+from actors.scoring.loading import InScript
 
 log = logging.getLogger("grpo")
 

@@ -16,10 +16,9 @@ from actors.scoring.actor import Inconclusive, Loaded, Setup
 from actors.scoring.call_batching import Bundles
 from actors.scoring.calls import Call, Failure, Result
 from actors.scoring.config import RewardConfig, RewardPoolConfig
-from actors.scoring.handle import Lost, Patience, Worker
+from actors.scoring.handle import Lost, Patience, SharedWorker, Worker
 from actors.scoring.loading import is_built_in
 from actors.scoring.pins import Pins
-from actors.scoring.shared import SharedWorker
 from actors.scoring.sync_workers import BlockingWorkers
 from actors.scoring.usage import NodeUsage, measure
 

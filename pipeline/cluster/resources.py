@@ -9,9 +9,10 @@ from actors.errors import InputError
 from actors.runtime.placement import Placed, Placement
 from actors.scoring.config import RewardPoolConfig
 from pipeline.cluster.hardware import Hardware, misfit
-from pipeline.cluster.served_judges import JudgeModel, ServedJudge, plan_judges
+from pipeline.cluster.served_judges import ServedJudge, plan_judges
 from pipeline.config.ray_job import users_variable
 from pipeline.config.schema import Config
+from pipeline.inputs.judges import JudgeModel
 
 log = logging.getLogger("grpo")
 

@@ -4,28 +4,17 @@ import asyncio
 from collections.abc import Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
-from typing import Any
 
-from actors.errors import InputError
 from actors.generation.config import EngineSpec, GeneratorsConfig
 from actors.generation.judge_server import ChatServer
 from actors.model.loading import ModelSource
 from actors.runtime.placement import Placement
-from actors.scoring.built_ins import judges
-from actors.scoring.config import RewardConfig
 from pipeline.cluster.engines import decide_engine
 from pipeline.cluster.hardware import Hardware
 from pipeline.cluster.secrets import supplied
+from pipeline.inputs.judges import JudgeModel
 
 _LONGEST = 8192  # tokens by default: vLLM will not start without memory for one whole context
-
-
-@dataclass(frozen=True)
-class JudgeModel:
-    name: str
-    tokenizer: Any
-    context_length: int | None
-    stop_ids: tuple[int, ...]
 
 
 @dataclass(frozen=True)
@@ -33,11 +22,6 @@ class ServedJudge:
     model: JudgeModel
     engine: EngineSpec
     placement: Placement
-
-
-def inspect_judges(rewards: Sequence[RewardConfig]) -> list[JudgeModel]:
-    names = [endpoint.model for judge in judges(rewards) for endpoint in judge.endpoints if not endpoint.base_url]
-    return [_inspect(name) for name in dict.fromkeys(names)]
 
 
 def plan_judges(
@@ -64,15 +48,3 @@ async def serve(served: Sequence[ServedJudge], stack: ExitStack) -> dict[str, Ch
         if 0 < judge.placement.gpus < 1:
             await server.started()
     return servers
-
-
-def _inspect(name: str) -> JudgeModel:
-    from pipeline.inputs.model import inspect_source
-
-    try:
-        model = inspect_source(ModelSource(name))
-    except InputError as error:
-        raise InputError(f"the judge {name} has no base_url, so the run would serve it: {error}") from None
-    if not model.tokenizer.chat_template:
-        raise InputError(f"the judge {name} has no chat template. Use an instruct model.")
-    return JudgeModel(name, model.tokenizer, model.context_length, model.stop_ids(chat=True))

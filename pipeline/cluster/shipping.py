@@ -3,23 +3,40 @@
 import os
 import re
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 from actors.runtime.driver_files import Parcel, Supplies, this_node
+from actors.runtime.placement import Placement
 from actors.scoring.built_ins import as_scored, judges
 from actors.scoring.code_snapshot import Code
-from actors.scoring.config import RewardConfig
+from actors.scoring.config import RewardConfig, RewardPoolConfig
+from actors.scoring.pool import RewardPool
+from actors.scoring.script_calls import AskScript
 from pipeline.cluster.judge_storage import judge_storage
 from pipeline.cluster.reward_variables import named_variables
 from pipeline.cluster.secrets import keys, model_parcels
 from pipeline.config.schema import Config
 from pipeline.inputs.reward_files import named_data, option_files, remember_secrets_of, sources
-from pipeline.rollout.spec import RewardKit
 
 _MODEL_OPTIONS = {"reward_model": "model", "thinking": "tokenizer"}
+
+
+@dataclass(frozen=True)
+class RewardKit:
+    """What the reward pool is made from."""
+
+    rewards: list[RewardConfig]
+    pool: RewardPoolConfig
+    search_path: list[str]
+    supplies: Supplies
+    code: Code
+
+    def start_pool(self, workers: Placement, servers: Mapping[str, Any], script: AskScript | None = None) -> RewardPool:
+        return RewardPool(self.rewards, self.search_path, workers, self.pool, servers, self.supplies, self.code, script)
 
 
 def pack(config: Config, rewards: Sequence[RewardConfig]) -> RewardKit:

@@ -10,11 +10,11 @@ import torch
 from transformers import TextStreamer
 
 from actors.errors import InputError
-from pipeline.commands.text import escaped
 from pipeline.commands.trained_model import TrainedModel, load_trained
 from pipeline.commands.trained_run import TrainedRun
 from pipeline.config.schema import Config
 from pipeline.inputs.prompts import prompt_ids
+from pipeline.text import escaped
 
 log = logging.getLogger("grpo")
 

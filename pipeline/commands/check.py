@@ -12,10 +12,8 @@ from actors.errors import InputError
 from actors.runtime.storage import Place
 from pipeline.cluster.connect import ray_cluster
 from pipeline.cluster.plan import Plan, make_plan
-from pipeline.commands.estimates import estimate_memory
-from pipeline.commands.judge_calls import judge_calls
+from pipeline.commands.estimates import estimate_memory, judge_calls
 from pipeline.commands.reward_trial import describe_audit
-from pipeline.commands.text import escaped, table
 from pipeline.config.ray_job import refuse_temporary_folder
 from pipeline.config.schema import Config
 from pipeline.inputs.prepare import Job, prepare
@@ -23,6 +21,7 @@ from pipeline.name_clash import refuse_name_clash
 from pipeline.run import storage_errors
 from pipeline.run_folder.remote import open_run_folder
 from pipeline.run_folder.resume import find_start
+from pipeline.text import escaped, table
 
 log = logging.getLogger("grpo")
 

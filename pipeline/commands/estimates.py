@@ -1,6 +1,9 @@
 """A rough estimate of each role's memory, from the model's modules without their weights."""
 
 import copy
+import itertools
+import logging
+from collections import Counter
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,8 +13,10 @@ from peft import get_peft_model
 from actors.generation.config import EngineSpec
 from actors.learning.build import base_dtype
 from actors.model.loading import dtype_of, load_skeleton, saved_quantization
+from actors.scoring.built_ins import as_scored
 from pipeline.cluster.plan import Plan
 from pipeline.inputs.prepare import Job
+from pipeline.inputs.schedule import Cursor
 
 _FOUR_BITS = 0.56  # bytes a weight, with the scales
 _COPIES_OF_LOGITS = 3  # themselves, their softmax and their gradient, in float32
@@ -112,3 +117,29 @@ def _adapter_size(skeleton: Any, adapter: Any) -> int:
     with torch.device("meta"):
         model = get_peft_model(copy.deepcopy(skeleton), adapter)
     return sum(parameter.numel() for parameter in model.parameters() if parameter.requires_grad)
+
+
+log = logging.getLogger("grpo")
+
+
+def judge_calls(job: Job) -> dict[str, tuple[int, int]]:
+    """By reward, the most in training and in evaluation. Retries add to them, and the cache takes some away."""
+    config, schedule = job.config, job.schedule
+    judges = {str(each.name): each.args for each in map(as_scored, job.rewards) if each.fn == "judge"}
+    if not judges:
+        return {}
+    turns = schedule.turns(Cursor())
+    batches = Counter(schedule.stage(turn.start.position) for turn in turns)
+    by_stage = [stage.rewards(job.rewards) for stage in job.stages] or [job.rewards]
+    evaluations = sum(itertools.chain([schedule.evaluates_at(Cursor())], (turn.evaluate for turn in turns)))
+    evaluated = evaluations * len(job.held_out) * job.eval_sampling.count
+
+    calls = {}
+    for name, args in judges.items():
+        each = args.get("samples", 1) * len(args.get("judges") or [None])
+        stages = [n for n, rewards in enumerate(by_stage) if any(r.name == name and not r.eval_only for r in rewards)]
+        trained = sum(batches[n] for n in stages) * config.completions_per_step * (1 + config.rollout.resample)
+        calls[name] = (each * trained, each * evaluated * any(reward.name == name for reward in config.rewards))
+        if (budget := args.get("budget_calls")) is not None and budget < sum(calls[name]):
+            log.warning("Reward %r may use up its budget_calls of %d, which stops the run.", name, budget)
+    return calls

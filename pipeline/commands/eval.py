@@ -17,10 +17,10 @@ from actors.errors import InputError, RunError, suggest
 from actors.runtime.storage import write_whole
 from actors.scoring.built_ins import as_scored
 from pipeline.commands.comparison import Passing, as_rows, caption, compare
-from pipeline.commands.text import escaped, table
 from pipeline.commands.trained_run import TrainedRun
 from pipeline.config.schema import Config
 from pipeline.rollout.batch import ScoredBatch
+from pipeline.text import escaped, table
 
 log = logging.getLogger("grpo")
 

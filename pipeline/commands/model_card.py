@@ -7,10 +7,10 @@ from typing import Any
 
 from actors.masking import masked, masked_values
 from pipeline.commands.comparison import as_rows, caption
-from pipeline.commands.text import escaped
 from pipeline.commands.trained_model import TrainedModel
 from pipeline.commands.trained_run import TrainedRun
 from pipeline.config import yaml_text
+from pipeline.text import escaped
 
 _TRL = ("loss_type", "learning_rate", "beta", "num_generations", "max_completion_length", "temperature", "seed")
 _LORA = ("r", "lora_alpha", "target_modules")

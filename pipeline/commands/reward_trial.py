@@ -11,10 +11,10 @@ from typing import Any
 from actors.errors import InputError
 from actors.scoring.built_ins import as_scored
 from pipeline.commands.audit import audit
-from pipeline.commands.text import table
 from pipeline.commands.tricks import Shape, tricks
 from pipeline.driver.score import Bench, Entry, Scores
 from pipeline.inputs.prepare import Job
+from pipeline.text import table
 
 log = logging.getLogger("grpo")
 

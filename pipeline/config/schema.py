@@ -30,11 +30,31 @@ from actors.runtime.placement import Placed
 from actors.runtime.storage import RemotePath, locate
 from actors.scoring.built_ins import by_name
 from actors.scoring.config import RewardConfig, RewardPoolConfig, check_conditions, with_names
-from actors.scoring.in_script import InScript
-from pipeline.config.health import HealthConfig
+from actors.scoring.loading import InScript
 from pipeline.config.ray_job import OUTPUT_ROOT
 from pipeline.config.stages import StageConfig, settled
 from pipeline.data.config import DataConfig, DataSource
+
+Action = Literal["off", "warn", "stop"]
+
+
+class HealthConfig(Section):
+    reward_std: Action = "warn"
+    kl: Action = "warn"
+    flat_reward: Action = "warn"
+    identical: Action = "warn"
+    cut_off: Action = "warn"
+    constant_reward: Action = "warn"
+    failing_reward: Action = "stop"
+    held_out: Action = "warn"
+    sampler: Action = "warn"
+
+    min_reward_std: float = Field(default=0.001, ge=0)
+    max_kl: PositiveFloat = 0.5
+    flat_steps: int = Field(default=50, ge=4)
+    max_cut_off: float = Field(default=0.7, ge=0, lt=1)
+    max_sampler_gap: PositiveFloat = 0.1
+
 
 log = logging.getLogger("grpo")
 

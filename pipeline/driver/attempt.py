@@ -12,7 +12,7 @@ from actors.runtime.placement import Placement
 from pipeline.cluster.served_judges import serve
 from pipeline.cluster.startup import turn_to_take_gpus, waiting_for
 from pipeline.coordinator import Coordinator, until_finished
-from pipeline.link import Link
+from pipeline.events import Link
 from pipeline.rollout.rollouts import Rollouts
 from pipeline.rollout.spec import Brief
 

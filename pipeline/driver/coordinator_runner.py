@@ -17,8 +17,7 @@ from actors.runtime.driver_files import Supplies
 from pipeline.driver.attempt import attempt
 from pipeline.driver.event_loop import Background, LoopThread
 from pipeline.driver.script_rewards import Answer
-from pipeline.events import Ended, Event, Notice, Orders
-from pipeline.link import Link
+from pipeline.events import Ended, Event, Link, Notice, Orders
 from pipeline.rollout.spec import Brief
 
 _POLL_S = 0.2

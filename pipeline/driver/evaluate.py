@@ -23,18 +23,19 @@ from actors.types import Bucket, Policy
 from pipeline.cluster.connect import ray_cluster
 from pipeline.cluster.plan import make_plan
 from pipeline.cluster.secrets import supplied
-from pipeline.cluster.served_judges import inspect_judges, serve
+from pipeline.cluster.served_judges import serve
 from pipeline.cluster.shipping import pack, sent_from_here
 from pipeline.cluster.startup import waiting_for
 from pipeline.config.schema import Config
 from pipeline.driver.coordinator_runner import Host
 from pipeline.driver.supervisor import supervise
+from pipeline.events import Link
+from pipeline.inputs.judges import inspect_judges
 from pipeline.inputs.model import inspect_model
 from pipeline.inputs.model_identity import Identity, refuse_other_weights
 from pipeline.inputs.prepare import Job, assemble
 from pipeline.inputs.prompt_sets import Prompts, held_out_prompts
 from pipeline.inputs.schedule import Cursor
-from pipeline.link import Link
 from pipeline.rollout.batch import ScoredBatch
 from pipeline.rollout.rollouts import Rollouts
 from pipeline.rollout.spec import Brief

@@ -19,7 +19,7 @@ from pipeline.monitor.tracking import Tracker
 from pipeline.monitor.trends import Trends
 from pipeline.report import bottleneck, write_report
 from pipeline.run_folder.folder import RunFolder
-from pipeline.run_folder.records import Record
+from pipeline.run_folder.readers import Record
 from pipeline.run_folder.warnings_file import WarningsFile
 
 if TYPE_CHECKING:  # which would import TRL

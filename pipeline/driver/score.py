@@ -20,17 +20,17 @@ from actors.scoring.modifiers import worst_score
 from actors.scoring.states import Relay
 from pipeline.cluster.connect import ray_cluster
 from pipeline.cluster.resources import plan_scoring
-from pipeline.cluster.served_judges import ServedJudge, inspect_judges, serve
-from pipeline.cluster.shipping import pack, sent_from_here
+from pipeline.cluster.served_judges import ServedJudge, serve
+from pipeline.cluster.shipping import RewardKit, pack, sent_from_here
 from pipeline.config.schema import Config
 from pipeline.data import Rows
 from pipeline.driver.event_loop import run_to_end
+from pipeline.inputs.judges import inspect_judges
 from pipeline.inputs.prompts import Prompt, prompt_content, prompt_ids, reward_columns
 from pipeline.inputs.template_columns import row_options
 from pipeline.inputs.tokenizer import find_source, load_tokenizer
 from pipeline.rollout.advantages import totals
 from pipeline.rollout.completion_reader import CompletionReader
-from pipeline.rollout.spec import RewardKit
 
 log = logging.getLogger("grpo")
 

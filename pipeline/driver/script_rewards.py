@@ -14,7 +14,7 @@ from actors.errors import RunError
 from actors.scoring.built_ins import as_scored
 from actors.scoring.calls import Call, Failure, Result
 from actors.scoring.config import RewardConfig
-from actors.scoring.in_script import InScript
+from actors.scoring.loading import InScript
 from actors.scoring.scorer import Scorer
 from pipeline.driver.event_loop import LoopThread
 

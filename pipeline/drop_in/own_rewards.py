@@ -7,8 +7,7 @@ from typing import Any
 
 from actors.scoring.built_ins import as_scored, by_name
 from actors.scoring.config import RewardConfig
-from actors.scoring.in_script import InScript
-from actors.scoring.loading import comes_from_library
+from actors.scoring.loading import InScript, comes_from_library
 from pipeline.config.schema import Config
 
 log = logging.getLogger("grpo")

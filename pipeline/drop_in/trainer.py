@@ -31,11 +31,11 @@ from pipeline.drop_in.reward_funcs import listed, reward_entries, weights_of
 from pipeline.drop_in.to_config import Script, with_fitting_prompts
 from pipeline.drop_in.user_model import HeldModel
 from pipeline.inputs.schedule import Cursor
-from pipeline.monitor.progress import notices
+from pipeline.monitor.notices import notices
 
 log = logging.getLogger("grpo")
 
-_TRANSLATORS = ("options", "reward_funcs", "trl_options", "config", "prompt_sets", "plan")  # they run for each config
+_TRANSLATORS = ("options", "reward_funcs", "trl_options", "config", "schema", "prompt_sets", "plan")
 
 
 class GRPOTrainer:

@@ -13,9 +13,8 @@ from actors.runtime.storage import Place
 from actors.scoring.built_ins import for_this_run
 from actors.scoring.config import RewardConfig
 from actors.types import Sampling
-from pipeline.cluster.served_judges import JudgeModel, inspect_judges
-from pipeline.config.health import HealthConfig
-from pipeline.config.schema import Config
+from pipeline.config.schema import Config, HealthConfig
+from pipeline.inputs.judges import JudgeModel, inspect_judges
 from pipeline.inputs.model import StartingModel, inspect_model
 from pipeline.inputs.model_identity import Identity
 from pipeline.inputs.model_limits import check_rope, check_tokens

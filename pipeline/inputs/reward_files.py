@@ -17,8 +17,7 @@ from actors.masking import remember_secrets
 from actors.runtime.storage import Place
 from actors.scoring.built_ins import as_scored
 from actors.scoring.config import RewardConfig
-from actors.scoring.in_script import InScript
-from actors.scoring.loading import comes_from_library
+from actors.scoring.loading import InScript, comes_from_library
 from pipeline.inputs.source_secrets import holds_secret, secrets_in
 
 Copies = Mapping[str, tuple[str, bytes]]  # each file's name in the run folder and its contents, by its path

@@ -3,7 +3,7 @@
 import logging
 from collections import Counter
 
-from pipeline.config.health import HealthConfig
+from pipeline.config.schema import HealthConfig
 from pipeline.events import Orders
 from pipeline.rollout.batch import ScoredBatch
 

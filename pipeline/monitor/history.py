@@ -9,7 +9,7 @@ import numpy as np
 
 from pipeline.monitor.health import PATIENCE
 from pipeline.run_folder.evaluated_prompts import PROMPTS_ID
-from pipeline.run_folder.records import Record, groups_of
+from pipeline.run_folder.readers import Record, groups_of
 
 Line = dict[str, Any]  # of metrics.jsonl
 

@@ -5,7 +5,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 
+from rich.console import Console
+
 from pipeline.run_folder import warnings_file
+from pipeline.text import printable
 
 log = logging.getLogger("grpo")
 
@@ -43,3 +46,31 @@ def each_notice_once() -> Iterator[None]:
         yield
     finally:
         _once.reset(token)
+
+
+console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
+
+
+class _Notices(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        # Messages quote rewards and data, which must not be able to steer the terminal.
+        text = printable(record.getMessage())
+        if (attempt := warnings_file.current.get()) and attempt.label:
+            text = f"{printable(attempt.label)}: {text}"
+        warning = record.levelno >= logging.WARNING
+        console.print(f"warning: {text}" if warning else text, style="yellow" if warning else None)
+
+
+@contextmanager
+def notices() -> Iterator[None]:
+    handler, level, propagate = _Notices(), log.level, log.propagate
+    log.addHandler(handler)
+    log.setLevel(level or logging.INFO)
+    log.propagate = False
+    try:
+        with warnings_file.holding_early_warnings():
+            yield
+    finally:
+        log.removeHandler(handler)
+        log.setLevel(level)
+        log.propagate = propagate

@@ -2,49 +2,20 @@
 
 import logging
 import time
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from datetime import timedelta
 from typing import Self
 
 import rich.progress
-from rich.console import Console
 
 from actors.types import Metrics
-from pipeline.run_folder import warnings_file
-from pipeline.run_folder.records import Record, groups_of, scores_of, text_of
+from pipeline.monitor.notices import console
+from pipeline.run_folder.readers import Record, groups_of, scores_of, text_of
 from pipeline.text import printable, shortened
 
 log = logging.getLogger("grpo")
 
 _MOST_CHARACTERS = 160  # of a sample
-
-console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
-
-
-class _Notices(logging.Handler):
-    def emit(self, record: logging.LogRecord) -> None:
-        # Messages quote rewards and data, which must not be able to steer the terminal.
-        text = printable(record.getMessage())
-        if (attempt := warnings_file.current.get()) and attempt.label:
-            text = f"{printable(attempt.label)}: {text}"
-        warning = record.levelno >= logging.WARNING
-        console.print(f"warning: {text}" if warning else text, style="yellow" if warning else None)
-
-
-@contextmanager
-def notices() -> Iterator[None]:
-    handler, level, propagate = _Notices(), log.level, log.propagate
-    log.addHandler(handler)
-    log.setLevel(level or logging.INFO)
-    log.propagate = False
-    try:
-        with warnings_file.holding_early_warnings():
-            yield
-    finally:
-        log.removeHandler(handler)
-        log.setLevel(level)
-        log.propagate = propagate
 
 
 class Progress:

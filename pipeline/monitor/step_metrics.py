@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from actors.types import Metrics
 from pipeline.events import Trained
 from pipeline.inputs.schedule import Turn
-from pipeline.rollout.drawn import DrawnBatch
+from pipeline.rollout.batch import DrawnBatch
 from pipeline.rollout.spec import Brief
 
 

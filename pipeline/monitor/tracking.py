@@ -10,7 +10,7 @@ from typing import Any, Protocol
 from actors.errors import InputError, summary
 from actors.types import Metrics
 from pipeline.config.schema import Config
-from pipeline.run_folder.records import Record, text_of
+from pipeline.run_folder.readers import Record, text_of
 from pipeline.text import shortened
 
 log = logging.getLogger("grpo")

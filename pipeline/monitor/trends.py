@@ -10,7 +10,7 @@ from pipeline.config.schema import Config
 from pipeline.events import Orders
 from pipeline.monitor.health import MOSTLY, PATIENCE, act
 from pipeline.monitor.history import CLEARLY, History, Line, has_risen
-from pipeline.run_folder.records import Record, text_of
+from pipeline.run_folder.readers import Record, text_of
 
 log = logging.getLogger("grpo")
 

@@ -6,8 +6,7 @@ from typing import Any
 from actors.masking import masked
 from pipeline.report.page import Block, folded, preformatted, table
 from pipeline.run_folder.evaluated_prompts import evaluation_label
-from pipeline.run_folder.readers import Line, Sampled
-from pipeline.run_folder.records import Record, groups_of, scores_of, text_of
+from pipeline.run_folder.readers import Line, Record, Sampled, groups_of, scores_of, text_of
 from pipeline.text import shortened
 
 _GROUPS, _ROWS, _LONE_ROWS, _CHARACTERS = 8, 16, 48, 1500  # the most that are shown

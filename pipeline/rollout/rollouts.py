@@ -17,9 +17,8 @@ from actors.types import Group, Request
 from pipeline.inputs.prompt_sets import Prompts
 from pipeline.inputs.prompts import Prompt
 from pipeline.inputs.schedule import Cursor, Turn
-from pipeline.rollout.batch import ScoredBatch, ScoredGroup
+from pipeline.rollout.batch import DrawnBatch, ScoredBatch, ScoredGroup, is_flat
 from pipeline.rollout.completion_reader import CompletionReader
-from pipeline.rollout.drawn import DrawnBatch, is_flat
 from pipeline.rollout.spec import Brief
 
 

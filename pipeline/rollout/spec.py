@@ -1,22 +1,15 @@
 """All that a coordinator needs, on any node."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from actors.learning.worker import Checkpoints
-from actors.runtime.driver_files import Supplies
-from actors.runtime.placement import Placement
 from actors.runtime.storage import Place
-from actors.scoring.code_snapshot import Code
-from actors.scoring.config import RewardConfig, RewardPoolConfig
-from actors.scoring.pool import RewardPool
-from actors.scoring.script_calls import AskScript
 from actors.scoring.states import States
 from actors.types import Policy, Sampling
 from pipeline.cluster.plan import Plan
-from pipeline.config.health import HealthConfig
-from pipeline.config.schema import TrlConfig
+from pipeline.cluster.shipping import RewardKit
+from pipeline.config.schema import HealthConfig, TrlConfig
 from pipeline.inputs.prompt_sets import Prompts
 from pipeline.inputs.schedule import Cursor, Schedule
 from pipeline.inputs.stages import Stage, only_in_stages
@@ -24,20 +17,6 @@ from pipeline.inputs.stages import Stage, only_in_stages
 if TYPE_CHECKING:  # a coordinator reads a brief, and need not import TRL for that
     from pipeline.inputs.prepare import Job
     from pipeline.run_folder.resume import Start
-
-
-@dataclass(frozen=True)
-class RewardKit:
-    """What the reward pool is made from."""
-
-    rewards: list[RewardConfig]
-    pool: RewardPoolConfig
-    search_path: list[str]
-    supplies: Supplies
-    code: Code
-
-    def start_pool(self, workers: Placement, servers: Mapping[str, Any], script: AskScript | None = None) -> RewardPool:
-        return RewardPool(self.rewards, self.search_path, workers, self.pool, servers, self.supplies, self.code, script)
 
 
 @dataclass(frozen=True)

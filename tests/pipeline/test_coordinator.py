@@ -10,8 +10,8 @@ import pytest
 from actors.types import Policy
 from pipeline import coordinator
 from pipeline.config.schema import CoordinatorConfig, TrlConfig
+from pipeline.events import Link
 from pipeline.inputs.schedule import Cursor, Schedule
-from pipeline.link import Link
 from tests.scored import scored_batch
 
 

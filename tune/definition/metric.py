@@ -10,7 +10,7 @@ from typing import Any, Literal
 from actors.errors import InputError, suggest
 from actors.scoring.config import RewardConfig
 from actors.scoring.modifiers import passes, worst_score
-from pipeline.run_folder.records import Record
+from pipeline.run_folder.readers import Record
 
 log = logging.getLogger("grpo")
 

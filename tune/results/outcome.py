@@ -15,7 +15,7 @@ from actors.runtime.storage import Place, write_whole
 from pipeline.config import yaml_text
 from pipeline.events import Evaluated
 from pipeline.run_folder.evaluated_prompts import PROMPTS_ID
-from pipeline.run_folder.records import Record
+from pipeline.run_folder.readers import Record
 from tune.definition.metric import Metric, Scores
 from tune.definition.spec import Blueprint
 

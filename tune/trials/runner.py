@@ -7,10 +7,10 @@ from dataclasses import replace
 from typing import Any
 
 from actors.errors import RunError, TrainingError
+from pipeline.cluster.shipping import RewardKit
 from pipeline.driver.coordinator_runner import Host, explained
 from pipeline.driver.event_loop import Background, LoopThread
 from pipeline.inputs.prepare import Job
-from pipeline.rollout.spec import RewardKit
 from pipeline.run import Venue
 from pipeline.run_folder.lease import Lease
 from tune.definition.spec import Blueprint

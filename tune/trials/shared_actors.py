@@ -11,11 +11,12 @@ from actors.generation.router import Generators
 from actors.learning.learners import Learners
 from actors.scoring.pool import RewardPool
 from pipeline.cluster.served_judges import serve
+from pipeline.cluster.shipping import RewardKit
 from pipeline.cluster.startup import turn_to_take_gpus, waiting_for
 from pipeline.coordinator import Coordinator, until_finished
 from pipeline.driver.coordinator_runner import explained
-from pipeline.link import Link
-from pipeline.rollout.spec import Brief, RewardKit
+from pipeline.events import Link
+from pipeline.rollout.spec import Brief
 from tune.trials.baseline import Baseline, TrialRollouts
 from tune.trials.outages import OutageCheck
 from tune.trials.resources import SweepPlan

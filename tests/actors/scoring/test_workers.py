@@ -10,7 +10,7 @@ import pytest
 import ray
 
 from actors.scoring.calls import Failure
-from actors.scoring.sizing import Backlog, Pace, cpus_each
+from actors.scoring.sync_workers import Backlog, Pace, cpus_each
 from tests.commands import titled
 from tests.judges import by_length, error, scripted_server
 from tests.pools import running_pool, score, scores, until

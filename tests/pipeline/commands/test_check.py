@@ -2,8 +2,7 @@ import pytest
 
 from pipeline.cluster.hardware import Hardware
 from pipeline.cluster.plan import make_plan
-from pipeline.commands.estimates import estimate_memory
-from pipeline.commands.judge_calls import judge_calls
+from pipeline.commands.estimates import estimate_memory, judge_calls
 from pipeline.config.load import load_config
 from pipeline.inputs.prepare import prepare
 from tests.projects import write_lines

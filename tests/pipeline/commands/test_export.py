@@ -8,10 +8,10 @@ import yaml
 from transformers import AutoModelForCausalLM
 
 from actors.model.loading import ModelSource
-from pipeline.commands.text import escaped
 from pipeline.inputs.model_identity import identify
 from pipeline.inputs.schedule import Cursor
 from pipeline.run_folder.checkpoint_files import write_cursor
+from pipeline.text import escaped
 from tests.answers import greedy_answer
 from tests.projects import snapshot, write_lines
 from tests.tiny import END_OF_TURN, EOS, save_adapter_with_added_tokens, save_model, save_mxfp4

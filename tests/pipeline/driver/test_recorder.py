@@ -11,7 +11,7 @@ import pipeline
 from actors.errors import RunError
 from pipeline.driver import recorder
 from pipeline.driver.event_loop import run_to_end
-from pipeline.monitor.progress import notices
+from pipeline.monitor.notices import notices
 from pipeline.run_folder.warnings_file import read_warnings
 from tests.recordings import attempt, config_for, records_of
 

@@ -21,7 +21,7 @@ from actors.errors import RunError
 from actors.runtime.placement import Placement
 from actors.scoring.built_ins import as_scored
 from actors.scoring.calls import Call, Failure
-from actors.scoring.in_script import InScript
+from actors.scoring.loading import InScript
 from actors.scoring.pool import RewardPool
 from actors.scoring.script_calls import parts_for
 from pipeline import GRPOConfig, GRPOTrainer
@@ -31,7 +31,7 @@ from pipeline.driver.supervisor import stop_requests
 from pipeline.drop_in.own_rewards import point_out_slow_rewards
 from pipeline.drop_in.to_config import Script
 from pipeline.drop_in.user_model import HeldModel
-from pipeline.link import Link
+from pipeline.events import Link
 from rewards import adaptive, correctness, length
 from tests.pools import configs
 from tests.projects import read_lines

@@ -11,7 +11,7 @@ from transformers import AutoModelForCausalLM
 from pipeline import GRPOConfig, GRPOTrainer
 from pipeline.drop_in.user_model import HeldModel
 from pipeline.inputs.prepare import prepare
-from pipeline.monitor.progress import notices
+from pipeline.monitor.notices import notices
 from tests.tiny import nudge
 
 ROWS = [{"prompt": "one"}]

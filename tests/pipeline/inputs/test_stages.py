@@ -15,7 +15,7 @@ from pipeline.config.schema import TrlConfig
 from pipeline.inputs.prepare import prepare
 from pipeline.inputs.reward_files import files_to_keep
 from pipeline.inputs.schedule import Cursor, Schedule, Span
-from pipeline.rollout.drawn import DrawnBatch, is_flat
+from pipeline.rollout.batch import DrawnBatch, is_flat
 from pipeline.run_folder.folder import RunFolder
 from pipeline.run_folder.resume import find_start
 from tests.projects import write_lines

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from actors.scoring.calls import Failure
 from pipeline.config import yaml_text
-from pipeline.config.health import HealthConfig
+from pipeline.config.schema import HealthConfig
 from pipeline.monitor.health import Health
 from pipeline.monitor.history import History, has_risen
 from pipeline.monitor.trends import Trends

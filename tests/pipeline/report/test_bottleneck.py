@@ -7,13 +7,13 @@ from types import SimpleNamespace
 import pytest
 
 from actors.generation import actor
-from actors.generation.busy import BusyClock
+from actors.runtime.stopwatch import BusyClock
 from actors.types import Group, Policy
 from pipeline.inputs.schedule import Cursor, Turn
-from pipeline.monitor.progress import notices
+from pipeline.monitor.notices import notices
 from pipeline.monitor.step_metrics import trained
 from pipeline.report.bottleneck import summary, verdict
-from pipeline.rollout.drawn import DrawnBatch
+from pipeline.rollout.batch import DrawnBatch
 from tests.recordings import attempt, config_for
 from tests.scored import scored_batch
 

@@ -12,8 +12,7 @@ from actors.scoring.scorer import Failure
 from actors.types import Batch
 from pipeline.config.schema import TrlConfig
 from pipeline.monitor.health import Health, unavailable
-from pipeline.rollout.batch import ScoredBatch
-from pipeline.rollout.drawn import is_flat
+from pipeline.rollout.batch import ScoredBatch, is_flat
 from tests.learners import random_samples
 from tests.scored import scored_batch
 

@@ -1,0 +1,35 @@
+"""The models of the judges that have no URL, which the run therefore serves itself."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from actors.errors import InputError
+from actors.model.loading import ModelSource
+from actors.scoring.built_ins import judges
+from actors.scoring.config import RewardConfig
+
+
+@dataclass(frozen=True)
+class JudgeModel:
+    name: str
+    tokenizer: Any
+    context_length: int | None
+    stop_ids: tuple[int, ...]
+
+
+def inspect_judges(rewards: Sequence[RewardConfig]) -> list[JudgeModel]:
+    names = [endpoint.model for judge in judges(rewards) for endpoint in judge.endpoints if not endpoint.base_url]
+    return [_inspect(name) for name in dict.fromkeys(names)]
+
+
+def _inspect(name: str) -> JudgeModel:
+    from pipeline.inputs.model import inspect_source
+
+    try:
+        model = inspect_source(ModelSource(name))
+    except InputError as error:
+        raise InputError(f"the judge {name} has no base_url, so the run would serve it: {error}") from None
+    if not model.tokenizer.chat_template:
+        raise InputError(f"the judge {name} has no chat template. Use an instruct model.")
+    return JudgeModel(name, model.tokenizer, model.context_length, model.stop_ids(chat=True))
