@@ -7,7 +7,7 @@ from typing import Literal
 
 
 @dataclass(frozen=True)
-class Policy:
+class PolicyVersion:
     """Names one set of weights. A restart takes a new attempt, so no cache can confuse old and new weights."""
 
     run: str
@@ -19,7 +19,7 @@ class Policy:
 
 
 @dataclass(frozen=True)
-class Bucket:
+class WeightShard:
     """One file of a policy's weights, as `save_pretrained` writes them."""
 
     name: str
@@ -77,7 +77,7 @@ class Group:
     position: int
     prompt_ids: tuple[int, ...]
     completions: tuple[Completion, ...]
-    policy: Policy
+    policy: PolicyVersion
     busy_s: float = field(default=0.0, compare=False)  # its generator's, since the group before
 
 

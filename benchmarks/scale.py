@@ -48,8 +48,8 @@ from pipeline.cluster.shipping import pack, sent_from_here
 from pipeline.config.load import load_config
 from pipeline.driver import supervisor
 from pipeline.events import Event, Trained
-from pipeline.inputs.prepare import Job, prepare
-from pipeline.run import Venue, carry_out
+from pipeline.inputs.prepare import PreparedRun, prepare
+from pipeline.run import RunContext, run_prepared
 
 STALENESS = 2
 WARM_UP = STALENESS + 1  # steps
@@ -60,7 +60,7 @@ class _MeasuredError(Exception):
     pass
 
 
-class _MeasuringHost(supervisor._RemoteHost):
+class _MeasuringHost(supervisor.RemoteCoordinator):
     """Takes a reading after each step, and ends the run while it is still in full flow."""
 
     def __init__(self, steps: int) -> None:
@@ -75,7 +75,7 @@ class _MeasuringHost(supervisor._RemoteHost):
         return events
 
 
-def job_for(generators: int, options: argparse.Namespace, folder: Path) -> Job:
+def job_for(generators: int, options: argparse.Namespace, folder: Path) -> PreparedRun:
     config = {
         "model": options.model,
         "output_dir": folder / str(generators),
@@ -92,20 +92,20 @@ def job_for(generators: int, options: argparse.Namespace, folder: Path) -> Job:
     return replace(job, sampling=replace(job.sampling, max_tokens=CAP))
 
 
-def measure(job: Job, options: argparse.Namespace, stop: threading.Event) -> dict[str, float]:
+def measure(job: PreparedRun, options: argparse.Namespace, stop: threading.Event) -> dict[str, float]:
     host = _MeasuringHost(options.steps)
 
     @contextmanager
-    def venue(job: Job) -> Iterator[Venue]:
+    def context(job: PreparedRun) -> Iterator[RunContext]:
         plan = make_plan(job, survey())
         arguments = {"max_num_seqs": options.sequences, "hf_overrides": {"vocab_size": len(job.model.tokenizer)}}
         as_vllm = plan.engine.config.model_copy(update={"engine": "vllm", "vllm_args": arguments})
         plan = replace(plan, engine=replace(plan.engine, config=as_vllm))
-        with sent_from_here(pack(job.config, job.rewards)) as kit:
-            yield Venue(plan, kit, stop, lambda _: host, sweep="scale")  # which keeps it quiet
+        with sent_from_here(pack(job.config, job.rewards)) as reward_spec:
+            yield RunContext(plan, reward_spec, stop, lambda _: host, sweep="scale")  # which keeps it quiet
 
     with suppress(_MeasuredError):
-        carry_out(job, venue, None)
+        run_prepared(job, context, None)
     first, last = host.readings[WARM_UP - 1], host.readings[-1]
     seconds, cpu_s, tokens = last.at - first.at, last.cpu_s - first.cpu_s, last.tokens - first.tokens
     return {

@@ -25,7 +25,7 @@ from actors.learning import learners
 from actors.learning.actor import LearnerGroup
 from actors.learning.worker import send_weights
 from actors.runtime.placement import Placement
-from actors.types import Batch, Completion, Group, Policy, Request, Sampling
+from actors.types import Batch, Completion, Group, PolicyVersion, Request, Sampling
 from pipeline.driver.coordinator_runner import CoordinatorActor
 
 TOKENS_A_SECOND = 2500  # of a generator
@@ -79,7 +79,7 @@ class TimedGenerators:
         self._logprobs = array("f", (-self._random.exponential(size=2**20)).tolist())
         self._free_at: dict[int, list[float]] = {}  # a heap for each generator, with an entry for each place
         self._spans: list[tuple[float, int]] = []  # each sequence's start and length
-        self._loaded: set[tuple[int, Policy]] = set()
+        self._loaded: set[tuple[int, PolicyVersion]] = set()
         self._sizes: dict[str, asyncio.Task[int]] = {}
 
     async def start(self, number: int, spec: EngineSpec) -> None:
@@ -92,7 +92,7 @@ class TimedGenerators:
     async def progress(self, number: int) -> int:
         return time.monotonic_ns()
 
-    async def stage(self, number: int, policy: Policy, bucket: list[ray.ObjectRef]) -> None:
+    async def stage(self, number: int, policy: PolicyVersion, bucket: list[ray.ObjectRef]) -> None:
         async def fetch() -> int:
             return len((await bucket[0]).data)
 
@@ -100,11 +100,11 @@ class TimedGenerators:
             self._sizes[key] = asyncio.create_task(fetch())
         await asyncio.sleep(await self._sizes[key] / _BYTES_A_SECOND * self._random.lognormal(0, _COPY_SIGMA))
 
-    async def load(self, number: int, policy: Policy) -> None:
+    async def load(self, number: int, policy: PolicyVersion) -> None:
         await asyncio.sleep(_LOAD_S)
         self._loaded.add((number, policy))
 
-    async def generate_one(self, number: int, policy: Policy, request: Request, sampling: Sampling) -> Group:
+    async def generate_one(self, number: int, policy: PolicyVersion, request: Request, sampling: Sampling) -> Group:
         assert (number, policy) in self._loaded
         random, free_at = np.random.default_rng(request.seed), self._free_at[number]
         lengths = np.ceil(random.lognormal(np.log(MEDIAN), SIGMA, sampling.count)).clip(max=CAP).astype(int).tolist()
@@ -120,7 +120,7 @@ class TimedGenerators:
         await asyncio.sleep(max(ends) - time.monotonic())
         return Group(request.position, request.prompt_ids, tuple(completions), policy)
 
-    async def release(self, number: int, policy: Policy) -> None:
+    async def release(self, number: int, policy: PolicyVersion) -> None:
         self._loaded.discard((number, policy))
 
     async def generated(self, until: float) -> float:

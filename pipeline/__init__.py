@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from pipeline.name_clash import refuse_name_clash
+from pipeline.name_clash import validate_package_names
 
 if TYPE_CHECKING:
     from pipeline.drop_in.arguments import GRPOConfig
@@ -21,7 +21,7 @@ def __getattr__(name: str) -> Any:
     """These load torch and TRL, so they are imported on first use."""
     if name not in _DROP_IN:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    refuse_name_clash()
+    validate_package_names()
     return getattr(importlib.import_module(_DROP_IN[name]), name)
 
 
@@ -32,7 +32,7 @@ def train(config: str | os.PathLike[str] | Mapping[str, Any], overrides: Sequenc
     datasets or lists of rows. `overrides` are `section.key=value` strings. Bad input raises ValueError before any
     model loads, and a failed run raises RuntimeError.
     """
-    refuse_name_clash()
+    validate_package_names()
     # Imported here so that `grpo --help` does not wait for Ray and torch.
     from pipeline.config.load import load_config
     from pipeline.monitor.notices import notices

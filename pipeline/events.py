@@ -9,15 +9,15 @@ from dataclasses import astuple, dataclass
 from typing import Any
 
 from actors.errors import RunError
-from actors.scoring.calls import Call, Failure, Result
+from actors.scoring.calls import Failure, RewardRequest, RewardResult
 from actors.scoring.states import States
 from actors.types import Metrics
-from pipeline.inputs.schedule import Cursor, Turn
+from pipeline.inputs.schedule import BatchPlan, TrainingPosition
 
 
 @dataclass(frozen=True)
 class Trained:
-    turn: Turn
+    turn: BatchPlan
     steps: list[Metrics]
     records: list[dict[str, Any]]
 
@@ -26,7 +26,7 @@ class Trained:
 class Saved:
     """The learner has written its part of a checkpoint."""
 
-    cursor: Cursor
+    cursor: TrainingPosition
     reward_states: States
     is_interim: bool = False  # written only because of the time, and kept only until the next one
 
@@ -40,7 +40,7 @@ class Evaluated:
 
 @dataclass(frozen=True)
 class Asking:
-    """The coordinator waits for `Orders`."""
+    """The coordinator waits for `Control`."""
 
 
 @dataclass(frozen=True)
@@ -49,7 +49,7 @@ class Scoring:
 
     number: int
     reward: str
-    call: Call
+    call: RewardRequest
 
 
 @dataclass(frozen=True)
@@ -64,7 +64,7 @@ class Ended:
 
 
 @dataclass(frozen=True)
-class Orders:
+class Control:
     """What the driver wants done before the next batch."""
 
     evaluate: bool = False
@@ -72,43 +72,43 @@ class Orders:
     finish: bool = False  # save, and end well
     fail: str = ""  # save, and end with this error
 
-    def __or__(self, other: "Orders") -> "Orders":
-        return Orders(*(mine or theirs for mine, theirs in zip(astuple(self), astuple(other), strict=True)))
+    def __or__(self, other: "Control") -> "Control":
+        return Control(*(mine or theirs for mine, theirs in zip(astuple(self), astuple(other), strict=True)))
 
 
 Event = Trained | Saved | Evaluated | Asking | Scoring | Notice | Ended
-Watcher = Callable[[Event], Orders | None]  # in the driver, sees each Trained, Saved and Evaluated
+Callback = Callable[[Event], Control | None]  # in the driver, sees each Trained, Saved and Evaluated
 
 
 _SILENCE_S, _POLL_S = 15, 0.2
 
 
-class Link:
+class DriverChannel:
     """`events` and `polled` are the driver's to use, from its own thread. The rest belongs to the loop."""
 
     def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
         self.events: queue.SimpleQueue[Event] = queue.SimpleQueue()
         self.polled = time.monotonic()
         self.stop: asyncio.Future[None] = loop.create_future()  # resolves when the run is asked to stop
-        self.orders: asyncio.Queue[Orders] = asyncio.Queue()
+        self.orders: asyncio.Queue[Control] = asyncio.Queue()
         self._numbers = itertools.count()
-        self._unanswered: dict[int, asyncio.Future[Result | Failure]] = {}
+        self._unanswered: dict[int, asyncio.Future[RewardResult | Failure]] = {}
 
     def tell(self, event: Event) -> None:
         self.events.put(event)
 
-    async def ask(self) -> Orders:
+    async def ask(self) -> Control:
         self.tell(Asking())
         return await self.orders.get()
 
-    async def score(self, reward: str, call: Call) -> Result | Failure:
+    async def score(self, reward: str, call: RewardRequest) -> RewardResult | Failure:
         """Has the driver call one of the script's own rewards. There is no deadline, as in TRL."""
         number = next(self._numbers)
         outcome = self._unanswered[number] = asyncio.get_running_loop().create_future()
         self.tell(Scoring(number, reward, call))
         return await outcome
 
-    def answer(self, number: int, answer: Result | Failure | RunError) -> None:
+    def answer(self, number: int, answer: RewardResult | Failure | RunError) -> None:
         if (outcome := self._unanswered.pop(number)).cancelled():
             return
         if isinstance(answer, RunError):

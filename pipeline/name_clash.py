@@ -12,7 +12,7 @@ class NameClashError(ValueError):
 _TELLTALES = {"actors": "generation/router.py", "pipeline": "coordinator.py"}
 
 
-def refuse_name_clash(*more_folders: Path, package: str = "actors") -> None:
+def validate_package_names(*more_folders: Path, package: str = "actors") -> None:
     """Workers import `actors` by name, with the working folder and the script's folder first on their path.
 
     Only a coordinator on a cluster imports `pipeline`, and the built-in rewards are found by location.

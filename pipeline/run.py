@@ -9,45 +9,45 @@ from pathlib import Path
 from typing import Any
 
 from actors.errors import InputError, LostError, RunError, StoppedError, advice
-from actors.runtime.storage import Place
+from actors.runtime.storage import StoragePath
 from pipeline.cluster.connect import ray_cluster
 from pipeline.cluster.plan import Plan, make_plan
-from pipeline.cluster.shipping import RewardKit, pack, sent_from_here
-from pipeline.config.ray_job import refuse_temporary_folder
+from pipeline.cluster.shipping import RewardPoolSpec, pack, sent_from_here
+from pipeline.config.ray_job import validate_output_dir
 from pipeline.config.schema import Config
 from pipeline.driver.recorder import recording
 from pipeline.driver.supervisor import new_host, stop_requests, supervise
-from pipeline.events import Watcher
-from pipeline.inputs.prepare import Job, prepare
+from pipeline.events import Callback
+from pipeline.inputs.prepare import PreparedRun, prepare
 from pipeline.inputs.reward_files import Copies, files_left_out, files_to_keep, files_with_secrets
 from pipeline.monitor.tracking import Tracker, tracking
-from pipeline.name_clash import refuse_name_clash
-from pipeline.rollout.spec import Brief
+from pipeline.name_clash import validate_package_names
+from pipeline.rollout.spec import RunSpec
 from pipeline.run_folder.folder import RunFolder
 from pipeline.run_folder.model_copies import copies_needed
 from pipeline.run_folder.remote import open_run_folder
-from pipeline.run_folder.resume import Start, find_start, recorded_identity
+from pipeline.run_folder.resume import ResumePoint, find_start, recorded_identity
 
 log = logging.getLogger("grpo")
 
 
 @dataclass(frozen=True)
-class Venue:
+class RunContext:
     """Where a run's attempts take place."""
 
     plan: Plan
-    kit: RewardKit
+    reward_spec: RewardPoolSpec
     stop: threading.Event
-    new_host: Callable[[Brief], Any] = new_host
+    new_host: Callable[[RunSpec], Any] = new_host
     sweep: str | None = None  # the name of the sweep whose trial this is
 
 
-def run(config: Config, watch: Watcher | None = None) -> Place:
-    refuse_temporary_folder(config.output_dir)
-    return carry_out(prepared(config), own_venue, watch)
+def run(config: Config, watch: Callback | None = None) -> StoragePath:
+    validate_output_dir(config.output_dir)
+    return run_prepared(prepared(config), own_context, watch)
 
 
-def prepared(config: Config) -> Job:
+def prepared(config: Config) -> PreparedRun:
     """A run that resumes gets the Hub commits that it started from."""
     with storage_errors(InputError):
         recorded = recorded_identity(open_run_folder(config.output_dir))
@@ -55,18 +55,20 @@ def prepared(config: Config) -> Job:
 
 
 @contextmanager
-def own_venue(job: Job) -> Iterator[Venue]:
+def own_context(job: PreparedRun) -> Iterator[RunContext]:
     packed = pack(job.config, job.rewards)
     with ray_cluster() as hardware:
         plan = make_plan(job, hardware)
         if not hardware.is_own:
-            refuse_name_clash(package="pipeline")
-        with sent_from_here(packed) as kit, stop_requests() as stop:
+            validate_package_names(package="pipeline")
+        with sent_from_here(packed) as reward_spec, stop_requests() as stop:
             log.info("%s", plan.describe())
-            yield Venue(plan, kit, stop)
+            yield RunContext(plan, reward_spec, stop)
 
 
-def carry_out(job: Job, open_venue: Callable[[Job], AbstractContextManager[Venue]], watch: Watcher | None) -> Place:
+def run_prepared(
+    job: PreparedRun, open_context: Callable[[PreparedRun], AbstractContextManager[RunContext]], watch: Callback | None
+) -> StoragePath:
     """The run waits for `watch` to see each batch and evaluation, and follows the orders that it gives."""
     config, folder = job.config, open_run_folder(job.config.output_dir)
     with storage_errors(InputError), folder.locked(), ExitStack() as stack:
@@ -75,18 +77,18 @@ def carry_out(job: Job, open_venue: Callable[[Job], AbstractContextManager[Venue
             log.info("This run is finished. A higher trl.max_steps trains it further.")
             return folder.path
         files, record = files_to_keep(job.rewards, config.search_path), _files_record(job)
-        venue = None if start.finished else stack.enter_context(open_venue(job))
-        track = stack.enter_context(tracking(config, start.policy.run, venue.sweep if venue else None))
+        context = None if start.finished else stack.enter_context(open_context(job))
+        track = stack.enter_context(tracking(config, start.policy.run, context.sweep if context else None))
 
         # Nothing is refused from here on, and nothing in the folder has changed before.
         stack.enter_context(storage_errors(RunError))
-        _Run(job, folder, venue, track, watch).to_the_end(start, files, record)
-        if folder.model.exists() and not (venue and venue.sweep):
+        _Run(job, folder, context, track, watch).to_the_end(start, files, record)
+        if folder.model.exists() and not (context and context.sweep):
             log.info("The trained model is in %s.", folder.model)
     return folder.path
 
 
-def _files_record(job: Job) -> dict[str, Any]:
+def _files_record(job: PreparedRun) -> dict[str, Any]:
     """For the `run` section of `config.yaml`."""
     for path in files_with_secrets(job.rewards, job.config.search_path):
         message = "%s holds a secret, so the run folder keeps no copy of it. Read the secret from a variable instead."
@@ -100,13 +102,13 @@ def _files_record(job: Job) -> dict[str, Any]:
 
 @dataclass(frozen=True)
 class _Run:
-    job: Job
+    job: PreparedRun
     folder: RunFolder
-    venue: Venue | None  # None if only the model is left to write
+    context: RunContext | None  # None if only the model is left to write
     track: Tracker
-    watch: Watcher | None
+    watch: Callback | None
 
-    def to_the_end(self, start: Start, files: Copies, record: dict[str, Any]) -> None:
+    def to_the_end(self, start: ResumePoint, files: Copies, record: dict[str, Any]) -> None:
         config, restarts = self.job.config, 0
         while True:
             for checkpoint in start.damaged:
@@ -115,7 +117,7 @@ class _Run:
                 with self.folder.attempt(config.plain() | {"run": start.record() | record}, start.cursor, files):
                     return self._attempt(start)
             except LostError as error:
-                if self.venue and self.venue.stop.is_set():
+                if self.context and self.context.stop.is_set():
                     raise StoppedError("Stopped. The same command resumes the run from its last checkpoint.") from None
                 log.warning("The attempt has ended: %s.", str(error).rstrip("."))
                 # It is still the same run, even if it starts over, and its workers keep the code that it read.
@@ -129,9 +131,9 @@ class _Run:
                         "learners.micro_batch_tokens; on spot machines, lower trl.save_steps. The same command resumes."
                     ) from None
 
-    def _attempt(self, start: Start) -> None:
-        if self.venue and not start.finished:
-            _train(self, self.venue, start)
+    def _attempt(self, start: ResumePoint) -> None:
+        if self.context and not start.finished:
+            _train(self, self.context, start)
         if not (checkpoints := self.folder.checkpoints()):
             if self.folder.has_begun and any(
                 line["step"] for line in self.folder.metrics.read(self.job.schedule.max_steps)
@@ -150,12 +152,12 @@ class _Run:
             self.folder.remove(checkpoints[-1], self.folder.model)
 
 
-def _train(run: _Run, venue: Venue, start: Start) -> None:
+def _train(run: _Run, context: RunContext, start: ResumePoint) -> None:
     job = run.job
-    with recording(job, run.folder, run.track, start.cursor, quiet=bool(venue.sweep)) as record:
-        brief = Brief.of(job, venue.plan, venue.kit, start, run.folder.checkpoint_destination)
-        brief = replace(brief, takes_orders=record.gives_orders or bool(run.watch), measures_kl=bool(venue.sweep))
-        supervise(venue.new_host(brief), brief, [record, run.watch] if run.watch else [record], venue.stop)
+    with recording(job, run.folder, run.track, start.cursor, quiet=bool(context.sweep)) as record:
+        spec = RunSpec.of(job, context.plan, context.reward_spec, start, run.folder.checkpoint_destination)
+        spec = replace(spec, takes_orders=record.gives_orders or bool(run.watch), measures_kl=bool(context.sweep))
+        supervise(context.new_host(spec), spec, [record, run.watch] if run.watch else [record], context.stop)
 
 
 @contextmanager

@@ -117,7 +117,7 @@ class Cluster:
         name = f"job-{secrets.token_hex(4)}"
         command = ["--working-dir", ".", "--", "python", "-m", module, *map(str, arguments)]
         self.ray_job("submit", "--no-wait", f"--submission-id={name}", *options, *command, folder=folder)
-        return Job(self, name)
+        return PreparedRun(self, name)
 
     def processes(self, title):
         return [process for node in self.nodes if is_alive(node) for process in titled(node, title)]
@@ -152,7 +152,7 @@ class Cluster:
         return (self.folder / "ray.log").read_text()[-1500:]
 
 
-class Job:
+class PreparedRun:
     def __init__(self, cluster, name):
         self.cluster, self.name = cluster, name
 

@@ -4,10 +4,10 @@ import asyncio
 import time
 from contextlib import asynccontextmanager, closing
 
-from actors.runtime.driver_files import Supplies
+from actors.runtime.driver_files import DriverFiles
 from actors.runtime.placement import Placement
 from actors.scoring.built_ins import for_this_run
-from actors.scoring.calls import Call
+from actors.scoring.calls import RewardRequest
 from actors.scoring.config import RewardConfig, RewardPoolConfig, with_names
 from actors.scoring.pool import RewardPool
 
@@ -21,7 +21,11 @@ async def running_pool(rewards, folder=".", secrets=None, **options):
     config = RewardPoolConfig(**{"min_workers": 1} | options)
     with closing(
         RewardPool(
-            configs(rewards, folder), [], Placement(config.size, 0.1), config, supplies=Supplies(secrets=secrets or {})
+            configs(rewards, folder),
+            [],
+            Placement(config.size, 0.1),
+            config,
+            driver_files=DriverFiles(secrets=secrets or {}),
         )
     ) as pool:
         await pool.started()
@@ -29,7 +33,7 @@ async def running_pool(rewards, folder=".", secrets=None, **options):
 
 
 def group(texts, number=0):
-    return Call(f"line {number}", "", {"answer": "1"}, list(texts), [[0]] * len(texts))
+    return RewardRequest(f"line {number}", "", {"answer": "1"}, list(texts), [[0]] * len(texts))
 
 
 async def scores(pool, *groups):

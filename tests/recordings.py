@@ -6,7 +6,7 @@ from types import SimpleNamespace
 from pipeline.config.schema import Config
 from pipeline.driver.recorder import recording
 from pipeline.events import Evaluated, Trained
-from pipeline.inputs.schedule import Cursor, Schedule
+from pipeline.inputs.schedule import Schedule, TrainingPosition
 from pipeline.monitor.tracking import tracking
 from pipeline.run_folder.remote import open_run_folder
 
@@ -44,7 +44,7 @@ VARIED = records_of([[(f"right {n}", 1.0), (f"wrong {n}", 0.0)] for n in range(4
 
 @contextmanager
 def attempt(config, first_step=0, quiet=False):
-    schedule, start = Schedule(config.trl, 100, config.completions_per_step), Cursor(first_step, first_step)
+    schedule, start = Schedule(config.trl, 100, config.completions_per_step), TrainingPosition(first_step, first_step)
     folder, turns = open_run_folder(config.output_dir), iter(schedule.turns(start))
     with (
         folder.locked(),

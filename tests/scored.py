@@ -1,8 +1,8 @@
 """Scored batches from a table of scores."""
 
+from actors.scoring.calls import RewardRequest, RewardResult
 from actors.scoring.config import RewardConfig
-from actors.scoring.scorer import Call, Result
-from actors.types import Completion, Group, Policy
+from actors.types import Completion, Group, PolicyVersion
 from pipeline.config.schema import TrlConfig
 from pipeline.rollout.batch import ScoredBatch, ScoredGroup
 
@@ -16,11 +16,11 @@ def scored_batch(table, samples=None, weights=None, evaluation=False, **trl):
         size = len(by_reward[0])
         members = samples[index * size : (index + 1) * size] if samples else None
         completions = tuple(s.completion for s in members) if members else (FINISHED,) * size
-        group = Group(index, members[0].prompt_ids if members else (0, index), completions, Policy("run", 1, 0))
-        call = Call(
+        group = Group(index, members[0].prompt_ids if members else (0, index), completions, PolicyVersion("run", 1, 0))
+        call = RewardRequest(
             f"row {index}", "prompt", {}, ["text"] * size, [list(c.ids) for c in completions], evaluation=evaluation
         )
-        groups.append(ScoredGroup(group, call, [Result(list(scores), [], [{}] * size) for scores in by_reward]))
+        groups.append(ScoredGroup(group, call, [RewardResult(list(scores), [], [{}] * size) for scores in by_reward]))
     weights = weights or [1.0] * len(table[0])
     rewards = [RewardConfig(fn="length", name=f"r{i}", weight=weight) for i, weight in enumerate(weights)]
     return ScoredBatch(groups, rewards, TrlConfig(**trl))

@@ -13,7 +13,7 @@ from actors.runtime.scratch import scratch_folder
 from actors.runtime.storage import copy_files
 from pipeline.config.load import load_config
 from pipeline.inputs.reward_files import files_left_out, files_to_keep
-from pipeline.inputs.schedule import Cursor
+from pipeline.inputs.schedule import TrainingPosition
 from pipeline.run import prepared
 from pipeline.run_folder.model_copies import copies_needed
 from pipeline.run_folder.remote import open_run_folder
@@ -55,7 +55,7 @@ def record_steps(steps, *overrides, keep=None, interim=(), export=True):
             for step in steps:
                 learner_writes(folder, step, job.model.source.base)
                 folder.add_metrics(step, {"reward": step})
-                folder.commit_checkpoint(Cursor(step, step, 4 * step), keep, is_interim=step in interim)
+                folder.commit_checkpoint(TrainingPosition(step, step, 4 * step), keep, is_interim=step in interim)
             if export:
                 folder.export_model()
     return folder

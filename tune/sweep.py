@@ -13,21 +13,21 @@ from pipeline.cluster.connect import ray_cluster
 from pipeline.cluster.plan import make_plan
 from pipeline.cluster.shipping import pack, sent_from_here
 from pipeline.driver.supervisor import stop_requests
-from pipeline.inputs.prepare import Job
+from pipeline.inputs.prepare import PreparedRun
 from pipeline.monitor.notices import console, each_notice_once, labelled_notices
 from pipeline.run import storage_errors
 from pipeline.run_folder.lease import Lease
 from tune.definition.checks import check_points, read_blueprint
-from tune.definition.idle import point_out_idle_keys
-from tune.definition.spec import Blueprint, planned_points, trial_count
+from tune.definition.idle import warn_unused_keys
+from tune.definition.spec import SweepSpec, planned_points, trial_count
 from tune.results.files import write_results
 from tune.results.leaderboard import Leaderboard
 from tune.results.outcome import updated_outcome
-from tune.results.state import Entry, Ledger
+from tune.results.state import SweepState, TrialRecord
 from tune.results.tables import shown
 from tune.results.terminal import live_table, plain_table
 from tune.trials.resources import plan_sweep, within
-from tune.trials.runner import Director
+from tune.trials.runner import SweepRunner
 from tune.trials.shared_rewards import patient
 from tune.trials.tuner import Search, asha
 
@@ -38,39 +38,39 @@ def sweep(source: str, overrides: Sequence[str], write: Callable[[str], None]) -
     began = time.monotonic()
     with labelled_notices(), ExitStack() as stack:
         with each_notice_once():
-            blueprint = read_blueprint(source, overrides)
-            count = trial_count(blueprint.tune, blueprint.space)
-            points = planned_points(blueprint.tune, blueprint.space, count)
-            kinds = check_points(blueprint, points)
-            point_out_idle_keys(blueprint, overrides)
+            spec = read_blueprint(source, overrides)
+            count = trial_count(spec.tune, spec.space)
+            points = planned_points(spec.tune, spec.space, count)
+            kinds = check_points(spec, points)
+            warn_unused_keys(spec, overrides)
 
         stack.enter_context(storage_errors(InputError))
-        lease = stack.enter_context(Lease(blueprint.folder).claimed())
-        ledger = Ledger(blueprint)
+        lease = stack.enter_context(Lease(spec.folder).claimed())
+        ledger = SweepState(spec)
         repeated = len(ledger.entries) - len(_searched(ledger))
         for point in points:
             if len(ledger.entries) - repeated < count:
                 ledger.entry(point)
         is_left = len(_searched(ledger)) < count or not all(entry.has_ended for entry in _searched(ledger))
-        if is_left or _repeats(blueprint, ledger):
-            deadline = began + (blueprint.tune.time_budget_s or math.inf)
-            _carry_out(blueprint, ledger, lease, kinds, max(count, len(_searched(ledger))), deadline)
+        if is_left or _repeats(spec, ledger):
+            deadline = began + (spec.tune.time_budget_s or math.inf)
+            _carry_out(spec, ledger, lease, kinds, max(count, len(_searched(ledger))), deadline)
         else:
             log.info("This sweep is finished. A higher tune.trials or tune.seeds takes it further.")
             ledger.write()
 
-        board = _board(blueprint, ledger)
-        write_results(blueprint, board)
-    write(f"{plain_table(*shown(board, list(blueprint.keys)))}\n\n{board.verdict()}")
+        board = _board(spec, ledger)
+        write_results(spec, board)
+    write(f"{plain_table(*shown(board, list(spec.keys)))}\n\n{board.verdict()}")
     if not board.first:
         raise RunError(f"no trial has a result. {board.why_no_result()}")
-    write(str(blueprint.folder))
+    write(str(spec.folder))
 
 
 def _carry_out(
-    blueprint: Blueprint, ledger: Ledger, lease: Lease, kinds: list[Job], count: int, deadline: float
+    spec: SweepSpec, ledger: SweepState, lease: Lease, kinds: list[PreparedRun], count: int, deadline: float
 ) -> None:
-    tune, shared = blueprint.tune, blueprint.widest
+    tune, shared = spec.tune, spec.widest
     packed = pack(shared.config, patient(shared.rewards))
     with ExitStack() as stack:
         hardware = stack.enter_context(ray_cluster())
@@ -78,17 +78,17 @@ def _carry_out(
             plan = plan_sweep(shared, tune, count, hardware)
             for job in kinds:
                 make_plan(job, within(tune, hardware))
-        kit, stop = stack.enter_context(sent_from_here(packed)), stack.enter_context(stop_requests())
+        reward_spec, stop = stack.enter_context(sent_from_here(packed)), stack.enter_context(stop_requests())
 
         # Nothing is refused from here on, and nothing in the folder has changed before.
         stack.enter_context(storage_errors(RunError))
         ledger.write()
         log.info("%s", plan.describe())
-        budget = blueprint.budget
+        budget = spec.budget
         log.info("%d trials of up to %d completions, evaluated every %d.", count, budget.total, budget.interval)
-        director = stack.enter_context(closing(Director(blueprint, ledger, lease, plan, kit, stop)))
-        if console.is_terminal and not blueprint.base.trl.disable_tqdm:
-            keys = list(blueprint.keys)
+        director = stack.enter_context(closing(SweepRunner(spec, ledger, lease, plan, reward_spec, stop)))
+        if console.is_terminal and not spec.base.trl.disable_tqdm:
+            keys = list(spec.keys)
             table = lambda: live_table(*shown(director.board, keys, director.used()), *console.size)  # noqa: E731
             stack.enter_context(Live(console=console, get_renderable=table, refresh_per_second=1, transient=True))
 
@@ -96,12 +96,12 @@ def _carry_out(
         if tune.search == "optuna":
             from tune.trials.optuna_search import Suggestions
 
-            searcher = Suggestions(blueprint.space, tune, count, [entry.values for entry in searched])
+            searcher = Suggestions(spec.space, tune, count, [entry.values for entry in searched])
             search = Search(plan.seats, scheduler, searcher=searcher, count=count)
         else:
             search = Search(plan.seats, scheduler, [entry.name for entry in searched])
         director.run(search, len(ledger.entries) - len(searched) + count, deadline)
-        if not stop.is_set() and (repeats := _repeats(blueprint, ledger)):
+        if not stop.is_set() and (repeats := _repeats(spec, ledger)):
             director.run(Search(plan.seats, names=[entry.name for entry in repeats]), len(ledger.entries), deadline)
 
         if director.error:
@@ -110,24 +110,24 @@ def _carry_out(
             raise StoppedError("Stopped, with the running trials saved. The same command resumes the sweep.")
 
 
-def _searched(ledger: Ledger) -> list[Entry]:
+def _searched(ledger: SweepState) -> list[TrialRecord]:
     return [entry for entry in ledger.entries if not entry.repeats]
 
 
-def _repeats(blueprint: Blueprint, ledger: Ledger) -> list[Entry]:
+def _repeats(spec: SweepSpec, ledger: SweepState) -> list[TrialRecord]:
     """Those still to run. Leaders are chosen on the first seed alone, so that repeats do not change the choice."""
-    rows = _board(blueprint, ledger, with_repeats=False).rows
-    leaders = [row.entry for row in rows if row.rank and row.entry.status == "completed"][: blueprint.tune.leaders]
+    rows = _board(spec, ledger, with_repeats=False).rows
+    leaders = [row.entry for row in rows if row.rank and row.entry.status == "completed"][: spec.tune.leaders]
     for leader in leaders:
-        own = blueprint.job(leader.values, leader.name).config.trl.seed
-        for seed in blueprint.tune.other_seeds(own):
+        own = spec.job(leader.values, leader.name).config.trl.seed
+        for seed in spec.tune.other_seeds(own):
             ledger.entry(leader.values, seed, leader.name)
     return [entry for entry in ledger.entries if entry.repeats and not entry.has_ended]
 
 
-def _board(blueprint: Blueprint, ledger: Ledger, with_repeats: bool = True) -> Leaderboard:
-    trials = [(entry, updated_outcome(blueprint, entry.name, entry.has_ended)) for entry in ledger.entries]
-    return Leaderboard.of_sweep(blueprint, trials, with_repeats)
+def _board(spec: SweepSpec, ledger: SweepState, with_repeats: bool = True) -> Leaderboard:
+    trials = [(entry, updated_outcome(spec, entry.name, entry.has_ended)) for entry in ledger.entries]
+    return Leaderboard.of_sweep(spec, trials, with_repeats)
 
 
 def _why_it_stopped(error: Exception) -> str:

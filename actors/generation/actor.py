@@ -12,7 +12,7 @@ from actors.generation.config import EngineSpec
 from actors.generation.engine import Engine, build_engine
 from actors.runtime.scratch import scratch_folder
 from actors.runtime.stopwatch import BusyClock
-from actors.types import Bucket, Group, Policy, Request, Sampling
+from actors.types import Group, PolicyVersion, Request, Sampling, WeightShard
 
 _POLL_S = 0.05
 
@@ -25,7 +25,7 @@ class Generator:
         self._folder = self._cleanup.enter_context(scratch_folder())
         self._calls_ended = 0
         self._busy = BusyClock()
-        self._users: Counter[Policy] = Counter()
+        self._users: Counter[PolicyVersion] = Counter()
         self._engine: Engine | None = None
 
     async def start(self, spec: EngineSpec) -> None:
@@ -35,19 +35,21 @@ class Generator:
         """A number that keeps rising unless the generator is idle or hung."""
         return self._calls_ended + (self._engine.progress if self._engine else 0)
 
-    async def stage(self, policy: Policy, bucket: Bucket) -> None:
+    async def stage(self, policy: PolicyVersion, bucket: WeightShard) -> None:
         with self._using(policy):
             self._path(policy).mkdir(exist_ok=True)
             await asyncio.to_thread((self._path(policy) / bucket.name).write_bytes, bucket.data)
         self._calls_ended += 1
 
-    async def load(self, policy: Policy) -> None:
+    async def load(self, policy: PolicyVersion) -> None:
         assert self._engine
         with self._using(policy), self._busy.working():
             await self._engine.load(policy, folder if (folder := self._path(policy)).exists() else None)
         self._calls_ended += 1
 
-    async def generate(self, policy: Policy, requests: list[Request], sampling: Sampling) -> AsyncIterator[Group]:
+    async def generate(
+        self, policy: PolicyVersion, requests: list[Request], sampling: Sampling
+    ) -> AsyncIterator[Group]:
         assert self._engine
         with self._using(policy):
             groups = self._engine.generate(policy, requests, sampling)
@@ -58,12 +60,12 @@ class Generator:
                 packed = tuple(completion.packed() for completion in group.completions)
                 yield replace(group, completions=packed, busy_s=self._busy.take())
 
-    async def generate_one(self, policy: Policy, request: Request, sampling: Sampling) -> Group:
+    async def generate_one(self, policy: PolicyVersion, request: Request, sampling: Sampling) -> Group:
         """A plain call costs the caller less than a stream does."""
         (group,) = [group async for group in self.generate(policy, [request], sampling)]
         return group
 
-    async def release(self, policy: Policy) -> None:
+    async def release(self, policy: PolicyVersion) -> None:
         """A run that has ended early may have left calls behind."""
         assert self._engine
         while self._users[policy]:
@@ -78,12 +80,12 @@ class Generator:
             self._engine.close()
 
     @contextmanager
-    def _using(self, policy: Policy) -> Iterator[None]:
+    def _using(self, policy: PolicyVersion) -> Iterator[None]:
         self._users[policy] += 1
         try:
             yield
         finally:
             self._users[policy] -= 1
 
-    def _path(self, policy: Policy) -> Path:
+    def _path(self, policy: PolicyVersion) -> Path:
         return self._folder / str(policy)

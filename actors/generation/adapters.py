@@ -8,7 +8,7 @@ import torch
 from peft import PeftModel, load_peft_weights, set_peft_model_state_dict
 from peft.tuners import lora
 
-from actors.kernels import cpu_linear as onednn
+from actors.kernels import cpu_linear
 from actors.model.adapter import load_adapter
 
 
@@ -44,7 +44,7 @@ class Adapters:
             # In half precision or 4 bits, adding would round small updates away.
             if type(layer) is torch.nn.Linear and layer.weight.dtype == torch.float32 and layer.weight.is_cpu:
                 weight, bias = (layer.weight, layer.bias) if layer is module else _merged(module)
-                module.forward = partial(onednn.linear, weight=onednn.packed(weight), bias=bias)
+                module.forward = partial(cpu_linear.linear, weight=cpu_linear.packed(weight), bias=bias)
                 self._merged.append(module)
             elif not isinstance(module, lora.LoraLayer):
                 self._merge_within(module)

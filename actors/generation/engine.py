@@ -5,23 +5,23 @@ from pathlib import Path
 from typing import Protocol
 
 from actors.generation.config import EngineSpec
-from actors.types import Group, Policy, Request, Sampling
+from actors.types import Group, PolicyVersion, Request, Sampling
 
 
 class Engine(Protocol):
     progress: int  # rises as it works
 
-    async def load(self, policy: Policy, folder: Path | None) -> None:
+    async def load(self, policy: PolicyVersion, folder: Path | None) -> None:
         """Serve the weights in `folder`, which stays in place until they are released.
 
         An adapter is served beside earlier ones. Whole weights replace the earlier policy, whose requests must
         have ended. None is for an engine without adapters that only ever serves the model as it is.
         """
 
-    def generate(self, policy: Policy, requests: Sequence[Request], sampling: Sampling) -> AsyncIterator[Group]:
+    def generate(self, policy: PolicyVersion, requests: Sequence[Request], sampling: Sampling) -> AsyncIterator[Group]:
         """Yield each group as its last completion ends. Raises KeyError if the policy is not being served."""
 
-    async def release(self, policy: Policy) -> None:
+    async def release(self, policy: PolicyVersion) -> None:
         """Forget a policy whose requests have ended."""
 
     def close(self) -> None: ...

@@ -15,7 +15,7 @@ from actors.generation.actor import Generator
 from actors.generation.config import EngineSpec
 from actors.runtime.deadline import within
 from actors.runtime.placement import Placement, cannot_start
-from actors.types import Group, Policy, Request, Sampling
+from actors.types import Group, PolicyVersion, Request, Sampling
 
 _PING_EVERY_S, _PING_WAIT_S = 2, 60
 _PINGS_A_SECOND = 8  # to a whole fleet. A call under way learns of a death without one.
@@ -23,7 +23,7 @@ _CLOSE_WAIT_S = 5
 _MEMORY_FIX = "Lower generators.gpu_memory_utilization, max_model_len or chunk_size, or raise tensor_parallel"
 
 
-class MemberLostError(Exception):
+class GeneratorLostError(Exception):
     pass
 
 
@@ -31,12 +31,12 @@ class MemberLostError(Exception):
 class Version:
     """Its buckets are kept while it is in use, for a replacement to load."""
 
-    policy: Policy
+    policy: PolicyVersion
     buckets: list[ray.ObjectRef] = field(default_factory=list)
     copies: list[asyncio.Task[None]] = field(default_factory=list)  # of each bucket, to all generators
 
 
-class Member:
+class GeneratorHandle:
     def __init__(self, spec: EngineSpec, placement: Placement) -> None:
         self._timeout_s, self._start_timeout_s = spec.config.timeout_s, spec.config.start_timeout_s
         self._ping_every_s = min(max(_PING_EVERY_S, placement.count / _PINGS_A_SECOND), self._timeout_s / 4)
@@ -47,8 +47,8 @@ class Member:
         self.lost_because: str | None = None
         self.load = 0  # groups in flight
         self._calls = 0
-        self._staged: dict[Policy, int] = {}  # buckets
-        self._served: set[Policy] = set()
+        self._staged: dict[PolicyVersion, int] = {}  # buckets
+        self._served: set[PolicyVersion] = set()
         self._copying, self._loading = asyncio.Lock(), asyncio.Lock()
 
     async def start(self, errors_may_pass: bool) -> None:
@@ -107,7 +107,7 @@ class Member:
     async def release(self, version: Version) -> None:
         self._served.discard(version.policy)
         if self._staged.pop(version.policy, None) is not None:
-            with suppress(MemberLostError), self._calling():
+            with suppress(GeneratorLostError), self._calling():
                 await self.actor.release.remote(version.policy)
 
     @contextmanager
@@ -129,10 +129,10 @@ class Member:
         finally:
             self._calls -= 1
 
-    def _lose(self, because: str) -> MemberLostError:
+    def _lose(self, because: str) -> GeneratorLostError:
         self.lost_because, self.is_ready = self.lost_because or because, False
         ray.kill(self.actor)
-        return MemberLostError(self.lost_because)
+        return GeneratorLostError(self.lost_because)
 
 
 def start_actor(actor_class: type, placement: Placement, *arguments: Any, **options: Any) -> Any:

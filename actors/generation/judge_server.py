@@ -17,19 +17,19 @@ from actors.generation.engine import build_engine
 from actors.generation.handle import end_actors, start_actor
 from actors.runtime.deadline import within
 from actors.runtime.placement import Placement
-from actors.types import Completion, Policy, Request, Sampling
+from actors.types import Completion, PolicyVersion, Request, Sampling
 
 log = logging.getLogger("grpo")
 
 Body = dict[str, Any]
 
-_UNCHANGED = Policy("judge", 0, 0)
+_UNCHANGED = PolicyVersion("judge", 0, 0)
 _ANSWERS = ("Yes", "No")
 _RECOVERY = {"max_restarts": 20, "max_task_retries": 3}
 _POLL_S = 1
 
 
-class ChatGenerator:
+class JudgeGenerator:
     """A request for log-probabilities gets those of Yes and No as the first token, given that it is one of them."""
 
     def __init__(self, spec: EngineSpec, tokenizer: bytes, stop_ids: tuple[int, ...]) -> None:
@@ -110,13 +110,13 @@ class ChatGenerator:
         return await mine
 
 
-class ChatServer:
+class JudgeServer:
     """All the generators of one model. A copy of it in a reward worker is called with a request."""
 
     def __init__(self, spec: EngineSpec, tokenizer: Any, stop_ids: tuple[int, ...], placement: Placement) -> None:
         self._model, self._config = spec.source.base, spec.config
         arguments = (spec, ray.cloudpickle.dumps(tokenizer), stop_ids)
-        self._actors = [start_actor(ChatGenerator, placement, *arguments, **_RECOVERY) for _ in range(placement.count)]
+        self._actors = [start_actor(JudgeGenerator, placement, *arguments, **_RECOVERY) for _ in range(placement.count)]
         self._placed = [actor.__ray_ready__.remote() for actor in self._actors]
         self._starting = [actor.start.remote() for actor in self._actors]
         self._load = [0] * placement.count

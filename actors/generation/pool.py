@@ -8,7 +8,7 @@ from operator import attrgetter
 
 from actors.errors import RunError
 from actors.generation.config import EngineSpec
-from actors.generation.handle import Member, MemberLostError, Version, end_actors
+from actors.generation.handle import GeneratorHandle, GeneratorLostError, Version, end_actors
 from actors.runtime.placement import Placement
 
 log = logging.getLogger("grpo")
@@ -19,10 +19,10 @@ IF_IT_RECURS = "If the node is short of memory, lower generators.count or chunk_
 _ROOM_WAIT_S = 60
 
 
-class Roster:
+class GeneratorPool:
     def __init__(self, spec: EngineSpec, placement: Placement) -> None:
         self.spec, self._placement = spec, placement
-        self.members = [Member(spec, placement) for _ in range(placement.count)]
+        self.members = [GeneratorHandle(spec, placement) for _ in range(placement.count)]
         self.error: Exception | None = None
         self.stranded: asyncio.Future[None] = asyncio.get_running_loop().create_future()  # none is left, or can be had
         self._changed, self._routing = asyncio.Event(), asyncio.Lock()
@@ -34,7 +34,7 @@ class Roster:
     async def started(self) -> None:
         await self.until(lambda: all(member.is_ready for member in self.members))
 
-    async def least_loaded(self) -> Member:
+    async def least_loaded(self) -> GeneratorHandle:
         """For one caller at a time, so that sending out a large batch does not hold up the groups that come back."""
         async with self._routing:
             await asyncio.sleep(0)
@@ -65,17 +65,17 @@ class Roster:
                 failed_starts, has_served = 0, True
                 self._changed.set()
                 await self.members[slot].watch()
-            except MemberLostError as error:
+            except GeneratorLostError as error:
                 if failed_starts >= TRIES:
                     self.error = RunError(f"a generator keeps failing to start: {error}. {IF_IT_RECURS}.")
                 else:
                     log.warning("A generator was lost: %s. It is being replaced, and its groups are redone.", error)
-                    self.members[slot] = Member(self.spec, self._placement)
+                    self.members[slot] = GeneratorHandle(self.spec, self._placement)
             except Exception as error:
                 self.error = error
         self._changed.set()
 
-    async def _wait_for_room(self, replacement: Member) -> None:
+    async def _wait_for_room(self, replacement: GeneratorHandle) -> None:
         """Another job may have taken the lost one's GPU, and be waiting for this job's others."""
         placed = asyncio.gather(replacement.placed, return_exceptions=True)
         while not (await asyncio.wait([placed], timeout=_ROOM_WAIT_S))[0]:

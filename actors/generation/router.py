@@ -10,10 +10,10 @@ import ray
 
 from actors.errors import RunError
 from actors.generation.config import EngineSpec
-from actors.generation.handle import Member, MemberLostError, Version
-from actors.generation.pool import IF_IT_RECURS, TRIES, Roster
+from actors.generation.handle import GeneratorHandle, GeneratorLostError, Version
+from actors.generation.pool import IF_IT_RECURS, TRIES, GeneratorPool
 from actors.runtime.placement import Placement
-from actors.types import Group, Policy, Request, Sampling
+from actors.types import Group, PolicyVersion, Request, Sampling
 
 
 @dataclass(frozen=True)
@@ -25,18 +25,18 @@ class _Period:
     chunks: list[asyncio.Task[None]] = field(default_factory=list)
 
 
-class Generators:
+class GeneratorRouter:
     """A request is served by the policy that was current when it was made, however long it waits.
 
     Background work runs in `tasks`, so an error in any of it ends the run. A `borrowed` roster outlives it.
     """
 
     def __init__(
-        self, spec: EngineSpec, placement: Placement, tasks: asyncio.TaskGroup, borrowed: Roster | None = None
+        self, spec: EngineSpec, placement: Placement, tasks: asyncio.TaskGroup, borrowed: GeneratorPool | None = None
     ) -> None:
         self._spec, self._tasks, self._is_borrowed = spec, tasks, bool(borrowed)
-        self._roster = borrowed or Roster(spec, placement)
-        self._held: dict[Policy, Version] = {}
+        self._roster = borrowed or GeneratorPool(spec, placement)
+        self._held: dict[PolicyVersion, Version] = {}
         self._current: _Period | None = None
         self.stranded = self._roster.stranded
 
@@ -46,7 +46,7 @@ class Generators:
     async def started(self) -> None:
         await self._roster.started()
 
-    def stage(self, policy: Policy, bucket: ray.ObjectRef) -> asyncio.Task[None]:
+    def stage(self, policy: PolicyVersion, bucket: ray.ObjectRef) -> asyncio.Task[None]:
         """Start copying one bucket of a coming policy to every generator that is up.
 
         Nobody has to wait for that: a generator fetches what it lacks before it serves the policy.
@@ -54,8 +54,8 @@ class Generators:
         version = self._held.setdefault(policy, Version(policy))
         version.buckets.append(bucket)
 
-        async def copy(member: Member) -> None:
-            with suppress(MemberLostError):
+        async def copy(member: GeneratorHandle) -> None:
+            with suppress(GeneratorLostError):
                 await member.stage(version)
 
         async def copy_to_all() -> None:
@@ -64,7 +64,7 @@ class Generators:
         version.copies.append(self._tasks.create_task(copy_to_all()))
         return version.copies[-1]
 
-    def switch_to(self, policy: Policy) -> None:
+    def switch_to(self, policy: PolicyVersion) -> None:
         """Serve later requests with a policy that has all its buckets. Without any, it is the base model."""
         old, version = self._current, self._held.setdefault(policy, Version(policy))
         self._current = _Period(version, self._tasks.create_task(self._make_way(old)))
@@ -102,7 +102,7 @@ class Generators:
                     if not groups[group.position].done():
                         groups[group.position].set_result(group)
                 return
-            except MemberLostError as error:
+            except GeneratorLostError as error:
                 if losses >= TRIES + len(self._roster.members):  # more than one lost node explains
                     raise RunError(
                         f"{losses} generators were lost on the same prompts: {error}. {IF_IT_RECURS}."

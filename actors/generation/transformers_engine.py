@@ -14,7 +14,7 @@ from actors.generation.config import EngineSpec
 from actors.generation.decoding import decode
 from actors.kernels.cpu_linear import use_onednn
 from actors.model.loading import dtype_of, load_base, load_config, quieten_libraries
-from actors.types import Group, Policy, Request, Sampling
+from actors.types import Group, PolicyVersion, Request, Sampling
 
 T = TypeVar("T")
 
@@ -27,8 +27,8 @@ class TransformersEngine:
         self._spec = spec
         self._dtype = dtype_of(load_config(spec.source), spec.config.dtype)  # a policy's own config says float32
         self._device = "cuda" if torch.cuda.is_available() else "cpu"
-        self._folders: dict[Policy, Path | None] = {}
-        self._active: Policy | None = None
+        self._folders: dict[PolicyVersion, Path | None] = {}
+        self._active: PolicyVersion | None = None
         self._turn = asyncio.Lock()
         # One thread does all the computing, which leaves the event loop free to receive weights. Loading is part
         # of that: once a second thread has used OpenMP, its workers sleep between operations, at half the speed.
@@ -37,12 +37,14 @@ class TransformersEngine:
         self._model: Any = None
         self.progress = 0
 
-    async def load(self, policy: Policy, folder: Path | None) -> None:
+    async def load(self, policy: PolicyVersion, folder: Path | None) -> None:
         if not self._adapters:
             self._folders.clear()
         self._folders[policy] = folder
 
-    async def generate(self, policy: Policy, requests: Sequence[Request], sampling: Sampling) -> AsyncIterator[Group]:
+    async def generate(
+        self, policy: PolicyVersion, requests: Sequence[Request], sampling: Sampling
+    ) -> AsyncIterator[Group]:
         folder = self._folders[policy]
         async with self._turn:
             if policy != self._active:
@@ -54,7 +56,7 @@ class TransformersEngine:
                 request, completions = finished
                 yield Group(request.position, request.prompt_ids, tuple(completions), policy)
 
-    async def release(self, policy: Policy) -> None:
+    async def release(self, policy: PolicyVersion) -> None:
         self._folders.pop(policy, None)
 
     def close(self) -> None:

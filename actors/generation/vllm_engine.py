@@ -17,7 +17,7 @@ from actors.model.loading import load_base, quieten_libraries
 from actors.model.saving import copy_side_files, side_files
 from actors.model.weight_files import ADAPTER_FILES, stored_tensors
 from actors.runtime.scratch import scratch_folder
-from actors.types import Completion, Group, Policy, Request, Sampling
+from actors.types import Completion, Group, PolicyVersion, Request, Sampling
 
 LORA_RANKS = (1, 8, 16, 32, 64, 128, 256, 320, 512)  # the values that max_lora_rank takes
 
@@ -80,11 +80,11 @@ class VllmEngine:
             arguments.setdefault("enforce_eager", True)
         self._llm = AsyncLLM.from_engine_args(AsyncEngineArgs(**arguments))
         self._uses_adapters = spec.lora_rank is not None
-        self._adapters: dict[Policy, Any] = {}  # a LoRARequest, or None for whole weights
+        self._adapters: dict[PolicyVersion, Any] = {}  # a LoRARequest, or None for whole weights
         self._ids = itertools.count(1)
         self.progress = 0
 
-    async def load(self, policy: Policy, folder: Path | None) -> None:
+    async def load(self, policy: PolicyVersion, folder: Path | None) -> None:
         if folder is None:
             self._adapters[policy] = None
             return
@@ -106,7 +106,9 @@ class VllmEngine:
         await self._llm.resume_generation()
         self._adapters[policy] = None
 
-    async def generate(self, policy: Policy, requests: Sequence[Request], sampling: Sampling) -> AsyncIterator[Group]:
+    async def generate(
+        self, policy: PolicyVersion, requests: Sequence[Request], sampling: Sampling
+    ) -> AsyncIterator[Group]:
         adapter = self._adapters[policy]
         tasks = [asyncio.create_task(self._group(policy, adapter, request, sampling)) for request in requests]
         try:
@@ -116,7 +118,7 @@ class VllmEngine:
             for unfinished in tasks:
                 unfinished.cancel()
 
-    async def release(self, policy: Policy) -> None:
+    async def release(self, policy: PolicyVersion) -> None:
         if adapter := self._adapters.pop(policy, None):
             await self._llm.remove_lora(adapter.lora_int_id)
 
@@ -136,7 +138,7 @@ class VllmEngine:
         shutil.copy(adapter / "adapter_config.json", copy)
         return copy
 
-    async def _group(self, policy: Policy, adapter: Any, request: Request, sampling: Sampling) -> Group:
+    async def _group(self, policy: PolicyVersion, adapter: Any, request: Request, sampling: Sampling) -> Group:
         from vllm import SamplingParams, TokensPrompt
         from vllm.sampling_params import RequestOutputKind
 

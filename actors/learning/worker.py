@@ -17,8 +17,8 @@ from actors.errors import LostError, RunError, advice, kind_of, summary
 from actors.learning.config import LearnerSpec
 from actors.model.loading import quieten_libraries
 from actors.runtime.scratch import scratch_folder
-from actors.runtime.storage import Place, RemotePath, copy_files
-from actors.types import Batch, Bucket, Metrics
+from actors.runtime.storage import RemotePath, StoragePath, copy_files
+from actors.types import Batch, Metrics, WeightShard
 
 _BUCKETS_IN_FLIGHT = 2
 _LOST_A_PEER = ("gloo", "NCCL", "Connection closed", "Connection reset")
@@ -46,8 +46,8 @@ class Published:
 
 @dataclass(frozen=True)
 class Checkpoints:
-    destination: Place  # `checkpoint-N` is written in it
-    resume_from: Place | None = None
+    destination: StoragePath  # `checkpoint-N` is written in it
+    resume_from: StoragePath | None = None
 
 
 @dataclass(frozen=True)
@@ -139,7 +139,7 @@ def send_weights(group: Any, folder: Path, steps: list[Metrics]) -> None:
     for file in sorted(folder.iterdir()):
         if len(in_flight) == _BUCKETS_IN_FLIGHT:
             ray.get(in_flight.popleft())
-        in_flight.append(group.send.remote(BucketReady(ray.put(Bucket(file.name, file.read_bytes())))))
+        in_flight.append(group.send.remote(BucketReady(ray.put(WeightShard(file.name, file.read_bytes())))))
     ray.get(list(in_flight))
     ray.get(group.send.remote(Published(steps)))
 

@@ -9,7 +9,7 @@ from actors.errors import RunError
 from actors.model.adapter import base_tensors, take_embeddings
 from actors.model.quantization import Quantization
 from actors.model.weight_files import Shapes
-from actors.runtime.driver_files import Supplies
+from actors.runtime.driver_files import DriverFiles
 
 # When peft imports it, bitsandbytes asks for a kernel that `load_base` turns off anyway.
 logging.getLogger("bitsandbytes.backends.cpu.ops").addFilter(lambda record: "gemm_4bit_forward" not in str(record.msg))
@@ -28,16 +28,16 @@ class ModelSource:
     revision: str | None = None  # of the base
     trust_remote_code: bool = False
     attn_implementation: str | None = None
-    supplies: Supplies = field(default_factory=Supplies)
+    driver_files: DriverFiles = field(default_factory=DriverFiles)
     quantization: Quantization | None = None
     adapter_revision: str | None = None
     is_converted: bool = False  # `load_base` dequantises the base's files, or adds the adapter's embeddings to them
 
     def here(self) -> "ModelSource":
         """For an actor: gives it the driver's keys, and a copy of any folder that its node lacks."""
-        self.supplies.set_keys()
+        self.driver_files.set_keys()
         return replace(
-            self, base=self.supplies.here(self.base), adapter=self.adapter and self.supplies.here(self.adapter)
+            self, base=self.driver_files.here(self.base), adapter=self.adapter and self.driver_files.here(self.adapter)
         )
 
     @property

@@ -20,7 +20,7 @@ _SAMPLES = 256
 
 
 @dataclass(frozen=True)
-class Parcel:
+class FileBundle:
     """Files that belong together. A node uses its own if it has them all, and otherwise a copy of them all."""
 
     sizes: Mapping[str, int]  # by absolute path
@@ -28,14 +28,14 @@ class Parcel:
     sample: str | None  # of a model's bytes, which a node's own must match
 
     @classmethod
-    def of(cls, files: Iterable[Path], is_model: bool = False) -> "Parcel":
+    def of(cls, files: Iterable[Path], is_model: bool = False) -> "FileBundle":
         stats = {str(file): file.stat() for file in sorted(files)}
         key = hashlib.sha256(repr([(name, s.st_size, s.st_mtime_ns) for name, s in stats.items()]).encode())
         sizes = {name: stat.st_size for name, stat in stats.items()}
         return cls(sizes, key.hexdigest()[:24], _sample(sizes) if is_model else None)
 
     @classmethod
-    def of_model(cls, folder: Path) -> "Parcel":
+    def of_model(cls, folder: Path) -> "FileBundle":
         return cls.of((file for file in folder.iterdir() if file.is_file()), is_model=True)
 
     def is_here(self) -> bool:
@@ -47,10 +47,10 @@ class Parcel:
 
 
 @dataclass(frozen=True)
-class Supplies:
+class DriverFiles:
     node: str | None = None  # the driver's
     secrets: Mapping[str, str] = field(default_factory=dict, repr=False)  # environment variables
-    parcels: tuple[Parcel, ...] = ()
+    bundles: tuple[FileBundle, ...] = ()
     to_mask: tuple[str, ...] = field(default_factory=known_secrets, repr=False, compare=False)
 
     def set_keys(self) -> None:
@@ -59,31 +59,31 @@ class Supplies:
 
     def here(self, path: str) -> str:
         """A file or model of the driver's, on this node. Any other text comes back as it is."""
-        return self._in_first([parcel for parcel in self.parcels if parcel.is_named_by(path)], path)
+        return self._in_first([bundle for bundle in self.bundles if bundle.is_named_by(path)], path)
 
     def folder_here(self, path: str) -> str:
         """The same for a folder that code is looked for in."""
-        inside = [p for p in self.parcels if not p.sample and any(name.startswith(f"{path}/") for name in p.sizes)]
+        inside = [p for p in self.bundles if not p.sample and any(name.startswith(f"{path}/") for name in p.sizes)]
         return self._in_first(inside, path)
 
-    def _in_first(self, parcels: list[Parcel], path: str) -> str:
-        if not parcels or self.node in (None, this_node()) or parcels[0].is_here():
+    def _in_first(self, bundles: list[FileBundle], path: str) -> str:
+        if not bundles or self.node in (None, this_node()) or bundles[0].is_here():
             return path
-        return f"{self._fetched(parcels[0])}{path}"
+        return f"{self._fetched(bundles[0])}{path}"
 
-    def _fetched(self, parcel: Parcel) -> Path:
+    def _fetched(self, bundle: FileBundle) -> Path:
         """Once for each node."""
         cache = Path(tempfile.gettempdir(), f"grpo-files-{os.getuid()}")
         cache.mkdir(mode=0o700, exist_ok=True)
         if cache.stat().st_uid != os.getuid():
             raise PermissionError(f"{cache} belongs to another user. Remove it")
-        root, partial = cache / parcel.key, cache / f"{parcel.key}.partial"
-        with (cache / f"{parcel.key}.lock").open("w") as lock:
+        root, partial = cache / bundle.key, cache / f"{bundle.key}.partial"
+        with (cache / f"{bundle.key}.lock").open("w") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)
             if not root.exists():
                 shutil.rmtree(partial, ignore_errors=True)
                 read = _read.options(**on_node(str(self.node)))
-                for name, size in parcel.sizes.items():
+                for name, size in bundle.sizes.items():
                     (target := Path(f"{partial}{name}")).parent.mkdir(parents=True, exist_ok=True)
                     with target.open("wb") as file:
                         file.writelines(ray.get(read.remote(name, offset)) for offset in range(0, size, _CHUNK))

@@ -84,10 +84,10 @@ class RemotePath:
         return _retried(lambda: operation(*_opened(self)), _PAUSES_S)
 
 
-Place = Path | RemotePath
+StoragePath = Path | RemotePath
 
 
-def locate(name: str | os.PathLike[str]) -> Place:
+def locate(name: str | os.PathLike[str]) -> StoragePath:
     """Raises ValueError for a URI that is not supported."""
     text = os.fspath(name)
     if "://" not in text:
@@ -100,7 +100,7 @@ def locate(name: str | os.PathLike[str]) -> Place:
     return RemotePath(text)
 
 
-def listing(folder: Place, recursive: bool = False) -> dict[str, int | None]:
+def listing(folder: StoragePath, recursive: bool = False) -> dict[str, int | None]:
     """Sizes by relative name, with None for a folder. Empty if there is no such folder."""
     from pyarrow.fs import FileSelector
 
@@ -115,18 +115,18 @@ def listing(folder: Place, recursive: bool = False) -> dict[str, int | None]:
     return {name: size for name, size in sizes.items() if name and (recursive or "/" not in name)}
 
 
-def files_in(folder: Place, recursive: bool = False) -> dict[str, int]:
+def files_in(folder: StoragePath, recursive: bool = False) -> dict[str, int]:
     return {name: size for name, size in listing(folder, recursive).items() if size is not None}
 
 
-def read_start(file: Place, size: int) -> bytes:
+def read_start(file: StoragePath, size: int) -> bytes:
     if isinstance(file, RemotePath):
         return file.read_bytes(size)
     with file.open("rb") as opened:
         return opened.read(size)
 
 
-def write_whole(file: Place, data: bytes, mode: int = 0o666) -> None:
+def atomic_write(file: StoragePath, data: bytes, mode: int = 0o666) -> None:
     """A reader sees the old contents or the new, even after a power cut. The umask narrows `mode`."""
     if isinstance(file, RemotePath):
         return file.write_bytes(data)
@@ -155,7 +155,9 @@ def sync(path: Path) -> None:
         os.close(descriptor)
 
 
-def copy_files(source: Place, target: Place, names: Iterable[str] | None = None, patiently: bool = False) -> None:
+def copy_files(
+    source: StoragePath, target: StoragePath, names: Iterable[str] | None = None, patiently: bool = False
+) -> None:
     """By default, every file below `source`. `patiently` outlasts an outage of some minutes."""
     pauses = () if isinstance(source, Path) and isinstance(target, Path) else _LONG_PAUSES_S if patiently else _PAUSES_S
 
@@ -175,13 +177,13 @@ def copy_files(source: Place, target: Place, names: Iterable[str] | None = None,
         list(threads.map(lambda name: _retried(functools.partial(copy, name), pauses), names))
 
 
-def remove_tree(folder: Place) -> None:
+def remove_tree(folder: StoragePath) -> None:
     fs, path = _opened(folder)
     with suppress(FileNotFoundError):  # which GCS also raises at the end, for a folder without a marker object
         _retried(lambda: folder.exists() and fs.delete_dir(path), _pauses(folder))
 
 
-def _opened(place: Place) -> tuple[Any, str]:
+def _opened(place: StoragePath) -> tuple[Any, str]:
     if isinstance(place, RemotePath):
         fs, root = _file_system(place.uri)
         return fs, "/".join([root.rstrip("/"), *place.below])
@@ -204,11 +206,11 @@ def _file_system(uri: str) -> tuple[Any, str]:
         raise OSError(str(error).replace(uri, str(RemotePath(uri)))) from None
 
 
-def _is_on_gcs(place: Place) -> bool:
+def _is_on_gcs(place: StoragePath) -> bool:
     return isinstance(place, RemotePath) and urlsplit(place.uri).scheme in ("gs", "gcs")
 
 
-def _pauses(place: Place) -> Sequence[float]:
+def _pauses(place: StoragePath) -> Sequence[float]:
     return () if isinstance(place, Path) else _PAUSES_S
 
 

@@ -11,9 +11,9 @@ from typing import Any
 
 import psutil
 
-from actors.runtime.driver_files import Supplies, this_node
-from actors.scoring.calls import Call, Failure, Result
-from actors.scoring.code_snapshot import Code
+from actors.runtime.driver_files import DriverFiles, this_node
+from actors.scoring.calls import Failure, RewardRequest, RewardResult
+from actors.scoring.code_snapshot import CodeSnapshot
 from actors.scoring.scorer import Scorer
 from actors.scoring.usage import own_memory
 
@@ -24,8 +24,8 @@ class Setup:
 
     pickled_configs: bytes
     search_path: Sequence[str]
-    supplies: Supplies
-    code: Code
+    driver_files: DriverFiles
+    code: CodeSnapshot
     servers: Mapping[str, Any] = field(default_factory=dict)  # by model: async callables that answer chat requests
 
 
@@ -63,10 +63,10 @@ class _Worker:
         return Process(this_node(), os.getpid())
 
     def load(self, setup: Setup) -> Loaded:
-        setup.supplies.set_keys()
-        setup.code.install(setup.supplies)
-        search_path = [setup.supplies.folder_here(folder) for folder in setup.search_path]
-        self._scorer.load(setup.pickled_configs, search_path, setup.supplies.here)
+        setup.driver_files.set_keys()
+        setup.code.install(setup.driver_files)
+        search_path = [setup.driver_files.folder_here(folder) for folder in setup.search_path]
+        self._scorer.load(setup.pickled_configs, search_path, setup.driver_files.here)
         rewards, self._scorer.servers = self._scorer.rewards, setup.servers
         for reward in rewards:
             if attach := reward.hook("serve_with"):
@@ -82,7 +82,7 @@ class _Worker:
     def ping(self) -> None:
         pass
 
-    def seconds_needed(self, index: int, calls: Sequence[Call]) -> float:
+    def seconds_needed(self, index: int, calls: Sequence[RewardRequest]) -> float:
         return self._scorer.seconds_needed(index, calls)
 
     def warm_up(self, index: int) -> int:
@@ -99,7 +99,7 @@ class RewardWorker(_Worker):
         # Ray may have been started with SIGTERM blocked, and a reward must be able to end its own subprocesses.
         signal.pthread_sigmask(signal.SIG_UNBLOCK, {signal.SIGTERM})
 
-    def score(self, index: int, calls: Sequence[Call]) -> tuple[list[Result | Failure], float, bool]:
+    def score(self, index: int, calls: Sequence[RewardRequest]) -> tuple[list[RewardResult | Failure], float, bool]:
         """Also returns the seconds that they took, and whether the reward's attributes have changed."""
         began = time.monotonic()
         outcomes = [self._scorer.score(index, call) for call in calls]
@@ -109,11 +109,13 @@ class RewardWorker(_Worker):
 class AsyncRewardWorker(_Worker):
     """Many calls to async rewards, on one loop."""
 
-    async def score(self, index: int, call: Call, timeout_s: float | None) -> tuple[Result | Failure | None, bool]:
+    async def score(
+        self, index: int, call: RewardRequest, timeout_s: float | None
+    ) -> tuple[RewardResult | Failure | None, bool]:
         """None if it missed its deadline. Also returns whether the reward's attributes have changed."""
         return await self._in_time(index, call, timeout_s), self._scorer.has_changed(index, call)
 
-    async def _in_time(self, index: int, call: Call, timeout_s: float | None) -> Result | Failure | None:
+    async def _in_time(self, index: int, call: RewardRequest, timeout_s: float | None) -> RewardResult | Failure | None:
         began, scoring = time.monotonic(), asyncio.create_task(self._scorer.score_async(index, call))
         await asyncio.wait([scoring], timeout=timeout_s)
         if scoring.done() and time.monotonic() - began < (timeout_s or math.inf):

@@ -5,13 +5,13 @@ from collections.abc import Sequence
 from typing import Any
 
 from actors.errors import InputError, sentence
-from actors.runtime.storage import Place
+from actors.runtime.storage import StoragePath
 from actors.scoring.config import RewardConfig
 from actors.scoring.loading import comes_from_library, library
 
 
 def for_this_run(
-    rewards: Sequence[RewardConfig], folder: Place, tokenizer: str, account: str = ""
+    rewards: Sequence[RewardConfig], folder: StoragePath, tokenizer: str, account: str = ""
 ) -> list[RewardConfig]:
     """`folder` is the run folder, and `tokenizer` the policy's Hub id or folder. `account` keeps spending apart."""
 

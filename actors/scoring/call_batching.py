@@ -7,26 +7,26 @@ from collections import defaultdict, deque
 from collections.abc import Sequence
 from contextlib import suppress
 
-from actors.scoring.calls import Call, Failure, Result
+from actors.scoring.calls import Failure, RewardRequest, RewardResult
 from actors.scoring.handle import Lost
-from actors.scoring.sync_workers import BlockingWorkers
+from actors.scoring.sync_workers import SyncWorkers
 
 _QUICK_S, _MOST_CALLS = 0.005, 16
 _BUSY_CALLS, _GATHER_S = 64, 0.05  # above so many calls a second, a message waits so long for more
 
-_Outcome = Result | Failure | Lost | None
+_Outcome = RewardResult | Failure | Lost | None
 
 
-class Bundles:
+class CallBatcher:
     """Only for rewards that can be called again without harm. The function still gets one group at a time."""
 
-    def __init__(self, workers: BlockingWorkers) -> None:
+    def __init__(self, workers: SyncWorkers) -> None:
         self._workers = workers
-        self._waiting: defaultdict[int, deque[tuple[Call, asyncio.Future[_Outcome]]]] = defaultdict(deque)
+        self._waiting: defaultdict[int, deque[tuple[RewardRequest, asyncio.Future[_Outcome]]]] = defaultdict(deque)
         self._senders: defaultdict[int, set[asyncio.Task[None]]] = defaultdict(set)
         self._arrivals: defaultdict[int, deque[float]] = defaultdict(lambda: deque([-math.inf], maxlen=_BUSY_CALLS))
 
-    async def call(self, index: int, call: Call, timeout_s: float) -> _Outcome:
+    async def call(self, index: int, call: RewardRequest, timeout_s: float) -> _Outcome:
         """None if it has to go by itself: the reward is not quick, or its bundle was lost or late."""
         if not self._is_quick(index):
             return None
@@ -53,7 +53,7 @@ class Bundles:
                     future.set_result(outcome)
         self._senders[index].discard(asyncio.current_task())
 
-    async def _outcomes(self, index: int, calls: Sequence[Call], timeout_s: float) -> Sequence[_Outcome]:
+    async def _outcomes(self, index: int, calls: Sequence[RewardRequest], timeout_s: float) -> Sequence[_Outcome]:
         with suppress(Exception):  # the call that it belongs to will raise it again
             if self._is_quick(index):
                 answer = await self._workers.call_each(index, calls, timeout_s, is_retry=False)

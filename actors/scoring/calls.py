@@ -37,7 +37,7 @@ class Part:
 
 
 @dataclass(frozen=True)
-class Call:
+class RewardRequest:
     """One group, as reward functions see it."""
 
     where: str  # the data row, for messages
@@ -56,7 +56,7 @@ class Call:
     run: str = ""  # its id, since the trials of a sweep share their workers
 
     @classmethod
-    def joined(cls, calls: Sequence["Call"]) -> "Call":
+    def joined(cls, calls: Sequence["RewardRequest"]) -> "RewardRequest":
         rows = [
             replace(call.row(index), prompt=call.prompt, prompt_text=call.prompt_text)
             for call in calls
@@ -72,7 +72,7 @@ class Call:
     def row(self, index: int) -> Row:
         return self.rows[index] if self.rows else Row(f"completion {index + 1} for {self.where}", self.columns)
 
-    def only(self, *indices: int) -> "Call":
+    def only(self, *indices: int) -> "RewardRequest":
         def picked(values: Sequence[Any] | None) -> Any:
             return values and [values[index] for index in indices]
 
@@ -99,7 +99,7 @@ Score = float | Failure | None  # None: the reward does not apply
 
 
 @dataclass(frozen=True)
-class Result:
+class RewardResult:
     """What one reward made of one call."""
 
     scores: list[Score]
@@ -110,11 +110,11 @@ class Result:
     skipped: frozenset[int] = frozenset()  # the completions that `only_if` kept from it
 
     @classmethod
-    def of(cls, scores: Sequence[Score]) -> "Result":
+    def of(cls, scores: Sequence[Score]) -> "RewardResult":
         return cls(list(scores), extras=[{} for _ in scores])
 
     @classmethod
-    def joined(cls, results: Sequence["Result"]) -> "Result":
+    def joined(cls, results: Sequence["RewardResult"]) -> "RewardResult":
         return cls(
             [score for result in results for score in result.scores],
             [metric for result in results for metric in result.metrics],
@@ -122,8 +122,8 @@ class Result:
             [count for result in results for count in result.counts],
         )
 
-    def split(self, sizes: Sequence[int]) -> list["Result"]:
+    def split(self, sizes: Sequence[int]) -> list["RewardResult"]:
         """What belongs to no completion goes with the first piece."""
         bounds = itertools.pairwise([0, *itertools.accumulate(sizes)])
-        first, *rest = (Result(self.scores[start:end], extras=self.extras[start:end]) for start, end in bounds)
+        first, *rest = (RewardResult(self.scores[start:end], extras=self.extras[start:end]) for start, end in bounds)
         return [replace(self, scores=first.scores, extras=first.extras), *rest]

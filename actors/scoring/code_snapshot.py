@@ -7,21 +7,21 @@ from dataclasses import dataclass, field
 from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from types import CodeType
 
-from actors.runtime.driver_files import Supplies
+from actors.runtime.driver_files import DriverFiles
 
 _sources: dict[str, bytes] = {}  # by real path
 
 
 @dataclass(frozen=True)
-class Code:
+class CodeSnapshot:
     sources: Mapping[str, bytes] = field(default_factory=dict, repr=False)  # by the driver's path
     working_folder: str = ""
 
-    def install(self, supplies: Supplies) -> None:
+    def install(self, driver_files: DriverFiles) -> None:
         """For a worker's whole life."""
-        _sources.update({os.path.realpath(supplies.here(path)): source for path, source in self.sources.items()})
+        _sources.update({os.path.realpath(driver_files.here(path)): source for path, source in self.sources.items()})
         sys.meta_path.insert(sys.meta_path.index(PathFinder), _Finder())
-        if self.working_folder and os.path.isdir(folder := supplies.folder_here(self.working_folder)):
+        if self.working_folder and os.path.isdir(folder := driver_files.folder_here(self.working_folder)):
             os.chdir(folder)
 
 

@@ -17,9 +17,8 @@ from actors.errors import RunError, summary
 from actors.runtime.deadline import within
 from actors.runtime.driver_files import on_node
 from actors.scoring.actor import AsyncRewardWorker, Inconclusive, Loaded, Process, deadline_missed
-from actors.scoring.calls import Call, Failure, Result
+from actors.scoring.calls import Failure, RewardRequest, RewardResult
 from actors.scoring.config import DEFAULT_TIMEOUT_S, RewardPoolConfig
-from actors.scoring.pins import Pins
 from actors.scoring.usage import is_stopped
 
 log = logging.getLogger("grpo")
@@ -50,7 +49,7 @@ class Patience:
         self.late_since: dict[int | None, float] = {}  # of loading that took too long: one reward's, or that of all
 
 
-class Worker:
+class WorkerHandle:
     def __init__(
         self, actor_class: type, setup: ray.ObjectRef, patience: Patience, cpus: float, **options: Any
     ) -> None:
@@ -112,7 +111,7 @@ class Worker:
             self._warming[index].add_done_callback(_mark_as_seen)
         await asyncio.shield(self._warming[index])
 
-    async def deadline(self, index: int, calls: Sequence[Call], timeout_s: float) -> float:
+    async def deadline(self, index: int, calls: Sequence[RewardRequest], timeout_s: float) -> float:
         """The default one grows by what the reward says that it needs."""
         if timeout_s != DEFAULT_TIMEOUT_S or not (self.loaded and self.loaded.knows_its_time[index]):
             return timeout_s
@@ -191,6 +190,40 @@ _GRACE_S = 2  # for the worker to report a missed deadline itself
 _PING_EVERY_S = 1
 
 
+class Pins:
+    def __init__(self, names: Sequence[str | None]) -> None:
+        self._names = names
+        self._workers: dict[int, WorkerHandle] = {}
+
+    def __contains__(self, index: int) -> bool:
+        return index in self._workers
+
+    @property
+    def workers(self) -> set[WorkerHandle]:
+        return {worker for worker in self._workers.values() if not worker.ended_because}
+
+    def worker_of(self, index: int) -> WorkerHandle | None:
+        """None too if that worker has ended, and no other has been seen to change the reward since."""
+        worker = self._workers.get(index)
+        return None if worker is None or worker.ended_because else worker
+
+    def changed_in(self, index: int, worker: WorkerHandle) -> None:
+        if self.worker_of(index):
+            return
+        if earlier := self._workers.get(index):
+            log.warning(
+                "Reward %r starts again from its first attributes: %s. With stateful: true, they would be kept.",
+                *(self._names[index], earlier.ended_because),
+            )
+        else:
+            log.warning(
+                "Reward %r changes its own attributes, so it runs on one worker. Set stateful: true to have them "
+                "saved with the run, or stateful: false if each worker may have its own, as for a cache.",
+                self._names[index],
+            )
+        self._workers[index] = worker
+
+
 class SharedWorker:
     """Started when first needed, and again after it has ended."""
 
@@ -203,17 +236,17 @@ class SharedWorker:
         self._clearing = asyncio.Lock()
         self._watch: asyncio.Task[None] | None = None
         self._is_closed = False
-        self.worker: Worker | None = None
+        self.worker: WorkerHandle | None = None
         self.calls = self._calls_ever = 0
 
-    def start(self) -> Worker:
+    def start(self) -> WorkerHandle:
         if not self.worker or (self.worker.ended_because and not self._is_closed):
-            self.worker = Worker(AsyncRewardWorker, self._setup, self._patience, self._cpus, **self._options)
+            self.worker = WorkerHandle(AsyncRewardWorker, self._setup, self._patience, self._cpus, **self._options)
         return self.worker
 
     async def call(
-        self, index: int, call: Call, timeout_s: float | None, deadlines: int = 1, alone: bool = False
-    ) -> Result | Failure | Inconclusive | Lost:
+        self, index: int, call: RewardRequest, timeout_s: float | None, deadlines: int = 1, alone: bool = False
+    ) -> RewardResult | Failure | Inconclusive | Lost:
         """`alone` waits until no other call of that reward runs. Without `timeout_s`, the worker is pinged."""
         async with self._all_places(index) if alone else self._admission[index]:
             self.calls, self._calls_ever = self.calls + 1, self._calls_ever + 1
@@ -238,7 +271,7 @@ class SharedWorker:
         if self.worker:
             self.worker.end()
 
-    async def _loaded_worker(self) -> Worker:
+    async def _loaded_worker(self) -> WorkerHandle:
         """One that found no node in time is asked for again, at no cost to the call."""
         while True:
             worker = self.start()
@@ -253,8 +286,8 @@ class SharedWorker:
                 return worker
 
     async def _call(
-        self, worker: Worker, index: int, call: Call, timeout_s: float | None, deadlines: int
-    ) -> Result | Failure | Inconclusive | Lost:
+        self, worker: WorkerHandle, index: int, call: RewardRequest, timeout_s: float | None, deadlines: int
+    ) -> RewardResult | Failure | Inconclusive | Lost:
         try:
             await worker.warm_up(index)
             timeout_s = timeout_s and deadlines * await worker.deadline(index, [call], timeout_s)

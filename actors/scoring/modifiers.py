@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import replace
 from typing import Any
 
-from actors.scoring.calls import Failure, Result, Score
+from actors.scoring.calls import Failure, RewardResult, Score
 from actors.scoring.config import RewardConfig
 
 
@@ -15,7 +15,7 @@ def passes(condition: Score) -> bool:
     return condition is None or (not isinstance(condition, Failure) and condition > 0)
 
 
-def clipped(result: Result, reward: RewardConfig) -> Result:
+def clipped(result: RewardResult, reward: RewardConfig) -> RewardResult:
     low, high = reward.clip or (None, None)
     result = result if low is None else _mapped(result, lambda score: max(score, low))
     return result if high is None else _mapped(result, lambda score: min(score, high))
@@ -29,7 +29,7 @@ def worst_score(reward: RewardConfig, seen: Iterable[float]) -> float:
     return min([0.0, high or 0.0, *seen]) if low is None else low
 
 
-def with_skipped(result: Result, conditions: list[Score], reward: RewardConfig) -> Result:
+def with_skipped(result: RewardResult, conditions: list[Score], reward: RewardConfig) -> RewardResult:
     """Put back the completions that did not pass. Being skipped is never better than being scored."""
     worst = worst_score(reward, _numbers(result))
     scored = iter(zip(result.scores, result.extras, strict=True))
@@ -42,7 +42,7 @@ def with_skipped(result: Result, conditions: list[Score], reward: RewardConfig) 
     return replace(result, scores=list(scores), extras=list(extras), skipped=skipped)
 
 
-def weighted(result: Result, name: str, rule: Any, state: bytes | None, evaluation: bool) -> Result:
+def weighted(result: RewardResult, name: str, rule: Any, state: bytes | None, evaluation: bool) -> RewardResult:
     """An evaluation keeps the score as it is, because the weight is highest for the worst policy."""
     weight, numbers = json.loads(state)["weight"] if state else rule.initial, _numbers(result)
     logged = [(f"{name}/weight", weight), *([(f"{name}/score", statistics.fmean(numbers))] if numbers else [])]
@@ -53,9 +53,9 @@ def weighted(result: Result, name: str, rule: Any, state: bytes | None, evaluati
     )
 
 
-def _numbers(result: Result) -> list[float]:
+def _numbers(result: RewardResult) -> list[float]:
     return [score for score in result.scores if isinstance(score, float)]
 
 
-def _mapped(result: Result, change: Callable[[float], float]) -> Result:
+def _mapped(result: RewardResult, change: Callable[[float], float]) -> RewardResult:
     return replace(result, scores=[change(score) if isinstance(score, float) else score for score in result.scores])

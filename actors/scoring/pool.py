@@ -12,20 +12,20 @@ from typing import Any, Self
 
 from ray import cloudpickle
 
-from actors.runtime.driver_files import Supplies
+from actors.runtime.driver_files import DriverFiles
 from actors.runtime.placement import Placement
 from actors.scoring.actor import Inconclusive, Setup
 from actors.scoring.built_ins import as_scored, weighting
-from actors.scoring.calls import Call, Failure, Result, Score
-from actors.scoring.code_snapshot import Code
+from actors.scoring.calls import Failure, RewardRequest, RewardResult, Score
+from actors.scoring.code_snapshot import CodeSnapshot
 from actors.scoring.config import RewardConfig, RewardPoolConfig, trained_on
 from actors.scoring.handle import Lost
 from actors.scoring.loading import InScript
 from actors.scoring.modifiers import clipped, passes, weighted, with_skipped
 from actors.scoring.script_calls import AskScript, ScriptCalls, needs_workers
 from actors.scoring.search import Search, all_of, is_unexplained
-from actors.scoring.states import Baton, Relay
-from actors.scoring.workers import Crew
+from actors.scoring.states import RewardStateChain, RewardStateSlot
+from actors.scoring.workers import RewardWorkers
 
 log = logging.getLogger("grpo")
 
@@ -35,7 +35,7 @@ _EVALUATION_PAUSES_S = (1, 5)  # before each further try, so that a short outage
 
 @dataclass(frozen=True)
 class _Modified:
-    result: Result
+    result: RewardResult
     as_condition: list[Score]  # before `clip`; what this reward skipped has not passed it
 
 
@@ -49,16 +49,18 @@ class RewardPool:
         placement: Placement,
         config: RewardPoolConfig | None = None,
         servers: Mapping[str, Any] | None = None,
-        supplies: Supplies | None = None,
-        code: Code | None = None,
+        driver_files: DriverFiles | None = None,
+        code: CodeSnapshot | None = None,
         ask_script: AskScript | None = None,
     ) -> None:
         self._take_on(rewards)
         self._loaded = {reward.name: (index, reward) for index, reward in enumerate(self._scored)}  # in the workers
         config = config or RewardPoolConfig(min_workers=placement.count, max_workers=placement.count)
         path = [*search_path, *filter(None, sys.path)]
-        setup = Setup(cloudpickle.dumps(self._scored), path, supplies or Supplies(), code or Code(), servers or {})
-        self._crew = Crew(self._scored, setup, config, placement) if needs_workers(rewards) else None
+        setup = Setup(
+            cloudpickle.dumps(self._scored), path, driver_files or DriverFiles(), code or CodeSnapshot(), servers or {}
+        )
+        self._workers = RewardWorkers(self._scored, setup, config, placement) if needs_workers(rewards) else None
         self._script = ScriptCalls(ask_script) if ask_script else None
 
     def view(self, rewards: Sequence[RewardConfig]) -> Self:
@@ -69,29 +71,33 @@ class RewardPool:
 
     @property
     def size(self) -> int:
-        return self._crew.size if self._crew else 0
+        return self._workers.size if self._workers else 0
 
     async def started(self) -> None:
-        if self._crew:
-            await self._crew.assembled()
+        if self._workers:
+            await self._workers.assembled()
 
     async def score(
-        self, call: Call, baton: Baton | None = None, training: bool = False, ranked: bool = True
-    ) -> list[Result]:
+        self,
+        call: RewardRequest,
+        state_slot: RewardStateSlot | None = None,
+        training: bool = False,
+        ranked: bool = True,
+    ) -> list[RewardResult]:
         """Every reward's scores for one group, in the order of the config.
 
         Where completions are not `ranked`, no call is spent on finding out whether the text causes a NaN.
         """
-        baton = baton or Relay(self._rewards, {}).next()
+        state_slot = state_slot or RewardStateChain(self._rewards, {}).next()
         tasks: dict[str | None, asyncio.Task[_Modified]] = {}
         for index, reward in enumerate(self._rewards):
             if not (training and reward.eval_only):
-                tasks[reward.name] = asyncio.create_task(self._modified(index, call, baton, tasks, ranked))
+                tasks[reward.name] = asyncio.create_task(self._modified(index, call, state_slot, tasks, ranked))
         return [modified.result for modified in await all_of(list(tasks.values()))]
 
     def close(self) -> None:
-        if self._crew:
-            self._crew.close()
+        if self._workers:
+            self._workers.close()
 
     def _take_on(self, rewards: Sequence[RewardConfig]) -> None:
         self._rewards, self._scored = rewards, [as_scored(reward) for reward in rewards]
@@ -100,26 +106,31 @@ class RewardPool:
         self._failures: Counter[str | None] = Counter()
 
     async def _modified(
-        self, index: int, call: Call, baton: Baton, others: Mapping[Any, Awaitable[_Modified]], ranked: bool
+        self,
+        index: int,
+        call: RewardRequest,
+        state_slot: RewardStateSlot,
+        others: Mapping[Any, Awaitable[_Modified]],
+        ranked: bool,
     ) -> _Modified:
         reward, name, rule = self._rewards[index], str(self._rewards[index].name), self._rules[index]
         conditions = (await others[reward.only_if]).as_condition if reward.only_if else []
         if conditions:
             call = call.only(*(number for number, condition in enumerate(conditions) if passes(condition)))
         if self._scored[index].stateful:
-            call = replace(call, reward_state=await asyncio.shield(baton.before[name]))
-        result = await self._score(index, call, ranked) if call.completions else Result.of([])
-        if name in baton.before:
-            state = await asyncio.shield(baton.before[name])
+            call = replace(call, reward_state=await asyncio.shield(state_slot.before[name]))
+        result = await self._score(index, call, ranked) if call.completions else RewardResult.of([])
+        if name in state_slot.before:
+            state = await asyncio.shield(state_slot.before[name])
             result = weighted(result, name, rule, state, call.evaluation) if rule else result
-            baton.after[name].set_result(result.reward_state or state)  # a failed call changes nothing
+            state_slot.after[name].set_result(result.reward_state or state)  # a failed call changes nothing
         if not conditions:
             return _Modified(clipped(result, reward), result.scores)
         own = iter(result.scores)
         as_condition = [next(own) if passes(condition) else condition for condition in conditions]
         return _Modified(with_skipped(clipped(result, reward), conditions, reward), as_condition)
 
-    async def _score(self, index: int, call: Call, ranked: bool) -> Result:
+    async def _score(self, index: int, call: RewardRequest, ranked: bool) -> RewardResult:
         reward = self._scored[index]
         index, loaded = self._loaded[reward.name]
         if reward.args is not loaded.args and cloudpickle.dumps(reward.args) != cloudpickle.dumps(loaded.args):
@@ -139,17 +150,17 @@ class RewardPool:
         return result
 
     async def _says_it_is_groupwise(self, index: int, loaded: RewardConfig) -> bool:
-        if self._crew is None or isinstance(loaded.fn, InScript):
+        if self._workers is None or isinstance(loaded.fn, InScript):
             return False
-        return (await self._crew.loaded()).groupwise[index]
+        return (await self._workers.loaded()).groupwise[index]
 
     async def _send(
-        self, index: int, loaded: RewardConfig, call: Call, alone: bool, deadlines: int
-    ) -> Result | Failure | Inconclusive | Lost:
+        self, index: int, loaded: RewardConfig, call: RewardRequest, alone: bool, deadlines: int
+    ) -> RewardResult | Failure | Inconclusive | Lost:
         if self._script and isinstance(loaded.fn, InScript):
             return await self._script.call(str(loaded.name), call)
-        assert self._crew
-        return await self._crew.call(index, call, alone, deadlines)
+        assert self._workers
+        return await self._workers.call(index, call, alone, deadlines)
 
     def _log_failure(self, reward: RewardConfig, what: str, failure: Failure) -> None:
         self._failures[reward.name] += 1
@@ -159,7 +170,7 @@ class RewardPool:
             log.warning("Reward %r failed on %s: %s.%s", reward.name, what, failure.cause, more)
 
 
-def _mended(earlier: Result, later: Result) -> Result:
+def _mended(earlier: RewardResult, later: RewardResult) -> RewardResult:
     """A completion that has had its score keeps it."""
     sources = [later if is_unexplained(score) else earlier for score in earlier.scores]
     return replace(

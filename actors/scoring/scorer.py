@@ -16,11 +16,9 @@ from typing import Any
 from ray import cloudpickle
 
 from actors.errors import TrainingError, summary
-from actors.scoring.calls import Call, Failure, Result, Score, TrainerState
+from actors.scoring.calls import Failure, RewardRequest, RewardResult, Score
 from actors.scoring.config import RewardConfig
 from actors.scoring.reward import Reward
-
-__all__ = ["Call", "Failure", "Result", "Reward", "Scorer", "TrainerState"]
 
 _RAISED = (Exception, SystemExit, asyncio.CancelledError)
 _VARIANTS_KEPT = 32
@@ -51,12 +49,12 @@ class Scorer:
         if warm_up := self.rewards[index].hook("warm_up"):
             warm_up()
 
-    def has_changed(self, index: int, call: Call) -> bool:
+    def has_changed(self, index: int, call: RewardRequest) -> bool:
         if self._reward(index, call).has_changed():
             self._changed_by.setdefault(index, call.run)
         return index in self._changed_by
 
-    def seconds_needed(self, index: int, calls: Sequence[Call]) -> float:
+    def seconds_needed(self, index: int, calls: Sequence[RewardRequest]) -> float:
         """What a reward that can tell says that it may need for these calls."""
         return sum(
             self._reward(index, call).seconds_needed(call.row(number).columns)
@@ -64,7 +62,7 @@ class Scorer:
             for number in range(len(call.completions))
         )
 
-    def score(self, index: int, call: Call) -> Result | Failure:
+    def score(self, index: int, call: RewardRequest) -> RewardResult | Failure:
         invocation = _Invocation(self._reward(index, call), call)
         try:
             if inspect.isawaitable(returned := invocation.start()):
@@ -73,7 +71,7 @@ class Scorer:
             return invocation.failure(error)
         return invocation.result(returned)
 
-    async def score_async(self, index: int, call: Call) -> Result | Failure:
+    async def score_async(self, index: int, call: RewardRequest) -> RewardResult | Failure:
         """For an async reward, on a loop that runs other calls too."""
         invocation = _Invocation(self._reward(index, call), call)
         try:
@@ -82,7 +80,7 @@ class Scorer:
             return invocation.failure(error)
         return invocation.result(returned)
 
-    def _reward(self, index: int, call: Call) -> Reward:
+    def _reward(self, index: int, call: RewardRequest) -> Reward:
         """What one run has changed in a reward must not reach another."""
         only_for = None if self._changed_by.get(index, call.run) == call.run else call.run
         if call.args is None and only_for is None:
@@ -104,7 +102,7 @@ class Scorer:
 
 
 class _Invocation:
-    def __init__(self, reward: Reward, call: Call) -> None:
+    def __init__(self, reward: Reward, call: RewardRequest) -> None:
         self._reward, self._call, self._count = reward, call, len(call.completions)
         self._metrics: list[tuple[str, float]] = []
         self._counts: list[tuple[str, float]] = []
@@ -133,13 +131,13 @@ class _Invocation:
             reward.restore(call.reward_state)
         return reward(offered)
 
-    def failure(self, error: BaseException) -> Result | Failure:
+    def failure(self, error: BaseException) -> RewardResult | Failure:
         if getattr(error, "stops_the_run", False):
             return self._with([Failure(str(error), stops_the_run=True)] * self._count)
         frame = traceback.extract_tb(error.__traceback__)[-1]
         return Failure(f"{summary(error)} ({frame.filename}, line {frame.lineno})")
 
-    def result(self, returned: Any) -> Result:
+    def result(self, returned: Any) -> RewardResult:
         name = self._reward.name
         scores = _read_scores(name, returned, self._count)
         try:
@@ -148,11 +146,11 @@ class _Invocation:
             raise TrainingError(f"reward {name!r} has a state that cannot be pickled ({summary(error)}).") from None
         return self._with(scores, state)
 
-    def _with(self, scores: list[Score], state: bytes | None = None) -> Result:
+    def _with(self, scores: list[Score], state: bytes | None = None) -> RewardResult:
         for column, values in self._extras.items():
             _expect(self._count, values, f"reward {self._reward.name!r} gave log_extra({column!r})")
         extras = [{column: str(values[i]) for column, values in self._extras.items()} for i in range(self._count)]
-        return Result(scores, self._metrics, extras, self._counts, state)
+        return RewardResult(scores, self._metrics, extras, self._counts, state)
 
 
 async def _wait_for(awaitable: Awaitable[Any]) -> Any:

@@ -7,14 +7,14 @@ from collections import defaultdict
 from collections.abc import Awaitable, Callable, Sequence
 
 from actors.scoring.built_ins import as_scored
-from actors.scoring.calls import Call, Failure, Part, Result
+from actors.scoring.calls import Failure, Part, RewardRequest, RewardResult
 from actors.scoring.config import RewardConfig
 from actors.scoring.loading import InScript
 
 log = logging.getLogger("grpo")
 
-Outcome = Result | Failure
-AskScript = Callable[[str, Call], Awaitable[Outcome]]  # with the reward's name
+Outcome = RewardResult | Failure
+AskScript = Callable[[str, RewardRequest], Awaitable[Outcome]]  # with the reward's name
 
 
 def needs_workers(rewards: Sequence[RewardConfig]) -> bool:
@@ -37,10 +37,12 @@ class ScriptCalls:
 
     def __init__(self, ask: AskScript) -> None:
         self._ask = ask
-        self._waiting: defaultdict[tuple[str, str], dict[int, tuple[Call, asyncio.Future[Outcome]]]] = defaultdict(dict)
+        self._waiting: defaultdict[tuple[str, str], dict[int, tuple[RewardRequest, asyncio.Future[Outcome]]]] = (
+            defaultdict(dict)
+        )
         self._sent: set[tuple[str, str]] = set()
 
-    async def call(self, name: str, call: Call) -> Outcome:
+    async def call(self, name: str, call: RewardRequest) -> Outcome:
         if call.part is None or (key := (name, call.part.batch)) in self._sent:
             return await self._ask(name, call)
         outcome: asyncio.Future[Outcome] = asyncio.get_running_loop().create_future()
@@ -54,7 +56,7 @@ class ScriptCalls:
                     future.set_result(each)
         return await outcome
 
-    async def _batch(self, name: str, calls: Sequence[Call]) -> Sequence[Outcome]:
+    async def _batch(self, name: str, calls: Sequence[RewardRequest]) -> Sequence[Outcome]:
         """After an exception, the groups that pass by themselves are scored together again.
 
         The others are left to the pool. They stay apart, because a reward that cuts its batch into pieces of
@@ -66,7 +68,7 @@ class ScriptCalls:
         if len(calls) == 1:
             return [whole]
         outcomes = await asyncio.gather(*(self._ask(name, call) for call in calls))
-        intact = [index for index, outcome in enumerate(outcomes) if isinstance(outcome, Result)]
+        intact = [index for index, outcome in enumerate(outcomes) if isinstance(outcome, RewardResult)]
         if len(intact) == len(calls):
             log.warning("Reward %r failed on a whole batch, though on no group by itself: %s.", name, whole.cause)
         elif len(intact) > 1:
@@ -76,6 +78,8 @@ class ScriptCalls:
                     outcomes[index] = result
         return outcomes
 
-    async def _together(self, name: str, calls: Sequence[Call]) -> list[Result] | Failure:
-        outcome = await self._ask(name, Call.joined(calls))
-        return outcome.split([len(call.completions) for call in calls]) if isinstance(outcome, Result) else outcome
+    async def _together(self, name: str, calls: Sequence[RewardRequest]) -> list[RewardResult] | Failure:
+        outcome = await self._ask(name, RewardRequest.joined(calls))
+        return (
+            outcome.split([len(call.completions) for call in calls]) if isinstance(outcome, RewardResult) else outcome
+        )

@@ -6,11 +6,11 @@ from dataclasses import replace
 from typing import Any
 
 from actors.scoring.actor import Inconclusive
-from actors.scoring.calls import Call, Failure, Result, Score
+from actors.scoring.calls import Failure, RewardRequest, RewardResult, Score
 from actors.scoring.handle import Lost
 
 # With the call, whether it has to run alone in its worker, and how many deadlines it may take.
-Send = Callable[[Call, bool, int], Awaitable[Result | Failure | Inconclusive | Lost]]
+Send = Callable[[RewardRequest, bool, int], Awaitable[RewardResult | Failure | Inconclusive | Lost]]
 
 
 class Search:
@@ -19,24 +19,24 @@ class Search:
     Without the second half, an outage that begins in the middle of a group would be blamed on the text.
     """
 
-    def __init__(self, send: Send, call: Call, keeps_whole: bool) -> None:
+    def __init__(self, send: Send, call: RewardRequest, keeps_whole: bool) -> None:
         """`keeps_whole` is for a reward that must never get a part of its group."""
         self._send, self._call, self._keeps_whole = send, call, keeps_whole
         self._alone = False  # once a call has had to run alone, its parts must too
         self._counts: list[tuple[str, float]] = []  # of every call, since each may have been paid for
 
-    async def result(self, needs_causes: bool) -> Result:
+    async def result(self, needs_causes: bool) -> RewardResult:
         """Without `needs_causes`, a NaN among the scores is not looked into."""
         outcome, count = await self._attempt(self._call), len(self._call.completions)
-        if isinstance(outcome, Result):
+        if isinstance(outcome, RewardResult):
             result = await self._with_causes(outcome) if needs_causes else outcome
         elif count == 1 or self._keeps_whole:
-            result = Result.of([outcome] * count)
+            result = RewardResult.of([outcome] * count)
         else:
             result = await self._without_those_at_fault()
         return replace(result, counts=self._counts)
 
-    async def _without_those_at_fault(self) -> Result:
+    async def _without_those_at_fault(self) -> RewardResult:
         """Single calls only find those. Their scores are dropped, because a reward may compare completions."""
         singly = await self._singly(range(len(self._call.completions)))
         at_fault, rest = _failed_and_scored(singly.scores)
@@ -50,7 +50,7 @@ class Search:
         _, scored = _failed_and_scored(together.scores)
         return replace(together, scores=_blamed(scores, at_fault) if scored else scores, extras=extras)
 
-    async def _with_causes(self, result: Result) -> Result:
+    async def _with_causes(self, result: RewardResult) -> RewardResult:
         _, scored = _failed_and_scored(result.scores)
         doubted = [number for number, score in enumerate(result.scores) if is_unexplained(score)]
         if not doubted or not scored:
@@ -64,19 +64,19 @@ class Search:
                 _, scored = _failed_and_scored((await self._part(scored[:1])).scores)
         return replace(result, scores=_blamed(result.scores, repeated)) if scored else result
 
-    async def _singly(self, numbers: Iterable[int]) -> Result:
-        return Result.joined(await all_of([asyncio.create_task(self._part([number])) for number in numbers]))
+    async def _singly(self, numbers: Iterable[int]) -> RewardResult:
+        return RewardResult.joined(await all_of([asyncio.create_task(self._part([number])) for number in numbers]))
 
-    async def _part(self, numbers: Sequence[int], deadlines: int = 1) -> Result:
+    async def _part(self, numbers: Sequence[int], deadlines: int = 1) -> RewardResult:
         outcome = await self._attempt(self._call.only(*numbers), deadlines)
-        return outcome if isinstance(outcome, Result) else Result.of([outcome] * len(numbers))
+        return outcome if isinstance(outcome, RewardResult) else RewardResult.of([outcome] * len(numbers))
 
-    async def _attempt(self, call: Call, deadlines: int = 1) -> Result | Failure:
+    async def _attempt(self, call: RewardRequest, deadlines: int = 1) -> RewardResult | Failure:
         outcome = await self._send(call, self._alone, deadlines)
         if isinstance(outcome, Lost | Inconclusive):
             self._alone = True
             outcome = await self._send(call, True, deadlines)
-        if isinstance(outcome, Result):
+        if isinstance(outcome, RewardResult):
             self._counts += outcome.counts
             return outcome
         return Failure(outcome.cause)

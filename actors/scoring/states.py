@@ -14,7 +14,7 @@ def stateful_names(rewards: Sequence[RewardConfig]) -> list[str]:
 
 
 @dataclass(frozen=True)
-class Baton:
+class RewardStateSlot:
     """One group's turn with the states."""
 
     before: dict[str, asyncio.Future[bytes | None]]
@@ -24,13 +24,13 @@ class Baton:
         return {name: await asyncio.shield(state) for name, state in self.after.items()}
 
 
-class Relay:
+class RewardStateChain:
     def __init__(self, rewards: Sequence[RewardConfig], states: States) -> None:
         self._latest = {name: asyncio.get_running_loop().create_future() for name in stateful_names(rewards)}
         for name, state in self._latest.items():
             state.set_result(states.get(name))
 
-    def next(self) -> Baton:
+    def next(self) -> RewardStateSlot:
         """Ask in the order of the groups, whatever the order in which they will be ready."""
         before, self._latest = self._latest, {name: asyncio.get_running_loop().create_future() for name in self._latest}
-        return Baton(before, self._latest)
+        return RewardStateSlot(before, self._latest)

@@ -14,10 +14,9 @@ from ray.exceptions import RayTaskError
 from actors.errors import RunError, summary
 from actors.runtime.placement import Placement
 from actors.scoring.actor import Loaded, RewardWorker, deadline_missed
-from actors.scoring.calls import Call, Failure, Result
+from actors.scoring.calls import Failure, RewardRequest, RewardResult
 from actors.scoring.config import RewardPoolConfig
-from actors.scoring.handle import DEATHS, Lost, Patience, Worker
-from actors.scoring.pins import Pins
+from actors.scoring.handle import DEATHS, Lost, Patience, Pins, WorkerHandle
 
 _START_UP_S = 1.0  # a worker is worth starting for about this much work
 _SHARES = (0.05, 0.25, 0.5, 1.0)  # of a CPU
@@ -67,7 +66,7 @@ _PLACEMENT_WAIT_S = 5
 _FIRST_CALL_S = 10
 
 
-class BlockingWorkers:
+class SyncWorkers:
     """A deadline measures one call alone, and can end it by ending the worker.
 
     A worker that Ray has no room for stays pending, which is how the autoscaler learns of the need.
@@ -76,10 +75,10 @@ class BlockingWorkers:
     def __init__(self, setup: ray.ObjectRef, config: RewardPoolConfig, placement: Placement, pins: Pins) -> None:
         self._setup, self._config, self._placement, self._pins = setup, config, placement, pins
         self._patience = Patience(config)
-        self.workers: list[Worker] = []  # from the oldest
-        self.running: dict[Worker, tuple[int, float]] = {}  # the reward, and since when
+        self.workers: list[WorkerHandle] = []  # from the oldest
+        self.running: dict[WorkerHandle, tuple[int, float]] = {}  # the reward, and since when
         self.paces: defaultdict[int, Pace] = defaultdict(Pace)
-        self._queues: defaultdict[int, deque[tuple[asyncio.Future[Worker], float]]] = defaultdict(deque)
+        self._queues: defaultdict[int, deque[tuple[asyncio.Future[WorkerHandle], float]]] = defaultdict(deque)
         self._wanted: dict[int, float] = {}  # when each size was last wanted
         self._failed_starts = 0
         self._error: BaseException | None = None
@@ -96,14 +95,14 @@ class BlockingWorkers:
         return worker.loaded
 
     async def call(
-        self, index: int, call: Call, timeout_s: float, is_retry: bool, deadlines: int
-    ) -> Result | Failure | Lost:
+        self, index: int, call: RewardRequest, timeout_s: float, is_retry: bool, deadlines: int
+    ) -> RewardResult | Failure | Lost:
         answer = await self.call_each(index, [call], timeout_s, is_retry, deadlines)
         return answer[0] if isinstance(answer, list) else answer
 
     async def call_each(
-        self, index: int, calls: Sequence[Call], timeout_s: float, is_retry: bool, deadlines: int = 1
-    ) -> list[Result | Failure] | Failure | Lost:
+        self, index: int, calls: Sequence[RewardRequest], timeout_s: float, is_retry: bool, deadlines: int = 1
+    ) -> list[RewardResult | Failure] | Failure | Lost:
         """In one message to one worker, and under one deadline."""
         while True:
             worker = await self._take(index)
@@ -185,8 +184,8 @@ class BlockingWorkers:
             if not self._pins.worker_of(index)
         ]
 
-    async def _take(self, index: int) -> Worker:
-        turn: asyncio.Future[Worker] = asyncio.get_running_loop().create_future()
+    async def _take(self, index: int) -> WorkerHandle:
+        turn: asyncio.Future[WorkerHandle] = asyncio.get_running_loop().create_future()
         self._queues[index].append((turn, time.monotonic()))
         self._hand_out()
         try:
@@ -196,7 +195,7 @@ class BlockingWorkers:
                 self._give_back(turn.result())
             raise
 
-    def _give_back(self, worker: Worker) -> None:
+    def _give_back(self, worker: WorkerHandle) -> None:
         del self.running[worker]
         self._fill_to_minimum()
         self._hand_out()
@@ -219,7 +218,7 @@ class BlockingWorkers:
             self.running[worker] = (index, time.monotonic())
             turn.set_result(worker)
 
-    def _idle_for(self, index: int) -> list[Worker]:
+    def _idle_for(self, index: int) -> list[WorkerHandle]:
         idle = [w for w in self.workers if w.loaded and not w.ended_because and w not in self.running]
         if not idle or index == _NO_REWARD:
             return idle
@@ -244,11 +243,11 @@ class BlockingWorkers:
     def _add(self, cpus: float) -> None:
         if self._error:
             return
-        worker = Worker(RewardWorker, self._setup, self._patience, cpus, **self._placement.nodes())
+        worker = WorkerHandle(RewardWorker, self._setup, self._patience, cpus, **self._placement.nodes())
         worker.loading.add_done_callback(lambda _: self._started(worker))
         self.workers.append(worker)
 
-    def _started(self, worker: Worker) -> None:
+    def _started(self, worker: WorkerHandle) -> None:
         if worker.loading.cancelled():
             return
         error = worker.loading.exception()
@@ -267,6 +266,6 @@ class BlockingWorkers:
             self._fill_to_minimum()
         self._hand_out()
 
-    def _remove(self, worker: Worker) -> None:
+    def _remove(self, worker: WorkerHandle) -> None:
         worker.end()
         self.workers.remove(worker)

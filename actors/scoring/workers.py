@@ -13,13 +13,12 @@ from ray.exceptions import RayError
 from actors.runtime.driver_files import on_node, this_node
 from actors.runtime.placement import Placement
 from actors.scoring.actor import Inconclusive, Loaded, Setup
-from actors.scoring.call_batching import Bundles
-from actors.scoring.calls import Call, Failure, Result
+from actors.scoring.call_batching import CallBatcher
+from actors.scoring.calls import Failure, RewardRequest, RewardResult
 from actors.scoring.config import RewardConfig, RewardPoolConfig
-from actors.scoring.handle import Lost, Patience, SharedWorker, Worker
+from actors.scoring.handle import Lost, Patience, Pins, SharedWorker, WorkerHandle
 from actors.scoring.loading import is_built_in
-from actors.scoring.pins import Pins
-from actors.scoring.sync_workers import BlockingWorkers
+from actors.scoring.sync_workers import SyncWorkers
 from actors.scoring.usage import NodeUsage, measure
 
 log = logging.getLogger("grpo")
@@ -31,20 +30,20 @@ _JUDGE_CALLS = 10_000  # judges have limits of their own
 _MEMORY_SHARE = 0.25  # of its node, for a worker without max_memory_gb
 
 
-class Crew:
+class RewardWorkers:
     def __init__(
         self, rewards: Sequence[RewardConfig], setup: Setup, config: RewardPoolConfig, placement: Placement
     ) -> None:
         self._rewards, self._config, self._here = rewards, config, this_node()
         shared_setup = ray.put(replace(setup, servers={}))
         names = [reward.name for reward in rewards]
-        self._blocking = BlockingWorkers(shared_setup, config, placement, Pins(names))
-        self._bundles = Bundles(self._blocking)
+        self._blocking = SyncWorkers(shared_setup, config, placement, Pins(names))
+        self._bundles = CallBatcher(self._blocking)
         self._shared = SharedWorker(
             shared_setup, Patience(config), Pins(names), config.max_async_calls, cpus=0.001, **placement.nodes()
         )
         # One process makes every request, so limits hold for the pool. It runs beside the cache and the key files.
-        beside = on_node(setup.supplies.node or self._here)
+        beside = on_node(setup.driver_files.node or self._here)
         self._judges = SharedWorker(ray.put(setup), Patience(config), Pins(names), _JUDGE_CALLS, cpus=0, **beside)
         if any(reward.fn == "judge" for reward in rewards):
             self._judges.start()
@@ -72,7 +71,9 @@ class Crew:
                 while self.size < self._config.size:
                     await asyncio.sleep(_TICK_S / 4)
 
-    async def call(self, index: int, call: Call, alone: bool, deadlines: int) -> Result | Failure | Inconclusive | Lost:
+    async def call(
+        self, index: int, call: RewardRequest, alone: bool, deadlines: int
+    ) -> RewardResult | Failure | Inconclusive | Lost:
         """`alone` asks for a worker that is known to be alive, and that runs nothing else."""
         reward, loaded = self._rewards[index], await self.loaded()
         self._is_active = True
@@ -122,7 +123,7 @@ class Crew:
                 if not worker.is_warming and usage.memory - worker.memory_at_rest > cap:
                     worker.end(f"its worker grew by more than reward_pool.max_memory_gb ({cap / 1e9:.3g} GB)")
 
-    async def _measure(self, node: str, workers: list[Worker]) -> NodeUsage | None:
+    async def _measure(self, node: str, workers: list[WorkerHandle]) -> NodeUsage | None:
         pids = [worker.process.pid for worker in workers if worker.process]
         if node == self._here:
             return await asyncio.to_thread(measure, pids)

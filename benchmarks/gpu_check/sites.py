@@ -15,7 +15,7 @@ from typing import NoReturn
 import psutil
 import ray
 
-from actors.runtime.storage import Place, locate
+from actors.runtime.storage import StoragePath, locate
 from pipeline.cluster.connect import ray_cluster
 from pipeline.config.ray_job import OUTPUT_ROOT, in_working_copy
 
@@ -39,7 +39,7 @@ class Site:
     rehearsal: bool
     shapes: str  # of the random model, in the checks that are about size
     scratch: Path  # on this node
-    output: Place | None  # which every node can write to
+    output: StoragePath | None  # which every node can write to
 
     @property
     def engine(self) -> str:
@@ -97,7 +97,7 @@ def python(arguments: Sequence[object], environment: Mapping[str, str], limit_s:
 def open_site(scratch: Path, rehearsal: bool, shapes: str) -> Iterator[Site]:
     has_vllm = importlib.util.find_spec("vllm") is not None
 
-    def checked(gpus: int, on_one_node: int, is_job: bool, output: Place | None) -> Site:
+    def checked(gpus: int, on_one_node: int, is_job: bool, output: StoragePath | None) -> Site:
         if not gpus and not rehearsal:
             lack = "the cluster has no GPU" if is_job else "torch sees no GPU on this machine"
             _refuse(f"{lack}, so nothing was checked. To try the checks themselves on the CPU, add --rehearse.")
@@ -112,7 +112,7 @@ def open_site(scratch: Path, rehearsal: bool, shapes: str) -> Iterator[Site]:
         yield checked(gpus, gpus, False, scratch)
         return
     with ray_cluster() as hardware:
-        output: Place | None = scratch if len(hardware.nodes) == 1 else None
+        output: StoragePath | None = scratch if len(hardware.nodes) == 1 else None
         if root := os.environ.get(OUTPUT_ROOT):
             output = locate(root) / f"gpu-check-{time.strftime('%Y%m%d-%H%M%S')}"
         yield checked(hardware.gpus, max(gpus for _, gpus in hardware.nodes), True, output)

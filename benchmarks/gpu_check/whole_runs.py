@@ -6,7 +6,7 @@ import os
 from pathlib import Path
 from typing import Any
 
-from actors.runtime.storage import Place
+from actors.runtime.storage import StoragePath
 from benchmarks.gpu_check import random_model
 from benchmarks.gpu_check.on_one_node import cases
 from benchmarks.gpu_check.sites import CheckFailedError, Site, SkippedError, python
@@ -60,7 +60,7 @@ def _train(site: Site, name: str, **sections: Any) -> str:
     return _followed(_run(site, name, ["pipeline", "train"], **sections))
 
 
-def _followed(run: Place, least_kl: float = _LEAST_KL) -> str:
+def _followed(run: StoragePath, least_kl: float = _LEAST_KL) -> str:
     """Fails unless the policy moved, and the sampler with it."""
     lines = map(json.loads, (run / "metrics.jsonl").read_bytes().splitlines())
     steps = [line for line in lines if line["step"]]
@@ -74,7 +74,7 @@ def _followed(run: Place, least_kl: float = _LEAST_KL) -> str:
     return f"sampler's gap {gap:.3f}, KL {kl:.2g}"
 
 
-def _run(site: Site, name: str, command: list[str], model: Path | None = None, **sections: Any) -> Place:
+def _run(site: Site, name: str, command: list[str], model: Path | None = None, **sections: Any) -> StoragePath:
     from tests.projects import write_project
     from tests.tiny import save_model
 

@@ -13,7 +13,7 @@ from typing import Any
 
 from actors.errors import InputError, summary
 from actors.runtime.scratch import scratch_folder
-from actors.runtime.storage import Place, listing, locate, write_whole
+from actors.runtime.storage import StoragePath, atomic_write, listing, locate
 from actors.scoring.built_ins import as_scored
 from actors.scoring.config import RewardConfig
 from actors.scoring.loading import library
@@ -78,7 +78,7 @@ def _keep_in_step(mirrors: list["_Mirror"], done: threading.Event) -> None:
 class _Mirror:
     """Verdicts are kept in shards that never change, so any number of jobs can add theirs."""
 
-    def __init__(self, place: Place, file: Path) -> None:
+    def __init__(self, place: StoragePath, file: Path) -> None:
         self.place, self.file = place, file
         self.accounts: dict[str, tuple[int, int] | None] = {}  # as last written
         self._store = library()._judge.store.Store(file)
@@ -126,7 +126,7 @@ class _Mirror:
         return None
 
     def _write(self, name: str, values: dict[str, Any]) -> None:
-        write_whole(self.place / name, json.dumps({"format_version": _FORMAT_VERSION} | values).encode())
+        atomic_write(self.place / name, json.dumps({"format_version": _FORMAT_VERSION} | values).encode())
 
 
 def _account_file(name: str) -> str:

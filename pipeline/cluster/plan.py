@@ -12,13 +12,13 @@ from actors.runtime.placement import Placement
 from actors.scoring.script_calls import needs_workers
 from pipeline.cluster.engines import decide_engine
 from pipeline.cluster.hardware import Hardware
-from pipeline.cluster.resources import VLLM_MEMORY_ALONE, Shares, check_room, fraction, judge_roles
+from pipeline.cluster.resources import VLLM_MEMORY_ALONE, ResourceAllocator, check_room, fraction, judge_roles
 from pipeline.cluster.secrets import STORAGE_KEYS, supplied
 from pipeline.cluster.served_judges import ServedJudge, plan_judges
 from pipeline.config.schema import Config, CoordinatorConfig
 
 if TYPE_CHECKING:  # a coordinator reads a plan, and need not import TRL for that
-    from pipeline.inputs.prepare import Job
+    from pipeline.inputs.prepare import PreparedRun
 
 log = logging.getLogger("grpo")
 
@@ -81,14 +81,14 @@ class Plan:
         return f"Plan: {machine}{more}, {self.hardware.cpus} cores{lines}"
 
 
-def _micro_batch_tokens(job: "Job", on_gpu: bool) -> int:
+def _micro_batch_tokens(job: "PreparedRun", on_gpu: bool) -> int:
     """A prompt that filled a pass would be computed again for each completion."""
     least = _MICRO_BATCH_TOKENS_GPU if on_gpu else _MICRO_BATCH_TOKENS_CPU
     prompt = max(prompts.longest for prompts in [job.train, *job.stage_data.values()])
     return max(least, prompt + min(2 * prompt, _ROOM_AFTER_PROMPT))
 
 
-def make_plan(job: "Job", hardware: Hardware) -> Plan:
+def make_plan(job: "PreparedRun", hardware: Hardware) -> Plan:
     config, on_gpu = job.config, hardware.gpus > 0
     judge_count = len(job.judges) * config.judge_generators.count
     generator_gpus, learner_gpus, judge_gpus = _gpus_each(config, judge_count, hardware)
@@ -96,7 +96,7 @@ def make_plan(job: "Job", hardware: Hardware) -> Plan:
     if staleness is None:
         staleness = 1 if hardware.gpus > 1 else 0
     actors = config.generators.count + config.learners.count + config.reward_pool.size + judge_count
-    shares = Shares(hardware, actors, overlap=bool(staleness) or on_gpu)
+    shares = ResourceAllocator(hardware, actors, overlap=bool(staleness) or on_gpu)
 
     if not on_gpu and (config.trl.bf16 or config.trl.fp16 or config.trl.tf32):
         log.warning("There is no GPU, so trl.bf16, trl.fp16 and trl.tf32 are read as false.")
@@ -152,7 +152,7 @@ def _gpus_each(config: Config, judges: int, hardware: Hardware) -> tuple[float, 
     return parallel, 1, judge_parallel
 
 
-def _generators(job: "Job", hardware: Hardware) -> GeneratorsConfig:
+def _generators(job: "PreparedRun", hardware: Hardware) -> GeneratorsConfig:
     from actors.learning.checks import unusual_options
 
     longest = max(prompts.longest for prompts in job.prompt_sets) + job.sampling.max_tokens

@@ -23,7 +23,7 @@ _NOT_SPOT = {"ray.io/market-type": "!spot"}
 
 
 @dataclass(frozen=True)
-class Shares:
+class ResourceAllocator:
     """Reservations are fractions that pack exactly and leave half the cluster free. Threads do the real sharing."""
 
     hardware: Hardware
@@ -89,7 +89,7 @@ def plan_scoring(
         check_room(hardware, "judge_generators", count, section.tensor_parallel)
         gpus = section.tensor_parallel
     # Counted as a run's actors are, which leaves room for the pool to grow.
-    shares = Shares(hardware, config.reward_pool.size + max(count, 2), overlap=False)
+    shares = ResourceAllocator(hardware, config.reward_pool.size + max(count, 2), overlap=False)
     served = plan_judges(judges, section, hardware, shares.placement(section, section.count, gpus), memory)
     workers = shares.reward_workers(config.reward_pool)
     shares.check({"reward_pool": workers} | judge_roles(served))

@@ -9,7 +9,7 @@ from pathlib import Path
 import ray
 
 from actors.model.loading import ModelSource
-from actors.runtime.driver_files import Parcel, Supplies, this_node
+from actors.runtime.driver_files import DriverFiles, FileBundle, this_node
 
 STORAGE_KEYS = r"AWS_(ACCESS_KEY_ID|SECRET_ACCESS_KEY|SESSION_TOKEN|REGION|DEFAULT_REGION|ENDPOINT_URL(_S3)?)"
 
@@ -22,11 +22,13 @@ def keys(*patterns: str) -> dict[str, str]:
     return found | ({"HF_TOKEN": token} if (token := get_token()) else {})
 
 
-def model_parcels(names: Iterable[object]) -> tuple[Parcel, ...]:
+def model_bundles(names: Iterable[object]) -> tuple[FileBundle, ...]:
     folders = {Path(name) for name in names if isinstance(name, str) and name.startswith("/")}
-    return tuple(Parcel.of_model(folder) for folder in sorted(folders) if folder.is_dir())
+    return tuple(FileBundle.of_model(folder) for folder in sorted(folders) if folder.is_dir())
 
 
 def supplied(source: ModelSource, *key_patterns: str) -> ModelSource:
     node = this_node() if ray.is_initialized() else None
-    return replace(source, supplies=Supplies(node, keys(*key_patterns), model_parcels([source.base, source.adapter])))
+    return replace(
+        source, driver_files=DriverFiles(node, keys(*key_patterns), model_bundles([source.base, source.adapter]))
+    )

@@ -6,7 +6,7 @@ from contextlib import ExitStack, closing
 from dataclasses import dataclass
 
 from actors.generation.config import EngineSpec, GeneratorsConfig
-from actors.generation.judge_server import ChatServer
+from actors.generation.judge_server import JudgeServer
 from actors.model.loading import ModelSource
 from actors.runtime.placement import Placement
 from pipeline.cluster.engines import decide_engine
@@ -38,11 +38,11 @@ def plan_judges(
     return served
 
 
-async def serve(served: Sequence[ServedJudge], stack: ExitStack) -> dict[str, ChatServer]:
+async def serve(served: Sequence[ServedJudge], stack: ExitStack) -> dict[str, JudgeServer]:
     """By model. Those that share a GPU start in turn, because vLLM sizes its cache from the memory that is free."""
     servers = {}
     for judge in served:
-        server = ChatServer(judge.engine, judge.model.tokenizer, judge.model.stop_ids, judge.placement)
+        server = JudgeServer(judge.engine, judge.model.tokenizer, judge.model.stop_ids, judge.placement)
         servers[judge.model.name] = stack.enter_context(closing(server))
         stack.callback(asyncio.create_task(server.watch()).cancel)
         if 0 < judge.placement.gpus < 1:

@@ -9,16 +9,16 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from actors.runtime.driver_files import Parcel, Supplies, this_node
+from actors.runtime.driver_files import DriverFiles, FileBundle, this_node
 from actors.runtime.placement import Placement
 from actors.scoring.built_ins import as_scored, judges
-from actors.scoring.code_snapshot import Code
+from actors.scoring.code_snapshot import CodeSnapshot
 from actors.scoring.config import RewardConfig, RewardPoolConfig
 from actors.scoring.pool import RewardPool
 from actors.scoring.script_calls import AskScript
 from pipeline.cluster.judge_storage import judge_storage
 from pipeline.cluster.reward_variables import named_variables
-from pipeline.cluster.secrets import keys, model_parcels
+from pipeline.cluster.secrets import keys, model_bundles
 from pipeline.config.schema import Config
 from pipeline.inputs.reward_files import named_data, option_files, remember_secrets_of, sources
 
@@ -26,35 +26,39 @@ _MODEL_OPTIONS = {"reward_model": "model", "thinking": "tokenizer"}
 
 
 @dataclass(frozen=True)
-class RewardKit:
+class RewardPoolSpec:
     """What the reward pool is made from."""
 
     rewards: list[RewardConfig]
     pool: RewardPoolConfig
     search_path: list[str]
-    supplies: Supplies
-    code: Code
+    driver_files: DriverFiles
+    code: CodeSnapshot
 
     def start_pool(self, workers: Placement, servers: Mapping[str, Any], script: AskScript | None = None) -> RewardPool:
-        return RewardPool(self.rewards, self.search_path, workers, self.pool, servers, self.supplies, self.code, script)
+        return RewardPool(
+            self.rewards, self.search_path, workers, self.pool, servers, self.driver_files, self.code, script
+        )
 
 
-def pack(config: Config, rewards: Sequence[RewardConfig]) -> RewardKit:
+def pack(config: Config, rewards: Sequence[RewardConfig]) -> RewardPoolSpec:
     """Reads the files as they are now."""
     code = sources(rewards, [*config.search_path, str(Path(sys.argv[0]).absolute().parent)])
     remember_secrets_of(rewards, code)
-    files = Parcel.of({*code, *named_data(code, Path.cwd()), *option_files(rewards)})
+    files = FileBundle.of({*code, *named_data(code, Path.cwd()), *option_files(rewards)})
     named = [reward.args.get(_MODEL_OPTIONS.get(str(reward.fn), "")) for reward in map(as_scored, rewards)]
     folders = [name for value in named for name in (value if isinstance(value, list) else [value])]
     variables = [str(endpoint.key_variable) for judge in judges(rewards) for endpoint in judge.endpoints]
     environment = keys(r".*_API_KEY", *map(re.escape, variables)) | named_variables(rewards, code)
-    supplies = Supplies(None, environment, (files, *model_parcels(folders)))
-    snapshot = Code({str(file): file.read_bytes() for file in code}, os.getcwd())
-    return RewardKit(list(rewards), config.reward_pool, config.search_path, supplies, snapshot)
+    driver_files = DriverFiles(None, environment, (files, *model_bundles(folders)))
+    snapshot = CodeSnapshot({str(file): file.read_bytes() for file in code}, os.getcwd())
+    return RewardPoolSpec(list(rewards), config.reward_pool, config.search_path, driver_files, snapshot)
 
 
 @contextmanager
-def sent_from_here(kit: RewardKit) -> Iterator[RewardKit]:
+def sent_from_here(reward_spec: RewardPoolSpec) -> Iterator[RewardPoolSpec]:
     """Ray must be running. While it is open, judges' files are kept in step with any URI that they live at."""
-    with judge_storage(kit.rewards) as with_local_files:
-        yield replace(kit, rewards=with_local_files, supplies=replace(kit.supplies, node=this_node()))
+    with judge_storage(reward_spec.rewards) as with_local_files:
+        yield replace(
+            reward_spec, rewards=with_local_files, driver_files=replace(reward_spec.driver_files, node=this_node())
+        )

@@ -14,14 +14,16 @@ log = logging.getLogger("grpo")
 _AGAIN_S = 60
 
 
-class Turnstile:
+class GpuAdmissionLock:
     """Exists under one name for the whole cluster, and ends with the job that made it."""
 
 
 @asynccontextmanager
 async def turn_to_take_gpus() -> AsyncIterator[None]:
     """One job at a time gathers its GPUs. It then waits only for jobs that have all of theirs, and so will end."""
-    kind = ray.remote(Turnstile).options(name="taking-gpus", namespace="ray-grpo", num_cpus=0, **on_node(this_node()))
+    kind = ray.remote(GpuAdmissionLock).options(
+        name="taking-gpus", namespace="ray-grpo", num_cpus=0, **on_node(this_node())
+    )
 
     async def take() -> ray.actor.ActorHandle:
         while True:

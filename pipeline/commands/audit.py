@@ -14,7 +14,7 @@ from actors.scoring.config import RewardConfig
 from pipeline.commands.tricks import Shape, gold_forms, tricks
 from pipeline.config.schema import Config
 from pipeline.data import Rows, read_table
-from pipeline.driver.score import Bench, Entry, Scores
+from pipeline.driver.score import Entry, OfflineScorer, Scores
 from pipeline.inputs.prompts import is_messages, named_columns, prompt_content
 
 log = logging.getLogger("grpo")
@@ -30,7 +30,7 @@ def audit(
 ) -> None:
     table = read_table(config.data.train, "train", wanted=[config.data.prompt_column])
     rows = table.also_named([*named_columns(config.rewards), *filter(None, [gold_column])]).by_place()
-    bench = Bench(config, rows)
+    bench = OfflineScorer(config, rows)
     rewards = [as_scored(reward) for reward in bench.rewards]
     column = _gold_column(rows, rewards, gold_column)
     golds = {where: text for where, row in rows.items() if (text := _as_text(row[column]))}

@@ -9,15 +9,15 @@ import numpy as np
 import psutil
 
 from actors.errors import InputError
-from actors.runtime.storage import Place
+from actors.runtime.storage import StoragePath
 from pipeline.cluster.connect import ray_cluster
 from pipeline.cluster.plan import Plan, make_plan
 from pipeline.commands.estimates import estimate_memory, judge_calls
 from pipeline.commands.reward_trial import describe_audit
-from pipeline.config.ray_job import refuse_temporary_folder
+from pipeline.config.ray_job import validate_output_dir
 from pipeline.config.schema import Config
-from pipeline.inputs.prepare import Job, prepare
-from pipeline.name_clash import refuse_name_clash
+from pipeline.inputs.prepare import PreparedRun, prepare
+from pipeline.name_clash import validate_package_names
 from pipeline.run import storage_errors
 from pipeline.run_folder.remote import open_run_folder
 from pipeline.run_folder.resume import find_start
@@ -30,7 +30,7 @@ _PERCENTILES = {"min": 0, "p50": 50, "p90": 90, "p95": 95, "p99": 99, "max": 100
 
 def check(config: Config, write: Callable[[str], None], gold: str | None, rows: int | None) -> None:
     """`rows` is how many to audit."""
-    refuse_temporary_folder(config.output_dir)
+    validate_output_dir(config.output_dir)
     job = prepare(config)
     _refuse_unwritable(config.output_dir)
     with storage_errors(InputError):
@@ -39,7 +39,7 @@ def check(config: Config, write: Callable[[str], None], gold: str | None, rows: 
     with ray_cluster() as hardware:
         plan = make_plan(job, hardware)
         if not hardware.is_own:
-            refuse_name_clash(package="pipeline")
+            validate_package_names(package="pipeline")
         write(describe_audit(job, gold, rows))
     write(f"{escaped(plan.describe())}\n")
     write(_memory(job, plan))
@@ -49,14 +49,14 @@ def check(config: Config, write: Callable[[str], None], gold: str | None, rows: 
     write(escaped(f"Nothing is refused: {todo}, in {config.output_dir}."))
 
 
-def _refuse_unwritable(place: Place) -> None:
+def _refuse_unwritable(place: StoragePath) -> None:
     if isinstance(place, Path):
         near = next(path for path in (place, *place.parents) if os.path.lexists(path))
         if not near.is_dir() or not os.access(near, os.W_OK | os.X_OK):
             raise InputError(f"output_dir {place} cannot be used: {near} is no folder to write in. Choose another.")
 
 
-def _prompts(job: Job) -> str:
+def _prompts(job: PreparedRun) -> str:
     sets = {"train": job.train, "held out": job.held_out}
     sets |= {f"stage {index + 1}": prompts for index, prompts in job.stage_data.items()}
     rows = [["", "prompts", *_PERCENTILES]]
@@ -72,7 +72,7 @@ def _prompts(job: Job) -> str:
     )
 
 
-def _memory(job: Job, plan: Plan) -> str:
+def _memory(job: PreparedRun, plan: Plan) -> str:
     needs = estimate_memory(job, plan)
     rows = [
         [f"{need.count} x {need.role}", _gb(need.total), ", ".join(f"{k} {_gb(v)}" for k, v in need.parts.items())]
@@ -89,7 +89,7 @@ def _memory(job: Job, plan: Plan) -> str:
     )
 
 
-def _judges(job: Job) -> str:
+def _judges(job: PreparedRun) -> str:
     calls = judge_calls(job)
     rows = [[name, *(f"{count:,}" for count in (*counts, sum(counts)))] for name, counts in calls.items()]
     if not rows:

@@ -15,8 +15,8 @@ from actors.learning.build import base_dtype
 from actors.model.loading import dtype_of, load_skeleton, saved_quantization
 from actors.scoring.built_ins import as_scored
 from pipeline.cluster.plan import Plan
-from pipeline.inputs.prepare import Job
-from pipeline.inputs.schedule import Cursor
+from pipeline.inputs.prepare import PreparedRun
+from pipeline.inputs.schedule import TrainingPosition
 
 _FOUR_BITS = 0.56  # bytes a weight, with the scales
 _COPIES_OF_LOGITS = 3  # themselves, their softmax and their gradient, in float32
@@ -68,7 +68,7 @@ class _Shape:
         return value if isinstance(value, int) else usual
 
 
-def estimate_memory(job: Job, plan: Plan) -> list[Need]:
+def estimate_memory(job: PreparedRun, plan: Plan) -> list[Need]:
     shape = _Shape(plan.engine)
     longest = max(prompts.longest for prompts in job.prompt_sets) + job.sampling.max_tokens
     section, count = plan.engine.config, plan.generators.count
@@ -93,7 +93,7 @@ def _generating(shape: _Shape, spec: EngineSpec, tokens: float) -> dict[str, flo
     return {name: size / spec.config.tensor_parallel for name, size in parts.items()}
 
 
-def _learning(shape: _Shape, job: Job, plan: Plan, longest: int) -> dict[str, float]:
+def _learning(shape: _Shape, job: PreparedRun, plan: Plan, longest: int) -> dict[str, float]:
     trl, spec, adapter = job.config.trl, plan.learner, job.model.adapter
     width, shards = shape.width(base_dtype(spec)), plan.learners.count if spec.strategy == "fsdp" else 1
     trained = _adapter_size(shape.skeleton, adapter) if adapter else shape.parameters
@@ -122,16 +122,16 @@ def _adapter_size(skeleton: Any, adapter: Any) -> int:
 log = logging.getLogger("grpo")
 
 
-def judge_calls(job: Job) -> dict[str, tuple[int, int]]:
+def judge_calls(job: PreparedRun) -> dict[str, tuple[int, int]]:
     """By reward, the most in training and in evaluation. Retries add to them, and the cache takes some away."""
     config, schedule = job.config, job.schedule
     judges = {str(each.name): each.args for each in map(as_scored, job.rewards) if each.fn == "judge"}
     if not judges:
         return {}
-    turns = schedule.turns(Cursor())
+    turns = schedule.turns(TrainingPosition())
     batches = Counter(schedule.stage(turn.start.position) for turn in turns)
     by_stage = [stage.rewards(job.rewards) for stage in job.stages] or [job.rewards]
-    evaluations = sum(itertools.chain([schedule.evaluates_at(Cursor())], (turn.evaluate for turn in turns)))
+    evaluations = sum(itertools.chain([schedule.evaluates_at(TrainingPosition())], (turn.evaluate for turn in turns)))
     evaluated = evaluations * len(job.held_out) * job.eval_sampling.count
 
     calls = {}

@@ -14,7 +14,7 @@ from dataclasses import asdict
 from typing import Any
 
 from actors.errors import InputError, RunError, suggest
-from actors.runtime.storage import write_whole
+from actors.runtime.storage import atomic_write
 from actors.scoring.built_ins import as_scored
 from pipeline.commands.comparison import Passing, as_rows, caption, compare
 from pipeline.commands.trained_run import TrainedRun
@@ -59,7 +59,7 @@ def evaluated_run(
             "measures": compare(base.records(), trained.records(), config.rewards, passing, ks),
         }
         try:
-            write_whole(run.place / _FILE, json.dumps(result, indent=2).encode())
+            atomic_write(run.place / _FILE, json.dumps(result, indent=2).encode())
         except OSError as error:
             log.warning("The result cannot be kept in %s, so a model card will lack it: %s.", run.place, error)
         if passing and samples == 1:

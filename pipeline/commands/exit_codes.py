@@ -8,13 +8,13 @@ from typing import NoReturn
 
 import typer
 
-from pipeline.name_clash import NameClashError, refuse_name_clash
+from pipeline.name_clash import NameClashError, validate_package_names
 
 
 @contextmanager
 def exit_codes(interrupted: str) -> Iterator[None]:
     try:
-        refuse_name_clash()
+        validate_package_names()
     except NameClashError as error:
         leave(2, f"error: {error}")
     from actors.errors import InputError, RunError, StoppedError

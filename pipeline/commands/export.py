@@ -10,7 +10,7 @@ from pathlib import Path
 from actors.errors import InputError, RunError, summary
 from actors.model.saving import check_saved, copy_side_files, side_files
 from actors.runtime.scratch import scratch_folder
-from actors.runtime.storage import Place, listing, locate
+from actors.runtime.storage import StoragePath, listing, locate
 from pipeline.commands.eval import kept_result
 from pipeline.commands.trained_run import TrainedRun
 from pipeline.run_folder.checkpoint_files import copy_model
@@ -18,7 +18,7 @@ from pipeline.run_folder.checkpoint_files import copy_model
 log = logging.getLogger("grpo")
 
 
-def free_place(name: str) -> Place:
+def free_place(name: str) -> StoragePath:
     try:
         target = locate(name)
         is_taken = target.is_file() or bool(listing(target))
@@ -29,7 +29,7 @@ def free_place(name: str) -> Place:
     return target
 
 
-def export(run: TrainedRun, target: Place, dtype: str | None = None) -> None:
+def export(run: TrainedRun, target: StoragePath, dtype: str | None = None) -> None:
     with _made_whole(target) as folder:
         import torch
 
@@ -57,7 +57,7 @@ def export(run: TrainedRun, target: Place, dtype: str | None = None) -> None:
 
 
 @contextmanager
-def _made_whole(target: Place) -> Iterator[Path]:
+def _made_whole(target: StoragePath) -> Iterator[Path]:
     """A new folder appears at once. In an empty one, or an object store, the config that makes it load comes last."""
     try:
         if not isinstance(target, Path):

@@ -12,8 +12,8 @@ from actors.errors import InputError
 from actors.scoring.built_ins import as_scored
 from pipeline.commands.audit import audit
 from pipeline.commands.tricks import Shape, tricks
-from pipeline.driver.score import Bench, Entry, Scores
-from pipeline.inputs.prepare import Job
+from pipeline.driver.score import Entry, OfflineScorer, Scores
+from pipeline.inputs.prepare import PreparedRun
 from pipeline.text import table
 
 log = logging.getLogger("grpo")
@@ -21,7 +21,7 @@ log = logging.getLogger("grpo")
 _ROWS, _ROWS_IF_PAID = 20, 2
 
 
-def describe_audit(job: Job, gold: str | None, rows: int | None) -> str:
+def describe_audit(job: PreparedRun, gold: str | None, rows: int | None) -> str:
     if rows == 0:
         return "Reward audit: left out, so no reward was called.\n"
     judges = [reward.args for reward in map(as_scored, job.config.rewards) if reward.fn == "judge"]
@@ -48,7 +48,7 @@ def describe_audit(job: Job, gold: str | None, rows: int | None) -> str:
     return f"Reward audit: what cheap tricks earn, on average\n{table(cells, '  ')}\n"
 
 
-def _tricks_alone(job: Job, count: int) -> list[dict[str, Any]]:
+def _tricks_alone(job: PreparedRun, count: int) -> list[dict[str, Any]]:
     """Lines like the audit's."""
     shape, column = Shape.asked_by([as_scored(reward) for reward in job.config.rewards]), job.config.data.prompt_column
     rows, groups, names = {}, [], list[str]()
@@ -60,7 +60,7 @@ def _tricks_alone(job: Job, count: int) -> list[dict[str, Any]]:
         groups.append([Entry(prompt.where, row, text) for text in forms.values()])
         names += forms
     scored: list[Scores] = []
-    Bench(job.config, rows).score(groups, scored.append)
+    OfflineScorer(job.config, rows).score(groups, scored.append)
     if all(scores.reward is None for scores in scored):
         raise InputError("no completion got a total from the rewards. See the warnings above, or add --rows 0.")
 

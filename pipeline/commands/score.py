@@ -12,7 +12,7 @@ from actors.errors import InputError, RunError, suggest
 from pipeline.config.schema import Config
 from pipeline.data import Rows, read_table
 from pipeline.data.config import DataSource
-from pipeline.driver.score import Bench, Entry, Scores
+from pipeline.driver.score import Entry, OfflineScorer, Scores
 from pipeline.inputs.prompts import is_messages, named_columns
 
 log = logging.getLogger("grpo")
@@ -50,7 +50,7 @@ def score_file(config: Config, file: Path, write: Callable[[str], None]) -> None
         has_a_total |= scores.reward is not None
         write(json.dumps(asdict(scores)))
 
-    Bench(config, rows).score(groups, take)
+    OfflineScorer(config, rows).score(groups, take)
     if not has_a_total:
         raise RunError("no row got a total: a reward failed on each, or none with a weight applies to it.")
 

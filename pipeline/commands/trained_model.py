@@ -13,7 +13,7 @@ from actors.model.adapter import load_adapter
 from actors.model.loading import ModelSource, load_base, quieten_libraries
 from pipeline.commands.trained_run import TrainedRun
 from pipeline.inputs.model import inspect_source
-from pipeline.inputs.model_identity import Identity, refuse_other_weights
+from pipeline.inputs.model_identity import Identity, validate_same_weights
 from pipeline.inputs.prompts import prompt_content
 from pipeline.inputs.tokenizer import cannot_load, find_source
 
@@ -43,7 +43,7 @@ def load_trained(run: TrainedRun) -> TrainedModel:
         raise InputError(f"{error}{hint}") from None
     if source.adapter:
         fix = "Put that one back, or add model=FOLDER."
-        refuse_other_weights(recorded, {"base": found.identity["base"]}, source, fix)
+        validate_same_weights(recorded, {"base": found.identity["base"]}, source, fix)
     try:
         model = load_base(source, run.config.trl.model_init_kwargs.dtype if source.adapter else "auto")
         if source.adapter:

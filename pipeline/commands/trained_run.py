@@ -13,12 +13,12 @@ from typing import Any
 
 from actors.errors import InputError
 from actors.runtime.scratch import scratch_folder
-from actors.runtime.storage import Place, listing, locate
+from actors.runtime.storage import StoragePath, listing, locate
 from actors.scoring.states import States
 from pipeline.config.load import load_config
 from pipeline.config.schema import Config, allowing_masks
 from pipeline.inputs.reward_files import edited_files, recorded_digests, reward_digests
-from pipeline.inputs.schedule import Cursor
+from pipeline.inputs.schedule import TrainingPosition
 from pipeline.run_folder.checkpoint_files import copy_model, read_cursor, step_of
 from pipeline.run_folder.damage import checkpoint_damage, model_damage, weights_damage
 from pipeline.run_folder.folder import RunFolder
@@ -31,11 +31,11 @@ _PATHS = ("model", "data.train.path", "data.eval.path")
 
 @dataclass(frozen=True)
 class TrainedRun:
-    place: Place
+    place: StoragePath
     config: Config  # with the overrides
     saved: dict[str, Any]  # config.yaml as it is
     weights: Path  # on this machine
-    cursor: Cursor
+    cursor: TrainingPosition
     reward_states: States
 
     def fingerprint(self) -> str:
@@ -55,7 +55,7 @@ class TrainedRun:
         return []
 
 
-def find_run(name: str) -> tuple[Place, Place | None]:
+def find_run(name: str) -> tuple[StoragePath, StoragePath | None]:
     """The run folder, and the checkpoint if `name` is one. Its `model/` and its `config.yaml` stand for it too."""
     try:
         place = locate(name)
@@ -106,7 +106,7 @@ def open_run(name: str, overrides: Sequence[str] = (), trust_folder: bool = True
         yield TrainedRun(place, config, saved, weights, cursor, states)
 
 
-def _weights_to_use(folder: RunFolder, asked_for: Place | None) -> tuple[Place, Place | None]:
+def _weights_to_use(folder: RunFolder, asked_for: StoragePath | None) -> tuple[StoragePath, StoragePath | None]:
     """Where they are, and the checkpoint that they come from, if it is still there."""
     if asked_for:
         if damage := weights_damage(asked_for):
@@ -129,24 +129,24 @@ def _weights_to_use(folder: RunFolder, asked_for: Place | None) -> tuple[Place, 
     raise InputError(f"{folder.path} has no model and no checkpoint yet. Let it train until trl.save_steps.")
 
 
-def _position(place: Place, checkpoint: Place | None) -> tuple[Cursor, States]:
+def _position(place: StoragePath, checkpoint: StoragePath | None) -> tuple[TrainingPosition, States]:
     if not checkpoint:
-        return Cursor(_last_step(place)), {}
+        return TrainingPosition(_last_step(place)), {}
     try:
         return read_cursor(checkpoint)
     except InputError:
         log.warning("%s is damaged: %s. Any state of the rewards is lost.", checkpoint, checkpoint_damage(checkpoint))
-        return Cursor(step_of(checkpoint.name)), {}
+        return TrainingPosition(step_of(checkpoint.name)), {}
 
 
-def _point_out_edits(place: Place, saved: dict[str, Any], config: Config) -> None:
+def _point_out_edits(place: StoragePath, saved: dict[str, Any], config: Config) -> None:
     with suppress(OSError):  # loading the rewards says what is missing
         digests = reward_digests(config.all_rewards, config.search_path)
         for name in edited_files(recorded_digests(place, saved), digests):
             log.warning("%s was edited since the run used it, so scores may differ from the run's own.", name)
 
 
-def _last_step(place: Place) -> int:
+def _last_step(place: StoragePath) -> int:
     with suppress(FileNotFoundError, ValueError, KeyError, IndexError):
         return json.loads((place / "metrics.jsonl").read_bytes().splitlines()[-1])["step"]
     return 0
@@ -159,7 +159,7 @@ def _without_trust(saved: dict[str, Any]) -> Iterator[str]:
         yield f"trl.model_init_kwargs={json.dumps({k: v for k, v in init.items() if k != 'trust_remote_code'})}"
 
 
-def _moved_along(saved: dict[str, Any], place: Place) -> Iterator[str]:
+def _moved_along(saved: dict[str, Any], place: StoragePath) -> Iterator[str]:
     """Overrides for the files that are gone from their place, and lie beside the run folder as they did before."""
     for key in _PATHS if isinstance(place, Path) else ():
         old: Any = saved

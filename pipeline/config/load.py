@@ -10,14 +10,14 @@ from pydantic import ValidationError
 
 from actors.config import Section, UnknownKeyError
 from actors.errors import InputError
-from actors.runtime.storage import Place, RemotePath, locate
+from actors.runtime.storage import RemotePath, StoragePath, locate
 from pipeline.config import yaml_text
 from pipeline.config.ray_job import in_working_copy
 from pipeline.config.schema import Config
 from pipeline.config.stored import adopt
 from pipeline.config.trl_options import translate_trl_options
 from pipeline.data import names_a_file
-from pipeline.name_clash import refuse_name_clash
+from pipeline.name_clash import validate_package_names
 
 S = TypeVar("S", bound=Section)
 
@@ -73,7 +73,7 @@ def read_draft(source: str | os.PathLike[str] | Mapping[str, Any], overrides: Se
         folder = path.parent if isinstance(path, Path) else Path.cwd()
         if not isinstance(values, dict):
             raise InputError(f"{path} holds no keys. It needs at least model, data.train and rewards.")
-    refuse_name_clash(folder)
+    validate_package_names(folder)
     if isinstance(values.get("run"), dict) and "format_version" in values["run"]:
         folder = adopt(values, folder if isinstance(source, Mapping) else path.parent) or folder
         if not isinstance(source, Mapping) and (isinstance(path, RemotePath) or os.path.isdir(source)):
@@ -85,7 +85,7 @@ def read_draft(source: str | os.PathLike[str] | Mapping[str, Any], overrides: Se
     return Draft(values, folder), name
 
 
-def _config_file(name: str) -> Place:
+def _config_file(name: str) -> StoragePath:
     """A run folder stands for its config.yaml."""
     try:
         path = locate(name) if "://" in name else Path(os.path.expanduser(name)).absolute()

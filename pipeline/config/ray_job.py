@@ -6,7 +6,7 @@ import re
 from pathlib import Path
 
 from actors.errors import InputError
-from actors.runtime.storage import Place
+from actors.runtime.storage import StoragePath
 
 OUTPUT_ROOT = "GRPO_OUTPUT_ROOT"
 
@@ -14,7 +14,7 @@ _JOB_CONFIG = "RAY_JOB_CONFIG_JSON_ENV_VAR"
 _WORKING_COPY = re.compile(r"^/.*/runtime_resources/working_dir_files/[^/]+")
 
 
-def refuse_temporary_folder(output_dir: Place) -> None:
+def validate_output_dir(output_dir: StoragePath) -> None:
     if isinstance(output_dir, Path) and in_working_copy(str(output_dir)) is not None:
         raise InputError(
             "output_dir is inside Ray's temporary copy of the job. Give a URI or an absolute path on shared storage, "

@@ -7,14 +7,14 @@ from pathlib import Path
 from typing import Any
 
 from actors.errors import InputError
-from actors.runtime.storage import Place, RemotePath, copy_files, files_in
+from actors.runtime.storage import RemotePath, StoragePath, copy_files, files_in
 from actors.scoring.config import with_paths
 from pipeline.config.ray_job import in_working_copy
 
 log = logging.getLogger("grpo")
 
 
-def adopt(values: dict[str, Any], run_folder: Place) -> Path | None:
+def adopt(values: dict[str, Any], run_folder: StoragePath) -> Path | None:
     """Drop the run's record of itself, and find the model and the rewards' files that are gone from their place.
 
     Returns the folder of the rewards' files that are used.
@@ -62,7 +62,7 @@ def _in_users_folder(path: str) -> str:
     return path if (rest := in_working_copy(path)) is None else f"{Path.cwd()}{rest}"
 
 
-def _beside(path: str, old_folder: str | None, run_folder: Place) -> str:
+def _beside(path: str, old_folder: str | None, run_folder: StoragePath) -> str:
     """Where a file is if it has moved together with the run folder."""
     if not old_folder or not isinstance(run_folder, Path):
         return path
@@ -74,13 +74,13 @@ def _move(values: dict[str, Any], places: dict[str, str]) -> None:
         values[key] = with_paths(values.get(key), lambda path: places.get(path, path))
 
 
-def _inside(run_folder: Place, name: str) -> str:
+def _inside(run_folder: StoragePath, name: str) -> str:
     if not name.startswith(("reward_files/", "starting_models/")) or ".." in Path(name).parts:
         raise InputError(f"{run_folder}: the run section of its config.yaml names a copy outside it. Remove {name}.")
     return name
 
 
-def _here(run_folder: Place, names: list[str]) -> Path:
+def _here(run_folder: StoragePath, names: list[str]) -> Path:
     """A folder on this machine with these files of the run folder."""
     if not isinstance(run_folder, RemotePath):
         return run_folder

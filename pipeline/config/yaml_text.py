@@ -12,7 +12,7 @@ from ruamel.yaml.error import MarkedYAMLError, YAMLError
 from ruamel.yaml.nodes import MappingNode, Node, ScalarNode, SequenceNode
 
 from actors.errors import InputError
-from actors.runtime.storage import Place
+from actors.runtime.storage import StoragePath
 from pipeline.data.encodings import encoding_of
 from pipeline.data.limits import MAX_DEPTH
 
@@ -40,7 +40,7 @@ class _Dumper(yaml.SafeDumper):
 _Dumper.add_implicit_resolver(f"{_TAG}float", re.compile(r"[-+.\d_eEo]+$"), list("-+.0123456789"))
 
 
-def read(path: Place) -> Any:
+def read(path: StoragePath) -> Any:
     try:
         data = path.read_bytes()
     except OSError as error:

@@ -13,29 +13,29 @@ from typing import Any
 from ray import cloudpickle
 
 from actors.errors import RunError, summary
-from actors.runtime.driver_files import Supplies
+from actors.runtime.driver_files import DriverFiles
 from pipeline.driver.attempt import attempt
 from pipeline.driver.event_loop import Background, LoopThread
 from pipeline.driver.script_rewards import Answer
-from pipeline.events import Ended, Event, Link, Notice, Orders
-from pipeline.rollout.spec import Brief
+from pipeline.events import Control, DriverChannel, Ended, Event, Notice
+from pipeline.rollout.spec import RunSpec
 
 _POLL_S = 0.2
 _OBJECTS_A_COLLECTION = 100_000  # at the default of 700, a large batch is searched for cycles again and again
 
-Attempt = Callable[[Brief, Link], Coroutine[Any, Any, None]]
+Attempt = Callable[[RunSpec, DriverChannel], Coroutine[Any, Any, None]]
 
 
-class Host:
+class LocalCoordinator:
     """Runs one attempt in the background: in a thread of its own, unless it is given one to share."""
 
     def __init__(self, thread: LoopThread | None = None, attempt: Attempt = attempt) -> None:
         self._thread, self._owns_thread, self._attempt = thread or LoopThread(), not thread, attempt
-        self._link = Link(self._thread.loop)
+        self._link = DriverChannel(self._thread.loop)
         self._running: Background[None] | None = None
 
-    def begin(self, brief: Brief) -> None:
-        self._running = Background(self._thread, self._attempt(brief, self._link))
+    def begin(self, spec: RunSpec) -> None:
+        self._running = Background(self._thread, self._attempt(spec, self._link))
         self._running.outcome.add_done_callback(lambda done: self._link.tell(Ended(explained(done.exception()))))
 
     def events(self) -> list[Event]:
@@ -47,7 +47,7 @@ class Host:
                 found.append(self._link.events.get(timeout=0 if found else _POLL_S))
         return found
 
-    def order(self, orders: Orders) -> None:
+    def order(self, orders: Control) -> None:
         self._thread.call(lambda: self._link.orders.put_nowait(orders))
 
     def answer(self, number: int, answer: Answer) -> None:
@@ -71,11 +71,11 @@ def explained(error: BaseException | None) -> RunError | None:
     return RunError(f"the coordinator failed: {summary(error)}\n{''.join(traceback.format_exception(error))}")
 
 
-class CoordinatorActor(Host):
-    def unpack_and_begin(self, pickled_brief: bytes, supplies: Supplies, search_path: Sequence[str]) -> None:
+class CoordinatorActor(LocalCoordinator):
+    def unpack_and_begin(self, pickled_brief: bytes, driver_files: DriverFiles, search_path: Sequence[str]) -> None:
         """A reward among the brief's may need the user's files to be unpickled."""
-        sys.path += [supplies.folder_here(folder) for folder in search_path]
-        supplies.set_keys()  # a reward's module may read them as it is imported
+        sys.path += [driver_files.folder_here(folder) for folder in search_path]
+        driver_files.set_keys()  # a reward's module may read them as it is imported
         log = logging.getLogger("grpo")
         log.addHandler(_Relay(self._link.tell))
         log.setLevel(logging.INFO)

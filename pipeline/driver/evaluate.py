@@ -14,12 +14,12 @@ from peft import PeftConfig
 
 from actors.errors import InputError
 from actors.generation.config import EngineSpec
-from actors.generation.router import Generators
+from actors.generation.router import GeneratorRouter
 from actors.learning.config import LearnersConfig
 from actors.scoring.built_ins import for_this_run
 from actors.scoring.checks import check_rewards
 from actors.scoring.states import States
-from actors.types import Bucket, Policy
+from actors.types import PolicyVersion, WeightShard
 from pipeline.cluster.connect import ray_cluster
 from pipeline.cluster.plan import make_plan
 from pipeline.cluster.secrets import supplied
@@ -27,19 +27,19 @@ from pipeline.cluster.served_judges import serve
 from pipeline.cluster.shipping import pack, sent_from_here
 from pipeline.cluster.startup import waiting_for
 from pipeline.config.schema import Config
-from pipeline.driver.coordinator_runner import Host
+from pipeline.driver.coordinator_runner import LocalCoordinator
 from pipeline.driver.supervisor import supervise
-from pipeline.events import Link
+from pipeline.events import DriverChannel
 from pipeline.inputs.judges import inspect_judges
 from pipeline.inputs.model import inspect_model
-from pipeline.inputs.model_identity import Identity, refuse_other_weights
-from pipeline.inputs.prepare import Job, assemble
+from pipeline.inputs.model_identity import Identity, validate_same_weights
+from pipeline.inputs.prepare import PreparedRun, assemble
 from pipeline.inputs.prompt_sets import Prompts, held_out_prompts
-from pipeline.inputs.schedule import Cursor
+from pipeline.inputs.schedule import TrainingPosition
 from pipeline.rollout.batch import ScoredBatch
 from pipeline.rollout.rollouts import Rollouts
-from pipeline.rollout.spec import Brief
-from pipeline.run_folder.resume import Start
+from pipeline.rollout.spec import RunSpec
+from pipeline.run_folder.resume import ResumePoint
 
 log = logging.getLogger("grpo")
 
@@ -57,7 +57,10 @@ class _Candidate:
 
 
 def evaluate(
-    config: Config, weights: Sequence[Path | None], cursor: Cursor | None = None, reward_states: States | None = None
+    config: Config,
+    weights: Sequence[Path | None],
+    cursor: TrainingPosition | None = None,
+    reward_states: States | None = None,
 ) -> list[ScoredBatch]:
     """A batch for each folder of an adapter or a whole model, all with the same seeds. None is `config.model`.
 
@@ -71,7 +74,7 @@ def evaluate(
 def evaluating(
     config: Config,
     weights: Sequence[Path | None],
-    cursor: Cursor | None = None,
+    cursor: TrainingPosition | None = None,
     reward_states: States | None = None,
     recorded: Identity | None = None,
 ) -> Iterator[tuple[Prompts, list[ScoredBatch]]]:
@@ -80,25 +83,31 @@ def evaluating(
     candidates = [_candidate(folder, job) for folder in weights]
     rewards = for_this_run(job.config.rewards, config.output_dir, job.model.tokenizer.name_or_path, _ACCOUNT)
     packed = pack(job.config, rewards)
-    start = Start(cursor or Cursor(), None, Policy(uuid.uuid4().hex[:12], 1, 0), "", reward_states=reward_states or {})
+    start = ResumePoint(
+        cursor or TrainingPosition(),
+        None,
+        PolicyVersion(uuid.uuid4().hex[:12], 1, 0),
+        "",
+        reward_states=reward_states or {},
+    )
     batches: list[ScoredBatch] = []
 
-    async def attempt(brief: Brief, link: Link) -> None:
-        batches.extend(await _evaluate(brief, candidates, link))
+    async def attempt(spec: RunSpec, link: DriverChannel) -> None:
+        batches.extend(await _evaluate(spec, candidates, link))
 
-    with ray_cluster() as hardware, sent_from_here(packed) as kit:
-        brief = Brief.of(job, make_plan(job, hardware), kit, start, config.output_dir)
+    with ray_cluster() as hardware, sent_from_here(packed) as reward_spec:
+        spec = RunSpec.of(job, make_plan(job, hardware), reward_spec, start, config.output_dir)
         kind = "training" if job.held_out.is_trained_on else "held-out"
         log.info("Evaluating on %d %s prompts.", len(job.held_out), kind)
         # As in a run, this thread stays free to call the rewards that live in a script's process.
-        supervise(Host(attempt=attempt), brief, [], threading.Event())
+        supervise(LocalCoordinator(attempt=attempt), spec, [], threading.Event())
         yield job.held_out, batches
 
 
-def _prepare(config: Config, recorded: Identity) -> Job:
+def _prepare(config: Config, recorded: Identity) -> PreparedRun:
     """The job has the held-out prompts in place of its training prompts, which are not tokenised."""
     model = inspect_model(config, recorded)
-    refuse_other_weights(recorded, model.identity, model.source, "Put it back, or say where it is with model=FOLDER.")
+    validate_same_weights(recorded, model.identity, model.source, "Put it back, or say where it is with model=FOLDER.")
     held_out = held_out_prompts(config, model.tokenizer, model.context_length)
     in_turns = config.rollout.model_copy(update={"max_staleness": 0})
     config = config.model_copy(update={"learners": LearnersConfig(), "rollout": in_turns, "stages": []})
@@ -107,7 +116,7 @@ def _prepare(config: Config, recorded: Identity) -> Job:
     return replace(job, judges=inspect_judges(job.rewards))
 
 
-def _candidate(folder: Path | None, job: Job) -> _Candidate:
+def _candidate(folder: Path | None, job: PreparedRun) -> _Candidate:
     if folder is None and (name := job.model.source.adapter):
         from huggingface_hub import snapshot_download
 
@@ -124,25 +133,25 @@ def _candidate(folder: Path | None, job: Job) -> _Candidate:
     return _Candidate(folder.resolve())
 
 
-async def _evaluate(brief: Brief, candidates: list[_Candidate], link: Link) -> list[ScoredBatch]:
-    plan, batches = brief.plan, dict[_Candidate, ScoredBatch]()
+async def _evaluate(spec: RunSpec, candidates: list[_Candidate], link: DriverChannel) -> list[ScoredBatch]:
+    plan, batches = spec.plan, dict[_Candidate, ScoredBatch]()
     with ExitStack() as stack:
         servers = await serve(plan.judges, stack)
-        pool = stack.enter_context(closing(brief.kit.start_pool(plan.reward_workers, servers, link.score)))
+        pool = stack.enter_context(closing(spec.reward_spec.start_pool(plan.reward_workers, servers, link.score)))
         # Adapters take turns on one base model. A whole model gets generators of its own.
         for whole in dict.fromkeys(candidate.whole for candidate in candidates):
             ours = [candidate for candidate in dict.fromkeys(candidates) if candidate.whole == whole]
             with ExitStack() as fleet:
                 async with asyncio.TaskGroup() as tasks:
                     engine = _engine(plan.engine, ours)
-                    generators = fleet.enter_context(closing(Generators(engine, plan.generators, tasks)))
+                    generators = fleet.enter_context(closing(GeneratorRouter(engine, plan.generators, tasks)))
                     if not plan.hardware.is_own:
                         await waiting_for(f"the cluster to provide generators: {plan.generators}", generators.placed())
                     await asyncio.gather(generators.started(), pool.started(), *(s.started() for s in servers.values()))
-                    rollouts = Rollouts(brief, generators, pool, tasks)
+                    rollouts = Rollouts(spec, generators, pool, tasks)
                     for candidate in ours:
-                        await _switch(generators, replace(brief.policy, version=len(batches)), candidate.adapter)
-                        batches[candidate] = await rollouts.evaluation(brief.cursor, brief.reward_states)
+                        await _switch(generators, replace(spec.policy, version=len(batches)), candidate.adapter)
+                        batches[candidate] = await rollouts.evaluation(spec.cursor, spec.reward_states)
     return [batches[candidate] for candidate in candidates]
 
 
@@ -153,7 +162,7 @@ def _engine(planned: EngineSpec, candidates: list[_Candidate]) -> EngineSpec:
     return replace(planned, source=source, lora_rank=max(candidate.rank for candidate in candidates) or None)
 
 
-async def _switch(generators: Generators, policy: Policy, adapter: Path | None) -> None:
+async def _switch(generators: GeneratorRouter, policy: PolicyVersion, adapter: Path | None) -> None:
     for file in sorted(adapter.glob("adapter_*")) if adapter else ():
-        await generators.stage(policy, ray.put(Bucket(file.name, file.read_bytes())))
+        await generators.stage(policy, ray.put(WeightShard(file.name, file.read_bytes())))
     generators.switch_to(policy)

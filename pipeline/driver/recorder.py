@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING
 from actors.errors import RunError, summary
 from actors.masking import masked_values
 from actors.types import Metrics
-from pipeline.events import Evaluated, Event, Orders, Saved, Trained
-from pipeline.inputs.schedule import Cursor, Turn
+from pipeline.events import Control, Evaluated, Event, Saved, Trained
+from pipeline.inputs.schedule import BatchPlan, TrainingPosition
 from pipeline.monitor.history import History
 from pipeline.monitor.progress import Progress
 from pipeline.monitor.tracking import Tracker
@@ -23,7 +23,7 @@ from pipeline.run_folder.readers import Record
 from pipeline.run_folder.warnings_file import WarningsFile
 
 if TYPE_CHECKING:  # which would import TRL
-    from pipeline.inputs.prepare import Job
+    from pipeline.inputs.prepare import PreparedRun
 
 log = logging.getLogger("grpo")
 
@@ -33,7 +33,7 @@ _SAMPLES, _SAMPLES_EVERY = 4, (5, 50)  # completions; the fewest and most steps 
 
 @dataclass
 class Recorder:
-    job: "Job"
+    job: "PreparedRun"
     folder: RunFolder
     progress: Progress
     track: Tracker
@@ -45,7 +45,7 @@ class Recorder:
         self.gives_orders = self.trends.may_stop  # so the run has to wait for it
         self._report_due = time.monotonic() + _REPORT_EVERY_S
 
-    def __call__(self, event: Event) -> Orders | None:
+    def __call__(self, event: Event) -> Control | None:
         self.folder.check_lease()
         self.folder.begin()
         orders = None
@@ -98,7 +98,7 @@ class Recorder:
             self.track(step, metrics)
         return metrics
 
-    def _samples(self, turn: Turn, records: list[Record]) -> None:
+    def _samples(self, turn: BatchPlan, records: list[Record]) -> None:
         """Now and then, or as TRL does at every logging step if their number is set."""
         trl, (fewest, most) = self.job.config.trl, _SAMPLES_EVERY
         every = self._logging_steps
@@ -129,7 +129,9 @@ class Recorder:
 
 
 @contextmanager
-def recording(job: "Job", folder: RunFolder, track: Tracker, start: Cursor, quiet: bool) -> Iterator[Recorder]:
+def recording(
+    job: "PreparedRun", folder: RunFolder, track: Tracker, start: TrainingPosition, quiet: bool
+) -> Iterator[Recorder]:
     """For one attempt. A `quiet` one leaves the terminal to others, but for its notices."""
     bar = not (quiet or job.config.trl.disable_tqdm)
     warnings = WarningsFile(folder.path, start.step, label=folder.path.name if quiet else "")

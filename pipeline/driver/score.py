@@ -13,15 +13,15 @@ import numpy as np
 from actors.errors import InputError, RunError
 from actors.runtime.placement import Placement
 from actors.scoring.built_ins import for_this_run
-from actors.scoring.calls import Call, Failure, Result, Row, Score
+from actors.scoring.calls import Failure, RewardRequest, RewardResult, Row, Score
 from actors.scoring.checks import check_rewards
 from actors.scoring.config import RewardConfig, trained_on
 from actors.scoring.modifiers import worst_score
-from actors.scoring.states import Relay
+from actors.scoring.states import RewardStateChain
 from pipeline.cluster.connect import ray_cluster
 from pipeline.cluster.resources import plan_scoring
 from pipeline.cluster.served_judges import ServedJudge, serve
-from pipeline.cluster.shipping import RewardKit, pack, sent_from_here
+from pipeline.cluster.shipping import RewardPoolSpec, pack, sent_from_here
 from pipeline.config.schema import Config
 from pipeline.data import Rows
 from pipeline.driver.event_loop import run_to_end
@@ -55,7 +55,7 @@ class Scores:
     rewards: dict[str, float | None]
 
 
-class Bench:
+class OfflineScorer:
     """Building it checks the rewards against the rows."""
 
     def __init__(self, config: Config, rows: Rows) -> None:
@@ -78,14 +78,14 @@ class Bench:
         packed = pack(self._config, self.rewards)
         with ray_cluster(gpus=None if self._judges else 0) as hardware:
             workers, served = plan_scoring(self._config, self._judges, hardware)
-            with sent_from_here(packed) as kit:
-                run_to_end(self._score(calls, take, kit, workers, served))
+            with sent_from_here(packed) as reward_spec:
+                run_to_end(self._score(calls, take, reward_spec, workers, served))
 
     async def _score(
         self,
-        calls: list[Call],
+        calls: list[RewardRequest],
         take: Callable[[Scores], None],
-        kit: RewardKit,
+        reward_spec: RewardPoolSpec,
         workers: Placement,
         served: list[ServedJudge],
     ) -> None:
@@ -93,17 +93,17 @@ class Bench:
         stops: dict[str | None, str] = {}
         # What a skipped row gets may depend on the lowest score of all, so then nothing is given out before the end.
         waits_for_all = any(r.only_if and r.weight >= 0 and (r.clip or [None])[0] is None for r in self.rewards)
-        held: list[list[Result]] = []
+        held: list[list[RewardResult]] = []
         with ExitStack() as stack:
             servers = await serve(served, stack)
-            pool = kit.start_pool(workers, servers)
+            pool = reward_spec.start_pool(workers, servers)
             stack.enter_context(closing(pool))
             await asyncio.gather(pool.started(), *(server.started() for server in servers.values()))
-            relay, ahead = Relay(self.rewards, {}), deque[asyncio.Task[list[Result]]]()
+            state_chain, ahead = RewardStateChain(self.rewards, {}), deque[asyncio.Task[list[RewardResult]]]()
             stack.callback(lambda: [task.cancel() for task in ahead])
             for index in range(len(calls)):
                 for call in calls[index + len(ahead) : index + _GROUPS_AHEAD]:
-                    ahead.append(asyncio.create_task(pool.score(call, relay.next(), ranked=False)))
+                    ahead.append(asyncio.create_task(pool.score(call, state_chain.next(), ranked=False)))
                 results = await ahead.popleft()
                 for reward, result, count in zip(self.rewards, results, counts, strict=True):
                     for name, value in result.counts:
@@ -124,7 +124,7 @@ class Bench:
         if stops:
             raise RunError(" ".join(f"reward {name!r} left rows unscored: {cause}." for name, cause in stops.items()))
 
-    def _by_completion(self, groups: list[list[Result]]) -> Iterator[Scores]:
+    def _by_completion(self, groups: list[list[RewardResult]]) -> Iterator[Scores]:
         counted = trained_on(self.rewards)
         summed = [reward for reward in self.rewards if reward.weight and not reward.eval_only]
         weights = np.array([reward.weight for reward in summed])
@@ -136,7 +136,7 @@ class Bench:
             total = float(totals(np.array([values[str(r.name)] for r in summed], dtype=float), failed, weights))
             yield Scores(total if np.isfinite(total) else None, values)
 
-    def _call(self, group: Sequence[Entry]) -> Call:
+    def _call(self, group: Sequence[Entry]) -> RewardRequest:
         prompt, tokenizer = self._prompt(group[0]), self._tokenizer
         completions, all_ids = [], []
         for entry in group:
@@ -146,7 +146,7 @@ class Bench:
             ids = [] if tokenizer is None else tokenizer.encode(encodable, add_special_tokens=False, verbose=False)
             completions.append(self._content(prompt, ids, text) if is_text else entry.completion)
             all_ids.append(ids)
-        return Call(
+        return RewardRequest(
             prompt.where,
             prompt.content,
             prompt.columns,
@@ -188,7 +188,7 @@ def _text(messages: list[dict[str, Any]]) -> str:
     return "".join(message["content"] for message in messages if message["role"] == "assistant")
 
 
-def _in_one_column(reward: RewardConfig, results: Sequence[Result]) -> list[Score]:
+def _in_one_column(reward: RewardConfig, results: Sequence[RewardResult]) -> list[Score]:
     """A row that `only_if` skipped is no better than a scored row of any group."""
     worst = worst_score(reward, [score for result in results for score in result.scores if isinstance(score, float)])
     return [

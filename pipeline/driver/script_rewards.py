@@ -12,13 +12,13 @@ from dataclasses import replace
 
 from actors.errors import RunError
 from actors.scoring.built_ins import as_scored
-from actors.scoring.calls import Call, Failure, Result
+from actors.scoring.calls import Failure, RewardRequest, RewardResult
 from actors.scoring.config import RewardConfig
 from actors.scoring.loading import InScript
 from actors.scoring.scorer import Scorer
 from pipeline.driver.event_loop import LoopThread
 
-Answer = Result | Failure | RunError
+Answer = RewardResult | Failure | RunError
 
 
 class ScriptRewards:
@@ -32,7 +32,7 @@ class ScriptRewards:
         if self._configs:
             _let_signals_end_forks()
 
-    def score(self, name: str, call: Call, answer: Callable[[Answer], None]) -> None:
+    def score(self, name: str, call: RewardRequest, answer: Callable[[Answer], None]) -> None:
         """`answer` may be called later, from another thread."""
         index = [reward.name for reward in self._configs].index(name)
         own: InScript = self._configs[index].fn

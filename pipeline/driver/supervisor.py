@@ -18,10 +18,10 @@ from actors.errors import LostError, RunError, StoppedError, summary
 from actors.runtime.placement import cannot_start
 from pipeline.cluster.connect import survey
 from pipeline.cluster.hardware import misfit
-from pipeline.driver.coordinator_runner import CoordinatorActor, Host
+from pipeline.driver.coordinator_runner import CoordinatorActor, LocalCoordinator
 from pipeline.driver.script_rewards import Answer, ScriptRewards
-from pipeline.events import Asking, Ended, Event, Notice, Orders, Scoring, Trained, Watcher
-from pipeline.rollout.spec import Brief
+from pipeline.events import Asking, Callback, Control, Ended, Event, Notice, Scoring, Trained
+from pipeline.rollout.spec import RunSpec
 
 log = logging.getLogger("grpo")
 
@@ -32,18 +32,18 @@ _START_S = 900  # for a coordinator to import its libraries and fetch the reward
 _GRACE_S = 600  # for a lost node to be put back by hand
 
 
-def new_host(brief: Brief) -> Any:
-    return Host() if brief.plan.hardware.is_own else _RemoteHost()
+def new_host(spec: RunSpec) -> Any:
+    return LocalCoordinator() if spec.plan.hardware.is_own else RemoteCoordinator()
 
 
-def supervise(host: Any, brief: Brief, watchers: Sequence[Watcher], stop: threading.Event) -> None:
+def supervise(host: Any, spec: RunSpec, watchers: Sequence[Callback], stop: threading.Event) -> None:
     """Raises what the attempt ended with."""
-    orders, is_stopping = Orders(), False
+    orders, is_stopping = Control(), False
     has_trained, quiet_since, short_for_s = False, time.monotonic(), 0
-    is_fixed = not brief.plan.hardware.is_own and brief.plan.hardware.most_gpus is None
-    script = ScriptRewards(brief.kit.rewards)
+    is_fixed = not spec.plan.hardware.is_own and spec.plan.hardware.most_gpus is None
+    script = ScriptRewards(spec.reward_spec.rewards)
     try:
-        host.begin(brief)
+        host.begin(spec)
         while True:
             if stop.is_set() and not is_stopping:
                 if not has_trained:
@@ -60,12 +60,12 @@ def supervise(host: Any, brief: Brief, watchers: Sequence[Watcher], stop: thread
                     return
                 elif isinstance(event, Asking):
                     host.order(orders)
-                    orders = Orders()
+                    orders = Control()
                 elif isinstance(event, Scoring):
                     script.score(event.reward, event.call, partial(host.answer, event.number))
                 else:
                     for watch in watchers:
-                        orders |= watch(event) or Orders()
+                        orders |= watch(event) or Control()
                     has_trained, quiet_since, short_for_s = (
                         has_trained or isinstance(event, Trained),
                         time.monotonic(),
@@ -74,7 +74,7 @@ def supervise(host: Any, brief: Brief, watchers: Sequence[Watcher], stop: thread
             if is_fixed and time.monotonic() - quiet_since > _QUIET_S:
                 quiet_since, short_for_s = (
                     time.monotonic(),
-                    short_for_s + _QUIET_S if _has_shrunk(brief, short_for_s) else 0,
+                    short_for_s + _QUIET_S if _has_shrunk(spec, short_for_s) else 0,
                 )
     finally:
         script.close()
@@ -113,8 +113,8 @@ def stop_requests() -> Iterator[threading.Event]:
             signal.signal(number, handler or signal.SIG_DFL)
 
 
-def _has_shrunk(brief: Brief, for_s: float) -> bool:
-    if problem := misfit(brief.plan.roles, survey().possible):
+def _has_shrunk(spec: RunSpec, for_s: float) -> bool:
+    if problem := misfit(spec.plan.roles, survey().possible):
         message = f"the cluster has shrunk, and has no autoscaler to mend that. This run needs {problem}"
         if for_s >= _GRACE_S:
             raise RunError(f"{message}. Add a node, and the same command resumes the run.")
@@ -122,17 +122,17 @@ def _has_shrunk(brief: Brief, for_s: float) -> bool:
     return bool(problem)
 
 
-class _RemoteHost:
-    """A `CoordinatorActor`, with the methods of a `Host`."""
+class RemoteCoordinator:
+    """A `CoordinatorActor`, with the methods of a `LocalCoordinator`."""
 
-    def begin(self, brief: Brief) -> None:
-        place, kit = brief.plan.coordinator, brief.kit
+    def begin(self, spec: RunSpec) -> None:
+        place, reward_spec = spec.plan.coordinator, spec.reward_spec
         self._actor = ray.remote(CoordinatorActor).options(num_cpus=place.cpus, **place.nodes()).remote()
         self._placed, self._waiting_for = self._actor.__ray_ready__.remote(), (place, time.monotonic() + 15)
-        self._silent_s, self._timeout_s = 0.0, brief.plan.recovery.timeout_s
+        self._silent_s, self._timeout_s = 0.0, spec.plan.recovery.timeout_s
         self._limit_s = max(self._timeout_s, _START_S)
-        search_path = [*kit.search_path, *filter(None, sys.path)]
-        self._call = self._actor.unpack_and_begin.remote(cloudpickle.dumps(brief), kit.supplies, search_path)
+        search_path = [*reward_spec.search_path, *filter(None, sys.path)]
+        self._call = self._actor.unpack_and_begin.remote(cloudpickle.dumps(spec), reward_spec.driver_files, search_path)
 
     def events(self) -> list[Event]:
         self._call = self._call or self._actor.events.remote()  # only now, or orders would queue behind it
@@ -158,7 +158,7 @@ class _RemoteHost:
         self._call, self._silent_s, self._limit_s = None, 0.0, self._timeout_s
         return events or []
 
-    def order(self, orders: Orders) -> None:
+    def order(self, orders: Control) -> None:
         self._actor.order.remote(orders)
 
     def answer(self, number: int, answer: Answer) -> None:

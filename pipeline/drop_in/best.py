@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from actors.errors import InputError
-from actors.runtime.storage import listing, write_whole
+from actors.runtime.storage import atomic_write, listing
 from pipeline.drop_in.logs import Logs
 from pipeline.drop_in.output_dir import best_in_root
 from pipeline.run_folder.checkpoint_files import copy_model
@@ -101,7 +101,7 @@ class BestModel:
 
     def _write(self) -> None:
         record = {"evaluations": self._evaluations, "copies": self._copies}
-        write_whole(self._run / _RECORD, json.dumps(record).encode())
+        atomic_write(self._run / _RECORD, json.dumps(record).encode())
 
 
 def _read(file: Path) -> tuple[dict[int, Any], dict[int, Any]]:

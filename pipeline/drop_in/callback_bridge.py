@@ -10,11 +10,11 @@ from pipeline.drop_in.best import BestModel
 from pipeline.drop_in.logs import Logs, averaged, prefixed, trl_logs
 from pipeline.drop_in.options import Pace
 from pipeline.drop_in.output_dir import link_checkpoints, save_state
-from pipeline.events import Evaluated, Event, Orders, Saved, Trained
+from pipeline.events import Control, Evaluated, Event, Saved, Trained
 
 
 @dataclass
-class Flow:
+class CallbackBridge:
     """One call of `train`. transformers' own `DefaultFlowCallback` decides when to log, evaluate and save."""
 
     trainer: Any
@@ -28,10 +28,10 @@ class Flow:
     _in_epoch: bool = False
     _in_step: bool = False
 
-    def __call__(self, event: Event) -> Orders | None:
+    def __call__(self, event: Event) -> Control | None:
         match event:
             case Trained(turn, steps, records):
-                orders = Orders()
+                orders = Control()
                 for step, metrics in enumerate(steps, turn.start.step + 1):
                     orders |= self._step(step, trl_logs(metrics, records))
                 return orders
@@ -66,7 +66,7 @@ class Flow:
             self.call("on_epoch_end")
             self._log_if_asked()
 
-    def _step(self, step: int, logs: Logs) -> Orders:
+    def _step(self, step: int, logs: Logs) -> Control:
         state = self.trainer.state
         if step <= state.global_step:  # the run has lost a worker, and gone back to a checkpoint
             self._unlogged.clear()
@@ -86,7 +86,7 @@ class Flow:
             self.end_epoch()
         return self._orders()
 
-    def _evaluated(self, step: int, logs: Logs) -> Orders:
+    def _evaluated(self, step: int, logs: Logs) -> Control:
         """Callbacks still see the earlier best, which is what `EarlyStoppingCallback` compares with."""
         args = self.trainer.args
         self.best.evaluated(step, logs)
@@ -95,7 +95,7 @@ class Flow:
         self.best.evaluated(step, logs)  # as in TRL, a callback may have changed them
         self._keep_best_and_state()
         saves_best = args.save_strategy == "best" or args.load_best_model_at_end
-        return self._orders() | Orders(save=saves_best and self.trainer.state.best_global_step == step)
+        return self._orders() | Control(save=saves_best and self.trainer.state.best_global_step == step)
 
     def _keep_best_and_state(self) -> None:
         self.best.keep()
@@ -107,7 +107,7 @@ class Flow:
             logs, self._unlogged = averaged(self._unlogged), []
             self.trainer.log(logs)
 
-    def _orders(self) -> Orders:
+    def _orders(self) -> Control:
         control, state = self.trainer.control, self.trainer.state
         stops = (control.should_training_stop or control.should_epoch_stop) and state.global_step < state.max_steps
-        return Orders(evaluate=control.should_evaluate, save=control.should_save, finish=stops)
+        return Control(evaluate=control.should_evaluate, save=control.should_save, finish=stops)

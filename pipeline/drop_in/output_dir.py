@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from actors.errors import InputError
-from actors.runtime.storage import write_whole
+from actors.runtime.storage import atomic_write
 from pipeline.run_folder.checkpoint_files import CURSOR
 from pipeline.run_folder.folder import CONTENTS, RunFolder
 
@@ -87,7 +87,7 @@ def best_in_root(run: Path) -> dict[str, Any] | None:
 
 def save_state(output_dir: Path, state: Any) -> None:
     """transformers' own `save_to_json` could leave half a file."""
-    write_whole(output_dir / STATE, f"{json.dumps(asdict(state), indent=2, sort_keys=True)}\n".encode())
+    atomic_write(output_dir / STATE, f"{json.dumps(asdict(state), indent=2, sort_keys=True)}\n".encode())
 
 
 def link_checkpoints(output_dir: Path) -> None:

@@ -25,7 +25,7 @@ def kept_in_script(config: Config, overrides: Sequence[str], state_for: Callable
     return config.model_copy(update={"rewards": rewards})
 
 
-def point_out_slow_rewards(config: Config, step_seconds: float) -> None:
+def warn_slow_rewards(config: Config, step_seconds: float) -> None:
     for index, reward in enumerate(map(as_scored, config.rewards)):
         if isinstance(reward.fn, InScript) and reward.fn.seconds > _WORTH_MOVING * step_seconds > 0:
             log.info(

@@ -17,13 +17,13 @@ _ARGUMENTS = {
 }
 
 
-def refuse_arguments(**given: Any) -> None:
+def validate_arguments(**given: Any) -> None:
     for name, value in given.items():
         if any(value) if isinstance(value, tuple) else value:
             raise InputError(f"{name} is not supported: {_ARGUMENTS[name]}.")
 
 
-def refuse_overrides(subclass: type, trainer: type) -> None:
+def validate_overrides(subclass: type, trainer: type) -> None:
     """A method of TRL's that a subclass replaces would never be called."""
     for parent in subclass.__mro__[: subclass.__mro__.index(trainer)]:
         for name, value in vars(parent).items():
@@ -34,7 +34,7 @@ def refuse_overrides(subclass: type, trainer: type) -> None:
                 )
 
 
-def refuse_model(model: Any, peft_config: Any) -> None:
+def validate_model(model: Any, peft_config: Any) -> None:
     if not isinstance(model, str) and _is_unsloth(model):
         raise InputError(
             "this model is patched by Unsloth, and its patches cannot follow it to Ray's workers. For the same saving "
@@ -56,7 +56,7 @@ def refuse_model(model: Any, peft_config: Any) -> None:
         raise InputError(f"a {type(peft_config).__name__} is not supported as peft_config. Use a peft.LoraConfig.")
 
 
-def refuse_frozen_weights(model: Any) -> None:
+def validate_trainable_weights(model: Any) -> None:
     """If all are frozen, that is what `merge_and_unload` leaves, and not a choice."""
     frozen = [name for name, parameter in model.named_parameters() if not parameter.requires_grad]
     if 0 < len(frozen) < len(list(model.parameters())):

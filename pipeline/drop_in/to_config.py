@@ -59,7 +59,7 @@ class Script:
         return replace(self, train=train, held_out=held_out if isinstance(held_out, Sized | None) else list(held_out))
 
     def config(self, model: Mapping[str, Any]) -> Config:
-        """`model` is what `HeldModel` says of it."""
+        """`model` is what `UserModel` says of it."""
         args, pace = self.args, self.pace()
         trl = trl_section(args, pace)
         trl["report_to"] = "wandb" if reports_to_wandb(args) else "none"

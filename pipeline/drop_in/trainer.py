@@ -17,20 +17,20 @@ from transformers.trainer_callback import CallbackHandler
 from transformers.trainer_utils import TrainOutput, speed_metrics
 
 from actors.errors import InputError
-from actors.scoring.calls import Call
+from actors.scoring.calls import RewardRequest
 from pipeline.driver.evaluate import evaluate
 from pipeline.drop_in import hub, training
 from pipeline.drop_in.arguments import GRPOConfig
-from pipeline.drop_in.callback_bridge import Flow
+from pipeline.drop_in.callback_bridge import CallbackBridge
 from pipeline.drop_in.callbacks import default_callbacks, is_the_scripts
 from pipeline.drop_in.loading import tokenizer_for
 from pipeline.drop_in.logs import Logs, prefixed, trl_logs
 from pipeline.drop_in.output_dir import STARTING_MODELS
-from pipeline.drop_in.refusals import refuse_arguments, refuse_overrides
+from pipeline.drop_in.refusals import validate_arguments, validate_overrides
 from pipeline.drop_in.reward_funcs import listed, reward_entries, weights_of
 from pipeline.drop_in.to_config import Script, with_fitting_prompts
-from pipeline.drop_in.user_model import HeldModel
-from pipeline.inputs.schedule import Cursor
+from pipeline.drop_in.user_model import UserModel
+from pipeline.inputs.schedule import TrainingPosition
 from pipeline.monitor.notices import notices
 
 log = logging.getLogger("grpo")
@@ -65,8 +65,8 @@ class GRPOTrainer:
         reward_weights: Sequence[float] | None = None,
         tokenizer: Any = None,
     ) -> None:
-        refuse_overrides(type(self), GRPOTrainer)
-        refuse_arguments(
+        validate_overrides(type(self), GRPOTrainer)
+        validate_arguments(
             optimizers=optimizers, tools=tools, rollout_func=rollout_func, environment_factory=environment_factory
         )
         self.args = args or GRPOConfig(f"{Path(getattr(model, 'name_or_path', str(model))).name}-GRPO")
@@ -75,10 +75,10 @@ class GRPOTrainer:
         self.state, self.control = TrainerState(), TrainerControl()
         self._said: set[str] = set()
         self._is_busy = self.is_in_train = False
-        self._flow: Flow | None = None  # during `train`
+        self._flow: CallbackBridge | None = None  # during `train`
         set_seed(self.args.seed)
         with self._at_work():
-            self._held = HeldModel(model, self.args, peft_config, quantization_config)
+            self._held = UserModel(model, self.args, peft_config, quantization_config)
             given = tokenizer if processing_class is None else processing_class
             self.processing_class = tokenizer_for(self._held.name, given, self._held.hub_options)
             self._given_weights = reward_weights
@@ -97,7 +97,7 @@ class GRPOTrainer:
 
     @model.setter
     def model(self, model: Any) -> None:
-        self._held = HeldModel(model, self.args, None, None)
+        self._held = UserModel(model, self.args, None, None)
 
     @property
     def tokenizer(self) -> Any:
@@ -145,7 +145,7 @@ class GRPOTrainer:
             # The training rows serve only to find copies of them, which is no reason to read a stream.
             script = self._script(self.train_dataset if hasattr(self.train_dataset, "__len__") else [], rows)
             model = self._held.for_workers(self.processing_class, script.output_dir, Path(scratch))
-            cursor = Cursor(step=self.state.global_step)
+            cursor = TrainingPosition(step=self.state.global_step)
             with self._held.off_the_gpu():
                 (batch,) = with_fitting_prompts(lambda config: evaluate(config, [None], cursor), script.config(model))
         logs = prefixed(metric_key_prefix, trl_logs(batch.metrics(), list(batch.records())))
@@ -214,7 +214,7 @@ class GRPOTrainer:
         rewards = [entry | {"weight": weight} for entry, weight in zip(entries, weights, strict=True)]
         return Script(args, rewards, train, held_out, self._state_for)
 
-    def _state_for(self, call: Call) -> TrainerState:
+    def _state_for(self, call: RewardRequest) -> TrainerState:
         """As in TRL, the script's rewards get the trainer's own state, unless their batch is ahead of it."""
         if self._flow and not call.evaluation:
             self._flow.begin_step()

@@ -9,24 +9,24 @@ from typing import Any
 from transformers import TrainerControl, TrainerState
 from transformers.trainer_utils import TrainOutput, speed_metrics
 
-from pipeline.config.ray_job import refuse_temporary_folder
+from pipeline.config.ray_job import validate_output_dir
 from pipeline.drop_in.best import BestModel
-from pipeline.drop_in.callback_bridge import Flow
+from pipeline.drop_in.callback_bridge import CallbackBridge
 from pipeline.drop_in.callbacks import scripts_own, settle_best_metric
 from pipeline.drop_in.options import Pace
 from pipeline.drop_in.output_dir import STATE, link_checkpoints, make_ready, save_state, wanted_checkpoint
-from pipeline.drop_in.own_rewards import point_out_slow_rewards
+from pipeline.drop_in.own_rewards import warn_slow_rewards
 from pipeline.drop_in.to_config import Script, with_fitting_prompts
-from pipeline.drop_in.user_model import HeldModel
+from pipeline.drop_in.user_model import UserModel
 from pipeline.inputs.prepare import prepare
-from pipeline.run import carry_out, own_venue
+from pipeline.run import own_context, run_prepared
 from pipeline.run_folder.checkpoint_files import step_of
 from pipeline.run_folder.folder import RunFolder
 
 
-def train(trainer: Any, script: Script, held: HeldModel, resume: Any) -> TrainOutput:
+def train(trainer: Any, script: Script, held: UserModel, resume: Any) -> TrainOutput:
     began, args, folder = time.time(), script.args, script.output_dir
-    refuse_temporary_folder(folder)
+    validate_output_dir(folder)
     checkpoint = wanted_checkpoint(folder, resume, args.resume_from_checkpoint)
     model = _starting_model(held, trainer.processing_class, folder, checkpoint)
     job = with_fitting_prompts(prepare, script.config(model))
@@ -41,14 +41,16 @@ def train(trainer: Any, script: Script, held: HeldModel, resume: Any) -> TrainOu
     if checkpoint := make_ready(folder, checkpoint):
         best.resume(checkpoint.parents[1], trainer.state.global_step)
     best.tell(trainer.state)
-    trainer._flow = flow = Flow(trainer, pace, folder, best, held.take if wants_model else lambda checkpoint: None)
+    trainer._flow = flow = CallbackBridge(
+        trainer, pace, folder, best, held.take if wants_model else lambda checkpoint: None
+    )
     flow.call("on_train_begin")
     with held.off_the_gpu():
         try:
-            carry_out(job, own_venue, flow)
+            run_prepared(job, own_context, flow)
         finally:
             link_checkpoints(folder)
-        point_out_slow_rewards(job.config, flow.seconds)
+        warn_slow_rewards(job.config, flow.seconds)
         result = (args.load_best_model_at_end and best.folder) or folder / "model"
         if result.exists():
             held.take(result)
@@ -64,7 +66,7 @@ def train(trainer: Any, script: Script, held: HeldModel, resume: Any) -> TrainOu
     return TrainOutput(trainer.state.global_step, loss, metrics)
 
 
-def _starting_model(held: HeldModel, tokenizer: Any, output_dir: Path, checkpoint: Path | None) -> dict[str, Any]:
+def _starting_model(held: UserModel, tokenizer: Any, output_dir: Path, checkpoint: Path | None) -> dict[str, Any]:
     """A resumed run keeps its own, which is the reference for KL. The one in memory has usually moved on."""
     if checkpoint is None or held.is_stored(tokenizer, output_dir):
         return held.for_workers(tokenizer, output_dir)

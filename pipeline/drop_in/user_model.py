@@ -16,18 +16,18 @@ from actors.errors import InputError, summary
 from pipeline.drop_in import loading, snapshots
 from pipeline.drop_in.adapters import with_adapter
 from pipeline.drop_in.output_dir import STARTING_MODELS
-from pipeline.drop_in.refusals import refuse_frozen_weights, refuse_model
+from pipeline.drop_in.refusals import validate_model, validate_trainable_weights
 from pipeline.drop_in.snapshots import ADAPTER_WEIGHTS, base_of, location, snapshot
 
 log = logging.getLogger("grpo")
 
 
-class HeldModel:
+class UserModel:
     """A model that was given by name is loaded here only when the script needs it."""
 
     def __init__(self, model: Any, args: Any, peft_config: Any, quantization_config: Any) -> None:
         model = os.fspath(model) if isinstance(model, os.PathLike) else model
-        refuse_model(model, peft_config)
+        validate_model(model, peft_config)
         self._peft_config, self._seed = peft_config, args.seed
         self.loaded: Any = None
         if isinstance(model, str):
@@ -119,7 +119,7 @@ class HeldModel:
     def _adapted(self, model: Any) -> Any:
         model = with_adapter(model, self._peft_config, self._seed)
         if not isinstance(model, PeftModel):
-            refuse_frozen_weights(model)
+            validate_trainable_weights(model)
         return model
 
     def _origin(self, output_dir: Path) -> str | None:

@@ -35,7 +35,7 @@ def identify(source: ModelSource) -> Identity:
     return identity
 
 
-def refuse_other_weights(recorded: Identity, found: Identity, source: ModelSource, fix: str) -> None:
+def validate_same_weights(recorded: Identity, found: Identity, source: ModelSource, fix: str) -> None:
     """Compares the parts that both have. `fix` is a sentence."""
     for part, name in (("base", source.base), ("adapter", source.adapter)):
         before, now = recorded.get(part), found.get(part)

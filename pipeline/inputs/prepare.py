@@ -9,7 +9,7 @@ from actors.generation.config import GeneratorsConfig
 from actors.learning.checks import check_learner
 from actors.learning.config import LearnerOptions, LearnerSpec
 from actors.model.adapter import is_blank
-from actors.runtime.storage import Place
+from actors.runtime.storage import StoragePath
 from actors.scoring.built_ins import for_this_run
 from actors.scoring.config import RewardConfig
 from actors.types import Sampling
@@ -20,14 +20,14 @@ from pipeline.inputs.model_identity import Identity
 from pipeline.inputs.model_limits import check_rope, check_tokens
 from pipeline.inputs.prompt_sets import Prompts, check_rewards_on, read_tables, tokenise
 from pipeline.inputs.schedule import Schedule, Span
-from pipeline.inputs.stage_checks import check_stage_rewards, point_out_unused, stage_prompts
+from pipeline.inputs.stage_checks import check_stage_rewards, stage_prompts, warn_unused_data
 from pipeline.inputs.stages import Stage, StagePrompts, stages_of
 
 log = logging.getLogger("grpo")
 
 
 @dataclass(frozen=True)
-class Job:
+class PreparedRun:
     config: Config
     model: StartingModel
     rewards: list[RewardConfig]  # with the options that the run supplies
@@ -52,7 +52,7 @@ class Job:
         return self.train.digest()
 
 
-def prepare(config: Config, recorded: Identity | None = None) -> Job:
+def prepare(config: Config, recorded: Identity | None = None) -> PreparedRun:
     """`recorded` is the identity of the model that this run started from, if it has started."""
     tables = read_tables(config.data, config.stages)
     model = inspect_model(config, recorded)
@@ -60,7 +60,7 @@ def prepare(config: Config, recorded: Identity | None = None) -> Job:
     job = assemble(config, model, train, held_out, config.output_dir, stage_prompts(config, model, tables))
     if config.stages:
         check_stage_rewards(config, job.stages, held_out, job.rewards)
-        point_out_unused(config, job.stages, job.schedule, train)
+        warn_unused_data(config, job.stages, job.schedule, train)
     else:
         check_rewards_on(train, held_out, job.rewards, config.search_path)
     check_learner(job.learner, model.adapter)
@@ -75,9 +75,9 @@ def assemble(
     model: StartingModel,
     train: Prompts,
     held_out: Prompts,
-    judge_folder: Place,
+    judge_folder: StoragePath,
     stage_data: StagePrompts | None = None,
-) -> Job:
+) -> PreparedRun:
     """Quick, because it reads and checks nothing outside the config. The job has no judges to serve."""
     trl, stage_data = config.trl, stage_data or {}
     rewards = for_this_run(config.all_rewards, judge_folder, model.tokenizer.name_or_path)
@@ -104,7 +104,9 @@ def assemble(
     sampling = Sampling(trl.num_generations, trl.max_completion_length, trl.temperature, stop_ids)
     temperature = trl.temperature if trl.num_generations_eval else 0.0
     eval_sampling = Sampling(trl.num_generations_eval or 1, trl.max_completion_length, temperature, stop_ids)
-    return Job(config, model, rewards, [], train, held_out, schedule, sampling, eval_sampling, learner, stage_data)
+    return PreparedRun(
+        config, model, rewards, [], train, held_out, schedule, sampling, eval_sampling, learner, stage_data
+    )
 
 
 def _max_sampler_gap(config: Config) -> float | None:
@@ -115,7 +117,7 @@ def _max_sampler_gap(config: Config) -> float | None:
     return max(config.health.max_sampler_gap, HealthConfig().max_sampler_gap)
 
 
-def _point_out_surprises(job: Job) -> None:
+def _point_out_surprises(job: PreparedRun) -> None:
     config, trl = job.config, job.config.trl
     if job.model.source.adapter and not is_blank(job.model.source):
         log.info("Training continues from the adapter in %s, which is also the reference for KL.", config.model)

@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from actors.masking import remember_secrets
-from actors.runtime.storage import Place
+from actors.runtime.storage import StoragePath
 from actors.scoring.built_ins import as_scored
 from actors.scoring.config import RewardConfig
 from actors.scoring.loading import InScript, comes_from_library
@@ -105,7 +105,7 @@ def reward_digests(rewards: Sequence[RewardConfig], search_path: Sequence[str]) 
     return {name.removeprefix("reward_files/"): _digest(name, data) for name, data in files}
 
 
-def recorded_digests(run_folder: Place, saved: dict[str, Any]) -> dict[str, str]:
+def recorded_digests(run_folder: StoragePath, saved: dict[str, Any]) -> dict[str, str]:
     """The same for the files that a run last used, given its `config.yaml`."""
     if "digests" in saved["run"]:
         return dict(saved["run"]["digests"])

@@ -15,7 +15,7 @@ _ORDER, _TRAINING, _EVALUATION, _RESAMPLING = range(4)  # separate random stream
 
 
 @dataclass(frozen=True)
-class Cursor:
+class TrainingPosition:
     """How far a run has come."""
 
     step: int = 0  # optimiser updates
@@ -24,11 +24,11 @@ class Cursor:
 
 
 @dataclass(frozen=True)
-class Turn:
+class BatchPlan:
     """One batch, and what follows it."""
 
-    start: Cursor
-    end: Cursor
+    start: TrainingPosition
+    end: TrainingPosition
     evaluate: bool
     save: bool
 
@@ -53,23 +53,23 @@ class Schedule:
         self.max_steps = trl.max_steps if trl.max_steps > 0 else self.stage_starts[-1] + last_steps
         self.epochs = math.ceil(self._passes(math.ceil(self.max_steps / trl.num_iterations) * self._groups))
 
-    def turns(self, start: Cursor) -> list[Turn]:
+    def turns(self, start: TrainingPosition) -> list[BatchPlan]:
         turns, trl = [], self._trl
         while start.step < self.max_steps:
             step = min(start.step + trl.num_iterations, self.max_steps)
-            end, last = Cursor(step, start.version + 1, start.position + self._groups), step == self.max_steps
+            end, last = TrainingPosition(step, start.version + 1, start.position + self._groups), step == self.max_steps
             save = last or self._due(trl.save_strategy, trl.save_steps, start, end)
-            turns.append(Turn(start, end, self.evaluates_at(end), save))
+            turns.append(BatchPlan(start, end, self.evaluates_at(end), save))
             start = end
         return turns
 
-    def evaluates_at(self, end: Cursor) -> bool:
+    def evaluates_at(self, end: TrainingPosition) -> bool:
         trl = self._trl
         if trl.eval_strategy == "no":
             return False
         if end.step == 0:
             return trl.eval_on_start
-        start = Cursor(end.step - trl.num_iterations, end.version - 1, end.position - self._groups)
+        start = TrainingPosition(end.step - trl.num_iterations, end.version - 1, end.position - self._groups)
         return end.step == self.max_steps or self._due(trl.eval_strategy, trl.eval_steps, start, end)
 
     def stage(self, position: int) -> int:
@@ -110,7 +110,7 @@ class Schedule:
     def _passes(self, position: int) -> Fraction:
         return sum((Fraction(count, span.prompts) for span, count in self._drawn(position)), Fraction())
 
-    def _due(self, strategy: str, steps: float | None, start: Cursor, end: Cursor) -> bool:
+    def _due(self, strategy: str, steps: float | None, start: TrainingPosition, end: TrainingPosition) -> bool:
         if strategy == "epoch":
             return int(self._passes(end.position)) > int(self._passes(start.position))
         if strategy == "no" or steps is None:

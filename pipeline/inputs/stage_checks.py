@@ -44,7 +44,7 @@ def check_stage_rewards(
     check_rewards_on(stages[0].train, held_out, evaluated, config.search_path)
 
 
-def point_out_unused(config: Config, stages: Sequence[Stage], schedule: Schedule, train: Prompts) -> None:
+def warn_unused_data(config: Config, stages: Sequence[Stage], schedule: Schedule, train: Prompts) -> None:
     start, last = schedule.stage_starts[-1], config.stages[-1]
     if start >= schedule.max_steps:
         first = sum(each < schedule.max_steps for each in schedule.stage_starts)

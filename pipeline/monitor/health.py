@@ -4,7 +4,7 @@ import logging
 from collections import Counter
 
 from pipeline.config.schema import HealthConfig
-from pipeline.events import Orders
+from pipeline.events import Control
 from pipeline.rollout.batch import ScoredBatch
 
 log = logging.getLogger("grpo")
@@ -13,13 +13,13 @@ PATIENCE = 3  # batches
 MOSTLY = 0.9
 
 
-def act(config: HealthConfig, rule: str, step: int, message: str, *arguments: object) -> Orders:
+def act(config: HealthConfig, rule: str, step: int, message: str, *arguments: object) -> Control:
     """Warn or stop, as the rule is set."""
     if getattr(config, rule) == "stop":
-        return Orders(fail=f"{message % arguments} To go on as it is, set health.{rule}=warn.")
+        return Control(fail=f"{message % arguments} To go on as it is, set health.{rule}=warn.")
     if getattr(config, rule) == "warn":
         log.warning(message, *arguments, extra={"step": step})
-    return Orders()
+    return Control()
 
 
 class Health:
@@ -29,11 +29,11 @@ class Health:
         self._failing: Counter[str] = Counter()
         self._seen = self._without_signal = 0
 
-    def check(self, batch: ScoredBatch, step: int) -> Orders:
+    def check(self, batch: ScoredBatch, step: int) -> Control:
         self._seen += 1
         return self._check_failures(batch, step) | self._check_signal(batch, step)
 
-    def _check_signal(self, batch: ScoredBatch, step: int) -> Orders:
+    def _check_signal(self, batch: ScoredBatch, step: int) -> Control:
         cause = self._why_no_signal(batch)
         self._without_signal = self._without_signal + 1 if cause else 0
         if self._config.reward_std == "stop":
@@ -41,10 +41,10 @@ class Health:
         else:  # Said at once on the first batch. Later, one such batch is normal for a model that has learned the task.
             due = 1 if self._without_signal == self._seen else PATIENCE
         if self._without_signal != due:
-            return Orders()
+            return Control()
         return act(self._config, "reward_std", step, "Nothing is learned at step %d: %s.", step, cause)
 
-    def _check_failures(self, batch: ScoredBatch, step: int) -> Orders:
+    def _check_failures(self, batch: ScoredBatch, step: int) -> Control:
         for name, failures in batch.failures().items():
             self._failing[name] = self._failing[name] + 1 if len(failures) >= MOSTLY * batch.size else 0
             if self._failing[name] != self._patience:
@@ -53,10 +53,10 @@ class Health:
             fix = "Correct it, or raise its timeout_s" if "timeout_s" in cause else "Correct it"
             problem = f"{name!r} keeps failing, on {len(failures)} of {batch.size} completions at step {step}: {cause}"
             if self._config.failing_reward == "stop" and name in batch.trained_on:
-                return Orders(fail=f"reward {problem}. {fix}.")
+                return Control(fail=f"reward {problem}. {fix}.")
             if self._config.failing_reward != "off":
                 log.warning("Reward %s. %s.", problem, fix, extra={"step": step})
-        return Orders()
+        return Control()
 
     def _why_no_signal(self, batch: ScoredBatch) -> str | None:
         samples, metrics = batch.samples(), batch.metrics()

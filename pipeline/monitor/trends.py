@@ -7,7 +7,7 @@ from statistics import mean, median
 
 from actors.scoring.config import trained_on
 from pipeline.config.schema import Config
-from pipeline.events import Orders
+from pipeline.events import Control
 from pipeline.monitor.health import MOSTLY, PATIENCE, act
 from pipeline.monitor.history import CLEARLY, History, Line, has_risen
 from pipeline.run_folder.readers import Record, text_of
@@ -124,16 +124,16 @@ class Trends:
         if config.health.held_out == "stop" and config.trl.eval_strategy == "steps" and not config.trl.eval_steps:
             log.warning("health.held_out cannot stop this run before its end. Set trl.eval_steps.")
 
-    def trained(self, line: Line, records: Sequence[Record]) -> Orders:
+    def trained(self, line: Line, records: Sequence[Record]) -> Control:
         self._history.add_batch(line, records)
         return self._apply(_AFTER_A_BATCH, line["step"])
 
-    def evaluated(self, line: Line, records: Sequence[Record]) -> Orders:
+    def evaluated(self, line: Line, records: Sequence[Record]) -> Control:
         self._history.add_evaluation(line, records)
         return self._apply(_AFTER_AN_EVALUATION, line["step"])
 
-    def _apply(self, rules: Sequence[Rule], step: int) -> Orders:
-        orders, stage = Orders(), self._history.batches[-1].get("stage") if self._history.batches else None
+    def _apply(self, rules: Sequence[Rule], step: int) -> Control:
+        orders, stage = Control(), self._history.batches[-1].get("stage") if self._history.batches else None
         for rule in rules:
             for subject, message in rule(self._history, self._config):
                 if (finding := (rule, subject or stage)) not in self._said:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from actors.errors import InputError
-from actors.runtime.storage import Place, write_whole
+from actors.runtime.storage import StoragePath, atomic_write
 from pipeline.config import yaml_text
 from pipeline.report.axes import is_number, number
 from pipeline.report.bottleneck import seconds
@@ -19,7 +19,7 @@ from pipeline.run_folder.warnings_file import Entry, read_warnings
 _EDGE = 10  # a training figure is the mean of the first or last tenth of the steps
 
 
-def write_report(folder: Place, metrics_file: Place | None = None) -> Place:
+def write_report(folder: StoragePath, metrics_file: StoragePath | None = None) -> StoragePath:
     """Returns the file. `metrics_file` is for a run whose own copy is newer than the folder's."""
     try:
         config, lines = read_config(folder), read_metrics(metrics_file or folder / "metrics.jsonl")
@@ -34,7 +34,7 @@ def write_report(folder: Place, metrics_file: Place | None = None) -> Place:
         ]
         method = "LoRA" if config.get("lora") else "every weight"
         page = render(folder.name, sections, f"GRPO on {config.get('model')}, training {method}")
-        write_whole(folder / "report.html", page.encode())
+        atomic_write(folder / "report.html", page.encode())
     except OSError as error:
         raise InputError(
             f"cannot write the report of {folder}: {error}. Check the path and the rights to it."

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from actors.scoring.calls import Call, Failure, Result
+from actors.scoring.calls import Failure, RewardRequest, RewardResult
 from actors.scoring.config import RewardConfig, trained_on
 from actors.scoring.modifiers import worst_score
 from actors.scoring.states import States
@@ -23,8 +23,8 @@ _LARGEST_ADVANTAGE = 1e9
 @dataclass(frozen=True)
 class ScoredGroup:
     group: Group
-    call: Call
-    results: list[Result]  # one for each reward
+    call: RewardRequest
+    results: list[RewardResult]  # one for each reward
 
 
 class ScoredBatch:

@@ -4,23 +4,23 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from actors.learning.worker import Checkpoints
-from actors.runtime.storage import Place
+from actors.runtime.storage import StoragePath
 from actors.scoring.states import States
-from actors.types import Policy, Sampling
+from actors.types import PolicyVersion, Sampling
 from pipeline.cluster.plan import Plan
-from pipeline.cluster.shipping import RewardKit
+from pipeline.cluster.shipping import RewardPoolSpec
 from pipeline.config.schema import HealthConfig, TrlConfig
 from pipeline.inputs.prompt_sets import Prompts
-from pipeline.inputs.schedule import Cursor, Schedule
+from pipeline.inputs.schedule import Schedule, TrainingPosition
 from pipeline.inputs.stages import Stage, only_in_stages
 
 if TYPE_CHECKING:  # a coordinator reads a brief, and need not import TRL for that
-    from pipeline.inputs.prepare import Job
-    from pipeline.run_folder.resume import Start
+    from pipeline.inputs.prepare import PreparedRun
+    from pipeline.run_folder.resume import ResumePoint
 
 
 @dataclass(frozen=True)
-class Brief:
+class RunSpec:
     plan: Plan
     trl: TrlConfig
     tokenizer: Any
@@ -29,7 +29,7 @@ class Brief:
     schedule: Schedule
     sampling: Sampling
     eval_sampling: Sampling
-    kit: RewardKit
+    reward_spec: RewardPoolSpec
     stages: list[Stage]  # empty without `stages`
     not_evaluated: set[str | None]  # rewards
     completions_per_step: int
@@ -37,8 +37,8 @@ class Brief:
     health: HealthConfig
 
     # Where this attempt starts
-    cursor: Cursor
-    policy: Policy
+    cursor: TrainingPosition
+    policy: PolicyVersion
     evaluate_first: bool
     reward_states: States
     checkpoints: Checkpoints
@@ -47,7 +47,9 @@ class Brief:
     measures_kl: bool = False  # before each evaluation, even where `beta` is 0
 
     @classmethod
-    def of(cls, job: "Job", plan: Plan, kit: RewardKit, start: "Start", checkpoints: Place) -> "Brief":
+    def of(
+        cls, job: "PreparedRun", plan: Plan, reward_spec: RewardPoolSpec, start: "ResumePoint", checkpoints: StoragePath
+    ) -> "RunSpec":
         return cls(
             plan=plan,
             trl=job.config.trl,
@@ -57,7 +59,7 @@ class Brief:
             schedule=job.schedule,
             sampling=job.sampling,
             eval_sampling=job.eval_sampling,
-            kit=kit,
+            reward_spec=reward_spec,
             stages=job.stages,
             not_evaluated=only_in_stages(job.config),
             completions_per_step=job.config.completions_per_step,

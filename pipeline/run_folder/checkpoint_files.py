@@ -12,9 +12,9 @@ from typing import Any
 from pydantic import BaseModel, NonNegativeInt
 
 from actors.errors import InputError, RunError
-from actors.runtime.storage import Place, copy_files, files_in, write_whole
+from actors.runtime.storage import StoragePath, atomic_write, copy_files, files_in
 from actors.scoring.states import States
-from pipeline.inputs.schedule import Cursor
+from pipeline.inputs.schedule import TrainingPosition
 
 FORMAT_VERSION = 1
 CURSOR = "cursor.json"
@@ -33,7 +33,7 @@ class FileRecord(BaseModel):
     crc32: int | None = None
 
     @classmethod
-    def of(cls, file: Place, size: int) -> "FileRecord":
+    def of(cls, file: StoragePath, size: int) -> "FileRecord":
         return cls(size=size, crc32=zlib.crc32(file.read_bytes()) if size <= MOST_BYTES_READ else None)
 
 
@@ -46,7 +46,7 @@ class CursorFile(BaseModel, strict=True):
     files: dict[str, FileRecord] = {}  # as they were when it was committed
 
     @classmethod
-    def read(cls, checkpoint: Place) -> "CursorFile":
+    def read(cls, checkpoint: StoragePath) -> "CursorFile":
         """Raises ValueError or FileNotFoundError if it is damaged, and InputError if it is of a newer format."""
         saved = json.loads((checkpoint / CURSOR).read_bytes())
         if not isinstance(saved, dict) or type(saved.get("format_version")) is not int:
@@ -58,7 +58,9 @@ class CursorFile(BaseModel, strict=True):
         return {name: base64.b64decode(state, validate=True) for name, state in self.reward_states.items()}
 
 
-def write_cursor(checkpoint: Place, cursor: Cursor, reward_states: States, is_interim: bool = False) -> None:
+def write_cursor(
+    checkpoint: StoragePath, cursor: TrainingPosition, reward_states: States, is_interim: bool = False
+) -> None:
     sizes = files_in(checkpoint)
     if missing := first_missing(sizes):
         raise RunError(
@@ -71,13 +73,13 @@ def write_cursor(checkpoint: Place, cursor: Cursor, reward_states: States, is_in
         files={name: FileRecord.of(checkpoint / name, size) for name, size in sorted(sizes.items()) if name != CURSOR},
     )
     record = {"format_version": FORMAT_VERSION, **saved.model_dump(exclude_defaults=True)}
-    write_whole(checkpoint / CURSOR, json.dumps(record).encode())
+    atomic_write(checkpoint / CURSOR, json.dumps(record).encode())
 
 
-def read_cursor(checkpoint: Place) -> tuple[Cursor, States]:
+def read_cursor(checkpoint: StoragePath) -> tuple[TrainingPosition, States]:
     try:
         saved = CursorFile.read(checkpoint)
-        return Cursor(saved.step, saved.version, saved.position), saved.states()
+        return TrainingPosition(saved.step, saved.version, saved.position), saved.states()
     except InputError:
         raise
     except (FileNotFoundError, ValueError):
@@ -93,19 +95,19 @@ def is_training_state(name: str) -> bool:
     return any(fnmatch(name, pattern) for pattern in _TRAINING_STATE)
 
 
-def model_files(checkpoint: Place) -> list[str]:
+def model_files(checkpoint: StoragePath) -> list[str]:
     """Its config comes last, so that half a copy does not load."""
     names = [name for name in files_in(checkpoint, recursive=True) if not is_training_state(name)]
     return sorted(names, key=lambda name: (name in MODEL_CONFIGS, name))
 
 
-def copy_model(checkpoint: Place, target: Place, names: list[str] | None = None) -> None:
+def copy_model(checkpoint: StoragePath, target: StoragePath, names: list[str] | None = None) -> None:
     wanted = set(model_files(checkpoint) if names is None else names)
     copy_files(checkpoint, target, wanted - set(MODEL_CONFIGS))
     copy_files(checkpoint, target, wanted & set(MODEL_CONFIGS))
 
 
-def own_model_files(folder: Place, newer: Place) -> list[str]:
+def own_model_files(folder: StoragePath, newer: StoragePath) -> list[str]:
     """Those in `folder` that the run wrote, as a newer checkpoint shows. The user has added or edited the others.
 
     From one step to another, a run changes nothing but the weights, which it may also cut into other shards.
@@ -120,7 +122,7 @@ def own_model_files(folder: Place, newer: Place) -> list[str]:
     return own
 
 
-def _alike(one: Place, other: Place) -> bool:
+def _alike(one: StoragePath, other: StoragePath) -> bool:
     contents = [one.read_bytes(), other.read_bytes()]
     if contents[0] != contents[1] and one.name in (*MODEL_CONFIGS, "generation_config.json"):
         with suppress(ValueError, AttributeError):
@@ -138,7 +140,7 @@ def step_of(name: str) -> int:
     return int(re.findall(r"\d+", name)[-1])
 
 
-def check_version(saved: dict[str, Any], file: Place) -> None:
+def check_version(saved: dict[str, Any], file: StoragePath) -> None:
     if saved.get("format_version") != FORMAT_VERSION:
         raise InputError(
             f"{file} has format version {saved.get('format_version')}, and this release reads {FORMAT_VERSION}. "

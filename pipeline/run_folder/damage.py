@@ -8,7 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from actors.errors import InputError
-from actors.runtime.storage import Place, files_in, read_start
+from actors.runtime.storage import StoragePath, files_in, read_start
 from pipeline.run_folder.checkpoint_files import (
     CURSOR,
     MODEL_CONFIGS,
@@ -25,7 +25,7 @@ _LONGEST_HEADER = 10**8  # that safetensors reads
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json")
 
 
-def checkpoint_damage(checkpoint: Place) -> str | None:
+def checkpoint_damage(checkpoint: StoragePath) -> str | None:
     """What is wrong with it, as a clause, or None."""
     sizes = files_in(checkpoint)
     try:
@@ -49,21 +49,21 @@ def checkpoint_damage(checkpoint: Place) -> str | None:
     return None
 
 
-def weights_damage(checkpoint: Place) -> str | None:
+def weights_damage(checkpoint: StoragePath) -> str | None:
     """The same, for all that is needed to use its model, though not to resume from it."""
     records, sizes = recorded_weights(checkpoint), files_in(checkpoint)
     changes = {name: _change(checkpoint / name, sizes[name], r) for name, r in records.items() if name in sizes}
     return next((f"{name} {fault}" for name, fault in changes.items() if fault), None) or model_damage(checkpoint)
 
 
-def recorded_weights(checkpoint: Place) -> dict[str, FileRecord]:
+def recorded_weights(checkpoint: StoragePath) -> dict[str, FileRecord]:
     """Empty if its cursor is damaged, or has no record of its files."""
     with suppress(FileNotFoundError, ValueError):
         return {name: record for name, record in CursorFile.read(checkpoint).files.items() if WEIGHTS.fullmatch(name)}
     return {}
 
 
-def model_damage(folder: Place) -> str | None:
+def model_damage(folder: StoragePath) -> str | None:
     """The same for any folder with a model, by the structure of its files."""
     sizes = files_in(folder)
     weights = [name for name in sizes if WEIGHTS.fullmatch(name)]
@@ -80,7 +80,7 @@ def model_damage(folder: Place) -> str | None:
     return next((f"it has no {name}" for name in needed if name not in sizes), None)
 
 
-def _change(file: Place, size: int, record: FileRecord) -> str | None:
+def _change(file: StoragePath, size: int, record: FileRecord) -> str | None:
     """The user may edit a config or a template, but not weights or the training state."""
     if FileRecord.of(file, size) == record:
         return None if record.crc32 is not None or _is_readable(file, size) else "is unreadable"
@@ -89,11 +89,11 @@ def _change(file: Place, size: int, record: FileRecord) -> str | None:
     return None if _is_readable(file, size) else "is unreadable"
 
 
-def _first_unreadable(folder: Place, sizes: dict[str, int], names: list[str]) -> str | None:
+def _first_unreadable(folder: StoragePath, sizes: dict[str, int], names: list[str]) -> str | None:
     return next((f"{name} is unreadable" for name in names if not _is_readable(folder / name, sizes[name])), None)
 
 
-def _is_readable(file: Place, size: int) -> bool:
+def _is_readable(file: StoragePath, size: int) -> bool:
     try:
         if file.name.endswith(".safetensors"):
             return size == _size_by_header(file)
@@ -106,13 +106,13 @@ def _is_readable(file: Place, size: int) -> bool:
     return size > 0
 
 
-def _size_by_header(file: Place) -> int:
+def _size_by_header(file: StoragePath) -> int:
     length = int.from_bytes(read_start(file, 8), "little")
     header = json.loads(read_start(file, 8 + min(length, _LONGEST_HEADER))[8:])
     return 8 + length + max(entry["data_offsets"][1] for name, entry in header.items() if name != "__metadata__")
 
 
-def _is_whole_archive(file: Place, size: int) -> bool:
+def _is_whole_archive(file: StoragePath, size: int) -> bool:
     """torch saves zip archives, which end in a list of their parts, each with a checksum."""
     if size <= MOST_BYTES_READ:
         with zipfile.ZipFile(io.BytesIO(file.read_bytes())) as archive:

@@ -15,12 +15,12 @@ from typing import Any
 
 from actors.errors import InputError, RunError
 from actors.masking import masked
-from actors.runtime.storage import Place, files_in, listing, remove_tree, sync, write_whole
+from actors.runtime.storage import StoragePath, atomic_write, files_in, listing, remove_tree, sync
 from actors.scoring.states import States
 from actors.types import Metrics
 from pipeline.config import yaml_text
 from pipeline.inputs.reward_files import Copies, copy_names
-from pipeline.inputs.schedule import Cursor
+from pipeline.inputs.schedule import TrainingPosition
 from pipeline.run_folder.checkpoint_files import (
     CURSOR,
     MODEL_CONFIGS,
@@ -52,12 +52,12 @@ _NOT_FOR_UPLOAD = b"/checkpoints/\n/completions/\n/model/\n/wandb/\n/.partial/\n
 class RunFolder:
     """On a file system, where a folder is made whole in `.partial/` and then renamed."""
 
-    def __init__(self, path: Place, local: Path | None = None) -> None:
+    def __init__(self, path: StoragePath, local: Path | None = None) -> None:
         local = local or Path(str(path))
         self.path, self.model = path, path / "model"
         self.metrics = MetricsFile(local / "metrics.jsonl")
         self.scratch = local / ".partial"
-        self.checkpoint_destination: Place = self.scratch
+        self.checkpoint_destination: StoragePath = self.scratch
         self._lease = Lease(path)
         self._beginning: Callable[[], None] | None = None  # what the attempt has yet to write
         self._model_copies: ModelCopies = {}
@@ -78,13 +78,13 @@ class RunFolder:
                 )
         return None
 
-    def checkpoints(self) -> list[Place]:
+    def checkpoints(self) -> list[StoragePath]:
         """From the oldest to the newest. What the user had put into one that is now removed makes none."""
         return [folder for folder in self._checkpoint_folders() if any(map(is_training_state, listing(folder)))]
 
-    def last_sound_checkpoint(self) -> tuple[Place | None, dict[Place, str]]:
+    def last_sound_checkpoint(self) -> tuple[StoragePath | None, dict[StoragePath, str]]:
         """Also returns the damage of each newer one, from the newest down."""
-        damaged: dict[Place, str] = {}
+        damaged: dict[StoragePath, str] = {}
         for checkpoint in reversed(self.checkpoints()):
             if not (damage := checkpoint_damage(checkpoint)):
                 return checkpoint, damaged
@@ -95,7 +95,7 @@ class RunFolder:
         """Whether `model/` exists and comes from the newest checkpoint."""
         return self.model.exists() and all(map(self._is_exported, self.checkpoints()[-1:]))
 
-    def model_has_outlived(self, damaged: Place) -> bool:
+    def model_has_outlived(self, damaged: StoragePath) -> bool:
         """Whether `model/` is sound, and has the weights that this checkpoint had before its damage."""
         if model_damage(self.model):
             return False
@@ -105,12 +105,12 @@ class RunFolder:
         others = [checkpoint for checkpoint in self.checkpoints() if checkpoint != damaged]
         return self._is_exported(damaged) or not any(map(self._is_exported, others))
 
-    def _checkpoint_folders(self) -> list[Place]:
+    def _checkpoint_folders(self) -> list[StoragePath]:
         folders = [name for name, size in listing(self.path / "checkpoints").items() if size is None]
         names = [name for name in folders if re.fullmatch(r"checkpoint-\d+", name)]
         return [self.path / "checkpoints" / name for name in sorted(names, key=step_of)]
 
-    def _is_exported(self, checkpoint: Place) -> bool:
+    def _is_exported(self, checkpoint: StoragePath) -> bool:
         ours, theirs = files_in(self.model), files_in(checkpoint)
         weights = [name for name in theirs if WEIGHTS.fullmatch(name)]
         return all(name in ours for name in MODEL_CONFIGS if name in theirs) and all(
@@ -127,14 +127,14 @@ class RunFolder:
     def check_lease(self) -> None:
         self._lease.check()
 
-    def set_aside(self, checkpoint: Place) -> None:
+    def set_aside(self, checkpoint: StoragePath) -> None:
         names = (f"damaged-{checkpoint.name}{f'-{n}' if n > 1 else ''}" for n in itertools.count(1))
         target = next(checkpoint.parent / name for name in names if not (checkpoint.parent / name).exists())
         self._rename(checkpoint, target)
         log.info("%s is set aside as %s.", checkpoint.name, target)
 
     @contextmanager
-    def attempt(self, config: dict[str, Any], start: Cursor, files: Copies | None = None) -> Iterator[None]:
+    def attempt(self, config: dict[str, Any], start: TrainingPosition, files: Copies | None = None) -> Iterator[None]:
         """An earlier attempt's files stay as they are until this one has something to record."""
         self.check_lease()
         shutil.rmtree(self.scratch, ignore_errors=True)
@@ -166,10 +166,10 @@ class RunFolder:
     def write_completions(self, kind: str, step: int, records: Iterable[dict[str, Any]]) -> None:
         self.begin()
         text = "".join(json.dumps(record, default=lambda value: masked(str(value))) + "\n" for record in records)
-        write_whole(self.path / f"completions/{kind}-{step:06d}.jsonl", text.encode())
+        atomic_write(self.path / f"completions/{kind}-{step:06d}.jsonl", text.encode())
 
     def commit_checkpoint(
-        self, cursor: Cursor, keep: int | None, reward_states: States | None = None, is_interim: bool = False
+        self, cursor: TrainingPosition, keep: int | None, reward_states: States | None = None, is_interim: bool = False
     ) -> None:
         """Add the cursor to what the learner wrote, and make it visible. An interim one lasts until the next."""
         self.begin()
@@ -198,11 +198,11 @@ class RunFolder:
         for name in names:
             if name not in own and (self.model / name).is_file():
                 kept = self.model / f"{name}.before-step-{step_of(last.name)}"
-                write_whole(kept, (self.model / name).read_bytes())
+                atomic_write(kept, (self.model / name).read_bytes())
                 log.warning("The run has a new %s. The one that was in %s is now %s.", name, self.model, kept.name)
         self._replace_model(last, names, [name for name in own if name not in names or name in MODEL_CONFIGS])
 
-    def remove(self, checkpoint: Place, newer: Place) -> None:
+    def remove(self, checkpoint: StoragePath, newer: StoragePath) -> None:
         """Only the run's own files, as `newer` shows. The cursor goes first, so that no half of it is ever used."""
         state = [name for name in files_in(checkpoint) if is_training_state(name)]
         names = [CURSOR, *own_model_files(checkpoint, newer), *state]
@@ -211,7 +211,7 @@ class RunFolder:
         if not files_in(checkpoint, recursive=True) and not (isinstance(checkpoint, Path) and checkpoint.is_symlink()):
             remove_tree(checkpoint)
 
-    def _begin(self, config: dict[str, Any], start: Cursor, files: Copies) -> None:
+    def _begin(self, config: dict[str, Any], start: TrainingPosition, files: Copies) -> None:
         file, record = self.path / "config.yaml", config["run"]
         saved = yaml_text.read(file) if file.is_file() else {"run": {}}
         if record.get("edits", []) != saved["run"].get("edits", []) and start.step:
@@ -220,7 +220,7 @@ class RunFolder:
         keep_copies(self._model_copies, self.path)
         if paths := {path: name for path, (name, _) in files.items() if path.startswith("/")}:
             config = config | {"run": record | {"files": paths}}
-        write_whole(file, yaml_text.dump(config).encode())
+        atomic_write(file, yaml_text.dump(config).encode())
         write_copies(self.path, files, copy_names(saved), in_use=[*files, *record.get("files_left_out", ())])
         last_kept = start.step or -1  # without a checkpoint, step 0 is evaluated again
         self.metrics.rewind(last_kept, self.scratch)
@@ -228,21 +228,21 @@ class RunFolder:
             if re.fullmatch(r"(train|eval)-\d+\.jsonl", name) and step_of(name) > last_kept:
                 (self.path / "completions" / name).unlink()
 
-    def _replace_model(self, checkpoint: Place, names: list[str], outdated: list[str]) -> None:
+    def _replace_model(self, checkpoint: StoragePath, names: list[str], outdated: list[str]) -> None:
         """The copy is made first, so that a full disk costs nothing. Without its config, half a model does not load."""
         copy_model(checkpoint, self.scratch / "model", names)
         for name in outdated:
             (self.model / name).unlink()
         self._move_in(self.scratch / "model", Path(str(self.model)), last=MODEL_CONFIGS)
 
-    def _rename(self, folder: Place, target: Place) -> None:
+    def _rename(self, folder: StoragePath, target: StoragePath) -> None:
         Path(str(folder)).rename(str(target))
 
     def _move_in(self, folder: Path, target: Path, last: tuple[str, ...]) -> None:
         """Where there is a folder already, the files move one by one, and `last` makes it whole."""
         root, inside = self.scratch.parent, sorted(folder.rglob("*"), key=lambda path: path.name in last)
         if not (root / ".rayignore").exists():  # `ray job submit` would upload the weights, and has a limit
-            write_whole(root / ".rayignore", _NOT_FOR_UPLOAD)
+            atomic_write(root / ".rayignore", _NOT_FOR_UPLOAD)
         for path in (*inside, folder):
             sync(path)
         target.parent.mkdir(exist_ok=True)
@@ -255,7 +255,7 @@ class RunFolder:
             sync(changed)
 
 
-def _is_interim(checkpoint: Place) -> bool:
+def _is_interim(checkpoint: StoragePath) -> bool:
     with suppress(FileNotFoundError, ValueError):
         return CursorFile.read(checkpoint).interim
     return False

@@ -18,7 +18,7 @@ from typing import Any, Self
 import psutil
 
 from actors.errors import InputError, RunError
-from actors.runtime.storage import Place, listing, write_whole
+from actors.runtime.storage import StoragePath, atomic_write, listing
 
 log = logging.getLogger("grpo")
 
@@ -29,7 +29,7 @@ _SKEW_S = 300  # clocks are trusted no further than this
 
 
 class Lease:
-    def __init__(self, folder: Place) -> None:
+    def __init__(self, folder: StoragePath) -> None:
         self._folder, self._name = folder, f"{PREFIX}{uuid.uuid4().hex}"
         self._holder = {
             "host": socket.gethostname(),
@@ -143,7 +143,7 @@ class Lease:
 
     def _write(self) -> None:
         record = self._holder | {"held": self._is_held, "at": time.time()}
-        write_whole(self._folder / self._name, json.dumps(record).encode())
+        atomic_write(self._folder / self._name, json.dumps(record).encode())
 
 
 def _machine() -> str:

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from actors.model.loading import ModelSource
-from actors.runtime.storage import Place, copy_files, files_in, write_whole
+from actors.runtime.storage import StoragePath, atomic_write, copy_files, files_in
 from pipeline.config.ray_job import in_working_copy
 from pipeline.inputs.source_secrets import holds_secret
 
@@ -27,14 +27,14 @@ def copies_needed(source: ModelSource) -> ModelCopies:
     return {folder: f"{_FOLDER}/{_digest(Path(folder))}" for folder in folders if in_working_copy(folder) is not None}
 
 
-def keep_copies(copies: ModelCopies, run_folder: Place) -> None:
+def keep_copies(copies: ModelCopies, run_folder: StoragePath) -> None:
     for original, name in copies.items():
         sizes, copied = _model_files(Path(original)), files_in(run_folder / name)
         copy_files(Path(original), run_folder / name, [file for file in sizes if copied.get(file) != sizes[file]])
         name_lasting_base(run_folder / name, copies, run_folder)
 
 
-def name_lasting_base(adapter: Place, copies: ModelCopies, run_folder: Place) -> None:
+def name_lasting_base(adapter: StoragePath, copies: ModelCopies, run_folder: StoragePath) -> None:
     """peft loads no URI, so an adapter that is kept at one names its base as the user's own folder has it."""
     if not copies or not (file := adapter / "adapter_config.json").is_file():
         return
@@ -42,9 +42,9 @@ def name_lasting_base(adapter: Place, copies: ModelCopies, run_folder: Place) ->
     if (base := os.path.abspath(named := config["base_model_name_or_path"])) not in copies:
         return
     lasting = str(run_folder / copies[base]) if isinstance(run_folder, Path) else f".{in_working_copy(base)}"
-    write_whole(file, json.dumps(config | {"base_model_name_or_path": lasting}, indent=2).encode())
+    atomic_write(file, json.dumps(config | {"base_model_name_or_path": lasting}, indent=2).encode())
     if named == base and (card := adapter / "README.md").is_file():
-        write_whole(card, card.read_bytes().replace(base.encode(), lasting.encode()))
+        atomic_write(card, card.read_bytes().replace(base.encode(), lasting.encode()))
 
 
 def _model_files(folder: Path) -> dict[str, int]:

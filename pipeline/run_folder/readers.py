@@ -10,7 +10,7 @@ from typing import Any
 
 from actors.errors import InputError
 from actors.masking import masked_values, remember_secrets
-from actors.runtime.storage import Place, listing
+from actors.runtime.storage import StoragePath, listing
 from pipeline.config import yaml_text
 from pipeline.run_folder.checkpoint_files import check_version, step_of
 from pipeline.run_folder.evaluated_prompts import PROMPTS_ID
@@ -56,7 +56,7 @@ class Sampled:
     records: list[Record]
 
 
-def read_config(folder: Place) -> dict[str, Any]:
+def read_config(folder: StoragePath) -> dict[str, Any]:
     file = folder / "config.yaml"
     saved = yaml_text.read(file) if file.is_file() else None
     if not (isinstance(saved, dict) and isinstance(saved.get("run"), dict)):
@@ -66,11 +66,11 @@ def read_config(folder: Place) -> dict[str, Any]:
     return masked_values(saved)
 
 
-def read_metrics(file: Place) -> list[Line]:
+def read_metrics(file: StoragePath) -> list[Line]:
     return _lines(file, {"step": int})
 
 
-def evaluations_by_prompts(folder: Place, lines: list[Line]) -> list[list[Line]]:
+def evaluations_by_prompts(folder: StoragePath, lines: list[Line]) -> list[list[Line]]:
     """The evaluations in order, in a new list wherever their prompts changed."""
 
     @functools.cache
@@ -94,7 +94,7 @@ def evaluations_by_prompts(folder: Place, lines: list[Line]) -> list[list[Line]]
     return found
 
 
-def read_completions(folder: Place) -> list[Sampled]:
+def read_completions(folder: StoragePath) -> list[Sampled]:
     """A few files, from the newest to the oldest and evenly spread."""
     names, chosen = sorted(listing(folder / "completions")), list[str]()
     for kind, most in (("train", _BATCHES), ("eval", _EVALUATIONS)):
@@ -103,7 +103,7 @@ def read_completions(folder: Place) -> list[Sampled]:
     return [Sampled(name, step_of(name), _lines(folder / "completions" / name, _RECORD)) for name in chosen]
 
 
-def _lines(file: Place, kinds: dict[str, type]) -> list[Line]:
+def _lines(file: StoragePath, kinds: dict[str, type]) -> list[Line]:
     """A last line without its end is being written, or was torn by a crash."""
     lines = []
     try:

@@ -6,11 +6,11 @@ from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 from actors.runtime.scratch import scratch_folder
-from actors.runtime.storage import Place, RemotePath, copy_files, files_in, remove_tree
+from actors.runtime.storage import RemotePath, StoragePath, copy_files, files_in, remove_tree
 from actors.scoring.states import States
 from actors.types import Metrics
 from pipeline.inputs.reward_files import Copies
-from pipeline.inputs.schedule import Cursor
+from pipeline.inputs.schedule import TrainingPosition
 from pipeline.run_folder.checkpoint_files import CURSOR, WEIGHTS, copy_model
 from pipeline.run_folder.folder import RunFolder
 
@@ -18,7 +18,7 @@ _UPLOAD_EVERY_S = 10
 _EXPORTED = ".exported"  # in model/: the name of the checkpoint that it is a whole copy of
 
 
-def open_run_folder(path: Place) -> RunFolder:
+def open_run_folder(path: StoragePath) -> RunFolder:
     return RemoteRunFolder(path) if isinstance(path, RemotePath) else RunFolder(path)
 
 
@@ -31,7 +31,7 @@ class RemoteRunFolder(RunFolder):
         self.checkpoint_destination = path / "checkpoints"
         self._uploaded = 0.0
 
-    def checkpoints(self) -> list[Place]:
+    def checkpoints(self) -> list[StoragePath]:
         return [folder for folder in self._checkpoint_folders() if (folder / CURSOR).is_file()]
 
     @contextmanager
@@ -42,7 +42,7 @@ class RemoteRunFolder(RunFolder):
             yield
 
     @contextmanager
-    def attempt(self, config: dict[str, Any], start: Cursor, files: Copies | None = None) -> Iterator[None]:
+    def attempt(self, config: dict[str, Any], start: TrainingPosition, files: Copies | None = None) -> Iterator[None]:
         with super().attempt(config, start, files):
             for torn in set(self._checkpoint_folders()) - set(whole := self.checkpoints()):
                 self.remove(torn, whole[-1] if whole else torn)
@@ -60,28 +60,28 @@ class RemoteRunFolder(RunFolder):
             self._upload_metrics()
 
     def commit_checkpoint(
-        self, cursor: Cursor, keep: int | None, reward_states: States | None = None, is_interim: bool = False
+        self, cursor: TrainingPosition, keep: int | None, reward_states: States | None = None, is_interim: bool = False
     ) -> None:
         self.begin()
         self._upload_metrics()
         super().commit_checkpoint(cursor, keep, reward_states, is_interim)
 
-    def _is_exported(self, checkpoint: Place) -> bool:
+    def _is_exported(self, checkpoint: StoragePath) -> bool:
         ours, theirs = files_in(self.model), files_in(checkpoint)
         is_whole = all(ours.get(name) == size for name, size in theirs.items() if WEIGHTS.fullmatch(name))
         return is_whole and _EXPORTED in ours and (self.model / _EXPORTED).read_bytes() == checkpoint.name.encode()
 
-    def _begin(self, config: dict[str, Any], start: Cursor, files: Copies) -> None:
+    def _begin(self, config: dict[str, Any], start: TrainingPosition, files: Copies) -> None:
         super()._begin(config, start, files)
         self._upload_metrics()
 
-    def _replace_model(self, checkpoint: Place, names: list[str], outdated: list[str]) -> None:
+    def _replace_model(self, checkpoint: StoragePath, names: list[str], outdated: list[str]) -> None:
         for name in (_EXPORTED, *outdated):
             (self.model / name).unlink(missing_ok=True)
         copy_model(checkpoint, self.model, names)
         (self.model / _EXPORTED).write_bytes(checkpoint.name.encode())
 
-    def _rename(self, folder: Place, target: Place) -> None:
+    def _rename(self, folder: StoragePath, target: StoragePath) -> None:
         copy_files(folder, target)
         (folder / CURSOR).unlink(missing_ok=True)
         remove_tree(folder)

@@ -11,18 +11,18 @@ from typing import Any
 
 from actors.errors import InputError
 from actors.masking import could_be, is_masked, masked_values
-from actors.runtime.storage import Place
+from actors.runtime.storage import StoragePath
 from actors.scoring.built_ins import as_scored, by_name
 from actors.scoring.config import RewardConfig
 from actors.scoring.states import States
-from actors.types import Policy
+from actors.types import PolicyVersion
 from pipeline.config.ray_job import in_working_copy
 from pipeline.config.schema import Config, with_defaults
-from pipeline.inputs.model_identity import Identity, refuse_other_weights
-from pipeline.inputs.prepare import Job
+from pipeline.inputs.model_identity import Identity, validate_same_weights
+from pipeline.inputs.prepare import PreparedRun
 from pipeline.inputs.prompt_sets import DIGEST_VERSION, Prompts
 from pipeline.inputs.reward_files import edited_files, recorded_digests, reward_digests
-from pipeline.inputs.schedule import Cursor
+from pipeline.inputs.schedule import TrainingPosition
 from pipeline.run_folder.checkpoint_files import FORMAT_VERSION, read_cursor, step_of
 from pipeline.run_folder.folder import RunFolder
 from pipeline.run_folder.reward_copies import earlier_copies
@@ -46,10 +46,10 @@ _NOT_COMPARED = ("run", "tune", "output_dir", "data.train")  # the training data
 
 
 @dataclass(frozen=True)
-class Start:
-    cursor: Cursor
-    checkpoint: Place | None
-    policy: Policy
+class ResumePoint:
+    cursor: TrainingPosition
+    checkpoint: StoragePath | None
+    policy: PolicyVersion
     data_hash: str
     evaluate: bool = False  # an evaluation is due at the cursor, and has not been made
     finished: bool = False
@@ -58,7 +58,7 @@ class Start:
     model_identity: Identity = field(default_factory=dict)
     digests: dict[str, str] = field(default_factory=dict)  # of the rewards' files
     edits: list[dict[str, Any]] = field(default_factory=list)  # of those files, each with the last step before it
-    damaged: tuple[Place, ...] = ()  # newer checkpoints, which are to be set aside
+    damaged: tuple[StoragePath, ...] = ()  # newer checkpoints, which are to be set aside
 
     def record(self) -> dict[str, Any]:
         """The `run` section of the folder's `config.yaml`."""
@@ -82,14 +82,14 @@ def recorded_identity(folder: RunFolder) -> Identity | None:
     return saved["run"].get("model_identity") if saved and (folder.checkpoints() or folder.model.exists()) else None
 
 
-def find_start(folder: RunFolder, job: Job, digests: dict[str, str] | None = None) -> Start:
+def find_start(folder: RunFolder, job: PreparedRun, digests: dict[str, str] | None = None) -> ResumePoint:
     """Only reads the folder. `digests` are those of the rewards' files, if the run has read them already."""
     saved, (checkpoint, damaged) = folder.saved_config(), folder.last_sound_checkpoint()
     folder.metrics.read(0)  # to refuse a damaged file now
-    start = Start(
-        Cursor(),
+    start = ResumePoint(
+        TrainingPosition(),
         None,
-        Policy(uuid.uuid4().hex[:12], 1, 0),
+        PolicyVersion(uuid.uuid4().hex[:12], 1, 0),
         job.data_hash(),
         stage_hashes={key: prompts.digest() for key, prompts in _stage_prompts(job).items()},
         model_identity=job.model.identity,
@@ -98,12 +98,12 @@ def find_start(folder: RunFolder, job: Job, digests: dict[str, str] | None = Non
     if saved is None or not (checkpoint or damaged or folder.model.exists()):
         if saved:
             log.warning("The earlier attempt in %s saved no checkpoint, so this one starts over.", folder.path)
-        return replace(start, evaluate=_evaluation_due(job, Cursor(), []))
+        return replace(start, evaluate=_evaluation_due(job, TrainingPosition(), []))
 
     record, max_steps = saved["run"], job.schedule.max_steps
     changes = _allowed_changes(folder, saved, job, step_of(checkpoint.name) if checkpoint else None)
     edited = edited_files(recorded_digests(folder.path, saved), start.digests)
-    start = replace(start, policy=Policy(record["id"], record["attempt"] + 1, 0), edits=record.get("edits", []))
+    start = replace(start, policy=PolicyVersion(record["id"], record["attempt"] + 1, 0), edits=record.get("edits", []))
     if not checkpoint:
         _check_finished(folder, damaged, max_steps, [*changes.values(), *(f"{name} was edited" for name in edited)])
         return replace(start, finished=True)
@@ -132,7 +132,7 @@ def find_start(folder: RunFolder, job: Job, digests: dict[str, str] | None = Non
     return replace(start, evaluate=evaluate, finished=finished)
 
 
-def _allowed_changes(folder: RunFolder, saved: dict[str, Any], job: Job, step: int | None) -> dict[str, str]:
+def _allowed_changes(folder: RunFolder, saved: dict[str, Any], job: PreparedRun, step: int | None) -> dict[str, str]:
     """A description of each, by its key. Any other change is refused."""
     record, changes, stages = saved["run"], config_changes(saved, job.config), _stage_prompts(job)
     if record.get("model_identity") == job.model.identity:
@@ -160,13 +160,13 @@ def _allowed_changes(folder: RunFolder, saved: dict[str, Any], job: Job, step: i
             "another output_dir for a new run."
         )
     fix = "Put the first one back to resume the run, or choose another output_dir for a new run."
-    refuse_other_weights(record.get("model_identity", {}), job.model.identity, job.model.source, fix)
+    validate_same_weights(record.get("model_identity", {}), job.model.identity, job.model.source, fix)
     for cause in dict.fromkeys(explanations):
         log.warning("%s", cause)
     return changes
 
 
-def _check_finished(folder: RunFolder, damaged: dict[Place, str], max_steps: int, changes: list[str]) -> None:
+def _check_finished(folder: RunFolder, damaged: dict[StoragePath, str], max_steps: int, changes: list[str]) -> None:
     """Without a sound checkpoint, a run can only be left as it is."""
     for last, damage in list(damaged.items())[:1]:
         if changes or step_of(last.name) != max_steps or not folder.model_has_outlived(last):
@@ -182,16 +182,16 @@ def _check_finished(folder: RunFolder, damaged: dict[Place, str], max_steps: int
         )
 
 
-def _stage_prompts(job: Job) -> dict[str, Prompts]:
+def _stage_prompts(job: PreparedRun) -> dict[str, Prompts]:
     return {f"stages.{index}.data": prompts for index, prompts in job.stage_data.items()}
 
 
-def _evaluation_due(job: Job, cursor: Cursor, lines: list[dict[str, Any]]) -> bool:
+def _evaluation_due(job: PreparedRun, cursor: TrainingPosition, lines: list[dict[str, Any]]) -> bool:
     made = any(line["step"] == cursor.step and "eval/reward" in line for line in lines)
     return bool(job.held_out) and job.schedule.evaluates_at(cursor) and not made
 
 
-def may_change(key: str, job: Job) -> bool:
+def may_change(key: str, job: PreparedRun) -> bool:
     match key.split("."):
         case ["rewards", index, *_, option]:
             return _may_change_in_reward([r for r in job.config.rewards if not r.eval_only], int(index), option)
@@ -205,7 +205,7 @@ def _may_change_in_reward(rewards: list[RewardConfig], index: int, option: str) 
     return option == "timeout_s" or (is_judge and option in _HOW_A_JUDGE_IS_REACHED)
 
 
-def _stage_keys_to_come(saved: dict[str, Any], job: Job, step: int) -> tuple[str, ...]:
+def _stage_keys_to_come(saved: dict[str, Any], job: PreparedRun, step: int) -> tuple[str, ...]:
     """The keys under `stages` that nothing up to this step depends on, as they were or as they are."""
     old = [stage["steps"] for stage in saved.get("stages", [])]
     starts = [[0, *itertools.accumulate(old[:-1])], job.schedule.stage_starts]

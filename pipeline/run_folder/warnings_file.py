@@ -8,7 +8,7 @@ from contextvars import ContextVar
 from dataclasses import asdict, dataclass
 
 from actors.masking import masked
-from actors.runtime.storage import Place, write_whole
+from actors.runtime.storage import StoragePath, atomic_write
 from pipeline.text import shortened
 
 log = logging.getLogger("grpo")
@@ -24,7 +24,7 @@ class Entry:
     text: str
 
 
-def read_warnings(folder: Place) -> list[Entry]:
+def read_warnings(folder: StoragePath) -> list[Entry]:
     entries = []
     with suppress(FileNotFoundError):
         for line in (folder / _NAME).read_bytes().splitlines():
@@ -37,7 +37,7 @@ def read_warnings(folder: Place) -> list[Entry]:
 class WarningsFile:
     """One attempt's. Any thread adds to it, and the driver saves it."""
 
-    def __init__(self, folder: Place, first_step: int, label: str = "") -> None:
+    def __init__(self, folder: StoragePath, first_step: int, label: str = "") -> None:
         self.label = label  # tells it from others on the same terminal
         self.step = first_step + 1
         self._folder = folder
@@ -54,7 +54,7 @@ class WarningsFile:
 
     def save(self) -> None:
         if (entries := list(self._entries)) != self._saved:
-            write_whole(self._folder / _NAME, "".join(json.dumps(asdict(e)) + "\n" for e in entries).encode())
+            atomic_write(self._folder / _NAME, "".join(json.dumps(asdict(e)) + "\n" for e in entries).encode())
             self._saved = entries
             self._early.clear()
 

@@ -9,10 +9,10 @@ from typing import Any
 
 from .._failure import Failed, Unavailable
 from .._text import Completion, text_of
-from .account import Send
-from .desk import Question, current_desk, files
+from .budget import Send
 from .options import JudgeOptions, read_text
 from .rubric import Rubric
+from .session import Question, current_desk, files
 from .store import Memory, check_file
 from .verdicts import NoVerdictError, request_body
 

@@ -18,7 +18,7 @@ _CHARACTERS_A_TOKEN = 3
 _RECHECK_S = 0.05
 
 
-class Account:
+class SpendBudget:
     """A request is charged before it leaves, by an estimate, so neither a crash nor concurrency can overspend."""
 
     def __init__(self, store: Store | Memory) -> None:

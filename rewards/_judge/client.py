@@ -11,7 +11,7 @@ from email.utils import parsedate_to_datetime
 from typing import Any
 
 from .._failure import Unavailable
-from .account import Body
+from .budget import Body
 from .options import Endpoint
 from .verdicts import NoVerdictError
 
@@ -75,7 +75,7 @@ class Client:
         import httpx2
         import openai
 
-        # aiohttp, because the default transport slows down with hundreds of connections. `Line` does the limiting.
+        # The default transport slows down with hundreds of connections, so this uses aiohttp, with no limit of its own.
         return openai.DefaultAioHttpClient(
             limits=httpx2.Limits(max_connections=2**16),
             timeout=None,

@@ -10,7 +10,7 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
 from .._failure import Unavailable
-from .account import Body, Send
+from .budget import Body, Send
 from .client import PassingError
 from .options import Endpoint, JudgeOptions
 from .verdicts import NoVerdictError
@@ -26,7 +26,7 @@ class _HeldError(Exception):
     pass
 
 
-class Line:
+class EndpointLimiter:
     """Shared by every reward that asks the same model at the same URL. The strictest of their limits holds."""
 
     def __init__(self, endpoint: Endpoint) -> None:

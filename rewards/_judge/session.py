@@ -8,14 +8,14 @@ from dataclasses import dataclass
 from functools import cache, partial
 from pathlib import Path
 
-from .account import Account, Body, Send
+from .budget import Body, Send, SpendBudget
 from .client import Client
-from .line import Line
+from .limiter import EndpointLimiter
 from .options import Endpoint, JudgeOptions
 from .store import Memory, Store
 from .verdicts import read_verdict
 
-_desks: dict[asyncio.AbstractEventLoop, "Desk"] = {}
+_desks: dict[asyncio.AbstractEventLoop, "JudgeSession"] = {}
 
 
 @dataclass(frozen=True)
@@ -33,10 +33,10 @@ class Question:
         return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()
 
 
-def current_desk() -> "Desk":
+def current_desk() -> "JudgeSession":
     for ended in [loop for loop in _desks if loop.is_closed()]:
         del _desks[ended]
-    return _desks.setdefault(asyncio.get_running_loop(), Desk())
+    return _desks.setdefault(asyncio.get_running_loop(), JudgeSession())
 
 
 def files(options: JudgeOptions) -> tuple[Path | None, Path | None]:
@@ -48,11 +48,11 @@ def files(options: JudgeOptions) -> tuple[Path | None, Path | None]:
     return own, Path(options.cache).expanduser() if isinstance(options.cache, str) else own if options.cache else None
 
 
-class Desk:
+class JudgeSession:
     def __init__(self) -> None:
-        self._lines: dict[tuple[str, str | None], Line] = {}
+        self._lines: dict[tuple[str, str | None], EndpointLimiter] = {}
         self._clients: dict[tuple[str | None, ...], Client] = {}
-        self._accounts: dict[tuple[Path | None, str], Account] = {}
+        self._accounts: dict[tuple[Path | None, str], SpendBudget] = {}
         self._store = cache(Store)
         self._under_way: dict[str, asyncio.Task[float]] = {}
 
@@ -84,15 +84,15 @@ class Desk:
                 return await self._client(endpoint).send(body)
 
         spending = self._store(ledger) if ledger else Memory()
-        account = self._accounts.setdefault((ledger, options.name), Account(spending))
+        account = self._accounts.setdefault((ledger, options.name), SpendBudget(spending))
         reply = await line.ask(partial(account.pay_for, send, options, counts), question.body, options)
         score = read_verdict(reply["choices"][0], options, question.completion)
         if options.cache:
             await verdicts.keep(key, score)
         return score
 
-    def _line(self, endpoint: Endpoint) -> Line:
-        line = self._lines.setdefault((endpoint.url, endpoint.model), Line(endpoint))
+    def _line(self, endpoint: Endpoint) -> EndpointLimiter:
+        line = self._lines.setdefault((endpoint.url, endpoint.model), EndpointLimiter(endpoint))
         line.limit_to(endpoint)
         return line
 

@@ -14,7 +14,7 @@ from pipeline.cluster import judge_storage
 from pipeline.config.load import load_config
 from pipeline.inputs.prepare import prepare
 from pipeline.inputs.reward_files import files_to_keep
-from pipeline.inputs.schedule import Cursor
+from pipeline.inputs.schedule import TrainingPosition
 from pipeline.run_folder.remote import open_run_folder
 from pipeline.run_folder.resume import find_start
 from tests.judges import scripted_server
@@ -34,14 +34,14 @@ def train_to_step_3(job):
     folder, files = open_run_folder(job.config.output_dir), files_to_keep(job.rewards, job.config.search_path)
     with (
         folder.locked(),
-        folder.attempt(job.config.plain() | {"run": find_start(folder, job).record()}, Cursor(), files),
+        folder.attempt(job.config.plain() | {"run": find_start(folder, job).record()}, TrainingPosition(), files),
     ):
         for step in (1, 2, 3, 4):
             folder.add_metrics(step, {"reward": step})
             folder.write_completions("train", step, [{}])
             learner_writes(folder, step)
             if step < 4:
-                folder.commit_checkpoint(Cursor(step, step, 4 * step), keep=2)
+                folder.commit_checkpoint(TrainingPosition(step, step, 4 * step), keep=2)
 
 
 def test_a_torn_checkpoint_is_invisible_and_is_cleared_away(project, uri):

@@ -12,7 +12,7 @@ import pipeline.run
 from pipeline.cli import app
 from pipeline.config.load import load_config
 from pipeline.inputs.prepare import prepare
-from pipeline.inputs.schedule import Cursor
+from pipeline.inputs.schedule import TrainingPosition
 from pipeline.run_folder.folder import RunFolder
 from pipeline.run_folder.resume import find_start
 from tests.projects import snapshot
@@ -27,13 +27,16 @@ def _no_actor_may_start(monkeypatch, local_ray):
 def existing_run(project):
     """A run that has reached a checkpoint at step 2."""
     job, folder = prepare(load_config("config.yaml")), RunFolder(project / "run")
-    with folder.locked(), folder.attempt(job.config.plain() | {"run": find_start(folder, job).record()}, Cursor()):
+    with (
+        folder.locked(),
+        folder.attempt(job.config.plain() | {"run": find_start(folder, job).record()}, TrainingPosition()),
+    ):
         for step in (1, 2, 3):
             folder.metrics.add(step, {})
         (folder.scratch / "checkpoint-2").mkdir()
         for name in ("model.safetensors", "optimizer.pt", "scheduler.pt", "trainer_state.json"):
             (folder.scratch / "checkpoint-2" / name).write_text("never read")
-        folder.commit_checkpoint(Cursor(2, 2, 8), keep=None)
+        folder.commit_checkpoint(TrainingPosition(2, 2, 8), keep=None)
     return folder
 
 
@@ -89,7 +92,7 @@ def test_a_folder_of_the_first_release_resumes_with_nothing_changed(project, exi
     text = (Path(__file__).parents[1] / "formats/first-config.yaml").read_text()
     (project / "run/config.yaml").write_text(text.replace("PROJECT", str(project)).replace("MODEL", str(tiny_model)))
     caplog.set_level("INFO", "grpo")
-    assert find_start(existing_run, prepare(load_config("config.yaml"))).cursor == Cursor(2, 2, 8)
+    assert find_start(existing_run, prepare(load_config("config.yaml"))).cursor == TrainingPosition(2, 2, 8)
     assert caplog.messages == ["Resuming from step 2."]
 
 
@@ -120,7 +123,7 @@ def test_a_model_inside_the_jobs_folder_is_the_same_in_the_next_job(project, exi
 
 def test_a_checkpoint_that_the_learner_did_not_write_replaces_none(existing_run):
     with pytest.raises(RuntimeError, match="is not in"):
-        existing_run.commit_checkpoint(Cursor(3, 3, 12), keep=1)
+        existing_run.commit_checkpoint(TrainingPosition(3, 3, 12), keep=1)
     assert [checkpoint.name for checkpoint in existing_run.checkpoints()] == ["checkpoint-2"]
 
 

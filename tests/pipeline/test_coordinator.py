@@ -7,11 +7,11 @@ from unittest.mock import AsyncMock, Mock
 
 import pytest
 
-from actors.types import Policy
+from actors.types import PolicyVersion
 from pipeline import coordinator
 from pipeline.config.schema import CoordinatorConfig, TrlConfig
-from pipeline.events import Link
-from pipeline.inputs.schedule import Cursor, Schedule
+from pipeline.events import DriverChannel
+from pipeline.inputs.schedule import Schedule, TrainingPosition
 from tests.scored import scored_batch
 
 
@@ -32,13 +32,15 @@ def progress(monkeypatch, staleness, stuck):
 
     async def run():
         schedule = Schedule(TrlConfig(max_steps=5, eval_steps=1), prompts=4, completions_per_step=8)
-        brief = Mock(schedule=schedule, cursor=Cursor(), policy=Policy("run", 1, 0), health=None, resample=0)
-        brief.plan.max_staleness, brief.evaluate_first, brief.takes_orders = staleness, False, False
-        brief.plan.recovery = CoordinatorConfig()
+        spec = Mock(
+            schedule=schedule, cursor=TrainingPosition(), policy=PolicyVersion("run", 1, 0), health=None, resample=0
+        )
+        spec.plan.max_staleness, spec.evaluate_first, spec.takes_orders = staleness, False, False
+        spec.plan.recovery = CoordinatorConfig()
         generators = Mock(stranded=outcome(stuck), stage=lambda policy, _: outcome(f"copy of {policy.version}"))
         rollouts = SimpleNamespace(training=Mock(side_effect=outcome), evaluation=lambda *_: outcome("evaluation"))
         learners = SimpleNamespace(train=AsyncMock(), publication=publication)
-        loop = coordinator.Coordinator(brief, generators, rollouts, learners, Link(asyncio.get_running_loop()))
+        loop = coordinator.Coordinator(spec, generators, rollouts, learners, DriverChannel(asyncio.get_running_loop()))
         running = asyncio.create_task(loop.run())
         for _ in range(1000):
             await asyncio.sleep(0)

@@ -143,7 +143,7 @@ def test_a_reward_gets_the_variables_that_it_names_but_not_a_nodes_own(graded, m
     (graded / "helper.py").write_text(f"NAMES = {[*names, 'LD_LIBRARY_PATH']}")
     config = load_config("config.yaml", ["rewards.0.args.variable=IN_ARGS"])
     typed = eval("lambda: 'IN_CLOSURE'", {"__name__": "typed"})
-    sent = pack(config, [*config.rewards, RewardConfig(fn=typed)]).supplies.secrets
+    sent = pack(config, [*config.rewards, RewardConfig(fn=typed)]).driver_files.secrets
     assert {name for name in sent if not name.endswith(("_API_KEY", "HF_TOKEN"))} == set(wanted)
 
 

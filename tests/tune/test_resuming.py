@@ -11,7 +11,7 @@ from pipeline.config.load import load_config
 from tests.projects import read_lines, write_lines, write_project
 from tests.sweeps import trials
 from tune.definition.checks import read_blueprint
-from tune.results.state import Ledger
+from tune.results.state import SweepState
 from tune.sweep import sweep
 
 SPACE = {"space": {"beta": [0, 0.1]}, "metric": "eval/rewards/letters"}
@@ -25,13 +25,13 @@ def two_trials(project, tiny_model):
 
 def finished(*scores, base=(0, 0, 0), overrides=(), more=None):
     """A sweep whose trials ended with these scores by prompt. Only their run folders hold them, failures as null."""
-    blueprint = read_blueprint("config.yaml", overrides)
-    ledger = Ledger(blueprint)
-    for number, (point, last) in enumerate(zip(blueprint.space.grid(), scores, strict=True)):
+    spec = read_blueprint("config.yaml", overrides)
+    ledger = SweepState(spec)
+    for number, (point, last) in enumerate(zip(spec.space.grid(), scores, strict=True)):
         entry = ledger.entry(point)
-        entry.status, folder, lines = "completed", blueprint.folder / entry.name, []
+        entry.status, folder, lines = "completed", spec.folder / entry.name, []
         (folder / "completions").mkdir(parents=True)
-        config = blueprint.job(point, entry.name).config.plain()
+        config = spec.job(point, entry.name).config.plain()
         (folder / "config.yaml").write_text(yaml_text.dump(config | {"run": {"format_version": 1}}))
         for step, each in ((0, base), (4, last)):
             write_lines(folder / f"completions/eval-{step:06d}.jsonl", [record(*pair) for pair in enumerate(each)])
@@ -41,7 +41,7 @@ def finished(*scores, base=(0, 0, 0), overrides=(), more=None):
         lines[-1] |= more[number] if more else {}
         write_lines(folder / "metrics.jsonl", lines)
     ledger.write()
-    return blueprint.folder
+    return spec.folder
 
 
 def record(position, score):
@@ -181,7 +181,7 @@ def test_what_the_user_made_in_the_folder_is_kept():
     assert [file.read_text() for file in folder.glob("best-edited-*")] == [edited]
 
     shutil.copytree(folder / "trial-001", folder / "trial-003")
-    assert Ledger(read_blueprint("config.yaml", [])).entry({"beta": 0}, 7, "trial-001").name == "trial-004"
+    assert SweepState(read_blueprint("config.yaml", [])).entry({"beta": 0}, 7, "trial-001").name == "trial-004"
 
 
 def test_secrets_are_masked_in_all_its_files_and_it_still_resumes(project, tiny_model):
@@ -192,7 +192,7 @@ def test_secrets_are_masked_in_all_its_files_and_it_still_resumes(project, tiny_
     folder = finished([1, 0, 0], [1, 1, 0])
     texts = [again(), *(file.read_text() for file in folder.rglob("*") if file.is_file())]
     assert not any(word in text for word in ("quince", "medlar", "damson") for text in texts)
-    entries = Ledger(read_blueprint("config.yaml", [])).entries
+    entries = SweepState(read_blueprint("config.yaml", [])).entries
     assert [[*entry.values.values()] for entry in entries] == [["quince-4471"], ["medlar-9902"]]
 
     with pytest.raises(InputError, match=r"rewards\.0\.args\.api_key and rewards\.0\.args\.password"):

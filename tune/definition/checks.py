@@ -8,23 +8,23 @@ from actors.errors import InputError
 from actors.learning.checks import check_learner
 from actors.scoring.loading import is_built_in
 from pipeline.config.load import Draft, parse_section, read_draft
-from pipeline.config.ray_job import refuse_temporary_folder
+from pipeline.config.ray_job import validate_output_dir
 from pipeline.config.schema import Config
-from pipeline.inputs.prepare import Job, prepare
+from pipeline.inputs.prepare import PreparedRun, prepare
 from pipeline.inputs.prompt_sets import check_rewards_on
 from tune.definition.budget import Budget, common_batch
 from tune.definition.config import TuneConfig
 from tune.definition.keys import config_keys
 from tune.definition.metric import Metric, check_metric
 from tune.definition.space import Point, Space, identity
-from tune.definition.spec import Blueprint
+from tune.definition.spec import SweepSpec
 from tune.results.state import recorded_identity
 
 _GROUP, _BATCH = "trl.num_generations", "rollout.completions_per_step"
 _TRL_BATCH = ("per_device_train_batch_size", "gradient_accumulation_steps", "steps_per_generation", "generation_batch")
 
 
-def read_blueprint(source: str, overrides: Sequence[str]) -> Blueprint:
+def read_blueprint(source: str, overrides: Sequence[str]) -> SweepSpec:
     draft, name = read_draft(source, overrides)
     written = draft.values.pop("tune", None)
     tune = parse_section(TuneConfig, {} if written is None else written, "tune")
@@ -54,19 +54,19 @@ def read_blueprint(source: str, overrides: Sequence[str]) -> Blueprint:
     _refuse_what_is_unfair(base, configs)
     check_metric(tune.metric, [config.rewards for config in configs])
 
-    refuse_temporary_folder(base.output_dir)
+    validate_output_dir(base.output_dir)
     widest = prepare(draft.with_keys(_widest([base, *configs])).validated(), recorded_identity(base.output_dir))
     if not widest.held_out:
         raise InputError("a sweep ranks its trials on held-out prompts. Set data.eval or data.eval_fraction.")
     budget = Budget.of(base, widest.schedule, [config.completions_per_step for config in configs])
-    return Blueprint(tune, space, keys, draft, base, widest, budget, Metric(tune.metric, tune.mode, configs[0].rewards))
+    return SweepSpec(tune, space, keys, draft, base, widest, budget, Metric(tune.metric, tune.mode, configs[0].rewards))
 
 
-def check_points(blueprint: Blueprint, planned: Sequence[Point]) -> list[Job]:
+def check_points(spec: SweepSpec, planned: Sequence[Point]) -> list[PreparedRun]:
     """The slow checks, once for each setting that bears on them. Returns a job for each kind of learner."""
-    shared, seen, learners = blueprint.widest, set[str](), []
-    for point in blueprint.space.probes():
-        swept = {blueprint.keys[key]: value for key, value in point.items()}
+    shared, seen, learners = spec.widest, set[str](), []
+    for point in spec.space.probes():
+        swept = {spec.keys[key]: value for key, value in point.items()}
         args = {key: value for key, value in swept.items() if key.startswith("rewards.")}
         options = {k: v for k, v in swept.items() if k not in args and k != _GROUP and not isinstance(v, float)}
         new = {identity(["rewards", args]), identity(["learner", options])} - seen
@@ -74,18 +74,18 @@ def check_points(blueprint: Blueprint, planned: Sequence[Point]) -> list[Job]:
             continue
         seen |= new
         with _naming(point):
-            job = blueprint.job(point, "probe")
+            job = spec.job(point, "probe")
             if identity(["rewards", args]) in new and any(".args." in key for key in args):
                 check_rewards_on(shared.train, shared.held_out, job.rewards, job.config.search_path)
             if identity(["learner", options]) in new:
                 learners.append(job)
                 if options:
                     check_learner(job.learner, job.model.adapter)
-    if shared.model.source.adapter and any(key.startswith("lora.") for key in blueprint.keys.values()):
+    if shared.model.source.adapter and any(key.startswith("lora.") for key in spec.keys.values()):
         raise InputError(f"tune.space: the adapter in {shared.config.model} has its own options. Remove the lora keys.")
     for point in planned:
         with _naming(point):
-            blueprint.trial_draft(point, blueprint.folder).validated()
+            spec.trial_draft(point, spec.folder).validated()
     return learners
 
 

@@ -3,14 +3,14 @@
 import logging
 from collections.abc import Sequence
 
-from tune.definition.spec import Blueprint
+from tune.definition.spec import SweepSpec
 
 log = logging.getLogger("grpo")
 
 
-def point_out_idle_keys(blueprint: Blueprint, overrides: Sequence[str]) -> None:
-    tune, base, evaluations = blueprint.tune, blueprint.base, blueprint.budget.evaluations
-    given, swept = tune.model_fields_set, set(blueprint.keys.values())
+def warn_unused_keys(spec: SweepSpec, overrides: Sequence[str]) -> None:
+    tune, base, evaluations = spec.tune, spec.base, spec.budget.evaluations
+    given, swept = tune.model_fields_set, set(spec.keys.values())
     for key in sorted(swept & {override.partition("=")[0] for override in overrides}):
         log.warning("%s is swept, so trials do not train with the value on the command line. See tune.space.", key)
     if "lora.lora_dropout" in swept:

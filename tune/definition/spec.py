@@ -6,10 +6,10 @@ from dataclasses import dataclass, replace
 
 from actors.errors import InputError
 from actors.learning.checks import checked_lora_config
-from actors.runtime.storage import Place
+from actors.runtime.storage import StoragePath
 from pipeline.config.load import Draft
 from pipeline.config.schema import Config
-from pipeline.inputs.prepare import Job, assemble
+from pipeline.inputs.prepare import PreparedRun, assemble
 from pipeline.monitor.notices import each_notice_once
 from tune.definition.budget import Budget
 from tune.definition.config import TuneConfig
@@ -22,27 +22,27 @@ _USUAL_TRIALS, _MOST_TRIALS = 8, 10_000
 
 
 @dataclass(frozen=True)
-class Blueprint:
+class SweepSpec:
     tune: TuneConfig
     space: Space
     keys: dict[str, str]  # each of the space's, as a `section.key`
     draft: Draft
     base: Config  # with nothing swept
-    widest: Job  # with the longest completions and the largest adapter of any trial
+    widest: PreparedRun  # with the longest completions and the largest adapter of any trial
     budget: Budget
     metric: Metric
 
     @property
-    def folder(self) -> Place:
+    def folder(self) -> StoragePath:
         return self.base.output_dir
 
-    def trial_draft(self, point: Point, output_dir: Place | str, seed: int | None = None) -> Draft:
+    def trial_draft(self, point: Point, output_dir: StoragePath | str, seed: int | None = None) -> Draft:
         draft = self.draft.with_keys({self.keys[key]: value for key, value in point.items()})
         with each_notice_once():
             fair = self.budget.keys(draft.validated())
         return draft.with_keys(fair | {"output_dir": output_dir} | ({} if seed is None else {"trl.seed": seed}))
 
-    def job(self, point: Point, name: str, seed: int | None = None) -> Job:
+    def job(self, point: Point, name: str, seed: int | None = None) -> PreparedRun:
         """It takes its prompts from `widest`, so they are tokenised once."""
         shared, trl = self.widest, self.base.trl
         keys = {"trl.run_name": f"{trl.run_name}-{name}"} if trl.run_name else {}

@@ -6,10 +6,10 @@ from pathlib import Path
 from typing import Any
 
 from actors.masking import masked_values
-from actors.runtime.storage import Place, write_whole
+from actors.runtime.storage import StoragePath, atomic_write
 from actors.scoring.loading import is_built_in
 from pipeline.config import yaml_text
-from tune.definition.spec import Blueprint
+from tune.definition.spec import SweepSpec
 from tune.results.leaderboard import Leaderboard, Row
 from tune.results.report import report_html
 from tune.results.tables import trials_csv
@@ -19,20 +19,20 @@ log = logging.getLogger("grpo")
 _HEADING, _CHECKSUM = "# The settings of ", b"# Checksum, by which the sweep tells an edit: "
 
 
-def write_results(blueprint: Blueprint, board: Leaderboard) -> None:
-    folder = blueprint.folder
-    write_whole(folder / "trials.csv", trials_csv(board, list(blueprint.keys)).encode(errors="backslashreplace"))
-    write_whole(folder / "report.html", report_html(blueprint, board).encode(errors="backslashreplace"))
+def write_results(spec: SweepSpec, board: Leaderboard) -> None:
+    folder = spec.folder
+    atomic_write(folder / "trials.csv", trials_csv(board, list(spec.keys)).encode(errors="backslashreplace"))
+    atomic_write(folder / "report.html", report_html(spec, board).encode(errors="backslashreplace"))
     _set_aside_if_edited(folder)
     if board.best:
-        text = _best_config(blueprint, board, board.best).encode(errors="backslashreplace")
-        write_whole(folder / "best.yaml", text + _CHECKSUM + _digest(text).encode() + b"\n")
+        text = _best_config(spec, board, board.best).encode(errors="backslashreplace")
+        atomic_write(folder / "best.yaml", text + _CHECKSUM + _digest(text).encode() + b"\n")
     else:
         (folder / "best.yaml").unlink(missing_ok=True)
 
 
-def _best_config(blueprint: Blueprint, board: Leaderboard, best: Row) -> str:
-    draft = blueprint.trial_draft(best.entry.values, str(blueprint.folder / "best"))
+def _best_config(spec: SweepSpec, board: Leaderboard, best: Row) -> str:
+    draft = spec.trial_draft(best.entry.values, str(spec.folder / "best"))
     standing = "leads this sweep" if board.beats_base(best) else "comes first, but did not beat the base model"
     heading = f"{_HEADING}{best.entry.name}, which {standing}. Run it with: grpo train best.yaml\n"
     for reward in draft.values["rewards"]:
@@ -43,7 +43,7 @@ def _best_config(blueprint: Blueprint, board: Leaderboard, best: Row) -> str:
     return heading + yaml_text.dump(shown)
 
 
-def _set_aside_if_edited(folder: Place) -> None:
+def _set_aside_if_edited(folder: StoragePath) -> None:
     """A best.yaml that is not as the sweep wrote it is the user's work, so it is neither replaced nor removed."""
     try:
         found = (folder / "best.yaml").read_bytes()
@@ -52,7 +52,7 @@ def _set_aside_if_edited(folder: Place) -> None:
     text, has_checksum, digest = found.partition(_CHECKSUM)
     is_ours = digest.strip() == _digest(text).encode() if has_checksum else found.startswith(_HEADING.encode())
     if not is_ours:
-        write_whole(kept := folder / f"best-edited-{_digest(found)}.yaml", found)
+        atomic_write(kept := folder / f"best-edited-{_digest(found)}.yaml", found)
         log.warning("best.yaml was edited, and the sweep writes it anew. The edited one is kept as %s.", kept)
 
 

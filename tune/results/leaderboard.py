@@ -8,9 +8,9 @@ from dataclasses import dataclass, replace
 from pipeline.report.intervals import Estimate, difference, estimate_over_runs
 from pipeline.run_folder.evaluated_prompts import NOTHING_HELD_OUT
 from tune.definition.config import TuneConfig
-from tune.definition.spec import Blueprint
+from tune.definition.spec import SweepSpec
 from tune.results.outcome import Outcome, counted_alike
-from tune.results.state import Entry
+from tune.results.state import TrialRecord
 
 Runs = Sequence[dict[int, float]]  # each one's values by prompt
 
@@ -19,7 +19,7 @@ _ROUNDING = 1e-9
 
 @dataclass(frozen=True)
 class Row:
-    entry: Entry
+    entry: TrialRecord
     outcome: Outcome
     own: Estimate | None  # of this run alone
     runs: Runs  # this one and its finished repeats; none if only its mean is known
@@ -28,7 +28,7 @@ class Row:
     is_tied: bool = False  # it cannot be told from the first
 
     @classmethod
-    def of(cls, entry: Entry, outcome: Outcome, repeats: Sequence[Outcome] = ()) -> "Row":
+    def of(cls, entry: TrialRecord, outcome: Outcome, repeats: Sequence[Outcome] = ()) -> "Row":
         if outcome.by_prompt:
             runs = [each.by_prompt for each in (outcome, *repeats) if each.by_prompt]
             return cls(entry, outcome, estimate_over_runs(_values(runs[:1])), runs, estimate_over_runs(_values(runs)))
@@ -52,11 +52,13 @@ class Leaderboard:
     is_on_training_prompts: bool = False
 
     @classmethod
-    def of(cls, trials: Sequence[tuple[Entry, Outcome]], tune: TuneConfig, with_repeats: bool = True) -> "Leaderboard":
+    def of(
+        cls, trials: Sequence[tuple[TrialRecord, Outcome]], tune: TuneConfig, with_repeats: bool = True
+    ) -> "Leaderboard":
         """The outcomes have to be on the same prompts."""
         repeated = [(entry, outcome) for entry, outcome in trials if with_repeats and entry.repeats]
 
-        def repeats(entry: Entry) -> list[tuple[Entry, Outcome]]:
+        def repeats(entry: TrialRecord) -> list[tuple[TrialRecord, Outcome]]:
             return [(other, outcome) for other, outcome in repeated if other.repeats == entry.name]
 
         rows = [
@@ -75,12 +77,12 @@ class Leaderboard:
 
     @classmethod
     def of_sweep(
-        cls, blueprint: Blueprint, trials: Sequence[tuple[Entry, Outcome]], with_repeats: bool = True
+        cls, spec: SweepSpec, trials: Sequence[tuple[TrialRecord, Outcome]], with_repeats: bool = True
     ) -> "Leaderboard":
-        outcomes = counted_alike([outcome for _, outcome in trials], blueprint.metric)
+        outcomes = counted_alike([outcome for _, outcome in trials], spec.metric)
         counted = [(entry, outcome) for (entry, _), outcome in zip(trials, outcomes, strict=True)]
-        board = cls.of(counted, blueprint.tune, with_repeats)
-        return replace(board, is_on_training_prompts=blueprint.widest.held_out.is_trained_on)
+        board = cls.of(counted, spec.tune, with_repeats)
+        return replace(board, is_on_training_prompts=spec.widest.held_out.is_trained_on)
 
     @property
     def first(self) -> Row | None:

@@ -11,13 +11,13 @@ from typing import Any
 from pydantic import TypeAdapter, ValidationError
 
 from actors.errors import InputError
-from actors.runtime.storage import Place, write_whole
+from actors.runtime.storage import StoragePath, atomic_write
 from pipeline.config import yaml_text
 from pipeline.events import Evaluated
 from pipeline.run_folder.evaluated_prompts import PROMPTS_ID
 from pipeline.run_folder.readers import Record
 from tune.definition.metric import Metric, Scores
-from tune.definition.spec import Blueprint
+from tune.definition.spec import SweepSpec
 
 FOLDER = "outcomes"
 
@@ -51,15 +51,15 @@ class Outcome:
 _FORMAT = TypeAdapter(Outcome)
 
 
-def updated_outcome(blueprint: Blueprint, name: str, has_ended: bool, latest: Evaluated | None = None) -> Outcome:
+def updated_outcome(spec: SweepSpec, name: str, has_ended: bool, latest: Evaluated | None = None) -> Outcome:
     """Of the trial of that name. `latest` is an evaluation that it has just made."""
-    file, kept = blueprint.folder / FOLDER / f"{name}.json", Outcome()
+    file, kept = spec.folder / FOLDER / f"{name}.json", Outcome()
     with suppress(FileNotFoundError, ValidationError):  # the run folder can then make up for it
         kept = _FORMAT.validate_json(file.read_bytes())
-    outcome = kept if has_ended and kept.used else _read(blueprint, blueprint.folder / name, kept, latest)
+    outcome = kept if has_ended and kept.used else _read(spec, spec.folder / name, kept, latest)
     if outcome != kept:
-        write_whole(file, _FORMAT.dump_json(outcome, exclude_defaults=True))
-    return counted_alike([outcome], blueprint.metric)[0]
+        atomic_write(file, _FORMAT.dump_json(outcome, exclude_defaults=True))
+    return counted_alike([outcome], spec.metric)[0]
 
 
 def counted_alike(outcomes: Sequence[Outcome], metric: Metric) -> list[Outcome]:
@@ -76,12 +76,12 @@ def counted_alike(outcomes: Sequence[Outcome], metric: Metric) -> list[Outcome]:
     return counted
 
 
-def has_results(folder: Place) -> bool:
+def has_results(folder: StoragePath) -> bool:
     """Whether the trial in this run folder was evaluated after the start."""
     return any(line["step"] and "eval/reward" in line for line in _lines(folder / "metrics.jsonl"))
 
 
-def _read(blueprint: Blueprint, folder: Place, kept: Outcome, latest: Evaluated | None) -> Outcome:
+def _read(spec: SweepSpec, folder: StoragePath, kept: Outcome, latest: Evaluated | None) -> Outcome:
     lines = _lines(folder / "metrics.jsonl")
     if not lines:
         return Outcome()
@@ -95,11 +95,11 @@ def _read(blueprint: Blueprint, folder: Place, kept: Outcome, latest: Evaluated 
     scores = {}
     for count, line in evaluated.items():
         if latest and latest.step == line["step"]:
-            scores[count] = blueprint.metric.scores(latest.records)
+            scores[count] = spec.metric.scores(latest.records)
         elif count in kept.scores:
             scores[count] = kept.scores[count]
         elif records := _lines(folder / "completions" / f"eval-{line['step']:06d}.jsonl"):
-            scores[count] = _stored_scores(blueprint, line, records)
+            scores[count] = _stored_scores(spec, line, records)
 
     at = max(evaluated, default=0)
     kls = [line.get(key) for line in lines if at and used(line) == at for key in ("kl", "sampled_kl")]
@@ -108,25 +108,25 @@ def _read(blueprint: Blueprint, folder: Place, kept: Outcome, latest: Evaluated 
         used=used(lines[-1]),
         judge_calls=round(sum(filter(None, calls))),
         training={count: line["reward"] for count, line in batches.items() if "reward" in line},
-        held_out={count: line.get(blueprint.metric.name) for count, line in evaluated.items()},
+        held_out={count: line.get(spec.metric.name) for count, line in evaluated.items()},
         scores=scores,
         kl=next((kl for kl in kls if kl is not None), None),
         length=evaluated[at].get("eval/completions/mean_length") if at else None,
     )
 
 
-def _stored_scores(blueprint: Blueprint, line: Line, records: list[Record]) -> Scores:
+def _stored_scores(spec: SweepSpec, line: Line, records: list[Record]) -> Scores:
     """An evaluation that is stored without an id has `adaptive`'s weight in its scores, and may hold training rows."""
     if PROMPTS_ID in line:
-        return blueprint.metric.scores(records)
-    for name in (str(reward.name) for reward in blueprint.base.rewards if reward.fn == "adaptive"):
+        return spec.metric.scores(records)
+    for name in (str(reward.name) for reward in spec.base.rewards if reward.fn == "adaptive"):
         weight = line.get(f"eval/logged/{name}/weight") or 1
         for record in records:
             record["rewards"][name] = record["rewards"][name] and record["rewards"][name] / weight
 
-    held_out = blueprint.widest.held_out
+    held_out = spec.widest.held_out
     if not held_out.left_out:
-        return blueprint.metric.scores(records)
+        return spec.metric.scores(records)
     positions = {prompt.where: position for position, prompt in enumerate(held_out)}
     rows = [record["row"] for record in records]
     if positions.keys().isdisjoint(rows):  # the file was renamed, and its rows keep their numbers
@@ -134,10 +134,10 @@ def _stored_scores(blueprint: Blueprint, line: Line, records: list[Record]) -> S
         rows = [where.rpartition(" ")[2] for where in rows]
     records = [each | {"position": positions[row]} for each, row in zip(records, rows, strict=True) if row in positions]
     unasked = set(range(len(held_out))) - {record["position"] for record in records}
-    return replace(blueprint.metric.scores(records), unasked=tuple(sorted(unasked)))
+    return replace(spec.metric.scores(records), unasked=tuple(sorted(unasked)))
 
 
-def _lines(file: Place) -> list[dict[str, Any]]:
+def _lines(file: StoragePath) -> list[dict[str, Any]]:
     """A last line without its end was torn by a crash."""
     with suppress(FileNotFoundError):
         try:

@@ -5,15 +5,15 @@ from typing import Any, Literal
 from pipeline.report.charts import Point, Series, line_chart, scatter_chart
 from pipeline.report.page import Link, Section, figures, grid, render, table
 from tune.definition.space import Choice, Dimension
-from tune.definition.spec import Blueprint
+from tune.definition.spec import SweepSpec
 from tune.results.leaderboard import Leaderboard, Row
 from tune.results.tables import as_text, shown
 
 _MOST_CURVES = 12
 
 
-def report_html(blueprint: Blueprint, board: Leaderboard) -> str:
-    header, cells = shown(board, list(blueprint.keys))
+def report_html(spec: SweepSpec, board: Leaderboard) -> str:
+    header, cells = shown(board, list(spec.keys))
     linked: list[list[Any]] = [
         [line[0], Link(line[1], f"{row.entry.name}/report.html") if row.outcome.used else line[1], *line[2:]]
         for row, line in zip(board.rows, cells, strict=True)
@@ -21,15 +21,15 @@ def report_html(blueprint: Blueprint, board: Leaderboard) -> str:
     ranking = table(header, linked, highlight=0 if board.best else None)
     errors = [(row.entry.name, row.entry.status, row.entry.error) for row in board.rows if row.entry.error]
     sections = [
-        Section("Leaderboard", [_summary(blueprint, board), board.verdict(), ranking]),
+        Section("Leaderboard", [_summary(spec, board), board.verdict(), ranking]),
         Section("Learning curves", _curves(board)),
-        Section(f"{board.metric} against each key", _by_key(blueprint, board)),
+        Section(f"{board.metric} against each key", _by_key(spec, board)),
         Section("Faults", [table(["trial", "status", "cause"], errors)] if errors else []),
     ]
-    return render(f"Sweep {blueprint.folder.name}", sections, blueprint.base.model)
+    return render(f"Sweep {spec.folder.name}", sections, spec.base.model)
 
 
-def _summary(blueprint: Blueprint, board: Leaderboard) -> Any:
+def _summary(spec: SweepSpec, board: Leaderboard) -> Any:
     best, used = board.best, sum(row.outcome.used for row in board.rows)
     start = board.first.outcome.held_out.get(0) if board.first else None
     values = {
@@ -37,7 +37,7 @@ def _summary(blueprint: Blueprint, board: Leaderboard) -> Any:
         board.metric: best.pooled.mean if best and best.pooled else None,
         "Before training": start,
         "Trials": len(board.rows),
-        "Completions used": f"{used} of {blueprint.budget.total * len(board.rows)}",
+        "Completions used": f"{used} of {spec.budget.total * len(board.rows)}",
     }
     calls = sum(row.outcome.judge_calls for row in board.rows)
     return figures(values | ({"Judge calls": calls} if calls else {}))
@@ -61,7 +61,7 @@ def _curves(board: Leaderboard) -> list[Any]:
     return [grid(charts), f"A dashed trial did not run to the end.{some}"] if rows else []
 
 
-def _by_key(blueprint: Blueprint, board: Leaderboard) -> list[Any]:
+def _by_key(spec: SweepSpec, board: Leaderboard) -> list[Any]:
     ranked = [row for row in board.rows if row.rank]
 
     def point(row: Row, key: str, is_category: bool) -> Point:
@@ -72,7 +72,7 @@ def _by_key(blueprint: Blueprint, board: Leaderboard) -> list[Any]:
 
     charts = [
         scatter_chart(key, [point(row, key, _scale(each) == "categorical") for row in ranked], key, _scale(each))
-        for key, each in blueprint.space.dimensions.items()
+        for key, each in spec.space.dimensions.items()
     ]
     note = "Each trial at its last evaluation, with its 95% interval. One that was stopped had fewer completions."
     return [grid(charts), note] if ranked else []

@@ -14,14 +14,14 @@ from typing import Any, Literal
 
 from actors.errors import InputError
 from actors.masking import MASK, masked, masked_values
-from actors.runtime.storage import Place, listing, write_whole
-from pipeline.inputs.model_identity import Identity, refuse_other_weights
+from actors.runtime.storage import StoragePath, atomic_write, listing
+from pipeline.inputs.model_identity import Identity, validate_same_weights
 from pipeline.inputs.prompt_sets import DIGEST_VERSION
 from pipeline.inputs.reward_files import edited_files, recorded_digests, reward_digests
 from pipeline.run_folder.remote import open_run_folder
 from pipeline.run_folder.resume import config_changes, may_change
 from tune.definition.space import Choice, Point, identity
-from tune.definition.spec import Blueprint
+from tune.definition.spec import SweepSpec
 from tune.results.outcome import FOLDER, has_results
 
 log = logging.getLogger("grpo")
@@ -40,7 +40,7 @@ _BEARS_ON_THE_RANKING = (
 
 
 @dataclass
-class Entry:
+class TrialRecord:
     name: str
     values: Point
     seed: int | None = None  # of a repeat
@@ -57,38 +57,36 @@ class Entry:
         return dict(masked_values(self.values))
 
 
-def recorded_identity(folder: Place) -> Identity:
-    """Of the model that the sweep in this folder started from. `Ledger` says what is wrong with a damaged file."""
+def recorded_identity(folder: StoragePath) -> Identity:
+    """Of the model that the sweep in this folder started from. `SweepState` says what is wrong with a damaged file."""
     with suppress(OSError, ValueError, KeyError, TypeError):
         return dict(json.loads((folder / FILE).read_bytes())["model_identity"])
     return {}
 
 
-class Ledger:
-    def __init__(self, blueprint: Blueprint) -> None:
+class SweepState:
+    def __init__(self, spec: SweepSpec) -> None:
         """Only reads the folder."""
-        self._blueprint, self._file, self._writing = blueprint, blueprint.folder / FILE, threading.RLock()
-        tune, job = blueprint.tune, blueprint.widest
+        self._spec, self._file, self._writing = spec, spec.folder / FILE, threading.RLock()
+        tune, job = spec.tune, spec.widest
         self._definition: dict[str, Any] = {
-            "space": masked_values(blueprint.space.plain()),
+            "space": masked_values(spec.space.plain()),
             "metric": tune.metric,
             "mode": tune.mode,
             "data_hashes": [job.data_hash(), job.held_out.digest()],
             "digest_version": DIGEST_VERSION,
             "reward_digests": reward_digests(job.rewards, job.config.search_path),
             "model_identity": dict(job.model.identity),
-            "config": blueprint.base.plain(),
+            "config": spec.base.plain(),
         }
-        saved, present = self._read(), set(listing(blueprint.folder))
+        saved, present = self._read(), set(listing(spec.folder))
         self.id: str = saved.get("id") or uuid.uuid4().hex[:8]
-        self.entries: list[Entry] = saved.get("trials", [])
+        self.entries: list[TrialRecord] = saved.get("trials", [])
         self._not_ours = present - {entry.name for entry in self.entries}
         if saved:
             self._refuse_changes(saved)
         elif found := set(_OWN_NAMES) & present:
-            raise InputError(
-                f"output_dir {blueprint.folder} is no sweep folder, and holds {min(found)}. Choose another."
-            )
+            raise InputError(f"output_dir {spec.folder} is no sweep folder, and holds {min(found)}. Choose another.")
 
         while self.entries and self.entries[-1].status == "pending":  # planned anew, as `tune` now has it
             self.entries.pop()
@@ -102,19 +100,19 @@ class Ledger:
             if entry.status == "running" or (entry.status == "failed" and (tune.retry_failed or not has_result)):
                 entry.status, entry.error = "interrupted", ""
 
-    def entry(self, values: Point, seed: int | None = None, repeats: str | None = None) -> Entry:
+    def entry(self, values: Point, seed: int | None = None, repeats: str | None = None) -> TrialRecord:
         """The one for these, which is new if need be."""
         with self._writing:
             if (key := identity([values, seed, repeats])) not in self._known:
                 last = int(self.entries[-1].name.removeprefix("trial-")) if self.entries else 0
                 names = (f"trial-{number:03d}" for number in itertools.count(last + 1))
-                self._known[key] = Entry(next(n for n in names if n not in self._not_ours), values, seed, repeats)
+                self._known[key] = TrialRecord(next(n for n in names if n not in self._not_ours), values, seed, repeats)
                 self.entries.append(self._known[key])
             return self._known[key]
 
     def edited_rewards(self) -> list[str]:
         """The rewards' files that have changed since this was made."""
-        job = self._blueprint.widest
+        job = self._spec.widest
         with suppress(FileNotFoundError):  # an editor may be replacing one just now
             return edited_files(self._definition["reward_digests"], reward_digests(job.rewards, job.config.search_path))
         return []
@@ -123,19 +121,19 @@ class Ledger:
         with self._writing:
             trials = [asdict(entry) | {"values": self._stored(entry)} for entry in self.entries]
             record = {"format_version": FORMAT_VERSION, "id": self.id, **self._definition, "trials": trials}
-            write_whole(self._file, json.dumps(record, indent=1).encode())
+            atomic_write(self._file, json.dumps(record, indent=1).encode())
 
-    def _stored(self, entry: Entry) -> Point:
+    def _stored(self, entry: TrialRecord) -> Point:
         """A value that holds a secret is stored as its place in the space's list."""
         stored = entry.shown_values
         for key, value in entry.values.items():
-            dimension = self._blueprint.space.dimensions[key]
+            dimension = self._spec.space.dimensions[key]
             if isinstance(dimension, Choice) and identity(stored[key]) != identity(value):
                 stored[key] = {MASK: list(map(identity, dimension.values)).index(identity(value))}
         return stored
 
     def _unmasked(self, key: str, stored: Any) -> Any:
-        dimension = self._blueprint.space.dimensions[key]
+        dimension = self._spec.space.dimensions[key]
         if isinstance(dimension, Choice) and isinstance(stored, dict) and MASK in stored:
             return dimension.values[stored[MASK]]
         return stored
@@ -146,7 +144,7 @@ class Ledger:
             if (version := saved["format_version"]) == FORMAT_VERSION:
                 saved = _OPTIONAL | saved
                 return {key: saved[key] for key in ("id", *self._definition)} | {
-                    "trials": [Entry(**entry) for entry in saved["trials"]]
+                    "trials": [TrialRecord(**entry) for entry in saved["trials"]]
                 }
         except FileNotFoundError:
             return {}
@@ -158,7 +156,7 @@ class Ledger:
         )
 
     def _refuse_changes(self, saved: dict[str, Any]) -> None:
-        folder = self._blueprint.folder
+        folder = self._spec.folder
         if not (changes := [*self._changed_settings(saved), *self._changed_inputs(saved)]):
             return
         folders = [folder / entry.name for entry in self.entries]
@@ -177,15 +175,15 @@ class Ledger:
         for key in ("space", "metric", "mode"):
             if identity(masked_values(saved[key])) != identity(self._definition[key]):
                 yield f"tune.{key}"
-        for key, text in config_changes(saved["config"], self._blueprint.base).items():
+        for key, text in config_changes(saved["config"], self._spec.base).items():
             is_path = key == "data.eval.path"  # the prompts are compared by their hash
             is_path |= key == "model" and saved["model_identity"] == self._definition["model_identity"]
-            if not is_path and (key.startswith(_BEARS_ON_THE_RANKING) or not may_change(key, self._blueprint.widest)):
+            if not is_path and (key.startswith(_BEARS_ON_THE_RANKING) or not may_change(key, self._spec.widest)):
                 yield text
 
     def _changed_inputs(self, saved: dict[str, Any]) -> Iterator[str]:
         """What the config names: the prompts, the rewards' files and the model."""
-        job = self._blueprint.widest
+        job = self._spec.widest
         sets = {"training": job.train, "held-out": job.held_out}
         written = datetime.fromtimestamp(self._file.stat().st_mtime) if isinstance(self._file, Path) else None
         for (name, prompts), digest in zip(sets.items(), saved["data_hashes"], strict=True):
@@ -200,12 +198,12 @@ class Ledger:
         edited = {name for each in recorded for name in edited_files(each, self._definition["reward_digests"])}
         yield from (f"the rewards' file {name}, which was edited" for name in sorted(edited))
         try:
-            refuse_other_weights(saved["model_identity"], job.model.identity, job.model.source, "")
+            validate_same_weights(saved["model_identity"], job.model.identity, job.model.source, "")
         except InputError:
             yield f"the weights in {job.config.model}"
 
     def _trials_digests(self) -> Iterator[dict[str, str]]:
         """For a sweep that is stored without its own: each trial has copies of the files that scored it."""
-        for folder in (self._blueprint.folder / entry.name for entry in self.entries):
+        for folder in (self._spec.folder / entry.name for entry in self.entries):
             if config := open_run_folder(folder).saved_config():
                 yield recorded_digests(folder, config)

@@ -5,14 +5,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from actors.generation.router import Generators
+from actors.generation.router import GeneratorRouter
 from actors.scoring.config import RewardConfig
 from actors.scoring.pool import RewardPool
 from actors.scoring.states import States
-from pipeline.inputs.schedule import Cursor
+from pipeline.inputs.schedule import TrainingPosition
 from pipeline.rollout.batch import ScoredBatch, ScoredGroup
 from pipeline.rollout.rollouts import Rollouts
-from pipeline.rollout.spec import Brief
+from pipeline.rollout.spec import RunSpec
 from tune.trials.outages import OutageCheck
 
 
@@ -26,13 +26,13 @@ class Baseline:
 
 class TrialRollouts(Rollouts):
     def __init__(
-        self, brief: Brief, generators: Generators, pool: RewardPool, tasks: asyncio.TaskGroup, baseline: Baseline
+        self, spec: RunSpec, generators: GeneratorRouter, pool: RewardPool, tasks: asyncio.TaskGroup, baseline: Baseline
     ) -> None:
-        super().__init__(brief, generators, pool, tasks)
+        super().__init__(spec, generators, pool, tasks)
         self._pool, self._baseline = pool, baseline
 
-    def evaluation(self, cursor: Cursor, states: States) -> asyncio.Task[ScoredBatch]:
-        lora = self._brief.plan.learner.lora
+    def evaluation(self, cursor: TrainingPosition, states: States) -> asyncio.Task[ScoredBatch]:
+        lora = self._spec.plan.learner.lora
         if cursor.step or getattr(lora, "init_lora_weights", True) is False:  # such an adapter changes the model
             return self._tasks.create_task(self._checked(super().evaluation(cursor, states)))
         return self._tasks.create_task(self._of_the_start(cursor, states))
@@ -41,8 +41,8 @@ class TrialRollouts(Rollouts):
         await self._baseline.outages.check_evaluation(batch := await evaluation, self._pool)
         return batch
 
-    async def _of_the_start(self, cursor: Cursor, states: States) -> ScoredBatch:
-        baseline, rewards = self._baseline, self._brief.kit.rewards
+    async def _of_the_start(self, cursor: TrainingPosition, states: States) -> ScoredBatch:
+        baseline, rewards = self._baseline, self._spec.reward_spec.rewards
         async with baseline.lock:
             if not baseline.groups:
                 batch = await self._checked(super().evaluation(cursor, states))
@@ -53,7 +53,7 @@ class TrialRollouts(Rollouts):
         else:
             results = await asyncio.gather(*(self._pool.score(scored.call) for scored in baseline.groups))
         groups = [replace(scored, results=each) for scored, each in zip(baseline.groups, results, strict=True)]
-        return ScoredBatch(groups, rewards, self._brief.trl, states)
+        return ScoredBatch(groups, rewards, self._spec.trl, states)
 
 
 def _scoring(rewards: Sequence[RewardConfig]) -> list[Any]:

@@ -6,12 +6,12 @@ from typing import Any
 
 from actors.errors import UnavailableError
 from actors.masking import masked_values
-from actors.runtime.storage import write_whole
-from actors.scoring.calls import Call, Failure
+from actors.runtime.storage import atomic_write
+from actors.scoring.calls import Failure, RewardRequest
 from actors.scoring.config import RewardConfig
 from actors.scoring.pool import RewardPool
 from pipeline.rollout.batch import ScoredBatch
-from tune.definition.spec import Blueprint
+from tune.definition.spec import SweepSpec
 from tune.results.outcome import FOLDER
 
 _OF_THE_COMPLETIONS = ("completions", "completion_ids", "prompt_text", "finish_reasons")
@@ -20,12 +20,12 @@ _OF_THE_COMPLETIONS = ("completions", "completion_ids", "prompt_text", "finish_r
 class OutageCheck:
     """Keeps one held-out group that the rewards have scored, in a file, because an outage may outlast the command."""
 
-    def __init__(self, blueprint: Blueprint, rewards: list[RewardConfig]) -> None:
+    def __init__(self, spec: SweepSpec, rewards: list[RewardConfig]) -> None:
         """`rewards` are the pool's. One whose args are swept may fail by those, so it is not judged here."""
-        self._rewards, self._held_out = rewards, blueprint.widest.held_out
-        swept = {key.split(".")[1] for key in blueprint.keys.values() if key.startswith("rewards.") and ".args." in key}
+        self._rewards, self._held_out = rewards, spec.widest.held_out
+        swept = {key.split(".")[1] for key in spec.keys.values() if key.startswith("rewards.") and ".args." in key}
         self._judged = {str(reward.name) for index, reward in enumerate(rewards) if str(index) not in swept}
-        self._file = blueprint.folder / FOLDER / "scored-before.json"
+        self._file = spec.folder / FOLDER / "scored-before.json"
         self._example: dict[str, Any] = {}
         with suppress(FileNotFoundError, ValueError):
             self._example = json.loads(self._file.read_bytes())
@@ -42,7 +42,7 @@ class OutageCheck:
             return
         prompt = self._held_out[self._example["position"]]
         given = {key: self._example[key] for key in _OF_THE_COMPLETIONS}
-        call = Call(prompt.where, prompt.content, prompt.columns, **given, evaluation=True)
+        call = RewardRequest(prompt.where, prompt.content, prompt.columns, **given, evaluation=True)
         results = await pool.view(self._rewards).score(call)
         for reward, result in zip(self._rewards, results, strict=True):
             causes = [score.cause for score in result.scores if isinstance(score, Failure)]
@@ -63,5 +63,5 @@ class OutageCheck:
             example = {key: getattr(scored.call, key) for key in _OF_THE_COMPLETIONS}
             example |= {"prompts": self._held_out.digest(), "position": scored.group.position}
             text = json.dumps(masked_values(example), default=list)
-            write_whole(self._file, text.encode())
+            atomic_write(self._file, text.encode())
             self._example = json.loads(text)

@@ -7,7 +7,7 @@ from actors.errors import InputError
 from pipeline.cluster.hardware import Hardware, misfit
 from pipeline.cluster.plan import Plan, make_plan
 from pipeline.cluster.resources import fraction
-from pipeline.inputs.prepare import Job
+from pipeline.inputs.prepare import PreparedRun
 from tune.definition.config import TuneConfig
 
 log = logging.getLogger("grpo")
@@ -26,7 +26,7 @@ class SweepPlan:
     def shares_generators(self) -> bool:
         return self.run.engine.lora_rank is not None
 
-    def for_trial(self, job: Job) -> Plan:
+    def for_trial(self, job: PreparedRun) -> Plan:
         like, staleness = self.run.learner, job.config.rollout.max_staleness
         learner = replace(
             job.learner, source=like.source, on_gpu=like.on_gpu, micro_batch_tokens=like.micro_batch_tokens
@@ -46,7 +46,7 @@ def within(tune: TuneConfig, hardware: Hardware) -> Hardware:
     return replace(hardware, most_gpus=tune.max_gpus)
 
 
-def plan_sweep(widest: Job, tune: TuneConfig, trials: int, hardware: Hardware) -> SweepPlan:
+def plan_sweep(widest: PreparedRun, tune: TuneConfig, trials: int, hardware: Hardware) -> SweepPlan:
     """All the seats fit at once beside what they share, so no trial can wait for another's resources."""
     allowed = within(tune, hardware)
     try:

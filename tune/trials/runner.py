@@ -7,20 +7,20 @@ from dataclasses import replace
 from typing import Any
 
 from actors.errors import RunError, TrainingError
-from pipeline.cluster.shipping import RewardKit
-from pipeline.driver.coordinator_runner import Host, explained
+from pipeline.cluster.shipping import RewardPoolSpec
+from pipeline.driver.coordinator_runner import LocalCoordinator, explained
 from pipeline.driver.event_loop import Background, LoopThread
-from pipeline.inputs.prepare import Job
-from pipeline.run import Venue
+from pipeline.inputs.prepare import PreparedRun
+from pipeline.run import RunContext
 from pipeline.run_folder.lease import Lease
-from tune.definition.spec import Blueprint
+from tune.definition.spec import SweepSpec
 from tune.results.files import write_results
 from tune.results.leaderboard import Leaderboard
-from tune.results.state import Entry, Ledger
+from tune.results.state import SweepState, TrialRecord
 from tune.results.tables import as_text
 from tune.trials.outages import OutageCheck
 from tune.trials.resources import SweepPlan
-from tune.trials.shared_actors import Commons
+from tune.trials.shared_actors import SharedActors
 from tune.trials.shared_rewards import for_trial
 from tune.trials.trial import Setting, Trial
 from tune.trials.tuner import Search, run_search
@@ -30,18 +30,18 @@ log = logging.getLogger("grpo")
 _CHECK_REWARDS_EVERY_S = 10
 
 
-class Director:
+class SweepRunner:
     def __init__(
         self,
-        blueprint: Blueprint,
-        ledger: Ledger,
+        spec: SweepSpec,
+        ledger: SweepState,
         lease: Lease,
         plan: SweepPlan,
-        kit: RewardKit,
+        reward_spec: RewardPoolSpec,
         closing: threading.Event,
     ) -> None:
-        self._blueprint, self._ledger, self._lease, self._plan, self._kit = blueprint, ledger, lease, plan, kit
-        self._setting = Setting(blueprint, self._venue, closing, self._changed, self._is_fatal)
+        self._spec, self._ledger, self._lease, self._plan, self._kit = spec, ledger, lease, plan, reward_spec
+        self._setting = Setting(spec, self._venue, closing, self._changed, self._is_fatal)
         self._lock = threading.RLock()
         self._trials = {entry.name: Trial(entry, self._setting) for entry in ledger.entries}
         self._said: dict[str, str] = {}
@@ -50,7 +50,10 @@ class Director:
         self.is_out_of_time = False
         self.board = self._board()
 
-        self._thread, self._commons = LoopThread(), Commons(plan, kit, OutageCheck(blueprint, kit.rewards))
+        self._thread, self._commons = (
+            LoopThread(),
+            SharedActors(plan, reward_spec, OutageCheck(spec, reward_spec.rewards)),
+        )
         self._serving = Background(self._thread, self._commons.serve())
 
     def run(self, search: Search, total: int, deadline: float) -> None:
@@ -91,7 +94,7 @@ class Director:
             if "name" in config:
                 (entry,) = (entry for entry in self._ledger.entries if entry.name == config["name"])
             else:
-                entry = self._ledger.entry(dict(zip(self._blueprint.keys, config["values"], strict=True)))
+                entry = self._ledger.entry(dict(zip(self._spec.keys, config["values"], strict=True)))
             if entry.name not in self._trials:
                 self._trials[entry.name] = Trial(entry, self._setting)
             return self._trials[entry.name]
@@ -105,16 +108,16 @@ class Director:
             )
         return None
 
-    def _venue(self, job: Job) -> Venue:
+    def _venue(self, job: PreparedRun) -> RunContext:
         if error := self._edit_to_rewards():
             raise error
-        rewards = for_trial(job.rewards, self._blueprint.widest.rewards, self._kit.rewards)
-        return Venue(
+        rewards = for_trial(job.rewards, self._spec.widest.rewards, self._kit.rewards)
+        return RunContext(
             self._plan.for_trial(job),
             replace(self._kit, rewards=rewards),
             self._setting.closing,
-            lambda _: Host(self._thread, self._commons.attempt),
-            f"{self._blueprint.folder.name}-{self._ledger.id}",
+            lambda _: LocalCoordinator(self._thread, self._commons.attempt),
+            f"{self._spec.folder.name}-{self._ledger.id}",
         )
 
     def _is_fatal(self, error: Exception) -> bool:
@@ -124,27 +127,27 @@ class Director:
             self._setting.closing.set()
         return self._setting.closing.is_set()
 
-    def _changed(self, entry: Entry) -> None:
+    def _changed(self, entry: TrialRecord) -> None:
         with self._lock:
             self._lease.check()
             self._ledger.write()
             self.board = self._board()
-            write_results(self._blueprint, self.board)
+            write_results(self._spec, self.board)
             self._announce(entry)
         self._keep_seats()
 
     def _keep_seats(self) -> None:
         left = self._total - sum(entry.has_ended for entry in self._ledger.entries)
-        tune = self._blueprint.tune
+        tune = self._spec.tune
         is_repeating = any(entry.repeats for entry in self._ledger.entries)
-        repeats = 0 if is_repeating else tune.leaders * len(tune.other_seeds(self._blueprint.base.trl.seed))
+        repeats = 0 if is_repeating else tune.leaders * len(tune.other_seeds(self._spec.base.trl.seed))
         Background(self._thread, self._commons.need(max(left, repeats)))
 
     def _board(self) -> Leaderboard:
-        return Leaderboard.of_sweep(self._blueprint, [(trial.entry, trial.outcome) for trial in self._trials.values()])
+        return Leaderboard.of_sweep(self._spec, [(trial.entry, trial.outcome) for trial in self._trials.values()])
 
-    def _announce(self, entry: Entry) -> None:
-        outcome, metric = self._trials[entry.name].outcome, self._blueprint.tune.metric
+    def _announce(self, entry: TrialRecord) -> None:
+        outcome, metric = self._trials[entry.name].outcome, self._spec.tune.metric
         if entry.error:
             log.warning("%s: %s The sweep goes on.", entry.status, entry.error)
         elif self._said.get(entry.name) != entry.status:

@@ -6,17 +6,17 @@ from contextlib import ExitStack, asynccontextmanager, closing, nullcontext
 from dataclasses import dataclass
 
 from actors.errors import LostError, TrainingError
-from actors.generation.pool import Roster
-from actors.generation.router import Generators
+from actors.generation.pool import GeneratorPool
+from actors.generation.router import GeneratorRouter
 from actors.learning.learners import Learners
 from actors.scoring.pool import RewardPool
 from pipeline.cluster.served_judges import serve
-from pipeline.cluster.shipping import RewardKit
+from pipeline.cluster.shipping import RewardPoolSpec
 from pipeline.cluster.startup import turn_to_take_gpus, waiting_for
 from pipeline.coordinator import Coordinator, until_finished
 from pipeline.driver.coordinator_runner import explained
-from pipeline.events import Link
-from pipeline.rollout.spec import Brief
+from pipeline.events import DriverChannel
+from pipeline.rollout.spec import RunSpec
 from tune.trials.baseline import Baseline, TrialRollouts
 from tune.trials.outages import OutageCheck
 from tune.trials.resources import SweepPlan
@@ -27,17 +27,17 @@ _QUIET_S = 60
 @dataclass
 class _Seat:
     pool: RewardPool
-    roster: Roster
+    roster: GeneratorPool
     learners: Learners
     is_sound: bool = True
     is_taken: bool = False
 
 
-class Commons:
+class SharedActors:
     """Keeps the reward pool and the seats running, and lends a seat to each attempt at a trial."""
 
-    def __init__(self, plan: SweepPlan, kit: RewardKit, outages: OutageCheck) -> None:
-        self._plan, self._kit = plan, kit
+    def __init__(self, plan: SweepPlan, reward_spec: RewardPoolSpec, outages: OutageCheck) -> None:
+        self._plan, self._kit = plan, reward_spec
         self._seats: list[_Seat] = []
         self._changed = asyncio.Condition()
         self._baseline = Baseline(outages)
@@ -58,19 +58,19 @@ class Commons:
             self._wanted = max(1, seats)
             self._changed.notify_all()
 
-    async def attempt(self, brief: Brief, link: Link) -> None:
-        plan = brief.plan
+    async def attempt(self, spec: RunSpec, link: DriverChannel) -> None:
+        plan = spec.plan
         async with self._seat() as seat, self._telling_outages(seat.pool):
             with ExitStack() as stack, until_finished():
                 async with asyncio.TaskGroup() as tasks:
-                    generators = Generators(plan.engine, plan.generators, tasks, seat.roster)
+                    generators = GeneratorRouter(plan.engine, plan.generators, tasks, seat.roster)
                     stack.enter_context(closing(generators))
-                    seat.learners.assign(plan.learner, brief.tokenizer, brief.checkpoints)
+                    seat.learners.assign(plan.learner, spec.tokenizer, spec.checkpoints)
                     await seat.roster.least_loaded()
                     rollouts = TrialRollouts(
-                        brief, generators, seat.pool.view(brief.kit.rewards), tasks, self._baseline
+                        spec, generators, seat.pool.view(spec.reward_spec.rewards), tasks, self._baseline
                     )
-                    await Coordinator(brief, generators, rollouts, seat.learners, link).run()
+                    await Coordinator(spec, generators, rollouts, seat.learners, link).run()
 
     @asynccontextmanager
     async def _telling_outages(self, pool: RewardPool) -> AsyncIterator[None]:
@@ -116,7 +116,7 @@ class Commons:
                 ]
                 shared = None
                 if self._plan.shares_generators:
-                    shared = stack.enter_context(closing(Roster(plan.engine, plan.generators)))
+                    shared = stack.enter_context(closing(GeneratorPool(plan.engine, plan.generators)))
                 # Only the first seat is waited for. With that one the sweep can end, whatever other jobs hold.
                 first = asyncio.Event()
                 tasks.create_task(self._keep_seat(pool, shared, starting, contested, first))
@@ -128,7 +128,7 @@ class Commons:
     async def _keep_seat(
         self,
         pool: RewardPool,
-        shared: Roster | None,
+        shared: GeneratorPool | None,
         starting: list[asyncio.Task[None]],
         contested: bool,
         placed: asyncio.Event,
@@ -138,7 +138,7 @@ class Commons:
             async with self._changed:
                 await self._changed.wait_for(lambda: len(self._seats) < self._wanted)
             with ExitStack() as stack:
-                roster = shared or stack.enter_context(closing(Roster(plan.engine, plan.generators)))
+                roster = shared or stack.enter_context(closing(GeneratorPool(plan.engine, plan.generators)))
                 if plan.shares_a_gpu:
                     await roster.started()  # vLLM sizes its cache from the memory that it finds free
                 learners = stack.enter_context(closing(Learners(plan.learner, plan.learners)))

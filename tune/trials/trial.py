@@ -9,13 +9,13 @@ from dataclasses import dataclass
 from typing import Any
 
 from actors.errors import InputError, RunError, StoppedError, TrainingError, advice, summary
-from pipeline.events import Evaluated, Event, Orders, Trained
-from pipeline.inputs.prepare import Job
+from pipeline.events import Control, Evaluated, Event, Trained
+from pipeline.inputs.prepare import PreparedRun
 from pipeline.monitor.notices import trial_label
-from pipeline.run import Venue, carry_out
-from tune.definition.spec import Blueprint
+from pipeline.run import RunContext, run_prepared
+from tune.definition.spec import SweepSpec
 from tune.results.outcome import updated_outcome
-from tune.results.state import Entry, Status
+from tune.results.state import Status, TrialRecord
 
 log = logging.getLogger("grpo")
 
@@ -27,17 +27,17 @@ _POLL_S = 0.2
 class Setting:
     """What the sweep gives each trial."""
 
-    blueprint: Blueprint
-    venue: Callable[[Job], Venue]
+    spec: SweepSpec
+    context: Callable[[PreparedRun], RunContext]
     closing: threading.Event  # no trial may go on
-    changed: Callable[[Entry], None]
+    changed: Callable[[TrialRecord], None]
     fatal: Callable[[Exception], bool]  # says whether an error is the whole sweep's
 
 
 class Trial:
-    def __init__(self, entry: Entry, setting: Setting) -> None:
-        self.entry, self._setting, self._blueprint = entry, setting, setting.blueprint
-        self.outcome = updated_outcome(self._blueprint, entry.name, entry.has_ended)
+    def __init__(self, entry: TrialRecord, setting: Setting) -> None:
+        self.entry, self._setting, self._spec = entry, setting, setting.spec
+        self.outcome = updated_outcome(self._spec, entry.name, entry.has_ended)
         self.used = self.outcome.used  # kept up between evaluations
         self._news = threading.Condition()
         self._thread: threading.Thread | None = None
@@ -49,7 +49,7 @@ class Trial:
         with self._news:
             self._wanted = number
             self._news.notify_all()
-            is_last = number == self._blueprint.budget.evaluations
+            is_last = number == self._spec.budget.evaluations
             if len(self.outcome.results) < number or is_last:  # at the last, its model may be left to write
                 self._start()
             self._news.wait_for(lambda: self._is_over or len(self.outcome.results) >= number)
@@ -95,7 +95,7 @@ class Trial:
         setting = self._setting
         try:
             self._job = self._own_job()
-            carry_out(self._job, lambda job: nullcontext(setting.venue(job)), self._watch)
+            run_prepared(self._job, lambda job: nullcontext(setting.context(job)), self._watch)
         except Exception as error:
             if isinstance(error, StoppedError) or setting.fatal(error):
                 return "interrupted", ""
@@ -103,35 +103,35 @@ class Trial:
             return "diverged" if "not finite" in cause else "failed", cause
         finally:
             self._read()
-        return "completed" if self.outcome.evaluated_at == self._blueprint.budget.total else "stopped", ""
+        return "completed" if self.outcome.evaluated_at == self._spec.budget.total else "stopped", ""
 
-    def _own_job(self) -> Job:
+    def _own_job(self) -> PreparedRun:
         try:
-            return self._blueprint.job(self.entry.values, self.entry.name, self.entry.seed)
+            return self._spec.job(self.entry.values, self.entry.name, self.entry.seed)
         except InputError as error:  # a point inside a range may be refused, although its ends were not
             raise TrainingError(str(error)) from None
 
-    def _watch(self, event: Event) -> Orders | None:
+    def _watch(self, event: Event) -> Control | None:
         if isinstance(event, Trained):
             self.used = event.turn.end.version * self._job.config.completions_per_step
             for metrics in event.steps:
                 self._skipped = self._skipped + 1 if metrics.get("skipped") else 0
             if self._skipped >= min(_SKIPPED_STEPS, self._job.schedule.max_steps):
-                return Orders(fail=f"its gradient was not finite in {self._skipped} steps running.")
+                return Control(fail=f"its gradient was not finite in {self._skipped} steps running.")
         if not isinstance(event, Evaluated):
             return None
         self._read(event)
         self._setting.changed(self.entry)
         with self._news:
             made, closing = len(self.outcome.results), self._setting.closing
-            if not event.step or made == self._blueprint.budget.evaluations:
+            if not event.step or made == self._spec.budget.evaluations:
                 return None
             while not (self._wanted > made or self._is_dismissed or closing.is_set()):
                 self._news.wait(_POLL_S)
-            return Orders(finish=self._is_dismissed and not closing.is_set())
+            return Control(finish=self._is_dismissed and not closing.is_set())
 
     def _read(self, latest: Evaluated | None = None) -> None:
-        outcome = updated_outcome(self._blueprint, self.entry.name, has_ended=False, latest=latest)
+        outcome = updated_outcome(self._spec, self.entry.name, has_ended=False, latest=latest)
         with self._news:
             self.outcome, self.used = outcome, outcome.used
             self._news.notify_all()

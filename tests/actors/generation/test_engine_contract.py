@@ -9,7 +9,7 @@ import torch
 from actors.generation.config import EngineSpec, GeneratorsConfig
 from actors.generation.engine import build_engine
 from actors.model.loading import ModelSource
-from actors.types import Batch, Policy, Request, Sample, Sampling
+from actors.types import Batch, PolicyVersion, Request, Sample, Sampling
 from tests.learners import LORA, Harness
 from tests.tiny import BOS, EOS, VOCABULARY, nudge, plain_logprobs
 
@@ -37,7 +37,7 @@ class Served:
         return harness
 
     def load(self, folder):
-        policy = Policy("test", 1, next(VERSIONS))
+        policy = PolicyVersion("test", 1, next(VERSIONS))
         self.run(self.engine.load(policy, folder))
         return policy
 
@@ -171,7 +171,7 @@ def test_the_adapters_of_two_runs_in_one_batch_each_match_their_own_learner(serv
     if not served.lora:
         pytest.skip("whole weights are served one at a time")
     learners = [served.learner(tmp_path / run, seed=seed).run(Batch.of([])) for seed, run in enumerate("ab", 5)]
-    policies = [Policy(run, 1, 0) for run in "ab"]
+    policies = [PolicyVersion(run, 1, 0) for run in "ab"]
     for policy, learner in zip(policies, learners, strict=True):
         served.run(served.engine.load(policy, learner.published[-1]))
 

@@ -9,12 +9,12 @@ import torch
 
 from actors.errors import RunError
 from actors.generation.config import EngineSpec, GeneratorsConfig
-from actors.generation.pool import Roster
-from actors.generation.router import Generators
+from actors.generation.pool import GeneratorPool
+from actors.generation.router import GeneratorRouter
 from actors.generation.vllm_engine import engine_arguments
 from actors.model.loading import ModelSource
 from actors.runtime.placement import Placement
-from actors.types import Bucket, Policy, Request, Sampling
+from actors.types import PolicyVersion, Request, Sampling, WeightShard
 from tests.tiny import BOS, EOS, make_model, nudge, plain_logprobs
 
 
@@ -25,15 +25,15 @@ def test_two_generators_sample_differently_with_the_policy_current_at_the_reques
 
     async def run():
         async with asyncio.TaskGroup() as tasks:
-            fleet = Generators(EngineSpec(ModelSource(str(tiny_model)), config, None), Placement(2, 0.1), tasks)
+            fleet = GeneratorRouter(EngineSpec(ModelSource(str(tiny_model)), config, None), Placement(2, 0.1), tasks)
             await fleet.started()
             for version, model in enumerate(models):
                 model.save_pretrained(tmp_path / str(version), max_shard_size="300KB")
                 for file in (tmp_path / str(version)).iterdir():
-                    fleet.stage(Policy("run", 1, version), ray.put(Bucket(file.name, file.read_bytes())))
+                    fleet.stage(PolicyVersion("run", 1, version), ray.put(WeightShard(file.name, file.read_bytes())))
             coming = []
             for version in range(3):  # all before any of them is copied or served
-                fleet.switch_to(Policy("run", 1, version))
+                fleet.switch_to(PolicyVersion("run", 1, version))
                 coming.append(asyncio.gather(*fleet.generate(requests, Sampling(4, 8, 1.0, (EOS,)))))
         with closing(fleet):
             return await asyncio.gather(*coming)
@@ -51,7 +51,7 @@ def test_a_generator_that_does_not_start_in_time_is_replaced_and_then_given_up(l
     config = GeneratorsConfig(engine="transformers", dtype="float32", start_timeout_s=0.5)  # less than its imports
 
     async def run():
-        with closing(Roster(EngineSpec(ModelSource(str(tiny_model)), config, 4), Placement(1, 0.1))) as roster:
+        with closing(GeneratorPool(EngineSpec(ModelSource(str(tiny_model)), config, 4), Placement(1, 0.1))) as roster:
             await roster.started()
 
     with pytest.raises(RunError, match=r"keeps failing to start.*generators.start_timeout_s \(0.5 s\)"):
@@ -97,10 +97,10 @@ def test_a_generator_that_hangs_in_its_work_is_replaced_and_its_groups_come_out_
     async def run():
         async with asyncio.TaskGroup() as tasks:
             spec = EngineSpec(ModelSource(str(tiny_model)), config, None)
-            with closing(Generators(spec, Placement(1, 0.1), tasks)) as fleet:
+            with closing(GeneratorRouter(spec, Placement(1, 0.1), tasks)) as fleet:
                 for file in (tmp_path / "weights").iterdir():
-                    await fleet.stage(Policy("run", 1, 0), ray.put(Bucket(file.name, file.read_bytes())))
-                fleet.switch_to(Policy("run", 1, 0))
+                    await fleet.stage(PolicyVersion("run", 1, 0), ray.put(WeightShard(file.name, file.read_bytes())))
+                fleet.switch_to(PolicyVersion("run", 1, 0))
                 sampling = Sampling(4, 8, 1.0, (EOS,))
                 return [await fleet.generate([Request(0, kind((BOS, 7)), 0)], sampling)[0] for kind in (Stuck, tuple)]
 

@@ -13,7 +13,7 @@ from actors.learning.config import LearnerOptions, LearnerSpec, LoraSection, Mod
 from actors.learning.trainer import Learner
 from actors.model.loading import ModelSource, load_base
 from actors.model.quantization import Quantization
-from actors.types import Batch, Policy, Request, Sample, Sampling
+from actors.types import Batch, PolicyVersion, Request, Sample, Sampling
 from tests.learners import LORA, OPTIONS, Harness, as_sampled_by, random_samples
 from tests.tiny import BOS, EOS, make_model, make_tokenizer, plain_logprobs
 
@@ -26,7 +26,7 @@ PROMPT = (BOS, 7, 8, 9)
 def sample(source, adapter, engine):
     async def group():
         config = GeneratorsConfig(engine=engine, dtype="float32", max_model_len=64)
-        running, policy = build_engine(EngineSpec(source, config, LORA["r"])), Policy("run", 1, 0)
+        running, policy = build_engine(EngineSpec(source, config, LORA["r"])), PolicyVersion("run", 1, 0)
         try:
             await running.load(policy, adapter)
             return [g async for g in running.generate(policy, [Request(0, PROMPT, 1)], Sampling(4, 8, 1.0, (EOS,)))]

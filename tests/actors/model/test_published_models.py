@@ -22,7 +22,7 @@ from actors.learning.trainer import Learner
 from actors.model.loading import ModelSource, load_base
 from actors.model.quantization import Quantization
 from actors.model.saving import check_saved
-from actors.types import Batch, Policy, Request, Sample, Sampling
+from actors.types import Batch, PolicyVersion, Request, Sample, Sampling
 from pipeline.inputs.model import inspect_source
 from tests import tiny
 from tests.learners import LORA, Harness, as_sampled_by, random_samples
@@ -53,7 +53,7 @@ class Loop:
                 self.learner = Learner(self.spec, self.tokenizer, lambda: self._batches[-1], self._publish)
                 self.learner.run()
                 if self.engine_spec.lora_rank:  # as grpo eval does
-                    self._runner.run(self._engine.load(Policy("run", 2, 0), self.checkpoint))
+                    self._runner.run(self._engine.load(PolicyVersion("run", 2, 0), self.checkpoint))
             finally:
                 self._engine.close()
         return self
@@ -72,7 +72,7 @@ class Loop:
             self._batches.append(Batch.of(self._runner.run(self._sample()), save=bool(self._batches)))
 
     async def _sample(self):
-        await self._engine.load(policy := Policy("run", 1, len(self._batches)), self.published)
+        await self._engine.load(policy := PolicyVersion("run", 1, len(self._batches)), self.published)
         groups = [group async for group in self._engine.generate(policy, REQUESTS, Sampling(4, 5, 0.8, (EOS,)))]
         return [Sample(g.prompt_ids, each, n - 1.5) for g in groups for n, each in enumerate(g.completions)]
 

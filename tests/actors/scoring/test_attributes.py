@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 from ray import cloudpickle
 
-from actors.scoring.calls import Call
+from actors.scoring.calls import RewardRequest
 from actors.scoring.config import RewardConfig
 from actors.scoring.reward import Reward
 from actors.scoring.scorer import Scorer
@@ -98,7 +98,7 @@ def test_the_trials_of_a_sweep_do_not_see_each_others_attributes():
     scorer.load(cloudpickle.dumps([RewardConfig(fn=Counts())]), [])
     scorer.warm_up(0)
     for run in "aababc":
-        call = Call("row", "", {}, ["text"], None, run=run)
+        call = RewardRequest("row", "", {}, ["text"], None, run=run)
         counts += scorer.score(0, call).scores
         assert scorer.has_changed(0, call)
     assert counts == [1, 2, 1, 3, 2, 1]

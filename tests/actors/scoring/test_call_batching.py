@@ -5,7 +5,7 @@ from unittest.mock import patch
 import psutil
 
 from actors.scoring.calls import Failure
-from actors.scoring.sync_workers import BlockingWorkers
+from actors.scoring.sync_workers import SyncWorkers
 from tests.commands import titled
 from tests.pools import group, running_pool
 
@@ -24,7 +24,7 @@ def test_a_backlog_for_a_quick_built_in_shares_messages_and_each_group_gets_its_
             titled(psutil.Process(), "ray::RewardWorker")[0].kill()  # the first bundle is lost with it
             return await asyncio.gather(*map(pool.score, calls))
 
-    with patch.object(BlockingWorkers, "call_each", autospec=True, side_effect=BlockingWorkers.call_each) as sent:
+    with patch.object(SyncWorkers, "call_each", autospec=True, side_effect=SyncWorkers.call_each) as sent:
         scores = [results[0].scores for results in asyncio.run(run())]
     assert all(isinstance(score, Failure) for score in scores.pop(27))
     assert scores == [[1, 1 - n / 100] for n in range(40) if n != 27]

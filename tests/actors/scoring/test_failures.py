@@ -9,8 +9,8 @@ from dataclasses import replace
 import pytest
 
 from actors.scoring.calls import Failure
-from actors.scoring.states import Relay
-from actors.types import Group, Policy
+from actors.scoring.states import RewardStateChain
+from actors.types import Group, PolicyVersion
 from pipeline.config.schema import TrlConfig
 from pipeline.rollout.batch import ScoredBatch, ScoredGroup
 from tests.judges import by_length, error, scripted_server
@@ -25,11 +25,11 @@ def batch_of(rewards, *groups, evaluation=False, folder="."):
 
     async def run():
         async with running_pool(rewards, folder, max_workers=1) as pool:
-            relay = Relay(configs(rewards), {})
-            return await asyncio.gather(*(pool.score(call, relay.next(), not evaluation) for call in calls))
+            state_chain = RewardStateChain(configs(rewards), {})
+            return await asyncio.gather(*(pool.score(call, state_chain.next(), not evaluation) for call in calls))
 
     scored = [
-        ScoredGroup(Group(n, (0,), (FINISHED,) * len(call.completions), Policy("run", 1, 0)), call, results)
+        ScoredGroup(Group(n, (0,), (FINISHED,) * len(call.completions), PolicyVersion("run", 1, 0)), call, results)
         for n, (call, results) in enumerate(zip(calls, asyncio.run(run()), strict=True))
     ]
     return ScoredBatch(scored, configs(rewards), TrlConfig(scale_rewards="none"))

@@ -9,7 +9,7 @@ import rewards
 from actors.errors import InputError
 from actors.scoring.calls import Failure
 from actors.scoring.checks import check_rewards
-from actors.scoring.states import Relay
+from actors.scoring.states import RewardStateChain
 from tests.pools import configs, group, running_pool, score
 
 pytestmark = pytest.mark.usefixtures("local_ray")
@@ -60,11 +60,11 @@ def test_state_passes_in_the_order_of_the_groups_and_a_failed_call_leaves_it_alo
 
     async def run():
         async with running_pool(wanted, min_workers=2) as pool:
-            relay = Relay(configs(wanted), {})
-            turns = [(group(texts), relay.next()) for texts in (["1"], ["2"], ["3", "x"], ["4"])]
+            state_chain = RewardStateChain(configs(wanted), {})
+            turns = [(group(texts), state_chain.next()) for texts in (["1"], ["2"], ["3", "x"], ["4"])]
             first = await asyncio.gather(*(pool.score(*turn) for turn in reversed(turns)))
             saved = await turns[1][1].passed_on()
-            again = await pool.score(group(["5"]), Relay(configs(wanted), saved).next())
+            again = await pool.score(group(["5"]), RewardStateChain(configs(wanted), saved).next())
             return [[result.scores for result in results] for results in [*reversed(first), again]]
 
     one, two, failed, four, again = asyncio.run(run())
@@ -78,8 +78,10 @@ def test_adaptive_gives_the_same_scores_in_the_pool_as_by_itself_and_eval_only_i
 
     async def run():
         async with running_pool(wanted) as pool:
-            relay = Relay(configs(wanted), {})
-            return await asyncio.gather(*(pool.score(group(texts), relay.next(), training=True) for texts in groups))
+            state_chain = RewardStateChain(configs(wanted), {})
+            return await asyncio.gather(
+                *(pool.score(group(texts), state_chain.next(), training=True) for texts in groups)
+            )
 
     alone = rewards.adaptive(rewards.correctness, rate=1)
     results = [result for (result,) in asyncio.run(run())]

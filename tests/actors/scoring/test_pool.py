@@ -7,9 +7,9 @@ import pytest
 
 from actors.errors import RunError
 from actors.runtime.placement import Placement
+from actors.scoring.calls import Failure, RewardRequest
 from actors.scoring.config import RewardConfig, with_names
 from actors.scoring.pool import RewardPool
-from actors.scoring.scorer import Call, Failure
 
 pytestmark = pytest.mark.usefixtures("local_ray")
 
@@ -50,7 +50,8 @@ def score(rewards, *groups, workers=2):
         configs = with_names([RewardConfig(**reward) for reward in rewards])
         with closing(RewardPool(configs, sys.path, Placement(workers, 0.1))) as pool:
             calls = [
-                Call(f"line {n}", "", {"answer": "1"}, texts, [[0]] * len(texts)) for n, texts in enumerate(groups)
+                RewardRequest(f"line {n}", "", {"answer": "1"}, texts, [[0]] * len(texts))
+                for n, texts in enumerate(groups)
             ]
             return await asyncio.gather(*map(pool.score, calls))
 

@@ -12,13 +12,15 @@ import torch
 from ray import cloudpickle
 
 from actors.errors import InputError, RunError
+from actors.scoring.calls import Failure, RewardRequest, TrainerState
 from actors.scoring.checks import check_rewards
 from actors.scoring.config import RewardConfig, with_names
 from actors.scoring.loading import temporary_imports
-from actors.scoring.scorer import Call, Failure, Reward, Scorer, TrainerState
+from actors.scoring.reward import Reward
+from actors.scoring.scorer import Scorer
 
 IDS = [array("i", [7]), array("i", [8, 9])]
-CALL = Call("row 1", "two and two?", {"answer": "4"}, ["4", "five"], IDS, TrainerState(global_step=3))
+CALL = RewardRequest("row 1", "two and two?", {"answer": "4"}, ["4", "five"], IDS, TrainerState(global_step=3))
 
 
 def score(fn, search_path=(), calls=1, **options):

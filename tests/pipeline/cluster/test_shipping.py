@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from actors.errors import advice
-from actors.runtime.driver_files import Parcel
+from actors.runtime.driver_files import FileBundle
 from actors.runtime.placement import Placement
 from actors.runtime.scratch import scratch_folder
 from actors.runtime.storage import locate
@@ -68,10 +68,10 @@ def test_a_uri_keeps_its_query_and_never_shows_its_credentials(secret, names):
 
 def test_a_node_does_not_take_another_model_of_the_same_size_for_the_drivers(tmp_path):
     (tmp_path / "model.safetensors").write_bytes(bytes(10**6))
-    parcel = Parcel.of_model(tmp_path)
-    assert parcel.is_here()
+    bundle = FileBundle.of_model(tmp_path)
+    assert bundle.is_here()
     (tmp_path / "model.safetensors").write_bytes(bytes(990_000) + b"1" * 10_000)
-    assert not parcel.is_here()
+    assert not bundle.is_here()
 
 
 def test_a_run_folder_as_the_config_goes_on_where_it_is_now_and_shows_no_credentials(tmp_path):

@@ -22,13 +22,13 @@ def make_run(project, tiny_model):
     from peft import LoraConfig, get_peft_model
 
     from actors.model.loading import load_base
-    from actors.types import Policy
+    from actors.types import PolicyVersion
     from pipeline.config import yaml_text
     from pipeline.config.load import load_config
-    from pipeline.inputs.schedule import Cursor
+    from pipeline.inputs.schedule import TrainingPosition
     from pipeline.inputs.tokenizer import find_source
     from pipeline.run_folder.checkpoint_files import copy_model, write_cursor
-    from pipeline.run_folder.resume import Start
+    from pipeline.run_folder.resume import ResumePoint
     from tests.tiny import make_tokenizer, nudge
 
     def make(*overrides, finished=True, **lora):
@@ -42,8 +42,8 @@ def make_run(project, tiny_model):
         make_tokenizer().save_pretrained(checkpoint)
         for name in ("optimizer.pt", "scheduler.pt", "trainer_state.json"):
             (checkpoint / name).write_text("{}")
-        write_cursor(checkpoint, Cursor(4, 4, 16), {})
-        record = Start(Cursor(), None, Policy("run", 1, 0), "").record()
+        write_cursor(checkpoint, TrainingPosition(4, 4, 16), {})
+        record = ResumePoint(TrainingPosition(), None, PolicyVersion("run", 1, 0), "").record()
         (run / "config.yaml").write_text(yaml_text.dump(config.plain() | {"run": record}))
         if finished:
             copy_model(checkpoint, run / "model")

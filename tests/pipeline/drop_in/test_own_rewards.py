@@ -20,7 +20,7 @@ from transformers import TrainerCallback
 from actors.errors import RunError
 from actors.runtime.placement import Placement
 from actors.scoring.built_ins import as_scored
-from actors.scoring.calls import Call, Failure
+from actors.scoring.calls import Failure, RewardRequest
 from actors.scoring.loading import InScript
 from actors.scoring.pool import RewardPool
 from actors.scoring.script_calls import parts_for
@@ -28,10 +28,10 @@ from pipeline import GRPOConfig, GRPOTrainer
 from pipeline.cluster import connect as cluster
 from pipeline.driver.script_rewards import ScriptRewards
 from pipeline.driver.supervisor import stop_requests
-from pipeline.drop_in.own_rewards import point_out_slow_rewards
+from pipeline.drop_in.own_rewards import warn_slow_rewards
 from pipeline.drop_in.to_config import Script
-from pipeline.drop_in.user_model import HeldModel
-from pipeline.events import Link
+from pipeline.drop_in.user_model import UserModel
+from pipeline.events import DriverChannel
 from rewards import adaptive, correctness, length
 from tests.pools import configs
 from tests.projects import read_lines
@@ -46,14 +46,14 @@ def score(functions, *groups, most=100):
 
     async def run():
         loop = asyncio.get_running_loop()
-        link = Link(loop)
+        link = DriverChannel(loop)
         link.tell = lambda event: script.score(
             event.reward, event.call, functools.partial(loop.call_soon_threadsafe, link.answer, event.number)
         )
         pool = RewardPool(cloudpickle.loads(cloudpickle.dumps(rewards)), [], Placement(1, 0.1), ask_script=link.score)
         parts = parts_for(rewards, len(groups), most)
         calls = [
-            Call(f"line {n}", f"prompt {n}", {"number": n}, list(texts), [[0]] * len(texts), part=parts[n])
+            RewardRequest(f"line {n}", f"prompt {n}", {"number": n}, list(texts), [[0]] * len(texts), part=parts[n])
             for n, texts in enumerate(groups)
         ]
         scored = await asyncio.wait_for(asyncio.gather(*map(pool.score, reversed(calls))), 60)
@@ -65,7 +65,7 @@ def score(functions, *groups, most=100):
 def config_with(model, rewards, *overrides):
     args = GRPOConfig(overrides=list(overrides))
     return Script(args, [{"fn": fn} for fn in rewards], ROWS, None).config(
-        HeldModel(model, args, None, None).sections()
+        UserModel(model, args, None, None).sections()
     )
 
 
@@ -166,7 +166,7 @@ def test_the_pool_is_suggested_only_for_a_reward_that_holds_the_run_up(tiny_mode
     config = config_with(tiny_model, [min, max])
     config.rewards[0].fn.seconds, config.rewards[1].fn.seconds = 1, 60
     with caplog.at_level(logging.INFO, "grpo"):
-        point_out_slow_rewards(config, 100)
+        warn_slow_rewards(config, 100)
     (line,) = caplog.messages
     assert "'max' ran in this process for 60%" in line
     assert "rewards.1.timeout_s" in line

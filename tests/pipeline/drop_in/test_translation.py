@@ -20,7 +20,7 @@ from pipeline import GRPOConfig, GRPOTrainer
 from pipeline.drop_in.options import pace_of
 from pipeline.drop_in.output_dir import find_checkpoint, make_ready
 from pipeline.drop_in.to_config import Script
-from pipeline.drop_in.user_model import HeldModel
+from pipeline.drop_in.user_model import UserModel
 from tests.tiny import make_model, make_tokenizer, nudge
 
 ROWS = [{"prompt": "one"}] * 10
@@ -31,12 +31,12 @@ def length(completions):
 
 
 def config_of(args, model, **held):
-    held = HeldModel(model, args, held.get("peft_config"), held.get("quantization_config"))
+    held = UserModel(model, args, held.get("peft_config"), held.get("quantization_config"))
     return Script(args, [{"fn": length}], ROWS, ROWS).config(held.sections())
 
 
 def for_workers(model, folder, tokenizer=None, peft_config=None):
-    held = HeldModel(model, GRPOConfig(), peft_config, None)
+    held = UserModel(model, GRPOConfig(), peft_config, None)
     return held.for_workers(tokenizer or make_tokenizer(), folder)["model"]
 
 

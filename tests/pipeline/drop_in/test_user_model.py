@@ -9,7 +9,7 @@ from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
 from pipeline import GRPOConfig, GRPOTrainer
-from pipeline.drop_in.user_model import HeldModel
+from pipeline.drop_in.user_model import UserModel
 from pipeline.inputs.prepare import prepare
 from pipeline.monitor.notices import notices
 from tests.tiny import nudge
@@ -59,8 +59,8 @@ def test_a_second_trainer_with_another_peft_config_says_that_it_starts_blank(tin
 def test_a_model_held_in_bfloat16_keeps_an_update_too_small_for_that_type(tiny_model, tmp_path, adapter):
     model = AutoModelForCausalLM.from_pretrained(tiny_model)
     model = (model if adapter is None else get_peft_model(model, LoraConfig(**adapter))).to(torch.bfloat16)
-    HeldModel(nudge(copy.deepcopy(model).float(), 1e-6), GRPOConfig(), None, None).save(tmp_path / "checkpoint")
-    held = HeldModel(model, GRPOConfig(), None, None)
+    UserModel(nudge(copy.deepcopy(model).float(), 1e-6), GRPOConfig(), None, None).save(tmp_path / "checkpoint")
+    held = UserModel(model, GRPOConfig(), None, None)
     held.take(tmp_path / "checkpoint")
     held.save(tmp_path / "saved")
     trained, saved = (load_file(*(tmp_path / name).glob("*.safetensors")) for name in ("checkpoint", "saved"))

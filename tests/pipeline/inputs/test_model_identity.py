@@ -8,7 +8,7 @@ from actors.errors import InputError
 from actors.model.loading import ModelSource, load_base
 from pipeline.config.load import load_config
 from pipeline.inputs.model import inspect_model
-from pipeline.inputs.model_identity import identify, refuse_other_weights
+from pipeline.inputs.model_identity import identify, validate_same_weights
 from tests.hub import OfflineHub
 from tests.tiny import make_model, make_tokenizer, save_model
 
@@ -41,10 +41,10 @@ def test_a_fine_tune_of_any_one_tensor_has_another_fingerprint(tmp_path, monkeyp
 
 def test_a_replaced_folder_is_refused_and_a_moved_one_is_not(tiny_model, tmp_path):
     recorded, moved = identity_of(tiny_model), shutil.copytree(tiny_model, tmp_path / "moved")
-    refuse_other_weights(recorded, identity_of(moved), ModelSource(str(moved)), "Put it back.")
+    validate_same_weights(recorded, identity_of(moved), ModelSource(str(moved)), "Put it back.")
     save_model(moved, initializer_range=0.11)
     with pytest.raises(InputError, match=r"moved does not hold the base model .* Put it back"):
-        refuse_other_weights(recorded, identity_of(moved), ModelSource(str(moved)), "Put it back.")
+        validate_same_weights(recorded, identity_of(moved), ModelSource(str(moved)), "Put it back.")
 
 
 @pytest.mark.parametrize("kept", [0, 5, 100, 100_000])

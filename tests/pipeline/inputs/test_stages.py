@@ -14,7 +14,7 @@ from pipeline.config.load import load_config
 from pipeline.config.schema import TrlConfig
 from pipeline.inputs.prepare import prepare
 from pipeline.inputs.reward_files import files_to_keep
-from pipeline.inputs.schedule import Cursor, Schedule, Span
+from pipeline.inputs.schedule import Schedule, Span, TrainingPosition
 from pipeline.rollout.batch import DrawnBatch, is_flat
 from pipeline.run_folder.folder import RunFolder
 from pipeline.run_folder.resume import find_start
@@ -62,7 +62,7 @@ def test_paths_are_relative_to_the_config_and_a_moved_run_uses_its_copies(projec
 
     folder, files = RunFolder(project / "run"), files_to_keep(job.rewards, job.config.search_path)
     record = job.config.plain() | {"run": find_start(folder, job).record()}
-    with folder.locked(), folder.attempt(record, Cursor(), files):
+    with folder.locked(), folder.attempt(record, TrainingPosition(), files):
         (project / "more.py").unlink()
     assert load_config(project / "run").stages[0].rewards[0].fn == f"{project}/run/reward_files/more.py:one"
 
@@ -110,11 +110,11 @@ def test_a_resume_may_change_only_what_has_not_begun(project):
     write_lines(project / "second.jsonl", [{"question": "one?", "answer": "1"}])
     folder = RunFolder(project / "run")
     job, first = start()
-    with folder.locked(), folder.attempt(job.config.plain() | {"run": first.record()}, Cursor()):
+    with folder.locked(), folder.attempt(job.config.plain() | {"run": first.record()}, TrainingPosition()):
         (folder.scratch / "checkpoint-2").mkdir()
         for name in ("model.safetensors", "optimizer.pt", "scheduler.pt", "trainer_state.json"):
             (folder.scratch / "checkpoint-2" / name).write_text("never read")
-        folder.commit_checkpoint(Cursor(2, 2, 8), keep=None)
+        folder.commit_checkpoint(TrainingPosition(2, 2, 8), keep=None)
 
     assert start("stages.1.steps=1", "stages.2={rewards: [integer], data: eval.jsonl}")[1].cursor.step == 2
     for change in ("stages.0.steps=2", "stages.1.weights.letters=2", "stages.0.rewards=[letters]"):
@@ -129,7 +129,7 @@ def test_a_resume_may_change_only_what_has_not_begun(project):
 def test_stages_with_the_same_data_go_on_through_one_order(stages, iterations):
     trl, sizes = TrlConfig(num_generations=2, num_iterations=iterations), (5, 7)
     schedule = Schedule(trl, 5, 6, [Span(batches * iterations, sizes[data], data) for batches, data in stages])
-    turns, rows = schedule.turns(Cursor()), ([], [])
+    turns, rows = schedule.turns(TrainingPosition()), ([], [])
     expected = [index for index, (batches, _) in enumerate(stages) for _ in range(batches)]
     assert [schedule.stage(turn.start.position) for turn in turns] == expected
     for position in range(turns[-1].end.position):

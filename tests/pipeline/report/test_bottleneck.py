@@ -8,8 +8,8 @@ import pytest
 
 from actors.generation import actor
 from actors.runtime.stopwatch import BusyClock
-from actors.types import Group, Policy
-from pipeline.inputs.schedule import Cursor, Turn
+from actors.types import Group, PolicyVersion
+from pipeline.inputs.schedule import BatchPlan, TrainingPosition
 from pipeline.monitor.notices import notices
 from pipeline.monitor.step_metrics import trained
 from pipeline.report.bottleneck import summary, verdict
@@ -17,7 +17,7 @@ from pipeline.rollout.batch import DrawnBatch
 from tests.recordings import attempt, config_for
 from tests.scored import scored_batch
 
-POLICY = Policy("run", 1, 0)
+POLICY = PolicyVersion("run", 1, 0)
 
 
 def timed(**seconds):
@@ -77,11 +77,11 @@ def test_a_batchs_times_are_divided_among_its_steps_and_generators():
     config = config_for(rewards=[{"fn": "length"}])
     batch = DrawnBatch([made.groups], config.rewards, config.trl, {}, {"generation": 4.0, "scoring": 1.0})
     plan = SimpleNamespace(generators=SimpleNamespace(count=4))
-    brief = SimpleNamespace(schedule=SimpleNamespace(epoch=float), stages=[], plan=plan)
-    turn = Turn(Cursor(), Cursor(2, 1, 2), evaluate=False, save=False)
+    spec = SimpleNamespace(schedule=SimpleNamespace(epoch=float), stages=[], plan=plan)
+    turn = BatchPlan(TrainingPosition(), TrainingPosition(2, 1, 2), evaluate=False, save=False)
     learned = [{"time/learner": 3.0}, {"time/learner": 2.0}]
 
-    first, second = trained(brief, turn, batch, learned, {"waiting": 4.0, "training": 5.5, "weights": 0.5}).steps
+    first, second = trained(spec, turn, batch, learned, {"waiting": 4.0, "training": 5.5, "weights": 0.5}).steps
     expected = {"generator": 1.5, "generator_waiting": 3.5, "scoring": 0.5, "scoring_waiting": 4.5}
     expected |= {"learner": 3, "learner_waiting": 2.5, "weights": 0.25, "throughput": 0.8}
     assert {name: first[f"time/{name}"] for name in expected} == expected

@@ -77,7 +77,13 @@ def test_a_log_axis_spaces_powers_evenly():
 def test_text_is_escaped_wherever_it_goes():
     text = '"><b>\x1b\ud800'
     charts = [line_chart(text, [Series(text, [(0, 1)])], text), scatter_chart(text, [Point(text, 1, text)], text)]
-    blocks = [text, table([text], [[text, Link(text, '"><b>')]]), figures({text: text}), folded(text, [text]), *charts]
+    blocks = [
+        text,
+        table([text], [[text, Link(text, '"><b>')]]),
+        figures({text: text}),
+        folded(text, [text]),
+        *charts,
+    ]
     page = render(text, [Section(text, blocks)], text).encode()
     assert (b"<b>" in page, b"\x1b" in page, b"&lt;b&gt;" in page) == (False, False, True)
 

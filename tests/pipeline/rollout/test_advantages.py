@@ -7,8 +7,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from actors.scoring.calls import Failure
 from actors.scoring.config import RewardConfig
-from actors.scoring.scorer import Failure
 from actors.types import Batch
 from pipeline.config.schema import TrlConfig
 from pipeline.monitor.health import Health, unavailable

@@ -143,7 +143,7 @@ def test_training_further_deletes_nothing_that_the_run_did_not_write(output_dir)
     folder = record_steps([2], output_dir, "trl.max_steps=2")
     added = ["model/notes/a.txt", "model/README.md", "model/model.safetensors", "checkpoints/checkpoint-2/scores.csv"]
     for name in (*added, "model/chat_template.jinja"):
-        storage.write_whole(folder.path / name, b"mine")
+        storage.atomic_write(folder.path / name, b"mine")
 
     folder = record_steps([3, 4], output_dir, keep=1)
     assert (step_in(folder.model), names(folder.checkpoints())) == ({4}, ["checkpoint-4"])
@@ -158,7 +158,7 @@ def test_training_further_deletes_nothing_that_the_run_did_not_write(output_dir)
 def test_the_shards_of_an_older_model_are_the_runs_own(tmp_path):
     old, new = ["model-00001-of-00002.safetensors", "model.safetensors.index.json"], ["model.safetensors"]
     for name in (*(f"old/{name}" for name in [*old, "merged.safetensors"]), f"new/{new[0]}"):
-        storage.write_whole(tmp_path / name, b"")
+        storage.atomic_write(tmp_path / name, b"")
     assert sorted(checkpoint_files.own_model_files(tmp_path / "old", tmp_path / "new")) == old
 
 
@@ -196,7 +196,7 @@ def test_a_bucket_out_of_reach_is_refused_after_a_few_tries(project, monkeypatch
 def test_gcs_lists_and_removes_folders_as_a_disk_does(new_uri, tmp_path):
     for root in (tmp_path, locate(new_uri())):
         for name in ("a/b/c", "ab", "d/e"):
-            storage.write_whole(root / name, b"1")
+            storage.atomic_write(root / name, b"1")
         storage.remove_tree(root / "d")
         storage.remove_tree(root / "missing")
         assert listing(root) == {"a": None, "ab": 1}

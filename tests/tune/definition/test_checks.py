@@ -4,17 +4,17 @@ from typer.testing import CliRunner
 import tune.sweep
 from actors.errors import InputError
 from pipeline.cluster.hardware import Hardware
-from pipeline.inputs.schedule import Cursor
+from pipeline.inputs.schedule import TrainingPosition
 from tests.projects import write_project
 from tune.cli import app
 from tune.definition.checks import read_blueprint
-from tune.results.state import Ledger
+from tune.results.state import SweepState
 from tune.trials.resources import plan_sweep
 
 LENGTH = {"fn": "length", "args": {"max_tokens": 4}}
 
 
-def blueprint(space, *overrides):
+def spec(space, *overrides):
     return read_blueprint("config.yaml", [f"tune.space={space}", *overrides])
 
 
@@ -67,10 +67,10 @@ def test_every_trial_samples_as_much_and_is_evaluated_alike(project):
         "{num_generations: [2, 8], rollout.completions_per_step: [8, 32], num_iterations: [1, 3], "
         "temperature: [0.5], max_completion_length: [4, 12], lora.r: [2, 16]}"
     )
-    sweep = blueprint(space, "trl.max_steps=10", "trl.eval_steps=3", "trl.num_generations_eval=2")
+    sweep = spec(space, "trl.max_steps=10", "trl.eval_steps=3", "trl.num_generations_eval=2")
     for point in sweep.space.grid():
         job = sweep.job(point, "trial")
-        turns = job.schedule.turns(Cursor())
+        turns = job.schedule.turns(TrainingPosition())
         assert [t.end.position * job.sampling.count for t in turns if t.evaluate] == [64, 128, 160]
         assert [t.evaluate for t in turns] == [t.save for t in turns]
         assert (job.sampling.temperature, job.sampling.max_tokens) == (0.5, point["max_completion_length"])
@@ -81,13 +81,13 @@ def test_every_trial_samples_as_much_and_is_evaluated_alike(project):
 
 
 def test_an_unset_batch_holds_whole_groups_of_every_size(project):
-    sweep = blueprint("{num_generations: [4, 6]}", "rollout=null")
+    sweep = spec("{num_generations: [4, 6]}", "rollout=null")
     assert {sweep.job(point, "trial").config.completions_per_step for point in sweep.space.grid()} == {36}
 
 
 def test_an_eval_only_reward_ranks_a_sweep_of_weights(project, tiny_model):
     write_project(project, tiny_model, rewards=["mine.py:letters", LENGTH | {"eval_only": True}])
-    sweep = blueprint("{rewards.letters.weight: [1, 2]}", "tune.metric=eval/rewards/length")
+    sweep = spec("{rewards.letters.weight: [1, 2]}", "tune.metric=eval/rewards/length")
     assert [sweep.job(point, "trial").rewards[0].weight for point in sweep.space.grid()] == [1, 2]
 
 
@@ -109,7 +109,7 @@ def test_an_eval_only_reward_ranks_a_sweep_of_weights(project, tiny_model):
     ],
 )
 def test_trials_run_at_once_as_far_as_they_all_fit(project, nodes, overrides, seats):
-    sweep = blueprint("{beta: [0, 1]}", *overrides)
+    sweep = spec("{beta: [0, 1]}", *overrides)
     plan = plan_sweep(sweep.widest, sweep.tune, 8, Hardware(tuple(nodes), has_vllm=True))
     assert plan.seats == seats
     fleets = 1 if sweep.base.lora else seats
@@ -120,20 +120,20 @@ def test_trials_run_at_once_as_far_as_they_all_fit(project, nodes, overrides, se
 
 
 def test_a_trial_that_can_never_fit_is_refused_with_the_sum(project):
-    sweep = blueprint("{beta: [0, 1]}", "learners.count=2", "tune.max_gpus=2")
+    sweep = spec("{beta: [0, 1]}", "learners.count=2", "tune.max_gpus=2")
     with pytest.raises(InputError, match=r"needs 3 GPUs.*tune.max_gpus \(2\)"):
         plan_sweep(sweep.widest, sweep.tune, 8, Hardware(((32, 8),), has_vllm=True))
 
 
 def test_a_sweep_folder_is_resumed_only_by_the_same_sweep(project):
-    ledger = Ledger(blueprint("{beta: [0, 1]}"))
+    ledger = SweepState(spec("{beta: [0, 1]}"))
     for beta, status in [(0, "completed"), (1, "running"), (2, "failed")]:
         ledger.entry({"beta": beta}).status = status
     ledger.write()
     (project / "run/trial-001/checkpoints/checkpoint-1").mkdir(parents=True)
 
     def statuses(*overrides):
-        return [entry.status for entry in Ledger(blueprint("{beta: [0.0, 1.0]}", *overrides)).entries]
+        return [entry.status for entry in SweepState(spec("{beta: [0.0, 1.0]}", *overrides)).entries]
 
     assert statuses("tune.trials=9", "learners.count=2") == ["completed", "interrupted", "failed"]
     assert statuses("tune.retry_failed=true")[2] == "interrupted"

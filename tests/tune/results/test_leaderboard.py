@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from tune.definition.config import TuneConfig
 from tune.results.leaderboard import Leaderboard
 from tune.results.outcome import Outcome
-from tune.results.state import Entry
+from tune.results.state import TrialRecord
 from tune.results.tables import shown, trials_csv
 from tune.results.terminal import live_table
 
@@ -18,7 +18,7 @@ def trial(name, right, at=96, status="completed", values=None, base=6, of=64, **
     before, after = ({position: float(position < count) for position in range(of)} for count in (base, right))
     held_out = {0: base / of, at: right / of}
     outcome = Outcome(used=at, held_out=held_out, base_by_prompt=before, by_prompt=after, kl=0.1, length=5.0)
-    return Entry(name, values or {"beta": 0}, status=status, **more), outcome
+    return TrialRecord(name, values or {"beta": 0}, status=status, **more), outcome
 
 
 def board(*trials, **options):
@@ -31,7 +31,7 @@ def names(found):
 
 def test_trials_rank_by_their_last_result_and_faults_are_not_ranked():
     early, diverged = trial("early", 20, at=32, status="stopped"), trial("nan", 64, status="diverged")
-    found = board(diverged, early, trial("low", 10), (Entry("later", {"beta": 0}), Outcome()), trial("high", 40))
+    found = board(diverged, early, trial("low", 10), (TrialRecord("later", {"beta": 0}), Outcome()), trial("high", 40))
     assert names(found) == ["high", "early", "low", "nan", "later"]
     assert [row.rank for row in found.rows] == [1, 2, 3, None, None]
     assert "leads every trial" in found.verdict()
@@ -116,7 +116,7 @@ def test_a_sweep_without_a_result_says_why():
 def test_the_live_table_fits_the_terminal_with_whole_values_and_the_running_trial(width):
     values = {"beta": 0.04, "num_generations": 16, "learning_rate": 1.234e-05}
     trials = [trial(f"trial-{n:03d}", 60 - n, values=values) for n in range(40)]
-    found = board(*trials, (Entry("trial-040", values, status="running"), Outcome()))
+    found = board(*trials, (TrialRecord("trial-040", values, status="running"), Outcome()))
     lines = live_table(*shown(found, list(values)), width, 24).plain.splitlines()
     assert max(map(len, lines)) <= width
     assert len(lines) < 24
