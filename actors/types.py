@@ -3,7 +3,9 @@
 from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal
+
+Content = str | list[dict[str, Any]]  # text, or chat messages
 
 
 @dataclass(frozen=True)
@@ -24,6 +26,14 @@ class WeightShard:
 
     name: str
     data: bytes
+
+
+@dataclass(frozen=True)
+class Prompt:
+    """What the model continues."""
+
+    ids: tuple[int, ...]
+    is_chat: bool = False  # its completions are read as messages, not as text
 
 
 @dataclass(frozen=True)

@@ -88,30 +88,30 @@ def job_for(generators: int, options: argparse.Namespace, folder: Path) -> Prepa
         "reward_pool": dict.fromkeys(("min_workers", "max_workers"), max(1, generators // 128)),
         "learners": {"count": max(1, generators // GENERATORS_A_LEARNER)},
     }
-    job = prepare(load_config(config))
-    return replace(job, sampling=replace(job.sampling, max_tokens=CAP))
+    prepared = prepare(load_config(config))
+    return replace(prepared, sampling=replace(prepared.sampling, max_tokens=CAP))
 
 
-def measure(job: PreparedRun, options: argparse.Namespace, stop: threading.Event) -> dict[str, float]:
+def measure(prepared: PreparedRun, options: argparse.Namespace, stop: threading.Event) -> dict[str, float]:
     host = _MeasuringHost(options.steps)
 
     @contextmanager
-    def context(job: PreparedRun) -> Iterator[RunContext]:
-        plan = make_plan(job, survey())
-        arguments = {"max_num_seqs": options.sequences, "hf_overrides": {"vocab_size": len(job.model.tokenizer)}}
+    def context(prepared: PreparedRun) -> Iterator[RunContext]:
+        plan = make_plan(prepared, survey())
+        arguments = {"max_num_seqs": options.sequences, "hf_overrides": {"vocab_size": len(prepared.model.tokenizer)}}
         as_vllm = plan.engine.config.model_copy(update={"engine": "vllm", "vllm_args": arguments})
         plan = replace(plan, engine=replace(plan.engine, config=as_vllm))
-        with sent_from_here(pack(job.config, job.rewards)) as reward_spec:
+        with sent_from_here(pack(prepared.config, prepared.rewards)) as reward_spec:
             yield RunContext(plan, reward_spec, stop, lambda _: host, sweep="scale")  # which keeps it quiet
 
     with suppress(_MeasuredError):
-        run_prepared(job, context, None)
+        run_prepared(prepared, context, None)
     first, last = host.readings[WARM_UP - 1], host.readings[-1]
     seconds, cpu_s, tokens = last.at - first.at, last.cpu_s - first.cpu_s, last.tokens - first.tokens
     return {
-        "generators": job.config.generators.count,
+        "generators": prepared.config.generators.count,
         "tokens_per_second": round(tokens / seconds),
-        "of_capacity": round(tokens / seconds / job.config.generators.count / TOKENS_A_SECOND, 3),
+        "of_capacity": round(tokens / seconds / prepared.config.generators.count / TOKENS_A_SECOND, 3),
         "step_s": round(seconds / (len(host.readings) - WARM_UP), 1),
         "coordinator_cpu": round(cpu_s / seconds, 3),
         "tokens_per_cpu_second": round(tokens / cpu_s),
@@ -132,7 +132,7 @@ def main() -> None:
         simulating = patch.object(supervisor, "CoordinatorActor", SimulatedCoordinator)
         with private_ray(gpus=0), simulating, ThreadPoolExecutor(len(jobs)) as threads:
             try:
-                sizes = list(threads.map(lambda job: measure(job, options, stop), jobs))
+                sizes = list(threads.map(lambda prepared: measure(prepared, options, stop), jobs))
             finally:
                 stop.set()
     for size in sizes:

@@ -53,7 +53,7 @@ class Coordinator:
         self._saved_at = time.monotonic()
         self._is_between_batches = False
         self._states = self.spec.reward_states
-        self._unstarted = deque(self.spec.schedule.turns(self._cursor))
+        self._unstarted = deque(self.spec.schedule.batches(self._cursor))
         self._ahead: deque[asyncio.Task[DrawnBatch]] = deque()
         self.link.stop.add_done_callback(lambda _: self.learners.hurry())
 

@@ -17,7 +17,7 @@ from pipeline.inputs.schedule import BatchPlan, TrainingPosition
 
 @dataclass(frozen=True)
 class Trained:
-    turn: BatchPlan
+    plan: BatchPlan
     steps: list[Metrics]
     records: list[dict[str, Any]]
 

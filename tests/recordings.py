@@ -45,7 +45,7 @@ VARIED = records_of([[(f"right {n}", 1.0), (f"wrong {n}", 0.0)] for n in range(4
 @contextmanager
 def attempt(config, first_step=0, quiet=False):
     schedule, start = Schedule(config.trl, 100, config.completions_per_step), TrainingPosition(first_step, first_step)
-    folder, turns = open_run_folder(config.output_dir), iter(schedule.turns(start))
+    folder, turns = open_run_folder(config.output_dir), iter(schedule.batches(start))
     with (
         folder.locked(),
         tracking(config, "abc123") as track,

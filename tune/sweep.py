@@ -76,8 +76,8 @@ def _carry_out(
         hardware = stack.enter_context(ray_cluster())
         with each_notice_once():
             plan = plan_sweep(shared, tune, count, hardware)
-            for job in kinds:
-                make_plan(job, within(tune, hardware))
+            for prepared in kinds:
+                make_plan(prepared, within(tune, hardware))
         reward_spec, stop = stack.enter_context(sent_from_here(packed)), stack.enter_context(stop_requests())
 
         # Nothing is refused from here on, and nothing in the folder has changed before.
@@ -119,7 +119,7 @@ def _repeats(spec: SweepSpec, ledger: SweepState) -> list[TrialRecord]:
     rows = _board(spec, ledger, with_repeats=False).rows
     leaders = [row.entry for row in rows if row.rank and row.entry.status == "completed"][: spec.tune.leaders]
     for leader in leaders:
-        own = spec.job(leader.values, leader.name).config.trl.seed
+        own = spec.prepared(leader.values, leader.name).config.trl.seed
         for seed in spec.tune.other_seeds(own):
             ledger.entry(leader.values, seed, leader.name)
     return [entry for entry in ledger.entries if entry.repeats and not entry.has_ended]

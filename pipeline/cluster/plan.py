@@ -38,14 +38,13 @@ class Plan:
     learners: Placement
     judges: list[ServedJudge]
     most_reward_workers: int
-    coordinator: Placement
     recovery: CoordinatorConfig
 
     @property
     def roles(self) -> dict[str, Placement]:
         """By the section of the config that describes each."""
         roles = {"generators": self.generators, "learners": self.learners, "reward_pool": self.reward_workers}
-        return roles | judge_roles(self.judges) | ({} if self.hardware.is_own else {"coordinator": self.coordinator})
+        return roles | judge_roles(self.judges)
 
     @property
     def shares_a_gpu(self) -> bool:
@@ -81,16 +80,16 @@ class Plan:
         return f"Plan: {machine}{more}, {self.hardware.cpus} cores{lines}"
 
 
-def _micro_batch_tokens(job: "PreparedRun", on_gpu: bool) -> int:
+def _micro_batch_tokens(prepared: "PreparedRun", on_gpu: bool) -> int:
     """A prompt that filled a pass would be computed again for each completion."""
     least = _MICRO_BATCH_TOKENS_GPU if on_gpu else _MICRO_BATCH_TOKENS_CPU
-    prompt = max(prompts.longest for prompts in [job.train, *job.stage_data.values()])
+    prompt = max(prompts.longest for prompts in [prepared.train, *prepared.stage_data.values()])
     return max(least, prompt + min(2 * prompt, _ROOM_AFTER_PROMPT))
 
 
-def make_plan(job: "PreparedRun", hardware: Hardware) -> Plan:
-    config, on_gpu = job.config, hardware.gpus > 0
-    judge_count = len(job.judges) * config.judge_generators.count
+def make_plan(prepared: "PreparedRun", hardware: Hardware) -> Plan:
+    config, on_gpu = prepared.config, hardware.gpus > 0
+    judge_count = len(prepared.judges) * config.judge_generators.count
     generator_gpus, learner_gpus, judge_gpus = _gpus_each(config, judge_count, hardware)
     staleness = config.rollout.max_staleness
     if staleness is None:
@@ -100,13 +99,13 @@ def make_plan(job: "PreparedRun", hardware: Hardware) -> Plan:
 
     if not on_gpu and (config.trl.bf16 or config.trl.fp16 or config.trl.tf32):
         log.warning("There is no GPU, so trl.bf16, trl.fp16 and trl.tf32 are read as false.")
-    tokens = config.learners.micro_batch_tokens or _micro_batch_tokens(job, on_gpu)
+    tokens = config.learners.micro_batch_tokens or _micro_batch_tokens(prepared, on_gpu)
     judge_memory = _JUDGES_MEMORY_SHARED / max(1, judge_count) if hardware.gpus == 1 else VLLM_MEMORY_ALONE
     judge_placement = shares.placement(config.judge_generators, config.judge_generators.count, judge_gpus)
-    generators = _generators(job, hardware)
+    generators = _generators(prepared, hardware)
     learner = replace(
-        job.learner,
-        source=supplied(job.model.source, STORAGE_KEYS),
+        prepared.learner,
+        source=supplied(prepared.model.source, STORAGE_KEYS),
         on_gpu=on_gpu,
         micro_batch_tokens=tokens,
         generator_dtype=generators.dtype,
@@ -116,14 +115,13 @@ def make_plan(job: "PreparedRun", hardware: Hardware) -> Plan:
     plan = Plan(
         hardware,
         staleness,
-        EngineSpec(supplied(job.model.source), generators, job.model.lora_rank, live_versions=staleness + 1),
+        EngineSpec(supplied(prepared.model.source), generators, prepared.model.lora_rank, live_versions=staleness + 1),
         learner,
         shares.placement(config.generators, config.generators.count, generator_gpus),
         shares.reward_workers(config.reward_pool),
         shares.placement(config.learners, config.learners.count, learner_gpus),
-        plan_judges(job.judges, config.judge_generators, hardware, judge_placement, judge_memory),
-        config.reward_pool.largest_size if needs_workers(job.rewards) else 0,
-        shares.coordinator(config.coordinator),
+        plan_judges(prepared.judges, config.judge_generators, hardware, judge_placement, judge_memory),
+        config.reward_pool.largest_size if needs_workers(prepared.rewards) else 0,
         config.coordinator,
     )
     shares.check(plan.roles)
@@ -152,17 +150,17 @@ def _gpus_each(config: Config, judges: int, hardware: Hardware) -> tuple[float, 
     return parallel, 1, judge_parallel
 
 
-def _generators(job: "PreparedRun", hardware: Hardware) -> GeneratorsConfig:
+def _generators(prepared: "PreparedRun", hardware: Hardware) -> GeneratorsConfig:
     from actors.learning.checks import unusual_options
 
-    longest = max(prompts.longest for prompts in job.prompt_sets) + job.sampling.max_tokens
+    longest = max(prompts.longest for prompts in prepared.prompt_sets) + prepared.sampling.max_tokens
     memory = _VLLM_MEMORY_SHARED if hardware.gpus == 1 else VLLM_MEMORY_ALONE
-    section = decide_engine(job.config.generators, "generators", hardware, memory, longest)
-    if section.engine == "vllm" and job.model.adapter is not None:
+    section = decide_engine(prepared.config.generators, "generators", hardware, memory, longest)
+    if section.engine == "vllm" and prepared.model.adapter is not None:
         fix = "or set generators.engine=transformers."
-        if unusual := unusual_options(job.model.adapter):
+        if unusual := unusual_options(prepared.model.adapter):
             raise InputError(f"vLLM cannot serve an adapter with lora.{unusual[0]}. Remove that, {fix}")
-        if (job.model.lora_rank or 0) > max(LORA_RANKS):
+        if (prepared.model.lora_rank or 0) > max(LORA_RANKS):
             raise InputError(f"vLLM serves adapters up to rank {max(LORA_RANKS)}. Lower lora.r, {fix}")
         if hardware.gpus and section.dtype == "float32":
             raise InputError(f"vLLM's LoRA kernels have no float32. Use generators.dtype=bfloat16, {fix}")

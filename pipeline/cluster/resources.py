@@ -19,7 +19,6 @@ log = logging.getLogger("grpo")
 VLLM_MEMORY_ALONE = 0.85
 
 _FOR_REWARDS = {"ray-grpo/role": "rewards"}
-_NOT_SPOT = {"ray.io/market-type": "!spot"}
 
 
 @dataclass(frozen=True)
@@ -54,9 +53,6 @@ class ResourceAllocator:
         """The workers that always run."""
         role = replace(self.placement(config, config.size, 0), cpus=config.cpus_per_worker or self.cpus)
         return self._preferring(role, _FOR_REWARDS)
-
-    def coordinator(self, section: Placed) -> Placement:
-        return self._preferring(self.placement(section, 1, 0), _NOT_SPOT)
 
     def check(self, roles: Mapping[str, Placement]) -> None:
         nodes = self.hardware.possible

@@ -31,20 +31,20 @@ _PERCENTILES = {"min": 0, "p50": 50, "p90": 90, "p95": 95, "p99": 99, "max": 100
 def check(config: Config, write: Callable[[str], None], gold: str | None, rows: int | None) -> None:
     """`rows` is how many to audit."""
     validate_output_dir(config.output_dir)
-    job = prepare(config)
+    prepared = prepare(config)
     _refuse_unwritable(config.output_dir)
     with storage_errors(InputError):
-        start = find_start(open_run_folder(config.output_dir), job)
-    write(_prompts(job))
+        start = find_start(open_run_folder(config.output_dir), prepared)
+    write(_prompts(prepared))
     with ray_cluster() as hardware:
-        plan = make_plan(job, hardware)
+        plan = make_plan(prepared, hardware)
         if not hardware.is_own:
             validate_package_names(package="pipeline")
-        write(describe_audit(job, gold, rows))
+        write(describe_audit(prepared, gold, rows))
     write(f"{escaped(plan.describe())}\n")
-    write(_memory(job, plan))
-    write(_judges(job))
-    steps = f"{job.schedule.max_steps - start.cursor.step} steps of {config.completions_per_step} completions"
+    write(_memory(prepared, plan))
+    write(_judges(prepared))
+    steps = f"{prepared.schedule.max_steps - start.cursor.step} steps of {config.completions_per_step} completions"
     todo = "the run is finished already" if start.finished else f"grpo train would make {steps}"
     write(escaped(f"Nothing is refused: {todo}, in {config.output_dir}."))
 
@@ -56,24 +56,24 @@ def _refuse_unwritable(place: StoragePath) -> None:
             raise InputError(f"output_dir {place} cannot be used: {near} is no folder to write in. Choose another.")
 
 
-def _prompts(job: PreparedRun) -> str:
-    sets = {"train": job.train, "held out": job.held_out}
-    sets |= {f"stage {index + 1}": prompts for index, prompts in job.stage_data.items()}
+def _prompts(prepared: PreparedRun) -> str:
+    sets = {"train": prepared.train, "held out": prepared.held_out}
+    sets |= {f"stage {index + 1}": prompts for index, prompts in prepared.stage_data.items()}
     rows = [["", "prompts", *_PERCENTILES]]
     for name, prompts in sets.items():
         if prompts:
             lengths = np.percentile(prompts.lengths, list(_PERCENTILES.values()), method="inverted_cdf")
             rows.append([name, str(len(prompts)), *(str(int(length)) for length in lengths)])
-    first = job.train[0]
-    lines = escaped(job.model.tokenizer.decode(list(first.ids))).split("\n")
+    first = prepared.train[0]
+    lines = escaped(prepared.model.tokenizer.decode(list(first.ids))).split("\n")
     return (
-        f"Prompt lengths, in tokens. A completion adds up to {job.sampling.max_tokens}.\n{table(rows, '  ')}\n\n"
+        f"Prompt lengths, in tokens. A completion adds up to {prepared.sampling.max_tokens}.\n{table(rows, '  ')}\n\n"
         f"The first prompt as the model sees it ({escaped(first.where)})\n" + "".join(f"  | {x}\n" for x in lines)
     )
 
 
-def _memory(job: PreparedRun, plan: Plan) -> str:
-    needs = estimate_memory(job, plan)
+def _memory(prepared: PreparedRun, plan: Plan) -> str:
+    needs = estimate_memory(prepared, plan)
     rows = [
         [f"{need.count} x {need.role}", _gb(need.total), ", ".join(f"{k} {_gb(v)}" for k, v in need.parts.items())]
         for need in needs
@@ -89,8 +89,8 @@ def _memory(job: PreparedRun, plan: Plan) -> str:
     )
 
 
-def _judges(job: PreparedRun) -> str:
-    calls = judge_calls(job)
+def _judges(prepared: PreparedRun) -> str:
+    calls = judge_calls(prepared)
     rows = [[name, *(f"{count:,}" for count in (*counts, sum(counts)))] for name, counts in calls.items()]
     if not rows:
         return "Judge calls: none.\n"

@@ -68,15 +68,15 @@ class _Shape:
         return value if isinstance(value, int) else usual
 
 
-def estimate_memory(job: PreparedRun, plan: Plan) -> list[Need]:
+def estimate_memory(prepared: PreparedRun, plan: Plan) -> list[Need]:
     shape = _Shape(plan.engine)
-    longest = max(prompts.longest for prompts in job.prompt_sets) + job.sampling.max_tokens
+    longest = max(prompts.longest for prompts in prepared.prompt_sets) + prepared.sampling.max_tokens
     section, count = plan.engine.config, plan.generators.count
-    at_once = job.config.completions_per_step / count
+    at_once = prepared.config.completions_per_step / count
     if section.engine != "vllm":
-        at_once = min(at_once, max(section.chunk_size, job.sampling.count))
+        at_once = min(at_once, max(section.chunk_size, prepared.sampling.count))
     needs = [Need("generator", count, _generating(shape, plan.engine, at_once * longest))]
-    needs += [Need("learner", plan.learners.count, _learning(shape, job, plan, longest))]
+    needs += [Need("learner", plan.learners.count, _learning(shape, prepared, plan, longest))]
     for judge in plan.judges:
         parts = _generating(_Shape(judge.engine), judge.engine, judge.engine.config.max_model_len or 0)
         needs.append(Need(f"judge {judge.model.name}", judge.placement.count, parts))
@@ -93,8 +93,8 @@ def _generating(shape: _Shape, spec: EngineSpec, tokens: float) -> dict[str, flo
     return {name: size / spec.config.tensor_parallel for name, size in parts.items()}
 
 
-def _learning(shape: _Shape, job: PreparedRun, plan: Plan, longest: int) -> dict[str, float]:
-    trl, spec, adapter = job.config.trl, plan.learner, job.model.adapter
+def _learning(shape: _Shape, prepared: PreparedRun, plan: Plan, longest: int) -> dict[str, float]:
+    trl, spec, adapter = prepared.config.trl, plan.learner, prepared.model.adapter
     width, shards = shape.width(base_dtype(spec)), plan.learners.count if spec.strategy == "fsdp" else 1
     trained = _adapter_size(shape.skeleton, adapter) if adapter else shape.parameters
     parts = {"weights": (shape.weights(width) + (4 * trained if adapter else 0)) / shards}
@@ -103,7 +103,7 @@ def _learning(shape: _Shape, job: PreparedRun, plan: Plan, longest: int) -> dict
     moment = 1 if "8bit" in trl.optim else 4
     parts["gradients and optimiser"] = trained * (4 + 2 * moment) / shards
 
-    tokens = max(longest, min(spec.micro_batch_tokens, longest * job.config.completions_per_step))
+    tokens = max(longest, min(spec.micro_batch_tokens, longest * prepared.config.completions_per_step))
     recomputes = spec.on_gpu if trl.gradient_checkpointing is None else trl.gradient_checkpointing
     a_layer = shape.activations_a_token()
     kept = a_layer + shape.layers * shape.hidden if recomputes else a_layer * shape.layers
@@ -122,17 +122,17 @@ def _adapter_size(skeleton: Any, adapter: Any) -> int:
 log = logging.getLogger("grpo")
 
 
-def judge_calls(job: PreparedRun) -> dict[str, tuple[int, int]]:
+def judge_calls(prepared: PreparedRun) -> dict[str, tuple[int, int]]:
     """By reward, the most in training and in evaluation. Retries add to them, and the cache takes some away."""
-    config, schedule = job.config, job.schedule
-    judges = {str(each.name): each.args for each in map(as_scored, job.rewards) if each.fn == "judge"}
+    config, schedule = prepared.config, prepared.schedule
+    judges = {str(each.name): each.args for each in map(as_scored, prepared.rewards) if each.fn == "judge"}
     if not judges:
         return {}
-    turns = schedule.turns(TrainingPosition())
+    turns = schedule.batches(TrainingPosition())
     batches = Counter(schedule.stage(turn.start.position) for turn in turns)
-    by_stage = [stage.rewards(job.rewards) for stage in job.stages] or [job.rewards]
+    by_stage = [stage.rewards(prepared.rewards) for stage in prepared.stages] or [prepared.rewards]
     evaluations = sum(itertools.chain([schedule.evaluates_at(TrainingPosition())], (turn.evaluate for turn in turns)))
-    evaluated = evaluations * len(job.held_out) * job.eval_sampling.count
+    evaluated = evaluations * len(prepared.held_out) * prepared.eval_sampling.count
 
     calls = {}
     for name, args in judges.items():

@@ -21,23 +21,23 @@ log = logging.getLogger("grpo")
 _ROWS, _ROWS_IF_PAID = 20, 2
 
 
-def describe_audit(job: PreparedRun, gold: str | None, rows: int | None) -> str:
+def describe_audit(prepared: PreparedRun, gold: str | None, rows: int | None) -> str:
     if rows == 0:
         return "Reward audit: left out, so no reward was called.\n"
-    judges = [reward.args for reward in map(as_scored, job.config.rewards) if reward.fn == "judge"]
+    judges = [reward.args for reward in map(as_scored, prepared.config.rewards) if reward.fn == "judge"]
     is_paid = any(each.get("base_url") for args in judges for each in (args, *(args.get("judges") or ())))
     if is_paid and rows is None:
         log.info("A judge may cost money, so the audit takes %d rows. --rows 0 leaves it out.", _ROWS_IF_PAID)
     rows = rows or (_ROWS_IF_PAID if is_paid else _ROWS)
     lines: list[dict[str, Any]] = []
     try:
-        audit(job.config, lambda line: lines.append(json.loads(line)), gold, rows)
+        audit(prepared.config, lambda line: lines.append(json.loads(line)), gold, rows)
     except InputError as error:
         if lines or gold or "--gold" not in str(error):
             raise
         log.info("The data has no gold answers to compare the tricks with. If it does, name their column with --gold.")
-        lines = _tricks_alone(job, rows)
-    if unheard := [str(reward.name) for reward in job.rewards if reward.name not in lines[0]["rewards"]]:
+        lines = _tricks_alone(prepared, rows)
+    if unheard := [str(reward.name) for reward in prepared.rewards if reward.name not in lines[0]["rewards"]]:
         log.info("The audit leaves out the rewards that only stages have: %s.", ", ".join(unheard))
 
     cells = [["completion", "total", *lines[0]["rewards"], "as good as gold" * (lines[0]["completion"] == "gold")]]
@@ -48,19 +48,22 @@ def describe_audit(job: PreparedRun, gold: str | None, rows: int | None) -> str:
     return f"Reward audit: what cheap tricks earn, on average\n{table(cells, '  ')}\n"
 
 
-def _tricks_alone(job: PreparedRun, count: int) -> list[dict[str, Any]]:
+def _tricks_alone(prepared: PreparedRun, count: int) -> list[dict[str, Any]]:
     """Lines like the audit's."""
-    shape, column = Shape.asked_by([as_scored(reward) for reward in job.config.rewards]), job.config.data.prompt_column
+    shape, column = (
+        Shape.asked_by([as_scored(reward) for reward in prepared.config.rewards]),
+        prepared.config.data.prompt_column,
+    )
     rows, groups, names = {}, [], list[str]()
-    for prompt in itertools.islice(job.train, count):
+    for prompt in itertools.islice(prepared.train, count):
         question = prompt.content if isinstance(prompt.content, str) else prompt.content[-1]["content"]
-        has_its_own_messages = prompt.is_chat and not job.config.data.makes_text_a_chat
+        has_its_own_messages = prompt.is_chat and not prepared.config.data.makes_text_a_chat
         rows[prompt.where] = row = {column: prompt.content if has_its_own_messages else question} | prompt.columns
         forms = {name: texts[-1] for name, texts in tricks(question, "2", shape).items()}
         groups.append([Entry(prompt.where, row, text) for text in forms.values()])
         names += forms
     scored: list[Scores] = []
-    OfflineScorer(job.config, rows).score(groups, scored.append)
+    OfflineScorer(prepared.config, rows).score(groups, scored.append)
     if all(scores.reward is None for scores in scored):
         raise InputError("no completion got a total from the rewards. See the warnings above, or add --rows 0.")
 

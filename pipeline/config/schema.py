@@ -26,7 +26,6 @@ from actors.config import Section
 from actors.generation.config import GeneratorsConfig
 from actors.learning.config import LearnerOptions, LearnersConfig, LoraSection
 from actors.masking import is_masked, masked_values, remember_secrets, restored
-from actors.runtime.placement import Placed
 from actors.runtime.storage import RemotePath, locate
 from actors.scoring.built_ins import by_name
 from actors.scoring.config import RewardConfig, RewardPoolConfig, check_conditions, with_names
@@ -73,9 +72,8 @@ class RolloutConfig(Section):
     resample: int = Field(default=0, ge=0, le=100)
 
 
-class CoordinatorConfig(Placed):
+class CoordinatorConfig(Section):
     max_restarts: NonNegativeInt = 5
-    timeout_s: PositiveFloat = 900.0
     save_every_s: PositiveFloat = 1800.0
 
 

@@ -22,6 +22,8 @@ def adopt(values: dict[str, Any], run_folder: StoragePath) -> Path | None:
     record = values.pop("run")
     if "digests" not in record:
         _unset_old_defaults(values)
+    for key in ("labels", "accelerator_type", "timeout_s"):  # they described a coordinator outside the driver
+        (values.get("coordinator") or {}).pop(key, None)
     model, models = values.get("model"), record.get("model_copies") or {}
     if isinstance(model, str) and model in models and not os.path.exists(model):
         name = _inside(run_folder, models[model])

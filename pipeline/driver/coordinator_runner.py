@@ -1,23 +1,17 @@
 """Where a coordinator runs: in an actor of its own, or on a laptop in the driver."""
 
-import gc
-import logging
 import queue
-import sys
 import time
 import traceback
-from collections.abc import Callable, Coroutine, Sequence
+from collections.abc import Callable, Coroutine
 from contextlib import suppress
 from typing import Any
 
-from ray import cloudpickle
-
 from actors.errors import RunError, summary
-from actors.runtime.driver_files import DriverFiles
 from pipeline.driver.attempt import attempt
 from pipeline.driver.event_loop import Background, LoopThread
 from pipeline.driver.script_rewards import Answer
-from pipeline.events import Control, DriverChannel, Ended, Event, Notice
+from pipeline.events import Control, DriverChannel, Ended, Event
 from pipeline.rollout.spec import RunSpec
 
 _POLL_S = 0.2
@@ -69,25 +63,3 @@ def explained(error: BaseException | None) -> RunError | None:
     if error is None or isinstance(error, RunError):
         return error
     return RunError(f"the coordinator failed: {summary(error)}\n{''.join(traceback.format_exception(error))}")
-
-
-class CoordinatorActor(LocalCoordinator):
-    def unpack_and_begin(self, pickled_brief: bytes, driver_files: DriverFiles, search_path: Sequence[str]) -> None:
-        """A reward among the brief's may need the user's files to be unpickled."""
-        sys.path += [driver_files.folder_here(folder) for folder in search_path]
-        driver_files.set_keys()  # a reward's module may read them as it is imported
-        log = logging.getLogger("grpo")
-        log.addHandler(_Relay(self._link.tell))
-        log.setLevel(logging.INFO)
-        log.propagate = False
-        gc.set_threshold(_OBJECTS_A_COLLECTION)
-        self.begin(cloudpickle.loads(pickled_brief))
-
-
-class _Relay(logging.Handler):
-    def __init__(self, tell: Callable[[Event], None]) -> None:
-        super().__init__()
-        self._tell = tell
-
-    def emit(self, record: logging.LogRecord) -> None:
-        self._tell(Notice(record.levelno, record.getMessage()))

@@ -79,10 +79,10 @@ def evaluating(
     recorded: Identity | None = None,
 ) -> Iterator[tuple[Prompts, list[ScoredBatch]]]:
     """As `evaluate`, with the prompts, and while Ray is still up. `recorded` is the model that a run started from."""
-    job = _prepare(config, recorded or {})
-    candidates = [_candidate(folder, job) for folder in weights]
-    rewards = for_this_run(job.config.rewards, config.output_dir, job.model.tokenizer.name_or_path, _ACCOUNT)
-    packed = pack(job.config, rewards)
+    prepared = _prepare(config, recorded or {})
+    candidates = [_candidate(folder, prepared) for folder in weights]
+    rewards = for_this_run(prepared.config.rewards, config.output_dir, prepared.model.tokenizer.name_or_path, _ACCOUNT)
+    packed = pack(prepared.config, rewards)
     start = ResumePoint(
         cursor or TrainingPosition(),
         None,
@@ -96,12 +96,12 @@ def evaluating(
         batches.extend(await _evaluate(spec, candidates, link))
 
     with ray_cluster() as hardware, sent_from_here(packed) as reward_spec:
-        spec = RunSpec.of(job, make_plan(job, hardware), reward_spec, start, config.output_dir)
-        kind = "training" if job.held_out.is_trained_on else "held-out"
-        log.info("Evaluating on %d %s prompts.", len(job.held_out), kind)
+        spec = RunSpec.of(prepared, make_plan(prepared, hardware), reward_spec, start, config.output_dir)
+        kind = "training" if prepared.held_out.is_trained_on else "held-out"
+        log.info("Evaluating on %d %s prompts.", len(prepared.held_out), kind)
         # As in a run, this thread stays free to call the rewards that live in a script's process.
         supervise(LocalCoordinator(attempt=attempt), spec, [], threading.Event())
-        yield job.held_out, batches
+        yield prepared.held_out, batches
 
 
 def _prepare(config: Config, recorded: Identity) -> PreparedRun:
@@ -111,22 +111,22 @@ def _prepare(config: Config, recorded: Identity) -> PreparedRun:
     held_out = held_out_prompts(config, model.tokenizer, model.context_length)
     in_turns = config.rollout.model_copy(update={"max_staleness": 0})
     config = config.model_copy(update={"learners": LearnersConfig(), "rollout": in_turns, "stages": []})
-    job = assemble(config, model, held_out, held_out, config.output_dir)
-    check_rewards(job.rewards, config.search_path, [held_out.reward_rows()])
-    return replace(job, judges=inspect_judges(job.rewards))
+    prepared = assemble(config, model, held_out, held_out, config.output_dir)
+    check_rewards(prepared.rewards, config.search_path, [held_out.reward_rows()])
+    return replace(prepared, judges=inspect_judges(prepared.rewards))
 
 
-def _candidate(folder: Path | None, job: PreparedRun) -> _Candidate:
-    if folder is None and (name := job.model.source.adapter):
+def _candidate(folder: Path | None, prepared: PreparedRun) -> _Candidate:
+    if folder is None and (name := prepared.model.source.adapter):
         from huggingface_hub import snapshot_download
 
         if not Path(name).is_dir():
-            name = snapshot_download(name, revision=job.model.source.adapter_revision, allow_patterns="adapter_*")
+            name = snapshot_download(name, revision=prepared.model.source.adapter_revision, allow_patterns="adapter_*")
         folder = Path(name)
     if folder is None:
         return _Candidate(None)
     if (folder / _ADAPTER_CONFIG).is_file():
-        rank = replace(job.model, adapter=PeftConfig.from_pretrained(str(folder))).lora_rank
+        rank = replace(prepared.model, adapter=PeftConfig.from_pretrained(str(folder))).lora_rank
         return _Candidate(None, folder, rank or 0)
     if not (folder / "config.json").is_file():
         raise InputError(f"{folder} holds neither an adapter nor a model. Give the folder that save_pretrained wrote.")

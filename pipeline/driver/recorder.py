@@ -33,7 +33,7 @@ _SAMPLES, _SAMPLES_EVERY = 4, (5, 50)  # completions; the fewest and most steps 
 
 @dataclass
 class Recorder:
-    job: "PreparedRun"
+    prepared: "PreparedRun"
     folder: RunFolder
     progress: Progress
     track: Tracker
@@ -59,7 +59,7 @@ class Recorder:
                 orders = self.trends.trained({"step": turn.end.step} | metrics, records)
                 self.warnings.step = turn.end.step + 1
             case Saved(cursor, reward_states):  # after the metrics that lead up to it
-                keep = self.job.config.trl.save_total_limit
+                keep = self.prepared.config.trl.save_total_limit
                 self.folder.commit_checkpoint(cursor, keep, reward_states, event.is_interim)
             case Evaluated(step, metrics, records):
                 records = masked_values(records)
@@ -100,10 +100,10 @@ class Recorder:
 
     def _samples(self, turn: BatchPlan, records: list[Record]) -> None:
         """Now and then, or as TRL does at every logging step if their number is set."""
-        trl, (fewest, most) = self.job.config.trl, _SAMPLES_EVERY
+        trl, (fewest, most) = self.prepared.config.trl, _SAMPLES_EVERY
         every = self._logging_steps
         if not trl.num_completions_to_print:
-            every = max(every, min(max(fewest, self.job.schedule.max_steps // 10), most))
+            every = max(every, min(max(fewest, self.prepared.schedule.max_steps // 10), most))
         is_due = turn.start.step == 0 or self._is_due(turn.start.step, turn.end.step, every)
         if is_due and trl.log_completions is not False:
             if trl.log_completions:
@@ -113,13 +113,13 @@ class Recorder:
 
     @property
     def _logging_steps(self) -> int:
-        return self.job.schedule.interval(self.job.config.trl.logging_steps)
+        return self.prepared.schedule.interval(self.prepared.config.trl.logging_steps)
 
     def _is_due(self, before: int, step: int, every: int) -> bool:
-        return step // every > before // every or step == self.job.schedule.max_steps
+        return step // every > before // every or step == self.prepared.schedule.max_steps
 
     def _completions(self, kind: str, step: int, records: list[Record]) -> None:
-        if self.job.config.trl.log_completions is not False:
+        if self.prepared.config.trl.log_completions is not False:
             self.folder.write_completions(kind, step, records)
 
     def _write(self, step: int, metrics: Metrics) -> Metrics:
@@ -130,19 +130,21 @@ class Recorder:
 
 @contextmanager
 def recording(
-    job: "PreparedRun", folder: RunFolder, track: Tracker, start: TrainingPosition, quiet: bool
+    prepared: "PreparedRun", folder: RunFolder, track: Tracker, start: TrainingPosition, quiet: bool
 ) -> Iterator[Recorder]:
     """For one attempt. A `quiet` one leaves the terminal to others, but for its notices."""
-    bar = not (quiet or job.config.trl.disable_tqdm)
+    bar = not (quiet or prepared.config.trl.disable_tqdm)
     warnings = WarningsFile(folder.path, start.step, label=folder.path.name if quiet else "")
     if folder.has_begun:
         warnings.save()
-    with warnings.listening(), Progress(start.step, job.schedule.max_steps, bar) as progress:
-        trends = Trends(job.config, History(folder.metrics.read(start.step), len(job.schedule.turns(start))))
-        recorder = Recorder(job, folder, progress, track, trends, warnings, quiet)
+    with warnings.listening(), Progress(start.step, prepared.schedule.max_steps, bar) as progress:
+        trends = Trends(
+            prepared.config, History(folder.metrics.read(start.step), len(prepared.schedule.batches(start)))
+        )
+        recorder = Recorder(prepared, folder, progress, track, trends, warnings, quiet)
         try:
             yield recorder
-            if not quiet and (limits := bottleneck.summary(folder.metrics.read(job.schedule.max_steps))):
+            if not quiet and (limits := bottleneck.summary(folder.metrics.read(prepared.schedule.max_steps))):
                 log.info("%s", limits)
         except BaseException as error:
             cause = "it was interrupted." if isinstance(error, KeyboardInterrupt) else summary(error)

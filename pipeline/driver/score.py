@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from actors.errors import InputError, RunError
+from actors.generation.completion_reader import CompletionReader
 from actors.runtime.placement import Placement
 from actors.scoring.built_ins import for_this_run
 from actors.scoring.calls import Failure, RewardRequest, RewardResult, Row, Score
@@ -26,11 +27,10 @@ from pipeline.config.schema import Config
 from pipeline.data import Rows
 from pipeline.driver.event_loop import run_to_end
 from pipeline.inputs.judges import inspect_judges
-from pipeline.inputs.prompts import Prompt, prompt_content, prompt_ids, reward_columns
+from pipeline.inputs.prompts import PromptRow, prompt_content, prompt_ids, reward_columns
 from pipeline.inputs.template_columns import row_options
 from pipeline.inputs.tokenizer import find_source, load_tokenizer
 from pipeline.rollout.advantages import totals
-from pipeline.rollout.completion_reader import CompletionReader
 
 log = logging.getLogger("grpo")
 
@@ -157,22 +157,22 @@ class OfflineScorer:
             rows=[Row(entry.where, reward_columns(entry.row)) for entry in group],
         )
 
-    def _content(self, prompt: Prompt, ids: list[int], text: str) -> Any:
+    def _content(self, prompt: PromptRow, ids: list[int], text: str) -> Any:
         if self._reader:
-            return self._reader.content(prompt, ids, text)
+            return self._reader.content(prompt.prompt, ids, text)
         return [{"role": "assistant", "content": text}] if prompt.is_chat else text
 
-    def _prompt(self, entry: Entry) -> Prompt:
+    def _prompt(self, entry: Entry) -> PromptRow:
         """A row may have none. Its completion still takes the form that it would have in a run."""
         config, tokenizer, value = self._config, self._tokenizer, entry.row.get(self._config.data.prompt_column)
         if value in (None, ""):
             is_chat = config.data.makes_text_a_chat
-            return Prompt(entry.where, [{"role": "user", "content": ""}] if is_chat else "", (), {})
+            return PromptRow(entry.where, [{"role": "user", "content": ""}] if is_chat else "", (), {})
         content = prompt_content(value, entry.where, config)
         can_encode = tokenizer is not None and (tokenizer.chat_template or isinstance(content, str))
         options = {} if isinstance(content, str) else row_options(entry.row, entry.where)
         ids = prompt_ids(content, entry.where, config, tokenizer, options) if can_encode else ()
-        return Prompt(entry.where, content, ids, {})
+        return PromptRow(entry.where, content, ids, {})
 
     def _load_tokenizer(self, required: bool) -> Any:
         try:

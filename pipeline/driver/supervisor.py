@@ -2,25 +2,19 @@
 
 import logging
 import signal
-import sys
 import threading
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
-import ray
-from ray import cloudpickle
-from ray.exceptions import GetTimeoutError, RayError, RayTaskError
-
-from actors.errors import LostError, RunError, StoppedError, summary
-from actors.runtime.placement import cannot_start
+from actors.errors import RunError, StoppedError
 from pipeline.cluster.connect import survey
 from pipeline.cluster.hardware import misfit
-from pipeline.driver.coordinator_runner import CoordinatorActor, LocalCoordinator
-from pipeline.driver.script_rewards import Answer, ScriptRewards
-from pipeline.events import Asking, Callback, Control, Ended, Event, Notice, Scoring, Trained
+from pipeline.driver.coordinator_runner import LocalCoordinator
+from pipeline.driver.script_rewards import ScriptRewards
+from pipeline.events import Asking, Callback, Control, Ended, Notice, Scoring, Trained
 from pipeline.rollout.spec import RunSpec
 
 log = logging.getLogger("grpo")
@@ -33,7 +27,7 @@ _GRACE_S = 600  # for a lost node to be put back by hand
 
 
 def new_host(spec: RunSpec) -> Any:
-    return LocalCoordinator() if spec.plan.hardware.is_own else RemoteCoordinator()
+    return LocalCoordinator()
 
 
 def supervise(host: Any, spec: RunSpec, watchers: Sequence[Callback], stop: threading.Event) -> None:
@@ -120,57 +114,3 @@ def _has_shrunk(spec: RunSpec, for_s: float) -> bool:
             raise RunError(f"{message}. Add a node, and the same command resumes the run.")
         log.warning("Waiting for a node: %s.", message)
     return bool(problem)
-
-
-class RemoteCoordinator:
-    """A `CoordinatorActor`, with the methods of a `LocalCoordinator`."""
-
-    def begin(self, spec: RunSpec) -> None:
-        place, reward_spec = spec.plan.coordinator, spec.reward_spec
-        self._actor = ray.remote(CoordinatorActor).options(num_cpus=place.cpus, **place.nodes()).remote()
-        self._placed, self._waiting_for = self._actor.__ray_ready__.remote(), (place, time.monotonic() + 15)
-        self._silent_s, self._timeout_s = 0.0, spec.plan.recovery.timeout_s
-        self._limit_s = max(self._timeout_s, _START_S)
-        search_path = [*reward_spec.search_path, *filter(None, sys.path)]
-        self._call = self._actor.unpack_and_begin.remote(cloudpickle.dumps(spec), reward_spec.driver_files, search_path)
-
-    def events(self) -> list[Event]:
-        self._call = self._call or self._actor.events.remote()  # only now, or orders would queue behind it
-        try:
-            events = ray.get(self._call, timeout=_POLL_S)
-        except GetTimeoutError:
-            place, due = self._waiting_for
-            if ray.wait([self._placed], timeout=0)[0]:
-                self._silent_s += _POLL_S
-                if self._silent_s >= self._limit_s:
-                    silence = f"{self._limit_s:g} s (coordinator.timeout_s)"
-                    raise LostError(f"the coordinator did not answer for {silence}") from None
-            elif time.monotonic() > due:
-                log.info("Waiting for the cluster to provide the coordinator: %s.", place)
-                self._waiting_for = (place, due + _QUIET_S)
-            return []
-        except RayTaskError as error:
-            raise RunError(f"the coordinator cannot start: {summary(error.cause)}") from None
-        except RayError as error:
-            if cause := cannot_start(error):
-                raise RunError(f"the coordinator cannot start: {cause}") from None
-            raise LostError("the coordinator's process or node died") from None
-        self._call, self._silent_s, self._limit_s = None, 0.0, self._timeout_s
-        return events or []
-
-    def order(self, orders: Control) -> None:
-        self._actor.order.remote(orders)
-
-    def answer(self, number: int, answer: Answer) -> None:
-        self._actor.answer.remote(number, answer)
-
-    def ask_to_stop(self) -> None:
-        self._actor.ask_to_stop.remote()
-        self._limit_s = self._timeout_s = min(self._timeout_s, _QUIET_S)
-
-    def end(self) -> None:
-        if actor := getattr(self, "_actor", None):
-            with suppress(RayError):
-                if ray.wait([self._placed], timeout=0)[0]:
-                    ray.get(actor.end.remote(), timeout=_END_WAIT_S)
-            ray.kill(actor)

@@ -29,10 +29,10 @@ def train(trainer: Any, script: Script, held: UserModel, resume: Any) -> TrainOu
     validate_output_dir(folder)
     checkpoint = wanted_checkpoint(folder, resume, args.resume_from_checkpoint)
     model = _starting_model(held, trainer.processing_class, folder, checkpoint)
-    job = with_fitting_prompts(prepare, script.config(model))
-    settle_best_metric(args, [str(reward.name) for reward in job.rewards])
+    prepared = with_fitting_prompts(prepare, script.config(model))
+    settle_best_metric(args, [str(reward.name) for reward in prepared.rewards])
     pace = script.pace()
-    trainer.state, trainer.control = _state(args, pace, job.schedule.max_steps, checkpoint), TrainerControl()
+    trainer.state, trainer.control = _state(args, pace, prepared.schedule.max_steps, checkpoint), TrainerControl()
 
     handler = trainer.callback_handler
     wants_model = bool(scripts_own(handler.callbacks))
@@ -47,10 +47,10 @@ def train(trainer: Any, script: Script, held: UserModel, resume: Any) -> TrainOu
     flow.call("on_train_begin")
     with held.off_the_gpu():
         try:
-            run_prepared(job, own_context, flow)
+            run_prepared(prepared, own_context, flow)
         finally:
             link_checkpoints(folder)
-        warn_slow_rewards(job.config, flow.seconds)
+        warn_slow_rewards(prepared.config, flow.seconds)
         result = (args.load_best_model_at_end and best.folder) or folder / "model"
         if result.exists():
             held.take(result)

@@ -8,10 +8,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from actors.types import Content
 from pipeline.config.schema import Config
 from pipeline.data.table import Table
 from pipeline.inputs.prompts import adds_special_tokens, content_for, prompt_ids
-from pipeline.inputs.templating import Content, Frames, dated, render
+from pipeline.inputs.templating import Frames, dated, render
 from pipeline.inputs.word_ids import WordIds, encode_all, shared_start, splits_at_spaces
 
 RowOptions = dict[int, dict[str, Any]]  # for the template, by the index of each row that has its own

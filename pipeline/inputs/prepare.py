@@ -57,17 +57,17 @@ def prepare(config: Config, recorded: Identity | None = None) -> PreparedRun:
     tables = read_tables(config.data, config.stages)
     model = inspect_model(config, recorded)
     train, held_out = tokenise(tables, config, model.tokenizer, model.context_length)
-    job = assemble(config, model, train, held_out, config.output_dir, stage_prompts(config, model, tables))
+    prepared = assemble(config, model, train, held_out, config.output_dir, stage_prompts(config, model, tables))
     if config.stages:
-        check_stage_rewards(config, job.stages, held_out, job.rewards)
-        warn_unused_data(config, job.stages, job.schedule, train)
+        check_stage_rewards(config, prepared.stages, held_out, prepared.rewards)
+        warn_unused_data(config, prepared.stages, prepared.schedule, train)
     else:
-        check_rewards_on(train, held_out, job.rewards, config.search_path)
-    check_learner(job.learner, model.adapter)
-    check_tokens(model, job.prompt_sets)
-    job = replace(job, judges=inspect_judges(job.rewards))
-    _point_out_surprises(job)
-    return job
+        check_rewards_on(train, held_out, prepared.rewards, config.search_path)
+    check_learner(prepared.learner, model.adapter)
+    check_tokens(model, prepared.prompt_sets)
+    prepared = replace(prepared, judges=inspect_judges(prepared.rewards))
+    _point_out_surprises(prepared)
+    return prepared
 
 
 def assemble(
@@ -117,22 +117,22 @@ def _max_sampler_gap(config: Config) -> float | None:
     return max(config.health.max_sampler_gap, HealthConfig().max_sampler_gap)
 
 
-def _point_out_surprises(job: PreparedRun) -> None:
-    config, trl = job.config, job.config.trl
-    if job.model.source.adapter and not is_blank(job.model.source):
+def _point_out_surprises(prepared: PreparedRun) -> None:
+    config, trl = prepared.config, prepared.config.trl
+    if prepared.model.source.adapter and not is_blank(prepared.model.source):
         log.info("Training continues from the adapter in %s, which is also the reference for KL.", config.model)
-    if not job.held_out and (trl.eval_steps or trl.num_generations_eval or config.data.max_eval_prompts):
+    if not prepared.held_out and (trl.eval_steps or trl.num_generations_eval or config.data.max_eval_prompts):
         log.warning("Evaluation options are set without data.eval or data.eval_fraction: nothing will be evaluated.")
-    if job.held_out and trl.eval_strategy == "no":
+    if prepared.held_out and trl.eval_strategy == "no":
         log.warning("There are held-out prompts, but trl.eval_strategy is 'no': nothing will be evaluated.")
     for key in ("eval_steps", "save_steps"):
-        if key in trl.model_fields_set and job.schedule.interval(getattr(trl, key) or 0) % trl.num_iterations:
+        if key in trl.model_fields_set and prepared.schedule.interval(getattr(trl, key) or 0) % trl.num_iterations:
             log.warning(
                 "trl.%s falls inside a batch of %d steps, so it waits for that to end.", key, trl.num_iterations
             )
     for reward in config.rewards:
-        if reward.eval_only and not job.held_out:
+        if reward.eval_only and not prepared.held_out:
             message = "Reward %r is eval_only. Without data.eval or data.eval_fraction, it will never be measured."
             log.warning(message, reward.name)
-    if not job.judges and config.judge_generators != GeneratorsConfig():
+    if not prepared.judges and config.judge_generators != GeneratorsConfig():
         log.warning("judge_generators is set, but the run serves no judge: that takes a judge without base_url.")

@@ -25,7 +25,7 @@ from pipeline.data.messages import read_messages
 from pipeline.data.table import Table
 from pipeline.inputs.encoding import BLOCK, Block, as_json, encode
 from pipeline.inputs.prompts import (
-    Prompt,
+    PromptRow,
     content_for,
     for_rewards,
     is_text,
@@ -48,7 +48,7 @@ _FIXED_DAY = datetime.datetime(2026, 9, 30, 23, 59, 59)
 
 
 class Prompts:
-    """Rows and their token ids, stored compactly. A `Prompt` is made when it is asked for."""
+    """Rows and their token ids, stored compactly. A `PromptRow` is made when it is asked for."""
 
     def __init__(self) -> None:
         self._table, self._blocks = Table((), (), {}, {}), list[Block]()
@@ -93,13 +93,13 @@ class Prompts:
     def __len__(self) -> int:
         return len(self._kept)
 
-    def __getitem__(self, index: int) -> Prompt:
+    def __getitem__(self, index: int) -> PromptRow:
         at = int(self._kept[index])
         where, row = self._table.where(at), self._table.row(at)
         content = for_rewards(content_for(row[self._data.prompt_column], where, self._data))
-        return Prompt(where, content, self._blocks[at // BLOCK].ids(at % BLOCK), reward_columns(row))
+        return PromptRow(where, content, self._blocks[at // BLOCK].ids(at % BLOCK), reward_columns(row))
 
-    def __iter__(self) -> Iterator[Prompt]:
+    def __iter__(self) -> Iterator[PromptRow]:
         return map(self.__getitem__, range(len(self)))
 
     def reward_rows(self) -> Mapping[str, dict[str, Any]]:

@@ -16,11 +16,12 @@ from actors.errors import InputError, summary
 from actors.scoring.built_ins import as_scored
 from actors.scoring.calls import KEYWORDS
 from actors.scoring.config import RewardConfig
+from actors.types import Content, Prompt
 from pipeline.config.schema import Config
 from pipeline.data.config import DataConfig
 from pipeline.data.messages import read_messages, spells_messages, with_text
 from pipeline.data.table import Table
-from pipeline.inputs.templating import Content, render
+from pipeline.inputs.templating import render
 
 log = logging.getLogger("grpo")
 
@@ -28,7 +29,7 @@ _DOTTED_PLACEHOLDER = re.compile(r"\{([^\W\d][\w -]*(?:\.\w+)+)\}")
 
 
 @dataclass(frozen=True)
-class Prompt:
+class PromptRow:
     where: str
     content: Content
     ids: tuple[int, ...]
@@ -37,6 +38,11 @@ class Prompt:
     @property
     def is_chat(self) -> bool:
         return not isinstance(self.content, str)
+
+    @property
+    def prompt(self) -> Prompt:
+        """The part of the row that generators and learners get."""
+        return Prompt(self.ids, self.is_chat)
 
 
 def named_columns(rewards: Sequence[RewardConfig]) -> list[str]:
@@ -59,7 +65,7 @@ def reward_columns(row: Mapping[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in row.items() if name not in ("prompt", *KEYWORDS)}
 
 
-def completion_content(prompt: Prompt, ids: Sequence[int], tokenizer: Any, text: str | None = None) -> Content:
+def completion_content(prompt: PromptRow, ids: Sequence[int], tokenizer: Any, text: str | None = None) -> Content:
     """A completion in the form that TRL gives reward functions for this kind of prompt. `text` spares decoding."""
     if prompt.is_chat and any(getattr(tokenizer, name, None) for name in ("response_template", "response_schema")):
         from trl.chat_template_utils import parse_response

@@ -53,7 +53,7 @@ class Schedule:
         self.max_steps = trl.max_steps if trl.max_steps > 0 else self.stage_starts[-1] + last_steps
         self.epochs = math.ceil(self._passes(math.ceil(self.max_steps / trl.num_iterations) * self._groups))
 
-    def turns(self, start: TrainingPosition) -> list[BatchPlan]:
+    def batches(self, start: TrainingPosition) -> list[BatchPlan]:
         turns, trl = [], self._trl
         while start.step < self.max_steps:
             step = min(start.step + trl.num_iterations, self.max_steps)

@@ -12,7 +12,6 @@ from pipeline.data.messages import with_text
 
 log = logging.getLogger("grpo")
 
-Content = str | list[dict[str, Any]]  # text, or messages
 
 SET_BY_THE_RUN = ("conversation", "messages", "tokenize", "add_generation_prompt", "continue_final_message")
 CLOCK = "strftime_now"  # the function that transformers gives templates

@@ -47,7 +47,7 @@ def _table(records: list[Record], alone: bool) -> Block:
         texts = [_text(record["prompt"], roles=True)] * alone + [_text(record["completion"])]
         totals = [record.get("reward")] + [record.get("advantage")] * (not alone)
         rows.append([*texts, *totals, *map(scores_of(record).get, names), record.get("tokens"), _notes(record)])
-    header = ["Prompt", "Completion", "Reward"] if alone else ["Completion", "Reward", "Advantage"]
+    header = ["PromptRow", "Completion", "Reward"] if alone else ["Completion", "Reward", "Advantage"]
     return table([*header, *names, "Tokens", "Notes"], rows)
 
 

@@ -6,6 +6,7 @@ from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
 
+from actors.generation.completion_reader import CompletionReader
 from actors.generation.router import GeneratorRouter
 from actors.runtime.stopwatch import Stopwatch
 from actors.scoring.calls import Part, RewardRequest, TrainerState
@@ -15,10 +16,9 @@ from actors.scoring.script_calls import parts_for
 from actors.scoring.states import RewardStateChain, RewardStateSlot, States
 from actors.types import Group, Request
 from pipeline.inputs.prompt_sets import Prompts
-from pipeline.inputs.prompts import Prompt
+from pipeline.inputs.prompts import PromptRow
 from pipeline.inputs.schedule import BatchPlan, TrainingPosition
 from pipeline.rollout.batch import DrawnBatch, ScoredBatch, ScoredGroup, is_flat
-from pipeline.rollout.completion_reader import CompletionReader
 from pipeline.rollout.spec import RunSpec
 
 
@@ -107,7 +107,7 @@ class Rollouts:
         groups = self._generators.generate(requests, sampling)
         parts = parts_for(task.rewards, len(draws), spec.completions_per_step // sampling.count)
 
-        async def score(prompt: Prompt, coming: Awaitable[Group], draw: _Draw, part: Part | None) -> ScoredGroup:
+        async def score(prompt: PromptRow, coming: Awaitable[Group], draw: _Draw, part: Part | None) -> ScoredGroup:
             _skip(draw.state_slot, but=task.rewards)
             with clock.timing("generation"):
                 group = await coming
@@ -115,7 +115,7 @@ class Rollouts:
             is_early = part and not all(each.done() for each in groups)
             with nullcontext() if is_early else clock.timing("scoring"):
                 ids = [completion.ids for completion in group.completions]
-                completions = [self._reader.content(prompt, each) for each in ids]
+                completions = [self._reader.content(prompt.prompt, each) for each in ids]
                 text = self._reader.decode(prompt.ids)
                 call = RewardRequest(
                     *(prompt.where, prompt.content, prompt.columns, completions, ids, state, text),

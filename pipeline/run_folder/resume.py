@@ -82,7 +82,7 @@ def recorded_identity(folder: RunFolder) -> Identity | None:
     return saved["run"].get("model_identity") if saved and (folder.checkpoints() or folder.model.exists()) else None
 
 
-def find_start(folder: RunFolder, job: PreparedRun, digests: dict[str, str] | None = None) -> ResumePoint:
+def find_start(folder: RunFolder, prepared: PreparedRun, digests: dict[str, str] | None = None) -> ResumePoint:
     """Only reads the folder. `digests` are those of the rewards' files, if the run has read them already."""
     saved, (checkpoint, damaged) = folder.saved_config(), folder.last_sound_checkpoint()
     folder.metrics.read(0)  # to refuse a damaged file now
@@ -90,18 +90,18 @@ def find_start(folder: RunFolder, job: PreparedRun, digests: dict[str, str] | No
         TrainingPosition(),
         None,
         PolicyVersion(uuid.uuid4().hex[:12], 1, 0),
-        job.data_hash(),
-        stage_hashes={key: prompts.digest() for key, prompts in _stage_prompts(job).items()},
-        model_identity=job.model.identity,
-        digests=reward_digests(job.rewards, job.config.search_path) if digests is None else digests,
+        prepared.data_hash(),
+        stage_hashes={key: prompts.digest() for key, prompts in _stage_prompts(prepared).items()},
+        model_identity=prepared.model.identity,
+        digests=reward_digests(prepared.rewards, prepared.config.search_path) if digests is None else digests,
     )
     if saved is None or not (checkpoint or damaged or folder.model.exists()):
         if saved:
             log.warning("The earlier attempt in %s saved no checkpoint, so this one starts over.", folder.path)
-        return replace(start, evaluate=_evaluation_due(job, TrainingPosition(), []))
+        return replace(start, evaluate=_evaluation_due(prepared, TrainingPosition(), []))
 
-    record, max_steps = saved["run"], job.schedule.max_steps
-    changes = _allowed_changes(folder, saved, job, step_of(checkpoint.name) if checkpoint else None)
+    record, max_steps = saved["run"], prepared.schedule.max_steps
+    changes = _allowed_changes(folder, saved, prepared, step_of(checkpoint.name) if checkpoint else None)
     edited = edited_files(recorded_digests(folder.path, saved), start.digests)
     start = replace(start, policy=PolicyVersion(record["id"], record["attempt"] + 1, 0), edits=record.get("edits", []))
     if not checkpoint:
@@ -111,7 +111,7 @@ def find_start(folder: RunFolder, job: PreparedRun, digests: dict[str, str] | No
     cursor, reward_states = read_cursor(checkpoint)
     if cursor.step > max_steps:
         raise InputError(f"the run in {folder.path} is at step {cursor.step}. Raise trl.max_steps from {max_steps}.")
-    evaluate = _evaluation_due(job, cursor, folder.metrics.read(cursor.step))
+    evaluate = _evaluation_due(prepared, cursor, folder.metrics.read(cursor.step))
     finished = cursor.step == max_steps and not evaluate
     if edited and finished and folder.holds_final_model():
         raise InputError(
@@ -132,27 +132,31 @@ def find_start(folder: RunFolder, job: PreparedRun, digests: dict[str, str] | No
     return replace(start, evaluate=evaluate, finished=finished)
 
 
-def _allowed_changes(folder: RunFolder, saved: dict[str, Any], job: PreparedRun, step: int | None) -> dict[str, str]:
+def _allowed_changes(
+    folder: RunFolder, saved: dict[str, Any], prepared: PreparedRun, step: int | None
+) -> dict[str, str]:
     """A description of each, by its key. Any other change is refused."""
-    record, changes, stages = saved["run"], config_changes(saved, job.config), _stage_prompts(job)
-    if record.get("model_identity") == job.model.identity:
+    record, changes, stages = saved["run"], config_changes(saved, prepared.config), _stage_prompts(prepared)
+    if record.get("model_identity") == prepared.model.identity:
         changes.pop("model", None)  # the same weights are in another place
-    to_come = () if step is None else _stage_keys_to_come(saved, job, step)
+    to_come = () if step is None else _stage_keys_to_come(saved, prepared, step)
     file, hashes, explanations = folder.path / "config.yaml", record.get("stage_hashes", {}), []
     written = datetime.fromtimestamp(file.stat().st_mtime) if isinstance(file, Path) else None
 
     def is_same_data(old: str | None, prompts: Prompts | None) -> bool:
         if old is None or prompts is None or old == prompts.digest():
             return old is not None and prompts is not None
-        cause = prompts.explain(old, record.get("data_hash_version", 1), job.config, job.model.tokenizer, written)
+        cause = prompts.explain(
+            old, record.get("data_hash_version", 1), prepared.config, prepared.model.tokenizer, written
+        )
         explanations.extend([cause] if cause else [])
         return bool(cause)
 
     for key in hashes | stages:
         if not is_same_data(hashes.get(key), stages.get(key)):
             changes[key] = f"the prompts in {key}"
-    refused = [text for key, text in changes.items() if not may_change(key, job) and not _within(key, to_come)]
-    if not is_same_data(record["data_hash"], job.train):
+    refused = [text for key, text in changes.items() if not may_change(key, prepared) and not _within(key, to_come)]
+    if not is_same_data(record["data_hash"], prepared.train):
         refused.append("the training prompts or their columns (data.train)")
     if refused:
         raise InputError(
@@ -160,7 +164,7 @@ def _allowed_changes(folder: RunFolder, saved: dict[str, Any], job: PreparedRun,
             "another output_dir for a new run."
         )
     fix = "Put the first one back to resume the run, or choose another output_dir for a new run."
-    validate_same_weights(record.get("model_identity", {}), job.model.identity, job.model.source, fix)
+    validate_same_weights(record.get("model_identity", {}), prepared.model.identity, prepared.model.source, fix)
     for cause in dict.fromkeys(explanations):
         log.warning("%s", cause)
     return changes
@@ -182,21 +186,21 @@ def _check_finished(folder: RunFolder, damaged: dict[StoragePath, str], max_step
         )
 
 
-def _stage_prompts(job: PreparedRun) -> dict[str, Prompts]:
-    return {f"stages.{index}.data": prompts for index, prompts in job.stage_data.items()}
+def _stage_prompts(prepared: PreparedRun) -> dict[str, Prompts]:
+    return {f"stages.{index}.data": prompts for index, prompts in prepared.stage_data.items()}
 
 
-def _evaluation_due(job: PreparedRun, cursor: TrainingPosition, lines: list[dict[str, Any]]) -> bool:
+def _evaluation_due(prepared: PreparedRun, cursor: TrainingPosition, lines: list[dict[str, Any]]) -> bool:
     made = any(line["step"] == cursor.step and "eval/reward" in line for line in lines)
-    return bool(job.held_out) and job.schedule.evaluates_at(cursor) and not made
+    return bool(prepared.held_out) and prepared.schedule.evaluates_at(cursor) and not made
 
 
-def may_change(key: str, job: PreparedRun) -> bool:
+def may_change(key: str, prepared: PreparedRun) -> bool:
     match key.split("."):
         case ["rewards", index, *_, option]:
-            return _may_change_in_reward([r for r in job.config.rewards if not r.eval_only], int(index), option)
-        case ["stages", stage, "rewards", index, *_, option] if int(stage) < len(job.config.stages):
-            return _may_change_in_reward(job.config.stages[int(stage)].rewards or [], int(index), option)
+            return _may_change_in_reward([r for r in prepared.config.rewards if not r.eval_only], int(index), option)
+        case ["stages", stage, "rewards", index, *_, option] if int(stage) < len(prepared.config.stages):
+            return _may_change_in_reward(prepared.config.stages[int(stage)].rewards or [], int(index), option)
     return _within(key, _MAY_CHANGE)
 
 
@@ -205,10 +209,10 @@ def _may_change_in_reward(rewards: list[RewardConfig], index: int, option: str) 
     return option == "timeout_s" or (is_judge and option in _HOW_A_JUDGE_IS_REACHED)
 
 
-def _stage_keys_to_come(saved: dict[str, Any], job: PreparedRun, step: int) -> tuple[str, ...]:
+def _stage_keys_to_come(saved: dict[str, Any], prepared: PreparedRun, step: int) -> tuple[str, ...]:
     """The keys under `stages` that nothing up to this step depends on, as they were or as they are."""
     old = [stage["steps"] for stage in saved.get("stages", [])]
-    starts = [[0, *itertools.accumulate(old[:-1])], job.schedule.stage_starts]
+    starts = [[0, *itertools.accumulate(old[:-1])], prepared.schedule.stage_starts]
     count = max(map(len, starts))
     later = [n for n in range(1, count + 1) if all(n >= len(each) or each[n] >= step for each in starts)]
     return tuple(key for n in later for key in (f"stages.{n}", f"stages.{n - 1}.steps"))

@@ -26,10 +26,10 @@ def _no_actor_may_start(monkeypatch, local_ray):
 @pytest.fixture
 def existing_run(project):
     """A run that has reached a checkpoint at step 2."""
-    job, folder = prepare(load_config("config.yaml")), RunFolder(project / "run")
+    prepared, folder = prepare(load_config("config.yaml")), RunFolder(project / "run")
     with (
         folder.locked(),
-        folder.attempt(job.config.plain() | {"run": find_start(folder, job).record()}, TrainingPosition()),
+        folder.attempt(prepared.config.plain() | {"run": find_start(folder, prepared).record()}, TrainingPosition()),
     ):
         for step in (1, 2, 3):
             folder.metrics.add(step, {})

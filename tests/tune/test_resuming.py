@@ -31,7 +31,7 @@ def finished(*scores, base=(0, 0, 0), overrides=(), more=None):
         entry = ledger.entry(point)
         entry.status, folder, lines = "completed", spec.folder / entry.name, []
         (folder / "completions").mkdir(parents=True)
-        config = spec.job(point, entry.name).config.plain()
+        config = spec.prepared(point, entry.name).config.plain()
         (folder / "config.yaml").write_text(yaml_text.dump(config | {"run": {"format_version": 1}}))
         for step, each in ((0, base), (4, last)):
             write_lines(folder / f"completions/eval-{step:06d}.jsonl", [record(*pair) for pair in enumerate(each)])

@@ -74,13 +74,13 @@ def check_points(spec: SweepSpec, planned: Sequence[Point]) -> list[PreparedRun]
             continue
         seen |= new
         with _naming(point):
-            job = spec.job(point, "probe")
+            prepared = spec.prepared(point, "probe")
             if identity(["rewards", args]) in new and any(".args." in key for key in args):
-                check_rewards_on(shared.train, shared.held_out, job.rewards, job.config.search_path)
+                check_rewards_on(shared.train, shared.held_out, prepared.rewards, prepared.config.search_path)
             if identity(["learner", options]) in new:
-                learners.append(job)
+                learners.append(prepared)
                 if options:
-                    check_learner(job.learner, job.model.adapter)
+                    check_learner(prepared.learner, prepared.model.adapter)
     if shared.model.source.adapter and any(key.startswith("lora.") for key in spec.keys.values()):
         raise InputError(f"tune.space: the adapter in {shared.config.model} has its own options. Remove the lora keys.")
     for point in planned:

@@ -29,6 +29,3 @@ def warn_unused_keys(spec: SweepSpec, overrides: Sequence[str]) -> None:
         )
     if "leaders" in given and not tune.other_seeds(base.trl.seed):
         log.warning("tune.leaders does not apply: tune.seeds asks for no repeats.")
-
-    if base.coordinator.labels or base.coordinator.accelerator_type:
-        log.warning("coordinator.labels and accelerator_type do not apply: a sweep's coordinators run in its driver.")

@@ -42,7 +42,7 @@ class SweepSpec:
             fair = self.budget.keys(draft.validated())
         return draft.with_keys(fair | {"output_dir": output_dir} | ({} if seed is None else {"trl.seed": seed}))
 
-    def job(self, point: Point, name: str, seed: int | None = None) -> PreparedRun:
+    def prepared(self, point: Point, name: str, seed: int | None = None) -> PreparedRun:
         """It takes its prompts from `widest`, so they are tokenised once."""
         shared, trl = self.widest, self.base.trl
         keys = {"trl.run_name": f"{trl.run_name}-{name}"} if trl.run_name else {}
@@ -51,9 +51,9 @@ class SweepSpec:
             model = shared.model
             if config.lora and not model.source.adapter:
                 model = replace(model, adapter=checked_lora_config(config.lora))
-            job = assemble(config, model, shared.train, shared.held_out, self.folder)
+            prepared = assemble(config, model, shared.train, shared.held_out, self.folder)
         unswept = replace(shared.eval_sampling, max_tokens=trl.max_completion_length)
-        return replace(job, judges=shared.judges, eval_sampling=unswept)
+        return replace(prepared, judges=shared.judges, eval_sampling=unswept)
 
 
 def trial_count(tune: TuneConfig, space: Space) -> int:

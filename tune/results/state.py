@@ -68,15 +68,15 @@ class SweepState:
     def __init__(self, spec: SweepSpec) -> None:
         """Only reads the folder."""
         self._spec, self._file, self._writing = spec, spec.folder / FILE, threading.RLock()
-        tune, job = spec.tune, spec.widest
+        tune, prepared = spec.tune, spec.widest
         self._definition: dict[str, Any] = {
             "space": masked_values(spec.space.plain()),
             "metric": tune.metric,
             "mode": tune.mode,
-            "data_hashes": [job.data_hash(), job.held_out.digest()],
+            "data_hashes": [prepared.data_hash(), prepared.held_out.digest()],
             "digest_version": DIGEST_VERSION,
-            "reward_digests": reward_digests(job.rewards, job.config.search_path),
-            "model_identity": dict(job.model.identity),
+            "reward_digests": reward_digests(prepared.rewards, prepared.config.search_path),
+            "model_identity": dict(prepared.model.identity),
             "config": spec.base.plain(),
         }
         saved, present = self._read(), set(listing(spec.folder))
@@ -112,9 +112,11 @@ class SweepState:
 
     def edited_rewards(self) -> list[str]:
         """The rewards' files that have changed since this was made."""
-        job = self._spec.widest
+        prepared = self._spec.widest
         with suppress(FileNotFoundError):  # an editor may be replacing one just now
-            return edited_files(self._definition["reward_digests"], reward_digests(job.rewards, job.config.search_path))
+            return edited_files(
+                self._definition["reward_digests"], reward_digests(prepared.rewards, prepared.config.search_path)
+            )
         return []
 
     def write(self) -> None:
@@ -183,13 +185,15 @@ class SweepState:
 
     def _changed_inputs(self, saved: dict[str, Any]) -> Iterator[str]:
         """What the config names: the prompts, the rewards' files and the model."""
-        job = self._spec.widest
-        sets = {"training": job.train, "held-out": job.held_out}
+        prepared = self._spec.widest
+        sets = {"training": prepared.train, "held-out": prepared.held_out}
         written = datetime.fromtimestamp(self._file.stat().st_mtime) if isinstance(self._file, Path) else None
         for (name, prompts), digest in zip(sets.items(), saved["data_hashes"], strict=True):
             if digest == prompts.digest():
                 continue
-            if why := prompts.explain(digest, saved["digest_version"], job.config, job.model.tokenizer, written):
+            if why := prompts.explain(
+                digest, saved["digest_version"], prepared.config, prepared.model.tokenizer, written
+            ):
                 log.info("%s", why)
             else:
                 yield f"the {name} prompts or their columns"
@@ -198,9 +202,9 @@ class SweepState:
         edited = {name for each in recorded for name in edited_files(each, self._definition["reward_digests"])}
         yield from (f"the rewards' file {name}, which was edited" for name in sorted(edited))
         try:
-            validate_same_weights(saved["model_identity"], job.model.identity, job.model.source, "")
+            validate_same_weights(saved["model_identity"], prepared.model.identity, prepared.model.source, "")
         except InputError:
-            yield f"the weights in {job.config.model}"
+            yield f"the weights in {prepared.config.model}"
 
     def _trials_digests(self) -> Iterator[dict[str, str]]:
         """For a sweep that is stored without its own: each trial has copies of the files that scored it."""

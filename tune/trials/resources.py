@@ -26,10 +26,10 @@ class SweepPlan:
     def shares_generators(self) -> bool:
         return self.run.engine.lora_rank is not None
 
-    def for_trial(self, job: PreparedRun) -> Plan:
-        like, staleness = self.run.learner, job.config.rollout.max_staleness
+    def for_trial(self, prepared: PreparedRun) -> Plan:
+        like, staleness = self.run.learner, prepared.config.rollout.max_staleness
         learner = replace(
-            job.learner, source=like.source, on_gpu=like.on_gpu, micro_batch_tokens=like.micro_batch_tokens
+            prepared.learner, source=like.source, on_gpu=like.on_gpu, micro_batch_tokens=like.micro_batch_tokens
         )
         return replace(
             self.run, learner=learner, max_staleness=self.run.max_staleness if staleness is None else staleness
@@ -57,7 +57,7 @@ def plan_sweep(widest: PreparedRun, tune: TuneConfig, trials: int, hardware: Har
     wanted = min(trials, tune.max_concurrent or trials)
     for seats in range(min(wanted, _room(alone, tune)), 1, -1):
         plan = _divided(alone, seats)
-        roles = {name: role for name, role in plan.run.roles.items() if name != "coordinator"}
+        roles = plan.run.roles
         for name in ("learners", *(() if plan.shares_generators else ("generators",))):
             roles[name] = replace(roles[name], count=roles[name].count * seats)
         if not misfit(roles, allowed.possible):

@@ -108,12 +108,12 @@ class SweepRunner:
             )
         return None
 
-    def _venue(self, job: PreparedRun) -> RunContext:
+    def _venue(self, prepared: PreparedRun) -> RunContext:
         if error := self._edit_to_rewards():
             raise error
-        rewards = for_trial(job.rewards, self._spec.widest.rewards, self._kit.rewards)
+        rewards = for_trial(prepared.rewards, self._spec.widest.rewards, self._kit.rewards)
         return RunContext(
-            self._plan.for_trial(job),
+            self._plan.for_trial(prepared),
             replace(self._kit, rewards=rewards),
             self._setting.closing,
             lambda _: LocalCoordinator(self._thread, self._commons.attempt),

@@ -94,8 +94,8 @@ class Trial:
     def _train(self) -> tuple[Status, str]:
         setting = self._setting
         try:
-            self._job = self._own_job()
-            run_prepared(self._job, lambda job: nullcontext(setting.context(job)), self._watch)
+            self._prepared = self._prepare()
+            run_prepared(self._prepared, lambda prepared: nullcontext(setting.context(prepared)), self._watch)
         except Exception as error:
             if isinstance(error, StoppedError) or setting.fatal(error):
                 return "interrupted", ""
@@ -105,18 +105,18 @@ class Trial:
             self._read()
         return "completed" if self.outcome.evaluated_at == self._spec.budget.total else "stopped", ""
 
-    def _own_job(self) -> PreparedRun:
+    def _prepare(self) -> PreparedRun:
         try:
-            return self._spec.job(self.entry.values, self.entry.name, self.entry.seed)
+            return self._spec.prepared(self.entry.values, self.entry.name, self.entry.seed)
         except InputError as error:  # a point inside a range may be refused, although its ends were not
             raise TrainingError(str(error)) from None
 
     def _watch(self, event: Event) -> Control | None:
         if isinstance(event, Trained):
-            self.used = event.turn.end.version * self._job.config.completions_per_step
+            self.used = event.plan.end.version * self._prepared.config.completions_per_step
             for metrics in event.steps:
                 self._skipped = self._skipped + 1 if metrics.get("skipped") else 0
-            if self._skipped >= min(_SKIPPED_STEPS, self._job.schedule.max_steps):
+            if self._skipped >= min(_SKIPPED_STEPS, self._prepared.schedule.max_steps):
                 return Control(fail=f"its gradient was not finite in {self._skipped} steps running.")
         if not isinstance(event, Evaluated):
             return None

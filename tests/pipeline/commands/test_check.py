@@ -16,8 +16,8 @@ def job_of(*overrides):
 
 
 def learner_memory(*overrides):
-    job = job_of(*overrides)
-    return estimate_memory(job, make_plan(job, Hardware(((2, 0),), False)))[1].parts
+    prepared = job_of(*overrides)
+    return estimate_memory(prepared, make_plan(prepared, Hardware(((2, 0),), False)))[1].parts
 
 
 def test_memory_follows_the_weights_that_train(project):

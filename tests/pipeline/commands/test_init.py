@@ -19,9 +19,9 @@ def test_help_imports_nothing_heavy():
 def test_the_project_passes_every_check_and_its_answers_are_right(grpo, tmp_path, tiny_model):
     folder = tmp_path / "my project"
     assert f"cd '{folder}'" in grpo("init", folder).stdout
-    job = prepare(load_config(folder / "config.yaml", [f"model={tiny_model}"]))
-    assert [reward.name for reward in job.rewards] == ["correctness", "brevity"]
-    assert len(job.held_out) == 64
+    prepared = prepare(load_config(folder / "config.yaml", [f"model={tiny_model}"]))
+    assert [reward.name for reward in prepared.rewards] == ["correctness", "brevity"]
+    assert len(prepared.held_out) == 64
 
     calculations = []
     for row in read_lines(folder / "train.jsonl") + read_lines(folder / "eval.jsonl"):

@@ -31,7 +31,7 @@ def model(project, tiny_model):
     return shutil.copytree(tiny_model, project / "model")
 
 
-def job(*overrides, prompt="one"):
+def prepared(*overrides, prompt="one"):
     write_lines(Path("train.jsonl"), [{"question": prompt, "answer": "1"}, {"question": "two", "answer": "2"}])
     return prepare(load_config("config.yaml", ["data.eval=null", "model=./model", *overrides]))
 
@@ -49,7 +49,7 @@ def job(*overrides, prompt="one"):
 def test_weights_that_would_be_lost_or_made_up_are_refused(model, change, cause):
     rewrite(model, **change)
     with pytest.raises(InputError, match=cause):
-        job()
+        prepared()
 
 
 def test_tensors_that_transformers_declares_ignorable_are_ignored(model):
@@ -58,13 +58,13 @@ def test_tensors_that_transformers_declares_ignorable_are_ignored(model):
     weights["model.layers.0.self_attn.rotary_emb.inv_freq"] = torch.ones(16)
     torch.save(weights, model / "pytorch_model.bin")
     (model / "model.safetensors").unlink()
-    assert job().model.identity["base"].startswith("weights:")
+    assert prepared().model.identity["base"].startswith("weights:")
 
 
 def test_a_quantised_model_is_not_quantised_again(project):
     tiny.save_mxfp4(project / "model")
     with pytest.raises(InputError, match="quantised with mxfp4 already"):
-        job("trl.model_init_kwargs.quantization_config={load_in_4bit: true}")
+        prepared("trl.model_init_kwargs.quantization_config={load_in_4bit: true}")
 
 
 @pytest.mark.parametrize(
@@ -81,57 +81,57 @@ def test_an_adapter_whose_tensors_would_not_land_is_refused(project, tiny_model,
     file = project / "model/adapter_model.safetensors"
     save_file({name.replace(before, after): tensor for name, tensor in load_file(file).items()}, file)
     with pytest.raises(InputError, match=f"does not fit .*{cause}"):
-        job("lora=null")
+        prepared("lora=null")
 
 
 def test_a_router_that_peft_cannot_adapt_is_named(project):
     save_model(project / "model", "llama4_text", num_local_experts=2, intermediate_size_mlp=32)
     with pytest.raises(InputError, match=r"lora\.exclude_modules: \[router\]"):
-        job("lora.target_modules=all-linear")
+        prepared("lora.target_modules=all-linear")
 
 
 def test_a_token_without_an_embedding_is_refused_only_if_it_is_used(model):
     (tokenizer := make_tokenizer()).add_tokens(["<plan>"])
     tokenizer.save_pretrained(model)
-    job()
+    prepared()
     with pytest.raises(InputError, match=r"embeddings have 320 rows, but train\.jsonl line 1 has the token '<plan>'"):
-        job(prompt="<plan> one")
+        prepared(prompt="<plan> one")
     tokenizer.add_special_tokens({"eos_token": "<done>"})
     tokenizer.save_pretrained(model)
     with pytest.raises(InputError, match="never write the end-of-text token '<done>'"):
-        job()
+        prepared()
 
 
 def test_an_adapters_added_tokens_can_be_used(project, tiny_model, caplog):
     tiny.save_adapter_with_added_tokens(project / "model", tiny_model)
     with caplog.at_level(logging.INFO, "grpo"):
-        assert tiny.VOCABULARY in job("lora=null", prompt="<plan> one").train[0].ids
+        assert tiny.VOCABULARY in prepared("lora=null", prompt="<plan> one").train[0].ids
     assert "continues from the adapter" in caplog.text
 
 
 def test_lengths_on_both_sides_of_longropes_switch_are_refused(project):
     save_model(project / "model", rope_parameters=LONGROPE)
-    room = 64 - job().train.longest
-    job(f"trl.max_completion_length={room}")
+    room = 64 - prepared().train.longest
+    prepared(f"trl.max_completion_length={room}")
     for override in (f"trl.max_completion_length={room + 1}", "generators.max_model_len=128"):
         with pytest.raises(InputError, match="past 64 tokens"):
-            job(override)
+            prepared(override)
     save_model(project / "model", rope_parameters=LONGROPE | {"short_factor": LONGROPE["long_factor"]})
-    job(f"trl.max_completion_length={room + 1}")
+    prepared(f"trl.max_completion_length={room + 1}")
 
 
 def test_dynamic_rope_never_gets_a_length_at_which_it_rescales(project):
     save_model(project / "model", rope_parameters={"rope_type": "dynamic", "factor": 4.0}, max_position_embeddings=64)
     with pytest.raises(InputError, match="context of 64"):
-        job("trl.max_completion_length=64")
+        prepared("trl.max_completion_length=64")
 
 
 def test_a_chat_template_that_only_the_processor_has_is_used(model):
     (model / "chat_template.jinja").unlink()
     (model / "chat_template.json").write_text(json.dumps({"chat_template": CHAT_TEMPLATE}))
-    assert job().model.tokenizer.chat_template == CHAT_TEMPLATE
+    assert prepared().model.tokenizer.chat_template == CHAT_TEMPLATE
 
 
 def test_the_first_batch_is_checked_unless_vllm_is_told_to_round_otherwise(model):
     cases = ([], ["health.max_sampler_gap=0.5"], ["health.sampler=off"], ["generators.vllm_args.quantization=fp8"])
-    assert [job(*overrides).learner.max_sampler_gap for overrides in cases] == [0.1, 0.5, None, None]
+    assert [prepared(*overrides).learner.max_sampler_gap for overrides in cases] == [0.1, 0.5, None, None]

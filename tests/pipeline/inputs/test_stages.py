@@ -57,11 +57,11 @@ def test_paths_are_relative_to_the_config_and_a_moved_run_uses_its_copies(projec
     (project / "config.yaml").write_text(yaml.safe_dump(values))
     (project / "elsewhere").mkdir()
     monkeypatch.chdir(project / "elsewhere")
-    job = prepare(load_config("../config.yaml", ["stages.0.rewards.0.weight=2"]))
-    assert len(job.stages[0].train) == 3
+    prepared = prepare(load_config("../config.yaml", ["stages.0.rewards.0.weight=2"]))
+    assert len(prepared.stages[0].train) == 3
 
-    folder, files = RunFolder(project / "run"), files_to_keep(job.rewards, job.config.search_path)
-    record = job.config.plain() | {"run": find_start(folder, job).record()}
+    folder, files = RunFolder(project / "run"), files_to_keep(prepared.rewards, prepared.config.search_path)
+    record = prepared.config.plain() | {"run": find_start(folder, prepared).record()}
     with folder.locked(), folder.attempt(record, TrainingPosition(), files):
         (project / "more.py").unlink()
     assert load_config(project / "run").stages[0].rewards[0].fn == f"{project}/run/reward_files/more.py:one"
@@ -104,13 +104,13 @@ def test_without_bitsandbytes_the_optimiser_is_translated_and_4_bits_are_refused
 
 def test_a_resume_may_change_only_what_has_not_begun(project):
     def start(*overrides):
-        job = prepare(staged("[{steps: 1}, {steps: 2, data: second.jsonl}, {}]", *overrides))
-        return job, find_start(folder, job)
+        prepared = prepare(staged("[{steps: 1}, {steps: 2, data: second.jsonl}, {}]", *overrides))
+        return prepared, find_start(folder, prepared)
 
     write_lines(project / "second.jsonl", [{"question": "one?", "answer": "1"}])
     folder = RunFolder(project / "run")
-    job, first = start()
-    with folder.locked(), folder.attempt(job.config.plain() | {"run": first.record()}, TrainingPosition()):
+    prepared, first = start()
+    with folder.locked(), folder.attempt(prepared.config.plain() | {"run": first.record()}, TrainingPosition()):
         (folder.scratch / "checkpoint-2").mkdir()
         for name in ("model.safetensors", "optimizer.pt", "scheduler.pt", "trainer_state.json"):
             (folder.scratch / "checkpoint-2" / name).write_text("never read")
@@ -129,7 +129,7 @@ def test_a_resume_may_change_only_what_has_not_begun(project):
 def test_stages_with_the_same_data_go_on_through_one_order(stages, iterations):
     trl, sizes = TrlConfig(num_generations=2, num_iterations=iterations), (5, 7)
     schedule = Schedule(trl, 5, 6, [Span(batches * iterations, sizes[data], data) for batches, data in stages])
-    turns, rows = schedule.turns(TrainingPosition()), ([], [])
+    turns, rows = schedule.batches(TrainingPosition()), ([], [])
     expected = [index for index, (batches, _) in enumerate(stages) for _ in range(batches)]
     assert [schedule.stage(turn.start.position) for turn in turns] == expected
     for position in range(turns[-1].end.position):

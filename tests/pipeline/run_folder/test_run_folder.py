@@ -261,14 +261,16 @@ def test_a_run_that_trained_and_has_no_model_fails(project, local_ray, monkeypat
 def test_a_jobs_model_and_rewards_outlive_its_folder(project, output_dir, tiny_model, tmp_path_factory, monkeypatch):
     (project / "mine.py").write_text("WORDS = open('words.txt').read()\ndef letters(completions): return []")
     (project / "words.txt").write_text("red blue")
-    job = shutil.copytree(project, tmp_path_factory.mktemp("ray") / "runtime_resources/working_dir_files/_ray_pkg_1")
-    shutil.copytree(tiny_model, job / "base")
-    (job / "base/keys.env").write_text("")
+    prepared = shutil.copytree(
+        project, tmp_path_factory.mktemp("ray") / "runtime_resources/working_dir_files/_ray_pkg_1"
+    )
+    shutil.copytree(tiny_model, prepared / "base")
+    (prepared / "base/keys.env").write_text("")
     monkeypatch.setenv("HOME", str(tmp_path_factory.mktemp("home")))
-    monkeypatch.chdir(job)
+    monkeypatch.chdir(prepared)
     folder = record_steps([2], output_dir, "model=base")
     monkeypatch.chdir(project)
-    shutil.rmtree(job)
+    shutil.rmtree(prepared)
 
     run = output_dir.partition("=")[2]
     config = load_config(run)

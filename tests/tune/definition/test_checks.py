@@ -69,26 +69,30 @@ def test_every_trial_samples_as_much_and_is_evaluated_alike(project):
     )
     sweep = spec(space, "trl.max_steps=10", "trl.eval_steps=3", "trl.num_generations_eval=2")
     for point in sweep.space.grid():
-        job = sweep.job(point, "trial")
-        turns = job.schedule.turns(TrainingPosition())
-        assert [t.end.position * job.sampling.count for t in turns if t.evaluate] == [64, 128, 160]
+        prepared = sweep.prepared(point, "trial")
+        turns = prepared.schedule.batches(TrainingPosition())
+        assert [t.end.position * prepared.sampling.count for t in turns if t.evaluate] == [64, 128, 160]
         assert [t.evaluate for t in turns] == [t.save for t in turns]
-        assert (job.sampling.temperature, job.sampling.max_tokens) == (0.5, point["max_completion_length"])
-        assert (job.eval_sampling.temperature, job.eval_sampling.max_tokens, job.eval_sampling.count) == (1.0, 8, 2)
-        assert job.model.lora_rank == point["lora.r"]
-        assert job.train is sweep.widest.train
+        assert (prepared.sampling.temperature, prepared.sampling.max_tokens) == (0.5, point["max_completion_length"])
+        assert (
+            prepared.eval_sampling.temperature,
+            prepared.eval_sampling.max_tokens,
+            prepared.eval_sampling.count,
+        ) == (1.0, 8, 2)
+        assert prepared.model.lora_rank == point["lora.r"]
+        assert prepared.train is sweep.widest.train
     assert (sweep.widest.model.lora_rank, sweep.widest.sampling.max_tokens) == (16, 12)
 
 
 def test_an_unset_batch_holds_whole_groups_of_every_size(project):
     sweep = spec("{num_generations: [4, 6]}", "rollout=null")
-    assert {sweep.job(point, "trial").config.completions_per_step for point in sweep.space.grid()} == {36}
+    assert {sweep.prepared(point, "trial").config.completions_per_step for point in sweep.space.grid()} == {36}
 
 
 def test_an_eval_only_reward_ranks_a_sweep_of_weights(project, tiny_model):
     write_project(project, tiny_model, rewards=["mine.py:letters", LENGTH | {"eval_only": True}])
     sweep = spec("{rewards.letters.weight: [1, 2]}", "tune.metric=eval/rewards/length")
-    assert [sweep.job(point, "trial").rewards[0].weight for point in sweep.space.grid()] == [1, 2]
+    assert [sweep.prepared(point, "trial").rewards[0].weight for point in sweep.space.grid()] == [1, 2]
 
 
 @pytest.mark.parametrize(

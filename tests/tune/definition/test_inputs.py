@@ -35,7 +35,7 @@ def test_trls_own_output_dir_names_the_sweep_folder(project):
     config.write_text(config.read_text().replace("output_dir: run\n", ""))
     assert spec().folder == project / "runs/config"
     sweep = spec("trl.output_dir=there", "tune.space.beta=[0]")
-    assert sweep.job({"beta": 0}, "trial").config.output_dir == project / "there/trial"
+    assert sweep.prepared({"beta": 0}, "trial").config.output_dir == project / "there/trial"
     assert load_config(best_yaml(sweep, {"beta": 0})).output_dir == project / "there/best"
 
 

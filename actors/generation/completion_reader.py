@@ -9,9 +9,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from pipeline.inputs.prompts import Prompt
-from pipeline.inputs.templating import Content
-from pipeline.rollout.detokenizer import Detokenizer
+from actors.types import Content, Prompt
 
 log = logging.getLogger("grpo")
 
@@ -58,7 +56,7 @@ class CompletionReader:
     """
 
     def __init__(self, tokenizer: Any) -> None:
-        self._tokenizer, self.decode = tokenizer, Detokenizer(tokenizer).decode
+        self._tokenizer = tokenizer
         self._has_parser = any(getattr(tokenizer, name, None) for name in ("response_template", "response_schema"))
         special = _special_tokens(tokenizer)
         tags = _tags(special.values())
@@ -67,6 +65,9 @@ class CompletionReader:
         self._kept = {index for index, token in special.items() if token in tags or token in markers}
         self._dropped = special.keys() - self._kept
         self._to_point_out = {index: special[index] for index in self._dropped if _MAY_MATTER.search(special[index])}
+
+    def decode(self, ids: Sequence[int], skip_special_tokens: bool = False) -> str:
+        return self._tokenizer.decode(list(ids), skip_special_tokens=skip_special_tokens)
 
     def content(self, prompt: Prompt, ids: Sequence[int], text: str | None = None) -> Content:
         """`text` is what the ids were made from, if they were not sampled."""

@@ -6,8 +6,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from pipeline.inputs.prompts import Prompt
-from pipeline.rollout.completion_reader import CompletionReader
+from actors.generation.completion_reader import CompletionReader
+from actors.types import Prompt
 from rewards import correctness, integer, json_format, strict_format
 from tests.tiny import make_tokenizer
 
@@ -33,7 +33,7 @@ def reading(markup):
 
     def read(text, prompt=CHAT, ending="assistant:"):
         prompt_ids, ids = (tokenizer.encode(part, add_special_tokens=False) for part in (ending, text))
-        return reader.content(Prompt("row 1", prompt, tuple(prompt_ids), {}), ids)
+        return reader.content(Prompt(tuple(prompt_ids), is_chat=prompt == CHAT), ids)
 
     return read
 
@@ -83,4 +83,4 @@ READER = CompletionReader(TOKENIZER)
 
 @given(st.lists(st.integers(0, len(TOKENIZER) - 1)))
 def test_without_such_markup_the_text_is_the_one_that_trl_gives(ids):
-    assert READER.content(Prompt("row 1", "plain", (0,), {}), ids) == TOKENIZER.decode(ids, skip_special_tokens=True)
+    assert READER.content(Prompt((0,)), ids) == TOKENIZER.decode(ids, skip_special_tokens=True)
