@@ -13,7 +13,7 @@ from actors.scoring.built_ins import as_scored
 from actors.scoring.config import RewardConfig
 from pipeline.commands.tricks import Shape, gold_forms, tricks
 from pipeline.config.schema import Config
-from pipeline.data import Rows, read_table
+from pipeline.data.read import Rows, read_table
 from pipeline.driver.score import Entry, OfflineScorer, Scores
 from pipeline.inputs.prompts import is_messages, named_columns, prompt_content
 

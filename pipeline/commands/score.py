@@ -10,8 +10,8 @@ from typing import Any
 
 from actors.errors import InputError, RunError, suggest
 from pipeline.config.schema import Config
-from pipeline.data import Rows, read_table
 from pipeline.data.config import DataSource
+from pipeline.data.read import Rows, read_table
 from pipeline.driver.score import Entry, OfflineScorer, Scores
 from pipeline.inputs.prompts import is_messages, named_columns
 

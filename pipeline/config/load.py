@@ -16,7 +16,7 @@ from pipeline.config.ray_job import in_working_copy
 from pipeline.config.schema import Config
 from pipeline.config.stored import adopt
 from pipeline.config.trl_options import translate_trl_options
-from pipeline.data import names_a_file
+from pipeline.data.read import names_a_file
 from pipeline.name_clash import validate_package_names
 
 S = TypeVar("S", bound=Section)

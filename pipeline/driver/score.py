@@ -24,11 +24,11 @@ from pipeline.cluster.resources import plan_scoring
 from pipeline.cluster.served_judges import ServedJudge, serve
 from pipeline.cluster.shipping import RewardPoolSpec, pack, sent_from_here
 from pipeline.config.schema import Config
-from pipeline.data import Rows
+from pipeline.data.read import Rows
 from pipeline.driver.event_loop import run_to_end
 from pipeline.inputs.judges import inspect_judges
 from pipeline.inputs.prompts import PromptRow, prompt_content, prompt_ids, reward_columns
-from pipeline.inputs.template_columns import row_options
+from pipeline.inputs.templating import row_options
 from pipeline.inputs.tokenizer import find_source, load_tokenizer
 from pipeline.rollout.advantages import totals
 

@@ -18,10 +18,10 @@ from actors.scoring.checks import check_rewards
 from actors.scoring.config import RewardConfig
 from pipeline.config.schema import Config
 from pipeline.config.stages import StageConfig
-from pipeline.data import read_table
 from pipeline.data.config import DataConfig, DataSource
 from pipeline.data.held_out import HeldOut, PromptTable, split, without_copies
 from pipeline.data.messages import read_messages
+from pipeline.data.read import read_table
 from pipeline.data.table import Table
 from pipeline.inputs.encoding import BLOCK, Block, as_json, encode
 from pipeline.inputs.prompts import (
@@ -34,8 +34,7 @@ from pipeline.inputs.prompts import (
     reward_columns,
     that_fit,
 )
-from pipeline.inputs.template_columns import options_by_row
-from pipeline.inputs.templating import CLOCK, check_options, template_uses
+from pipeline.inputs.templating import CLOCK, check_options, options_by_row, template_uses
 
 log = logging.getLogger("grpo")
 

@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 from pyarrow.fs import LocalFileSystem, SubTreeFileSystem
 
 from actors.errors import InputError
-from pipeline.data import read_rows
 from pipeline.data.config import DataSource
+from pipeline.data.read import read_rows
 from tests.projects import read_lines, write_lines
 
 ROWS = [{"prompt": 'a, "b"\nc\u2028é', "answer": "007"}, {"prompt": "2020-01-01", "answer": "1.10"}]

@@ -14,11 +14,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from actors.errors import InputError
-from pipeline.data import read_rows
 from pipeline.data.cells import shown
 from pipeline.data.config import DataSource
 from pipeline.data.encodings import encoding_of
 from pipeline.data.limits import MAX_COLUMNS, MAX_DEPTH, MAX_ROW
+from pipeline.data.read import read_rows
 from tests.saved_files import HEADER, ROWS, save_every_way, write_workbook
 
 
