@@ -21,7 +21,6 @@ from pipeline.events import Callback
 from pipeline.inputs.prepare import PreparedRun, prepare
 from pipeline.inputs.reward_files import Copies, files_left_out, files_to_keep, files_with_secrets
 from pipeline.monitor.tracking import Tracker, tracking
-from pipeline.name_clash import validate_package_names
 from pipeline.rollout.spec import RunSpec
 from pipeline.run_folder.folder import RunFolder
 from pipeline.run_folder.model_copies import copies_needed
@@ -59,8 +58,6 @@ def own_context(job: PreparedRun) -> Iterator[RunContext]:
     packed = pack(job.config, job.rewards)
     with ray_cluster() as hardware:
         plan = make_plan(job, hardware)
-        if not hardware.is_own:
-            validate_package_names(package="pipeline")
         with sent_from_here(packed) as reward_spec, stop_requests() as stop:
             log.info("%s", plan.describe())
             yield RunContext(plan, reward_spec, stop)

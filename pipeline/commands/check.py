@@ -17,7 +17,6 @@ from pipeline.commands.reward_trial import describe_audit
 from pipeline.config.ray_job import validate_output_dir
 from pipeline.config.schema import Config
 from pipeline.inputs.prepare import PreparedRun, prepare
-from pipeline.name_clash import validate_package_names
 from pipeline.run import storage_errors
 from pipeline.run_folder.remote import open_run_folder
 from pipeline.run_folder.resume import find_start
@@ -38,8 +37,6 @@ def check(config: Config, write: Callable[[str], None], gold: str | None, rows: 
     write(_prompts(prepared))
     with ray_cluster() as hardware:
         plan = make_plan(prepared, hardware)
-        if not hardware.is_own:
-            validate_package_names(package="pipeline")
         write(describe_audit(prepared, gold, rows))
     write(f"{escaped(plan.describe())}\n")
     write(_memory(prepared, plan))
