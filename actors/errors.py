@@ -29,6 +29,10 @@ class InputError(_Message, ValueError):
     """The config, data, rewards or hardware cannot work. Raised before any model loads; the command exits 2."""
 
 
+class PromptLimitError(InputError):
+    """Every prompt is longer than `data.max_prompt_tokens`."""
+
+
 class RunError(_Message, RuntimeError):
     """A run that had started cannot go on. The command exits 1."""
 
@@ -45,12 +49,22 @@ class TrainingError(RunError):
     """The run's own settings caused it, so another trial of a sweep may do well on the same machines and storage."""
 
 
+class DivergedError(TrainingError):
+    """The model's output or its gradient is no longer finite."""
+
+
+class FailingRewardError(TrainingError):
+    """A reward has failed on nearly every completion of several batches in a row."""
+
+
 class StoppedError(RunError):
     """The run was asked to stop. The command exits 143."""
 
 
 def kind_of(error: BaseException) -> type[RunError]:
     """What to raise for an exception from the model's code."""
+    if isinstance(error, FloatingPointError):
+        return DivergedError
     is_outside = isinstance(error, OSError) or any(sign in summary(error).lower() for sign in _OF_THE_MACHINE)
     return RunError if is_outside else TrainingError
 

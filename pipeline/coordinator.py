@@ -9,7 +9,7 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
-from actors.errors import LostError, StoppedError, TrainingError, UnavailableError
+from actors.errors import LostError, StoppedError, UnavailableError
 from actors.generation.router import GeneratorRouter
 from actors.learning.learners import Learners
 from actors.runtime.stopwatch import Stopwatch
@@ -140,7 +140,7 @@ class Coordinator:
         if orders.save or orders.finish:
             await self._save()
         if orders.fail:
-            raise TrainingError(f"{orders.fail} {await self._save()}")
+            raise type(orders.fail)(f"{orders.fail} {await self._save()}")
         if orders.finish:
             raise _FinishedEarlyError
 

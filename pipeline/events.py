@@ -8,7 +8,7 @@ from collections.abc import Callable
 from dataclasses import astuple, dataclass
 from typing import Any
 
-from actors.errors import RunError
+from actors.errors import RunError, TrainingError
 from actors.scoring.calls import Failure, RewardRequest, RewardResult
 from actors.scoring.states import States
 from actors.types import Metrics
@@ -70,7 +70,7 @@ class Control:
     evaluate: bool = False
     save: bool = False
     finish: bool = False  # save, and end well
-    fail: str = ""  # save, and end with this error
+    fail: TrainingError | None = None  # save, and end with this error
 
     def __or__(self, other: "Control") -> "Control":
         return Control(*(mine or theirs for mine, theirs in zip(astuple(self), astuple(other), strict=True)))

@@ -17,7 +17,7 @@ from pipeline.inputs.prepare import PreparedRun
 from pipeline.monitor.notices import console, each_notice_once, labelled_notices
 from pipeline.run import storage_errors
 from pipeline.run_folder.lease import Lease
-from tune.definition.checks import check_points, read_blueprint
+from tune.definition.checks import check_points, read_sweep_spec
 from tune.definition.idle import warn_unused_keys
 from tune.definition.spec import SweepSpec, planned_points, trial_count
 from tune.results.files import write_results
@@ -28,7 +28,7 @@ from tune.results.tables import shown
 from tune.results.terminal import live_table, plain_table
 from tune.trials.resources import plan_sweep, within
 from tune.trials.runner import SweepRunner
-from tune.trials.shared_rewards import patient
+from tune.trials.shared_rewards import with_long_outage_wait
 from tune.trials.tuner import Search, asha
 
 log = logging.getLogger("grpo")
@@ -38,7 +38,7 @@ def sweep(source: str, overrides: Sequence[str], write: Callable[[str], None]) -
     began = time.monotonic()
     with labelled_notices(), ExitStack() as stack:
         with each_notice_once():
-            spec = read_blueprint(source, overrides)
+            spec = read_sweep_spec(source, overrides)
             count = trial_count(spec.tune, spec.space)
             points = planned_points(spec.tune, spec.space, count)
             kinds = check_points(spec, points)
@@ -46,20 +46,20 @@ def sweep(source: str, overrides: Sequence[str], write: Callable[[str], None]) -
 
         stack.enter_context(storage_errors(InputError))
         lease = stack.enter_context(Lease(spec.folder).claimed())
-        ledger = SweepState(spec)
-        repeated = len(ledger.entries) - len(_searched(ledger))
+        state = SweepState(spec)
+        repeated = len(state.trials) - len(_searched(state))
         for point in points:
-            if len(ledger.entries) - repeated < count:
-                ledger.entry(point)
-        is_left = len(_searched(ledger)) < count or not all(entry.has_ended for entry in _searched(ledger))
-        if is_left or _repeats(spec, ledger):
+            if len(state.trials) - repeated < count:
+                state.entry(point)
+        is_left = len(_searched(state)) < count or not all(entry.has_ended for entry in _searched(state))
+        if is_left or _repeats(spec, state):
             deadline = began + (spec.tune.time_budget_s or math.inf)
-            _carry_out(spec, ledger, lease, kinds, max(count, len(_searched(ledger))), deadline)
+            _run_trials(spec, state, lease, kinds, max(count, len(_searched(state))), deadline)
         else:
             log.info("This sweep is finished. A higher tune.trials or tune.seeds takes it further.")
-            ledger.write()
+            state.write()
 
-        board = _board(spec, ledger)
+        board = _board(spec, state)
         write_results(spec, board)
     write(f"{plain_table(*shown(board, list(spec.keys)))}\n\n{board.verdict()}")
     if not board.first:
@@ -67,11 +67,11 @@ def sweep(source: str, overrides: Sequence[str], write: Callable[[str], None]) -
     write(str(spec.folder))
 
 
-def _carry_out(
-    spec: SweepSpec, ledger: SweepState, lease: Lease, kinds: list[PreparedRun], count: int, deadline: float
+def _run_trials(
+    spec: SweepSpec, state: SweepState, lease: Lease, kinds: list[PreparedRun], count: int, deadline: float
 ) -> None:
     tune, shared = spec.tune, spec.widest
-    packed = pack(shared.config, patient(shared.rewards))
+    packed = pack(shared.config, with_long_outage_wait(shared.rewards))
     with ExitStack() as stack:
         hardware = stack.enter_context(ray_cluster())
         with each_notice_once():
@@ -82,51 +82,53 @@ def _carry_out(
 
         # Nothing is refused from here on, and nothing in the folder has changed before.
         stack.enter_context(storage_errors(RunError))
-        ledger.write()
+        state.write()
         log.info("%s", plan.describe())
         budget = spec.budget
         log.info("%d trials of up to %d completions, evaluated every %d.", count, budget.total, budget.interval)
-        director = stack.enter_context(closing(SweepRunner(spec, ledger, lease, plan, reward_spec, stop)))
+        runner = stack.enter_context(closing(SweepRunner(spec, state, lease, plan, reward_spec, stop)))
         if console.is_terminal and not spec.base.trl.disable_tqdm:
             keys = list(spec.keys)
-            table = lambda: live_table(*shown(director.board, keys, director.used()), *console.size)  # noqa: E731
+            table = lambda: live_table(*shown(runner.board, keys, runner.used()), *console.size)  # noqa: E731
             stack.enter_context(Live(console=console, get_renderable=table, refresh_per_second=1, transient=True))
 
-        searched, scheduler = _searched(ledger), asha(tune, budget.evaluations)
+        searched, scheduler = _searched(state), asha(tune, budget.evaluations)
         if tune.search == "optuna":
-            from tune.trials.optuna_search import Suggestions
+            from tune.trials.optuna_search import OptunaSearcher
 
-            searcher = Suggestions(spec.space, tune, count, [entry.values for entry in searched])
-            search = Search(plan.seats, scheduler, searcher=searcher, count=count)
+            searcher = OptunaSearcher(spec.space, tune, count, [entry.values for entry in searched])
+            search = Search(plan.concurrent_trials, scheduler, searcher=searcher, count=count)
         else:
-            search = Search(plan.seats, scheduler, [entry.name for entry in searched])
-        director.run(search, len(ledger.entries) - len(searched) + count, deadline)
-        if not stop.is_set() and (repeats := _repeats(spec, ledger)):
-            director.run(Search(plan.seats, names=[entry.name for entry in repeats]), len(ledger.entries), deadline)
+            search = Search(plan.concurrent_trials, scheduler, [entry.name for entry in searched])
+        runner.run(search, len(state.trials) - len(searched) + count, deadline)
+        if not stop.is_set() and (repeats := _repeats(spec, state)):
+            runner.run(
+                Search(plan.concurrent_trials, names=[entry.name for entry in repeats]), len(state.trials), deadline
+            )
 
-        if director.error:
-            raise RunError(_why_it_stopped(director.error))
-        if stop.is_set() and not director.is_out_of_time:
+        if runner.error:
+            raise RunError(_why_it_stopped(runner.error))
+        if stop.is_set() and not runner.is_out_of_time:
             raise StoppedError("Stopped, with the running trials saved. The same command resumes the sweep.")
 
 
-def _searched(ledger: SweepState) -> list[TrialRecord]:
-    return [entry for entry in ledger.entries if not entry.repeats]
+def _searched(state: SweepState) -> list[TrialRecord]:
+    return [entry for entry in state.trials if not entry.repeats]
 
 
-def _repeats(spec: SweepSpec, ledger: SweepState) -> list[TrialRecord]:
+def _repeats(spec: SweepSpec, state: SweepState) -> list[TrialRecord]:
     """Those still to run. Leaders are chosen on the first seed alone, so that repeats do not change the choice."""
-    rows = _board(spec, ledger, with_repeats=False).rows
+    rows = _board(spec, state, with_repeats=False).rows
     leaders = [row.entry for row in rows if row.rank and row.entry.status == "completed"][: spec.tune.leaders]
     for leader in leaders:
         own = spec.prepared(leader.values, leader.name).config.trl.seed
         for seed in spec.tune.other_seeds(own):
-            ledger.entry(leader.values, seed, leader.name)
-    return [entry for entry in ledger.entries if entry.repeats and not entry.has_ended]
+            state.entry(leader.values, seed, leader.name)
+    return [entry for entry in state.trials if entry.repeats and not entry.has_ended]
 
 
-def _board(spec: SweepSpec, ledger: SweepState, with_repeats: bool = True) -> Leaderboard:
-    trials = [(entry, updated_outcome(spec, entry.name, entry.has_ended)) for entry in ledger.entries]
+def _board(spec: SweepSpec, state: SweepState, with_repeats: bool = True) -> Leaderboard:
+    trials = [(entry, updated_outcome(spec, entry.name, entry.has_ended)) for entry in state.trials]
     return Leaderboard.of_sweep(spec, trials, with_repeats)
 
 

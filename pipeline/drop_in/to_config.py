@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, TypeVar
 
-from actors.errors import InputError
+from actors.errors import InputError, PromptLimitError
 from pipeline.config.load import load_config
 from pipeline.config.schema import Config
 from pipeline.drop_in.callbacks import reports_to_wandb
@@ -80,8 +80,6 @@ def with_fitting_prompts(use: Callable[[Config], T], config: Config) -> T:
     """Older TRL cut prompts to `max_prompt_length`, so a script may have a limit that none of its prompts meets."""
     try:
         return use(config)
-    except InputError as error:
-        if not ("no prompt fits" in str(error) and "data.max_prompt_tokens" in str(error)):
-            raise
-    log.warning("Every prompt is longer than max_prompt_length. None is ever cut, so all are kept whole.")
+    except PromptLimitError:
+        log.warning("Every prompt is longer than max_prompt_length. None is ever cut, so all are kept whole.")
     return use(config.model_copy(update={"data": config.data.model_copy(update={"max_prompt_tokens": None})}))

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from actors.errors import InputError, summary
+from actors.errors import InputError, PromptLimitError, summary
 from actors.scoring.built_ins import as_scored
 from actors.scoring.calls import KEYWORDS
 from actors.scoring.config import RewardConfig
@@ -154,7 +154,8 @@ def length_limit(config: Config, context_length: int | None) -> tuple[str, float
 def that_fit(lengths: NDArray[np.int64], table: Table, cause: str, limit: float) -> NDArray[np.int64]:
     """Prompts that leave no room for a whole completion are dropped, with a count. None is ever cut."""
     if (least := lengths.min()) > limit:
-        raise InputError(f"no prompt fits: the shortest has {least} tokens and {cause} is {limit}. Make more room.")
+        kind = PromptLimitError if cause == "data.max_prompt_tokens" else InputError
+        raise kind(f"no prompt fits: the shortest has {least} tokens and {cause} is {limit}. Make more room.")
     if len(too_long := np.flatnonzero(lengths > limit)):
         message = "Dropped %d of %d prompts as longer than %d tokens (%s). The first is %s."
         log.warning(message, len(too_long), len(lengths), limit, cause, table.where(int(too_long[0])))

@@ -3,6 +3,7 @@
 import logging
 from collections import Counter
 
+from actors.errors import FailingRewardError, TrainingError
 from pipeline.config.schema import HealthConfig
 from pipeline.events import Control
 from pipeline.rollout.batch import ScoredBatch
@@ -16,7 +17,7 @@ MOSTLY = 0.9
 def act(config: HealthConfig, rule: str, step: int, message: str, *arguments: object) -> Control:
     """Warn or stop, as the rule is set."""
     if getattr(config, rule) == "stop":
-        return Control(fail=f"{message % arguments} To go on as it is, set health.{rule}=warn.")
+        return Control(fail=TrainingError(f"{message % arguments} To go on as it is, set health.{rule}=warn."))
     if getattr(config, rule) == "warn":
         log.warning(message, *arguments, extra={"step": step})
     return Control()
@@ -53,7 +54,7 @@ class Health:
             fix = "Correct it, or raise its timeout_s" if "timeout_s" in cause else "Correct it"
             problem = f"{name!r} keeps failing, on {len(failures)} of {batch.size} completions at step {step}: {cause}"
             if self._config.failing_reward == "stop" and name in batch.trained_on:
-                return Control(fail=f"reward {problem}. {fix}.")
+                return Control(fail=FailingRewardError(f"reward {problem}. {fix}."))
             if self._config.failing_reward != "off":
                 log.warning("Reward %s. %s.", problem, fix, extra={"step": step})
         return Control()

@@ -10,7 +10,7 @@ from pipeline.config import yaml_text
 from pipeline.config.load import load_config
 from tests.projects import read_lines, write_lines, write_project
 from tests.sweeps import trials
-from tune.definition.checks import read_blueprint
+from tune.definition.checks import read_sweep_spec
 from tune.results.state import SweepState
 from tune.sweep import sweep
 
@@ -25,10 +25,10 @@ def two_trials(project, tiny_model):
 
 def finished(*scores, base=(0, 0, 0), overrides=(), more=None):
     """A sweep whose trials ended with these scores by prompt. Only their run folders hold them, failures as null."""
-    spec = read_blueprint("config.yaml", overrides)
-    ledger = SweepState(spec)
+    spec = read_sweep_spec("config.yaml", overrides)
+    state = SweepState(spec)
     for number, (point, last) in enumerate(zip(spec.space.grid(), scores, strict=True)):
-        entry = ledger.entry(point)
+        entry = state.entry(point)
         entry.status, folder, lines = "completed", spec.folder / entry.name, []
         (folder / "completions").mkdir(parents=True)
         config = spec.prepared(point, entry.name).config.plain()
@@ -40,7 +40,7 @@ def finished(*scores, base=(0, 0, 0), overrides=(), more=None):
             lines.append({"step": step, "eval/reward": mean, "eval/rewards/letters": mean})
         lines[-1] |= more[number] if more else {}
         write_lines(folder / "metrics.jsonl", lines)
-    ledger.write()
+    state.write()
     return spec.folder
 
 
@@ -181,7 +181,7 @@ def test_what_the_user_made_in_the_folder_is_kept():
     assert [file.read_text() for file in folder.glob("best-edited-*")] == [edited]
 
     shutil.copytree(folder / "trial-001", folder / "trial-003")
-    assert SweepState(read_blueprint("config.yaml", [])).entry({"beta": 0}, 7, "trial-001").name == "trial-004"
+    assert SweepState(read_sweep_spec("config.yaml", [])).entry({"beta": 0}, 7, "trial-001").name == "trial-004"
 
 
 def test_secrets_are_masked_in_all_its_files_and_it_still_resumes(project, tiny_model):
@@ -192,8 +192,8 @@ def test_secrets_are_masked_in_all_its_files_and_it_still_resumes(project, tiny_
     folder = finished([1, 0, 0], [1, 1, 0])
     texts = [again(), *(file.read_text() for file in folder.rglob("*") if file.is_file())]
     assert not any(word in text for word in ("quince", "medlar", "damson") for text in texts)
-    entries = SweepState(read_blueprint("config.yaml", [])).entries
-    assert [[*entry.values.values()] for entry in entries] == [["quince-4471"], ["medlar-9902"]]
+    trials = SweepState(read_sweep_spec("config.yaml", [])).trials
+    assert [[*entry.values.values()] for entry in trials] == [["quince-4471"], ["medlar-9902"]]
 
     with pytest.raises(InputError, match=r"rewards\.0\.args\.api_key and rewards\.0\.args\.password"):
         load_config(folder / "best.yaml")

@@ -14,13 +14,13 @@ _USUAL_BATCH, _LARGEST_BATCH = 32, 256
 
 
 @dataclass(frozen=True)
-class Budget:
+class CompletionBudget:
     total: int  # completions
     interval: int  # between evaluations
     unswept: tuple[int, int, int]  # completions a batch, steps a batch, and steps
 
     @classmethod
-    def of(cls, base: Config, schedule: Schedule, batch_sizes: Sequence[int]) -> "Budget":
+    def of(cls, base: Config, schedule: Schedule, batch_sizes: Sequence[int]) -> "CompletionBudget":
         trl, size, unit = base.trl, base.completions_per_step, math.lcm(*batch_sizes)
         batches = math.ceil(schedule.max_steps / trl.num_iterations)
         if batches * size % unit:

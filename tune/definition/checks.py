@@ -1,30 +1,32 @@
 """Reading a sweep's config, and refusing a bad point of its space before anything starts."""
 
+import json
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 from actors.errors import InputError
 from actors.learning.checks import check_learner
+from actors.runtime.storage import StoragePath
 from actors.scoring.loading import is_built_in
 from pipeline.config.load import Draft, parse_section, read_draft
 from pipeline.config.ray_job import validate_output_dir
 from pipeline.config.schema import Config
+from pipeline.inputs.model_identity import Identity
 from pipeline.inputs.prepare import PreparedRun, prepare
 from pipeline.inputs.prompt_sets import check_rewards_on
-from tune.definition.budget import Budget, common_batch
+from tune.definition.budget import CompletionBudget, common_batch
 from tune.definition.config import TuneConfig
 from tune.definition.keys import config_keys
 from tune.definition.metric import Metric, check_metric
 from tune.definition.space import Point, Space, identity
-from tune.definition.spec import SweepSpec
-from tune.results.state import recorded_identity
+from tune.definition.spec import STATE_FILE, SweepSpec
 
 _GROUP, _BATCH = "trl.num_generations", "rollout.completions_per_step"
 _TRL_BATCH = ("per_device_train_batch_size", "gradient_accumulation_steps", "steps_per_generation", "generation_batch")
 
 
-def read_blueprint(source: str, overrides: Sequence[str]) -> SweepSpec:
+def read_sweep_spec(source: str, overrides: Sequence[str]) -> SweepSpec:
     draft, name = read_draft(source, overrides)
     written = draft.values.pop("tune", None)
     tune = parse_section(TuneConfig, {} if written is None else written, "tune")
@@ -51,14 +53,14 @@ def read_blueprint(source: str, overrides: Sequence[str]) -> SweepSpec:
     except InputError:
         draft = draft.with_keys({_GROUP: configs[0].trl.num_generations})
         base = draft.validated()
-    _refuse_what_is_unfair(base, configs)
+    _validate_comparable(base, configs)
     check_metric(tune.metric, [config.rewards for config in configs])
 
     validate_output_dir(base.output_dir)
-    widest = prepare(draft.with_keys(_widest([base, *configs])).validated(), recorded_identity(base.output_dir))
+    widest = prepare(draft.with_keys(_widest([base, *configs])).validated(), _recorded_identity(base.output_dir))
     if not widest.held_out:
         raise InputError("a sweep ranks its trials on held-out prompts. Set data.eval or data.eval_fraction.")
-    budget = Budget.of(base, widest.schedule, [config.completions_per_step for config in configs])
+    budget = CompletionBudget.of(base, widest.schedule, [config.completions_per_step for config in configs])
     return SweepSpec(tune, space, keys, draft, base, widest, budget, Metric(tune.metric, tune.mode, configs[0].rewards))
 
 
@@ -87,6 +89,13 @@ def check_points(spec: SweepSpec, planned: Sequence[Point]) -> list[PreparedRun]
         with _naming(point):
             spec.trial_draft(point, spec.folder).validated()
     return learners
+
+
+def _recorded_identity(folder: StoragePath) -> Identity:
+    """Identifies the model that the sweep in `folder` started from. `SweepState` reports a damaged file later."""
+    with suppress(OSError, ValueError, KeyError, TypeError):
+        return dict(json.loads((folder / STATE_FILE).read_bytes())["model_identity"])
+    return {}
 
 
 def _not_replaced(space: dict[str, Any], overrides: Sequence[str]) -> dict[str, Any]:
@@ -120,7 +129,7 @@ def _widest(configs: Sequence[Config]) -> dict[str, Any]:
     return keys
 
 
-def _refuse_what_is_unfair(base: Config, configs: Sequence[Config]) -> None:
+def _validate_comparable(base: Config, configs: Sequence[Config]) -> None:
     if base.trl.eval_strategy != "steps":
         raise InputError("a sweep evaluates its trials at equal numbers of completions. Remove trl.eval_strategy.")
     if any(config.rollout.resample for config in configs):

@@ -19,7 +19,7 @@ _LENGTH, _CUT_OFF = "eval/completions/mean_length", "eval/completions/clipped_ra
 
 
 @dataclass(frozen=True)
-class Scores:
+class EvaluationScores:
     """One evaluation, by prompt. What a missing score counts as is left open, because it depends on the others."""
 
     known: dict[int, float]  # the metric, with 0 in place of each missing score
@@ -39,7 +39,7 @@ class Metric:
             if reward.name in self._weights
         }
 
-    def scores(self, records: Sequence[Record]) -> Scores:
+    def scores(self, records: Sequence[Record]) -> EvaluationScores:
         """From the lines of one evaluation, as they are in `completions/`."""
         values, misses, seen = defaultdict(list), defaultdict(list), defaultdict(list)
         for record in records:
@@ -59,9 +59,9 @@ class Metric:
                 seen[name].append(score)
         shares = {name: {n: count / len(values[n]) for n, count in Counter(at).items()} for name, at in misses.items()}
         extremes = {name: (min(each), max(each)) for name, each in seen.items()}
-        return Scores({position: fmean(each) for position, each in values.items()}, shares, extremes)
+        return EvaluationScores({position: fmean(each) for position, each in values.items()}, shares, extremes)
 
-    def by_prompt(self, evaluations: Sequence[Scores]) -> list[dict[int, float]]:
+    def by_prompt(self, evaluations: Sequence[EvaluationScores]) -> list[dict[int, float]]:
         """All on the same prompts and with the same worst score, so that none gains by what it leaves unscored."""
         worst = {}
         for name, reward in self._rewards.items():
@@ -70,7 +70,7 @@ class Metric:
         unasked = {position for each in evaluations for position in each.unasked}
         positions = sorted({position for each in evaluations for position in each.known} - unasked)
 
-        def value(scores: Scores, position: int) -> float:
+        def value(scores: EvaluationScores, position: int) -> float:
             if position not in scores.known:
                 return sum(worst.values())
             shares = {name: scores.missing.get(name, {}).get(position, 0) for name in worst}

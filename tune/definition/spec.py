@@ -11,12 +11,14 @@ from pipeline.config.load import Draft
 from pipeline.config.schema import Config
 from pipeline.inputs.prepare import PreparedRun, assemble
 from pipeline.monitor.notices import each_notice_once
-from tune.definition.budget import Budget
+from tune.definition.budget import CompletionBudget
 from tune.definition.config import TuneConfig
 from tune.definition.metric import Metric
 from tune.definition.space import Point, Space
 
 log = logging.getLogger("grpo")
+
+STATE_FILE = "sweep.json"
 
 _USUAL_TRIALS, _MOST_TRIALS = 8, 10_000
 
@@ -29,7 +31,7 @@ class SweepSpec:
     draft: Draft
     base: Config  # with nothing swept
     widest: PreparedRun  # with the longest completions and the largest adapter of any trial
-    budget: Budget
+    budget: CompletionBudget
     metric: Metric
 
     @property

@@ -10,7 +10,7 @@ from actors.runtime.storage import StoragePath, atomic_write
 from actors.scoring.loading import is_built_in
 from pipeline.config import yaml_text
 from tune.definition.spec import SweepSpec
-from tune.results.leaderboard import Leaderboard, Row
+from tune.results.leaderboard import Leaderboard, LeaderboardRow
 from tune.results.report import report_html
 from tune.results.tables import trials_csv
 
@@ -31,7 +31,7 @@ def write_results(spec: SweepSpec, board: Leaderboard) -> None:
         (folder / "best.yaml").unlink(missing_ok=True)
 
 
-def _best_config(spec: SweepSpec, board: Leaderboard, best: Row) -> str:
+def _best_config(spec: SweepSpec, board: Leaderboard, best: LeaderboardRow) -> str:
     draft = spec.trial_draft(best.entry.values, str(spec.folder / "best"))
     standing = "leads this sweep" if board.beats_base(best) else "comes first, but did not beat the base model"
     heading = f"{_HEADING}{best.entry.name}, which {standing}. Run it with: grpo train best.yaml\n"

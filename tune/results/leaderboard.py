@@ -18,7 +18,7 @@ _ROUNDING = 1e-9
 
 
 @dataclass(frozen=True)
-class Row:
+class LeaderboardRow:
     entry: TrialRecord
     outcome: Outcome
     own: Estimate | None  # of this run alone
@@ -28,7 +28,7 @@ class Row:
     is_tied: bool = False  # it cannot be told from the first
 
     @classmethod
-    def of(cls, entry: TrialRecord, outcome: Outcome, repeats: Sequence[Outcome] = ()) -> "Row":
+    def of(cls, entry: TrialRecord, outcome: Outcome, repeats: Sequence[Outcome] = ()) -> "LeaderboardRow":
         if outcome.by_prompt:
             runs = [each.by_prompt for each in (outcome, *repeats) if each.by_prompt]
             return cls(entry, outcome, estimate_over_runs(_values(runs[:1])), runs, estimate_over_runs(_values(runs)))
@@ -37,17 +37,17 @@ class Row:
         return cls(entry, outcome, own, [], own)
 
     @property
-    def base(self) -> "Row":
+    def base(self) -> "LeaderboardRow":
         """The model that it started from, as if that were a trial."""
         mean, by_prompt = self.outcome.held_out.get(0), self.outcome.base_by_prompt
         found = None if mean is None else Estimate(mean, -math.inf, math.inf)
-        return Row(self.entry, self.outcome, found, [by_prompt] if by_prompt else [], found)
+        return LeaderboardRow(self.entry, self.outcome, found, [by_prompt] if by_prompt else [], found)
 
 
 @dataclass(frozen=True)
 class Leaderboard:
     metric: str
-    rows: list[Row]  # by rank, and each trial's repeats after it
+    rows: list[LeaderboardRow]  # by rank, and each trial's repeats after it
     sign: int = 1  # -1 if less is better
     is_on_training_prompts: bool = False
 
@@ -62,7 +62,7 @@ class Leaderboard:
             return [(other, outcome) for other, outcome in repeated if other.repeats == entry.name]
 
         rows = [
-            Row.of(entry, outcome, [each for other, each in repeats(entry) if other.status == "completed"])
+            LeaderboardRow.of(entry, outcome, [each for other, each in repeats(entry) if other.status == "completed"])
             for entry, outcome in trials
             if not entry.repeats
         ]
@@ -72,7 +72,8 @@ class Leaderboard:
         names = {row.entry.name for row in ranked}
         ordered += [row for row in rows if row.entry.name not in names]
         return replace(
-            board, rows=[each for row in ordered for each in (row, *(Row.of(*r) for r in repeats(row.entry)))]
+            board,
+            rows=[each for row in ordered for each in (row, *(LeaderboardRow.of(*r) for r in repeats(row.entry)))],
         )
 
     @classmethod
@@ -85,11 +86,11 @@ class Leaderboard:
         return replace(board, is_on_training_prompts=spec.widest.held_out.is_trained_on)
 
     @property
-    def first(self) -> Row | None:
+    def first(self) -> LeaderboardRow | None:
         return self.rows[0] if self.rows and self.rows[0].rank else None
 
     @property
-    def best(self) -> Row | None:
+    def best(self) -> LeaderboardRow | None:
         """The winner. There is none if even the first ended clearly below the base model."""
         return None if not self.first or self._is_clearly_below(self.first, self.first.base) else self.first
 
@@ -105,13 +106,13 @@ class Leaderboard:
             return f"{self.metric} has no value on any held-out prompt: its reward gives None for all."
         return "Raise tune.time_budget_s, or run the command again."
 
-    def beats_base(self, row: Row) -> bool:
+    def beats_base(self, row: LeaderboardRow) -> bool:
         return not row.base.pooled or self._merit(row) > self._merit(row.base) + _ROUNDING
 
-    def _ranked(self, rows: Sequence[Row]) -> list[Row]:
+    def _ranked(self, rows: Sequence[LeaderboardRow]) -> list[LeaderboardRow]:
         """By last result. But one that ran farther is surer, so it comes first unless another is clearly better."""
 
-        def order(row: Row) -> tuple[float, int, float]:
+        def order(row: LeaderboardRow) -> tuple[float, int, float]:
             return self._merit(row), row.outcome.evaluated_at, -(math.inf if row.outcome.kl is None else row.outcome.kl)
 
         ranked = sorted(rows, key=order, reverse=True)
@@ -122,11 +123,11 @@ class Leaderboard:
                 return [row, *(other for other in ranked if other is not row)]
         return ranked
 
-    def _merit(self, row: Row) -> float:
+    def _merit(self, row: LeaderboardRow) -> float:
         assert row.pooled
         return self.sign * row.pooled.mean
 
-    def _is_clearly_below(self, row: Row, other: Row) -> bool:
+    def _is_clearly_below(self, row: LeaderboardRow, other: LeaderboardRow) -> bool:
         """By more than one standard error of their difference. Two would let 0 of 3 prompts pass for 2 of 3."""
         if not other.pooled or (gap := self._merit(other) - self._merit(row)) <= _ROUNDING:
             return False
@@ -136,7 +137,7 @@ class Leaderboard:
         paired = [a - b for a, b in zip(*means, strict=True)]
         return gap > statistics.stdev(paired) / math.sqrt(len(paired)) + _ROUNDING
 
-    def _lead(self, first: Row) -> str:
+    def _lead(self, first: LeaderboardRow) -> str:
         name, tied = first.entry.name, [row.entry.name for row in self.rows if row.is_tied]
         if not self.beats_base(first):
             assert first.pooled and first.base.pooled
@@ -155,7 +156,7 @@ class Leaderboard:
         luck = "" if len(first.runs) > 1 else " That leaves out the luck of the seed, which tune.seeds measures."
         return f"{name} leads every trial by more than the 95% interval of their difference.{luck}"
 
-    def _doubts(self, first: Row) -> Iterator[str]:
+    def _doubts(self, first: LeaderboardRow) -> Iterator[str]:
         """What the first one's figure leaves out."""
         base, at = first.base, first.outcome.evaluated_at
         if self.beats_base(first) and base.pooled and _tied(first, base):
@@ -168,7 +169,7 @@ class Leaderboard:
             yield NOTHING_HELD_OUT
 
 
-def _tied(first: Row, other: Row) -> bool:
+def _tied(first: LeaderboardRow, other: LeaderboardRow) -> bool:
     return not (first.runs and other.runs and difference(_values(first.runs), _values(other.runs)).excludes_zero)
 
 

@@ -16,7 +16,7 @@ from pipeline.config import yaml_text
 from pipeline.events import Evaluated
 from pipeline.run_folder.evaluated_prompts import PROMPTS_ID
 from pipeline.run_folder.readers import Record
-from tune.definition.metric import Metric, Scores
+from tune.definition.metric import EvaluationScores, Metric
 from tune.definition.spec import SweepSpec
 
 FOLDER = "outcomes"
@@ -30,7 +30,7 @@ class Outcome:
     judge_calls: int = 0
     training: dict[int, float | None] = field(default_factory=dict)  # the reward, by completions used
     held_out: dict[int, float | None] = field(default_factory=dict)  # the metric
-    scores: dict[int, Scores] = field(default_factory=dict)  # of the evaluations whose completions were seen
+    scores: dict[int, EvaluationScores] = field(default_factory=dict)  # of the evaluations whose completions were seen
     base_by_prompt: dict[int, float] = field(default_factory=dict)  # before training
 
     # At the last evaluation
@@ -115,7 +115,7 @@ def _read(spec: SweepSpec, folder: StoragePath, kept: Outcome, latest: Evaluated
     )
 
 
-def _stored_scores(spec: SweepSpec, line: Line, records: list[Record]) -> Scores:
+def _stored_scores(spec: SweepSpec, line: Line, records: list[Record]) -> EvaluationScores:
     """An evaluation that is stored without an id has `adaptive`'s weight in its scores, and may hold training rows."""
     if PROMPTS_ID in line:
         return spec.metric.scores(records)

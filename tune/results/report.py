@@ -6,7 +6,7 @@ from pipeline.report.charts import Point, Series, line_chart, scatter_chart
 from pipeline.report.page import Link, Section, figures, grid, render, table
 from tune.definition.space import Choice, Dimension
 from tune.definition.spec import SweepSpec
-from tune.results.leaderboard import Leaderboard, Row
+from tune.results.leaderboard import Leaderboard, LeaderboardRow
 from tune.results.tables import as_text, shown
 
 _MOST_CURVES = 12
@@ -64,9 +64,9 @@ def _curves(board: Leaderboard) -> list[Any]:
 def _by_key(spec: SweepSpec, board: Leaderboard) -> list[Any]:
     ranked = [row for row in board.rows if row.rank]
 
-    def point(row: Row, key: str, is_category: bool) -> Point:
+    def point(row: LeaderboardRow, key: str, is_category: bool) -> Point:
         assert row.pooled
-        value, label = row.entry.shown_values[key], f"{row.entry.name}, at {row.outcome.evaluated_at} completions"
+        value, label = row.entry.masked_values[key], f"{row.entry.name}, at {row.outcome.evaluated_at} completions"
         x = as_text(value) if is_category and not isinstance(value, int | float) else value
         return Point(x, row.pooled.mean, label, (row.pooled.low, row.pooled.high), highlight=row is board.best)
 

@@ -14,20 +14,19 @@ from typing import Any, Literal
 
 from actors.errors import InputError
 from actors.masking import MASK, masked, masked_values
-from actors.runtime.storage import StoragePath, atomic_write, listing
-from pipeline.inputs.model_identity import Identity, validate_same_weights
+from actors.runtime.storage import atomic_write, listing
+from pipeline.inputs.model_identity import validate_same_weights
 from pipeline.inputs.prompt_sets import DIGEST_VERSION
 from pipeline.inputs.reward_files import edited_files, recorded_digests, reward_digests
 from pipeline.run_folder.remote import open_run_folder
 from pipeline.run_folder.resume import config_changes, may_change
 from tune.definition.space import Choice, Point, identity
-from tune.definition.spec import SweepSpec
+from tune.definition.spec import STATE_FILE, SweepSpec
 from tune.results.outcome import FOLDER, has_results
 
 log = logging.getLogger("grpo")
 
 FORMAT_VERSION = 1
-FILE = "sweep.json"
 
 Status = Literal["pending", "running", "interrupted", "completed", "stopped", "diverged", "failed"]
 
@@ -53,21 +52,14 @@ class TrialRecord:
         return self.status not in ("pending", "running", "interrupted")
 
     @property
-    def shown_values(self) -> Point:
+    def masked_values(self) -> Point:
         return dict(masked_values(self.values))
-
-
-def recorded_identity(folder: StoragePath) -> Identity:
-    """Of the model that the sweep in this folder started from. `SweepState` says what is wrong with a damaged file."""
-    with suppress(OSError, ValueError, KeyError, TypeError):
-        return dict(json.loads((folder / FILE).read_bytes())["model_identity"])
-    return {}
 
 
 class SweepState:
     def __init__(self, spec: SweepSpec) -> None:
         """Only reads the folder."""
-        self._spec, self._file, self._writing = spec, spec.folder / FILE, threading.RLock()
+        self._spec, self._file, self._writing = spec, spec.folder / STATE_FILE, threading.RLock()
         tune, prepared = spec.tune, spec.widest
         self._definition: dict[str, Any] = {
             "space": masked_values(spec.space.plain()),
@@ -81,22 +73,22 @@ class SweepState:
         }
         saved, present = self._read(), set(listing(spec.folder))
         self.id: str = saved.get("id") or uuid.uuid4().hex[:8]
-        self.entries: list[TrialRecord] = saved.get("trials", [])
-        self._not_ours = present - {entry.name for entry in self.entries}
+        self.trials: list[TrialRecord] = saved.get("trials", [])
+        self._not_ours = present - {entry.name for entry in self.trials}
         if saved:
-            self._refuse_changes(saved)
+            self._validate_unchanged(saved)
         elif found := set(_OWN_NAMES) & present:
             raise InputError(f"output_dir {spec.folder} is no sweep folder, and holds {min(found)}. Choose another.")
 
-        while self.entries and self.entries[-1].status == "pending":  # planned anew, as `tune` now has it
-            self.entries.pop()
-        for entry in self.entries:
+        while self.trials and self.trials[-1].status == "pending":  # planned anew, as `tune` now has it
+            self.trials.pop()
+        for entry in self.trials:
             entry.values = {key: self._unmasked(key, value) for key, value in entry.values.items()}
             entry.error = masked(entry.error)
-        self._known = {identity([entry.values, entry.seed, entry.repeats]): entry for entry in self.entries}
+        self._known = {identity([entry.values, entry.seed, entry.repeats]): entry for entry in self.trials}
 
-        has_result = any(entry.status in ("completed", "stopped") for entry in self.entries)
-        for entry in self.entries:
+        has_result = any(entry.status in ("completed", "stopped") for entry in self.trials)
+        for entry in self.trials:
             if entry.status == "running" or (entry.status == "failed" and (tune.retry_failed or not has_result)):
                 entry.status, entry.error = "interrupted", ""
 
@@ -104,10 +96,10 @@ class SweepState:
         """The one for these, which is new if need be."""
         with self._writing:
             if (key := identity([values, seed, repeats])) not in self._known:
-                last = int(self.entries[-1].name.removeprefix("trial-")) if self.entries else 0
+                last = int(self.trials[-1].name.removeprefix("trial-")) if self.trials else 0
                 names = (f"trial-{number:03d}" for number in itertools.count(last + 1))
                 self._known[key] = TrialRecord(next(n for n in names if n not in self._not_ours), values, seed, repeats)
-                self.entries.append(self._known[key])
+                self.trials.append(self._known[key])
             return self._known[key]
 
     def edited_rewards(self) -> list[str]:
@@ -121,13 +113,13 @@ class SweepState:
 
     def write(self) -> None:
         with self._writing:
-            trials = [asdict(entry) | {"values": self._stored(entry)} for entry in self.entries]
+            trials = [asdict(entry) | {"values": self._stored(entry)} for entry in self.trials]
             record = {"format_version": FORMAT_VERSION, "id": self.id, **self._definition, "trials": trials}
             atomic_write(self._file, json.dumps(record, indent=1).encode())
 
     def _stored(self, entry: TrialRecord) -> Point:
         """A value that holds a secret is stored as its place in the space's list."""
-        stored = entry.shown_values
+        stored = entry.masked_values
         for key, value in entry.values.items():
             dimension = self._spec.space.dimensions[key]
             if isinstance(dimension, Choice) and identity(stored[key]) != identity(value):
@@ -157,13 +149,13 @@ class SweepState:
             "Upgrade ray-grpo, or choose another output_dir."
         )
 
-    def _refuse_changes(self, saved: dict[str, Any]) -> None:
+    def _validate_unchanged(self, saved: dict[str, Any]) -> None:
         folder = self._spec.folder
         if not (changes := [*self._changed_settings(saved), *self._changed_inputs(saved)]):
             return
-        folders = [folder / entry.name for entry in self.entries]
+        folders = [folder / entry.name for entry in self.trials]
         has_saved = any(listing(each / name) for each in folders for name in ("checkpoints", "model"))
-        is_ranked = any(entry.status in ("completed", "stopped") for entry in self.entries)
+        is_ranked = any(entry.status in ("completed", "stopped") for entry in self.trials)
         # A new trial would take the evaluations in its folder for its own.
         if has_saved or is_ranked or any(map(has_results, folders)):
             raise InputError(
@@ -171,7 +163,7 @@ class SweepState:
                 "new ones. Undo that to resume it, or choose another output_dir for a new sweep."
             )
         log.warning("The earlier sweep in %s saved no checkpoint, so this one starts over.", folder)
-        self.entries = []
+        self.trials = []
 
     def _changed_settings(self, saved: dict[str, Any]) -> Iterator[str]:
         for key in ("space", "metric", "mode"):
@@ -208,6 +200,6 @@ class SweepState:
 
     def _trials_digests(self) -> Iterator[dict[str, str]]:
         """For a sweep that is stored without its own: each trial has copies of the files that scored it."""
-        for folder in (self._spec.folder / entry.name for entry in self.entries):
+        for folder in (self._spec.folder / entry.name for entry in self.trials):
             if config := open_run_folder(folder).saved_config():
                 yield recorded_digests(folder, config)

@@ -24,7 +24,7 @@ def shown(
             [
                 rank,
                 entry.name + seeds,
-                *(as_text(entry.shown_values[key]) for key in keys),
+                *(as_text(entry.masked_values[key]) for key in keys),
                 entry.status,
                 str((used or {}).get(entry.name, outcome.used)),
                 f"{row.pooled.mean:.3f}" if row.pooled else "",
@@ -41,7 +41,7 @@ def trials_csv(board: Leaderboard, keys: Sequence[str]) -> str:
     records = []
     for row in board.rows:
         entry, outcome = row.entry, row.outcome
-        record = {"trial": entry.name, "rank": row.rank, **{key: entry.shown_values[key] for key in keys}}
+        record = {"trial": entry.name, "rank": row.rank, **{key: entry.masked_values[key] for key in keys}}
         record |= {"status": entry.status, "completions": outcome.used, "judge_calls": outcome.judge_calls}
         record |= {"metric_name": board.metric, **_numbers(row.own), "evaluated_at": outcome.evaluated_at}
         record |= {"kl": outcome.kl, "length": outcome.length, "tied_with_best": row.is_tied if row.rank else None}

@@ -12,7 +12,7 @@ from tune.definition.config import TuneConfig
 from tune.definition.space import Choice, Dimension, Point, Space, identity
 
 
-class Suggestions(OptunaSearch):
+class OptunaSearcher(OptunaSearch):
     """Suggests the `earlier` points again, whose results are on disk, and then new ones. None comes twice."""
 
     def __init__(self, space: Space, tune: TuneConfig, count: int, earlier: Sequence[Point]) -> None:

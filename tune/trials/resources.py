@@ -20,7 +20,7 @@ class SweepPlan:
     """A seat is what one running trial needs to itself: learners, and without LoRA generators too."""
 
     run: Plan  # as each trial sees it
-    seats: int
+    concurrent_trials: int
 
     @property
     def shares_generators(self) -> bool:
@@ -37,7 +37,7 @@ class SweepPlan:
 
     def describe(self) -> str:
         shared = "the generators and the reward pool" if self.shares_generators else "the reward pool"
-        return f"{self.run.describe()}\n  {'trials':<16}{self.seats} at a time, sharing {shared}"
+        return f"{self.run.describe()}\n  {'trials':<16}{self.concurrent_trials} at a time, sharing {shared}"
 
 
 def within(tune: TuneConfig, hardware: Hardware) -> Hardware:
@@ -47,7 +47,7 @@ def within(tune: TuneConfig, hardware: Hardware) -> Hardware:
 
 
 def plan_sweep(widest: PreparedRun, tune: TuneConfig, trials: int, hardware: Hardware) -> SweepPlan:
-    """All the seats fit at once beside what they share, so no trial can wait for another's resources."""
+    """All the concurrent_trials fit at once beside what they share, so no trial can wait for another's resources."""
     allowed = within(tune, hardware)
     try:
         alone = make_plan(widest, allowed)
@@ -55,11 +55,11 @@ def plan_sweep(widest: PreparedRun, tune: TuneConfig, trials: int, hardware: Har
         limit = "" if allowed is hardware else f" That is under tune.max_gpus ({tune.max_gpus})."
         raise InputError(f"one trial does not fit: {error}{limit}") from None
     wanted = min(trials, tune.max_concurrent or trials)
-    for seats in range(min(wanted, _room(alone, tune)), 1, -1):
-        plan = _divided(alone, seats)
+    for concurrent_trials in range(min(wanted, _room(alone, tune)), 1, -1):
+        plan = _divided(alone, concurrent_trials)
         roles = plan.run.roles
         for name in ("learners", *(() if plan.shares_generators else ("generators",))):
-            roles[name] = replace(roles[name], count=roles[name].count * seats)
+            roles[name] = replace(roles[name], count=roles[name].count * concurrent_trials)
         if not misfit(roles, allowed.possible):
             return plan
     return SweepPlan(alone, 1)
@@ -77,18 +77,20 @@ def _room(alone: Plan, tune: TuneConfig) -> int:
     return 1 + int((hardware.gpus - used) // sum(role.count * role.gpus for role in own))
 
 
-def _divided(alone: Plan, seats: int) -> SweepPlan:
-    """Seats take their cores from one trial's share, and a node has no more cores for having more seats on it."""
+def _divided(alone: Plan, concurrent_trials: int) -> SweepPlan:
+    """Divides the cores that one trial would have among the trials that run at once."""
     hardware, shares = alone.hardware, alone.engine.lora_rank is not None
     nodes = max(1, sum(node.suits(alone.learners) and node.cpus > 0 for node in hardware.possible))
-    crowd = -(-seats // nodes) + shares
+    crowd = -(-concurrent_trials // nodes) + shares
     learners, generators = (
         replace(
-            role, cpus=max(0.001, role.cpus * fraction(seats) // 0.001 / 1000), threads=max(1, role.threads // crowd)
+            role,
+            cpus=max(0.001, role.cpus * fraction(concurrent_trials) // 0.001 / 1000),
+            threads=max(1, role.threads // crowd),
         )
         for role in (alone.learners, alone.generators)
     )
     if shares:  # they serve every trial, and have work most of the time
         generators = replace(alone.generators, threads=max(1, alone.generators.threads // 2))
-    engine = replace(alone.engine, live_versions=alone.engine.live_versions * (seats if shares else 1))
-    return SweepPlan(replace(alone, learners=learners, generators=generators, engine=engine), seats)
+    engine = replace(alone.engine, live_versions=alone.engine.live_versions * (concurrent_trials if shares else 1))
+    return SweepPlan(replace(alone, learners=learners, generators=generators, engine=engine), concurrent_trials)

@@ -22,7 +22,7 @@ from tune.trials.outages import OutageCheck
 from tune.trials.resources import SweepPlan
 from tune.trials.shared_actors import SharedActors
 from tune.trials.shared_rewards import for_trial
-from tune.trials.trial import Setting, Trial
+from tune.trials.trial import Trial, TrialContext
 from tune.trials.tuner import Search, run_search
 
 log = logging.getLogger("grpo")
@@ -34,30 +34,30 @@ class SweepRunner:
     def __init__(
         self,
         spec: SweepSpec,
-        ledger: SweepState,
+        state: SweepState,
         lease: Lease,
         plan: SweepPlan,
         reward_spec: RewardPoolSpec,
         closing: threading.Event,
     ) -> None:
-        self._spec, self._ledger, self._lease, self._plan, self._kit = spec, ledger, lease, plan, reward_spec
-        self._setting = Setting(spec, self._venue, closing, self._changed, self._is_fatal)
+        self._spec, self._state, self._lease, self._plan, self._reward_spec = spec, state, lease, plan, reward_spec
+        self._context = TrialContext(spec, self._venue, closing, self._changed, self._is_fatal)
         self._lock = threading.RLock()
-        self._trials = {entry.name: Trial(entry, self._setting) for entry in ledger.entries}
+        self._trials = {entry.name: Trial(entry, self._context) for entry in state.trials}
         self._said: dict[str, str] = {}
         self._total, self._rewards_checked = 0, time.monotonic()
         self.error: Exception | None = None
         self.is_out_of_time = False
         self.board = self._board()
 
-        self._thread, self._commons = (
+        self._thread, self._actors = (
             LoopThread(),
             SharedActors(plan, reward_spec, OutageCheck(spec, reward_spec.rewards)),
         )
-        self._serving = Background(self._thread, self._commons.serve())
+        self._serving = Background(self._thread, self._actors.serve())
 
     def run(self, search: Search, total: int, deadline: float) -> None:
-        """`total` is the number of trials that the ledger will have."""
+        """`total` is the number of trials that the state will have."""
 
         def tick() -> None:
             if self._serving.outcome.done():
@@ -70,8 +70,8 @@ class SweepRunner:
             if self.error or self.is_out_of_time:
                 closing.set()
 
-        closing, self._total = self._setting.closing, total
-        self._keep_seats()
+        closing, self._total = self._context.closing, total
+        self._release_idle_actors()
         try:
             run_search(search, self._trial_of, closing, tick)
         except BaseException:
@@ -92,16 +92,16 @@ class SweepRunner:
         """`config` is Ray Tune's."""
         with self._lock:
             if "name" in config:
-                (entry,) = (entry for entry in self._ledger.entries if entry.name == config["name"])
+                (entry,) = (entry for entry in self._state.trials if entry.name == config["name"])
             else:
-                entry = self._ledger.entry(dict(zip(self._spec.keys, config["values"], strict=True)))
+                entry = self._state.entry(dict(zip(self._spec.keys, config["values"], strict=True)))
             if entry.name not in self._trials:
-                self._trials[entry.name] = Trial(entry, self._setting)
+                self._trials[entry.name] = Trial(entry, self._context)
             return self._trials[entry.name]
 
     def _edit_to_rewards(self) -> RunError | None:
         """A reward worker that starts from now on would load the edited file."""
-        if edited := self._ledger.edited_rewards():
+        if edited := self._state.edited_rewards():
             return RunError(
                 f"{', '.join(edited)} changed while the sweep ran, and trials that are scored by different rewards "
                 "cannot be ranked. Undo that, and the same command resumes the sweep."
@@ -111,37 +111,37 @@ class SweepRunner:
     def _venue(self, prepared: PreparedRun) -> RunContext:
         if error := self._edit_to_rewards():
             raise error
-        rewards = for_trial(prepared.rewards, self._spec.widest.rewards, self._kit.rewards)
+        rewards = for_trial(prepared.rewards, self._spec.widest.rewards, self._reward_spec.rewards)
         return RunContext(
             self._plan.for_trial(prepared),
-            replace(self._kit, rewards=rewards),
-            self._setting.closing,
-            lambda _: LocalCoordinator(self._thread, self._commons.attempt),
-            f"{self._spec.folder.name}-{self._ledger.id}",
+            replace(self._reward_spec, rewards=rewards),
+            self._context.closing,
+            lambda _: LocalCoordinator(self._thread, self._actors.attempt),
+            f"{self._spec.folder.name}-{self._state.id}",
         )
 
     def _is_fatal(self, error: Exception) -> bool:
         """Only what a trial's own settings caused may count against it."""
-        if not isinstance(error, TrainingError) or self._commons.error:
+        if not isinstance(error, TrainingError) or self._actors.error:
             self.error = self.error or error
-            self._setting.closing.set()
-        return self._setting.closing.is_set()
+            self._context.closing.set()
+        return self._context.closing.is_set()
 
     def _changed(self, entry: TrialRecord) -> None:
         with self._lock:
             self._lease.check()
-            self._ledger.write()
+            self._state.write()
             self.board = self._board()
             write_results(self._spec, self.board)
             self._announce(entry)
-        self._keep_seats()
+        self._release_idle_actors()
 
-    def _keep_seats(self) -> None:
-        left = self._total - sum(entry.has_ended for entry in self._ledger.entries)
+    def _release_idle_actors(self) -> None:
+        left = self._total - sum(entry.has_ended for entry in self._state.trials)
         tune = self._spec.tune
-        is_repeating = any(entry.repeats for entry in self._ledger.entries)
+        is_repeating = any(entry.repeats for entry in self._state.trials)
         repeats = 0 if is_repeating else tune.leaders * len(tune.other_seeds(self._spec.base.trl.seed))
-        Background(self._thread, self._commons.need(max(left, repeats)))
+        Background(self._thread, self._actors.need(max(left, repeats)))
 
     def _board(self) -> Leaderboard:
         return Leaderboard.of_sweep(self._spec, [(trial.entry, trial.outcome) for trial in self._trials.values()])
@@ -151,7 +151,7 @@ class SweepRunner:
         if entry.error:
             log.warning("%s: %s The sweep goes on.", entry.status, entry.error)
         elif self._said.get(entry.name) != entry.status:
-            values = ", ".join(f"{key}={as_text(value)}" for key, value in entry.shown_values.items())
+            values = ", ".join(f"{key}={as_text(value)}" for key, value in entry.masked_values.items())
             seed = "" if entry.seed is None else f", as {entry.repeats} with seed {entry.seed}"
             log.info("%s", f"running with {values}{seed}" if entry.status == "running" else entry.status)
         elif (value := outcome.held_out.get(outcome.evaluated_at)) is not None:

@@ -5,7 +5,7 @@ from collections.abc import AsyncIterator
 from contextlib import ExitStack, asynccontextmanager, closing, nullcontext
 from dataclasses import dataclass
 
-from actors.errors import LostError, TrainingError
+from actors.errors import FailingRewardError, LostError
 from actors.generation.pool import GeneratorPool
 from actors.generation.router import GeneratorRouter
 from actors.learning.learners import Learners
@@ -41,7 +41,7 @@ class SharedActors:
         self._seats: list[_Seat] = []
         self._changed = asyncio.Condition()
         self._baseline = Baseline(outages)
-        self._wanted = plan.seats
+        self._wanted = plan.concurrent_trials
         self.error: Exception | None = None  # of generators that could serve no trial
 
     async def serve(self) -> None:
@@ -78,7 +78,7 @@ class SharedActors:
         try:
             yield
         except Exception as error:
-            if "keeps failing" in str(cause := explained(error)) and isinstance(cause, TrainingError):
+            if isinstance(explained(error), FailingRewardError):
                 await self._baseline.outages.check(pool)
             raise
 
@@ -122,7 +122,7 @@ class SharedActors:
                 tasks.create_task(self._keep_seat(pool, shared, starting, contested, first))
                 await waiting_for("the cluster to provide a trial's generators and learners", first.wait(), _QUIET_S)
                 await asyncio.gather(*(server.placed() for server in servers.values()))
-                for _ in range(self._plan.seats - 1):
+                for _ in range(self._plan.concurrent_trials - 1):
                     tasks.create_task(self._keep_seat(pool, shared, starting, contested, asyncio.Event()))
 
     async def _keep_seat(

@@ -12,7 +12,7 @@ log = logging.getLogger("grpo")
 _OUTAGE_WAIT_S = 7 * 86_400
 
 
-def patient(rewards: Sequence[RewardConfig]) -> list[RewardConfig]:
+def with_long_outage_wait(rewards: Sequence[RewardConfig]) -> list[RewardConfig]:
     """With judges that wait out an outage, which would otherwise end one trial after another."""
 
     def waiting(reward: RewardConfig) -> RewardConfig:

@@ -12,7 +12,7 @@ import ray
 from ray.tune import Callback, Trainable
 
 
-class Desk:
+class Mailbox:
     """An actor. It holds each question until the driver answers."""
 
     def __init__(self) -> None:
@@ -36,22 +36,22 @@ class Desk:
 class GrpoTrial(Trainable):
     """A step runs from one evaluation to the next."""
 
-    desk: Any
+    mailbox: Any
 
     def step(self) -> dict[str, Any]:
-        return ray.get(self.desk.ask.remote("result", (self.config, self.iteration + 1)))
+        return ray.get(self.mailbox.ask.remote("result", (self.config, self.iteration + 1)))
 
     def reset_config(self, new_config: dict[str, Any]) -> bool:
         return True
 
 
-class Dismissals(Callback):
-    def __init__(self, desk: Any) -> None:
-        self._desk = desk
+class TrialEndCallback(Callback):
+    def __init__(self, mailbox: Any) -> None:
+        self._mailbox = mailbox
 
     def on_trial_complete(self, iteration: int, trials: Any, trial: Any, **info: Any) -> None:
-        ray.get(self._desk.ask.remote("dismiss", trial.config))
+        ray.get(self._mailbox.ask.remote("dismiss", trial.config))
 
     def on_trial_error(self, iteration: int, trials: Any, trial: Any, **info: Any) -> None:
         """Ray Tune has given it up, and its run would wait for ever on a seat that the next trial needs."""
-        ray.get(self._desk.ask.remote("close", None))
+        ray.get(self._mailbox.ask.remote("close", None))

@@ -8,7 +8,7 @@ from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
 
-from actors.errors import InputError, RunError, StoppedError, TrainingError, advice, summary
+from actors.errors import DivergedError, InputError, RunError, StoppedError, TrainingError, advice, summary
 from pipeline.events import Control, Evaluated, Event, Trained
 from pipeline.inputs.prepare import PreparedRun
 from pipeline.monitor.notices import trial_label
@@ -24,7 +24,7 @@ _POLL_S = 0.2
 
 
 @dataclass(frozen=True)
-class Setting:
+class TrialContext:
     """What the sweep gives each trial."""
 
     spec: SweepSpec
@@ -35,8 +35,8 @@ class Setting:
 
 
 class Trial:
-    def __init__(self, entry: TrialRecord, setting: Setting) -> None:
-        self.entry, self._setting, self._spec = entry, setting, setting.spec
+    def __init__(self, entry: TrialRecord, setting: TrialContext) -> None:
+        self.entry, self._context, self._spec = entry, setting, setting.spec
         self.outcome = updated_outcome(self._spec, entry.name, entry.has_ended)
         self.used = self.outcome.used  # kept up between evaluations
         self._news = threading.Condition()
@@ -64,16 +64,16 @@ class Trial:
         with self._news:
             self._is_dismissed = True
             self._news.notify_all()
-        if not self._thread and not self.entry.has_ended and not self._setting.closing.is_set():
+        if not self._thread and not self.entry.has_ended and not self._context.closing.is_set():
             trial_label.set(self.entry.name)
-            self._become("stopped")
+            self._set_status("stopped")
 
     def join(self) -> None:
         if self._thread:
             self._thread.join()
 
     def _start(self) -> None:
-        if not self._thread and (self.entry.has_ended or self._setting.closing.is_set()):
+        if not self._thread and (self.entry.has_ended or self._context.closing.is_set()):
             self._is_over = True
         elif not self._thread:
             self._thread = threading.Thread(target=self._run, daemon=True)
@@ -82,17 +82,17 @@ class Trial:
     def _run(self) -> None:
         trial_label.set(self.entry.name)
         try:
-            self._become("running")
-            self._become(*self._train())
+            self._set_status("running")
+            self._set_status(*self._train())
         except Exception as error:  # the sweep folder cannot be read or written
-            self._setting.fatal(RunError(f"cannot keep the sweep's records: {summary(error)}.{advice(error, '')}"))
+            self._context.fatal(RunError(f"cannot keep the sweep's records: {summary(error)}.{advice(error, '')}"))
         finally:
             with self._news:
                 self._is_over = True
                 self._news.notify_all()
 
     def _train(self) -> tuple[Status, str]:
-        setting = self._setting
+        setting = self._context
         try:
             self._prepared = self._prepare()
             run_prepared(self._prepared, lambda prepared: nullcontext(setting.context(prepared)), self._watch)
@@ -100,7 +100,7 @@ class Trial:
             if isinstance(error, StoppedError) or setting.fatal(error):
                 return "interrupted", ""
             cause = str(error).partition("\n")[0]
-            return "diverged" if "not finite" in cause else "failed", cause
+            return "diverged" if isinstance(error, DivergedError) else "failed", cause
         finally:
             self._read()
         return "completed" if self.outcome.evaluated_at == self._spec.budget.total else "stopped", ""
@@ -117,13 +117,13 @@ class Trial:
             for metrics in event.steps:
                 self._skipped = self._skipped + 1 if metrics.get("skipped") else 0
             if self._skipped >= min(_SKIPPED_STEPS, self._prepared.schedule.max_steps):
-                return Control(fail=f"its gradient was not finite in {self._skipped} steps running.")
+                return Control(fail=DivergedError(f"its gradient was not finite in {self._skipped} steps in a row."))
         if not isinstance(event, Evaluated):
             return None
         self._read(event)
-        self._setting.changed(self.entry)
+        self._context.changed(self.entry)
         with self._news:
-            made, closing = len(self.outcome.results), self._setting.closing
+            made, closing = len(self.outcome.results), self._context.closing
             if not event.step or made == self._spec.budget.evaluations:
                 return None
             while not (self._wanted > made or self._is_dismissed or closing.is_set()):
@@ -136,6 +136,6 @@ class Trial:
             self.outcome, self.used = outcome, outcome.used
             self._news.notify_all()
 
-    def _become(self, status: Status, error: str = "") -> None:
+    def _set_status(self, status: Status, error: str = "") -> None:
         self.entry.status, self.entry.error = status, error
-        self._setting.changed(self.entry)
+        self._context.changed(self.entry)

@@ -68,7 +68,7 @@ def run_search(
 ) -> None:
     """Returns when Ray Tune has ended, which it does soon after `closing` is set. `tick` is called meanwhile."""
     ray.cloudpickle.register_pickle_by_value(trainable)
-    desk = ray.remote(trainable.Desk).options(num_cpus=0, **on_node(this_node())).remote()
+    mailbox = ray.remote(trainable.Mailbox).options(num_cpus=0, **on_node(this_node())).remote()
     ended: Future[None] = Future()
 
     def answer(ticket: int, kind: str, about: Any) -> None:
@@ -83,23 +83,23 @@ def run_search(
         except Exception as error:
             failures.append(error)
             closing.set()
-        desk.answer.remote(ticket, reply | {"closing": closing.is_set()})
+        mailbox.answer.remote(ticket, reply | {"closing": closing.is_set()})
 
     def fit() -> None:
         try:
-            _fit(search, desk)
+            _fit(search, mailbox)
             ended.set_result(None)
         except BaseException as error:
             ended.set_exception(error)
 
     failures: list[BaseException] = []
     threading.Thread(target=fit, daemon=True).start()
-    question = desk.question.remote()
+    question = mailbox.question.remote()
     try:
         while not ended.done():
             try:
                 if ray.wait([question], timeout=_POLL_S)[0]:
-                    asked, question = ray.get(question), desk.question.remote()
+                    asked, question = ray.get(question), mailbox.question.remote()
                     threading.Thread(target=answer, args=asked, daemon=True).start()
                 tick()
             except BaseException as error:  # Ctrl-C too: the trials save first, unless it comes twice
@@ -111,17 +111,17 @@ def run_search(
     except ray.exceptions.RayError as error:
         raise RunError(f"the sweep lost touch with Ray Tune ({summary(error)}). The same command resumes it.") from None
     finally:
-        ray.kill(desk)
+        ray.kill(mailbox)
     if failures:
         raise failures[0]
     if cause := ended.exception():
         raise RunError(f"Ray Tune failed: {summary(cause)}. The same command resumes the sweep.")
 
 
-def _fit(search: Search, desk: Any) -> None:
+def _fit(search: Search, mailbox: Any) -> None:
     # Without a CPU it can always be placed. It stays beside the driver, whose temporary folder is Tune's storage.
     here = ray_tune.PlacementGroupFactory([{"memory": 1}], bundle_label_selector=[{"ray.io/node-id": this_node()}])
-    kind = type("GrpoTrial", (trainable.GrpoTrial,), {"desk": desk, "default_resource_request": lambda *_: here})
+    kind = type("GrpoTrial", (trainable.GrpoTrial,), {"mailbox": mailbox, "default_resource_request": lambda *_: here})
     with ExitStack() as stack:
         storage = stack.enter_context(scratch_folder())
         stack.enter_context(patch.dict(os.environ, _SETTINGS))
@@ -142,7 +142,7 @@ def _fit(search: Search, desk: Any) -> None:
                 name=storage.name,
                 storage_path=str(storage),
                 stop=_Closing(),
-                callbacks=[trainable.Dismissals(desk)],
+                callbacks=[trainable.TrialEndCallback(mailbox)],
                 failure_config=ray_tune.FailureConfig(max_failures=3),
                 checkpoint_config=ray_tune.CheckpointConfig(checkpoint_at_end=False),
                 verbose=0,

@@ -34,7 +34,7 @@ def follow(steps, evaluations=None, earlier=(), **health):
             orders.append(trends.trained(STEP | metrics | {"step": step}, metrics.get("records", VARIED)))
         if step in (evaluations or {}):
             orders.append(trends.evaluated(evaluations[step][0] | {"step": step}, evaluations[step][1]))
-        if reason := "".join(order.fail for order in orders):
+        if reason := "".join(str(order.fail) for order in orders if order.fail):
             stops[step] = reason
     assert trends.may_stop == ("stop" in health.values())
     return stops
@@ -140,7 +140,7 @@ def test_a_rule_that_cannot_stop_the_run_says_so(caplog):
 def test_no_spread_stops_a_run_only_when_it_persists(caplog):
     health, uniform = Health(10, HealthConfig(reward_std="stop")), scored_batch([[[1, 1]]])
     *before, last = [health.check(uniform, step).fail for step in (1, 2, 3)]
-    assert (before, last.startswith("Nothing is learned at step 3: reward_std is 0")) == (["", ""], True)
+    assert (before, str(last).startswith("Nothing is learned at step 3: reward_std is 0")) == ([None, None], True)
     Health(10, HealthConfig(reward_std="off")).check(uniform, 1)
     assert caplog.text == ""
 

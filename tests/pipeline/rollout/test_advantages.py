@@ -7,6 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from actors.errors import FailingRewardError
 from actors.scoring.calls import Failure
 from actors.scoring.config import RewardConfig
 from actors.types import Batch
@@ -72,8 +73,8 @@ def test_failures_stop_the_run_only_when_they_persist():
     health, failing, patchy = Health(batches=10), scored_batch([[[FAILED] * 2]]), scored_batch([[[FAILED, 1]]])
     for step, batch in enumerate([failing, failing, patchy, failing, failing], 1):
         assert not health.check(batch, step).fail
-    assert re.search(r"'r0' keeps failing.*no judge", health.check(failing, 6).fail)
-    assert Health(batches=1).check(failing, 1).fail
+    assert re.search(r"'r0' keeps failing.*no judge", str(health.check(failing, 6).fail))
+    assert isinstance(Health(batches=1).check(failing, 1).fail, FailingRewardError)
 
 
 @given(st.lists(NUMBERS, min_size=2, max_size=16))
@@ -132,7 +133,7 @@ def test_a_reward_of_weight_0_has_no_effect_on_training(table, options):
 def test_a_reward_of_weight_0_stops_no_run_and_is_still_reported(caplog):
     spent = Failure("its budget is spent", stops_the_run=True)
     batch = scored_batch([[[0, 1], [spent, spent]]], weights=[1, 0])
-    assert (Health(batches=1).check(batch, 1).fail, unavailable(batch)) == ("", None)
+    assert (Health(batches=1).check(batch, 1).fail, unavailable(batch)) == (None, None)
     assert "'r1' keeps failing" in caplog.text
     assert batch.metrics()["reward_failures/r1"] == 2
     assert "budget is spent" in unavailable(batch, in_training=False)

@@ -7,7 +7,7 @@ from pipeline.cluster.hardware import Hardware
 from pipeline.inputs.schedule import TrainingPosition
 from tests.projects import write_project
 from tune.cli import app
-from tune.definition.checks import read_blueprint
+from tune.definition.checks import read_sweep_spec
 from tune.results.state import SweepState
 from tune.trials.resources import plan_sweep
 
@@ -15,7 +15,7 @@ LENGTH = {"fn": "length", "args": {"max_tokens": 4}}
 
 
 def spec(space, *overrides):
-    return read_blueprint("config.yaml", [f"tune.space={space}", *overrides])
+    return read_sweep_spec("config.yaml", [f"tune.space={space}", *overrides])
 
 
 @pytest.mark.parametrize(
@@ -54,7 +54,7 @@ def test_a_bad_sweep_exits_2_before_anything_starts(project, monkeypatch, argume
 
 
 def test_without_a_space_the_three_usual_keys_are_swept(project):
-    usual = read_blueprint("config.yaml", ["rollout.completions_per_step=24"])
+    usual = read_sweep_spec("config.yaml", ["rollout.completions_per_step=24"])
     assert usual.space.plain() == {
         "beta": [0.0, 0.01, 0.04],
         "num_generations": [4, 8],
@@ -96,7 +96,7 @@ def test_an_eval_only_reward_ranks_a_sweep_of_weights(project, tiny_model):
 
 
 @pytest.mark.parametrize(
-    ("nodes", "overrides", "seats"),
+    ("nodes", "overrides", "concurrent_trials"),
     [
         ([(2, 0)], [], 1),
         ([(2, 0)], ["tune.max_concurrent=5"], 2),
@@ -112,15 +112,17 @@ def test_an_eval_only_reward_ranks_a_sweep_of_weights(project, tiny_model):
         ([(8, 8)] * 4, [], 8),
     ],
 )
-def test_trials_run_at_once_as_far_as_they_all_fit(project, nodes, overrides, seats):
+def test_trials_run_at_once_as_far_as_they_all_fit(project, nodes, overrides, concurrent_trials):
     sweep = spec("{beta: [0, 1]}", *overrides)
     plan = plan_sweep(sweep.widest, sweep.tune, 8, Hardware(tuple(nodes), has_vllm=True))
-    assert plan.seats == seats
-    fleets = 1 if sweep.base.lora else seats
+    assert plan.concurrent_trials == concurrent_trials
+    fleets = 1 if sweep.base.lora else concurrent_trials
     run = plan.run
-    gpus = fleets * run.generators.count * run.generators.gpus + seats * run.learners.count * run.learners.gpus
+    gpus = (
+        fleets * run.generators.count * run.generators.gpus + concurrent_trials * run.learners.count * run.learners.gpus
+    )
     assert gpus <= (sweep.tune.max_gpus or sum(count for _, count in nodes))
-    assert run.engine.live_versions == (run.max_staleness + 1) * seats // fleets
+    assert run.engine.live_versions == (run.max_staleness + 1) * concurrent_trials // fleets
 
 
 def test_a_trial_that_can_never_fit_is_refused_with_the_sum(project):
@@ -130,14 +132,14 @@ def test_a_trial_that_can_never_fit_is_refused_with_the_sum(project):
 
 
 def test_a_sweep_folder_is_resumed_only_by_the_same_sweep(project):
-    ledger = SweepState(spec("{beta: [0, 1]}"))
+    state = SweepState(spec("{beta: [0, 1]}"))
     for beta, status in [(0, "completed"), (1, "running"), (2, "failed")]:
-        ledger.entry({"beta": beta}).status = status
-    ledger.write()
+        state.entry({"beta": beta}).status = status
+    state.write()
     (project / "run/trial-001/checkpoints/checkpoint-1").mkdir(parents=True)
 
     def statuses(*overrides):
-        return [entry.status for entry in SweepState(spec("{beta: [0.0, 1.0]}", *overrides)).entries]
+        return [entry.status for entry in SweepState(spec("{beta: [0.0, 1.0]}", *overrides)).trials]
 
     assert statuses("tune.trials=9", "learners.count=2") == ["completed", "interrupted", "failed"]
     assert statuses("tune.retry_failed=true")[2] == "interrupted"

@@ -6,7 +6,7 @@ from actors.errors import InputError
 from pipeline.config.load import load_config
 from pipeline.inputs.prepare import prepare
 from tests.projects import write_lines, write_project
-from tune.definition.checks import read_blueprint
+from tune.definition.checks import read_sweep_spec
 from tune.definition.idle import warn_unused_keys
 from tune.results.files import write_results
 from tune.results.leaderboard import Leaderboard
@@ -15,7 +15,7 @@ from tune.results.state import SweepState, TrialRecord
 
 
 def spec(*overrides):
-    return read_blueprint("config.yaml", overrides)
+    return read_sweep_spec("config.yaml", overrides)
 
 
 def best_yaml(sweep, point):
@@ -82,25 +82,25 @@ def test_best_yaml_finds_a_reward_module_that_is_beside_the_sweeps_config(projec
 
 def test_trials_that_never_began_are_planned_anew(project):
     sweep = spec("tune.space.beta=[0, 1, 2]")
-    ledger = SweepState(sweep)
+    state = SweepState(sweep)
     for beta, status in enumerate(["completed", "pending", "pending"]):
-        ledger.entry({"beta": beta}).status = status
-    ledger.write()
+        state.entry({"beta": beta}).status = status
+    state.write()
     resumed = SweepState(sweep)
     assert [resumed.entry({"beta": beta}).name for beta in (2, 0.0)] == ["trial-002", "trial-001"]
-    assert len(resumed.entries) == 2
+    assert len(resumed.trials) == 2
 
 
 def test_another_sweep_never_inherits_evaluations_that_have_no_checkpoint(project):
     sweep = spec("tune.space.beta=[0]")
-    ledger = SweepState(sweep)
-    ledger.entry({"beta": 0}).status = "running"
-    ledger.write()
+    state = SweepState(sweep)
+    state.entry({"beta": 0}).status = "running"
+    state.write()
     trial = project / "run/trial-001"
     trial.mkdir()
     (trial / "config.yaml").write_text("{trl: {num_iterations: 1}, rollout: {completions_per_step: 16}}")
     write_lines(trial / "metrics.jsonl", [{"step": 0, "eval/reward": 0.1}])
-    assert SweepState(spec("tune.space.beta=[1]")).entries == []
+    assert SweepState(spec("tune.space.beta=[1]")).trials == []
     write_lines(trial / "metrics.jsonl", [{"step": 0, "eval/reward": 0.1}, {"step": 1, "eval/reward": 0.9}])
     with pytest.raises(InputError, match="holds a sweep that differs"):
         SweepState(spec("tune.space.beta=[1]"))

@@ -10,7 +10,7 @@ from tune.definition.config import TuneConfig
 from tune.definition.keys import config_keys
 from tune.definition.space import Space, identity
 from tune.definition.spec import planned_points, trial_count
-from tune.trials.optuna_search import Suggestions
+from tune.trials.optuna_search import OptunaSearcher
 
 REWARDS = [("correctness", True), ("my.own", False), ("judge", True)]
 JUNK = st.recursive(
@@ -89,7 +89,7 @@ def test_keys_that_cannot_be_swept_are_refused(keys, message):
 
 
 def search(space, count, score, earlier=()):
-    searcher, points = Suggestions(space, TuneConfig(), count, earlier), []
+    searcher, points = OptunaSearcher(space, TuneConfig(), count, earlier), []
     for trial in map(str, range(count)):
         points.append(dict(zip(space.dimensions, searcher.suggest(trial)["values"], strict=True)))
         searcher.on_trial_complete(trial, {"score": score(points[-1])})
