@@ -1,19 +1,19 @@
-# A Ray cluster on AWS. From the top of a clone:
+# A Ray cluster on AWS. Start it from the top of a clone:
 #
 #   pip wheel --no-deps --wheel-dir .ray-grpo . && cp constraints.txt .ray-grpo/
 #   ray up cluster.yaml --disable-usage-stats
 #
-# Fill in YOUR_AMI and YOUR_BUCKET first. docs/cluster.md finds the one, and creates the other and the two instance
-# profiles. No key belongs in this file.
+# Fill in YOUR_AMI and YOUR_BUCKET first. docs/cluster.md shows how to find the AMI, and how to create the bucket and
+# the two instance profiles. Never put a secret in this file.
 cluster_name: ray-grpo
-auth_mode: token # `ray up` copies ~/.ray/auth_token to every node, and creates it if need be
+auth_mode: token # `ray up` copies ~/.ray/auth_token to every node, and creates it if it is missing
 max_workers: 12
-idle_timeout_minutes: 10 # a new node takes minutes to install, so it is not given up quickly
+idle_timeout_minutes: 10 # a new node takes minutes to install, so an idle node is kept for a while
 
 provider:
   type: aws
   region: us-west-2
-  cache_stopped_nodes: false # a stopped node's disk is still billed, and the head's holds your keys
+  cache_stopped_nodes: false # a stopped node's disk is still billed, and the head's disk holds your API keys
 
 auth:
   ssh_user: ubuntu
@@ -23,16 +23,16 @@ docker:
   image: rayproject/ray:2.61.0-py311-cpu
   run_options:
     - --ulimit nofile=65536:65536
-    # Only for the `code` reward, whose sandbox needs user namespaces. Docker's own profiles forbid those.
+    # Uncomment these to use the `code` reward. Its sandbox needs user namespaces, which Docker's profiles forbid.
     # - --security-opt seccomp=unconfined
     # - --security-opt apparmor=unconfined
 
 head_node_type: head
 
-# A job reads `resources` and `labels` to tell a node that is yet to start from one that can never exist.
-# Change them together with InstanceType.
+# A job reads `resources` and `labels` to decide whether to wait for the autoscaler or to fail at once.
+# Keep them in line with InstanceType.
 available_node_types:
-  # Ray places no work here. The job's driver runs here, holds the data in memory and calls the judges.
+  # Ray schedules no work on the head. It runs the job's driver, which holds the data in memory and calls the judges.
   head:
     resources: {CPU: 0}
     labels:
@@ -46,7 +46,7 @@ available_node_types:
         - DeviceName: /dev/sda1
           Ebs: {VolumeSize: 200, VolumeType: gp3, Encrypted: true}
 
-  # Generators, learners and the coordinator. `tensor_parallel` needs a type with several GPUs.
+  # These nodes run the generators and the learners. `tensor_parallel` needs an instance type with several GPUs.
   gpu:
     min_workers: 0
     max_workers: 4
@@ -62,9 +62,9 @@ available_node_types:
       IamInstanceProfile: {Name: ray-grpo-worker}
       BlockDeviceMappings:
         - DeviceName: /dev/sda1
-          Ebs: {VolumeSize: 500, VolumeType: gp3, Encrypted: true} # a model, its checkpoints and published weights
+          Ebs: {VolumeSize: 500, VolumeType: gp3, Encrypted: true} # for the model, checkpoints and weight copies
 
-  # Reward workers go to the first label, and the coordinator avoids the second.
+  # Reward workers go to the nodes that have the label `ray-grpo/role: rewards`.
   rewards:
     min_workers: 0
     max_workers: 8
@@ -82,17 +82,17 @@ available_node_types:
 file_mounts:
   /opt/ray-grpo: .ray-grpo
 
-# Every node gets the same packages, because they exchange pickles.
+# Every node gets the same packages, because the nodes exchange pickled objects.
 setup_commands:
   - sudo apt-get update && sudo apt-get install --yes --no-install-recommends bubblewrap
   - >-
     pip install --no-cache-dir --constraint /opt/ray-grpo/constraints.txt
     "/opt/ray-grpo/ray_grpo-0.1.0-py3-none-any.whl[vllm]"
-  # pip would keep an older build of the same version.
+  # Without this, pip would keep an older build that has the same version number.
   - pip install --no-deps --force-reinstall /opt/ray-grpo/ray_grpo-0.1.0-py3-none-any.whl
-head_setup_commands: [] # Ray's default installs boto3, which the image has
+head_setup_commands: [] # Ray's default installs boto3, which the image already has
 
-# `ray up` sets OMP_NUM_THREADS=1 for its commands, and every worker would inherit it.
+# `ray up` sets OMP_NUM_THREADS=1 for its commands, so they unset it. Otherwise every worker would inherit it.
 head_start_ray_commands:
   - ray stop
   # FILL IN the bucket. A relative output_dir goes under GRPO_OUTPUT_ROOT. ~/keys.env is optional: see docs/cluster.md.

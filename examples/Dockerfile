@@ -1,11 +1,11 @@
-# One image for every node. From the top of a clone:
+# Every node uses this image. Build it from the top of a clone:
 #
 #   docker build --file examples/Dockerfile --tag YOUR_IMAGE .
 #
-# CUDA 13 is what the pinned torch is built for. GPU hosts need NVIDIA's driver 580 or later.
+# The pinned torch is built for CUDA 13. GPU hosts need NVIDIA's driver 580 or later.
 FROM rayproject/ray:2.61.0-py311-cu130
 
-# The `code` reward's sandbox.
+# The `code` reward's sandbox needs bubblewrap.
 USER root
 RUN apt-get update \
     && apt-get install --yes --no-install-recommends bubblewrap \
@@ -17,6 +17,6 @@ RUN pip install --no-cache-dir --constraint /tmp/ray-grpo/constraints.txt "/tmp/
     && mv /tmp/ray-grpo/examples /home/ray/examples \
     && rm -rf /tmp/ray-grpo
 
-# `ray job stop` waits this long for the step to end and be saved. Ray's default is 3 seconds.
+# `ray job stop` waits this long for the run to finish its step and save. Ray's default is 3 seconds.
 ENV RAY_JOB_STOP_WAIT_TIME_S=600
 ENV RAY_USAGE_STATS_ENABLED=0 VLLM_NO_USAGE_STATS=1 HF_HUB_DISABLE_TELEMETRY=1

@@ -1,4 +1,5 @@
-# Grade-school maths with worked answers, from OpenAI's GSM8K. Meant for GPUs, where `engine: auto` is vLLM.
+# Trains a model to give worked answers to OpenAI's GSM8K maths problems. It is meant for GPUs, where `engine: auto`
+# chooses vLLM. Run it with: grpo train examples/gsm8k.yaml
 model: Qwen/Qwen2.5-1.5B-Instruct
 output_dir: runs/gsm8k
 
@@ -19,7 +20,7 @@ data:
 rewards:
   - {fn: correctness, weight: 2.0}
   - {fn: strict_format, weight: 0.5}
-  - {fn: incremental_format, weight: 0.5} # partial credit, so that there is a signal before the form is right
+  - {fn: incremental_format, weight: 0.5} # partial credit gives a signal before the format is right
 
 lora: {r: 16, lora_alpha: 32, target_modules: all-linear}
 

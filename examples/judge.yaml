@@ -1,4 +1,5 @@
-# One-sentence explanations, scored by a larger model. Meant for a GPU: grpo train examples/judge.yaml
+# Trains a model to give one-sentence explanations, which a larger model judges. It is meant for a GPU.
+# Run it with: grpo train examples/judge.yaml
 model: HuggingFaceTB/SmolLM2-360M-Instruct
 output_dir: runs/judge
 
@@ -11,9 +12,9 @@ data:
 rewards:
   - {fn: length, weight: 0.5, args: {max_tokens: 40, margin: 20}}
   - fn: judge
-    only_if: length # an answer that runs on costs no call
+    only_if: length # the judge is not called for answers that are far too long
     args:
-      model: Qwen/Qwen2.5-1.5B-Instruct # the run serves it; add base_url to use a server instead
+      model: Qwen/Qwen2.5-1.5B-Instruct # the run serves this model; add base_url to use a server instead
       verdict: probability
       rubric: |
         Question: {prompt}
@@ -25,7 +26,7 @@ lora: {r: 16, lora_alpha: 32, target_modules: all-linear}
 
 trl:
   learning_rate: 1e-4
-  beta: 0.04 # keeps the model near its start, which makes it harder to talk the judge round
+  beta: 0.04 # keeps the policy near the starting model, which makes it harder to exploit the judge
   num_generations: 8
   max_completion_length: 64
   max_steps: 30

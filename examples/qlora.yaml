@@ -1,4 +1,5 @@
-# An adapter on a base in 4 bits, with an 8-bit optimiser. Needs the extra `qlora`: grpo train examples/qlora.yaml
+# Trains an adapter on a 4-bit base model, with an 8-bit optimiser. It needs the extra `qlora`.
+# Run it with: grpo train examples/qlora.yaml
 model: HuggingFaceTB/SmolLM2-360M-Instruct
 output_dir: runs/qlora
 

@@ -1,23 +1,23 @@
-# One run on a cluster of its own, for KubeRay 1.6 or later on Kubernetes 1.30 or later:
+# Trains one run on a cluster of its own. It needs KubeRay 1.6 or later on Kubernetes 1.30 or later:
 #
 #   kubectl apply -f examples/rayjob.yaml
 #
 # Fill in YOUR_IMAGE and YOUR_BUCKET first. The service account ray-grpo must exist and have access to the bucket.
-# The node selectors are those of EKS's managed node groups. No key belongs in this file. See docs/cluster.md.
+# The node selectors are those of EKS's managed node groups. Never put a secret in this file. See docs/cluster.md.
 apiVersion: ray.io/v1
 kind: RayJob
 metadata:
   name: ray-grpo
 spec:
   entrypoint: python -m pipeline train /home/ray/examples/gsm8k.yaml
-  # For a config and rewards of your own, zip their folder, and name the config relative to it:
+  # To use your own config and rewards, zip their folder, and give the config's path relative to that folder:
   # runtimeEnvYAML: |
   #   working_dir: s3://YOUR_BUCKET/project.zip
-  backoffLimit: 2 # each retry is a new cluster, which resumes from the last checkpoint
+  backoffLimit: 2 # each retry starts a new cluster and resumes from the last checkpoint
   shutdownAfterJobFinishes: true
   ttlSecondsAfterFinished: 600
 
-  # The submitter follows the job's log. If its node is taken away, KubeRay can count the job as failed.
+  # The submitter follows the job's log. It avoids spot nodes, because KubeRay can fail the job if its node is lost.
   submitterPodTemplate:
     spec:
       restartPolicy: Never
@@ -33,16 +33,16 @@ spec:
 
   rayClusterSpec:
     rayVersion: "2.61.0"
-    authOptions: {mode: token} # KubeRay makes the token, in a Secret named after the cluster
+    authOptions: {mode: token} # KubeRay creates the token in a Secret named after the cluster
     enableInTreeAutoscaling: true
     autoscalerOptions: {version: v2, idleTimeoutSeconds: 300}
 
-    # A job reads each group's `resources` and `labels` to tell a pod that is yet to start from one that can never
-    # exist. Change them together with the container's limits and the node selector.
+    # A job reads each group's `resources` and `labels` to decide whether to wait for the autoscaler or to fail at
+    # once. Keep them in line with the container's limits and the node selector.
 
-    # Ray places no work here. The job's driver runs here, holds the data in memory and calls the judges.
+    # Ray schedules no work on the head. It runs the job's driver, which holds the data in memory and calls the judges.
     headGroupSpec:
-      serviceType: ClusterIP # the dashboard is reached by `kubectl port-forward`
+      serviceType: ClusterIP # reach the dashboard with `kubectl port-forward`
       resources: {CPU: "0", GPU: "0"}
       labels:
         ray.io/market-type: on-demand
@@ -54,23 +54,23 @@ spec:
             - name: ray
               image: *image
               env:
-                # FILL IN the bucket. A relative output_dir goes under this.
+                # FILL IN the bucket. A relative output_dir goes under this URI.
                 - {name: GRPO_OUTPUT_ROOT, value: "s3://YOUR_BUCKET/grpo"}
                 - {name: RAY_JOB_STOP_WAIT_TIME_S, value: "600"}
                 - {name: RAY_USAGE_STATS_ENABLED, value: "0"}
-              envFrom: # only the head has the keys, and the job hands them to the workers that need them
+              envFrom: # only the head has the API keys, and the job passes them to the workers that need them
                 - secretRef: {name: ray-grpo-keys, optional: true}
-              securityContext: &profiles # of all three groups
+              securityContext: &profiles # all three groups use these profiles
                 seccompProfile: {type: RuntimeDefault}
-                # Only for the `code` reward, whose sandbox needs user namespaces. Put these two in place of the line above.
+                # The `code` reward's sandbox needs user namespaces. To use it, replace the line above with these two.
                 # seccompProfile: {type: Unconfined}
                 # appArmorProfile: {type: Unconfined}
               resources:
-                requests: {cpu: "4", memory: 24Gi, ephemeral-storage: 50Gi} # the data, and Ray's logs
+                requests: {cpu: "4", memory: 24Gi, ephemeral-storage: 50Gi} # for the data and Ray's logs
                 limits: {memory: 24Gi}
 
     workerGroupSpecs:
-      # Generators, learners and the coordinator. `tensor_parallel` needs a pod with several GPUs.
+      # These pods run the generators and the learners. `tensor_parallel` needs a pod with several GPUs.
       - groupName: gpu
         replicas: 0
         minReplicas: 0
@@ -92,10 +92,10 @@ spec:
                 image: *image
                 securityContext: *profiles
                 resources:
-                  requests: {ephemeral-storage: 400Gi} # a model, its checkpoints and published weights
+                  requests: {ephemeral-storage: 400Gi} # for the model, checkpoints and weight copies
                   limits: {cpu: "7", memory: 52Gi, nvidia.com/gpu: "1"}
 
-      # Reward workers go to the first label, and the coordinator avoids the second.
+      # Reward workers go to the pods that have the label `ray-grpo/role: rewards`.
       - groupName: rewards
         replicas: 0
         minReplicas: 0

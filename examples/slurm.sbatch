@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# One run on Slurm, which saves when it is preempted or its time is nearly up. See docs/cluster.md.
+# Trains one run on Slurm. The run saves when the job is preempted or nears its time limit. See docs/cluster.md.
 #
 #   sbatch examples/slurm.sbatch config.yaml output_dir=/shared/runs/first
 #
@@ -13,7 +13,7 @@
 #SBATCH --open-mode=append
 set -euo pipefail
 
-# Anyone who can reach the nodes could otherwise run code as you.
+# Without a token, anyone who can reach the nodes could run code as you.
 RAY_AUTH_TOKEN=$(python -c 'import secrets; print(secrets.token_hex(32))')
 export RAY_AUTH_MODE=token RAY_AUTH_TOKEN
 export HEAD_PORT=$((20000 + SLURM_JOB_ID % 10000))
@@ -22,14 +22,14 @@ export RAY_ADDRESS=$HEAD_NODE:$HEAD_PORT
 
 on_each_node() {
     set -euo pipefail
-    # Slurm sends SIGTERM to every process. Ray's own must live on until the driver has saved.
+    # Slurm sends SIGTERM to every process. Ray's processes must stay alive until the driver has saved.
     local start=(env --block-signal=TERM ray start --num-cpus "$SLURM_CPUS_ON_NODE" --disable-usage-stats)
     if [ "$SLURM_PROCID" != 0 ]; then
         until ray health-check --address "$RAY_ADDRESS" 2>/dev/null; do sleep 2; done
         exec "${start[@]}" --address "$RAY_ADDRESS" --block
     fi
     "${start[@]}" --head --port "$HEAD_PORT" --include-dashboard=false
-    # The run is planned for the nodes that are up.
+    # Wait for all nodes, because the run plans only for the nodes that are up.
     python -c "
 import time, ray
 ray.init()
@@ -39,5 +39,5 @@ while len(ray.nodes()) < $SLURM_JOB_NUM_NODES:
 }
 export -f on_each_node
 
-# The driver is inside the step, because that is what Slurm signals. The other nodes end 10 s after it.
+# The driver runs inside the srun step, because Slurm signals the step. The other nodes stop 10 s after the driver.
 srun --ntasks-per-node=1 --cpus-per-task="$SLURM_CPUS_ON_NODE" --wait=10 bash -c 'on_each_node "$@"' bash "$@"

@@ -1,4 +1,5 @@
-# Eight trials on the quickstart's task, for a laptop's CPU: grpo-tune examples/sweep.yaml
+# Runs eight trials on the quickstart's task, on a laptop's CPU.
+# Run it with: grpo-tune examples/sweep.yaml
 model: HuggingFaceTB/SmolLM2-135M-Instruct
 output_dir: runs/sweep
 
@@ -19,7 +20,7 @@ trl:
   lr_scheduler_type: constant
   max_completion_length: 24
   max_steps: 6
-  eval_steps: 3 # where a trial can be stopped
+  eval_steps: 3 # a weak trial can be stopped at this evaluation
 
 rollout: {completions_per_step: 32}
 learners: {micro_batch_tokens: 256}
@@ -29,4 +30,4 @@ tune:
   space:
     beta: [0.0, 0.04]
     num_generations: [4, 8]
-    learning_rate: [1e-6, 7e-4] # the first is too small to learn in so few steps
+    learning_rate: [1e-6, 7e-4] # the first rate is too small to learn anything in so few steps

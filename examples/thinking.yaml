@@ -1,4 +1,5 @@
-# Teaches a thinking model to think briefly and stay right. Meant for a GPU: grpo train examples/thinking.yaml
+# Teaches a thinking model to think briefly and still answer correctly. It is meant for a GPU.
+# Run it with: grpo train examples/thinking.yaml
 model: Qwen/Qwen3-0.6B
 output_dir: runs/thinking
 
@@ -9,7 +10,7 @@ data:
   system_prompt: Think briefly, then reply with only the final number.
 
 rewards:
-  - {fn: correctness, weight: 2.0} # reads what follows </think>
+  - {fn: correctness, weight: 2.0} # reads the answer after </think>
   - {fn: thinking, weight: 0.5, args: {max_tokens: 96, margin: 288}}
   - {fn: repetition, weight: 0.25}
 
