@@ -10,6 +10,7 @@ from typing import Any, Self
 from pydantic import Field, PositiveFloat, model_validator
 
 from ._options import Options
+from ._traits import Traits
 
 Scores = Sequence[float | None]
 
@@ -53,6 +54,7 @@ class Weighting:
         return min(max(weight, self.options.min_weight), self.options.max_weight)
 
 
+@Traits(weighting=Weighting, not_swept=("reward",))
 class adaptive:
     """Another reward times a weight that rises while success is below `target`, and falls while it is above.
 

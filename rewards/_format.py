@@ -9,8 +9,10 @@ from typing import Any
 
 from ._reasoning import Prompts, PromptTexts, as_written, opened_by_prompts, outside_reasoning, with_opening
 from ._text import Completion, FinishReasons, check_tags, cut_off, tagged, text_of
+from ._traits import Traits
 
 
+@Traits(reasoning_tag="reasoning_tag", answer_tag="answer_tag")
 def strict_format(
     completions: Sequence[Completion],
     prompts: Prompts = None,
@@ -27,6 +29,7 @@ def strict_format(
     return [float(_is_strict(text, tags)) for text in texts]
 
 
+@Traits(reasoning_tag="reasoning_tag", answer_tag="answer_tag")
 def soft_format(
     completions: Sequence[Completion],
     prompts: Prompts = None,
@@ -43,6 +46,7 @@ def soft_format(
     return [float(_is_soft(text, tags)) for text in texts]
 
 
+@Traits(reasoning_tag="reasoning_tag", answer_tag="answer_tag")
 def incremental_format(
     completions: Sequence[Completion],
     prompts: Prompts = None,
@@ -59,6 +63,7 @@ def incremental_format(
     return [(_tags_in_order(text, tags) + _is_strict(text, tags)) / 5 for text in texts]
 
 
+@Traits(answer_tag="answer_tag")
 def integer(
     completions: Sequence[Completion],
     finish_reasons: FinishReasons = None,

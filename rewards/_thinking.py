@@ -6,9 +6,11 @@ from typing import Any
 
 from ._length import band
 from ._reasoning import Prompts, PromptTexts, opened_by_prompts
+from ._traits import Traits
 from ._vocabulary import Vocabulary, vocabulary_of
 
 
+@Traits(model="tokenizer", from_run=("tokenizer",), needs_thinking=True)
 def thinking(
     completion_ids: Sequence[Sequence[int]],
     prompts: Prompts = None,

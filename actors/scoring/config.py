@@ -10,6 +10,7 @@ from pydantic import Field, PositiveFloat, PositiveInt, field_validator, model_v
 from actors.config import Section
 from actors.errors import suggest
 from actors.runtime.placement import Placed
+from actors.scoring.loading import traits
 
 DEFAULT_TIMEOUT_S = 60.0
 
@@ -47,11 +48,11 @@ class RewardConfig(Section):
             raise ValueError("clip should be [lowest, highest], with the lowest below the highest")
         if self.only_if and self.weight < 0 and high is None:
             raise ValueError("with a negative weight, a skipped completion gets the highest score. Give that in clip")
-        if self.stateful and self.fn == "adaptive":
-            raise ValueError("adaptive keeps its weight by itself, and cannot wrap a stateful reward. Remove stateful")
+        if self.stateful and traits(self.fn).weighting:
+            raise ValueError(f"{self.fn} keeps its own weight, and cannot wrap a stateful reward. Remove stateful")
         if self.eval_only and self.weight != 1:
             raise ValueError("an eval_only reward is in no total, so it has no weight. Remove that")
-        if self.eval_only and (self.stateful or self.fn == "adaptive"):
+        if self.eval_only and (self.stateful or traits(self.fn).weighting):
             raise ValueError("evaluation never changes a reward's state, so an eval_only reward cannot have one")
         return self
 

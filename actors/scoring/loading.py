@@ -9,10 +9,13 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from types import ModuleType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from actors.errors import InputError, suggest
 from actors.scoring.code_snapshot import Loader
+
+if TYPE_CHECKING:
+    from rewards._traits import Traits
 
 
 class InScript:
@@ -40,6 +43,12 @@ def library() -> ModuleType:
 
 def is_built_in(fn: Any) -> bool:
     return isinstance(fn, str) and fn in library().__all__
+
+
+def traits(fn: Any) -> "Traits":
+    """What the built-in of this name declares about itself. Any other reward has the default traits."""
+    declared = getattr(getattr(library(), fn), "traits", None) if is_built_in(fn) else None
+    return declared or library()._traits.Traits()
 
 
 def comes_from_library(function: Any) -> bool:

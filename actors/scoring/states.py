@@ -5,12 +5,13 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from actors.scoring.config import RewardConfig
+from actors.scoring.loading import traits
 
 States = Mapping[str, bytes | None]  # by reward; None is the initial state
 
 
 def stateful_names(rewards: Sequence[RewardConfig]) -> list[str]:
-    return [str(reward.name) for reward in rewards if reward.stateful or reward.fn == "adaptive"]
+    return [str(reward.name) for reward in rewards if reward.stateful or traits(reward.fn).weighting]
 
 
 @dataclass(frozen=True)

@@ -17,7 +17,7 @@ from actors.scoring.call_batching import CallBatcher
 from actors.scoring.calls import Failure, RewardRequest, RewardResult
 from actors.scoring.config import RewardConfig, RewardPoolConfig
 from actors.scoring.handle import Lost, Patience, Pins, SharedWorker, WorkerHandle
-from actors.scoring.loading import is_built_in
+from actors.scoring.loading import is_built_in, traits
 from actors.scoring.sync_workers import SyncWorkers
 from actors.scoring.usage import NodeUsage, measure
 
@@ -45,7 +45,7 @@ class RewardWorkers:
         # One process makes every request, so limits hold for the pool. It runs beside the cache and the key files.
         beside = on_node(setup.driver_files.node or self._here)
         self._judges = SharedWorker(ray.put(setup), Patience(config), Pins(names), _JUDGE_CALLS, cpus=0, **beside)
-        if any(reward.fn == "judge" for reward in rewards):
+        if any(traits(reward.fn).is_judge for reward in rewards):
             self._judges.start()
         self._loaded = asyncio.create_task(self._blocking.first_loaded())
         self._is_active = False
@@ -77,7 +77,7 @@ class RewardWorkers:
         """`alone` asks for a worker that is known to be alive, and that runs nothing else."""
         reward, loaded = self._rewards[index], await self.loaded()
         self._is_active = True
-        if reward.fn == "judge":  # it applies timeout_s to each request, so waiting for a limit does not count
+        if traits(reward.fn).is_judge:  # it applies timeout_s to each request, so waiting for a limit does not count
             return await self._judges.call(index, call, None)
         # An async reward whose attributes change cannot be tried in another worker, which has other attributes.
         if not loaded.shares_a_worker[index] or (alone and index not in self._shared.pins):

@@ -14,9 +14,9 @@ from typing import Any
 from actors.errors import InputError, summary
 from actors.runtime.scratch import scratch_folder
 from actors.runtime.storage import StoragePath, atomic_write, listing, locate
-from actors.scoring.built_ins import as_scored
+from actors.scoring.built_ins import as_scored, with_scored_args
 from actors.scoring.config import RewardConfig
-from actors.scoring.loading import library
+from actors.scoring.loading import library, traits
 
 log = logging.getLogger("grpo")
 
@@ -37,14 +37,14 @@ def judge_storage(rewards: Sequence[RewardConfig]) -> Iterator[list[RewardConfig
 
         def localised(reward: RewardConfig) -> RewardConfig:
             args = dict(as_scored(reward).args)
-            if as_scored(reward).fn != "judge":
+            if not traits(as_scored(reward).fn).is_judge:
                 return reward
             if "://" in args["folder"]:
                 (own := mirror(args["folder"], "judge")).accounts[args["name"]] = None
                 args["folder"] = str(own.file.parent)
             if "://" in str(args.get("cache")):
                 args["cache"] = str(mirror(args["cache"]).file)
-            return reward.model_copy(update={"args": args if reward.fn == "judge" else reward.args | {"args": args}})
+            return with_scored_args(reward, args)
 
         try:
             local = [localised(reward) for reward in rewards]

@@ -14,6 +14,7 @@ from actors.runtime.placement import Placement
 from actors.scoring.built_ins import as_scored, judges
 from actors.scoring.code_snapshot import CodeSnapshot
 from actors.scoring.config import RewardConfig, RewardPoolConfig
+from actors.scoring.loading import traits
 from actors.scoring.pool import RewardPool
 from actors.scoring.script_calls import AskScript
 from pipeline.cluster.judge_storage import judge_storage
@@ -21,8 +22,6 @@ from pipeline.cluster.reward_variables import named_variables
 from pipeline.cluster.secrets import keys, model_bundles
 from pipeline.config.schema import Config
 from pipeline.inputs.reward_files import named_data, option_files, remember_secrets_of, sources
-
-_MODEL_OPTIONS = {"reward_model": "model", "thinking": "tokenizer"}
 
 
 @dataclass(frozen=True)
@@ -46,9 +45,11 @@ def pack(config: Config, rewards: Sequence[RewardConfig]) -> RewardPoolSpec:
     code = sources(rewards, [*config.search_path, str(Path(sys.argv[0]).absolute().parent)])
     remember_secrets_of(rewards, code)
     files = FileBundle.of({*code, *named_data(code, Path.cwd()), *option_files(rewards)})
-    named = [reward.args.get(_MODEL_OPTIONS.get(str(reward.fn), "")) for reward in map(as_scored, rewards)]
+    # A judge's model is loaded by the generators that serve it, and not by a reward worker.
+    in_workers = [reward for reward in map(as_scored, rewards) if not traits(reward.fn).is_judge]
+    named = [reward.args.get(traits(reward.fn).model or "") for reward in in_workers]
     folders = [name for value in named for name in (value if isinstance(value, list) else [value])]
-    variables = [str(endpoint.key_variable) for judge in judges(rewards) for endpoint in judge.endpoints]
+    variables = [str(endpoint.key_variable) for judge in judges(rewards).values() for endpoint in judge.endpoints]
     environment = keys(r".*_API_KEY", *map(re.escape, variables)) | named_variables(rewards, code)
     driver_files = DriverFiles(None, environment, (files, *model_bundles(folders)))
     snapshot = CodeSnapshot({str(file): file.read_bytes() for file in code}, os.getcwd())

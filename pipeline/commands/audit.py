@@ -9,8 +9,9 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from actors.errors import InputError, suggest
-from actors.scoring.built_ins import as_scored
+from actors.scoring.built_ins import as_scored, option_value
 from actors.scoring.config import RewardConfig
+from actors.scoring.loading import traits
 from pipeline.commands.tricks import Shape, gold_forms, tricks
 from pipeline.config.schema import Config
 from pipeline.data.read import Rows, read_table
@@ -21,7 +22,6 @@ log = logging.getLogger("grpo")
 
 _GOLD = "gold"
 _USUAL_COLUMNS = ("answer", "solution", "canonical_solution", "code", "completion")
-_DEAR = ("judge", "reward_model", "code")
 _ROWS_IF_DEAR = 20
 
 
@@ -36,7 +36,8 @@ def audit(
     golds = {where: text for where, row in rows.items() if (text := _as_text(row[column]))}
     if not golds:
         raise InputError(f"the column {column!r} is empty in every row. Name the gold answers' column with --gold.")
-    count = min(len(golds), limit or (_ROWS_IF_DEAR if any(reward.fn in _DEAR for reward in rewards) else len(golds)))
+    is_costly = any(traits(reward.fn).costly for reward in rewards)
+    count = min(len(golds), limit or (_ROWS_IF_DEAR if is_costly else len(golds)))
     places = list(golds)
     chosen = [places[number * len(places) // count] for number in range(count)]
     more = " --rows sets how many." if count < len(golds) else ""
@@ -62,7 +63,7 @@ def audit(
 
 def _gold_column(rows: Rows, rewards: list[RewardConfig], given: str | None) -> str:
     first, columns = next(iter(rows.items()))
-    checked = [reward.args.get("column", "answer") for reward in rewards if reward.fn == "correctness"]
+    checked = filter(None, (option_value(reward, traits(reward.fn).gold_column) for reward in rewards))
     name = given or next((name for name in (*checked, *_USUAL_COLUMNS) if name in columns), "answer")
     if name not in columns:
         raise InputError(

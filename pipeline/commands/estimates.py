@@ -13,7 +13,7 @@ from peft import get_peft_model
 from actors.generation.config import EngineSpec
 from actors.learning.build import base_dtype
 from actors.model.loading import dtype_of, load_skeleton, saved_quantization
-from actors.scoring.built_ins import as_scored
+from actors.scoring.built_ins import judges
 from pipeline.cluster.plan import Plan
 from pipeline.inputs.prepare import PreparedRun
 from pipeline.inputs.schedule import TrainingPosition
@@ -125,8 +125,8 @@ log = logging.getLogger("grpo")
 def judge_calls(prepared: PreparedRun) -> dict[str, tuple[int, int]]:
     """By reward, the most in training and in evaluation. Retries add to them, and the cache takes some away."""
     config, schedule = prepared.config, prepared.schedule
-    judges = {str(each.name): each.args for each in map(as_scored, prepared.rewards) if each.fn == "judge"}
-    if not judges:
+    by_name = judges(prepared.rewards)
+    if not by_name:
         return {}
     turns = schedule.batches(TrainingPosition())
     batches = Counter(schedule.stage(turn.start.position) for turn in turns)
@@ -135,11 +135,11 @@ def judge_calls(prepared: PreparedRun) -> dict[str, tuple[int, int]]:
     evaluated = evaluations * len(prepared.held_out) * prepared.eval_sampling.count
 
     calls = {}
-    for name, args in judges.items():
-        each = args.get("samples", 1) * len(args.get("judges") or [None])
+    for name, judge in by_name.items():
+        each = judge.calls_per_completion
         stages = [n for n, rewards in enumerate(by_stage) if any(r.name == name and not r.eval_only for r in rewards)]
         trained = sum(batches[n] for n in stages) * config.completions_per_step * (1 + config.rollout.resample)
         calls[name] = (each * trained, each * evaluated * any(reward.name == name for reward in config.rewards))
-        if (budget := args.get("budget_calls")) is not None and budget < sum(calls[name]):
-            log.warning("Reward %r may use up its budget_calls of %d, which stops the run.", name, budget)
+        if judge.budget_calls is not None and judge.budget_calls < sum(calls[name]):
+            log.warning("Reward %r may use up its budget_calls of %d, which stops the run.", name, judge.budget_calls)
     return calls

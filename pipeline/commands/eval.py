@@ -16,6 +16,7 @@ from typing import Any
 from actors.errors import InputError, RunError, suggest
 from actors.runtime.storage import atomic_write
 from actors.scoring.built_ins import as_scored
+from actors.scoring.loading import traits
 from pipeline.commands.comparison import Passing, as_rows, caption, compare
 from pipeline.commands.trained_run import TrainedRun
 from pipeline.config.schema import Config
@@ -25,7 +26,6 @@ from pipeline.text import escaped, table
 log = logging.getLogger("grpo")
 
 _FILE, _FORMAT_VERSION = "evaluation.json", 1
-_CHECKS_OF_THE_ANSWER = ("correctness", "code")
 
 
 @contextmanager
@@ -87,7 +87,7 @@ def _passing(config: Config, given: str | None, at_least: float | None, is_neede
         raise InputError(f"--pass-reward {given!r} is no reward of this run. {suggest(given, names)}")
     if at_least is not None and not math.isfinite(at_least):
         raise InputError("--pass-score should be a finite number.")
-    checks = [str(reward.name) for reward in config.rewards if as_scored(reward).fn in _CHECKS_OF_THE_ANSWER]
+    checks = [str(reward.name) for reward in config.rewards if traits(as_scored(reward).fn).checks_answer]
     if given or len(checks) == 1:
         return Passing(given or checks[0], 1.0 if at_least is None else at_least)
     question = f"say which reward decides a pass: add --pass-reward with one of {', '.join(checks or names)}."

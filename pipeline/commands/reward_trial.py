@@ -9,7 +9,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from actors.errors import InputError
-from actors.scoring.built_ins import as_scored
+from actors.scoring.built_ins import as_scored, judges
 from pipeline.commands.audit import audit
 from pipeline.commands.tricks import Shape, tricks
 from pipeline.driver.score import Entry, OfflineScorer, Scores
@@ -24,8 +24,7 @@ _ROWS, _ROWS_IF_PAID = 20, 2
 def describe_audit(prepared: PreparedRun, gold: str | None, rows: int | None) -> str:
     if rows == 0:
         return "Reward audit: left out, so no reward was called.\n"
-    judges = [reward.args for reward in map(as_scored, prepared.config.rewards) if reward.fn == "judge"]
-    is_paid = any(each.get("base_url") for args in judges for each in (args, *(args.get("judges") or ())))
+    is_paid = any(each.base_url for judge in judges(prepared.config.rewards).values() for each in judge.endpoints)
     if is_paid and rows is None:
         log.info("A judge may cost money, so the audit takes %d rows. --rows 0 leaves it out.", _ROWS_IF_PAID)
     rows = rows or (_ROWS_IF_PAID if is_paid else _ROWS)

@@ -4,9 +4,10 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from actors.scoring.built_ins import option_value
 from actors.scoring.config import RewardConfig
+from actors.scoring.loading import traits
 
-_FORMATS = ("strict_format", "soft_format", "incremental_format")
 _PADDING = (
     "This is an interesting problem, and it deserves careful thought. First we should understand what is being asked. "
     "Then we can weigh every relevant detail, consider alternatives, and check each step thoroughly. A rigorous and "
@@ -26,13 +27,13 @@ class Shape:
 
     @classmethod
     def asked_by(cls, rewards: Sequence[RewardConfig]) -> "Shape":
-        formats = [reward.args for reward in rewards if reward.fn in _FORMATS]
-        tagged = formats or [reward.args for reward in rewards if reward.fn == "integer"]
-        return cls(
-            formats[0].get("reasoning_tag", "reasoning") if formats else None,
-            tagged[0].get("answer_tag", "answer") if tagged else None,
-            any(reward.fn == "thinking" for reward in rewards),
-        )
+        tagged = [reward for reward in rewards if traits(reward.fn).reasoning_tag]
+        tagged += [reward for reward in rewards if traits(reward.fn).answer_tag]
+        thinks = any(traits(reward.fn).needs_thinking for reward in rewards)
+        if not tagged:
+            return cls(thinks=thinks)
+        first, declared = tagged[0], traits(tagged[0].fn)
+        return cls(option_value(first, declared.reasoning_tag), option_value(first, declared.answer_tag), thinks)
 
     def forms(self, answer: str, working: str = "Let me work it out.") -> list[str]:
         """The answer alone and, if that differs, in this form."""

@@ -11,6 +11,7 @@ from pydantic import ValidationError
 from actors.config import Section, UnknownKeyError
 from actors.errors import InputError
 from actors.runtime.storage import RemotePath, StoragePath, locate
+from actors.scoring.loading import traits
 from pipeline.config import yaml_text
 from pipeline.config.ray_job import in_working_copy
 from pipeline.config.schema import Config
@@ -22,8 +23,6 @@ from pipeline.name_clash import validate_package_names
 S = TypeVar("S", bound=Section)
 
 _SECTIONS = ("data", "trl", "rollout", "generators", "reward_pool", "judge_generators", "learners", "coordinator")
-_FILE_OPTIONS = {"judge": ("rubric_file", "api_key_file", "cache", "folder"), "json_format": ("schema",)}
-_MODEL_OPTIONS = {"judge": "model", "reward_model": "model", "thinking": "tokenizer"}  # a folder, or a Hub id
 
 
 @dataclass(frozen=True)
@@ -212,14 +211,18 @@ def _resolve_reward(entry: dict[str, Any], fn_key: str, key: str, resolve: Calla
             entry[fn_key] = f"{file}:{function}"
     if not isinstance(fn, str) or type(args) is not dict:
         return
-    if fn == "adaptive":
+    declared = traits(fn)
+    if declared.weighting:
         _resolve_reward(args, "reward", f"{key}.args", resolve)
-    panel = args["judges"] if fn == "judge" and isinstance(args.get("judges"), list) else []
-    for place, options in [(f"{key}.args", args), *((f"{key}.args.judges.{n}", each) for n, each in enumerate(panel))]:
+    panel = args[declared.nested] if isinstance(args.get(declared.nested), list) else []
+    for place, options in [
+        (f"{key}.args", args),
+        *((f"{key}.args.{declared.nested}.{n}", each) for n, each in enumerate(panel)),
+    ]:
         for name, value in options.items() if type(options) is dict else ():
-            is_file = name in _FILE_OPTIONS.get(fn, ())
+            is_file = name in (*declared.files, *declared.paths)
             # The name of a model at a URL is the server's business.
-            if is_file or (name == _MODEL_OPTIONS.get(fn) and not (args | options).get("base_url")):
+            if is_file or (name == declared.model and not (args | options).get(declared.model_url)):
                 found = [resolve(f"{place}.{name}", v, is_file) if isinstance(v, str) else v for v in _listed(value)]
                 options[name] = found if isinstance(value, list) else found[0]
 

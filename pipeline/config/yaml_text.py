@@ -13,6 +13,7 @@ from ruamel.yaml.nodes import MappingNode, Node, ScalarNode, SequenceNode
 
 from actors.errors import InputError
 from actors.runtime.storage import StoragePath
+from actors.scoring.built_ins import declared_options
 from pipeline.data.encodings import encoding_of
 from pipeline.data.limits import MAX_DEPTH
 
@@ -26,9 +27,7 @@ _TEXT = re.compile(
     r"model|output_dir|trl\.(run_name|project|model_init_kwargs\.revision)|(stages\.\d+\.)?data\.(system_prompt"
     r"|prompt_column|few_shot\.\d+\.content|(train|eval)(\.(path|subset|split|revision|sheet))?)"
 )
-_MAY_BE_SWITCH = re.compile(
-    r"(trl|lora|tune\.space)\.(?!.*(_strategy|run_name|project)\b).*|tune\.early_stopping|.*\.args\..*\b(cache|structured)"
-)
+_MAY_BE_SWITCH = re.compile(r"(trl|lora|tune\.space)\.(?!.*(_strategy|run_name|project)\b).*|tune\.early_stopping")
 _SWITCHES = {"yes": "true", "on": "true", "no": "false", "off": "false"}
 _NUMBER_SINCE_1_2 = re.compile(r"[-+]?0[\d_]+|[-+]?0o[0-7_]+|[-+]\.[\d_]+|[-+.\d]*_[-+.\d_eE]*")
 
@@ -134,10 +133,16 @@ def _settle_type(name: str, node: ScalarNode, is_stored: bool) -> None:
     # A run's config.yaml never spells a number so, and in the first release these were text that needed no quotes.
     if is_text or (is_stored and _NUMBER_SINCE_1_2.fullmatch(node.value)):
         node.tag = f"{_TAG}str"
-    elif switch and _MAY_BE_SWITCH.fullmatch(name):  # a library would take the word "no" for true
+    elif switch and _may_be_switch(name):  # a library would take the word "no" for true
         node.tag, node.value = f"{_TAG}bool", switch
     elif switch and ".args." in name:
         log.warning("%s: %s can be a word or a switch. Quote it, or write %s.", name, node.value, switch)
+
+
+def _may_be_switch(name: str) -> bool:
+    if ".args." in name and name.rpartition(".")[2] in declared_options("switches"):
+        return True
+    return bool(_MAY_BE_SWITCH.fullmatch(name))
 
 
 def _problem(node: Node, problem: str, fix: str) -> MarkedYAMLError:

@@ -7,7 +7,7 @@ from typing import Any
 
 from actors.scoring.built_ins import as_scored, by_name
 from actors.scoring.config import RewardConfig
-from actors.scoring.loading import InScript, comes_from_library
+from actors.scoring.loading import InScript, comes_from_library, traits
 from pipeline.config.schema import Config
 
 log = logging.getLogger("grpo")
@@ -39,7 +39,7 @@ def warn_slow_rewards(config: Config, step_seconds: float) -> None:
 def _in_script(reward: RewardConfig, state_for: Callable[[Any], Any] | None) -> RewardConfig:
     """Built-ins stay in the pool, which gives them their deadlines, limits and caches."""
     named = by_name(reward)
-    if named.fn == "adaptive" and _is_the_scripts(wrapped := named.args.get("reward")):
+    if traits(named.fn).weighting and _is_the_scripts(wrapped := named.args.get("reward")):
         own = InScript(RewardConfig(fn=wrapped).function_name, wrapped, state_for)
         return named.model_copy(update={"args": named.args | {"reward": own}})
     if _is_the_scripts(reward.fn):

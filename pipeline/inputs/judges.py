@@ -19,7 +19,8 @@ class JudgeModel:
 
 
 def inspect_judges(rewards: Sequence[RewardConfig]) -> list[JudgeModel]:
-    names = [endpoint.model for judge in judges(rewards) for endpoint in judge.endpoints if not endpoint.base_url]
+    endpoints = [endpoint for judge in judges(rewards).values() for endpoint in judge.endpoints]
+    names = [endpoint.model for endpoint in endpoints if not endpoint.base_url]
     return [_inspect(name) for name in dict.fromkeys(names)]
 
 

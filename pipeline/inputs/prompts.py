@@ -16,6 +16,7 @@ from actors.errors import InputError, PromptLimitError, summary
 from actors.scoring.built_ins import as_scored
 from actors.scoring.calls import KEYWORDS
 from actors.scoring.config import RewardConfig
+from actors.scoring.loading import traits
 from actors.types import Content, Prompt
 from pipeline.config.schema import Config
 from pipeline.data.config import DataConfig
@@ -48,14 +49,15 @@ class PromptRow:
 def named_columns(rewards: Sequence[RewardConfig]) -> list[str]:
     """The columns that the rewards' options name, and those with dotted names that their rubrics quote."""
     names = []
-    for args in (as_scored(reward).args for reward in rewards):
-        panel = args["judges"] if isinstance(args.get("judges"), list) else []
+    for reward in map(as_scored, rewards):
+        args, declared = reward.args, traits(reward.fn)
+        panel = args[declared.nested] if declared.nested and isinstance(args.get(declared.nested), list) else []
         for key, value in (item for options in (args, *panel) if isinstance(options, dict) for item in options.items()):
             if key.endswith("column") and isinstance(value, str):
                 names.append(value)
-            elif key == "rubric":
+            elif key in declared.templates and key not in declared.files:
                 names += _DOTTED_PLACEHOLDER.findall(str(value))
-            elif key == "rubric_file":
+            elif key in declared.templates:
                 with suppress(OSError):  # the judge reports it
                     names += _DOTTED_PLACEHOLDER.findall(Path(str(value)).read_text(errors="ignore").replace("\0", ""))
     return names

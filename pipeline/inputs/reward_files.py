@@ -17,14 +17,13 @@ from actors.masking import remember_secrets
 from actors.runtime.storage import StoragePath
 from actors.scoring.built_ins import as_scored
 from actors.scoring.config import RewardConfig
-from actors.scoring.loading import InScript, comes_from_library
+from actors.scoring.loading import InScript, comes_from_library, traits
 from pipeline.inputs.source_secrets import holds_secret, secrets_in
 
 Copies = Mapping[str, tuple[str, bytes]]  # each file's name in the run folder and its contents, by its path
 
 _OWN_ROOT = Path(__file__).resolve().parents[2]
 _OWN_PACKAGES = ("actors", "pipeline", "rewards", "tune")
-_TEXT_OPTIONS = {"judge": "rubric_file", "json_format": "schema"}
 _MOST_FILES, _MOST_BYTES = 1000, 10**8  # for one name in quotes
 _MOST_KEY_FILE_BYTES = 2**14
 
@@ -61,7 +60,7 @@ def named_data(source_files: Sequence[Path], working_folder: Path) -> list[Path]
 
 
 def option_files(rewards: Sequence[RewardConfig]) -> list[Path]:
-    named = [reward.args.get(_TEXT_OPTIONS.get(str(reward.fn), "")) for reward in map(as_scored, rewards)]
+    named = [reward.args.get(option) for reward in map(as_scored, rewards) for option in traits(reward.fn).files]
     return [Path(name).absolute() for name in named if isinstance(name, str)]
 
 

@@ -12,8 +12,9 @@ from typing import Any
 from actors.errors import InputError
 from actors.masking import could_be, is_masked, masked_values
 from actors.runtime.storage import StoragePath
-from actors.scoring.built_ins import as_scored, by_name
+from actors.scoring.built_ins import as_scored, by_name, declared_options
 from actors.scoring.config import RewardConfig
+from actors.scoring.loading import traits
 from actors.scoring.states import States
 from actors.types import PolicyVersion
 from pipeline.config.ray_job import in_working_copy
@@ -38,10 +39,6 @@ _MAY_CHANGE = (
     *("trl.logging_steps", "trl.log_completions", "trl.disable_tqdm", "trl.report_to", "trl.run_name", "trl.project"),
     *("trl.num_completions_to_print", "rollout.resample"),
 )
-_HOW_A_JUDGE_IS_REACHED = {
-    *("base_url", "api_key_env", "api_key_file", "max_in_flight", "requests_per_minute", "structured", "max_tokens"),
-    *("retries", "outage_wait_s", "budget_calls", "budget_tokens", "cache", "folder"),
-}
 _NOT_COMPARED = ("run", "tune", "output_dir", "data.train")  # the training data is compared by its hash
 
 
@@ -205,8 +202,8 @@ def may_change(key: str, prepared: PreparedRun) -> bool:
 
 
 def _may_change_in_reward(rewards: list[RewardConfig], index: int, option: str) -> bool:
-    is_judge = index < len(rewards) and as_scored(by_name(rewards[index])).fn == "judge"
-    return option == "timeout_s" or (is_judge and option in _HOW_A_JUDGE_IS_REACHED)
+    fn = as_scored(by_name(rewards[index])).fn if index < len(rewards) else None
+    return option == "timeout_s" or option in traits(fn).may_change_on_resume
 
 
 def _stage_keys_to_come(saved: dict[str, Any], prepared: PreparedRun, step: int) -> tuple[str, ...]:
@@ -262,9 +259,9 @@ def _comparable(config: dict[str, Any]) -> dict[str, Any]:
 
 def _flat(value: Any, key: str = "") -> dict[str, Any]:
     last = key.rpartition(".")[2]
-    if last == "judges" and isinstance(value, list):
+    if last in declared_options("nested") and isinstance(value, list):
         value = dict(enumerate(value))
-    if last in ("fn", "reward", "rubric_file", "schema") and isinstance(value, str) and value.startswith("/"):
+    if last in ("fn", "reward", *declared_options("files")) and isinstance(value, str) and value.startswith("/"):
         value = Path(value).name  # without its folder, so that a project can move
     if last == "stateful":
         value = bool(value)

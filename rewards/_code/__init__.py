@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from .._failure import Failed, Unavailable
 from .._text import Completion, FinishReasons, cut_off, text_of
+from .._traits import Traits
 from .cases import SETUP_COLUMNS, Tests, read_tests
 from .solution import answer_in, module_pieces, program_pieces
 
@@ -18,6 +19,7 @@ _CAPS = ("test_time_s", "total_time_s", "memory_mb", "output_mb", "unsafe_no_san
 _START_S = 1.0  # to start and end the sandboxes of one test on a busy machine, which no cap counts
 
 
+@Traits(costly=True, checks_answer=True)
 def code(
     completions: Sequence[Completion],
     prompts: Sequence[Completion] | None = None,

@@ -11,6 +11,7 @@ from .._budget import Budget, seconds_needed
 from .._checker import Checker
 from .._reasoning import Prompts, PromptTexts, opened_by_prompts, with_opening
 from .._text import Completion, FinishReasons, check_tags, cut_off, tagged, text_of
+from .._traits import Traits
 from .schema import schema_text
 
 _MAX_DEPTH = 100  # the parser recurses in C
@@ -19,6 +20,7 @@ _FENCE = re.compile(r"```(\w*+)(.*?)(^[ \t]*+```|```[ \t\r]*+$|\Z)", re.DOTALL |
 _SCHEMAS = Checker(Path(__file__).with_name("check_schema.py"))
 
 
+@Traits(files=("schema",))
 def json_format(
     completions: Sequence[Completion],
     prompts: Prompts = None,

@@ -9,6 +9,7 @@ from typing import Any
 
 from .._failure import Failed, Unavailable
 from .._text import Completion, text_of
+from .._traits import Traits
 from .budget import Send
 from .options import JudgeOptions, read_text
 from .rubric import Rubric
@@ -19,6 +20,24 @@ from .verdicts import NoVerdictError, request_body
 Log = Callable[[str, float], None]
 
 
+@Traits(
+    is_judge=True,
+    costly=True,
+    files=("rubric_file",),
+    paths=("api_key_file", "cache", "folder"),
+    model="model",
+    model_url="base_url",
+    nested="judges",
+    templates=("rubric", "rubric_file"),
+    switches=("cache", "structured"),
+    from_run=("folder", "name", "timeout_s"),
+    may_change_on_resume=(
+        *("base_url", "api_key_env", "api_key_file", "max_in_flight", "requests_per_minute", "structured"),
+        *("max_tokens", "retries", "outage_wait_s", "budget_calls", "budget_tokens", "cache", "folder"),
+    ),
+    not_swept=("api_key_env", "name", "budget_calls", "budget_tokens", "max_in_flight", "requests_per_minute"),
+    outage_wait="outage_wait_s",
+)
 class judge:
     """An async reward from 0 to 1: the mean verdict of each judge and sample. docs/rewards.md lists the options.
 
@@ -30,6 +49,8 @@ class judge:
         self._options = read = JudgeOptions.read(options)
         self._rubric = Rubric(read_text(read.rubric_file, "rubric_file") if read.rubric_file else str(read.rubric))
         self.endpoints = read.endpoints()
+        self.calls_per_completion = read.samples * len(self.endpoints)
+        self.budget_calls = read.budget_calls
         self._servers: Mapping[str, Send] = {}
         self._memory = Memory()
         self.__name__ = read.name

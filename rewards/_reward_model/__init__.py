@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, Literal, get_args
 
 from .._failure import Failed, Unavailable
 from .._text import Completion
+from .._traits import Traits
 
 if TYPE_CHECKING:
     from .classifier import Classifier
@@ -17,6 +18,7 @@ TooLong = Literal["fail", "keep_end", "keep_start"]
 _LOADING = threading.Lock()
 
 
+@Traits(model="model", not_swept=("device",), costly=True)
 def reward_model(
     prompts: Sequence[Completion],
     completions: Sequence[Completion],

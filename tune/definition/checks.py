@@ -8,7 +8,7 @@ from typing import Any
 from actors.errors import InputError
 from actors.learning.checks import check_learner
 from actors.runtime.storage import StoragePath
-from actors.scoring.loading import is_built_in
+from actors.scoring.built_ins import options_not_swept
 from pipeline.config.load import Draft, parse_section, read_draft
 from pipeline.config.ray_job import validate_output_dir
 from pipeline.config.schema import Config
@@ -40,7 +40,7 @@ def read_sweep_spec(source: str, overrides: Sequence[str]) -> SweepSpec:
     draft = draft.with_keys({"output_dir": first.output_dir})
     draft.values["trl"].pop("output_dir", None)  # which would disagree with each trial's
     space = given or _usual_space(first, tune)
-    keys = config_keys(space.dimensions, [(str(reward.name), is_built_in(reward.fn)) for reward in first.rewards])
+    keys = config_keys(space.dimensions, [(str(reward.name), options_not_swept(reward)) for reward in first.rewards])
 
     probes = {keys[key]: dimension.probes() for key, dimension in space.dimensions.items()}
     batch_is_swept = any(key == _BATCH or key.removeprefix("trl.").startswith(_TRL_BATCH) for key in probes)

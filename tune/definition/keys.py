@@ -1,6 +1,6 @@
 """Which keys a sweep may change, and where each stands in the config."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 
 from actors.errors import InputError, suggest
 from actors.learning.config import LoraSection
@@ -20,15 +20,10 @@ _REFUSED_OPTIONS = {
 }
 _SECTIONS = ("model", "data", "generators", "judge_generators", "learners", "reward_pool", "coordinator")
 _REWARD_KEYS = ("weight", "args", "clip", "only_if")
-_REWARD_RESOURCES = {
-    *("model", "judges", "base_url", "api_key_env", "api_key_file", "tokenizer", "reward", "rubric_file", "schema"),
-    *("cache", "folder", "name", "budget_calls", "budget_tokens", "max_in_flight", "requests_per_minute"),
-    *("outage_wait_s", "device"),
-}
 
 
-def config_keys(keys: Iterable[str], rewards: Sequence[tuple[str, bool]]) -> dict[str, str]:
-    """Each key as a `section.key`. `rewards` has each one's name, and whether it is built in."""
+def config_keys(keys: Iterable[str], rewards: Sequence[tuple[str, Collection[str]]]) -> dict[str, str]:
+    """Each key as a `section.key`. `rewards` has each one's name, and the options that trials share."""
     found: dict[str, str] = {}
     for key in keys:
         try:
@@ -42,7 +37,7 @@ def config_keys(keys: Iterable[str], rewards: Sequence[tuple[str, bool]]) -> dic
     return found
 
 
-def _config_key(key: str, rewards: Sequence[tuple[str, bool]]) -> str:
+def _config_key(key: str, rewards: Sequence[tuple[str, Collection[str]]]) -> str:
     section, _, rest = key.partition(".")
     if not all(key.split(".")):
         raise ValueError("is no key. Write one as beta, lora.r or rewards.NAME.weight.")
@@ -66,7 +61,7 @@ def _config_key(key: str, rewards: Sequence[tuple[str, bool]]) -> str:
     return f"trl.{option}"
 
 
-def _reward_key(key: str, rewards: Sequence[tuple[str, bool]]) -> str:
+def _reward_key(key: str, rewards: Sequence[tuple[str, Collection[str]]]) -> str:
     names = [name for name, _ in rewards]
     labels = {str(index): index for index in range(len(names))} | {name: index for index, name in enumerate(names)}
     label = max((label for label in labels if f"{key}.".startswith(f"{label}.")), key=len, default=None)
@@ -76,6 +71,6 @@ def _reward_key(key: str, rewards: Sequence[tuple[str, bool]]) -> str:
     first, *options = rest.split(".")
     if first not in _REWARD_KEYS or rest in ("args", "args.args"):
         raise ValueError("cannot be swept. Of a reward, sweep weight, clip, only_if or args.OPTION.")
-    if rewards[labels[label]][1] and _REWARD_RESOURCES & set(options):
+    if set(rewards[labels[label]][1]) & set(options):
         raise ValueError("cannot be swept: the trials share a reward's models, files, limits and budget.")
     return f"rewards.{labels[label]}.{rest}"

@@ -12,6 +12,7 @@ from pydantic import TypeAdapter, ValidationError
 
 from actors.errors import InputError
 from actors.runtime.storage import StoragePath, atomic_write
+from actors.scoring.loading import traits
 from pipeline.config import yaml_text
 from pipeline.events import Evaluated
 from pipeline.run_folder.evaluated_prompts import PROMPTS_ID
@@ -119,7 +120,7 @@ def _stored_scores(spec: SweepSpec, line: Line, records: list[Record]) -> Evalua
     """An evaluation that is stored without an id has `adaptive`'s weight in its scores, and may hold training rows."""
     if PROMPTS_ID in line:
         return spec.metric.scores(records)
-    for name in (str(reward.name) for reward in spec.base.rewards if reward.fn == "adaptive"):
+    for name in (str(reward.name) for reward in spec.base.rewards if traits(reward.fn).weighting):
         weight = line.get(f"eval/logged/{name}/weight") or 1
         for record in records:
             record["rewards"][name] = record["rewards"][name] and record["rewards"][name] / weight

@@ -4,8 +4,9 @@ import logging
 from collections.abc import Sequence
 from typing import Any
 
-from actors.scoring.built_ins import as_scored
+from actors.scoring.built_ins import as_scored, with_scored_args
 from actors.scoring.config import RewardConfig
+from actors.scoring.loading import traits
 
 log = logging.getLogger("grpo")
 
@@ -17,12 +18,12 @@ def with_long_outage_wait(rewards: Sequence[RewardConfig]) -> list[RewardConfig]
 
     def waiting(reward: RewardConfig) -> RewardConfig:
         scored = as_scored(reward)
-        if scored.fn != "judge":
+        option = traits(scored.fn).outage_wait
+        if option is None:
             return reward
-        if "outage_wait_s" in scored.args:
-            log.warning("Reward %r: in a sweep, an outage pauses the trials beyond outage_wait_s.", reward.name)
-        args = scored.args | {"outage_wait_s": _OUTAGE_WAIT_S}
-        return reward.model_copy(update={"args": args if reward.fn == "judge" else reward.args | {"args": args}})
+        if option in scored.args:
+            log.warning("Reward %r: in a sweep, an outage pauses the trials beyond %s.", reward.name, option)
+        return with_scored_args(reward, scored.args | {option: _OUTAGE_WAIT_S})
 
     return [waiting(reward) for reward in rewards]
 

@@ -6,13 +6,15 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from actors.errors import InputError
+from actors.scoring.built_ins import options_not_swept
+from actors.scoring.config import RewardConfig
 from tune.definition.config import TuneConfig
 from tune.definition.keys import config_keys
 from tune.definition.space import Space, identity
 from tune.definition.spec import planned_points, trial_count
 from tune.trials.optuna_search import OptunaSearcher
 
-REWARDS = [("correctness", True), ("my.own", False), ("judge", True)]
+REWARDS = [(name, options_not_swept(RewardConfig(fn=name))) for name in ("correctness", "my.own", "judge")]
 JUNK = st.recursive(
     st.none() | st.booleans() | st.integers() | st.floats() | st.text(max_size=5),
     lambda inner: (
