@@ -8,7 +8,7 @@ import pytest
 import yaml
 
 from actors.config import Section
-from actors.runtime.placement import Placed
+from actors.runtime.placement import PlacementConfig
 from pipeline.config.schema import Config
 from tune.definition.config import TuneConfig
 
@@ -25,7 +25,7 @@ def fields(section, prefix="", seen=None):
         if inner:
             found |= fields(inner[0], f"{prefix}{name}.{'N.' * (get_origin(field.annotation) is list)}", seen)
         else:
-            found[f"ROLE.{name}" if name in Placed.model_fields else prefix + name] = field
+            found[f"ROLE.{name}" if name in PlacementConfig.model_fields else prefix + name] = field
     return found
 
 

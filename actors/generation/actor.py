@@ -29,7 +29,7 @@ class Generator:
         self._engine: Engine | None = None
 
     async def start(self, spec: EngineSpec) -> None:
-        self._engine = build_engine(replace(spec, source=await asyncio.to_thread(spec.source.here)))
+        self._engine = build_engine(replace(spec, source=await asyncio.to_thread(spec.source.on_this_node)))
 
     async def progress(self) -> int:
         """A number that keeps rising unless the generator is idle or hung."""

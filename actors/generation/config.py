@@ -6,7 +6,7 @@ from typing import Any, Literal
 from pydantic import Field, PositiveFloat, PositiveInt, field_validator
 
 from actors.model.loading import ModelSource
-from actors.runtime.placement import Placed
+from actors.runtime.placement import PlacementConfig
 
 _OWN_KEYS = {
     "dtype": "generators.dtype",
@@ -23,7 +23,7 @@ _OWN_KEYS = {
 _FIXED = {"logprobs_mode", "worker_extension_cls", "distributed_executor_backend", "pipeline_parallel_size"}
 
 
-class GeneratorsConfig(Placed):
+class GeneratorsConfig(PlacementConfig):
     count: PositiveInt = 1
     engine: Literal["auto", "vllm", "transformers"] = "auto"
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"

@@ -13,7 +13,7 @@ import numpy as np
 import torch
 
 from actors.errors import summary
-from actors.kernels.shared_kv_cache import SharedPrompts, can_share
+from actors.kernels.shared_kv_cache import SharedPromptBatch, can_share
 from actors.types import Completion, Request, Sampling
 
 log = logging.getLogger("grpo")
@@ -35,7 +35,7 @@ def decode(
 
     prompts = [request.prompt_ids for request in requests]
     shares = can_share(model, max(map(len, prompts)) + sampling.max_tokens)
-    batch = (SharedPrompts if shares else _CachedBatch if _cache_works(model) else _UncachedBatch)(
+    batch = (SharedPromptBatch if shares else _CachedBatch if _cache_works(model) else _UncachedBatch)(
         model, prompts, count
     )
     rows = list(range(len(draws)))

@@ -79,7 +79,7 @@ class JudgeGenerator:
         self._engine.close()
 
     async def _load(self) -> None:
-        self._engine = build_engine(replace(self._spec, source=await asyncio.to_thread(self._spec.source.here)))
+        self._engine = build_engine(replace(self._spec, source=await asyncio.to_thread(self._spec.source.on_this_node)))
         await self._engine.load(_UNCHANGED, None)
 
     def _encode(self, messages: list[Body]) -> tuple[int, ...]:

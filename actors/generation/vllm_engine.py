@@ -12,7 +12,7 @@ from typing import Any
 
 from actors.errors import InputError, suggest
 from actors.generation.config import EngineSpec
-from actors.model.adapter import is_adapters_own
+from actors.model.adapter import is_adapter_tensor
 from actors.model.loading import load_base, quieten_libraries
 from actors.model.saving import copy_side_files, side_files
 from actors.model.weight_files import ADAPTER_FILES, stored_tensors
@@ -131,10 +131,12 @@ class VllmEngine:
         from safetensors.torch import load_file, save_file
 
         file = adapter / ADAPTER_FILES[0]
-        if not file.exists() or all(map(is_adapters_own, stored_tensors(file))):
+        if not file.exists() or all(map(is_adapter_tensor, stored_tensors(file))):
             return adapter
         copy = self._cleanup.enter_context(scratch_folder())
-        save_file({name: tensor for name, tensor in load_file(file).items() if is_adapters_own(name)}, copy / file.name)
+        save_file(
+            {name: tensor for name, tensor in load_file(file).items() if is_adapter_tensor(name)}, copy / file.name
+        )
         shutil.copy(adapter / "adapter_config.json", copy)
         return copy
 

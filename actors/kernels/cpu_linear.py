@@ -26,10 +26,10 @@ def use_onednn(model: torch.nn.Module) -> None:
     if AVAILABLE:
         for module in model.modules():
             if type(module) is torch.nn.Linear:
-                module.__class__ = _Linear
+                module.__class__ = _OneDnnLinear
 
 
-class _Linear(torch.nn.Linear):
+class _OneDnnLinear(torch.nn.Linear):
     def forward(self, input: torch.Tensor) -> torch.Tensor:
         trains = any(parameter.requires_grad for parameter in self.parameters())
         if trains or not input.is_cpu or input.dtype != torch.float32:

@@ -16,10 +16,10 @@ def fuse_lora(model: Any) -> None:
             is_plain = isinstance(layer, torch.nn.Linear) and module.lora_B["default"].bias is None
             is_frozen = all(not each.requires_grad and each.dtype == torch.float32 for each in layer.parameters())
             if is_plain and is_frozen:
-                module.__class__ = _Linear
+                module.__class__ = _FusedLoraLinear
 
 
-class _Linear(lora.Linear):
+class _FusedLoraLinear(lora.Linear):
     def forward(self, x: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
         is_plain = x.is_cpu and x.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
         if self.disable_adapters or self.active_adapters != ["default"] or not is_plain:

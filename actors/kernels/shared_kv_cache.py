@@ -31,7 +31,7 @@ class _Layer:
     values: torch.Tensor
 
 
-class SharedPrompts:
+class SharedPromptBatch:
     """`count` rows for each prompt, and the logits of each row's next token."""
 
     logits: torch.Tensor  # (rows, vocabulary)

@@ -10,10 +10,10 @@ from pydantic import ConfigDict, Field, NonNegativeFloat, PositiveFloat, Positiv
 from actors.config import Section
 from actors.model.loading import ModelSource
 from actors.model.quantization import Quantization, four_bit_options
-from actors.runtime.placement import Placed
+from actors.runtime.placement import PlacementConfig
 
 
-class LearnersConfig(Placed):
+class LearnersConfig(PlacementConfig):
     count: PositiveInt = 1
     strategy: Literal["ddp", "fsdp"] = "ddp"
     micro_batch_tokens: PositiveInt | None = None

@@ -10,15 +10,15 @@ from huggingface_hub.errors import NotASafetensorsRepoError
 from transformers.quantizers import AutoHfQuantizer
 
 from actors.errors import InputError, summary
-from actors.model.adapter import base_tensors, load_adapter, take_embeddings
+from actors.model.adapter import base_tensors, load_adapter, load_embeddings
 from actors.model.loading import (
     DEQUANTIZED,
     ModelSource,
     find_file,
     load_skeleton,
-    misfit,
     quantization_of,
     saved_quantization,
+    weight_mismatch,
 )
 from actors.model.weight_files import Shapes, shapes, weight_files
 
@@ -33,7 +33,7 @@ def checked_skeleton(source: ModelSource, trains_every_weight: bool) -> Any:
         raise InputError(f"model: a {type(model).__name__} is not a causal language model. Choose one that is.")
     if quantization_of(model.config):
         _check_saved_quantization(source, model.config, trains_every_weight)
-    elif (stored := _stored_shapes(source)) and (problem := misfit(model, stored)):
+    elif (stored := _stored_shapes(source)) and (problem := weight_mismatch(model, stored)):
         raise InputError(
             f"model: the weights of {source.base} do not fit the {type(model).__name__} that its config.json "
             f"describes: {problem}. Correct that file. If it is right, load the model with transformers, save it to a "
@@ -78,7 +78,7 @@ def _stored_shapes(source: ModelSource) -> Shapes | None:
 def _check_saved_adapter(source: ModelSource, adapter: str) -> None:
     try:
         with warnings.catch_warnings(action="ignore"):  # that copying into a skeleton does nothing
-            take_embeddings(model := load_skeleton(source), base_tensors(source))
+            load_embeddings(model := load_skeleton(source), base_tensors(source))
             load_adapter(model, adapter, source.adapter_revision)
     except Exception as error:
         raise InputError(

@@ -85,7 +85,7 @@ def work(group: Any) -> None:
 
 def _learn(group: Any, assignment: Assignment, rank: int, scratch: Path) -> None:
     spec, checkpoints = assignment.spec, assignment.checkpoints
-    source = spec.source.here()
+    source = spec.source.on_this_node()
     import torch
 
     from actors.learning.trainer import Learner
@@ -117,7 +117,7 @@ def _learn(group: Any, assignment: Assignment, rank: int, scratch: Path) -> None
 
     def publish(folder: Path, steps: list[Metrics]) -> None:
         for written in output_dir.glob("checkpoint-*") if output_dir != destination else ():
-            copy_files(written, destination / written.name, patiently=True)
+            copy_files(written, destination / written.name, outlast_outage=True)
             shutil.rmtree(written)
         send_weights(group, folder, steps)
 

@@ -28,7 +28,7 @@ def base_tensors(source: "ModelSource") -> dict[str, Any]:
     return {
         name: tensor
         for name, tensor in _tensors(source).items()
-        if not is_adapters_own(name) and not any(f".{module}." in name for module in trained)
+        if not is_adapter_tensor(name) and not any(f".{module}." in name for module in trained)
     }
 
 
@@ -44,11 +44,11 @@ def _tensors(source: "ModelSource") -> dict[str, Any]:
     return load_peft_weights(str(source.adapter), "cpu", revision=source.adapter_revision)
 
 
-def is_adapters_own(name: str) -> bool:
+def is_adapter_tensor(name: str) -> bool:
     return ".lora_" in name or ".trainable_tokens_" in name
 
 
-def take_embeddings(model: Any, tensors: dict[str, Any]) -> None:
+def load_embeddings(model: Any, tensors: dict[str, Any]) -> None:
     """Give the base the embeddings that an earlier fine-tune resized or changed. They stay frozen, as in peft."""
     if not tensors:
         return

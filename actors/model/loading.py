@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from actors.errors import RunError
-from actors.model.adapter import base_tensors, take_embeddings
+from actors.model.adapter import base_tensors, load_embeddings
 from actors.model.quantization import Quantization
 from actors.model.weight_files import Shapes
 from actors.runtime.driver_files import DriverFiles
@@ -33,11 +33,13 @@ class ModelSource:
     adapter_revision: str | None = None
     is_converted: bool = False  # `load_base` dequantises the base's files, or adds the adapter's embeddings to them
 
-    def here(self) -> "ModelSource":
+    def on_this_node(self) -> "ModelSource":
         """For an actor: gives it the driver's keys, and a copy of any folder that its node lacks."""
-        self.driver_files.set_keys()
+        self.driver_files.set_secrets()
         return replace(
-            self, base=self.driver_files.here(self.base), adapter=self.adapter and self.driver_files.here(self.adapter)
+            self,
+            base=self.driver_files.local_path(self.base),
+            adapter=self.adapter and self.driver_files.local_path(self.adapter),
         )
 
     @property
@@ -83,20 +85,20 @@ def load_base(source: ModelSource, dtype: str, packed: bool = False) -> Any:
     if problem := _problem(report):
         raise RunError(f"the weights of {source.base} do not fit a {type(model).__name__}: {problem}.")
     if dequantizer:
-        make_ordinary(model)
+        finish_dequantizing(model)
     elif in_4_bits and not packed:
-        make_ordinary(model := model.dequantize())
+        finish_dequantizing(model := model.dequantize())
     for module in model.modules() if in_4_bits else ():
         if hasattr(module, "support_avx512bf16_for_cpu"):
             module.support_avx512bf16_for_cpu = False  # a kernel for inference only, which rounds more than training
-    take_embeddings(model, base_tensors(source))
+    load_embeddings(model, base_tensors(source))
     if model.can_generate() and not model.generation_config.do_sample:
         for name in _SAMPLING_OPTIONS:  # they have no effect then, and transformers refuses to save them
             setattr(model.generation_config, name, None)
     return model
 
 
-def make_ordinary(dequantized: Any) -> None:
+def finish_dequantizing(dequantized: Any) -> None:
     """transformers leaves MXFP4 experts in bfloat16, and on saving would pack weights again or drop them."""
     import torch
 
@@ -124,7 +126,7 @@ def dtype_of(config: Any, given: str) -> str:
     return str(config.dtype or "float32").removeprefix("torch.") if given == "auto" else given
 
 
-def misfit(model: Any, stored: Shapes) -> str | None:
+def weight_mismatch(model: Any, stored: Shapes) -> str | None:
     """What would be lost if such a model were loaded from these tensors. transformers loads empty ones to tell."""
     import torch
     from transformers.utils import logging as transformers_logging

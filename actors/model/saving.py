@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from actors.errors import RunError
-from actors.model.loading import ModelSource, find_file, misfit
+from actors.model.loading import ModelSource, find_file, weight_mismatch
 from actors.model.weight_files import shapes, weight_files
 
 # transformers writes the rest itself. Other files in a folder are the user's, and may be private.
@@ -47,5 +47,5 @@ def narrowed(model: Any, weights: dict[str, Any], dtype: Any) -> dict[str, Any]:
 
 def check_saved(model: Any, folder: Path) -> None:
     """save_pretrained renames and splits weights back into their published form, and can lose some on the way."""
-    if problem := misfit(model, shapes(weight_files(folder))):
+    if problem := weight_mismatch(model, shapes(weight_files(folder))):
         raise RunError(f"transformers does not save this {type(model).__name__} so that it loads again: {problem}.")

@@ -53,15 +53,15 @@ class DriverFiles:
     bundles: tuple[FileBundle, ...] = ()
     to_mask: tuple[str, ...] = field(default_factory=known_secrets, repr=False, compare=False)
 
-    def set_keys(self) -> None:
+    def set_secrets(self) -> None:
         os.environ.update(self.secrets)
         remember_secrets({"secrets": self.to_mask})
 
-    def here(self, path: str) -> str:
+    def local_path(self, path: str) -> str:
         """A file or model of the driver's, on this node. Any other text comes back as it is."""
         return self._in_first([bundle for bundle in self.bundles if bundle.is_named_by(path)], path)
 
-    def folder_here(self, path: str) -> str:
+    def local_folder(self, path: str) -> str:
         """The same for a folder that code is looked for in."""
         inside = [p for p in self.bundles if not p.sample and any(name.startswith(f"{path}/") for name in p.sizes)]
         return self._in_first(inside, path)

@@ -20,7 +20,7 @@ _KEEP_FREED_MEMORY = {
 }
 
 
-class Placed(Section):
+class PlacementConfig(Section):
     """The keys by which any role chooses its nodes."""
 
     accelerator_type: str | None = Field(default=None, min_length=1)

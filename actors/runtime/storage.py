@@ -156,10 +156,12 @@ def sync(path: Path) -> None:
 
 
 def copy_files(
-    source: StoragePath, target: StoragePath, names: Iterable[str] | None = None, patiently: bool = False
+    source: StoragePath, target: StoragePath, names: Iterable[str] | None = None, outlast_outage: bool = False
 ) -> None:
-    """By default, every file below `source`. `patiently` outlasts an outage of some minutes."""
-    pauses = () if isinstance(source, Path) and isinstance(target, Path) else _LONG_PAUSES_S if patiently else _PAUSES_S
+    """By default, every file below `source`. `outlast_outage` outlasts an outage of some minutes."""
+    pauses = (
+        () if isinstance(source, Path) and isinstance(target, Path) else _LONG_PAUSES_S if outlast_outage else _PAUSES_S
+    )
 
     def copy(name: str) -> None:
         (from_fs, from_path), (to_fs, to_path) = _opened(source / name), _opened(target / name)

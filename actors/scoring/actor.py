@@ -19,7 +19,7 @@ from actors.scoring.usage import own_memory
 
 
 @dataclass(frozen=True)
-class Setup:
+class WorkerSetup:
     """Travels as an argument, so keys are in no runtime env."""
 
     pickled_configs: bytes
@@ -36,11 +36,11 @@ class Process:
 
 
 @dataclass(frozen=True)
-class Loaded:
+class LoadedRewards:
     memory: int
     shares_a_worker: list[bool]  # for each reward
     groupwise: list[bool]
-    knows_its_time: list[bool]
+    estimates_its_time: list[bool]
     is_watched_object: list[bool]
 
 
@@ -62,20 +62,20 @@ class _Worker:
     def identify(self) -> Process:
         return Process(this_node(), os.getpid())
 
-    def load(self, setup: Setup) -> Loaded:
-        setup.driver_files.set_keys()
+    def load(self, setup: WorkerSetup) -> LoadedRewards:
+        setup.driver_files.set_secrets()
         setup.code.install(setup.driver_files)
-        search_path = [setup.driver_files.folder_here(folder) for folder in setup.search_path]
-        self._scorer.load(setup.pickled_configs, search_path, setup.driver_files.here)
+        search_path = [setup.driver_files.local_folder(folder) for folder in setup.search_path]
+        self._scorer.load(setup.pickled_configs, search_path, setup.driver_files.local_path)
         rewards, self._scorer.servers = self._scorer.rewards, setup.servers
         for reward in rewards:
             if attach := reward.hook("serve_with"):
                 attach(setup.servers)
-        return Loaded(
+        return LoadedRewards(
             own_memory(psutil.Process()),
             [reward.is_async and not reward.stateful for reward in rewards],
             [reward.compares_within_group for reward in rewards],
-            [reward.knows_its_time for reward in rewards],
+            [reward.estimates_its_time for reward in rewards],
             [reward.is_watched and reward.is_object for reward in rewards],
         )
 

@@ -8,13 +8,13 @@ from collections.abc import Sequence
 from contextlib import suppress
 
 from actors.scoring.calls import Failure, RewardRequest, RewardResult
-from actors.scoring.handle import Lost
+from actors.scoring.handle import WorkerLost
 from actors.scoring.sync_workers import SyncWorkers
 
 _QUICK_S, _MOST_CALLS = 0.005, 16
 _BUSY_CALLS, _GATHER_S = 64, 0.05  # above so many calls a second, a message waits so long for more
 
-_Outcome = RewardResult | Failure | Lost | None
+_Outcome = RewardResult | Failure | WorkerLost | None
 
 
 class CallBatcher:
@@ -38,7 +38,7 @@ class CallBatcher:
         return await outcome
 
     def _is_quick(self, index: int) -> bool:
-        return bool((pace := self._workers.paces[index]).seconds) and pace.usual_s < _QUICK_S
+        return bool((stats := self._workers.stats[index]).seconds) and stats.usual_s < _QUICK_S
 
     async def _send(self, index: int, timeout_s: float) -> None:
         waiting = self._waiting[index]

@@ -28,7 +28,7 @@ class Row:
 
 
 @dataclass(frozen=True)
-class Part:
+class BatchPart:
     """A group's place in its batch. A reward in the script's process gets all of the batch in one call."""
 
     batch: str
@@ -52,7 +52,7 @@ class RewardRequest:
     args: dict[str, Any] | None = None  # in place of those that the reward was loaded with
     finish_reasons: Sequence[str | None] | None = None  # "stop", "length", or None where it is unknown
     evaluation: bool = False  # of held-out prompts, where every completion needs a score
-    part: Part | None = None
+    part: BatchPart | None = None
     run: str = ""  # its id, since the trials of a sweep share their workers
 
     @classmethod

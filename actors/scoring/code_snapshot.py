@@ -19,9 +19,11 @@ class CodeSnapshot:
 
     def install(self, driver_files: DriverFiles) -> None:
         """For a worker's whole life."""
-        _sources.update({os.path.realpath(driver_files.here(path)): source for path, source in self.sources.items()})
+        _sources.update(
+            {os.path.realpath(driver_files.local_path(path)): source for path, source in self.sources.items()}
+        )
         sys.meta_path.insert(sys.meta_path.index(PathFinder), _Finder())
-        if self.working_folder and os.path.isdir(folder := driver_files.folder_here(self.working_folder)):
+        if self.working_folder and os.path.isdir(folder := driver_files.local_folder(self.working_folder)):
             os.chdir(folder)
 
 

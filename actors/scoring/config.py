@@ -9,7 +9,7 @@ from pydantic import Field, PositiveFloat, PositiveInt, field_validator, model_v
 
 from actors.config import Section
 from actors.errors import suggest
-from actors.runtime.placement import Placed
+from actors.runtime.placement import PlacementConfig
 from actors.scoring.loading import traits
 
 DEFAULT_TIMEOUT_S = 60.0
@@ -123,7 +123,7 @@ def trained_on(rewards: Sequence[RewardConfig]) -> set[str | None]:
     return names
 
 
-class RewardPoolConfig(Placed):
+class RewardPoolConfig(PlacementConfig):
     min_workers: PositiveInt | None = None
     max_workers: PositiveInt | None = None
     cpus_per_worker: float | None = Field(default=None, ge=0.001)

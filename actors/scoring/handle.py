@@ -16,7 +16,7 @@ from ray.exceptions import OutOfMemoryError, RayActorError, RayError, RayTaskErr
 from actors.errors import RunError, summary
 from actors.runtime.deadline import within
 from actors.runtime.driver_files import on_node
-from actors.scoring.actor import AsyncRewardWorker, Inconclusive, Loaded, Process, deadline_missed
+from actors.scoring.actor import AsyncRewardWorker, Inconclusive, LoadedRewards, Process, deadline_missed
 from actors.scoring.calls import Failure, RewardRequest, RewardResult
 from actors.scoring.config import DEFAULT_TIMEOUT_S, RewardPoolConfig
 from actors.scoring.usage import is_stopped
@@ -26,21 +26,21 @@ log = logging.getLogger("grpo")
 _TRUSTED_S = 1  # after an answer, before a worker has to show again that it is alive
 
 
-class EndedError(Exception):
+class WorkerEndedError(Exception):
     """The pool has ended the worker. Ray would report that late, if at all, of a frozen process."""
 
 
-DEATHS = (RayActorError, OutOfMemoryError, EndedError)
+WORKER_DEATHS = (RayActorError, OutOfMemoryError, WorkerEndedError)
 
 
 @dataclass(frozen=True)
-class Lost:
+class WorkerLost:
     """A call whose worker ended under it."""
 
     cause: str
 
 
-class Patience:
+class WorkerTimeouts:
     """What a worker's deadlines depend on, which outlasts the worker."""
 
     def __init__(self, config: RewardPoolConfig) -> None:
@@ -51,15 +51,15 @@ class Patience:
 
 class WorkerHandle:
     def __init__(
-        self, actor_class: type, setup: ray.ObjectRef, patience: Patience, cpus: float, **options: Any
+        self, actor_class: type, setup: ray.ObjectRef, timeouts: WorkerTimeouts, cpus: float, **options: Any
     ) -> None:
         self.actor = ray.remote(actor_class).options(num_cpus=cpus, enable_task_events=False, **options).remote()
         self.cpus, self.created = cpus, time.monotonic()
         self.process: Process | None = None  # until then, it may be waiting for a node
-        self.loaded: Loaded | None = None
+        self.loaded: LoadedRewards | None = None
         self.memory_at_rest = 0
         self.ended_because: str | None = None
-        self._patience, self._answered = patience, self.created
+        self._timeouts, self._answered = timeouts, self.created
         self._waits: set[asyncio.Timeout] = set()
         self._warming: dict[int, asyncio.Task[None]] = {}
         self.loading = asyncio.create_task(self._load(setup))
@@ -77,7 +77,7 @@ class WorkerHandle:
         return time.monotonic() - self._answered > _TRUSTED_S
 
     async def answer(self, reference: ray.ObjectRef, timeout_s: float | None) -> Any:
-        """Raises TimeoutError after the deadline, and one of DEATHS as soon as the worker is gone."""
+        """Raises TimeoutError after the deadline, and one of WORKER_DEATHS as soon as the worker is gone."""
         wait = asyncio.timeout(0 if self.ended_because else None)  # which `end` cuts short
         try:
             async with wait:
@@ -85,7 +85,7 @@ class WorkerHandle:
                 value = await (reference if timeout_s is None else within(reference, timeout_s))
         except TimeoutError:
             if wait.expired():
-                raise EndedError(self.ended_because) from None
+                raise WorkerEndedError(self.ended_because) from None
             raise
         finally:
             self._waits.discard(wait)
@@ -94,7 +94,7 @@ class WorkerHandle:
 
     async def ping(self) -> None:
         """Ends a worker that answers neither this nor anything else in time."""
-        reference, timeout_s = self.actor.ping.remote(), self._patience.timeout_s
+        reference, timeout_s = self.actor.ping.remote(), self._timeouts.timeout_s
         while True:
             before = self._answered
             with suppress(TimeoutError):
@@ -113,28 +113,28 @@ class WorkerHandle:
 
     async def deadline(self, index: int, calls: Sequence[RewardRequest], timeout_s: float) -> float:
         """The default one grows by what the reward says that it needs."""
-        if timeout_s != DEFAULT_TIMEOUT_S or not (self.loaded and self.loaded.knows_its_time[index]):
+        if timeout_s != DEFAULT_TIMEOUT_S or not (self.loaded and self.loaded.estimates_its_time[index]):
             return timeout_s
         needed: float = await self.answer(self.actor.seconds_needed.remote(index, calls), timeout_s)
         return timeout_s + needed
 
-    def end(self, because: str = "its worker process died") -> Lost:
+    def end(self, because: str = "its worker process died") -> WorkerLost:
         if not self.ended_because:
             self.ended_because = because
             ray.kill(self.actor)
             for wait in self._waits:
                 if not wait.expired():
                     wait.reschedule(0)
-        return Lost(self.ended_because)
+        return WorkerLost(self.ended_because)
 
     async def _load(self, setup: ray.ObjectRef) -> None:
-        patience, arrival_s = self._patience, self._patience.arrival_s
+        timeouts, arrival_s = self._timeouts, self._timeouts.arrival_s
         try:
             self.process = await self.answer(self.actor.identify.remote(), arrival_s)
         except TimeoutError:
             # It is frozen, or waits for a node or its packages. Those look alike, so the next one gets longer.
-            patience.arrival_s = max(patience.arrival_s, min(2 * arrival_s, patience.start_timeout_s))
-            raise EndedError(self.end(f"its worker did not start within {arrival_s:g} s").cause) from None
+            timeouts.arrival_s = max(timeouts.arrival_s, min(2 * arrival_s, timeouts.start_timeout_s))
+            raise WorkerEndedError(self.end(f"its worker did not start within {arrival_s:g} s").cause) from None
         self.loaded = await self._loaded(self.actor.load.remote(setup), None)
         self.memory_at_rest = self.loaded.memory
 
@@ -143,23 +143,23 @@ class WorkerHandle:
 
     async def _loaded(self, loading: ray.ObjectRef, index: int | None) -> Any:
         """A worker that loads cannot answer, so its process is looked at from outside."""
-        patience, began = self._patience, time.monotonic()
-        too_long = f"within reward_pool.start_timeout_s ({patience.start_timeout_s:g} s)"
-        looks = math.ceil(patience.start_timeout_s / patience.timeout_s)
+        timeouts, began = self._timeouts, time.monotonic()
+        too_long = f"within reward_pool.start_timeout_s ({timeouts.start_timeout_s:g} s)"
+        looks = math.ceil(timeouts.start_timeout_s / timeouts.timeout_s)
         for look in range(looks):
             try:
-                value = await self.answer(loading, patience.start_timeout_s / looks)
+                value = await self.answer(loading, timeouts.start_timeout_s / looks)
             except RayTaskError as error:
                 raise RunError(f"a reward worker could not load the rewards: {summary(error.cause)}") from None
             except TimeoutError:
                 if await self._is_stopped():
                     raise self._give_up("its process was stopped while it loaded the rewards") from None
             else:
-                patience.late_since.pop(index, None)
+                timeouts.late_since.pop(index, None)
                 return value
             if look == 0:
                 log.info("A reward worker is still loading the rewards.")
-        if began > patience.late_since.setdefault(index, time.monotonic()):  # so this one was the second try
+        if began > timeouts.late_since.setdefault(index, time.monotonic()):  # so this one was the second try
             self.end()
             raise RunError(f"the rewards do not load {too_long}. See what they wait for, or raise that.")
         raise self._give_up(f"it did not load the rewards {too_long}")
@@ -168,13 +168,13 @@ class WorkerHandle:
         assert self.process
         with suppress(RayError, TimeoutError):  # the worker's own call finds out that its node is gone
             asking = _is_stopped_there.options(**on_node(self.process.node)).remote(self.process.pid)
-            return bool(await asyncio.wait_for(asking, self._patience.timeout_s))
+            return bool(await asyncio.wait_for(asking, self._timeouts.timeout_s))
         return False
 
-    def _give_up(self, because: str) -> EndedError:
+    def _give_up(self, because: str) -> WorkerEndedError:
         if not self.ended_because:
             log.warning("A reward worker is replaced, because %s.", because)
-        return EndedError(self.end(f"its worker was replaced, because {because}").cause)
+        return WorkerEndedError(self.end(f"its worker was replaced, because {because}").cause)
 
 
 _is_stopped_there = ray.remote(num_cpus=0, max_retries=0)(is_stopped)
@@ -190,7 +190,7 @@ _GRACE_S = 2  # for the worker to report a missed deadline itself
 _PING_EVERY_S = 1
 
 
-class Pins:
+class PinnedWorkers:
     def __init__(self, names: Sequence[str | None]) -> None:
         self._names = names
         self._workers: dict[int, WorkerHandle] = {}
@@ -224,13 +224,19 @@ class Pins:
         self._workers[index] = worker
 
 
-class SharedWorker:
+class AsyncWorker:
     """Started when first needed, and again after it has ended."""
 
     def __init__(
-        self, setup: ray.ObjectRef, patience: Patience, pins: Pins, max_calls: int, cpus: float, **options: Any
+        self,
+        setup: ray.ObjectRef,
+        timeouts: WorkerTimeouts,
+        pins: PinnedWorkers,
+        max_calls: int,
+        cpus: float,
+        **options: Any,
     ) -> None:
-        self._setup, self._patience, self.pins = setup, patience, pins
+        self._setup, self._timeouts, self.pins = setup, timeouts, pins
         self._max_calls, self._cpus, self._options = max_calls, cpus, options | {"max_concurrency": 100_000}
         self._admission: defaultdict[int, asyncio.Semaphore] = defaultdict(lambda: asyncio.Semaphore(max_calls))
         self._clearing = asyncio.Lock()
@@ -241,12 +247,12 @@ class SharedWorker:
 
     def start(self) -> WorkerHandle:
         if not self.worker or (self.worker.ended_because and not self._is_closed):
-            self.worker = WorkerHandle(AsyncRewardWorker, self._setup, self._patience, self._cpus, **self._options)
+            self.worker = WorkerHandle(AsyncRewardWorker, self._setup, self._timeouts, self._cpus, **self._options)
         return self.worker
 
     async def call(
         self, index: int, call: RewardRequest, timeout_s: float | None, deadlines: int = 1, alone: bool = False
-    ) -> RewardResult | Failure | Inconclusive | Lost:
+    ) -> RewardResult | Failure | Inconclusive | WorkerLost:
         """`alone` waits until no other call of that reward runs. Without `timeout_s`, the worker is pinged."""
         async with self._all_places(index) if alone else self._admission[index]:
             self.calls, self._calls_ever = self.calls + 1, self._calls_ever + 1
@@ -255,8 +261,8 @@ class SharedWorker:
                 self._watch = asyncio.create_task(self._keep_watch())
             try:
                 outcome = await self._call(await self._loaded_worker(), index, call, timeout_s, deadlines)
-            except DEATHS:
-                outcome = Lost("its worker died while it loaded the rewards")
+            except WORKER_DEATHS:
+                outcome = WorkerLost("its worker died while it loaded the rewards")
             finally:
                 self.calls -= 1
         # Beside other calls, it may have waited for them: for the loop, or for a limit of the reward's own.
@@ -277,9 +283,9 @@ class SharedWorker:
             worker = self.start()
             try:
                 await asyncio.shield(worker.loading)
-            except DEATHS as error:
+            except WORKER_DEATHS as error:
                 worker.end()
-                if worker.process or not isinstance(error, EndedError) or self._is_closed:
+                if worker.process or not isinstance(error, WorkerEndedError) or self._is_closed:
                     raise
                 log.info("Waiting for the worker of the async rewards to start.")
             else:
@@ -287,7 +293,7 @@ class SharedWorker:
 
     async def _call(
         self, worker: WorkerHandle, index: int, call: RewardRequest, timeout_s: float | None, deadlines: int
-    ) -> RewardResult | Failure | Inconclusive | Lost:
+    ) -> RewardResult | Failure | Inconclusive | WorkerLost:
         try:
             await worker.warm_up(index)
             timeout_s = timeout_s and deadlines * await worker.deadline(index, [call], timeout_s)
@@ -298,7 +304,7 @@ class SharedWorker:
         except TimeoutError:
             worker.end("an async reward blocked its worker")
             return Inconclusive(deadline_missed(timeout_s or 0))
-        except DEATHS:
+        except WORKER_DEATHS:
             return worker.end()
         if has_changed:
             self.pins.changed_in(index, worker)
@@ -315,5 +321,5 @@ class SharedWorker:
         while True:
             await asyncio.sleep(_PING_EVERY_S)
             if self.calls and (worker := self.worker) and not worker.ended_because and not worker.is_warming:
-                with suppress(*DEATHS):  # its calls find that out too
+                with suppress(*WORKER_DEATHS):  # its calls find that out too
                     await worker.ping()

@@ -14,16 +14,16 @@ from ray import cloudpickle
 
 from actors.runtime.driver_files import DriverFiles
 from actors.runtime.placement import Placement
-from actors.scoring.actor import Inconclusive, Setup
+from actors.scoring.actor import Inconclusive, WorkerSetup
 from actors.scoring.built_ins import as_scored, weighting
 from actors.scoring.calls import Failure, RewardRequest, RewardResult, Score
 from actors.scoring.code_snapshot import CodeSnapshot
 from actors.scoring.config import RewardConfig, RewardPoolConfig, trained_on
-from actors.scoring.handle import Lost
+from actors.scoring.handle import WorkerLost
 from actors.scoring.loading import InScript
 from actors.scoring.modifiers import clipped, passes, weighted, with_skipped
 from actors.scoring.script_calls import AskScript, ScriptCalls, needs_workers
-from actors.scoring.search import Search, all_of, is_unexplained
+from actors.scoring.search import FailureSearch, all_of, is_unexplained
 from actors.scoring.states import RewardStateChain, RewardStateSlot
 from actors.scoring.workers import RewardWorkers
 
@@ -53,11 +53,11 @@ class RewardPool:
         code: CodeSnapshot | None = None,
         ask_script: AskScript | None = None,
     ) -> None:
-        self._take_on(rewards)
+        self._set_rewards(rewards)
         self._loaded = {reward.name: (index, reward) for index, reward in enumerate(self._scored)}  # in the workers
         config = config or RewardPoolConfig(min_workers=placement.count, max_workers=placement.count)
         path = [*search_path, *filter(None, sys.path)]
-        setup = Setup(
+        setup = WorkerSetup(
             cloudpickle.dumps(self._scored), path, driver_files or DriverFiles(), code or CodeSnapshot(), servers or {}
         )
         self._workers = RewardWorkers(self._scored, setup, config, placement) if needs_workers(rewards) else None
@@ -66,7 +66,7 @@ class RewardPool:
     def view(self, rewards: Sequence[RewardConfig]) -> Self:
         """The same workers, for some of the same rewards by name. `fn`, `stateful` and `timeout_s` stay."""
         view = copy.copy(self)
-        view._take_on(rewards)
+        view._set_rewards(rewards)
         return view
 
     @property
@@ -99,7 +99,7 @@ class RewardPool:
         if self._workers:
             self._workers.close()
 
-    def _take_on(self, rewards: Sequence[RewardConfig]) -> None:
+    def _set_rewards(self, rewards: Sequence[RewardConfig]) -> None:
         self._rewards, self._scored = rewards, [as_scored(reward) for reward in rewards]
         self._rules = [weighting(reward) for reward in rewards]
         self._trained_on = trained_on(rewards)
@@ -138,11 +138,11 @@ class RewardPool:
         send = partial(self._send, index, loaded)
         keeps_whole = bool(reward.groupwise or reward.stateful) or await self._says_it_is_groupwise(index, loaded)
         needs_causes = call.evaluation or (ranked and reward.name in self._trained_on)
-        result = await Search(send, call, keeps_whole).result(needs_causes)
+        result = await FailureSearch(send, call, keeps_whole).result(needs_causes)
         for pause_s in _EVALUATION_PAUSES_S if call.evaluation else ():
             if any(map(is_unexplained, result.scores)):
                 await asyncio.sleep(pause_s)
-                result = _mended(result, await Search(send, call, keeps_whole).result(needs_causes))
+                result = _mended(result, await FailureSearch(send, call, keeps_whole).result(needs_causes))
         for number, score in enumerate(result.scores):
             # What stops the run is said then. A reward of weight 0 never stops it.
             if isinstance(score, Failure) and not (score.stops_the_run and (reward.weight or not ranked)):
@@ -156,7 +156,7 @@ class RewardPool:
 
     async def _send(
         self, index: int, loaded: RewardConfig, call: RewardRequest, alone: bool, deadlines: int
-    ) -> RewardResult | Failure | Inconclusive | Lost:
+    ) -> RewardResult | Failure | Inconclusive | WorkerLost:
         if self._script and isinstance(loaded.fn, InScript):
             return await self._script.call(str(loaded.name), call)
         assert self._workers

@@ -83,7 +83,7 @@ class Reward:
         return functools.partial(found, **getattr(self.function, "keywords", {}) | self.args)
 
     @property
-    def knows_its_time(self) -> bool:
+    def estimates_its_time(self) -> bool:
         return callable(getattr(self._bare, "seconds_needed", None))
 
     def seconds_needed(self, columns: dict[str, Any]) -> float:

@@ -38,9 +38,9 @@ class Scorer:
         """The configs come pickled because a callable among them may need `search_path` to be unpickled."""
         sys.path[:] = dict.fromkeys([*search_path, *sys.path])
         self._pickled_configs = pickled_configs
-        self.take_on(cloudpickle.loads(pickled_configs), here)
+        self.load_configs(cloudpickle.loads(pickled_configs), here)
 
-    def take_on(self, configs: Sequence[RewardConfig], here: Callable[[str], str] = str) -> None:
+    def load_configs(self, configs: Sequence[RewardConfig], here: Callable[[str], str] = str) -> None:
         self._configs, self._here = configs, here
         self.rewards = [Reward(config.with_paths(here)) for config in self._configs]
 

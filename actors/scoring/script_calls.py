@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Awaitable, Callable, Sequence
 
 from actors.scoring.built_ins import as_scored
-from actors.scoring.calls import Failure, Part, RewardRequest, RewardResult
+from actors.scoring.calls import BatchPart, Failure, RewardRequest, RewardResult
 from actors.scoring.config import RewardConfig
 from actors.scoring.loading import InScript
 
@@ -21,14 +21,14 @@ def needs_workers(rewards: Sequence[RewardConfig]) -> bool:
     return not all(isinstance(as_scored(reward).fn, InScript) for reward in rewards)
 
 
-def parts_for(rewards: Sequence[RewardConfig], groups: int, most: int) -> Sequence[Part | None]:
+def parts_for(rewards: Sequence[RewardConfig], groups: int, most: int) -> Sequence[BatchPart | None]:
     """One for each group. An evaluation is cut into batches of `most` groups, so that it takes no more memory."""
     if not any(isinstance(as_scored(reward).fn, InScript) for reward in rewards):
         return [None] * groups
-    parts: list[Part] = []
+    parts: list[BatchPart] = []
     while left := groups - len(parts):
         batch, size = uuid.uuid4().hex, min(left, max(most, 1))
-        parts += [Part(batch, index, size) for index in range(size)]
+        parts += [BatchPart(batch, index, size) for index in range(size)]
     return parts
 
 

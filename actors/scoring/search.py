@@ -7,13 +7,13 @@ from typing import Any
 
 from actors.scoring.actor import Inconclusive
 from actors.scoring.calls import Failure, RewardRequest, RewardResult, Score
-from actors.scoring.handle import Lost
+from actors.scoring.handle import WorkerLost
 
 # With the call, whether it has to run alone in its worker, and how many deadlines it may take.
-Send = Callable[[RewardRequest, bool, int], Awaitable[RewardResult | Failure | Inconclusive | Lost]]
+Send = Callable[[RewardRequest, bool, int], Awaitable[RewardResult | Failure | Inconclusive | WorkerLost]]
 
 
-class Search:
+class FailureSearch:
     """The text causes a failure if the reward fails on it again, and after that still scores another completion.
 
     Without the second half, an outage that begins in the middle of a group would be blamed on the text.
@@ -73,7 +73,7 @@ class Search:
 
     async def _attempt(self, call: RewardRequest, deadlines: int = 1) -> RewardResult | Failure:
         outcome = await self._send(call, self._alone, deadlines)
-        if isinstance(outcome, Lost | Inconclusive):
+        if isinstance(outcome, WorkerLost | Inconclusive):
             self._alone = True
             outcome = await self._send(call, True, deadlines)
         if isinstance(outcome, RewardResult):

@@ -21,7 +21,7 @@ class RewardStateSlot:
     before: dict[str, asyncio.Future[bytes | None]]
     after: dict[str, asyncio.Future[bytes | None]]
 
-    async def passed_on(self) -> States:
+    async def states_after(self) -> States:
         return {name: await asyncio.shield(state) for name, state in self.after.items()}
 
 

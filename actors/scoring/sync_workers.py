@@ -13,10 +13,10 @@ from ray.exceptions import RayTaskError
 
 from actors.errors import RunError, summary
 from actors.runtime.placement import Placement
-from actors.scoring.actor import Loaded, RewardWorker, deadline_missed
+from actors.scoring.actor import LoadedRewards, RewardWorker, deadline_missed
 from actors.scoring.calls import Failure, RewardRequest, RewardResult
 from actors.scoring.config import RewardPoolConfig
-from actors.scoring.handle import DEATHS, Lost, Patience, Pins, WorkerHandle
+from actors.scoring.handle import WORKER_DEATHS, PinnedWorkers, WorkerHandle, WorkerLost, WorkerTimeouts
 
 _START_UP_S = 1.0  # a worker is worth starting for about this much work
 _SHARES = (0.05, 0.25, 0.5, 1.0)  # of a CPU
@@ -24,7 +24,7 @@ _ROUND_DOWN = 0.15  # a waiting worker is also caught computing now and then
 
 
 @dataclass
-class Pace:
+class CallStats:
     """What has lately been seen of one reward."""
 
     seconds: deque[float] = field(default_factory=lambda: deque(maxlen=15))
@@ -37,24 +37,24 @@ class Pace:
 
 @dataclass(frozen=True)
 class Backlog:
-    pace: Pace
+    stats: CallStats
     running: Sequence[float]  # seconds so far, of each call
     queued: int
     waited_s: float  # the longest of those
 
     @property
     def workers(self) -> int:
-        seconds = max(self.pace.usual_s, min(self.running, default=0.0))
+        seconds = max(self.stats.usual_s, min(self.running, default=0.0))
         is_held_up = self.queued > 0 and not self.running and self.waited_s > _START_UP_S / 2
         return len(self.running) + max(is_held_up, min(self.queued, int(self.queued * seconds / _START_UP_S)))
 
 
 def cpus_each(backlogs: Sequence[Backlog]) -> float:
     """About the share of its time that a new worker would compute for."""
-    seen = [backlog for backlog in backlogs if backlog.pace.computing and backlog.workers]
+    seen = [backlog for backlog in backlogs if backlog.stats.computing and backlog.workers]
     if not seen:
         return _SHARES[0]
-    busy = statistics.fmean([statistics.fmean(b.pace.computing) for b in seen], [b.workers for b in seen])
+    busy = statistics.fmean([statistics.fmean(b.stats.computing) for b in seen], [b.workers for b in seen])
     return next(share for share in _SHARES if share >= busy - _ROUND_DOWN)
 
 
@@ -72,12 +72,14 @@ class SyncWorkers:
     A worker that Ray has no room for stays pending, which is how the autoscaler learns of the need.
     """
 
-    def __init__(self, setup: ray.ObjectRef, config: RewardPoolConfig, placement: Placement, pins: Pins) -> None:
+    def __init__(
+        self, setup: ray.ObjectRef, config: RewardPoolConfig, placement: Placement, pins: PinnedWorkers
+    ) -> None:
         self._setup, self._config, self._placement, self._pins = setup, config, placement, pins
-        self._patience = Patience(config)
+        self._timeouts = WorkerTimeouts(config)
         self.workers: list[WorkerHandle] = []  # from the oldest
         self.running: dict[WorkerHandle, tuple[int, float]] = {}  # the reward, and since when
-        self.paces: defaultdict[int, Pace] = defaultdict(Pace)
+        self.stats: defaultdict[int, CallStats] = defaultdict(CallStats)
         self._queues: defaultdict[int, deque[tuple[asyncio.Future[WorkerHandle], float]]] = defaultdict(deque)
         self._wanted: dict[int, float] = {}  # when each size was last wanted
         self._failed_starts = 0
@@ -88,7 +90,7 @@ class SyncWorkers:
     def is_at_minimum(self) -> bool:
         return max(self._wanted, default=0) <= self._config.size == len(self.workers)
 
-    async def first_loaded(self) -> Loaded:
+    async def first_loaded(self) -> LoadedRewards:
         worker = await self._take(_NO_REWARD)
         self._give_back(worker)
         assert worker.loaded
@@ -96,13 +98,13 @@ class SyncWorkers:
 
     async def call(
         self, index: int, call: RewardRequest, timeout_s: float, is_retry: bool, deadlines: int
-    ) -> RewardResult | Failure | Lost:
+    ) -> RewardResult | Failure | WorkerLost:
         answer = await self.call_each(index, [call], timeout_s, is_retry, deadlines)
         return answer[0] if isinstance(answer, list) else answer
 
     async def call_each(
         self, index: int, calls: Sequence[RewardRequest], timeout_s: float, is_retry: bool, deadlines: int = 1
-    ) -> list[RewardResult | Failure] | Failure | Lost:
+    ) -> list[RewardResult | Failure] | Failure | WorkerLost:
         """In one message to one worker, and under one deadline."""
         while True:
             worker = await self._take(index)
@@ -115,7 +117,7 @@ class SyncWorkers:
                 deadline_s = deadlines * await worker.deadline(index, calls, timeout_s)
                 self.running[worker] = (index, time.monotonic())
                 outcomes, seconds, changed = await worker.answer(worker.actor.score.remote(index, calls), deadline_s)
-                self.paces[index].seconds.append(seconds / len(calls))
+                self.stats[index].seconds.append(seconds / len(calls))
                 if changed:
                     self._pins.changed_in(index, worker)
                 if self._pins.worker_of(index) in (None, worker):  # or it began before that was known, and is redone
@@ -123,9 +125,9 @@ class SyncWorkers:
             except RayTaskError as error:
                 raise error.cause from None
             except TimeoutError:
-                self.paces[index].seconds.append(deadline_s)
+                self.stats[index].seconds.append(deadline_s)
                 return Failure(worker.end(deadline_missed(deadline_s)).cause)
-            except DEATHS:
+            except WORKER_DEATHS:
                 lost = worker.end()
                 if reached:
                     return lost
@@ -171,7 +173,7 @@ class SyncWorkers:
         now = time.monotonic()
         return [
             Backlog(
-                self.paces[index],
+                self.stats[index],
                 [
                     0.0 if w.is_warming else now - since
                     for w, (reward, since) in self.running.items()
@@ -207,7 +209,7 @@ class SyncWorkers:
             if not (waiting := [index for index, idle in choices.items() if idle or self._error]):
                 return
             served = [reward for reward, _ in self.running.values()]
-            index = min(waiting, key=lambda index: (served.count(index), self.paces[index].usual_s))
+            index = min(waiting, key=lambda index: (served.count(index), self.stats[index].usual_s))
             turn, _ = self._queues[index].popleft()
             if turn.cancelled():
                 continue
@@ -226,7 +228,7 @@ class SyncWorkers:
             return [own] if own in idle else []
         now, pinned = time.monotonic(), self._pins.workers
         # An object's first call shows whether it changes. Waiting for that keeps the later ones in their order.
-        is_untried = idle[0].loaded and idle[0].loaded.is_watched_object[index] and not self.paces[index].seconds
+        is_untried = idle[0].loaded and idle[0].loaded.is_watched_object[index] and not self.stats[index].seconds
         if is_untried and any(busy == index and now - since < _FIRST_CALL_S for busy, since in self.running.values()):
             return []
         # A call that hangs would take another reward's attributes with it, so it goes elsewhere if it can.
@@ -243,7 +245,7 @@ class SyncWorkers:
     def _add(self, cpus: float) -> None:
         if self._error:
             return
-        worker = WorkerHandle(RewardWorker, self._setup, self._patience, cpus, **self._placement.nodes())
+        worker = WorkerHandle(RewardWorker, self._setup, self._timeouts, cpus, **self._placement.nodes())
         worker.loading.add_done_callback(lambda _: self._started(worker))
         self.workers.append(worker)
 

@@ -12,11 +12,11 @@ from ray.exceptions import RayError
 
 from actors.runtime.driver_files import on_node, this_node
 from actors.runtime.placement import Placement
-from actors.scoring.actor import Inconclusive, Loaded, Setup
+from actors.scoring.actor import Inconclusive, LoadedRewards, WorkerSetup
 from actors.scoring.call_batching import CallBatcher
 from actors.scoring.calls import Failure, RewardRequest, RewardResult
 from actors.scoring.config import RewardConfig, RewardPoolConfig
-from actors.scoring.handle import Lost, Patience, Pins, SharedWorker, WorkerHandle
+from actors.scoring.handle import AsyncWorker, PinnedWorkers, WorkerHandle, WorkerLost, WorkerTimeouts
 from actors.scoring.loading import is_built_in, traits
 from actors.scoring.sync_workers import SyncWorkers
 from actors.scoring.usage import NodeUsage, measure
@@ -32,19 +32,26 @@ _MEMORY_SHARE = 0.25  # of its node, for a worker without max_memory_gb
 
 class RewardWorkers:
     def __init__(
-        self, rewards: Sequence[RewardConfig], setup: Setup, config: RewardPoolConfig, placement: Placement
+        self, rewards: Sequence[RewardConfig], setup: WorkerSetup, config: RewardPoolConfig, placement: Placement
     ) -> None:
         self._rewards, self._config, self._here = rewards, config, this_node()
         shared_setup = ray.put(replace(setup, servers={}))
         names = [reward.name for reward in rewards]
-        self._blocking = SyncWorkers(shared_setup, config, placement, Pins(names))
+        self._blocking = SyncWorkers(shared_setup, config, placement, PinnedWorkers(names))
         self._bundles = CallBatcher(self._blocking)
-        self._shared = SharedWorker(
-            shared_setup, Patience(config), Pins(names), config.max_async_calls, cpus=0.001, **placement.nodes()
+        self._shared = AsyncWorker(
+            shared_setup,
+            WorkerTimeouts(config),
+            PinnedWorkers(names),
+            config.max_async_calls,
+            cpus=0.001,
+            **placement.nodes(),
         )
         # One process makes every request, so limits hold for the pool. It runs beside the cache and the key files.
         beside = on_node(setup.driver_files.node or self._here)
-        self._judges = SharedWorker(ray.put(setup), Patience(config), Pins(names), _JUDGE_CALLS, cpus=0, **beside)
+        self._judges = AsyncWorker(
+            ray.put(setup), WorkerTimeouts(config), PinnedWorkers(names), _JUDGE_CALLS, cpus=0, **beside
+        )
         if any(traits(reward.fn).is_judge for reward in rewards):
             self._judges.start()
         self._loaded = asyncio.create_task(self._blocking.first_loaded())
@@ -58,7 +65,7 @@ class RewardWorkers:
         """The blocking workers that are ready."""
         return sum(bool(worker.loaded) for worker in self._blocking.workers)
 
-    async def loaded(self) -> Loaded:
+    async def loaded(self) -> LoadedRewards:
         if self._watch.done():
             self._watch.result()
         return await asyncio.shield(self._loaded)
@@ -73,7 +80,7 @@ class RewardWorkers:
 
     async def call(
         self, index: int, call: RewardRequest, alone: bool, deadlines: int
-    ) -> RewardResult | Failure | Inconclusive | Lost:
+    ) -> RewardResult | Failure | Inconclusive | WorkerLost:
         """`alone` asks for a worker that is known to be alive, and that runs nothing else."""
         reward, loaded = self._rewards[index], await self.loaded()
         self._is_active = True
@@ -86,7 +93,7 @@ class RewardWorkers:
                 return bundled
             return await self._blocking.call(index, call, reward.timeout_s, alone, deadlines)
         outcome = await self._shared.call(index, call, reward.timeout_s, deadlines, alone)
-        return Inconclusive(outcome.cause) if isinstance(outcome, Lost) else outcome
+        return Inconclusive(outcome.cause) if isinstance(outcome, WorkerLost) else outcome
 
     def close(self) -> None:
         self._watch.cancel()
@@ -119,7 +126,7 @@ class RewardWorkers:
             self._room += max(0, node.free_memory) // max(1, 2 * max(usage.memory for usage in usages))
             for worker, usage in zip(workers, usages, strict=True):
                 if worker in running:
-                    self._blocking.paces[running[worker][0]].computing.append(usage.computing)
+                    self._blocking.stats[running[worker][0]].computing.append(usage.computing)
                 if not worker.is_warming and usage.memory - worker.memory_at_rest > cap:
                     worker.end(f"its worker grew by more than reward_pool.max_memory_gb ({cap / 1e9:.3g} GB)")
 

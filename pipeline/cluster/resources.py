@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from actors.errors import InputError
-from actors.runtime.placement import Placed, Placement
+from actors.runtime.placement import Placement, PlacementConfig
 from actors.scoring.config import RewardPoolConfig
 from pipeline.cluster.hardware import Hardware, misfit
 from pipeline.cluster.served_judges import ServedJudge, plan_judges
@@ -42,7 +42,7 @@ class ResourceAllocator:
         smallest = min(node.cpus for node in self.hardware.possible if node.cpus)
         return min(share, max(0.001, round(smallest / min(32, 2 * self.actors), 3)))
 
-    def placement(self, section: Placed, count: int, gpus: float) -> Placement:
+    def placement(self, section: PlacementConfig, count: int, gpus: float) -> Placement:
         role = Placement(count, self.cpus, gpus, 1, section.accelerator_type, section.labels)
         suited = [node.cpus for node in self.hardware.possible if node.suits(role) and node.gpus >= gpus]
         cores = int(max(suited, default=1)) // (2 if self.overlap else 1)

@@ -15,7 +15,7 @@ from actors.scoring.loading import traits
 from pipeline.commands.tricks import Shape, gold_forms, tricks
 from pipeline.config.schema import Config
 from pipeline.data.read import Rows, read_table
-from pipeline.driver.score import Entry, OfflineScorer, Scores
+from pipeline.driver.score import CompletionRow, OfflineScorer, RowScores
 from pipeline.inputs.prompts import is_messages, named_columns, prompt_content
 
 log = logging.getLogger("grpo")
@@ -47,12 +47,12 @@ def audit(
     for where in chosen:
         prompt = _as_text(prompt_content(rows[where].get(config.data.prompt_column), where, config))
         candidates = {_GOLD: gold_forms(golds[where], shape)} | tricks(prompt, golds[where], shape)
-        groups.append([Entry(where, rows[where], text) for forms in candidates.values() for text in forms])
+        groups.append([CompletionRow(where, rows[where], text) for forms in candidates.values() for text in forms])
         labels += [(name, where) for name, forms in candidates.items() for _ in forms]
-    scored: list[Scores] = []
+    scored: list[RowScores] = []
     bench.score(groups, scored.append)
 
-    best: dict[str, dict[str, Scores]] = defaultdict(dict)  # of each candidate's forms, by row
+    best: dict[str, dict[str, RowScores]] = defaultdict(dict)  # of each candidate's forms, by row
     for (name, where), scores in zip(labels, scored, strict=True):
         best[name][where] = max(best[name].get(where, scores), scores, key=_total)
     lines = [_compare(name, by_row, best[_GOLD], bench.rewards) for name, by_row in best.items()]
@@ -83,7 +83,7 @@ def _as_text(value: Any) -> str:
 
 
 def _compare(
-    name: str, ours: dict[str, Scores], gold: dict[str, Scores], rewards: list[RewardConfig]
+    name: str, ours: dict[str, RowScores], gold: dict[str, RowScores], rewards: list[RewardConfig]
 ) -> dict[str, Any]:
     line: dict[str, Any] = {
         "completion": name,
@@ -130,7 +130,7 @@ def _shown(score: float | None) -> str:
     return "none" if score is None else f"{score:.3g}"
 
 
-def _total(scores: Scores) -> float:
+def _total(scores: RowScores) -> float:
     return -math.inf if scores.reward is None else scores.reward
 
 

@@ -12,7 +12,7 @@ from actors.errors import InputError
 from actors.scoring.built_ins import as_scored, judges
 from pipeline.commands.audit import audit
 from pipeline.commands.tricks import Shape, tricks
-from pipeline.driver.score import Entry, OfflineScorer, Scores
+from pipeline.driver.score import CompletionRow, OfflineScorer, RowScores
 from pipeline.inputs.prepare import PreparedRun
 from pipeline.text import table
 
@@ -59,9 +59,9 @@ def _tricks_alone(prepared: PreparedRun, count: int) -> list[dict[str, Any]]:
         has_its_own_messages = prompt.is_chat and not prepared.config.data.makes_text_a_chat
         rows[prompt.where] = row = {column: prompt.content if has_its_own_messages else question} | prompt.columns
         forms = {name: texts[-1] for name, texts in tricks(question, "2", shape).items()}
-        groups.append([Entry(prompt.where, row, text) for text in forms.values()])
+        groups.append([CompletionRow(prompt.where, row, text) for text in forms.values()])
         names += forms
-    scored: list[Scores] = []
+    scored: list[RowScores] = []
     OfflineScorer(prepared.config, rows).score(groups, scored.append)
     if all(scores.reward is None for scores in scored):
         raise InputError("no completion got a total from the rewards. See the warnings above, or add --rows 0.")

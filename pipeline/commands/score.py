@@ -12,7 +12,7 @@ from actors.errors import InputError, RunError, suggest
 from pipeline.config.schema import Config
 from pipeline.data.config import DataSource
 from pipeline.data.read import Rows, read_table
-from pipeline.driver.score import Entry, OfflineScorer, Scores
+from pipeline.driver.score import CompletionRow, OfflineScorer, RowScores
 from pipeline.inputs.prompts import is_messages, named_columns
 
 log = logging.getLogger("grpo")
@@ -37,15 +37,17 @@ def score_file(config: Config, file: Path, write: Callable[[str], None]) -> None
         else:
             log.warning("%s has no column %r, so each row stands alone, with an empty prompt.", file.name, column)
     reasons = _finish_reasons(rows)
-    entries = [Entry(where, row, _completion(row.pop(_COLUMN), where), reasons[where]) for where, row in rows.items()]
+    entries = [
+        CompletionRow(where, row, _completion(row.pop(_COLUMN), where), reasons[where]) for where, row in rows.items()
+    ]
 
-    def prompt(entry: Entry) -> Any:
+    def prompt(entry: CompletionRow) -> Any:
         return entry.row.get(config.data.prompt_column) or object()  # a row without one stands alone
 
     groups = [list(group) for _, group in itertools.groupby(entries, prompt)]
     has_a_total = False
 
-    def take(scores: Scores) -> None:
+    def take(scores: RowScores) -> None:
         nonlocal has_a_total
         has_a_total |= scores.reward is not None
         write(json.dumps(asdict(scores)))

@@ -40,7 +40,7 @@ _NEED_THE_TOKENIZER = {"completion_ids", "prompt_texts"}
 
 
 @dataclass(frozen=True)
-class Entry:
+class CompletionRow:
     """A completion to score, and the data row that it answers."""
 
     where: str
@@ -50,7 +50,7 @@ class Entry:
 
 
 @dataclass(frozen=True)
-class Scores:
+class RowScores:
     reward: float | None  # the weighted total
     rewards: dict[str, float | None]
 
@@ -72,7 +72,7 @@ class OfflineScorer:
         self._reader = None if self._tokenizer is None else CompletionReader(self._tokenizer)
         self._judges = inspect_judges(self.rewards)
 
-    def score(self, groups: Iterable[Sequence[Entry]], take: Callable[[Scores], None]) -> None:
+    def score(self, groups: Iterable[Sequence[CompletionRow]], take: Callable[[RowScores], None]) -> None:
         """`take` gets each entry's scores, in order. If a reward becomes unavailable, the rest is still scored."""
         calls = [self._call(group) for group in groups]
         packed = pack(self._config, self.rewards)
@@ -84,7 +84,7 @@ class OfflineScorer:
     async def _score(
         self,
         calls: list[RewardRequest],
-        take: Callable[[Scores], None],
+        take: Callable[[RowScores], None],
         reward_spec: RewardPoolSpec,
         workers: Placement,
         served: list[ServedJudge],
@@ -124,7 +124,7 @@ class OfflineScorer:
         if stops:
             raise RunError(" ".join(f"reward {name!r} left rows unscored: {cause}." for name, cause in stops.items()))
 
-    def _by_completion(self, groups: list[list[RewardResult]]) -> Iterator[Scores]:
+    def _by_completion(self, groups: list[list[RewardResult]]) -> Iterator[RowScores]:
         counted = trained_on(self.rewards)
         summed = [reward for reward in self.rewards if reward.weight and not reward.eval_only]
         weights = np.array([reward.weight for reward in summed])
@@ -134,9 +134,9 @@ class OfflineScorer:
             values = {name: None if isinstance(cell, Failure) else cell for name, cell in named.items()}
             failed = np.array(any(isinstance(named[str(name)], Failure) for name in counted))
             total = float(totals(np.array([values[str(r.name)] for r in summed], dtype=float), failed, weights))
-            yield Scores(total if np.isfinite(total) else None, values)
+            yield RowScores(total if np.isfinite(total) else None, values)
 
-    def _call(self, group: Sequence[Entry]) -> RewardRequest:
+    def _call(self, group: Sequence[CompletionRow]) -> RewardRequest:
         prompt, tokenizer = self._prompt(group[0]), self._tokenizer
         completions, all_ids = [], []
         for entry in group:
@@ -162,7 +162,7 @@ class OfflineScorer:
             return self._reader.content(prompt.prompt, ids, text)
         return [{"role": "assistant", "content": text}] if prompt.is_chat else text
 
-    def _prompt(self, entry: Entry) -> PromptRow:
+    def _prompt(self, entry: CompletionRow) -> PromptRow:
         """A row may have none. Its completion still takes the form that it would have in a run."""
         config, tokenizer, value = self._config, self._tokenizer, entry.row.get(self._config.data.prompt_column)
         if value in (None, ""):

@@ -27,7 +27,7 @@ class ScriptRewards:
     def __init__(self, rewards: Sequence[RewardConfig]) -> None:
         self._configs = [reward for reward in map(as_scored, rewards) if isinstance(reward.fn, InScript)]
         self._scorer = Scorer()
-        self._scorer.take_on(self._configs)
+        self._scorer.load_configs(self._configs)
         self._running: list[Future[None]] = []
         if self._configs:
             _let_signals_end_forks()

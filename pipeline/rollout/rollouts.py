@@ -9,7 +9,7 @@ from functools import partial
 from actors.generation.completion_reader import CompletionReader
 from actors.generation.router import GeneratorRouter
 from actors.runtime.stopwatch import Stopwatch
-from actors.scoring.calls import Part, RewardRequest, TrainerState
+from actors.scoring.calls import BatchPart, RewardRequest, TrainerState
 from actors.scoring.config import RewardConfig
 from actors.scoring.pool import RewardPool
 from actors.scoring.script_calls import parts_for
@@ -78,7 +78,7 @@ class Rollouts:
                     _skip(unused, but=())
                 rounds.append(await start(draws))
             _skip(last, but=())
-            return DrawnBatch(rounds, task.rewards, spec.trl, await last.passed_on(), clock.seconds)
+            return DrawnBatch(rounds, task.rewards, spec.trl, await last.states_after(), clock.seconds)
 
         return self._tasks.create_task(draw())
 
@@ -107,7 +107,9 @@ class Rollouts:
         groups = self._generators.generate(requests, sampling)
         parts = parts_for(task.rewards, len(draws), spec.completions_per_step // sampling.count)
 
-        async def score(prompt: PromptRow, coming: Awaitable[Group], draw: _Draw, part: Part | None) -> ScoredGroup:
+        async def score(
+            prompt: PromptRow, coming: Awaitable[Group], draw: _Draw, part: BatchPart | None
+        ) -> ScoredGroup:
             _skip(draw.state_slot, but=task.rewards)
             with clock.timing("generation"):
                 group = await coming

@@ -63,7 +63,7 @@ def test_state_passes_in_the_order_of_the_groups_and_a_failed_call_leaves_it_alo
             state_chain = RewardStateChain(configs(wanted), {})
             turns = [(group(texts), state_chain.next()) for texts in (["1"], ["2"], ["3", "x"], ["4"])]
             first = await asyncio.gather(*(pool.score(*turn) for turn in reversed(turns)))
-            saved = await turns[1][1].passed_on()
+            saved = await turns[1][1].states_after()
             again = await pool.score(group(["5"]), RewardStateChain(configs(wanted), saved).next())
             return [[result.scores for result in results] for results in [*reversed(first), again]]
 

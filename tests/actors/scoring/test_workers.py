@@ -10,7 +10,7 @@ import pytest
 import ray
 
 from actors.scoring.calls import Failure
-from actors.scoring.sync_workers import Backlog, Pace, cpus_each
+from actors.scoring.sync_workers import Backlog, CallStats, cpus_each
 from tests.commands import titled
 from tests.judges import by_length, error, scripted_server
 from tests.pools import running_pool, score, scores, until
@@ -69,18 +69,18 @@ def test_workers_that_compute_reserve_whole_cpus_and_the_rest_are_asked_of_the_a
 
 
 def test_a_backlog_is_worth_a_worker_for_each_second_of_it():
-    def pace(seconds, computing=0):
-        made = Pace()
+    def stats(seconds, computing=0):
+        made = CallStats()
         made.seconds.append(seconds)
         made.computing.extend([True] * computing + [False] * (10 - computing))
         return made
 
-    assert Backlog(pace(0.001), [0.0], 500, 0.3).workers == 1
-    assert Backlog(pace(0.001), [50.0, 0.0], 500, 0.3).workers == 2  # one call hangs
-    assert Backlog(pace(0.001), [], 1, 2.0).workers == 1  # behind another reward
-    assert Backlog(pace(0.5), [0.1], 10, 0.1).workers == 6
-    assert Backlog(Pace(), [30.0], 10, 30.0).workers == 11
-    assert [cpus_each([Backlog(pace(1, busy), [0], 5, 0)]) for busy in (0, 1, 3, 6, 10)] == [0.05, 0.05, 0.25, 0.5, 1]
+    assert Backlog(stats(0.001), [0.0], 500, 0.3).workers == 1
+    assert Backlog(stats(0.001), [50.0, 0.0], 500, 0.3).workers == 2  # one call hangs
+    assert Backlog(stats(0.001), [], 1, 2.0).workers == 1  # behind another reward
+    assert Backlog(stats(0.5), [0.1], 10, 0.1).workers == 6
+    assert Backlog(CallStats(), [30.0], 10, 30.0).workers == 11
+    assert [cpus_each([Backlog(stats(1, busy), [0], 5, 0)]) for busy in (0, 1, 3, 6, 10)] == [0.05, 0.05, 0.25, 0.5, 1]
 
 
 def test_a_fast_reward_does_not_queue_behind_a_slow_one():
