@@ -133,13 +133,14 @@ def export(
 ) -> None:
     """Write a merged model with its tokenizer and a model card, and print where."""
     with _command() as write:
-        from pipeline.commands.export import export, free_place
-        from pipeline.commands.trained_run import open_run
+        from pipeline.commands.trained_run import empty_folder, open_run
 
         if re.match(r"[\w.]+=", folder):
             leave(2, f"error: {folder!r} looks like a key, not a folder. Give DIR before any keys.")
-        target = free_place(folder)
+        target = empty_folder(folder)
         with open_run(run, overrides or (), trust_folder=False) as opened:
+            from pipeline.commands.export import export
+
             export(opened, target, dtype)
         write(str(target))
 

@@ -1,4 +1,4 @@
-"""Showing text that comes from models, rewards and data."""
+"""Safe display of text that comes from models, rewards and data."""
 
 from collections.abc import Sequence
 
@@ -6,21 +6,22 @@ _HARMLESS = "\u00a0\u2009\u202f\u3000\u200c\u200d"  # spaces and joiners that or
 
 
 def printable(text: str, keep: str = "\n") -> str:
-    """Characters that could steer a terminal, or reorder the text around them, are spelled out."""
+    """Spell out the characters that could control a terminal or reorder the text, except those in `keep`."""
     return "".join(c if c.isprintable() or c in keep or c in _HARMLESS else repr(c)[1:-1] for c in text)
 
 
+def escaped(text: str) -> str:
+    """Make a whole passage printable, keeping its line breaks and tabs."""
+    return printable(text, keep="\n\t")
+
+
 def shortened(text: str, most: int) -> str:
-    """Without its middle, because a question or an answer tends to come last."""
+    """Cut the middle out of a long text. The end is kept because the question or the answer tends to come last."""
     return text if len(text) <= most else f"{text[: most // 2]} […] {text[-(most // 2) :]}"
 
 
-def escaped(text: str) -> str:
-    """Text from a model or from data must not be able to steer the terminal."""
-    return printable(text, keep="\n\t\u00a0\u200c\u200d\u3000")  # the last are part of ordinary writing
-
-
-def table(rows: Sequence[Sequence[str]], indent: str = "") -> str:
+def table(rows: Sequence[Sequence[str]], indent: str = "", gap: int = 3) -> str:
+    """Align rows in columns, as plain text that can be piped. Each row takes exactly one line."""
     cells = [[escaped(" ".join(cell.split())) for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    return "\n".join((indent + "   ".join(map(str.ljust, row, widths))).rstrip() for row in cells)
+    return "\n".join((indent + (" " * gap).join(map(str.ljust, row, widths))).rstrip() for row in cells)

@@ -14,7 +14,7 @@ from pipeline.cluster.plan import make_plan
 from pipeline.cluster.shipping import pack, sent_from_here
 from pipeline.driver.supervisor import stop_requests
 from pipeline.inputs.prepare import PreparedRun
-from pipeline.monitor.notices import console, each_notice_once, labelled_notices
+from pipeline.monitor.notices import console, each_notice_once
 from pipeline.run import storage_errors
 from pipeline.run_folder.lease import Lease
 from tune.definition.checks import check_points, read_sweep_spec
@@ -36,7 +36,7 @@ log = logging.getLogger("grpo")
 
 def sweep(source: str, overrides: Sequence[str], write: Callable[[str], None]) -> None:
     began = time.monotonic()
-    with labelled_notices(), ExitStack() as stack:
+    with ExitStack() as stack:
         with each_notice_once():
             spec = read_sweep_spec(source, overrides)
             count = trial_count(spec.tune, spec.space)

@@ -71,7 +71,7 @@ def describe(result: dict[str, Any]) -> str:
     return f"{table(as_rows(result))}\n\n{escaped(textwrap.fill(caption(result), 100))}"
 
 
-def kept_result(run: TrainedRun) -> dict[str, Any] | None:
+def stored_result(run: TrainedRun) -> dict[str, Any] | None:
     """The last one, if it is of these weights."""
     with suppress(OSError, ValueError, KeyError, TypeError):
         result = json.loads((run.place / _FILE).read_bytes())

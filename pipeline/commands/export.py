@@ -1,75 +1,74 @@
-"""`grpo export`: a folder that plain transformers and vLLM load."""
+"""`grpo export`: a folder that plain transformers and vLLM can load, with a model card."""
 
+import json
 import logging
 import os
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
+
+import torch
 
 from actors.errors import InputError, RunError, summary
+from actors.masking import masked_values
 from actors.model.saving import check_saved, copy_side_files, side_files
 from actors.runtime.scratch import scratch_folder
-from actors.runtime.storage import StoragePath, listing, locate
-from pipeline.commands.eval import kept_result
+from actors.runtime.storage import StoragePath
+from pipeline.commands.comparison import as_rows, caption
+from pipeline.commands.eval import stored_result
+from pipeline.commands.trained_model import TrainedModel, load_trained
 from pipeline.commands.trained_run import TrainedRun
+from pipeline.report.model_card import markdown_code, markdown_table, markdown_text, model_card, public_name
 from pipeline.run_folder.checkpoint_files import copy_model
 
 log = logging.getLogger("grpo")
 
-
-def free_place(name: str) -> StoragePath:
-    try:
-        target = locate(name)
-        is_taken = target.is_file() or bool(listing(target))
-    except (ValueError, OSError) as error:
-        raise InputError(f"cannot export there: {error}.") from None
-    if is_taken:
-        raise InputError(f"{target} is not an empty folder, and nothing is overwritten. Remove it, or choose another.")
-    return target
+# The card shows only the settings that are named here, because any other could hold something private.
+_TRL_KEYS = ("loss_type", "learning_rate", "beta", "num_generations", "max_completion_length", "temperature", "seed")
+_LORA_KEYS = ("r", "lora_alpha", "target_modules")
 
 
 def export(run: TrainedRun, target: StoragePath, dtype: str | None = None) -> None:
-    with _made_whole(target) as folder:
-        import torch
-
-        from pipeline.commands.model_card import model_card
-        from pipeline.commands.trained_model import load_trained
-
-        trained, evaluation = load_trained(run), kept_result(run)
+    with _staging_folder(target) as folder:
+        trained = load_trained(run)
         if dtype and getattr(torch, dtype) != trained.model.dtype:
             if dtype != "float32":
                 log.warning("%s rounds small changes away, so some answers may differ from the run's.", dtype)
             trained.model.to(getattr(torch, dtype))
-        if evaluation is None:
-            log.info("The model card has no evaluation. It gets one if grpo eval has run on these weights.")
-        card, shipped = model_card(run, trained, evaluation), side_files(trained.source)
+        card = _card(run, trained)
+        shipped = side_files(trained.source)
         try:
             trained.model.save_pretrained(folder)
             trained.tokenizer.save_pretrained(folder)
             copy_side_files(shipped, folder)
             (folder / "README.md").write_text(card, encoding="utf-8", errors="replace")
-        except Exception as error:  # safetensors has an error of its own for a full disk
+        except Exception as error:  # safetensors has an error type of its own for a full disk
             raise RunError(f"cannot write {target} ({summary(error)}). Check the free space.") from None
         check_saved(trained.model, folder)
-        for file in folder.glob("*.safetensors"):  # they come out readable by their owner only
+        for file in folder.glob("*.safetensors"):  # safetensors makes them readable by their owner only
             file.chmod((folder / "README.md").stat().st_mode)
 
 
 @contextmanager
-def _made_whole(target: StoragePath) -> Iterator[Path]:
-    """A new folder appears at once. In an empty one, or an object store, the config that makes it load comes last."""
+def _staging_folder(target: StoragePath) -> Iterator[Path]:
+    """Give a folder to write in, and move it to the target afterwards, so that half an export never loads.
+
+    A new folder appears in one rename. In an existing folder or an object store, `config.json` arrives last.
+    """
     try:
         if not isinstance(target, Path):
             with scratch_folder() as folder:
                 yield folder
                 copy_model(folder, target)
             return
-        near = next(path for path in (target, *target.parents) if os.path.lexists(path))
-        with tempfile.TemporaryDirectory(prefix=".partial-export-", dir=near) as scratch:
-            (folder := Path(scratch, "model")).mkdir()
+        nearest = next(path for path in (target, *target.parents) if os.path.lexists(path))
+        with tempfile.TemporaryDirectory(prefix=".partial-export-", dir=nearest) as scratch:
+            folder = Path(scratch, "model")
+            folder.mkdir()
             yield folder
-            if near != target:
+            if nearest != target:
                 target.parent.mkdir(parents=True, exist_ok=True)
                 folder.rename(target)
             elif len(os.listdir(target)) > 1:
@@ -79,3 +78,76 @@ def _made_whole(target: StoragePath) -> Iterator[Path]:
                     file.rename(target / file.name)
     except OSError as error:
         raise InputError(f"cannot write {target}: {error.strerror or error}. Choose another folder.") from None
+
+
+def _card(run: TrainedRun, trained: TrainedModel) -> str:
+    base = trained.source.base if trained.source.adapter else run.saved["model"]
+    method = "A LoRA adapter was trained and merged in" if trained.source.adapter else "Every weight was trained"
+    dtype = str(trained.model.dtype).removeprefix("torch.")
+    blocks = [
+        f"{method}, for {run.cursor.step} steps with ray-grpo. It is {dtype}. See the base model's licence.",
+        "## Use",
+        "Prompt it as it was trained. `FOLDER` is this folder, or its Hub id.",
+        markdown_code(_usage(run, trained), "python"),
+        f"With vLLM: `vllm serve FOLDER --dtype {dtype}`. In lower precision, some answers may differ.",
+    ]
+    if trained.preamble and trained.preamble[0]["role"] == "system":
+        blocks += ["## System prompt", markdown_code(trained.preamble[0]["content"])]
+    evaluation = stored_result(run)
+    if evaluation:
+        blocks += ["## Evaluation", markdown_table(as_rows(evaluation)), markdown_text(caption(evaluation))]
+    else:
+        log.info("The model card has no evaluation. Run grpo eval on these weights first to give it one.")
+        blocks += ["## Evaluation", "None was recorded."]
+    blocks += ["## Rewards", _rewards_table(run.saved["rewards"])]
+    for number, stage in enumerate(run.saved.get("stages") or (), 1):
+        length = f"for {stage['steps']} steps" if stage["steps"] else "to the end"
+        data = f", on {public_name(stage['data']['train']['path'])}" if stage.get("data") else ""
+        weights = "".join(f", {name} weighted {weight:g}" for name, weight in (stage.get("weights") or {}).items())
+        blocks.append(markdown_text(f"Stage {number} ran {length}{data}{weights}."))
+        if stage.get("rewards"):
+            blocks.append(_rewards_table(stage["rewards"]))
+    blocks += ["## Settings", _settings_table(run.saved)]
+    return model_card(base, f"{public_name(base)}, trained with GRPO", blocks)
+
+
+def _usage(run: TrainedRun, trained: TrainedModel) -> str:
+    """Return Python code that prompts the exported model as training did."""
+    trl = run.config.trl
+    trust = ", trust_remote_code=True" if trl.trust_remote_code else ""
+    lines = [
+        "from transformers import AutoModelForCausalLM, AutoTokenizer\n",
+        f'tokenizer = AutoTokenizer.from_pretrained("FOLDER"{trust})',
+        f'model = AutoModelForCausalLM.from_pretrained("FOLDER"{trust})',
+    ]
+    if trained.is_chat:
+        messages = [*trained.preamble, {"role": "user", "content": "QUESTION"}]
+        given = {"add_generation_prompt": True} | masked_values(trl.chat_template_kwargs or {})
+        options = "".join(f"{name}={value!r}, " for name, value in given.items())
+        lines += ["messages = [", *(f"    {message!r}," for message in messages), "]"]
+        lines.append(f'inputs = tokenizer.apply_chat_template(messages, {options}return_tensors="pt")')
+    else:
+        lines.append('inputs = tokenizer("QUESTION", return_tensors="pt")')
+    lines.append(f"output = model.generate(**inputs, max_new_tokens={trl.max_completion_length})")
+    lines.append('print(tokenizer.decode(output[0, inputs["input_ids"].shape[1] :], skip_special_tokens=True))')
+    return "\n".join(lines)
+
+
+def _settings_table(saved: dict[str, Any]) -> str:
+    settings = {"data.train": public_name(saved["data"]["train"]["path"])}
+    settings |= {f"trl.{key}": saved["trl"][key] for key in _TRL_KEYS}
+    settings["rollout.completions_per_step"] = saved["rollout"]["completions_per_step"]
+    settings |= {f"lora.{key}": json.dumps(saved["lora"][key]) for key in _LORA_KEYS if (saved["lora"] or {}).get(key)}
+    if saved["trl"]["model_init_kwargs"].get("quantization_config"):
+        settings["base model"] = "quantised for training, and dequantised for the merge"
+    settings |= saved["run"].get("packages", {})
+    return markdown_table([["Key", "Value"], *([key, str(value)] for key, value in settings.items())])
+
+
+def _rewards_table(rewards: list[dict[str, Any]]) -> str:
+    rows = [["Name", "Function", "Weight"]]
+    for reward in rewards:
+        fn = reward["fn"]  # a Python object is stored as "<callable NAME>"
+        function = fn.removeprefix("<callable ").removesuffix(">") if fn.startswith("<") else public_name(fn)
+        rows.append([reward["name"], function, "measured only" if reward.get("eval_only") else f"{reward['weight']:g}"])
+    return markdown_table(rows)

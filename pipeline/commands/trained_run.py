@@ -71,6 +71,18 @@ def find_run(name: str) -> tuple[StoragePath, StoragePath | None]:
     raise InputError(f"{place} is no run folder. Give the folder that grpo train printed: the config's output_dir.")
 
 
+def empty_folder(name: str) -> StoragePath:
+    """Locate the target of an export, and refuse it unless it is new or empty."""
+    try:
+        target = locate(name)
+        is_taken = target.is_file() or bool(listing(target))
+    except (ValueError, OSError) as error:
+        raise InputError(f"cannot export there: {error}.") from None
+    if is_taken:
+        raise InputError(f"{target} is not an empty folder, and nothing is overwritten. Remove it, or choose another.")
+    return target
+
+
 @contextmanager
 def open_run(name: str, overrides: Sequence[str] = (), trust_folder: bool = True) -> Iterator[TrainedRun]:
     """It only reads, so the run may be under way.

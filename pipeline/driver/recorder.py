@@ -13,14 +13,13 @@ from actors.masking import masked_values
 from actors.types import Metrics
 from pipeline.events import Control, Evaluated, Event, Saved, Trained
 from pipeline.inputs.schedule import BatchPlan, TrainingPosition
-from pipeline.monitor.history import History
+from pipeline.monitor.notices import WarningsFile
 from pipeline.monitor.progress import Progress
 from pipeline.monitor.tracking import Tracker
-from pipeline.monitor.trends import Trends
+from pipeline.monitor.trends import History, Trends
 from pipeline.report import bottleneck, write_report
 from pipeline.run_folder.folder import RunFolder
-from pipeline.run_folder.readers import Record
-from pipeline.run_folder.warnings_file import WarningsFile
+from pipeline.run_folder.readers import CompletionRecord
 
 if TYPE_CHECKING:  # which would import TRL
     from pipeline.inputs.prepare import PreparedRun
@@ -98,7 +97,7 @@ class Recorder:
             self.track(step, metrics)
         return metrics
 
-    def _samples(self, turn: BatchPlan, records: list[Record]) -> None:
+    def _samples(self, turn: BatchPlan, records: list[CompletionRecord]) -> None:
         """Now and then, or as TRL does at every logging step if their number is set."""
         trl, (fewest, most) = self.prepared.config.trl, _SAMPLES_EVERY
         every = self._logging_steps
@@ -118,7 +117,7 @@ class Recorder:
     def _is_due(self, before: int, step: int, every: int) -> bool:
         return step // every > before // every or step == self.prepared.schedule.max_steps
 
-    def _completions(self, kind: str, step: int, records: list[Record]) -> None:
+    def _completions(self, kind: str, step: int, records: list[CompletionRecord]) -> None:
         if self.prepared.config.trl.log_completions is not False:
             self.folder.write_completions(kind, step, records)
 

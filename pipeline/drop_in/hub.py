@@ -4,10 +4,11 @@ from http import HTTPStatus
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import HfApi, ModelCard, ModelCardData, get_token
+from huggingface_hub import HfApi, get_token
 from huggingface_hub.errors import HfHubHTTPError
 
 from actors.errors import InputError, summary
+from pipeline.report.model_card import markdown_text, model_card, public_name
 
 
 def open_repo(args: Any, token: str | None = None) -> str:
@@ -36,12 +37,10 @@ def _check_write_access(api: HfApi, repo: str) -> None:
 
 
 def write_card(folder: Path, name: str, base: str, dataset: str | None, tags: list[str]) -> None:
-    on_the_hub = base if base and not Path(base).is_absolute() else None
-    data = ModelCardData(
-        base_model=on_the_hub, datasets=dataset, library_name="transformers", model_name=name, tags=[*tags, "grpo"]
-    )
-    text = f"# {name}\n\n{on_the_hub or 'A language model'}, fine-tuned with GRPO by ray-grpo.\n"
-    ModelCard(f"---\n{data.to_yaml()}\n---\n\n{text}").save(folder / "README.md")
+    text = markdown_text(f"{public_name(base) or 'A language model'}, fine-tuned with GRPO by ray-grpo.")
+    card = model_card(base, name, [text], tags, model_name=name, datasets=dataset)
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "README.md").write_text(card, encoding="utf-8")
 
 
 def push(folder: Path, repo: str, args: Any, message: str | None, token: str | None, revision: str | None) -> Any:

@@ -31,11 +31,9 @@ from pipeline.drop_in.reward_funcs import listed, reward_entries, weights_of
 from pipeline.drop_in.to_config import Script, with_fitting_prompts
 from pipeline.drop_in.user_model import UserModel
 from pipeline.inputs.schedule import TrainingPosition
-from pipeline.monitor.notices import notices
+from pipeline.monitor.notices import each_notice_once, notices
 
 log = logging.getLogger("grpo")
-
-_TRANSLATORS = ("options", "reward_funcs", "trl_options", "config", "schema", "prompt_sets", "plan")
 
 
 class GRPOTrainer:
@@ -230,19 +228,10 @@ class GRPOTrainer:
         if self._is_busy:
             raise InputError("a callback cannot call train() or evaluate(). Set control.should_evaluate instead.")
 
-        def is_news(record: logging.LogRecord) -> bool:
-            if record.module not in _TRANSLATORS:
-                return True
-            is_repeat = (text := record.getMessage()) in self._said
-            self._said.add(text)
-            return not is_repeat
-
         self._is_busy = True
-        log.addFilter(is_news)
         try:
-            with notices():
+            with notices(self._said), each_notice_once():
                 yield
         finally:
-            log.removeFilter(is_news)
             self._is_busy = self.is_in_train = False
             self._flow = None

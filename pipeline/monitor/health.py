@@ -14,12 +14,12 @@ PATIENCE = 3  # batches
 MOSTLY = 0.9
 
 
-def act(config: HealthConfig, rule: str, step: int, message: str, *arguments: object) -> Control:
-    """Warn or stop, as the rule is set."""
+def warn_or_stop(config: HealthConfig, rule: str, step: int, message: str) -> Control:
+    """Act on a rule's finding as the config asks."""
     if getattr(config, rule) == "stop":
-        return Control(fail=TrainingError(f"{message % arguments} To go on as it is, set health.{rule}=warn."))
+        return Control(fail=TrainingError(f"{message} To go on as it is, set health.{rule}=warn."))
     if getattr(config, rule) == "warn":
-        log.warning(message, *arguments, extra={"step": step})
+        log.warning("%s", message, extra={"step": step})
     return Control()
 
 
@@ -43,7 +43,7 @@ class Health:
             due = 1 if self._without_signal == self._seen else PATIENCE
         if self._without_signal != due:
             return Control()
-        return act(self._config, "reward_std", step, "Nothing is learned at step %d: %s.", step, cause)
+        return warn_or_stop(self._config, "reward_std", step, f"Nothing is learned at step {step}: {cause}.")
 
     def _check_failures(self, batch: ScoredBatch, step: int) -> Control:
         for name, failures in batch.failures().items():

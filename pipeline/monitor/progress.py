@@ -10,7 +10,7 @@ import rich.progress
 
 from actors.types import Metrics
 from pipeline.monitor.notices import console
-from pipeline.run_folder.readers import Record, groups_of, scores_of, text_of
+from pipeline.run_folder.readers import CompletionRecord, groups_of, scores_of, text_of
 from pipeline.text import printable, shortened
 
 log = logging.getLogger("grpo")
@@ -62,7 +62,7 @@ class Progress:
         label = "on training prompts" if metrics.get("eval/on_training_prompts") else "held out"
         log.info("%s at step %d: %s", label, step, "  ".join(scores))
 
-    def samples(self, step: int, records: Sequence[Record], count: int) -> None:
+    def samples(self, step: int, records: Sequence[CompletionRecord], count: int) -> None:
         """Each group from its best completion to its worst, beginning with the groups that teach something."""
         lines = [f"samples at step {step}:"]
         for group in sorted(groups_of(records), key=lambda group: not any(record["advantage"] for record in group)):

@@ -10,7 +10,7 @@ from typing import Any, Protocol
 from actors.errors import InputError, summary
 from actors.types import Metrics
 from pipeline.config.schema import Config
-from pipeline.run_folder.readers import Record, text_of
+from pipeline.run_folder.readers import CompletionRecord, text_of
 from pipeline.text import shortened
 
 log = logging.getLogger("grpo")
@@ -19,7 +19,7 @@ _MOST_ROWS, _MOST_CHARACTERS = 256, 8000  # of the table, and of a cell
 
 
 class Tracker(Protocol):
-    def __call__(self, step: int, metrics: Metrics, records: Sequence[Record] = ()) -> None: ...
+    def __call__(self, step: int, metrics: Metrics, records: Sequence[CompletionRecord] = ()) -> None: ...
 
 
 @contextmanager
@@ -59,7 +59,7 @@ def tracking(config: Config, run_id: str, group: str | None = None) -> Iterator[
                 log.warning("wandb has stopped recording (%s). metrics.jsonl has every step.", summary(error))
             is_lost = True
 
-    def track(step: int, metrics: Metrics, records: Sequence[Record] = ()) -> None:
+    def track(step: int, metrics: Metrics, records: Sequence[CompletionRecord] = ()) -> None:
         nonlocal reached
         with at_no_cost_to_the_run():
             if not is_lost and step >= reached:  # wandb cannot rewind, so a step that is made again keeps its values
@@ -82,7 +82,7 @@ def tracking(config: Config, run_id: str, group: str | None = None) -> Iterator[
                 wandb.teardown()  # or it would try again at exit, with a traceback
 
 
-def _row(step: int, record: Record) -> dict[str, Any]:
+def _row(step: int, record: CompletionRecord) -> dict[str, Any]:
     texts = {"prompt": text_of(record["prompt"], roles=True), "completion": text_of(record["completion"])}
     return (
         {"step": step, "group": record["position"]}

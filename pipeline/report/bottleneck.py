@@ -8,13 +8,13 @@ from pipeline.report.axes import is_number
 Lines = Sequence[Mapping[str, Any]]
 
 # These add up to the whole. Generation and scoring overlap each other, and above staleness 0 all the rest.
-PARTS = {
+PHASES = {
     "waiting": "Waiting for a batch",
     "training": "Training",
     "weights": "Moving weights and saving",
     "evaluation": "Evaluation",
 }
-BESIDE = {"generation": "Generation", "scoring": "Scoring"}
+OVERLAPPING = {"generation": "Generation", "scoring": "Scoring"}
 
 _REMEDIES = {
     "generation": "With hardware to spare, raise generators.count, or rollout.max_staleness to sample during training.",
@@ -23,7 +23,7 @@ _REMEDIES = {
     "weights": "Raise rollout.completions_per_step or trl.save_steps, or train with lora.",
     "evaluation": "Raise trl.eval_steps, or lower data.max_eval_prompts.",
 }
-_STAGES = {"generator": "generators", "scoring": "reward pool", "learner": "learners"}
+_ACTORS = {"generator": "generators", "scoring": "reward pool", "learner": "learners"}
 _UNDERUSED = 0.5  # of the time in which groups are awaited
 _MUCH_REFERENCE = 0.15  # of the learners' time
 
@@ -34,16 +34,16 @@ def seconds(lines: Lines, key: str) -> float:
 
 def verdict(lines: Lines) -> str | None:
     """The bottleneck and the key to raise. None for a run that recorded only the time of whole steps."""
-    spent = {name: seconds(lines, f"time/{name}") for name in (*PARTS, *BESIDE, *_STAGES, "reference")}
+    spent = {name: seconds(lines, f"time/{name}") for name in (*PHASES, *OVERLAPPING, *_ACTORS, "reference")}
     if not spent["training"]:
         return None
-    slowest = max(PARTS, key=spent.__getitem__)
-    share = spent[slowest] / sum(spent[name] for name in PARTS)
+    slowest = max(PHASES, key=spent.__getitem__)
+    share = spent[slowest] / sum(spent[name] for name in PHASES)
     if slowest == "waiting":
-        slowest = max(BESIDE, key=spent.__getitem__)
+        slowest = max(OVERLAPPING, key=spent.__getitem__)
 
     remedy = _REMEDIES[slowest]
-    awaited = min(spent["generation"], sum(spent[name] for name in PARTS if name != "evaluation"))
+    awaited = min(spent["generation"], sum(spent[name] for name in PHASES if name != "evaluation"))
     if slowest == "generation" and 0 < spent["generator"] < _UNDERUSED * awaited:
         remedy = (
             f"Yet the generators are idle for {1 - spent['generator'] / awaited:.0%} of the wait, so more would not "
@@ -51,7 +51,7 @@ def verdict(lines: Lines) -> str | None:
         )
     if slowest == "training" and spent["reference"] > _MUCH_REFERENCE * spent["learner"] > 0:
         remedy += f" The reference pass, which trl.beta=0 spares, is {spent['reference'] / spent['learner']:.0%} of it."
-    name = (PARTS | BESIDE)[slowest].lower()
+    name = (PHASES | OVERLAPPING)[slowest].lower()
     return f"The bottleneck is {name}, which holds the run up for {share:.0%} of its time. {remedy}"
 
 
@@ -59,7 +59,7 @@ def busy_shares(lines: Lines) -> dict[str, float]:
     """The share of the steps' time in which each stage works. A resumed run's early steps may not say."""
     steps = [line for line in lines if "time/generator" in line]
     whole = seconds(steps, "step_time")
-    return {label: min(1, seconds(steps, f"time/{name}") / whole) for name, label in _STAGES.items()} if whole else {}
+    return {label: min(1, seconds(steps, f"time/{name}") / whole) for name, label in _ACTORS.items()} if whole else {}
 
 
 def summary(lines: Lines) -> str | None:

@@ -10,7 +10,7 @@ from markupsafe import Markup
 
 from pipeline.report import axes
 from pipeline.report.axes import is_number, number
-from pipeline.report.page import part
+from pipeline.report.page import macro
 
 _MOST_POINTS = 400  # of a series
 _MOST_DOTS = 40  # that are visible without hovering
@@ -38,14 +38,14 @@ def line_chart(title: str, series: Sequence[Series], x_label: str) -> Markup:
     thinned = [(one, _thinned(one.points)) for one in series]
     known = [(x, y) for _, points in thinned for x, y in points if y is not None]
     if not known:
-        return part("empty_chart", title)
+        return macro("empty_chart", title)
     x_axis, y_axis = axes.linear([x for x, _ in known], padded=False), axes.linear([y for _, y in known])
     lines = []
     for one, points in thinned:
         runs = [list(run) for is_gap, run in itertools.groupby(points, lambda pair: pair[1] is None) if not is_gap]
         if runs:
             lines.append({"name": one.name, "dashed": one.dashed, "runs": runs, "dots": len(points) <= _MOST_DOTS})
-    return part("line_chart", title, x_label, x_axis, y_axis, lines)
+    return macro("line_chart", title, x_label, x_axis, y_axis, lines)
 
 
 def scatter_chart(
@@ -53,7 +53,7 @@ def scatter_chart(
 ) -> Markup:
     """Values that do not suit `x_scale` get the next simpler one."""
     if not (points := [point for point in points if is_number(point.y)]):
-        return part("empty_chart", title)
+        return macro("empty_chart", title)
     xs = [point.x for point in points]
     if x_scale == "categorical" or not all(map(is_number, xs)):
         x_axis = axes.categorical(xs)
@@ -67,7 +67,7 @@ def scatter_chart(
         nudge = (xs[:index].count(point.x) - (peers - 1) / 2) * min(7, 28 / peers)
         x = number(point.x) if is_number(point.x) else str(point.x)
         marks.append({"point": point, "interval": interval, "nudge": nudge, "x": x})
-    return part("scatter_chart", title, x_label, x_axis, y_axis, marks)
+    return macro("scatter_chart", title, x_label, x_axis, y_axis, marks)
 
 
 def _thinned(points: Sequence[Pair]) -> list[Pair]:

@@ -56,33 +56,33 @@ def render(title: str, sections: Sequence[Section], subtitle: str = "") -> str:
     return _templates.get_template("page.html").render(title=title, subtitle=subtitle, sections=sections)
 
 
-def part(name: str, *arguments: Any) -> Markup:
+def macro(name: str, *arguments: Any) -> Markup:
     """A macro of `parts.html` or `charts.html`."""
     module = _templates.get_template("charts.html" if name.endswith("_chart") else "parts.html").module
     return getattr(module, name)(*arguments)
 
 
 def paragraph(text: Block) -> Markup:
-    return part("paragraph", text)
+    return macro("paragraph", text)
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[Any]], highlight: int | None = None) -> Markup:
     """Floats are rounded, and None is shown as n/a. `highlight` is a row's index."""
-    return part("table", header, list(rows), highlight)
+    return macro("table", header, list(rows), highlight)
 
 
 def grid(charts: Iterable[Markup]) -> Markup:
-    return part("grid", list(charts))
+    return macro("grid", list(charts))
 
 
 def figures(values: Mapping[str, Any]) -> Markup:
     """A row of headline figures, by their labels."""
-    return part("figures", values)
+    return macro("figures", values)
 
 
 def preformatted(text: str) -> Markup:
-    return part("preformatted", text)
+    return macro("preformatted", text)
 
 
 def folded(summary: str, blocks: Sequence[Block], is_open: bool = False) -> Markup:
-    return part("folded", summary, blocks, is_open)
+    return macro("folded", summary, blocks, is_open)

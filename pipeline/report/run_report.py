@@ -1,62 +1,120 @@
-"""The report of one run."""
+"""The report of one run, which is built from its run folder alone."""
 
+import functools
+import math
+import re
 from collections.abc import Sequence
+from datetime import timedelta
 from typing import Any
 
 from actors.errors import InputError
+from actors.masking import masked_values, remember_secrets
 from actors.runtime.storage import StoragePath, atomic_write
 from pipeline.config import yaml_text
 from pipeline.report.axes import is_number, number
-from pipeline.report.bottleneck import seconds
+from pipeline.report.bottleneck import OVERLAPPING, PHASES, busy_shares, seconds, verdict
+from pipeline.report.charts import Pair, Series, line_chart
 from pipeline.report.completions import completions
-from pipeline.report.curves import curves
-from pipeline.report.page import Block, Section, figures, folded, preformatted, render, table
-from pipeline.report.timing import duration, timing
-from pipeline.run_folder.evaluated_prompts import NOTHING_HELD_OUT, ON_TRAINING_PROMPTS, evaluation_label
-from pipeline.run_folder.readers import Line, evaluations_by_prompts, read_completions, read_config, read_metrics
-from pipeline.run_folder.warnings_file import Entry, read_warnings
+from pipeline.report.page import Block, Section, figures, folded, grid, macro, preformatted, render, table
+from pipeline.run_folder import readers
+from pipeline.run_folder.evaluated_prompts import NOTHING_HELD_OUT, ON_TRAINING_PROMPTS, PROMPTS_ID, evaluation_label
+from pipeline.run_folder.readers import MetricsLine, WarningEntry
 
-_EDGE = 10  # a training figure is the mean of the first or last tenth of the steps
+Lines = Sequence[MetricsLine]
+
+# Each chart's title, with a pattern for the metrics that it draws.
+_MAIN_CHARTS = {
+    "Spread of rewards within groups": r"reward_std|frac_reward_zero_std",
+    "Completion length, in tokens": r"(eval/)?completions/mean_length",
+    "Share of completions cut off": r"(eval/)?completions/clipped_ratio",
+    "KL from the reference": r"kl|sampled_kl",
+    "Entropy": r"entropy",
+    "Stage": r"stage",
+}
+_MORE_CHARTS = {
+    "Loss": r"loss",
+    "Gradient norm": r"grad_norm",
+    "Learning rate": r"learning_rate",
+    "Gap between sampler and learner": r"sampling/sampling_logp_difference/mean",
+    "Share of tokens clipped": r"clip_ratio/.*|cispo_clip_ratio",
+    "Reward failures": r"reward_failures/.*",
+    "Staleness": r"staleness",
+    "Resampling": r"resample/.*",
+    "Judges": r"judges/.*",
+}
+_TIME_CHARTS = {
+    "Seconds per step": ["step_time", *(f"time/{name}" for name in PHASES | OVERLAPPING if name != "evaluation")],
+    "Tokens per second": ["time/tokens_per_second", "time/throughput"],
+}
 
 
 def write_report(folder: StoragePath, metrics_file: StoragePath | None = None) -> StoragePath:
-    """Returns the file. `metrics_file` is for a run whose own copy is newer than the folder's."""
+    """Write `report.html` and return its path. A run passes `metrics_file` if its local copy is the newer one."""
     try:
-        config, lines = read_config(folder), read_metrics(metrics_file or folder / "metrics.jsonl")
-        warnings, evaluations = read_warnings(folder), evaluations_by_prompts(folder, lines)
+        saved = readers.require_config(folder)
+        remember_secrets(saved)  # a folder may hold secrets in the clear, both in its config and in its other files
+        config = masked_values(saved)
+        lines = readers.read_metrics(metrics_file or folder / "metrics.jsonl")
+        warnings = readers.read_warnings(folder)
+        warning_rows = [[entry.step, entry.text] for entry in warnings if entry.level == "warning"]
+        evaluations = _evaluations_by_prompts(folder, lines)
         sections = [
             Section("Summary", _summary(config, lines, evaluations, warnings)),
-            Section("Curves", curves(lines, evaluations)),
+            Section("Curves", _curves(lines, evaluations)),
             Section("Time", timing(lines)),
-            Section("Warnings", _warnings(warnings)),
-            Section("Completions", completions(read_completions(folder), lines)),
+            Section("Warnings", [table(["Step", "Warning"], warning_rows) if warning_rows else "None were recorded."]),
+            Section("Completions", completions(folder, lines)),
             Section("Config", [folded("config.yaml", [preformatted(yaml_text.dump(config))])]),
         ]
         method = "LoRA" if config.get("lora") else "every weight"
         page = render(folder.name, sections, f"GRPO on {config.get('model')}, training {method}")
         atomic_write(folder / "report.html", page.encode())
     except OSError as error:
-        raise InputError(
-            f"cannot write the report of {folder}: {error}. Check the path and the rights to it."
-        ) from None
+        raise InputError(f"cannot write the report of {folder}: {error}. Check the path and its permissions.") from None
     return folder / "report.html"
 
 
+def _evaluations_by_prompts(folder: StoragePath, lines: Lines) -> list[list[MetricsLine]]:
+    """Return the evaluations in order, starting a new list wherever their prompts changed."""
+
+    @functools.cache
+    def prompts(step: int) -> list[Any]:
+        return [group[0]["prompt"] for group in readers.groups_of(readers.read_completions(folder, "eval", step))]
+
+    def differ(before: MetricsLine, after: MetricsLine) -> bool:
+        if PROMPTS_ID in before and PROMPTS_ID in after:
+            return before[PROMPTS_ID] != after[PROMPTS_ID]
+        # Release 0.1.0 stored no id, so only the completions can tell, if they were kept.
+        old, new = prompts(before["step"]), prompts(after["step"])
+        return bool(old and new) and old != new
+
+    found: list[list[MetricsLine]] = []
+    for line in lines:
+        if any(key.startswith("eval/") for key in line):
+            if not found or differ(found[-1][-1], line):
+                found.append([])
+            found[-1].append(line)
+    return found
+
+
 def _summary(
-    config: dict[str, Any], lines: Sequence[Line], evaluations: Sequence[Sequence[Line]], warnings: Sequence[Entry]
+    config: dict[str, Any], lines: Lines, evaluations: Sequence[Lines], warnings: Sequence[WarningEntry]
 ) -> list[Block]:
-    step, planned = lines[-1]["step"] if lines else 0, (config.get("trl") or {}).get("max_steps")
+    step = lines[-1]["step"] if lines else 0
+    planned = (config.get("trl") or {}).get("max_steps")
     headline = {"Steps": f"{step} of {planned}" if isinstance(planned, int) and step <= planned else step}
 
-    # Only evaluations on the same prompts are set side by side.
+    # Only the first and the last evaluation on the present prompts are compared.
     latest = evaluations[-1] if evaluations else []
-    compared = [*latest[:1], *latest[1:][-1:]]
+    compared = [latest[0], latest[-1]] if len(latest) > 1 else latest
     is_trained_on = bool(compared and compared[-1].get(ON_TRAINING_PROMPTS))
-    if ends := _ends(lines, "reward"):
-        headline["Training reward"] = _change(ends)
-    if values := [line["eval/reward"] for line in compared if is_number(line.get("eval/reward"))]:
-        headline["Evaluated on training prompts" if is_trained_on else "Held-out reward"] = _change(values)
-    headline["Time in steps"] = duration(seconds(lines, "step_time"))
+    training = _first_and_last_tenth(lines, "reward")
+    if training:
+        headline["Training reward"] = _change(training)
+    evaluated = [line["eval/reward"] for line in compared if is_number(line.get("eval/reward"))]
+    if evaluated:
+        headline["Evaluated on training prompts" if is_trained_on else "Held-out reward"] = _change(evaluated)
+    headline["Time in steps"] = _duration(seconds(lines, "step_time"))
     headline["Warnings"] = sum(entry.level == "warning" for entry in warnings)
 
     blocks: list[Block] = [figures(headline)]
@@ -68,31 +126,88 @@ def _summary(
             f"The held-out prompts changed before step {latest[0]['step']}, so earlier evaluations are left out here. "
             "grpo eval compares the model with its base on the present prompts."
         )
-    return [*blocks, *_by_reward(lines, compared)]
+    return [*blocks, *_rewards_table(lines, compared, has_trained=bool(training))]
 
 
-def _by_reward(lines: Sequence[Line], evaluations: Sequence[Line]) -> list[Block]:
-    keys = dict.fromkeys(key.removeprefix("eval/") for line in lines for key in line)
-    has_trained = _ends(lines, "reward") is not None
-    header = ["Reward, unweighted", *["Training, first tenth", "Training, last tenth"] * has_trained]
+def _rewards_table(lines: Lines, evaluations: Lines, has_trained: bool) -> list[Block]:
+    header = ["Training, first tenth", "Training, last tenth"] if has_trained else []
     header += [f"{evaluation_label(line).capitalize()}, step {line['step']}" for line in evaluations]
     rows = []
-    for key in (key for key in keys if key.startswith("rewards/")):
-        training = (_ends(lines, key) or (None, None)) if has_trained else ()
-        rows.append([key.removeprefix("rewards/"), *training, *(line.get(f"eval/{key}") for line in evaluations)])
-    return [table(header, rows)] if rows else []
+    for key in dict.fromkeys(key.removeprefix("eval/") for line in lines for key in line):
+        if key.startswith("rewards/"):
+            training = (_first_and_last_tenth(lines, key) or (None, None)) if has_trained else ()
+            rows.append([key.removeprefix("rewards/"), *training, *(line.get(f"eval/{key}") for line in evaluations)])
+    return [table(["Reward, unweighted", *header], rows)] if rows else []
 
 
-def _ends(lines: Sequence[Line], key: str) -> tuple[float, float] | None:
+def _first_and_last_tenth(lines: Lines, key: str) -> tuple[float, float] | None:
+    """Return a metric's mean at each end of the run, because a single step is too noisy to show."""
     values = [line[key] for line in lines if is_number(line.get(key))]
-    count = -(-len(values) // _EDGE)
+    count = math.ceil(len(values) / 10)
     return (sum(values[:count]) / count, sum(values[-count:]) / count) if values else None
+
+
+def _curves(lines: Lines, evaluations: Sequence[Lines]) -> list[Block]:
+    keys = list(dict.fromkeys(key for line in lines for key, value in line.items() if value is not None))
+    names = [key.removeprefix("eval/") for key in keys]
+
+    def chart_for_each(prefix: str) -> dict[str, str]:
+        return {name: f"(eval/)?{re.escape(name)}" for name in names if name.startswith(prefix)}
+
+    def charts(patterns: dict[str, str]) -> list[Block]:
+        found = {title: [key for key in keys if re.fullmatch(pattern, key)] for title, pattern in patterns.items()}
+        drawn = [line_chart(title, _series(lines, evaluations, each), "step") for title, each in found.items() if each]
+        return [grid(drawn)] if drawn else []
+
+    main = charts({"Total reward": "(eval/)?reward"} | chart_for_each("rewards/") | _MAIN_CHARTS)
+    more = charts(_MORE_CHARTS | chart_for_each("logged/"))
+    return [*main, folded("More curves", more)] if more else main
+
+
+def _series(lines: Lines, evaluations: Sequence[Lines], keys: list[str]) -> list[Series]:
+    """Return one chart's curves. Evaluations on different prompts get separate curves."""
+    is_one_metric = len({key.removeprefix("eval/") for key in keys}) == 1
+    series = []
+    for key in sorted(keys, key=lambda key: key.startswith("eval/")):
+        if not key.startswith("eval/"):
+            series.append(Series("training" if is_one_metric else key, _points(lines, key)))
+            continue
+        for same_prompts in evaluations:
+            name = evaluation_label(same_prompts[-1]) if is_one_metric else key
+            since = f", from step {same_prompts[0]['step']}" if len(evaluations) > 1 else ""
+            series.append(Series(name + since, _points(same_prompts, key), dashed=True))
+    return series
+
+
+def timing(lines: Lines) -> list[Block]:
+    """Return the section that shows where the run's time went. It is empty before the first step."""
+    bottleneck = verdict(lines)
+    if not bottleneck:
+        return []
+    labels = PHASES | {name: f"{label} (overlaps the above)" for name, label in OVERLAPPING.items()}
+    total = sum(seconds(lines, f"time/{name}") for name in PHASES)
+    phases = []
+    for name, label in labels.items():
+        spent = seconds(lines, f"time/{name}")
+        if spent:
+            phases.append([label, _duration(spent), f"{spent / total:.0%}", macro("bar", min(spent / total, 1))])
+    shares = busy_shares(lines).items()
+    actors = [[name.capitalize(), f"{busy:.0%}", f"{1 - busy:.0%}", macro("bar", busy)] for name, busy in shares]
+    charts = [
+        line_chart(title, [Series(key.removeprefix("time/"), _points(lines, key)) for key in keys], "step")
+        for title, keys in _TIME_CHARTS.items()
+    ]
+    tables = [table(["Part", "Time", "Share", ""], phases), table(["Actors", "Busy", "Waiting", ""], actors)]
+    return [bottleneck, *tables, grid(charts)]
+
+
+def _points(lines: Lines, key: str) -> list[Pair]:
+    return [(line["step"], line[key]) for line in lines if key in line]
 
 
 def _change(values: Sequence[float]) -> str:
     return " → ".join(f"{value:.3g}" if abs(value) < 1000 else number(value) for value in values)
 
 
-def _warnings(entries: Sequence[Entry]) -> list[Block]:
-    rows = [[entry.step, entry.text] for entry in entries if entry.level == "warning"]
-    return [table(["Step", "Warning"], rows) if rows else "None were recorded."]
+def _duration(total: float) -> str:
+    return f"{total:.1f} s" if total < 60 else str(timedelta(seconds=round(total)))

@@ -1,121 +1,105 @@
-"""Reading `metrics.jsonl` and `completions/` back from a run folder."""
+"""Reading a run folder's config, metrics, completions and warnings, even while the run is writing them."""
 
-import functools
 import itertools
 import json
-import re
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
 from actors.errors import InputError
-from actors.masking import masked_values, remember_secrets
-from actors.runtime.storage import StoragePath, listing
+from actors.masking import masked
+from actors.runtime.storage import StoragePath
 from pipeline.config import yaml_text
-from pipeline.run_folder.checkpoint_files import check_version, step_of
-from pipeline.run_folder.evaluated_prompts import PROMPTS_ID
+from pipeline.run_folder.checkpoint_files import check_version
 
-Record = dict[str, Any]
-
-
-def groups_of(records: Iterable[Record]) -> list[list[Record]]:
-    return [list(group) for _, group in itertools.groupby(records, lambda record: record["position"])]
-
-
-def text_of(value: Any, roles: bool = False) -> str:
-    """A prompt or a completion, which is text or a list of messages."""
-    if not isinstance(value, list):
-        return str(value)
-    return "\n".join(
-        (f"{message.get('role')}: " if roles else "") + _said(message) if isinstance(message, dict) else str(message)
-        for message in value
-    )
-
-
-def _said(message: dict[str, Any]) -> str:
-    return "\n".join(str(part) for key, part in message.items() if key != "role" and part)
-
-
-def scores_of(record: Record) -> dict[str, Any]:
-    """Each reward's score. None means that it does not apply."""
-    return record["rewards"] | dict.fromkeys(record.get("failures") or (), "failed")
-
-
-Line = dict[str, Any]
-
-_BATCHES, _EVALUATIONS = 5, 2  # that are shown
-_RECORD = {"position": int, "rewards": dict, "prompt": object, "completion": object}
+MetricsLine = dict[str, Any]  # one step in metrics.jsonl
+CompletionRecord = dict[str, Any]  # one line of a file in completions/
 
 
 @dataclass(frozen=True)
-class Sampled:
-    """A file of `completions/`."""
+class WarningEntry:
+    """One line of `warnings.jsonl`."""
 
-    name: str
     step: int
-    records: list[Record]
+    level: str  # "warning", or "error" for the error that ended the run
+    text: str
 
 
-def read_config(folder: StoragePath) -> dict[str, Any]:
+def read_config(folder: StoragePath) -> dict[str, Any] | None:
+    """Return the `config.yaml` that a run wrote, or None. A user's own config differs in having no `run` section."""
     file = folder / "config.yaml"
     saved = yaml_text.read(file) if file.is_file() else None
     if not (isinstance(saved, dict) and isinstance(saved.get("run"), dict)):
-        raise InputError(f"{folder} is no run folder: it has no config.yaml of a run. Give a run's output_dir.")
+        return None
     check_version(saved["run"], file)
-    remember_secrets(saved)  # a folder may hold them in the clear, here and in its other files
-    return masked_values(saved)
+    return saved
 
 
-def read_metrics(file: StoragePath) -> list[Line]:
-    return _lines(file, {"step": int})
+def require_config(folder: StoragePath) -> dict[str, Any]:
+    """Return the `config.yaml` that a run wrote, and refuse a folder that has none."""
+    saved = read_config(folder)
+    if saved is None:
+        raise InputError(f"{folder} is no run folder. Give the output_dir that grpo train printed.")
+    return saved
 
 
-def evaluations_by_prompts(folder: StoragePath, lines: list[Line]) -> list[list[Line]]:
-    """The evaluations in order, in a new list wherever their prompts changed."""
-
-    @functools.cache
-    def prompts(step: int) -> list[Any]:
-        records = _lines(folder / "completions" / f"eval-{step:06d}.jsonl", _RECORD)
-        return [group[0]["prompt"] for group in groups_of(records)]
-
-    def differ(before: Line, after: Line) -> bool:
-        if PROMPTS_ID in before and PROMPTS_ID in after:
-            return before[PROMPTS_ID] != after[PROMPTS_ID]
-        # Not every stored line has an id. Then only its completions can tell, if they were kept.
-        old, new = prompts(before["step"]), prompts(after["step"])
-        return bool(old and new) and old != new
-
-    found: list[list[Line]] = []
-    for line in lines:
-        if any(key.startswith("eval/") for key in line):
-            if not found or differ(found[-1][-1], line):
-                found.append([])
-            found[-1].append(line)
-    return found
+def read_metrics(file: StoragePath) -> list[MetricsLine]:
+    return read_lines(file, step=int)
 
 
-def read_completions(folder: StoragePath) -> list[Sampled]:
-    """A few files, from the newest to the oldest and evenly spread."""
-    names, chosen = sorted(listing(folder / "completions")), list[str]()
-    for kind, most in (("train", _BATCHES), ("eval", _EVALUATIONS)):
-        found = sorted((name for name in names if re.fullmatch(rf"{kind}-\d+\.jsonl", name)), key=step_of, reverse=True)
-        chosen += dict.fromkeys(found[round(n * (len(found) - 1) / (most - 1))] for n in range(most) if found)
-    return [Sampled(name, step_of(name), _lines(folder / "completions" / name, _RECORD)) for name in chosen]
+def read_completions(folder: StoragePath, kind: str, step: int) -> list[CompletionRecord]:
+    """Return the completions of one step. `kind` is "train" or "eval"."""
+    file = folder / f"completions/{kind}-{step:06d}.jsonl"
+    return read_lines(file, position=int, rewards=dict, prompt=object, completion=object)
 
 
-def _lines(file: StoragePath, kinds: dict[str, type]) -> list[Line]:
-    """A last line without its end is being written, or was torn by a crash."""
-    lines = []
+def read_lines(file: StoragePath, **field_types: type) -> list[dict[str, Any]]:
+    """Parse a JSON Lines file whose lines must have these fields. A missing file has no lines."""
     try:
-        texts = file.read_bytes().split(b"\n")[:-1]
+        texts = file.read_bytes().split(b"\n")[:-1]  # an unfinished last line is being written, or was torn by a crash
     except FileNotFoundError:
         return []
+    lines = []
     for number, text in enumerate(texts, 1):
+        if not text.strip():
+            continue
         try:
-            if text.strip():
-                lines.append(json.loads(text))
-                if not all(isinstance(lines[-1][key], kind) for key, kind in kinds.items()):
-                    raise TypeError
+            line = json.loads(text)
+            if not all(isinstance(line[name], kind) for name, kind in field_types.items()):
+                raise TypeError
         except (ValueError, KeyError, TypeError):
             raise InputError(f"{file} line {number} is damaged. Remove that line.") from None
+        lines.append(line)
     return lines
+
+
+def read_warnings(folder: StoragePath) -> list[WarningEntry]:
+    entries = []
+    with suppress(FileNotFoundError):
+        for line in (folder / "warnings.jsonl").read_bytes().splitlines():
+            with suppress(ValueError, KeyError, TypeError):  # a damaged warning is no reason to refuse a run
+                values = json.loads(line)
+                entries.append(WarningEntry(int(values["step"]), str(values["level"]), masked(str(values["text"]))))
+    return entries
+
+
+def groups_of(records: Iterable[CompletionRecord]) -> list[list[CompletionRecord]]:
+    return [list(group) for _, group in itertools.groupby(records, lambda record: record["position"])]
+
+
+def scores_of(record: CompletionRecord) -> dict[str, Any]:
+    """Return each reward's score: a number, "failed", or None where the reward does not apply."""
+    return record["rewards"] | dict.fromkeys(record.get("failures") or (), "failed")
+
+
+def text_of(value: Any, roles: bool = False) -> str:
+    """Flatten a prompt or a completion, which is either text or a list of messages."""
+    if not isinstance(value, list):
+        return str(value)
+    return "\n".join(_message_text(item, roles) if isinstance(item, dict) else str(item) for item in value)
+
+
+def _message_text(message: dict[str, Any], with_role: bool) -> str:
+    text = "\n".join(str(part) for key, part in message.items() if key != "role" and part)
+    return f"{message.get('role')}: {text}" if with_role else text

@@ -10,7 +10,7 @@ from typing import Any, Literal
 from actors.errors import InputError, suggest
 from actors.scoring.config import RewardConfig
 from actors.scoring.modifiers import passes, worst_score
-from pipeline.run_folder.readers import Record
+from pipeline.run_folder.readers import CompletionRecord
 
 log = logging.getLogger("grpo")
 
@@ -39,7 +39,7 @@ class Metric:
             if reward.name in self._weights
         }
 
-    def scores(self, records: Sequence[Record]) -> EvaluationScores:
+    def scores(self, records: Sequence[CompletionRecord]) -> EvaluationScores:
         """From the lines of one evaluation, as they are in `completions/`."""
         values, misses, seen = defaultdict(list), defaultdict(list), defaultdict(list)
         for record in records:
@@ -104,7 +104,7 @@ def check_metric(metric: str, variants: Sequence[Sequence[RewardConfig]]) -> Non
         log.warning("%s depends on the state of %r, which differs between trials.", metric, min(stateful))
 
 
-def _is_missing(reward: RewardConfig, record: Record) -> bool:
+def _is_missing(reward: RewardConfig, record: CompletionRecord) -> bool:
     """Where a stored record does not list what was skipped, that follows from the condition's score."""
     if reward.name in record["failures"]:
         return True

@@ -1,28 +1,23 @@
 """What a trial has reached: read from its run folder, and kept with the sweep, which then needs that folder no more."""
 
-import json
 import math
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from statistics import fmean
-from typing import Any
 
 from pydantic import TypeAdapter, ValidationError
 
-from actors.errors import InputError
 from actors.runtime.storage import StoragePath, atomic_write
 from actors.scoring.loading import traits
 from pipeline.config import yaml_text
 from pipeline.events import Evaluated
 from pipeline.run_folder.evaluated_prompts import PROMPTS_ID
-from pipeline.run_folder.readers import Record
+from pipeline.run_folder.readers import CompletionRecord, MetricsLine, read_lines, read_metrics
 from tune.definition.metric import EvaluationScores, Metric
 from tune.definition.spec import SweepSpec
 
 FOLDER = "outcomes"
-
-Line = dict[str, Any]  # of metrics.jsonl
 
 
 @dataclass(frozen=True)
@@ -79,16 +74,16 @@ def counted_alike(outcomes: Sequence[Outcome], metric: Metric) -> list[Outcome]:
 
 def has_results(folder: StoragePath) -> bool:
     """Whether the trial in this run folder was evaluated after the start."""
-    return any(line["step"] and "eval/reward" in line for line in _lines(folder / "metrics.jsonl"))
+    return any(line["step"] and "eval/reward" in line for line in read_metrics(folder / "metrics.jsonl"))
 
 
 def _read(spec: SweepSpec, folder: StoragePath, kept: Outcome, latest: Evaluated | None) -> Outcome:
-    lines = _lines(folder / "metrics.jsonl")
+    lines = read_metrics(folder / "metrics.jsonl")
     if not lines:
         return Outcome()
     config = yaml_text.read(folder / "config.yaml")
 
-    def used(line: Line) -> int:
+    def used(line: MetricsLine) -> int:
         return math.ceil(line["step"] / config["trl"]["num_iterations"]) * config["rollout"]["completions_per_step"]
 
     batches = {used(line): line for line in lines}  # each step of a batch repeats the batch's metrics
@@ -99,7 +94,7 @@ def _read(spec: SweepSpec, folder: StoragePath, kept: Outcome, latest: Evaluated
             scores[count] = spec.metric.scores(latest.records)
         elif count in kept.scores:
             scores[count] = kept.scores[count]
-        elif records := _lines(folder / "completions" / f"eval-{line['step']:06d}.jsonl"):
+        elif records := read_lines(folder / "completions" / f"eval-{line['step']:06d}.jsonl"):
             scores[count] = _stored_scores(spec, line, records)
 
     at = max(evaluated, default=0)
@@ -116,7 +111,7 @@ def _read(spec: SweepSpec, folder: StoragePath, kept: Outcome, latest: Evaluated
     )
 
 
-def _stored_scores(spec: SweepSpec, line: Line, records: list[Record]) -> EvaluationScores:
+def _stored_scores(spec: SweepSpec, line: MetricsLine, records: list[CompletionRecord]) -> EvaluationScores:
     """An evaluation that is stored without an id has `adaptive`'s weight in its scores, and may hold training rows."""
     if PROMPTS_ID in line:
         return spec.metric.scores(records)
@@ -136,13 +131,3 @@ def _stored_scores(spec: SweepSpec, line: Line, records: list[Record]) -> Evalua
     records = [each | {"position": positions[row]} for each, row in zip(records, rows, strict=True) if row in positions]
     unasked = set(range(len(held_out))) - {record["position"] for record in records}
     return replace(spec.metric.scores(records), unasked=tuple(sorted(unasked)))
-
-
-def _lines(file: StoragePath) -> list[dict[str, Any]]:
-    """A last line without its end was torn by a crash."""
-    with suppress(FileNotFoundError):
-        try:
-            return [json.loads(line) for line in file.read_bytes().split(b"\n")[:-1] if line.strip()]
-        except ValueError:
-            raise InputError(f"{file} is damaged. Remove the line that is not JSON.") from None
-    return []

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from rich.text import Text
 
-from pipeline.text import printable
+from pipeline.text import table
 
 _SHORTEST_NAME = 8
 
@@ -27,9 +27,7 @@ def live_table(header: Sequence[str], rows: Sequence[Sequence[str]], width: int,
 
 
 def plain_table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
-    lines = [[printable(cell) for cell in line] for line in (header, *rows)]
-    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-    return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines)
+    return table([header, *rows], gap=2)
 
 
 def _styled(lines: list[str], hidden: int, width: int) -> Text:

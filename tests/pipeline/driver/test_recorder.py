@@ -12,7 +12,7 @@ from actors.errors import RunError
 from pipeline.driver import recorder
 from pipeline.driver.event_loop import run_to_end
 from pipeline.monitor.notices import notices
-from pipeline.run_folder.warnings_file import read_warnings
+from pipeline.run_folder.readers import read_warnings
 from tests.recordings import attempt, config_for, records_of
 
 log = logging.getLogger("grpo")

@@ -9,8 +9,7 @@ from actors.scoring.calls import Failure
 from pipeline.config import yaml_text
 from pipeline.config.schema import HealthConfig
 from pipeline.monitor.health import Health
-from pipeline.monitor.history import History, has_risen
-from pipeline.monitor.trends import Trends
+from pipeline.monitor.trends import History, Trends, has_risen
 from tests.recordings import STEP, VARIED, config_for, records_of
 from tests.scored import scored_batch
 

@@ -15,10 +15,11 @@ from actors.runtime.storage import locate
 from pipeline.report import write_report
 from pipeline.report.charts import Point, Series, line_chart, scatter_chart
 from pipeline.report.page import Link, Section, figures, folded, render, table
-from pipeline.report.timing import timing
+from pipeline.report.run_report import timing
 from tests.recordings import VARIED, attempt, config_for, records_of
 
 SCRIPT = "</pre><script>document.title = 'ran'</script><img src=x onerror=\"document.title = 'ran'\">"
+RELEASED_RUN = Path(__file__).parents[2] / "formats/v1/lora"
 VALUES = st.none() | st.floats()
 
 
@@ -107,6 +108,7 @@ def test_the_report_is_rewritten_from_the_folder_alone(run):
     (run / "report.html").unlink()
     assert write_report(run).read_text() == written
     assert all(text in written for text in ("3 of 3", "0.25 → 0.75", "0.25 → 0.875", "question 0", "fine"))
+    assert "<th>Prompt</th>" in write_report(shutil.copytree(RELEASED_RUN, run.parent / "released")).read_text()
 
 
 def evaluated_thrice(place, marks, last_records):
@@ -154,11 +156,11 @@ def test_a_run_at_a_uri_has_its_last_steps_in_the_report(s3):
     assert b"question 0" in write_report(locate("s3://bucket/reported")).read_bytes()
 
 
-def test_an_early_unfinished_folder_without_completions_has_a_report(tmp_path):
-    shutil.copy(Path(__file__).parents[2] / "formats/first-config.yaml", tmp_path / "config.yaml")
+def test_an_unfinished_folder_without_completions_has_a_report(tmp_path):
+    shutil.copy(RELEASED_RUN / "config.yaml", tmp_path)
     assert "trl.log_completions" in write_report(tmp_path).read_text()
     (tmp_path / "metrics.jsonl").write_text('{"step": 1, "reward": null, "step_time": 4.0}\n{"step": 2, "rew')
-    assert "only the time of whole steps" in write_report(tmp_path).read_text()
+    assert "1 of 2" in write_report(tmp_path).read_text()
 
 
 def test_what_is_no_run_folder_or_is_damaged_is_refused(run):

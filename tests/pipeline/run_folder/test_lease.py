@@ -26,7 +26,7 @@ def elsewhere(monkeypatch):
 
 def test_the_lease_of_a_killed_process_on_this_machine_expires_at_once(tmp_path, monkeypatch):
     monkeypatch.setattr(lease, "_EXPIRY_S", 1e9)
-    source = "import pathlib, sys, pipeline.lease as l\nwith l.Lease(pathlib.Path(sys.argv[1])).held(): input('\\n')"
+    source = "import pathlib, sys, pipeline.run_folder.lease as l\nwith l.Lease(pathlib.Path(sys.argv[1])).held(): input('\\n')"
     with subprocess.Popen(
         [sys.executable, "-c", source, tmp_path], stdin=subprocess.PIPE, stdout=subprocess.PIPE
     ) as holder:
