@@ -22,8 +22,8 @@ from pipeline.inputs.prepare import PreparedRun, prepare
 from pipeline.inputs.reward_files import Copies, files_left_out, files_to_keep, files_with_secrets
 from pipeline.monitor.tracking import Tracker, tracking
 from pipeline.rollout.spec import RunSpec
+from pipeline.run_folder.copies import copies_needed
 from pipeline.run_folder.folder import RunFolder
-from pipeline.run_folder.model_copies import copies_needed
 from pipeline.run_folder.remote import open_run_folder
 from pipeline.run_folder.resume import ResumePoint, find_start, recorded_identity
 

@@ -15,7 +15,7 @@ from pipeline.config.load import load_config
 from pipeline.inputs.reward_files import files_left_out, files_to_keep
 from pipeline.inputs.schedule import TrainingPosition
 from pipeline.run import prepared
-from pipeline.run_folder.model_copies import copies_needed
+from pipeline.run_folder.copies import copies_needed
 from pipeline.run_folder.remote import open_run_folder
 from pipeline.run_folder.resume import find_start
 

@@ -35,11 +35,16 @@ from pipeline.run_folder.checkpoint_files import (
     step_of,
     write_cursor,
 )
+from pipeline.run_folder.copies import (
+    ModelCopies,
+    archive_reward_copies,
+    repoint_adapter,
+    write_model_copies,
+    write_reward_copies,
+)
 from pipeline.run_folder.damage import checkpoint_damage, model_damage, recorded_weights
 from pipeline.run_folder.lease import Lease
 from pipeline.run_folder.metrics_file import MetricsFile
-from pipeline.run_folder.model_copies import ModelCopies, keep_copies, name_lasting_base
-from pipeline.run_folder.reward_copies import keep_earlier_copies, write_copies
 
 log = logging.getLogger("grpo")
 
@@ -174,7 +179,7 @@ class RunFolder:
         """Add the cursor to what the learner wrote, and make it visible. An interim one lasts until the next."""
         self.begin()
         written = self.checkpoint_destination / f"checkpoint-{cursor.step}"
-        name_lasting_base(written, self._model_copies, self.path)
+        repoint_adapter(written, self._model_copies, self.path)
         write_cursor(written, cursor, reward_states or {}, is_interim)
         newest = self.path / "checkpoints" / written.name
         if isinstance(written, Path):
@@ -215,13 +220,13 @@ class RunFolder:
         file, record = self.path / "config.yaml", config["run"]
         saved = yaml_text.read(file) if file.is_file() else {"run": {}}
         if record.get("edits", []) != saved["run"].get("edits", []) and start.step:
-            keep_earlier_copies(self.path, saved, start.step)
+            archive_reward_copies(self.path, saved, start.step)
         self._model_copies = record.get("model_copies", {})
-        keep_copies(self._model_copies, self.path)
+        write_model_copies(self._model_copies, self.path)
         if paths := {path: name for path, (name, _) in files.items() if path.startswith("/")}:
             config = config | {"run": record | {"files": paths}}
         atomic_write(file, yaml_text.dump(config).encode())
-        write_copies(self.path, files, copy_names(saved), in_use=[*files, *record.get("files_left_out", ())])
+        write_reward_copies(self.path, files, copy_names(saved), in_use=[*files, *record.get("files_left_out", ())])
         last_kept = start.step or -1  # without a checkpoint, step 0 is evaluated again
         self.metrics.rewind(last_kept, self.scratch)
         for name in listing(self.path / "completions"):

@@ -25,8 +25,8 @@ from pipeline.inputs.prompt_sets import DIGEST_VERSION, Prompts
 from pipeline.inputs.reward_files import edited_files, recorded_digests, reward_digests
 from pipeline.inputs.schedule import TrainingPosition
 from pipeline.run_folder.checkpoint_files import FORMAT_VERSION, read_cursor, step_of
+from pipeline.run_folder.copies import reward_archive
 from pipeline.run_folder.folder import RunFolder
-from pipeline.run_folder.reward_copies import earlier_copies
 
 log = logging.getLogger("grpo")
 
@@ -123,7 +123,7 @@ def find_start(folder: RunFolder, prepared: PreparedRun, digests: dict[str, str]
         log.warning("No step is left to apply this to: %s.", "; ".join([*changes.values(), *edited]))
     if edited and not finished:
         message = "The rewards changed after step %d: %s was edited. The files from before are kept in %s."
-        log.warning(message, cursor.step, " and ".join(edited), earlier_copies(cursor.step))
+        log.warning(message, cursor.step, " and ".join(edited), reward_archive(cursor.step))
         start = replace(start, edits=[*start.edits, {"step": cursor.step, "files": edited}])
     start = replace(start, cursor=cursor, checkpoint=checkpoint, reward_states=reward_states, damaged=tuple(damaged))
     return replace(start, evaluate=evaluate, finished=finished)

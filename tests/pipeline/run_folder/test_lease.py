@@ -12,6 +12,14 @@ from actors.errors import InputError, RunError
 from pipeline.run_folder import lease
 from pipeline.run_folder.lease import Lease
 
+HOLDER = """
+import pathlib, sys
+from pipeline.run_folder.lease import Lease
+
+with Lease(pathlib.Path(sys.argv[1])).held():
+    input("held\\n")
+"""
+
 
 @pytest.fixture(autouse=True)
 def _quickly(monkeypatch):
@@ -26,10 +34,8 @@ def elsewhere(monkeypatch):
 
 def test_the_lease_of_a_killed_process_on_this_machine_expires_at_once(tmp_path, monkeypatch):
     monkeypatch.setattr(lease, "_EXPIRY_S", 1e9)
-    source = "import pathlib, sys, pipeline.run_folder.lease as l\nwith l.Lease(pathlib.Path(sys.argv[1])).held(): input('\\n')"
-    with subprocess.Popen(
-        [sys.executable, "-c", source, tmp_path], stdin=subprocess.PIPE, stdout=subprocess.PIPE
-    ) as holder:
+    command = [sys.executable, "-c", HOLDER, tmp_path]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as holder:
         holder.stdout.readline()
         with pytest.raises(InputError, match=f"process {holder.pid} on"), Lease(tmp_path).held():
             pass
