@@ -17,44 +17,45 @@ from pipeline.inputs.prepare import PreparedRun
 from pipeline.monitor.notices import console, each_notice_once
 from pipeline.run import storage_errors
 from pipeline.run_folder.lease import Lease
-from tune.definition.checks import check_points, read_sweep_spec
-from tune.definition.idle import warn_unused_keys
+from tune.definition.checks import check_points, read_sweep_spec, warn_unused_keys
 from tune.definition.spec import SweepSpec, planned_points, trial_count
-from tune.results.files import write_results
 from tune.results.leaderboard import Leaderboard
 from tune.results.outcome import updated_outcome
+from tune.results.report import write_results
 from tune.results.state import SweepState, TrialRecord
 from tune.results.tables import shown
 from tune.results.terminal import live_table, plain_table
-from tune.trials.resources import plan_sweep, within
+from tune.trials.resources import allowed_hardware, plan_sweep
 from tune.trials.runner import SweepRunner
 from tune.trials.shared_rewards import with_long_outage_wait
-from tune.trials.tuner import Search, asha
+from tune.trials.tuner import SearchPlan, asha_scheduler
 
 log = logging.getLogger("grpo")
 
 
 def sweep(source: str, overrides: Sequence[str], write: Callable[[str], None]) -> None:
+    """Runs or resumes the sweep in the config file `source`, and passes the leaderboard to `write`."""
     began = time.monotonic()
     with ExitStack() as stack:
         with each_notice_once():
             spec = read_sweep_spec(source, overrides)
             count = trial_count(spec.tune, spec.space)
             points = planned_points(spec.tune, spec.space, count)
-            kinds = check_points(spec, points)
+            learner_variants = check_points(spec, points)
             warn_unused_keys(spec, overrides)
 
         stack.enter_context(storage_errors(InputError))
         lease = stack.enter_context(Lease(spec.folder).claimed())
         state = SweepState(spec)
-        repeated = len(state.trials) - len(_searched(state))
+        repeat_count = len(state.trials) - len(_searched(state))
         for point in points:
-            if len(state.trials) - repeated < count:
-                state.entry(point)
-        is_left = len(_searched(state)) < count or not all(entry.has_ended for entry in _searched(state))
-        if is_left or _repeats(spec, state):
+            if len(state.trials) - repeat_count < count:
+                state.get_or_add(point)
+        searched = _searched(state)
+        is_searching = len(searched) < count or not all(record.has_ended for record in searched)
+        if is_searching or _plan_repeats(spec, state):
             deadline = began + (spec.tune.time_budget_s or math.inf)
-            _run_trials(spec, state, lease, kinds, max(count, len(_searched(state))), deadline)
+            _run_trials(spec, state, lease, learner_variants, max(count, len(searched)), deadline)
         else:
             log.info("This sweep is finished. A higher tune.trials or tune.seeds takes it further.")
             state.write()
@@ -68,19 +69,21 @@ def sweep(source: str, overrides: Sequence[str], write: Callable[[str], None]) -
 
 
 def _run_trials(
-    spec: SweepSpec, state: SweepState, lease: Lease, kinds: list[PreparedRun], count: int, deadline: float
+    spec: SweepSpec, state: SweepState, lease: Lease, learner_variants: list[PreparedRun], count: int, deadline: float
 ) -> None:
+    """Starts Ray, searches until `count` trials have ended, and then repeats the leaders with other seeds."""
     tune, shared = spec.tune, spec.widest
     packed = pack(shared.config, with_long_outage_wait(shared.rewards))
     with ExitStack() as stack:
         hardware = stack.enter_context(ray_cluster())
         with each_notice_once():
             plan = plan_sweep(shared, tune, count, hardware)
-            for prepared in kinds:
-                make_plan(prepared, within(tune, hardware))
-        reward_spec, stop = stack.enter_context(sent_from_here(packed)), stack.enter_context(stop_requests())
+            for prepared in learner_variants:
+                make_plan(prepared, allowed_hardware(tune, hardware))
+        reward_spec = stack.enter_context(sent_from_here(packed))
+        stop = stack.enter_context(stop_requests())
 
-        # Nothing is refused from here on, and nothing in the folder has changed before.
+        # All input has been checked by now, and this is the first write to the sweep folder.
         stack.enter_context(storage_errors(RunError))
         state.write()
         log.info("%s", plan.describe())
@@ -92,47 +95,50 @@ def _run_trials(
             table = lambda: live_table(*shown(runner.board, keys, runner.used()), *console.size)  # noqa: E731
             stack.enter_context(Live(console=console, get_renderable=table, refresh_per_second=1, transient=True))
 
-        searched, scheduler = _searched(state), asha(tune, budget.evaluations)
-        if tune.search == "optuna":
-            from tune.trials.optuna_search import OptunaSearcher
-
-            searcher = OptunaSearcher(spec.space, tune, count, [entry.values for entry in searched])
-            search = Search(plan.concurrent_trials, scheduler, searcher=searcher, count=count)
-        else:
-            search = Search(plan.concurrent_trials, scheduler, [entry.name for entry in searched])
-        runner.run(search, len(state.trials) - len(searched) + count, deadline)
-        if not stop.is_set() and (repeats := _repeats(spec, state)):
-            runner.run(
-                Search(plan.concurrent_trials, names=[entry.name for entry in repeats]), len(state.trials), deadline
-            )
+        total = count + sum(bool(record.repeats) for record in state.trials)
+        runner.run(_search_plan(spec, state, count, plan.concurrent_trials), total, deadline)
+        repeats = [] if stop.is_set() else _plan_repeats(spec, state)
+        if repeats:
+            names = [record.name for record in repeats]
+            runner.run(SearchPlan(plan.concurrent_trials, names=names), len(state.trials), deadline)
 
         if runner.error:
-            raise RunError(_why_it_stopped(runner.error))
+            cause = (
+                str(runner.error) if isinstance(runner.error, InputError | RunError) else f"{summary(runner.error)}."
+            )
+            raise RunError(f"{cause} No trial is blamed for this. Running the command again resumes the sweep.")
         if stop.is_set() and not runner.is_out_of_time:
             raise StoppedError("Stopped, with the running trials saved. The same command resumes the sweep.")
 
 
+def _search_plan(spec: SweepSpec, state: SweepState, count: int, at_once: int) -> SearchPlan:
+    scheduler = asha_scheduler(spec.tune, spec.budget.evaluations)
+    if spec.tune.search != "optuna":
+        return SearchPlan(at_once, scheduler, [record.name for record in _searched(state)])
+    from tune.trials.optuna_search import OptunaSearcher
+
+    searcher = OptunaSearcher(spec.space, spec.tune, count, [record.values for record in _searched(state)])
+    return SearchPlan(at_once, scheduler, searcher=searcher, count=count)
+
+
 def _searched(state: SweepState) -> list[TrialRecord]:
-    return [entry for entry in state.trials if not entry.repeats]
+    return [record for record in state.trials if not record.repeats]
 
 
-def _repeats(spec: SweepSpec, state: SweepState) -> list[TrialRecord]:
-    """Those still to run. Leaders are chosen on the first seed alone, so that repeats do not change the choice."""
+def _plan_repeats(spec: SweepSpec, state: SweepState) -> list[TrialRecord]:
+    """Adds the leaders' repeats to `state`, and returns the repeats that still have to run.
+
+    Leaders are chosen on their first seed alone, so that the repeats cannot change the choice.
+    """
     rows = _board(spec, state, with_repeats=False).rows
-    leaders = [row.entry for row in rows if row.rank and row.entry.status == "completed"][: spec.tune.leaders]
+    leaders = [row.record for row in rows if row.rank and row.record.status == "completed"][: spec.tune.leaders]
     for leader in leaders:
-        own = spec.prepared(leader.values, leader.name).config.trl.seed
-        for seed in spec.tune.other_seeds(own):
-            state.entry(leader.values, seed, leader.name)
-    return [entry for entry in state.trials if entry.repeats and not entry.has_ended]
+        own_seed = spec.prepared(leader.values, leader.name).config.trl.seed
+        for seed in spec.tune.other_seeds(own_seed):
+            state.get_or_add(leader.values, seed, leader.name)
+    return [record for record in state.trials if record.repeats and not record.has_ended]
 
 
 def _board(spec: SweepSpec, state: SweepState, with_repeats: bool = True) -> Leaderboard:
-    trials = [(entry, updated_outcome(spec, entry.name, entry.has_ended)) for entry in state.trials]
+    trials = [(record, updated_outcome(spec, record.name, record.has_ended)) for record in state.trials]
     return Leaderboard.of_sweep(spec, trials, with_repeats)
-
-
-def _why_it_stopped(error: Exception) -> str:
-    cause = str(error) if isinstance(error, InputError | RunError) else f"{summary(error)}."
-    cause = cause.replace("resumes the run", "resumes the sweep")
-    return cause if "same command" in cause else f"{cause} The same command resumes the sweep."

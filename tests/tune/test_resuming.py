@@ -28,10 +28,10 @@ def finished(*scores, base=(0, 0, 0), overrides=(), more=None):
     spec = read_sweep_spec("config.yaml", overrides)
     state = SweepState(spec)
     for number, (point, last) in enumerate(zip(spec.space.grid(), scores, strict=True)):
-        entry = state.entry(point)
-        entry.status, folder, lines = "completed", spec.folder / entry.name, []
+        trial_record = state.get_or_add(point)
+        trial_record.status, folder, lines = "completed", spec.folder / trial_record.name, []
         (folder / "completions").mkdir(parents=True)
-        config = spec.prepared(point, entry.name).config.plain()
+        config = spec.prepared(point, trial_record.name).config.plain()
         (folder / "config.yaml").write_text(yaml_text.dump(config | {"run": {"format_version": 1}}))
         for step, each in ((0, base), (4, last)):
             write_lines(folder / f"completions/eval-{step:06d}.jsonl", [record(*pair) for pair in enumerate(each)])
@@ -181,7 +181,7 @@ def test_what_the_user_made_in_the_folder_is_kept():
     assert [file.read_text() for file in folder.glob("best-edited-*")] == [edited]
 
     shutil.copytree(folder / "trial-001", folder / "trial-003")
-    assert SweepState(read_sweep_spec("config.yaml", [])).entry({"beta": 0}, 7, "trial-001").name == "trial-004"
+    assert SweepState(read_sweep_spec("config.yaml", [])).get_or_add({"beta": 0}, 7, "trial-001").name == "trial-004"
 
 
 def test_secrets_are_masked_in_all_its_files_and_it_still_resumes(project, tiny_model):
@@ -193,7 +193,7 @@ def test_secrets_are_masked_in_all_its_files_and_it_still_resumes(project, tiny_
     texts = [again(), *(file.read_text() for file in folder.rglob("*") if file.is_file())]
     assert not any(word in text for word in ("quince", "medlar", "damson") for text in texts)
     trials = SweepState(read_sweep_spec("config.yaml", [])).trials
-    assert [[*entry.values.values()] for entry in trials] == [["quince-4471"], ["medlar-9902"]]
+    assert [[*trial_record.values.values()] for trial_record in trials] == [["quince-4471"], ["medlar-9902"]]
 
     with pytest.raises(InputError, match=r"rewards\.0\.args\.api_key and rewards\.0\.args\.password"):
         load_config(folder / "best.yaml")

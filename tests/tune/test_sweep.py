@@ -204,7 +204,10 @@ class TestOnOneRay:
             return commit(folder, *arguments)
 
         def statuses():
-            return [entry["status"] for entry in json.loads((project / "run/sweep.json").read_text())["trials"]]
+            return [
+                trial_record["status"]
+                for trial_record in json.loads((project / "run/sweep.json").read_text())["trials"]
+            ]
 
         keys = ["trl.log_completions=false", "tune.max_concurrent=1", "trl.eval_steps=4"]
         with monkeypatch.context() as patch, pytest.raises(RunError, match="A disk is full"):

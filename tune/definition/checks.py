@@ -1,6 +1,7 @@
-"""Reading a sweep's config, and refusing a bad point of its space before anything starts."""
+"""Reads a sweep's config, and rejects a bad point of its space before anything starts."""
 
 import json
+import logging
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any
@@ -22,42 +23,44 @@ from tune.definition.metric import Metric, check_metric
 from tune.definition.space import Point, Space, identity
 from tune.definition.spec import STATE_FILE, SweepSpec
 
-_GROUP, _BATCH = "trl.num_generations", "rollout.completions_per_step"
+log = logging.getLogger("grpo")
+
+_GROUP = "trl.num_generations"
+_BATCH = "rollout.completions_per_step"
 _TRL_BATCH = ("per_device_train_batch_size", "gradient_accumulation_steps", "steps_per_generation", "generation_batch")
 
 
 def read_sweep_spec(source: str, overrides: Sequence[str]) -> SweepSpec:
+    """Loads the config, validates it at the space's probe points, and prepares the shared model and prompts."""
     draft, name = read_draft(source, overrides)
     written = draft.values.pop("tune", None)
     tune = parse_section(TuneConfig, {} if written is None else written, "tune")
 
-    # The file's own group size need not suit its batch, since every trial may replace it.
-    given = None if tune.space is None else Space.parse(_not_replaced(tune.space, overrides))
-    sizes = [d.probes() for key, d in (given.dimensions if given else {}).items() if key in (_GROUP, _GROUP[4:])]
-    if not sizes or not all(type(size) is int and size > 1 for size in sizes[0]):
-        sizes = []
-    first = draft.with_keys({_GROUP: sizes[0][0]} if sizes else {}).validated(f"runs/{name}")
+    # The file's own group size need not divide its batch, because every trial may replace it.
+    given = None if tune.space is None else Space.parse(_without_overridden_keys(tune.space, overrides))
+    sizes = _swept_group_sizes(given) if given else []
+    first = draft.with_keys({_GROUP: sizes[0]} if sizes else {}).validated(f"runs/{name}")
     draft = draft.with_keys({"output_dir": first.output_dir})
-    draft.values["trl"].pop("output_dir", None)  # which would disagree with each trial's
-    space = given or _usual_space(first, tune)
+    draft.values["trl"].pop("output_dir", None)  # It would disagree with each trial's own folder.
+    space = given or _default_space(first, tune)
     keys = config_keys(space.dimensions, [(str(reward.name), options_not_swept(reward)) for reward in first.rewards])
 
     probes = {keys[key]: dimension.probes() for key, dimension in space.dimensions.items()}
     batch_is_swept = any(key == _BATCH or key.removeprefix("trl.").startswith(_TRL_BATCH) for key in probes)
     if (sizes or not given) and not first.rollout.completions_per_step and not batch_is_swept:
         draft = draft.with_keys({_BATCH: common_batch(probes[_GROUP])})
-    configs = [_at(point, draft, keys) for point in space.probes()]
+    configs = [_config_at(point, draft, keys) for point in space.probes()]
     draft = draft.with_keys({key: each[0] for key, each in probes.items() if key.startswith("lora.")})
     try:
         base = draft.validated()
-    except InputError:
+    except InputError:  # Only the swept group sizes divide the batch.
         draft = draft.with_keys({_GROUP: configs[0].trl.num_generations})
         base = draft.validated()
     _validate_comparable(base, configs)
     check_metric(tune.metric, [config.rewards for config in configs])
 
     validate_output_dir(base.output_dir)
-    widest = prepare(draft.with_keys(_widest([base, *configs])).validated(), _recorded_identity(base.output_dir))
+    widest = prepare(draft.with_keys(_widest_keys([base, *configs])).validated(), _recorded_identity(base.output_dir))
     if not widest.held_out:
         raise InputError("a sweep ranks its trials on held-out prompts. Set data.eval or data.eval_fraction.")
     budget = CompletionBudget.of(base, widest.schedule, [config.completions_per_step for config in configs])
@@ -65,30 +68,64 @@ def read_sweep_spec(source: str, overrides: Sequence[str]) -> SweepSpec:
 
 
 def check_points(spec: SweepSpec, planned: Sequence[Point]) -> list[PreparedRun]:
-    """The slow checks, once for each setting that bears on them. Returns a job for each kind of learner."""
-    shared, seen, learners = spec.widest, set[str](), []
+    """Runs the slow checks once per setting that affects them. Returns one run for each distinct learner."""
+    shared = spec.widest
+    seen: set[str] = set()
+    learners = []
     for point in spec.space.probes():
         swept = {spec.keys[key]: value for key, value in point.items()}
         args = {key: value for key, value in swept.items() if key.startswith("rewards.")}
+        # Neither a float nor the group size can make a learner fail to build.
         options = {k: v for k, v in swept.items() if k not in args and k != _GROUP and not isinstance(v, float)}
-        new = {identity(["rewards", args]), identity(["learner", options])} - seen
-        if not new:
+        rewards_id, learner_id = identity(["rewards", args]), identity(["learner", options])
+        if {rewards_id, learner_id} <= seen:
             continue
-        seen |= new
-        with _naming(point):
+        with _errors_naming(point):
             prepared = spec.prepared(point, "probe")
-            if identity(["rewards", args]) in new and any(".args." in key for key in args):
+            if rewards_id not in seen and any(".args." in key for key in args):
                 check_rewards_on(shared.train, shared.held_out, prepared.rewards, prepared.config.search_path)
-            if identity(["learner", options]) in new:
+            if learner_id not in seen:
                 learners.append(prepared)
                 if options:
                     check_learner(prepared.learner, prepared.model.adapter)
+        seen |= {rewards_id, learner_id}
     if shared.model.source.adapter and any(key.startswith("lora.") for key in spec.keys.values()):
         raise InputError(f"tune.space: the adapter in {shared.config.model} has its own options. Remove the lora keys.")
     for point in planned:
-        with _naming(point):
+        with _errors_naming(point):
             spec.trial_draft(point, spec.folder).validated()
     return learners
+
+
+def warn_unused_keys(spec: SweepSpec, overrides: Sequence[str]) -> None:
+    """Warns of the settings that have no effect on this sweep."""
+    tune, base, evaluations = spec.tune, spec.base, spec.budget.evaluations
+    given, swept = tune.model_fields_set, set(spec.keys.values())
+    for key in sorted(swept & {override.partition("=")[0] for override in overrides}):
+        log.warning("%s is swept, so trials do not train with the value on the command line. See tune.space.", key)
+    if "lora.lora_dropout" in swept:
+        log.warning("tune.space: lora.lora_dropout is always turned off, so its values all train alike.")
+
+    asha_keys = sorted(given & {"reduction_factor", "min_evaluations"})
+    if tune.early_stopping == "none":
+        for key in asha_keys:
+            log.warning("tune.%s does not apply: tune.early_stopping is none.", key)
+    elif tune.min_evaluations >= evaluations and (asha_keys or "early_stopping" in given or base.trl.eval_steps):
+        log.warning(
+            "No trial can be stopped early: evaluation %d is its last, and tune.min_evaluations is %d. "
+            "Lower trl.eval_steps.",
+            evaluations,
+            tune.min_evaluations,
+        )
+    if "leaders" in given and not tune.other_seeds(base.trl.seed):
+        log.warning("tune.leaders does not apply: tune.seeds asks for no repeats.")
+
+
+def _swept_group_sizes(space: Space) -> list[int]:
+    """Returns the values of `num_generations`. Invalid values give an empty list, and are reported with their point."""
+    dimension = space.dimensions.get("num_generations") or space.dimensions.get(_GROUP)
+    sizes = dimension.probes() if dimension else []
+    return sizes if all(type(size) is int and size > 1 for size in sizes) else []
 
 
 def _recorded_identity(folder: StoragePath) -> Identity:
@@ -98,14 +135,14 @@ def _recorded_identity(folder: StoragePath) -> Identity:
     return {}
 
 
-def _not_replaced(space: dict[str, Any], overrides: Sequence[str]) -> dict[str, Any]:
-    """`tune.space.lora.r=[4]` makes a section `lora`, which stands beside the file's `lora.r` and not in its place."""
+def _without_overridden_keys(space: dict[str, Any], overrides: Sequence[str]) -> dict[str, Any]:
+    """Drops the file's `lora.r` if `tune.space.lora.r=[4]` has added a nested `lora: {r: [4]}` beside it."""
     starts = [f"{override.partition('=')[0]}." for override in overrides]
     replaced = {key for key in space if "." in key and any(s.startswith(f"tune.space.{key}.") for s in starts)}
     return {key: value for key, value in space.items() if key not in replaced}
 
 
-def _usual_space(config: Config, tune: TuneConfig) -> Space:
+def _default_space(config: Config, tune: TuneConfig) -> Space:
     batch = config.rollout.completions_per_step
     sizes = [size for size in (4, 8, 16) if (batch or size) % size == 0] or [config.trl.num_generations]
     listed = [1e-5, 1e-4, 1e-3] if config.lora else [3e-7, 3e-6, 3e-5]
@@ -113,18 +150,20 @@ def _usual_space(config: Config, tune: TuneConfig) -> Space:
     return Space.parse({"beta": [0.0, 0.01, 0.04], "num_generations": sizes, "learning_rate": rates})
 
 
-def _at(point: Point, draft: Draft, keys: dict[str, str]) -> Config:
-    with _naming(point):
+def _config_at(point: Point, draft: Draft, keys: dict[str, str]) -> Config:
+    with _errors_naming(point):
         return draft.with_keys({keys[key]: value for key, value in point.items()}).validated()
 
 
-def _widest(configs: Sequence[Config]) -> dict[str, Any]:
+def _widest_keys(configs: Sequence[Config]) -> dict[str, Any]:
+    """Returns the largest completion length, LoRA rank and staleness, for which shared actors need room."""
     keys = {"trl.max_completion_length": max(config.trl.max_completion_length for config in configs)}
     if any(config.lora != configs[0].lora for config in configs):
         patterns = [getattr(config.lora, "rank_pattern", None) for config in configs]
         ranks = [rank for each in patterns if isinstance(each, dict) for rank in each.values() if type(rank) is int]
         keys["lora.r"] = max([*ranks, *(config.lora.r for config in configs if config.lora)])
-    if staleness := [n for config in configs if (n := config.rollout.max_staleness) is not None]:
+    staleness = [config.rollout.max_staleness for config in configs if config.rollout.max_staleness is not None]
+    if staleness:
         keys["rollout.max_staleness"] = max(staleness)
     return keys
 
@@ -139,7 +178,7 @@ def _validate_comparable(base: Config, configs: Sequence[Config]) -> None:
 
 
 @contextmanager
-def _naming(point: Point) -> Iterator[None]:
+def _errors_naming(point: Point) -> Iterator[None]:
     try:
         yield
     except InputError as error:

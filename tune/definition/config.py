@@ -33,13 +33,13 @@ class TuneConfig(Section):
     @field_validator("early_stopping", mode="plain")
     @classmethod
     def _asha_or_none(cls, given: Any) -> str:
-        """It is also written as a switch."""
+        """Also accepts true, false and null, because users write this key as a switch."""
         name = {True: "asha", False: "none", None: "none"}[given] if isinstance(given, bool | None) else given
         if str(name).lower() not in ("asha", "none"):
             raise ValueError(f"should be asha or none, not {given!r:.80}")
         return str(name).lower()
 
     def other_seeds(self, own: int) -> list[int]:
-        """Those that a leader which trained with `own` is repeated with."""
+        """Returns the seeds for the repeats of a leader that trained with the seed `own`."""
         seeds = self.seeds if isinstance(self.seeds, list) else [(own + n) % 2**32 for n in range(self.seeds)]
         return [seed for seed in dict.fromkeys(seeds) if seed != own]

@@ -14,24 +14,28 @@ from pipeline.run_folder.readers import CompletionRecord
 
 log = logging.getLogger("grpo")
 
-_TOTAL, _ONE_REWARD = "eval/reward", "eval/rewards/"
-_LENGTH, _CUT_OFF = "eval/completions/mean_length", "eval/completions/clipped_ratio"
+_TOTAL = "eval/reward"
+_ONE_REWARD = "eval/rewards/"
+_LENGTH = "eval/completions/mean_length"
+_CUT_OFF = "eval/completions/clipped_ratio"
 
 
 @dataclass(frozen=True)
 class EvaluationScores:
-    """One evaluation, by prompt. What a missing score counts as is left open, because it depends on the others."""
+    """One evaluation by prompt. Missing scores stay open, because their value depends on the other evaluations."""
 
-    known: dict[int, float]  # the metric, with 0 in place of each missing score
-    missing: dict[str, dict[int, float]]  # by reward: the share of completions that it failed on or skipped
+    known: dict[int, float]  # by prompt: the metric, with 0 in place of each missing score
+    missing: dict[str, dict[int, float]]  # by reward and prompt: the share of completions that failed or were skipped
     extremes: dict[str, tuple[float, float]]  # by reward: its lowest and its highest score
-    unasked: tuple[int, ...] = ()  # prompts that were not yet among the held-out ones when it was made
+    unasked: tuple[int, ...] = ()  # prompts that became held-out prompts only after this evaluation
 
 
 class Metric:
+    """Computes `tune.metric` for each held-out prompt, so that trials can be compared on the same prompts."""
+
     def __init__(self, name: str, mode: Literal["max", "min"], rewards: Sequence[RewardConfig]) -> None:
         self.name, self._weights = name, _weights(name, rewards)
-        # A reward's worst score follows from the sign of its weight, which here has to be its sign in the ranking.
+        # A reward's worst score follows from the sign of its weight, so flip the sign if less is better.
         sign = 1 if mode == "max" else -1
         self._rewards = {
             str(reward.name): reward.model_copy(update={"weight": sign * self._weights[str(reward.name)]})
@@ -40,7 +44,7 @@ class Metric:
         }
 
     def scores(self, records: Sequence[CompletionRecord]) -> EvaluationScores:
-        """From the lines of one evaluation, as they are in `completions/`."""
+        """Summarises the records of one evaluation, as they are stored in `completions/`."""
         values, misses, seen = defaultdict(list), defaultdict(list), defaultdict(list)
         for record in records:
             missing = [name for name, reward in self._rewards.items() if _is_missing(reward, record)]
@@ -62,7 +66,7 @@ class Metric:
         return EvaluationScores({position: fmean(each) for position, each in values.items()}, shares, extremes)
 
     def by_prompt(self, evaluations: Sequence[EvaluationScores]) -> list[dict[int, float]]:
-        """All on the same prompts and with the same worst score, so that none gains by what it leaves unscored."""
+        """Fills in every evaluation with the same worst score, so that no trial gains from an unscored prompt."""
         worst = {}
         for name, reward in self._rewards.items():
             seen = [score for each in evaluations for score in each.extremes.get(name, ())]
@@ -80,7 +84,7 @@ class Metric:
 
 
 def check_metric(metric: str, variants: Sequence[Sequence[RewardConfig]]) -> None:
-    """`variants` are the rewards at different points of the space."""
+    """Checks that the metric exists and means the same under all `variants`, the rewards at different points."""
     names = [str(reward.name) for reward in variants[0]]
     known = [_TOTAL, *(_ONE_REWARD + name for name in names), _LENGTH, _CUT_OFF]
     if f"eval/{metric}" in known:
@@ -98,14 +102,14 @@ def check_metric(metric: str, variants: Sequence[Sequence[RewardConfig]]) -> Non
         others = [each for each in known if each.startswith(_ONE_REWARD) and is_fixed(each)]
         fix = f"Set tune.metric to {' or '.join(others)}" if others else "Add an eval_only reward as tune.metric"
         raise InputError(f"tune.metric: the swept keys change what {metric} means, so it cannot rank trials. {fix}.")
-    if stateful := set(_definition(metric, variants[0])) & {
-        str(reward.name) for reward in variants[0] if reward.stateful
-    }:
+    measured = _definition(metric, variants[0])
+    stateful = [str(reward.name) for reward in variants[0] if reward.stateful and reward.name in measured]
+    if stateful:
         log.warning("%s depends on the state of %r, which differs between trials.", metric, min(stateful))
 
 
 def _is_missing(reward: RewardConfig, record: CompletionRecord) -> bool:
-    """Where a stored record does not list what was skipped, that follows from the condition's score."""
+    """Whether the reward failed or was skipped. Without a `skipped` list, the `only_if` score tells."""
     if reward.name in record["failures"]:
         return True
     if "skipped" in record or not reward.only_if:
@@ -114,14 +118,14 @@ def _is_missing(reward: RewardConfig, record: CompletionRecord) -> bool:
 
 
 def _weights(metric: str, rewards: Sequence[RewardConfig]) -> dict[str, float]:
-    """Of the rewards whose sum the metric is."""
+    """Returns the weight of each reward that the metric sums."""
     if metric == _TOTAL:
         return {str(reward.name): reward.weight for reward in rewards if not reward.eval_only}
     return {metric.removeprefix(_ONE_REWARD): 1.0} if metric.startswith(_ONE_REWARD) else {}
 
 
 def _definition(metric: str, rewards: Sequence[RewardConfig]) -> dict[str, Any]:
-    """All that the metric follows from, by reward."""
+    """Returns, by reward, every setting that the metric's value depends on."""
     by_name = {str(reward.name): reward for reward in rewards}
     parts, definition = _weights(metric, rewards), {}
     while parts:

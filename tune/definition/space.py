@@ -14,11 +14,11 @@ import numpy as np
 from actors.errors import InputError, suggest
 from pipeline.config.schema import Config
 
-Point = dict[str, Any]  # a value for each key, as the user named it
+Point = dict[str, Any]  # a value for each key of the space, under the name that the user wrote
 
 RANGES = ("uniform", "loguniform", "randint")
 
-_LISTS_ELSEWHERE = ("choice", "grid_search", "values")  # in Ray Tune and wandb
+_FOREIGN_LIST_KINDS = ("choice", "grid_search", "values")  # what Ray Tune and wandb call a list
 _FEW_INTEGERS = 64
 _MOST_PROBES = 2000
 
@@ -37,12 +37,15 @@ class Choice:
     def probes(self) -> list[Any]:
         return self.values
 
+    def index(self, value: Any) -> int:
+        return [identity(each) for each in self.values].index(identity(value))
+
 
 @dataclass(frozen=True)
 class Range:
     kind: Literal["uniform", "loguniform", "randint"]
     low: float
-    high: float  # as in Ray Tune, randint stays below it
+    high: float  # As in Ray Tune, randint excludes this end.
 
     @property
     def size(self) -> float:
@@ -52,18 +55,18 @@ class Range:
         if self.kind == "randint":
             return int(rng.integers(int(self.low), int(self.high)))
         if self.kind == "uniform":
-            return self.tidy(rng.uniform(self.low, self.high))
-        return self.tidy(math.exp(rng.uniform(math.log(self.low), math.log(self.high))))
+            return self.rounded(rng.uniform(self.low, self.high))
+        return self.rounded(math.exp(rng.uniform(math.log(self.low), math.log(self.high))))
 
-    def tidy(self, value: float) -> float:
-        """With few enough digits to be read, and typed again."""
+    def rounded(self, value: float) -> float:
+        """Rounds a drawn value to few enough digits that a user can read it and type it again."""
         if self.kind == "randint":
             return int(value)
         digits = 4 + max(0, math.floor(math.log10(max(abs(self.low), abs(self.high)) / (self.high - self.low))))
         return min(self.high, max(self.low, float(f"{value:.{digits}g}")))
 
     def probes(self) -> list[Any]:
-        """Values that stand for all: the ends, and one between that is not whole."""
+        """Returns the values to validate in place of the whole range: its ends and a fraction between them."""
         if self.kind != "randint":
             return [self.low, self.high, self.low + (self.high - self.low) / math.e]
         integers = range(int(self.low), int(self.high))
@@ -82,7 +85,7 @@ class Space:
         if not written:
             raise InputError("tune.space is empty. List some keys, or remove it to sweep the usual three.")
         dimensions: dict[str, Dimension] = {}
-        for key, value in _flat(written):
+        for key, value in _flattened(written):
             if key in dimensions:
                 raise InputError(f"tune.space.{key} is given twice. Remove one.")
             try:
@@ -104,18 +107,23 @@ class Space:
         return (dict(zip(self.dimensions, each, strict=True)) for each in itertools.product(*values))
 
     def draws(self, seed: int) -> Iterator[Point]:
-        """Random points, none twice. A longer sweep begins with a shorter one's."""
-        rng, seen, misses = np.random.default_rng(seed), set[str](), 0
-        while len(seen) < self.size and misses < 1000 + 100 * len(seen):  # rounding leaves a range finite too
+        """Yields distinct random points. A longer sweep begins with the points of a shorter one."""
+        rng = np.random.default_rng(seed)
+        seen: set[str] = set()
+        misses = 0
+        while len(seen) < self.size and misses < 1000 + 100 * len(seen):  # Rounding makes a range finite too.
             point = {key: dimension.draw(rng) for key, dimension in self.dimensions.items()}
-            misses = misses + 1 if identity(point) in seen else 0
-            if not misses:
+            if identity(point) in seen:
+                misses += 1
+            else:
+                misses = 0
                 seen.add(identity(point))
                 yield point
 
     def probes(self) -> list[Point]:
-        """Every combination of the keys' probes. If there are too many, every pair of them, up to a limit."""
-        if len(points := list(itertools.islice(self.grid(), _MOST_PROBES + 1))) <= _MOST_PROBES:
+        """Returns the points to validate: all combinations of probes or, if those are too many, values and pairs."""
+        points = list(itertools.islice(self.grid(), _MOST_PROBES + 1))
+        if len(points) <= _MOST_PROBES:
             return points
         single = [{key: value} for key, dimension in self.dimensions.items() for value in dimension.probes()]
         pairs = (a | b for a, b in itertools.combinations(single, 2) if a.keys() != b.keys())
@@ -126,30 +134,31 @@ class Space:
 
 
 def identity(value: Any) -> str:
-    """Equal for equal values, and tells `true` from 1."""
+    """Returns a string that is the same for equal values. 1 equals 1.0, but differs from `true`."""
     return json.dumps(json.loads(json.dumps(value, default=str), parse_int=float), sort_keys=True)
 
 
-def _flat(written: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    """`lora: {r: [8, 16]}` is `lora.r`."""
+def _flattened(written: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """Turns nested sections into dotted keys, so `lora: {r: [8, 16]}` becomes `lora.r`."""
     for key, value in written.items():
         is_section = prefix or str(key).partition(".")[0] in Config.model_fields or str(key).endswith("_kwargs")
-        if is_section and isinstance(value, dict) and value and not any(map(_is_meant_as_a_kind, value)):
-            yield from _flat(value, f"{prefix}{key}.")
+        if is_section and isinstance(value, dict) and value and not any(map(_looks_like_a_range, value)):
+            yield from _flattened(value, f"{prefix}{key}.")
         else:
             yield f"{prefix}{key}", value
 
 
-def _is_meant_as_a_kind(key: Any) -> bool:
-    """A reward's args take any mapping, so a misspelt range would otherwise be swept as one."""
-    return key in _LISTS_ELSEWHERE or bool(difflib.get_close_matches(str(key), RANGES, cutoff=0.8))
+def _looks_like_a_range(key: Any) -> bool:
+    """Catches a misspelt range, which would otherwise pass as a mapping in a reward's args."""
+    return key in _FOREIGN_LIST_KINDS or bool(difflib.get_close_matches(str(key), RANGES, cutoff=0.8))
 
 
 def _number(written: Any) -> Any:
-    """Other keys take `"1e-5"` too, which is what PyYAML makes of 1e-5."""
-    for kind in (int, float) if isinstance(written, str) else ():
-        with suppress(ValueError):
-            return kind(written)
+    """Accepts a quoted number such as `"1e-5"`, as the other config keys do."""
+    if isinstance(written, str):
+        for kind in (int, float):
+            with suppress(ValueError):
+                return kind(written)
     return written
 
 
@@ -163,14 +172,15 @@ def _dimension(written: Any) -> Dimension:
     if not isinstance(written, dict) or len(written) != 1:
         raise ValueError(f"should be a list, or a range such as {{loguniform: [1e-5, 1e-3]}}, not {written!r:.80}.")
     ((kind, ends),) = written.items()
-    if kind in _LISTS_ELSEWHERE:
+    if kind in _FOREIGN_LIST_KINDS:
         raise ValueError(f"write the values as a plain list, without {kind!r}.")
     if kind not in RANGES:
-        raise ValueError(f"{kind!r} is no kind of range. {suggest(str(kind), RANGES)}")
+        raise ValueError(f"{kind!r} is not a kind of range. {suggest(str(kind), RANGES)}")
     ends = list(map(_number, ends)) if isinstance(ends, list) else ends
     kinds = (int,) if kind == "randint" else (int, float)
     if not (isinstance(ends, list) and len(ends) == 2 and all(type(e) in kinds and abs(e) < 2**53 for e in ends)):
-        raise ValueError(f"{kind} takes [low, high], two {'whole ' * (kind == 'randint')}numbers, not {ends!r:.80}.")
+        numbers = "whole numbers" if kind == "randint" else "numbers"
+        raise ValueError(f"{kind} takes [low, high], two {numbers}, not {ends!r:.80}.")
     if ends[0] >= ends[1]:
         raise ValueError(f"{kind} takes [low, high], and {ends[0]} is not below {ends[1]}.")
     if kind == "loguniform" and ends[0] <= 0:

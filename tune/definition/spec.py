@@ -1,4 +1,4 @@
-"""A sweep's definition: from a point of the space to a config, and to a job."""
+"""A checked sweep: its points, and the config and prepared run of the trial at each point."""
 
 import itertools
 import logging
@@ -20,17 +20,18 @@ log = logging.getLogger("grpo")
 
 STATE_FILE = "sweep.json"
 
-_USUAL_TRIALS, _MOST_TRIALS = 8, 10_000
+_DEFAULT_TRIALS = 8
+_MOST_TRIALS = 10_000
 
 
 @dataclass(frozen=True)
 class SweepSpec:
     tune: TuneConfig
     space: Space
-    keys: dict[str, str]  # each of the space's, as a `section.key`
+    keys: dict[str, str]  # maps each key of the space to its `section.key`
     draft: Draft
-    base: Config  # with nothing swept
-    widest: PreparedRun  # with the longest completions and the largest adapter of any trial
+    base: Config  # the config without any swept value
+    widest: PreparedRun  # a run with the longest completions and the largest adapter of any trial
     budget: CompletionBudget
     metric: Metric
 
@@ -41,11 +42,11 @@ class SweepSpec:
     def trial_draft(self, point: Point, output_dir: StoragePath | str, seed: int | None = None) -> Draft:
         draft = self.draft.with_keys({self.keys[key]: value for key, value in point.items()})
         with each_notice_once():
-            fair = self.budget.keys(draft.validated())
-        return draft.with_keys(fair | {"output_dir": output_dir} | ({} if seed is None else {"trl.seed": seed}))
+            budget_keys = self.budget.overrides(draft.validated())
+        return draft.with_keys(budget_keys | {"output_dir": output_dir} | ({} if seed is None else {"trl.seed": seed}))
 
     def prepared(self, point: Point, name: str, seed: int | None = None) -> PreparedRun:
-        """It takes its prompts from `widest`, so they are tokenised once."""
+        """Prepares a trial's run. It reuses the prompts of `widest`, so they are tokenised only once."""
         shared, trl = self.widest, self.base.trl
         keys = {"trl.run_name": f"{trl.run_name}-{name}"} if trl.run_name else {}
         with each_notice_once():
@@ -61,7 +62,7 @@ class SweepSpec:
 def trial_count(tune: TuneConfig, space: Space) -> int:
     if tune.search == "grid" and not space.is_lists:
         raise InputError("tune.search is grid, which takes lists alone. Replace the ranges, or use random or optuna.")
-    wanted = tune.trials or (space.size if space.is_lists else _USUAL_TRIALS)
+    wanted = tune.trials or (space.size if space.is_lists else _DEFAULT_TRIALS)
     if min(wanted, space.size) > _MOST_TRIALS:
         raise InputError(f"this sweep would have {wanted} trials. Set tune.trials to {_MOST_TRIALS} or fewer.")
     if tune.trials and tune.trials > space.size:
@@ -72,7 +73,10 @@ def trial_count(tune: TuneConfig, space: Space) -> int:
 
 
 def planned_points(tune: TuneConfig, space: Space, count: int) -> list[Point]:
-    """Optuna plans none. ASHA gets a grid shuffled: in rising order of merit, no trial would ever be stopped."""
+    """Returns the points that are known in advance. Optuna chooses its points as it goes.
+
+    ASHA gets a shuffled grid, because it would never stop a trial if the points came in rising order of merit.
+    """
     if tune.search == "optuna":
         return []
     in_order = count == space.size and space.is_lists and tune.early_stopping == "none" and tune.search != "random"

@@ -1,7 +1,8 @@
-"""Ranking the trials, and saying how far the ranking can be trusted."""
+"""Ranks the trials, and says how far the ranking can be trusted."""
 
 import math
 import statistics
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
@@ -9,45 +10,44 @@ from pipeline.report.intervals import Estimate, difference, estimate_over_runs
 from pipeline.run_folder.evaluated_prompts import NOTHING_HELD_OUT
 from tune.definition.config import TuneConfig
 from tune.definition.spec import SweepSpec
-from tune.results.outcome import Outcome, counted_alike
+from tune.results.outcome import Outcome, comparable_outcomes
 from tune.results.state import TrialRecord
 
-Runs = Sequence[dict[int, float]]  # each one's values by prompt
+Runs = Sequence[dict[int, float]]  # each run's metric by prompt
 
 _ROUNDING = 1e-9
 
 
 @dataclass(frozen=True)
 class LeaderboardRow:
-    entry: TrialRecord
+    record: TrialRecord
     outcome: Outcome
     own: Estimate | None  # of this run alone
-    runs: Runs  # this one and its finished repeats; none if only its mean is known
+    runs: Runs  # this run and its finished repeats, or empty if only the mean is known
     pooled: Estimate | None = None  # over those runs
     rank: int | None = None
-    is_tied: bool = False  # it cannot be told from the first
+    is_tied: bool = False  # It cannot be told apart from the first row.
 
     @classmethod
-    def of(cls, entry: TrialRecord, outcome: Outcome, repeats: Sequence[Outcome] = ()) -> "LeaderboardRow":
+    def of(cls, record: TrialRecord, outcome: Outcome, repeats: Sequence[Outcome] = ()) -> "LeaderboardRow":
         if outcome.by_prompt:
             runs = [each.by_prompt for each in (outcome, *repeats) if each.by_prompt]
-            return cls(entry, outcome, estimate_over_runs(_values(runs[:1])), runs, estimate_over_runs(_values(runs)))
-        mean = outcome.results[-1] if outcome.results else None
-        own = None if mean is None else Estimate(mean, -math.inf, math.inf)
-        return cls(entry, outcome, own, [], own)
+            return cls(record, outcome, estimate_over_runs(_values(runs[:1])), runs, estimate_over_runs(_values(runs)))
+        own = _without_interval(outcome.results[-1] if outcome.results else None)
+        return cls(record, outcome, own, [], own)
 
     @property
     def base(self) -> "LeaderboardRow":
-        """The model that it started from, as if that were a trial."""
-        mean, by_prompt = self.outcome.held_out.get(0), self.outcome.base_by_prompt
-        found = None if mean is None else Estimate(mean, -math.inf, math.inf)
-        return LeaderboardRow(self.entry, self.outcome, found, [by_prompt] if by_prompt else [], found)
+        """The model that the trial started from, as a row to compare with."""
+        by_prompt = self.outcome.base_by_prompt
+        found = _without_interval(self.outcome.held_out.get(0))
+        return LeaderboardRow(self.record, self.outcome, found, [by_prompt] if by_prompt else [], found)
 
 
 @dataclass(frozen=True)
 class Leaderboard:
     metric: str
-    rows: list[LeaderboardRow]  # by rank, and each trial's repeats after it
+    rows: list[LeaderboardRow]  # in order of rank, each trial followed by its repeats
     sign: int = 1  # -1 if less is better
     is_on_training_prompts: bool = False
 
@@ -55,33 +55,30 @@ class Leaderboard:
     def of(
         cls, trials: Sequence[tuple[TrialRecord, Outcome]], tune: TuneConfig, with_repeats: bool = True
     ) -> "Leaderboard":
-        """The outcomes have to be on the same prompts."""
-        repeated = [(entry, outcome) for entry, outcome in trials if with_repeats and entry.repeats]
-
-        def repeats(entry: TrialRecord) -> list[tuple[TrialRecord, Outcome]]:
-            return [(other, outcome) for other, outcome in repeated if other.repeats == entry.name]
-
+        """Ranks outcomes that are already on the same prompts. `of_sweep` makes them so first."""
+        repeats = defaultdict(list)  # by the leader's name
+        for record, outcome in trials:
+            if with_repeats and record.repeats:
+                repeats[record.repeats].append((record, outcome))
         rows = [
-            LeaderboardRow.of(entry, outcome, [each for other, each in repeats(entry) if other.status == "completed"])
-            for entry, outcome in trials
-            if not entry.repeats
+            LeaderboardRow.of(record, outcome, [each for r, each in repeats[record.name] if r.status == "completed"])
+            for record, outcome in trials
+            if not record.repeats
         ]
         board = cls(tune.metric, [], 1 if tune.mode == "max" else -1)
-        ranked = board._ranked([row for row in rows if row.pooled and row.entry.status not in ("failed", "diverged")])
+        ranked = board._ranked([row for row in rows if row.pooled and row.record.status not in ("failed", "diverged")])
         ordered = [replace(row, rank=n, is_tied=n > 1 and _tied(ranked[0], row)) for n, row in enumerate(ranked, 1)]
-        names = {row.entry.name for row in ranked}
-        ordered += [row for row in rows if row.entry.name not in names]
-        return replace(
-            board,
-            rows=[each for row in ordered for each in (row, *(LeaderboardRow.of(*r) for r in repeats(row.entry)))],
-        )
+        names = {row.record.name for row in ranked}
+        for row in ordered + [row for row in rows if row.record.name not in names]:
+            board.rows.extend([row, *(LeaderboardRow.of(*repeat) for repeat in repeats[row.record.name])])
+        return board
 
     @classmethod
     def of_sweep(
         cls, spec: SweepSpec, trials: Sequence[tuple[TrialRecord, Outcome]], with_repeats: bool = True
     ) -> "Leaderboard":
-        outcomes = counted_alike([outcome for _, outcome in trials], spec.metric)
-        counted = [(entry, outcome) for (entry, _), outcome in zip(trials, outcomes, strict=True)]
+        outcomes = comparable_outcomes([outcome for _, outcome in trials], spec.metric)
+        counted = [(record, outcome) for (record, _), outcome in zip(trials, outcomes, strict=True)]
         board = cls.of(counted, spec.tune, with_repeats)
         return replace(board, is_on_training_prompts=spec.widest.held_out.is_trained_on)
 
@@ -91,29 +88,33 @@ class Leaderboard:
 
     @property
     def best(self) -> LeaderboardRow | None:
-        """The winner. There is none if even the first ended clearly below the base model."""
+        """The winner, or None if even the first row ended clearly below the base model."""
         return None if not self.first or self._is_clearly_below(self.first, self.first.base) else self.first
 
     def verdict(self) -> str:
-        if not (first := self.first):
+        if not self.first:
             return "No trial has a result."
-        return " ".join([self._lead(first), *self._doubts(first)])
+        return " ".join([self._lead(self.first), *self._caveats(self.first)])
 
     def why_no_result(self) -> str:
-        if causes := [row.entry.error for row in self.rows if row.entry.error]:
+        if causes := [row.record.error for row in self.rows if row.record.error]:
             return f"The first cause: {causes[0]}"
         if any(row.outcome.evaluated_at for row in self.rows):
             return f"{self.metric} has no value on any held-out prompt: its reward gives None for all."
         return "Raise tune.time_budget_s, or run the command again."
 
     def beats_base(self, row: LeaderboardRow) -> bool:
-        return not row.base.pooled or self._merit(row) > self._merit(row.base) + _ROUNDING
+        return not row.base.pooled or self._signed_mean(row) > self._signed_mean(row.base) + _ROUNDING
 
     def _ranked(self, rows: Sequence[LeaderboardRow]) -> list[LeaderboardRow]:
-        """By last result. But one that ran farther is surer, so it comes first unless another is clearly better."""
+        """Sorts by last result. The trial that ran longest is surer, so it leads unless another is clearly better."""
 
         def order(row: LeaderboardRow) -> tuple[float, int, float]:
-            return self._merit(row), row.outcome.evaluated_at, -(math.inf if row.outcome.kl is None else row.outcome.kl)
+            return (
+                self._signed_mean(row),
+                row.outcome.evaluated_at,
+                -(math.inf if row.outcome.kl is None else row.outcome.kl),
+            )
 
         ranked = sorted(rows, key=order, reverse=True)
         best_by_length = {row.outcome.evaluated_at: row for row in reversed(ranked)}
@@ -123,13 +124,14 @@ class Leaderboard:
                 return [row, *(other for other in ranked if other is not row)]
         return ranked
 
-    def _merit(self, row: LeaderboardRow) -> float:
+    def _signed_mean(self, row: LeaderboardRow) -> float:
         assert row.pooled
         return self.sign * row.pooled.mean
 
     def _is_clearly_below(self, row: LeaderboardRow, other: LeaderboardRow) -> bool:
-        """By more than one standard error of their difference. Two would let 0 of 3 prompts pass for 2 of 3."""
-        if not other.pooled or (gap := self._merit(other) - self._merit(row)) <= _ROUNDING:
+        """Whether the gap exceeds one standard error. With two, 0 of 3 prompts would pass for 2 of 3."""
+        gap = self._signed_mean(other) - self._signed_mean(row) if other.pooled else 0
+        if gap <= _ROUNDING:
             return False
         if not row.runs or not other.runs or len(row.runs[0]) < 2:
             return True
@@ -138,7 +140,7 @@ class Leaderboard:
         return gap > statistics.stdev(paired) / math.sqrt(len(paired)) + _ROUNDING
 
     def _lead(self, first: LeaderboardRow) -> str:
-        name, tied = first.entry.name, [row.entry.name for row in self.rows if row.is_tied]
+        name, tied = first.record.name, [row.record.name for row in self.rows if row.is_tied]
         if not self.beats_base(first):
             assert first.pooled and first.base.pooled
             worse = "" if self.best else ", which is clearly worse, so no trial wins"
@@ -149,24 +151,28 @@ class Leaderboard:
         if tied:
             return (
                 f"{name} leads, but it cannot be told apart from {', '.join(tied)}: the 95% interval of their "
-                "difference on the same prompts holds 0. More held-out prompts or tune.seeds may settle it."
+                "difference on the same prompts includes 0. More held-out prompts or tune.seeds may settle it."
             )
         if sum(bool(row.rank) for row in self.rows) == 1:
             return f"{name} leads, and no other trial has a result."
         luck = "" if len(first.runs) > 1 else " That leaves out the luck of the seed, which tune.seeds measures."
         return f"{name} leads every trial by more than the 95% interval of their difference.{luck}"
 
-    def _doubts(self, first: LeaderboardRow) -> Iterator[str]:
-        """What the first one's figure leaves out."""
+    def _caveats(self, first: LeaderboardRow) -> Iterator[str]:
+        """Yields a sentence for each thing that the leader's figure leaves out."""
         base, at = first.base, first.outcome.evaluated_at
         if self.beats_base(first) and base.pooled and _tied(first, base):
             yield f"Its gain over the base model's {base.pooled.mean:.3f} is within the 95% interval."
         if self.best and any(row.rank and row.outcome.evaluated_at > at for row in self.rows):
             yield f"Its figure is from {at} completions. The trials that ran longer ended lower, and best.yaml may too."
-        for entry in (row.entry for row in self.rows if row.entry.repeats == first.entry.name and row.entry.error):
-            yield f"With seed {entry.seed} it {entry.status} ({entry.name}), which its figure leaves out."
+        for record in (row.record for row in self.rows if row.record.repeats == first.record.name and row.record.error):
+            yield f"With seed {record.seed} it {record.status} ({record.name}), which its figure leaves out."
         if self.is_on_training_prompts:
             yield NOTHING_HELD_OUT
+
+
+def _without_interval(mean: float | None) -> Estimate | None:
+    return None if mean is None else Estimate(mean, -math.inf, math.inf)
 
 
 def _tied(first: LeaderboardRow, other: LeaderboardRow) -> bool:

@@ -1,4 +1,4 @@
-"""What a trial has reached: read from its run folder, and kept with the sweep, which then needs that folder no more."""
+"""What a trial has reached. It is copied to `outcomes/`, so the ranking survives deleting the trial's run folder."""
 
 import math
 from collections.abc import Sequence
@@ -24,12 +24,12 @@ FOLDER = "outcomes"
 class Outcome:
     used: int = 0  # training completions
     judge_calls: int = 0
-    training: dict[int, float | None] = field(default_factory=dict)  # the reward, by completions used
-    held_out: dict[int, float | None] = field(default_factory=dict)  # the metric
-    scores: dict[int, EvaluationScores] = field(default_factory=dict)  # of the evaluations whose completions were seen
+    training: dict[int, float | None] = field(default_factory=dict)  # the training reward, by completions used
+    held_out: dict[int, float | None] = field(default_factory=dict)  # the metric, by completions used
+    scores: dict[int, EvaluationScores] = field(default_factory=dict)  # only where completions were seen
     base_by_prompt: dict[int, float] = field(default_factory=dict)  # before training
 
-    # At the last evaluation
+    # These describe the last evaluation.
     by_prompt: dict[int, float] = field(default_factory=dict)
     kl: float | None = None
     length: float | None = None
@@ -40,7 +40,7 @@ class Outcome:
 
     @property
     def results(self) -> list[float | None]:
-        """The metric at each evaluation after the start."""
+        """The metric at each evaluation after step 0."""
         return [value for used, value in self.held_out.items() if used]
 
 
@@ -48,18 +48,19 @@ _FORMAT = TypeAdapter(Outcome)
 
 
 def updated_outcome(spec: SweepSpec, name: str, has_ended: bool, latest: Evaluated | None = None) -> Outcome:
-    """Of the trial of that name. `latest` is an evaluation that it has just made."""
-    file, kept = spec.folder / FOLDER / f"{name}.json", Outcome()
-    with suppress(FileNotFoundError, ValidationError):  # the run folder can then make up for it
+    """Reads a trial's outcome and stores it. `latest` is an evaluation that the trial has just made."""
+    file = spec.folder / FOLDER / f"{name}.json"
+    kept = Outcome()
+    with suppress(FileNotFoundError, ValidationError):  # It is then rebuilt from the run folder.
         kept = _FORMAT.validate_json(file.read_bytes())
     outcome = kept if has_ended and kept.used else _read(spec, spec.folder / name, kept, latest)
     if outcome != kept:
         atomic_write(file, _FORMAT.dump_json(outcome, exclude_defaults=True))
-    return counted_alike([outcome], spec.metric)[0]
+    return comparable_outcomes([outcome], spec.metric)[0]
 
 
-def counted_alike(outcomes: Sequence[Outcome], metric: Metric) -> list[Outcome]:
-    """With figures that can be compared between them."""
+def comparable_outcomes(outcomes: Sequence[Outcome], metric: Metric) -> list[Outcome]:
+    """Recomputes the outcomes on the same prompts and with the same worst score."""
     values = iter(metric.by_prompt([scores for outcome in outcomes for scores in outcome.scores.values()]))
     counted = []
     for outcome in outcomes:
@@ -73,7 +74,7 @@ def counted_alike(outcomes: Sequence[Outcome], metric: Metric) -> list[Outcome]:
 
 
 def has_results(folder: StoragePath) -> bool:
-    """Whether the trial in this run folder was evaluated after the start."""
+    """Whether the trial in this run folder was evaluated after step 0."""
     return any(line["step"] and "eval/reward" in line for line in read_metrics(folder / "metrics.jsonl"))
 
 
@@ -86,7 +87,7 @@ def _read(spec: SweepSpec, folder: StoragePath, kept: Outcome, latest: Evaluated
     def used(line: MetricsLine) -> int:
         return math.ceil(line["step"] / config["trl"]["num_iterations"]) * config["rollout"]["completions_per_step"]
 
-    batches = {used(line): line for line in lines}  # each step of a batch repeats the batch's metrics
+    batches = {used(line): line for line in lines}  # Each step of a batch repeats the batch's metrics.
     evaluated = {count: line for count, line in batches.items() if "eval/reward" in line}
     scores = {}
     for count, line in evaluated.items():
@@ -112,7 +113,7 @@ def _read(spec: SweepSpec, folder: StoragePath, kept: Outcome, latest: Evaluated
 
 
 def _stored_scores(spec: SweepSpec, line: MetricsLine, records: list[CompletionRecord]) -> EvaluationScores:
-    """An evaluation that is stored without an id has `adaptive`'s weight in its scores, and may hold training rows."""
+    """Scores a stored evaluation. One without a prompts id has `adaptive`'s weight and training rows removed."""
     if PROMPTS_ID in line:
         return spec.metric.scores(records)
     for name in (str(reward.name) for reward in spec.base.rewards if traits(reward.fn).weighting):
@@ -125,7 +126,7 @@ def _stored_scores(spec: SweepSpec, line: MetricsLine, records: list[CompletionR
         return spec.metric.scores(records)
     positions = {prompt.where: position for position, prompt in enumerate(held_out)}
     rows = [record["row"] for record in records]
-    if positions.keys().isdisjoint(rows):  # the file was renamed, and its rows keep their numbers
+    if positions.keys().isdisjoint(rows):  # The file was renamed, but its rows keep their numbers.
         positions = {where.rpartition(" ")[2]: position for where, position in positions.items()}
         rows = [where.rpartition(" ")[2] for where in rows]
     records = [each | {"position": positions[row]} for each, row in zip(records, rows, strict=True) if row in positions]

@@ -1,4 +1,4 @@
-"""`sweep.json`: what a sweep is, and which trials it has. Their results are in `outcomes/`."""
+"""`sweep.json`, which holds a sweep's definition and its list of trials. Their results are in `outcomes/`."""
 
 import itertools
 import json
@@ -32,7 +32,7 @@ Status = Literal["pending", "running", "interrupted", "completed", "stopped", "d
 
 _OWN_NAMES = ("trials.csv", "best.yaml", "report.html", "metrics.jsonl", "checkpoints", "trial-001", FOLDER)
 _OPTIONAL: dict[str, Any] = {"digest_version": 1, "reward_digests": None, "model_identity": {}}
-_BEARS_ON_THE_RANKING = (
+_AFFECTS_RANKING = (
     *("data.", "eval_only_rewards.", "rollout.", "trl.eval_"),
     *("trl.max_steps", "trl.num_train_epochs", "trl.beta", "trl.learning_rate"),
 )
@@ -42,8 +42,8 @@ _BEARS_ON_THE_RANKING = (
 class TrialRecord:
     name: str
     values: Point
-    seed: int | None = None  # of a repeat
-    repeats: str | None = None  # the leader's name
+    seed: int | None = None  # set only for a repeat
+    repeats: str | None = None  # the name of the leader that this trial repeats
     status: Status = "pending"
     error: str = ""
 
@@ -57,9 +57,12 @@ class TrialRecord:
 
 
 class SweepState:
+    """The trials of a sweep folder. Opening it checks that the sweep may resume, and writes nothing."""
+
     def __init__(self, spec: SweepSpec) -> None:
-        """Only reads the folder."""
-        self._spec, self._file, self._writing = spec, spec.folder / STATE_FILE, threading.RLock()
+        self._spec = spec
+        self._file = spec.folder / STATE_FILE
+        self._writing = threading.RLock()
         tune, prepared = spec.tune, spec.widest
         self._definition: dict[str, Any] = {
             "space": masked_values(spec.space.plain()),
@@ -74,38 +77,41 @@ class SweepState:
         saved, present = self._read(), set(listing(spec.folder))
         self.id: str = saved.get("id") or uuid.uuid4().hex[:8]
         self.trials: list[TrialRecord] = saved.get("trials", [])
-        self._not_ours = present - {entry.name for entry in self.trials}
+        self._foreign_names = present - {record.name for record in self.trials}
         if saved:
             self._validate_unchanged(saved)
         elif found := set(_OWN_NAMES) & present:
-            raise InputError(f"output_dir {spec.folder} is no sweep folder, and holds {min(found)}. Choose another.")
+            raise InputError(f"output_dir {spec.folder} is not a sweep folder, and holds {min(found)}. Choose another.")
 
-        while self.trials and self.trials[-1].status == "pending":  # planned anew, as `tune` now has it
+        while self.trials and self.trials[-1].status == "pending":  # These are planned again from the config.
             self.trials.pop()
-        for entry in self.trials:
-            entry.values = {key: self._unmasked(key, value) for key, value in entry.values.items()}
-            entry.error = masked(entry.error)
-        self._known = {identity([entry.values, entry.seed, entry.repeats]): entry for entry in self.trials}
+        for record in self.trials:
+            record.values = {key: self._unmasked(key, value) for key, value in record.values.items()}
+            record.error = masked(record.error)
+        self._known = {identity([record.values, record.seed, record.repeats]): record for record in self.trials}
 
-        has_result = any(entry.status in ("completed", "stopped") for entry in self.trials)
-        for entry in self.trials:
-            if entry.status == "running" or (entry.status == "failed" and (tune.retry_failed or not has_result)):
-                entry.status, entry.error = "interrupted", ""
+        has_result = any(record.status in ("completed", "stopped") for record in self.trials)
+        for record in self.trials:
+            if record.status == "running" or (record.status == "failed" and (tune.retry_failed or not has_result)):
+                record.status, record.error = "interrupted", ""
 
-    def entry(self, values: Point, seed: int | None = None, repeats: str | None = None) -> TrialRecord:
-        """The one for these, which is new if need be."""
+    def get_or_add(self, values: Point, seed: int | None = None, repeats: str | None = None) -> TrialRecord:
+        """Returns the trial with these values and seed, and adds it under the next free name if it is new."""
         with self._writing:
-            if (key := identity([values, seed, repeats])) not in self._known:
+            key = identity([values, seed, repeats])
+            if key not in self._known:
                 last = int(self.trials[-1].name.removeprefix("trial-")) if self.trials else 0
                 names = (f"trial-{number:03d}" for number in itertools.count(last + 1))
-                self._known[key] = TrialRecord(next(n for n in names if n not in self._not_ours), values, seed, repeats)
+                self._known[key] = TrialRecord(
+                    next(n for n in names if n not in self._foreign_names), values, seed, repeats
+                )
                 self.trials.append(self._known[key])
             return self._known[key]
 
     def edited_rewards(self) -> list[str]:
-        """The rewards' files that have changed since this was made."""
+        """Returns the reward files that have changed since this state was opened."""
         prepared = self._spec.widest
-        with suppress(FileNotFoundError):  # an editor may be replacing one just now
+        with suppress(FileNotFoundError):  # An editor may be replacing a file right now.
             return edited_files(
                 self._definition["reward_digests"], reward_digests(prepared.rewards, prepared.config.search_path)
             )
@@ -113,17 +119,17 @@ class SweepState:
 
     def write(self) -> None:
         with self._writing:
-            trials = [asdict(entry) | {"values": self._stored(entry)} for entry in self.trials]
-            record = {"format_version": FORMAT_VERSION, "id": self.id, **self._definition, "trials": trials}
-            atomic_write(self._file, json.dumps(record, indent=1).encode())
+            trials = [asdict(record) | {"values": self._stored(record)} for record in self.trials]
+            content = {"format_version": FORMAT_VERSION, "id": self.id, **self._definition, "trials": trials}
+            atomic_write(self._file, json.dumps(content, indent=1).encode())
 
-    def _stored(self, entry: TrialRecord) -> Point:
-        """A value that holds a secret is stored as its place in the space's list."""
-        stored = entry.masked_values
-        for key, value in entry.values.items():
+    def _stored(self, record: TrialRecord) -> Point:
+        """Returns the values to store. A value that holds a secret is stored as its index in the space's list."""
+        stored = record.masked_values
+        for key, value in record.values.items():
             dimension = self._spec.space.dimensions[key]
             if isinstance(dimension, Choice) and identity(stored[key]) != identity(value):
-                stored[key] = {MASK: list(map(identity, dimension.values)).index(identity(value))}
+                stored[key] = {MASK: dimension.index(value)}
         return stored
 
     def _unmasked(self, key: str, stored: Any) -> Any:
@@ -138,7 +144,7 @@ class SweepState:
             if (version := saved["format_version"]) == FORMAT_VERSION:
                 saved = _OPTIONAL | saved
                 return {key: saved[key] for key in ("id", *self._definition)} | {
-                    "trials": [TrialRecord(**entry) for entry in saved["trials"]]
+                    "trials": [TrialRecord(**record) for record in saved["trials"]]
                 }
         except FileNotFoundError:
             return {}
@@ -150,13 +156,15 @@ class SweepState:
         )
 
     def _validate_unchanged(self, saved: dict[str, Any]) -> None:
+        """Rejects a changed sweep, unless the earlier one has no results yet and can simply start over."""
         folder = self._spec.folder
-        if not (changes := [*self._changed_settings(saved), *self._changed_inputs(saved)]):
+        changes = [*self._changed_settings(saved), *self._changed_inputs(saved)]
+        if not changes:
             return
-        folders = [folder / entry.name for entry in self.trials]
+        folders = [folder / record.name for record in self.trials]
         has_saved = any(listing(each / name) for each in folders for name in ("checkpoints", "model"))
-        is_ranked = any(entry.status in ("completed", "stopped") for entry in self.trials)
-        # A new trial would take the evaluations in its folder for its own.
+        is_ranked = any(record.status in ("completed", "stopped") for record in self.trials)
+        # A new trial would mistake the old evaluations in its folder for its own.
         if has_saved or is_ranked or any(map(has_results, folders)):
             raise InputError(
                 f"{folder} holds a sweep that differs in: {'; '.join(changes)}. Its trials could not be ranked with "
@@ -170,22 +178,21 @@ class SweepState:
             if identity(masked_values(saved[key])) != identity(self._definition[key]):
                 yield f"tune.{key}"
         for key, text in config_changes(saved["config"], self._spec.base).items():
-            is_path = key == "data.eval.path"  # the prompts are compared by their hash
+            is_path = key == "data.eval.path"  # The prompts are compared by their hash instead.
             is_path |= key == "model" and saved["model_identity"] == self._definition["model_identity"]
-            if not is_path and (key.startswith(_BEARS_ON_THE_RANKING) or not may_change(key, self._spec.widest)):
+            if not is_path and (key.startswith(_AFFECTS_RANKING) or not may_change(key, self._spec.widest)):
                 yield text
 
     def _changed_inputs(self, saved: dict[str, Any]) -> Iterator[str]:
-        """What the config names: the prompts, the rewards' files and the model."""
+        """Yields what has changed in the files that the config names: the prompts, the rewards and the model."""
         prepared = self._spec.widest
         sets = {"training": prepared.train, "held-out": prepared.held_out}
         written = datetime.fromtimestamp(self._file.stat().st_mtime) if isinstance(self._file, Path) else None
         for (name, prompts), digest in zip(sets.items(), saved["data_hashes"], strict=True):
             if digest == prompts.digest():
                 continue
-            if why := prompts.explain(
-                digest, saved["digest_version"], prepared.config, prepared.model.tokenizer, written
-            ):
+            why = prompts.explain(digest, saved["digest_version"], prepared.config, prepared.model.tokenizer, written)
+            if why:
                 log.info("%s", why)
             else:
                 yield f"the {name} prompts or their columns"
@@ -199,7 +206,7 @@ class SweepState:
             yield f"the weights in {prepared.config.model}"
 
     def _trials_digests(self) -> Iterator[dict[str, str]]:
-        """For a sweep that is stored without its own: each trial has copies of the files that scored it."""
-        for folder in (self._spec.folder / entry.name for entry in self.trials):
+        """Yields the digests of each trial's own reward files, for a `sweep.json` that has no digests."""
+        for folder in (self._spec.folder / record.name for record in self.trials):
             if config := open_run_folder(folder).saved_config():
                 yield recorded_digests(folder, config)

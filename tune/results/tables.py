@@ -14,19 +14,21 @@ from tune.results.leaderboard import Leaderboard
 def shown(
     board: Leaderboard, keys: Sequence[str], used: Mapping[str, int] | None = None
 ) -> tuple[list[str], list[list[str]]]:
-    """A header and rows, for people. `used` has newer counts of completions than the last evaluation's."""
+    """Returns the header and the rows as text. `used` holds completion counts newer than the last evaluation."""
     rows = []
     for row in board.rows:
-        entry, outcome = row.entry, row.outcome
-        rank = f"{row.rank}{'=' * row.is_tied}" if row.rank else ""
-        seeds = f" ({len(row.runs)} seeds)" * (len(row.runs) > 1) if entry.seed is None else f" (seed {entry.seed})"
+        record, outcome = row.record, row.outcome
+        rank = str(row.rank or "") + ("=" if row.is_tied else "")
+        seeds = f" ({len(row.runs)} seeds)" if len(row.runs) > 1 else ""
+        if record.seed is not None:
+            seeds = f" (seed {record.seed})"
         rows.append(
             [
                 rank,
-                entry.name + seeds,
-                *(as_text(entry.masked_values[key]) for key in keys),
-                entry.status,
-                str((used or {}).get(entry.name, outcome.used)),
+                record.name + seeds,
+                *(as_text(record.masked_values[key]) for key in keys),
+                record.status,
+                str((used or {}).get(record.name, outcome.used)),
                 f"{row.pooled.mean:.3f}" if row.pooled else "",
                 _interval(row.pooled),
                 "" if outcome.kl is None else f"{outcome.kl:.4f}",
@@ -37,22 +39,21 @@ def shown(
 
 
 def trials_csv(board: Leaderboard, keys: Sequence[str]) -> str:
-    """Each row has its own run's metric. `pooled_` is over a leader's seeds."""
-    records = []
+    """Each row has the metric of its own run. The `pooled_` columns combine a leader's seeds."""
+    lines = []
     for row in board.rows:
-        entry, outcome = row.entry, row.outcome
-        record = {"trial": entry.name, "rank": row.rank, **{key: entry.masked_values[key] for key in keys}}
-        record |= {"status": entry.status, "completions": outcome.used, "judge_calls": outcome.judge_calls}
-        record |= {"metric_name": board.metric, **_numbers(row.own), "evaluated_at": outcome.evaluated_at}
-        record |= {"kl": outcome.kl, "length": outcome.length, "tied_with_best": row.is_tied if row.rank else None}
-        record |= {"repeat_of": entry.repeats, "repeat_seed": entry.seed}
-        record |= {
-            f"pooled_{name}": value for name, value in _numbers(row.pooled if len(row.runs) > 1 else None).items()
-        }
-        records.append(record | {"error": entry.error})
+        record, outcome = row.record, row.outcome
+        pooled = _numbers(row.pooled if len(row.runs) > 1 else None)
+        line = {"trial": record.name, "rank": row.rank, **{key: record.masked_values[key] for key in keys}}
+        line |= {"status": record.status, "completions": outcome.used, "judge_calls": outcome.judge_calls}
+        line |= {"metric_name": board.metric, **_numbers(row.own), "evaluated_at": outcome.evaluated_at}
+        line |= {"kl": outcome.kl, "length": outcome.length, "tied_with_best": row.is_tied if row.rank else None}
+        line |= {"repeat_of": record.repeats, "repeat_seed": record.seed}
+        line |= {f"pooled_{name}": value for name, value in pooled.items()}
+        lines.append(line | {"error": record.error})
     text = io.StringIO()
-    lines = [*([list(records[0])] if records else []), *(record.values() for record in records)]
-    csv.writer(text).writerows([_cell(value) for value in line] for line in lines)
+    if lines:
+        csv.writer(text).writerows(map(_cell, cells) for cells in [lines[0], *(line.values() for line in lines)])
     return text.getvalue()
 
 
@@ -70,7 +71,7 @@ def _numbers(found: Estimate | None) -> dict[str, float | None]:
 
 
 def _cell(value: Any) -> str:
-    """A spreadsheet would run text that opens like a formula."""
+    """Formats a CSV cell, and quotes text that a spreadsheet would run as a formula."""
     if isinstance(value, str) and value.lstrip().startswith(("=", "+", "-", "@")):
         return f"'{value}"
     return "" if value is None else as_text(value)

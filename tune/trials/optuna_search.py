@@ -13,12 +13,14 @@ from tune.definition.space import Choice, Dimension, Point, Space, identity
 
 
 class OptunaSearcher(OptunaSearch):
-    """Suggests the `earlier` points again, whose results are on disk, and then new ones. None comes twice."""
+    """Suggests the `earlier` points again, whose results are on disk, and then new points. None comes twice."""
 
     def __init__(self, space: Space, tune: TuneConfig, count: int, earlier: Sequence[Point]) -> None:
         optuna.logging.set_verbosity(optuna.logging.ERROR)
-        self._ours, self._draw_seed, self._tried = space, tune.seed, set[str]()
-        # Optuna's own ten random trials would be most of a usual sweep.
+        self._sweep_space = space
+        self._draw_seed = tune.seed
+        self._tried: set[str] = set()
+        # Optuna starts with ten random trials by default, which would be most of a typical sweep.
         sampler = optuna.samplers.TPESampler(
             seed=(tune.seed + len(earlier)) % 2**32, n_startup_trials=min(10, max(3, count // 3))
         )
@@ -28,8 +30,9 @@ class OptunaSearcher(OptunaSearch):
     def suggest(self, trial_id: str) -> Any:
         point = self._decoded(super().suggest(trial_id))
         if identity(point) in self._tried:
-            untried = (each for each in self._ours.draws(self._draw_seed) if identity(each) not in self._tried)
-            if (fresh := next(untried, None)) is None:
+            untried = (each for each in self._sweep_space.draws(self._draw_seed) if identity(each) not in self._tried)
+            fresh = next(untried, None)
+            if fresh is None:
                 return self.FINISHED
             self._ot_study.tell(self._ot_trials.pop(trial_id), state=optuna.trial.TrialState.FAIL)
             self._ot_study.enqueue_trial(self._encoded(fresh))
@@ -38,22 +41,20 @@ class OptunaSearcher(OptunaSearch):
         return {"values": list(point.values())}
 
     def on_trial_complete(self, trial_id: str, result: dict[str, Any] | None = None, error: bool = False) -> None:
-        """One without a score counts as pruned, which steers the search away from it."""
+        """Reports a trial without a score as pruned, which steers the search away from its point."""
         super().on_trial_complete(trial_id, result if result and not math.isnan(result["score"]) else None, error)
 
     def _encoded(self, point: Point) -> dict[str, Any]:
-        """A list's values go by their index, since Optuna takes only plain ones."""
+        """Replaces each value from a list with its index, because Optuna accepts only plain values."""
         return {
-            str(n): list(map(identity, each.values)).index(identity(point[key]))
-            if isinstance(each, Choice)
-            else point[key]
-            for n, (key, each) in enumerate(self._ours.dimensions.items())
+            str(n): each.index(point[key]) if isinstance(each, Choice) else point[key]
+            for n, (key, each) in enumerate(self._sweep_space.dimensions.items())
         }
 
     def _decoded(self, suggested: dict[str, Any]) -> Point:
         return {
-            key: each.values[suggested[str(n)]] if isinstance(each, Choice) else each.tidy(suggested[str(n)])
-            for n, (key, each) in enumerate(self._ours.dimensions.items())
+            key: each.values[suggested[str(n)]] if isinstance(each, Choice) else each.rounded(suggested[str(n)])
+            for n, (key, each) in enumerate(self._sweep_space.dimensions.items())
         }
 
 

@@ -1,25 +1,24 @@
 """How many trials run at once, and what each reserves."""
 
-import logging
+import math
 from dataclasses import dataclass, replace
 
 from actors.errors import InputError
+from actors.runtime.placement import Placement
 from pipeline.cluster.hardware import Hardware, misfit
 from pipeline.cluster.plan import Plan, make_plan
 from pipeline.cluster.resources import fraction
 from pipeline.inputs.prepare import PreparedRun
 from tune.definition.config import TuneConfig
 
-log = logging.getLogger("grpo")
-
-_CORES_A_LEARNER = 4  # with fewer, trials side by side cost memory and gain nothing
+_CORES_PER_LEARNER = 4  # With fewer cores each, concurrent trials cost memory and gain no speed.
 
 
 @dataclass(frozen=True)
 class SweepPlan:
-    """A seat is what one running trial needs to itself: learners, and without LoRA generators too."""
+    """Each running trial has its own learners. Without LoRA it also has its own generators."""
 
-    run: Plan  # as each trial sees it
+    run: Plan  # the plan of a single trial
     concurrent_trials: int
 
     @property
@@ -27,9 +26,10 @@ class SweepPlan:
         return self.run.engine.lora_rank is not None
 
     def for_trial(self, prepared: PreparedRun) -> Plan:
-        like, staleness = self.run.learner, prepared.config.rollout.max_staleness
+        shared = self.run.learner
+        staleness = prepared.config.rollout.max_staleness
         learner = replace(
-            prepared.learner, source=like.source, on_gpu=like.on_gpu, micro_batch_tokens=like.micro_batch_tokens
+            prepared.learner, source=shared.source, on_gpu=shared.on_gpu, micro_batch_tokens=shared.micro_batch_tokens
         )
         return replace(
             self.run, learner=learner, max_staleness=self.run.max_staleness if staleness is None else staleness
@@ -40,35 +40,37 @@ class SweepPlan:
         return f"{self.run.describe()}\n  {'trials':<16}{self.concurrent_trials} at a time, sharing {shared}"
 
 
-def within(tune: TuneConfig, hardware: Hardware) -> Hardware:
+def allowed_hardware(tune: TuneConfig, hardware: Hardware) -> Hardware:
+    """Limits the hardware to `tune.max_gpus`."""
     if tune.max_gpus is None or tune.max_gpus >= hardware.gpus:
         return hardware
     return replace(hardware, most_gpus=tune.max_gpus)
 
 
 def plan_sweep(widest: PreparedRun, tune: TuneConfig, trials: int, hardware: Hardware) -> SweepPlan:
-    """All the concurrent_trials fit at once beside what they share, so no trial can wait for another's resources."""
-    allowed = within(tune, hardware)
+    """Plans only as many concurrent trials as fit together, so that no trial waits for another's resources."""
+    allowed = allowed_hardware(tune, hardware)
     try:
         alone = make_plan(widest, allowed)
     except InputError as error:
         limit = "" if allowed is hardware else f" That is under tune.max_gpus ({tune.max_gpus})."
         raise InputError(f"one trial does not fit: {error}{limit}") from None
     wanted = min(trials, tune.max_concurrent or trials)
-    for concurrent_trials in range(min(wanted, _room(alone, tune)), 1, -1):
+    for concurrent_trials in range(min(wanted, _most_at_once(alone, tune)), 1, -1):
         plan = _divided(alone, concurrent_trials)
         roles = plan.run.roles
-        for name in ("learners", *(() if plan.shares_generators else ("generators",))):
+        per_trial = ["learners"] if plan.shares_generators else ["learners", "generators"]
+        for name in per_trial:
             roles[name] = replace(roles[name], count=roles[name].count * concurrent_trials)
         if not misfit(roles, allowed.possible):
             return plan
     return SweepPlan(alone, 1)
 
 
-def _room(alone: Plan, tune: TuneConfig) -> int:
+def _most_at_once(alone: Plan, tune: TuneConfig) -> int:
     hardware, learners = alone.hardware, alone.learners
     if not hardware.gpus:
-        cores = 1 if tune.max_concurrent else _CORES_A_LEARNER
+        cores = 1 if tune.max_concurrent else _CORES_PER_LEARNER
         return int(sum(node.cpus // cores for node in hardware.possible if node.suits(learners))) // learners.count
     if alone.shares_a_gpu:
         return 1
@@ -77,20 +79,18 @@ def _room(alone: Plan, tune: TuneConfig) -> int:
     return 1 + int((hardware.gpus - used) // sum(role.count * role.gpus for role in own))
 
 
-def _divided(alone: Plan, concurrent_trials: int) -> SweepPlan:
+def _divided(alone: Plan, trials: int) -> SweepPlan:
     """Divides the cores that one trial would have among the trials that run at once."""
-    hardware, shares = alone.hardware, alone.engine.lora_rank is not None
-    nodes = max(1, sum(node.suits(alone.learners) and node.cpus > 0 for node in hardware.possible))
-    crowd = -(-concurrent_trials // nodes) + shares
-    learners, generators = (
-        replace(
-            role,
-            cpus=max(0.001, role.cpus * fraction(concurrent_trials) // 0.001 / 1000),
-            threads=max(1, role.threads // crowd),
-        )
-        for role in (alone.learners, alone.generators)
-    )
-    if shares:  # they serve every trial, and have work most of the time
+    shares_generators = alone.engine.lora_rank is not None
+    nodes = max(1, sum(node.suits(alone.learners) and node.cpus > 0 for node in alone.hardware.possible))
+    per_node = math.ceil(trials / nodes) + (1 if shares_generators else 0)
+
+    def share(role: Placement) -> Placement:
+        cpus = max(0.001, role.cpus * fraction(trials) // 0.001 / 1000)
+        return replace(role, cpus=cpus, threads=max(1, role.threads // per_node))
+
+    generators, engine = share(alone.generators), alone.engine
+    if shares_generators:  # They serve every trial, so they have work most of the time.
         generators = replace(alone.generators, threads=max(1, alone.generators.threads // 2))
-    engine = replace(alone.engine, live_versions=alone.engine.live_versions * (concurrent_trials if shares else 1))
-    return SweepPlan(replace(alone, learners=learners, generators=generators, engine=engine), concurrent_trials)
+        engine = replace(engine, live_versions=engine.live_versions * trials)
+    return SweepPlan(replace(alone, learners=share(alone.learners), generators=generators, engine=engine), trials)

@@ -1,4 +1,4 @@
-"""A sweep under way: its trials, what they share, and when to close."""
+"""A running sweep: its trials, the actors that they share, and the conditions that end it early."""
 
 import logging
 import threading
@@ -14,8 +14,8 @@ from pipeline.inputs.prepare import PreparedRun
 from pipeline.run import RunContext
 from pipeline.run_folder.lease import Lease
 from tune.definition.spec import SweepSpec
-from tune.results.files import write_results
 from tune.results.leaderboard import Leaderboard
+from tune.results.report import write_results
 from tune.results.state import SweepState, TrialRecord
 from tune.results.tables import as_text
 from tune.trials.outages import OutageCheck
@@ -23,7 +23,7 @@ from tune.trials.resources import SweepPlan
 from tune.trials.shared_actors import SharedActors
 from tune.trials.shared_rewards import for_trial
 from tune.trials.trial import Trial, TrialContext
-from tune.trials.tuner import Search, run_search
+from tune.trials.tuner import SearchPlan, run_search
 
 log = logging.getLogger("grpo")
 
@@ -31,6 +31,8 @@ _CHECK_REWARDS_EVERY_S = 10
 
 
 class SweepRunner:
+    """Runs trials as Ray Tune asks for them, and rewrites the sweep's files whenever a trial changes."""
+
     def __init__(
         self,
         spec: SweepSpec,
@@ -40,37 +42,42 @@ class SweepRunner:
         reward_spec: RewardPoolSpec,
         closing: threading.Event,
     ) -> None:
-        self._spec, self._state, self._lease, self._plan, self._reward_spec = spec, state, lease, plan, reward_spec
+        self._spec = spec
+        self._state = state
+        self._lease = lease
+        self._plan = plan
+        self._reward_spec = reward_spec
         self._context = TrialContext(spec, self._venue, closing, self._changed, self._is_fatal)
         self._lock = threading.RLock()
-        self._trials = {entry.name: Trial(entry, self._context) for entry in state.trials}
-        self._said: dict[str, str] = {}
-        self._total, self._rewards_checked = 0, time.monotonic()
+        self._trials = {record.name: Trial(record, self._context) for record in state.trials}
+        self._announced: dict[str, str] = {}
+        self._total = 0
+        self._rewards_checked = time.monotonic()
         self.error: Exception | None = None
         self.is_out_of_time = False
         self.board = self._board()
 
-        self._thread, self._actors = (
-            LoopThread(),
-            SharedActors(plan, reward_spec, OutageCheck(spec, reward_spec.rewards)),
-        )
+        self._thread = LoopThread()
+        self._actors = SharedActors(plan, reward_spec, OutageCheck(spec, reward_spec.rewards))
         self._serving = Background(self._thread, self._actors.serve())
 
-    def run(self, search: Search, total: int, deadline: float) -> None:
-        """`total` is the number of trials that the state will have."""
+    def run(self, search: SearchPlan, total: int, deadline: float) -> None:
+        """Blocks until the search has ended. `total` is the number of trials that the sweep will have by then."""
 
         def tick() -> None:
             if self._serving.outcome.done():
                 self.error = self.error or explained(self._serving.outcome.exception())
             if time.monotonic() > self._rewards_checked + _CHECK_REWARDS_EVERY_S:
-                self.error, self._rewards_checked = self.error or self._edit_to_rewards(), time.monotonic()
+                self.error = self.error or self._edit_to_rewards()
+                self._rewards_checked = time.monotonic()
             if not closing.is_set() and not self.error and time.monotonic() > deadline:
                 log.info("tune.time_budget_s is spent. The running trials save and stop.")
                 self.is_out_of_time = True
             if self.error or self.is_out_of_time:
                 closing.set()
 
-        closing, self._total = self._context.closing, total
+        closing = self._context.closing
+        self._total = total
         self._release_idle_actors()
         try:
             run_search(search, self._trial_of, closing, tick)
@@ -89,22 +96,22 @@ class SweepRunner:
         self._thread.close()
 
     def _trial_of(self, config: dict[str, Any]) -> Trial:
-        """`config` is Ray Tune's."""
+        """Returns the trial for Ray Tune's `config`, which holds a trial's name or the values that Optuna chose."""
         with self._lock:
             if "name" in config:
-                (entry,) = (entry for entry in self._state.trials if entry.name == config["name"])
+                (record,) = (record for record in self._state.trials if record.name == config["name"])
             else:
-                entry = self._state.entry(dict(zip(self._spec.keys, config["values"], strict=True)))
-            if entry.name not in self._trials:
-                self._trials[entry.name] = Trial(entry, self._context)
-            return self._trials[entry.name]
+                record = self._state.get_or_add(dict(zip(self._spec.keys, config["values"], strict=True)))
+            if record.name not in self._trials:
+                self._trials[record.name] = Trial(record, self._context)
+            return self._trials[record.name]
 
     def _edit_to_rewards(self) -> RunError | None:
-        """A reward worker that starts from now on would load the edited file."""
+        """Returns an error if a reward's file was edited, because a new reward worker would load the edited file."""
         if edited := self._state.edited_rewards():
             return RunError(
                 f"{', '.join(edited)} changed while the sweep ran, and trials that are scored by different rewards "
-                "cannot be ranked. Undo that, and the same command resumes the sweep."
+                "cannot be ranked. Undo the edit."
             )
         return None
 
@@ -121,39 +128,40 @@ class SweepRunner:
         )
 
     def _is_fatal(self, error: Exception) -> bool:
-        """Only what a trial's own settings caused may count against it."""
+        """Ends the sweep on any error that the trial's own settings did not cause. Returns whether it is ending."""
         if not isinstance(error, TrainingError) or self._actors.error:
             self.error = self.error or error
             self._context.closing.set()
         return self._context.closing.is_set()
 
-    def _changed(self, entry: TrialRecord) -> None:
+    def _changed(self, record: TrialRecord) -> None:
         with self._lock:
             self._lease.check()
             self._state.write()
             self.board = self._board()
             write_results(self._spec, self.board)
-            self._announce(entry)
+            self._announce(record)
         self._release_idle_actors()
 
     def _release_idle_actors(self) -> None:
-        left = self._total - sum(entry.has_ended for entry in self._state.trials)
+        """Gives back the learners that neither the remaining trials nor the leaders' repeats will need."""
+        left = self._total - sum(record.has_ended for record in self._state.trials)
         tune = self._spec.tune
-        is_repeating = any(entry.repeats for entry in self._state.trials)
+        is_repeating = any(record.repeats for record in self._state.trials)
         repeats = 0 if is_repeating else tune.leaders * len(tune.other_seeds(self._spec.base.trl.seed))
         Background(self._thread, self._actors.need(max(left, repeats)))
 
     def _board(self) -> Leaderboard:
-        return Leaderboard.of_sweep(self._spec, [(trial.entry, trial.outcome) for trial in self._trials.values()])
+        return Leaderboard.of_sweep(self._spec, [(trial.record, trial.outcome) for trial in self._trials.values()])
 
-    def _announce(self, entry: TrialRecord) -> None:
-        outcome, metric = self._trials[entry.name].outcome, self._spec.tune.metric
-        if entry.error:
-            log.warning("%s: %s The sweep goes on.", entry.status, entry.error)
-        elif self._said.get(entry.name) != entry.status:
-            values = ", ".join(f"{key}={as_text(value)}" for key, value in entry.masked_values.items())
-            seed = "" if entry.seed is None else f", as {entry.repeats} with seed {entry.seed}"
-            log.info("%s", f"running with {values}{seed}" if entry.status == "running" else entry.status)
+    def _announce(self, record: TrialRecord) -> None:
+        outcome, metric = self._trials[record.name].outcome, self._spec.tune.metric
+        if record.error:
+            log.warning("%s: %s The sweep goes on.", record.status, record.error)
+        elif self._announced.get(record.name) != record.status:
+            values = ", ".join(f"{key}={as_text(value)}" for key, value in record.masked_values.items())
+            seed = "" if record.seed is None else f", as {record.repeats} with seed {record.seed}"
+            log.info("%s", f"running with {values}{seed}" if record.status == "running" else record.status)
         elif (value := outcome.held_out.get(outcome.evaluated_at)) is not None:
             log.info("%s %.3f at %d completions", metric, value, outcome.evaluated_at)
-        self._said[entry.name] = entry.status
+        self._announced[record.name] = record.status

@@ -1,4 +1,4 @@
-"""The rewards as the shared pool runs them."""
+"""The rewards' settings as the shared reward pool needs them."""
 
 import logging
 from collections.abc import Sequence
@@ -14,7 +14,7 @@ _OUTAGE_WAIT_S = 7 * 86_400
 
 
 def with_long_outage_wait(rewards: Sequence[RewardConfig]) -> list[RewardConfig]:
-    """With judges that wait out an outage, which would otherwise end one trial after another."""
+    """Makes judges wait out an outage, which would otherwise end one trial after another."""
 
     def waiting(reward: RewardConfig) -> RewardConfig:
         scored = as_scored(reward)
@@ -31,7 +31,7 @@ def with_long_outage_wait(rewards: Sequence[RewardConfig]) -> list[RewardConfig]
 def for_trial(
     trial: Sequence[RewardConfig], unswept: Sequence[RewardConfig], in_pool: Sequence[RewardConfig]
 ) -> list[RewardConfig]:
-    """The trial's rewards, with what the pool has changed in the unswept ones' args."""
+    """Returns the trial's rewards with the changes that were made to the args of the pool's rewards."""
     triples = zip(trial, unswept, in_pool, strict=True)
     return [own.model_copy(update={"args": _merged(own.args, base.args, pool.args)}) for own, base, pool in triples]
 

@@ -1,7 +1,7 @@
-"""What Ray Tune runs for a trial, and how that reaches the driver.
+"""The trainable that Ray Tune runs for a trial, and the mailbox through which it reaches the driver.
 
-The work is done by the actors that the trials share, so a trainable holds nothing and loses nothing when it ends.
-This module travels by value, because a user's own `tune.py` would hide it from a worker.
+The shared actors do the work, so a trainable holds no state and loses nothing when it ends.
+This module is pickled by value, because a user's own `tune.py` would hide it from a worker.
 """
 
 import asyncio
@@ -13,7 +13,7 @@ from ray.tune import Callback, Trainable
 
 
 class Mailbox:
-    """An actor. It holds each question until the driver answers."""
+    """An actor that holds each of Ray Tune's questions until the driver answers it."""
 
     def __init__(self) -> None:
         self._questions: asyncio.Queue[tuple[int, str, Any]] = asyncio.Queue()
@@ -46,12 +46,14 @@ class GrpoTrial(Trainable):
 
 
 class TrialEndCallback(Callback):
+    """Tells the driver when Ray Tune is done with a trial."""
+
     def __init__(self, mailbox: Any) -> None:
         self._mailbox = mailbox
 
     def on_trial_complete(self, iteration: int, trials: Any, trial: Any, **info: Any) -> None:
-        ray.get(self._mailbox.ask.remote("dismiss", trial.config))
+        ray.get(self._mailbox.ask.remote("stop", trial.config))
 
     def on_trial_error(self, iteration: int, trials: Any, trial: Any, **info: Any) -> None:
-        """Ray Tune has given it up, and its run would wait for ever on a seat that the next trial needs."""
+        """Ends the sweep, because the abandoned run would hold the learners of the next trial for ever."""
         ray.get(self._mailbox.ask.remote("close", None))

@@ -1,4 +1,4 @@
-"""Ray Tune: which trial comes next, how many run at once, and which stop early."""
+"""Runs Ray Tune, which decides which trial comes next and which trials stop early."""
 
 import logging
 import math
@@ -23,19 +23,19 @@ from tune.definition.config import TuneConfig
 from tune.trials import trainable
 
 _POLL_S = 0.2
-_SETTINGS = {
-    "RAY_AIR_NEW_OUTPUT": "0",  # the new kind prints a banner whatever the verbosity
+_TUNE_ENVIRONMENT = {
+    "RAY_AIR_NEW_OUTPUT": "0",  # The new output prints a banner at any verbosity.
     "RAY_CHDIR_TO_TRIAL_DIR": "0",
     "TUNE_DISABLE_AUTO_CALLBACK_LOGGERS": "1",
     "TUNE_DISABLE_SIGINT_HANDLER": "1",
-    "TUNE_GLOBAL_CHECKPOINT_S": str(10**9),  # the sweep folder is the record
+    "TUNE_GLOBAL_CHECKPOINT_S": str(10**9),  # A sweep resumes from its own folder instead.
     "TUNE_RESULT_BUFFER_LENGTH": "1",
     "TUNE_WARN_INSUFFICENT_RESOURCE_THRESHOLD_S": str(10**9),
 }
 
 
 @dataclass(frozen=True)
-class Search:
+class SearchPlan:
     """Either `names` lists the trials, or `searcher` suggests `count` points."""
 
     at_once: int
@@ -45,13 +45,13 @@ class Search:
     count: int = 1
 
 
-def asha(tune: TuneConfig, evaluations: int) -> Any:
+def asha_scheduler(tune: TuneConfig, evaluations: int) -> Any:
     if tune.early_stopping == "none" or tune.min_evaluations >= evaluations:
         return None
     return ASHAScheduler("evaluation", "score", tune.mode, evaluations, tune.min_evaluations, tune.reduction_factor)
 
 
-class _Closing(ray_tune.Stopper):
+class _StopWhenClosing(ray_tune.Stopper):
     def __init__(self) -> None:
         self._is_closing = False
 
@@ -64,9 +64,9 @@ class _Closing(ray_tune.Stopper):
 
 
 def run_search(
-    search: Search, trial_of: Callable[[dict[str, Any]], Any], closing: threading.Event, tick: Callable[[], None]
+    search: SearchPlan, trial_of: Callable[[dict[str, Any]], Any], closing: threading.Event, tick: Callable[[], None]
 ) -> None:
-    """Returns when Ray Tune has ended, which it does soon after `closing` is set. `tick` is called meanwhile."""
+    """Answers Ray Tune's questions until it ends, which it does soon after `closing` is set. Polls `tick`."""
     ray.cloudpickle.register_pickle_by_value(trainable)
     mailbox = ray.remote(trainable.Mailbox).options(num_cpus=0, **on_node(this_node())).remote()
     ended: Future[None] = Future()
@@ -74,8 +74,8 @@ def run_search(
     def answer(ticket: int, kind: str, about: Any) -> None:
         reply = {"score": math.nan, "evaluation": 0, "done": True}
         try:
-            if kind == "dismiss":
-                trial_of(about).dismiss()
+            if kind == "stop":
+                trial_of(about).stop()
             elif kind == "close":
                 closing.set()
             else:
@@ -102,7 +102,7 @@ def run_search(
                     asked, question = ray.get(question), mailbox.question.remote()
                     threading.Thread(target=answer, args=asked, daemon=True).start()
                 tick()
-            except BaseException as error:  # Ctrl-C too: the trials save first, unless it comes twice
+            except BaseException as error:  # On the first Ctrl-C too, the trials save before it is raised.
                 is_second = closing.is_set() and isinstance(error, KeyboardInterrupt)
                 if is_second or isinstance(error, ray.exceptions.RayError):
                     raise
@@ -118,13 +118,15 @@ def run_search(
         raise RunError(f"Ray Tune failed: {summary(cause)}. The same command resumes the sweep.")
 
 
-def _fit(search: Search, mailbox: Any) -> None:
-    # Without a CPU it can always be placed. It stays beside the driver, whose temporary folder is Tune's storage.
-    here = ray_tune.PlacementGroupFactory([{"memory": 1}], bundle_label_selector=[{"ray.io/node-id": this_node()}])
-    kind = type("GrpoTrial", (trainable.GrpoTrial,), {"mailbox": mailbox, "default_resource_request": lambda *_: here})
+def _fit(search: SearchPlan, mailbox: Any) -> None:
+    # A trainable takes no CPU, so it always fits. It runs on the driver's node, where Tune's storage folder is.
+    resources = ray_tune.PlacementGroupFactory([{"memory": 1}], bundle_label_selector=[{"ray.io/node-id": this_node()}])
+    kind = type(
+        "GrpoTrial", (trainable.GrpoTrial,), {"mailbox": mailbox, "default_resource_request": lambda *_: resources}
+    )
     with ExitStack() as stack:
         storage = stack.enter_context(scratch_folder())
-        stack.enter_context(patch.dict(os.environ, _SETTINGS))
+        stack.enter_context(patch.dict(os.environ, _TUNE_ENVIRONMENT))
         logging.getLogger("ray.tune").setLevel(logging.ERROR)
         warnings.filterwarnings("ignore", module=r"ray\.tune")
         results = ray_tune.Tuner(
@@ -141,7 +143,7 @@ def _fit(search: Search, mailbox: Any) -> None:
             run_config=ray_tune.RunConfig(
                 name=storage.name,
                 storage_path=str(storage),
-                stop=_Closing(),
+                stop=_StopWhenClosing(),
                 callbacks=[trainable.TrialEndCallback(mailbox)],
                 failure_config=ray_tune.FailureConfig(max_failures=3),
                 checkpoint_config=ray_tune.CheckpointConfig(checkpoint_at_end=False),

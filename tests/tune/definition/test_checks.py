@@ -134,12 +134,12 @@ def test_a_trial_that_can_never_fit_is_refused_with_the_sum(project):
 def test_a_sweep_folder_is_resumed_only_by_the_same_sweep(project):
     state = SweepState(spec("{beta: [0, 1]}"))
     for beta, status in [(0, "completed"), (1, "running"), (2, "failed")]:
-        state.entry({"beta": beta}).status = status
+        state.get_or_add({"beta": beta}).status = status
     state.write()
     (project / "run/trial-001/checkpoints/checkpoint-1").mkdir(parents=True)
 
     def statuses(*overrides):
-        return [entry.status for entry in SweepState(spec("{beta: [0.0, 1.0]}", *overrides)).trials]
+        return [trial_record.status for trial_record in SweepState(spec("{beta: [0.0, 1.0]}", *overrides)).trials]
 
     assert statuses("tune.trials=9", "learners.count=2") == ["completed", "interrupted", "failed"]
     assert statuses("tune.retry_failed=true")[2] == "interrupted"
@@ -150,5 +150,5 @@ def test_a_sweep_folder_is_resumed_only_by_the_same_sweep(project):
     with pytest.raises(InputError, match="format version 2"):
         statuses()
     (project / "run/sweep.json").unlink()
-    with pytest.raises(InputError, match="no sweep folder"):
+    with pytest.raises(InputError, match="not a sweep folder"):
         statuses()

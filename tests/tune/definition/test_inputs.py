@@ -6,11 +6,10 @@ from actors.errors import InputError
 from pipeline.config.load import load_config
 from pipeline.inputs.prepare import prepare
 from tests.projects import write_lines, write_project
-from tune.definition.checks import read_sweep_spec
-from tune.definition.idle import warn_unused_keys
-from tune.results.files import write_results
+from tune.definition.checks import read_sweep_spec, warn_unused_keys
 from tune.results.leaderboard import Leaderboard
 from tune.results.outcome import Outcome
+from tune.results.report import write_results
 from tune.results.state import SweepState, TrialRecord
 
 
@@ -84,17 +83,17 @@ def test_trials_that_never_began_are_planned_anew(project):
     sweep = spec("tune.space.beta=[0, 1, 2]")
     state = SweepState(sweep)
     for beta, status in enumerate(["completed", "pending", "pending"]):
-        state.entry({"beta": beta}).status = status
+        state.get_or_add({"beta": beta}).status = status
     state.write()
     resumed = SweepState(sweep)
-    assert [resumed.entry({"beta": beta}).name for beta in (2, 0.0)] == ["trial-002", "trial-001"]
+    assert [resumed.get_or_add({"beta": beta}).name for beta in (2, 0.0)] == ["trial-002", "trial-001"]
     assert len(resumed.trials) == 2
 
 
 def test_another_sweep_never_inherits_evaluations_that_have_no_checkpoint(project):
     sweep = spec("tune.space.beta=[0]")
     state = SweepState(sweep)
-    state.entry({"beta": 0}).status = "running"
+    state.get_or_add({"beta": 0}).status = "running"
     state.write()
     trial = project / "run/trial-001"
     trial.mkdir()

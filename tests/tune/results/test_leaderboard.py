@@ -26,7 +26,7 @@ def board(*trials, **options):
 
 
 def names(found):
-    return [row.entry.name for row in found.rows]
+    return [row.record.name for row in found.rows]
 
 
 def test_trials_rank_by_their_last_result_and_faults_are_not_ranked():
@@ -41,7 +41,7 @@ def test_trials_rank_by_their_last_result_and_faults_are_not_ranked():
 @pytest.mark.parametrize(("ended", "stopped", "of"), [(0, 45, 64), (0, 2, 3), (0, 1, 1)])
 def test_a_trial_that_collapsed_loses_to_one_that_was_stopped(ended, stopped, of):
     found = board(trial("long", ended, base=0, of=of), trial("short", stopped, 32, "stopped", base=0, of=of))
-    assert found.best.entry.name == "short"
+    assert found.best.record.name == "short"
     assert "Its figure is from 32 completions" in found.verdict()
 
 
@@ -103,12 +103,12 @@ def test_the_verdict_says_what_the_best_figure_leaves_out():
 
 
 def test_a_sweep_without_a_result_says_why():
-    entry, outcome = trial("a", 64)
+    trial_record, outcome = trial("a", 64)
     assert (
         "no value on any held-out prompt"
-        in board((entry, replace(outcome, held_out={96: None}, by_prompt={}))).why_no_result()
+        in board((trial_record, replace(outcome, held_out={96: None}, by_prompt={}))).why_no_result()
     )
-    assert "time_budget_s" in board((entry, Outcome())).why_no_result()
+    assert "time_budget_s" in board((trial_record, Outcome())).why_no_result()
     assert "a bug" in board(trial("a", 1, status="failed", error="a bug")).why_no_result()
 
 
