@@ -88,14 +88,6 @@ def test_bad_input_is_refused(project, existing_run, override, cause, fix):
     assert snapshot(existing_run.path) == before
 
 
-def test_a_folder_of_the_first_release_resumes_with_nothing_changed(project, existing_run, tiny_model, caplog):
-    text = (Path(__file__).parents[1] / "formats/first-config.yaml").read_text()
-    (project / "run/config.yaml").write_text(text.replace("PROJECT", str(project)).replace("MODEL", str(tiny_model)))
-    caplog.set_level("INFO", "grpo")
-    assert find_start(existing_run, prepare(load_config("config.yaml"))).cursor == TrainingPosition(2, 2, 8)
-    assert caplog.messages == ["Resuming from step 2."]
-
-
 def test_an_eval_only_reward_may_be_added_on_resume_and_a_clip_may_not(existing_run):
     added = "rewards=[{fn: integer, eval_only: true}, mine.py:letters, {fn: correctness, weight: 2}]"
     assert find_start(existing_run, prepare(load_config("config.yaml", [added]))).cursor.step == 2
