@@ -1,4 +1,4 @@
-"""From a file or a mapping, and overrides, to a validated `Config`."""
+"""Turns a file or a mapping, together with overrides, into a validated `Config`."""
 
 import os
 from collections.abc import Callable, Mapping, Sequence
@@ -13,27 +13,27 @@ from actors.errors import InputError
 from actors.runtime.storage import RemotePath, StoragePath, locate
 from actors.scoring.loading import traits
 from pipeline.config import yaml_text
-from pipeline.config.ray_job import in_working_copy
+from pipeline.config.ray_job import in_working_folder
 from pipeline.config.schema import Config
-from pipeline.config.stored import adopt
+from pipeline.config.stored import reopen_stored_config
 from pipeline.config.trl_options import translate_trl_options
 from pipeline.data.read import names_a_file
 from pipeline.name_clash import validate_package_names
 
 S = TypeVar("S", bound=Section)
 
-_SECTIONS = ("data", "trl", "rollout", "generators", "reward_pool", "judge_generators", "learners", "coordinator")
+_SECTIONS = [name for name, field in Config.model_fields.items() if isinstance(field.annotation, type(Section))]
 
 
 @dataclass(frozen=True)
 class Draft:
-    """A config's keys as they were written, with paths resolved."""
+    """A config before validation: its keys as they were written, with paths resolved."""
 
     values: dict[str, Any]
-    folder: Path
+    folder: Path  # the folder that holds the config
 
     def with_keys(self, keys: Mapping[str, Any]) -> "Draft":
-        """Each is a `section.key`."""
+        """Return a copy with these dotted keys set, such as `trl.beta`."""
         values = _copy(self.values)
         for key, value in keys.items():
             _set(values, key, _copy(value))
@@ -54,38 +54,39 @@ def load_config(source: str | os.PathLike[str] | Mapping[str, Any], overrides: S
 
 
 def parse_section(kind: type[S], values: Any, *below: str) -> S:
-    """`below` is where the section stands in a config."""
+    """Validate one section. `below` is its path in the config, for error messages."""
     try:
         return kind.model_validate(values)
     except ValidationError as error:
-        problems = [_explain(each | {"loc": (*below, *each["loc"])}) for each in map(dict, error.errors())]  # type: ignore[misc]
+        problems = [_describe_error(each | {"loc": (*below, *each["loc"])}) for each in map(dict, error.errors())]  # type: ignore[misc]
         raise InputError("\n".join(dict.fromkeys(problems))) from None
 
 
 def read_draft(source: str | os.PathLike[str] | Mapping[str, Any], overrides: Sequence[str]) -> tuple[Draft, str]:
-    """Also returns the config's name."""
+    """Read a config and apply the overrides. Return the draft and the config's name."""
     if isinstance(source, Mapping):
-        values, folder, name = _copy(dict(source)), Path.cwd(), "grpo"
+        path = None
+        values = _copy(dict(source))
     else:
         path = _config_file(os.fspath(source))
-        values, name = _copy(yaml_text.read(path)), Path(path.name).stem
-        folder = path.parent if isinstance(path, Path) else Path.cwd()
+        values = _copy(yaml_text.read(path))
         if not isinstance(values, dict):
             raise InputError(f"{path} holds no keys. It needs at least model, data.train and rewards.")
+    folder = path.parent if isinstance(path, Path) else Path.cwd()
     validate_package_names(folder)
     if isinstance(values.get("run"), dict) and "format_version" in values["run"]:
-        folder = adopt(values, folder if isinstance(source, Mapping) else path.parent) or folder
-        if not isinstance(source, Mapping) and (isinstance(path, RemotePath) or os.path.isdir(source)):
-            values["output_dir"] = str(path.parent) if isinstance(path, Path) else path.parent  # it may have moved
+        folder = reopen_stored_config(values, path.parent if path else folder) or folder
+        if path and (isinstance(path, RemotePath) or os.path.isdir(str(source))):  # The run folder may have moved.
+            values["output_dir"] = str(path.parent) if isinstance(path, Path) else path.parent
 
     overridden = [_override(values, override) for override in overrides]
     _expand_shorthand(values)
     _resolve_paths(values, folder, overridden)
-    return Draft(values, folder), name
+    return Draft(values, folder), Path(path.name).stem if path else "grpo"
 
 
 def _config_file(name: str) -> StoragePath:
-    """A run folder stands for its config.yaml."""
+    """Find the config file. A run folder stands for its config.yaml."""
     try:
         path = locate(name) if "://" in name else Path(os.path.expanduser(name)).absolute()
     except ValueError as error:
@@ -95,7 +96,7 @@ def _config_file(name: str) -> StoragePath:
 
 
 def _copy(value: Any) -> Any:
-    """A copy of the containers, so that the caller's are not changed. Callables and datasets are shared."""
+    """Copy the dicts and lists, so that the caller's do not change. Callables and datasets are shared."""
     if type(value) is dict:
         return {key: _copy(item) for key, item in value.items()}
     if type(value) in (list, tuple):
@@ -113,6 +114,7 @@ def _override(values: dict[str, Any], override: str) -> str:
 
 
 def _set(values: dict[str, Any], key: str, value: Any) -> None:
+    """Set a dotted key, and expand any shorthand on the way to it."""
     parts = key.split(".")
     node: Any = values
     for depth, part in enumerate(parts):
@@ -132,11 +134,12 @@ def _set(values: dict[str, Any], key: str, value: Any) -> None:
             if not long_form:
                 raise InputError(f"{key}: {'.'.join(parts[: depth + 1])} is a single value, with no keys inside it.")
             child = {long_form: child}
-        node[index] = node = {} if child is None else child
+        node[index] = {} if child is None else child
+        node = node[index]
 
 
 def _long_form(parts: list[str]) -> str | None:
-    """The key that a single value at this place is short for."""
+    """Return the key that a single value at this place is shorthand for."""
     match parts:
         case ["data", _] | ["stages", _, "data", "train"]:
             return "path"
@@ -158,13 +161,13 @@ def _expand_shorthand(values: dict[str, Any]) -> None:
             level["rewards"] = [entry if type(entry) is dict else {"fn": entry} for entry in level["rewards"]]
         if prefix and level.get("data") is not None and type(level["data"]) is not dict:
             level["data"] = {"train": level["data"]}
-        for key in ("train", "eval") if type(level.get("data")) is dict else ():
-            if isinstance(level["data"].get(key), str | list):
+        for key in ("train", "eval"):
+            if type(level.get("data")) is dict and isinstance(level["data"].get(key), str | list):
                 level["data"][key] = {"path": level["data"][key]}
 
 
 def _levels(values: dict[str, Any]) -> list[tuple[str, dict[str, Any]]]:
-    """Where `rewards` and `data` can stand, each with the start of its keys."""
+    """Return the top level and each stage, which can all have `rewards` and `data`, with the prefix of their keys."""
     stages = enumerate(values["stages"] if isinstance(values["stages"], list) else ())
     return [("", values), *((f"stages.{index}.", stage) for index, stage in stages if type(stage) is dict)]
 
@@ -174,11 +177,11 @@ def _resolve_paths(values: dict[str, Any], config_folder: Path, overridden: list
 
     def resolve(key: str, name: str, is_path: bool = False) -> str:
         from_command_line = any(_is_within(key, given) for given in overridden)
-        if (rest := in_working_copy(name)) is not None and not os.path.exists(name):  # written by an earlier job
-            name = f"{Path.cwd()}{rest}"
+        if not os.path.exists(name):  # An earlier job may have written this path.
+            name = in_working_folder(name)
         path = (Path.cwd() if from_command_line else config_folder) / os.path.expanduser(name)
         is_path = is_path or name.startswith((".", "/", "~")) or name.count("/") > 1 or os.path.exists(path)
-        return str(path.resolve()) if name and is_path and "://" not in name else name  # or it is a Hub id
+        return str(path.resolve()) if name and is_path and "://" not in name else name  # Hub ids and URIs stay.
 
     def resolve_data(key: str, path: Any) -> Any:
         if isinstance(path, list) and all(isinstance(name, str) for name in path):
@@ -197,7 +200,7 @@ def _resolve_paths(values: dict[str, Any], config_folder: Path, overridden: list
 
 
 def _is_within(key: str, given: str) -> bool:
-    """`data.train.0` is short for `data.train.path.0`."""
+    """Whether an override of `given` covers `key`. `data.train.0` is short for `data.train.path.0`."""
     return any(f"{each}.".startswith(f"{given}.") for each in (key, key.replace(".path.", ".")))
 
 
@@ -215,23 +218,19 @@ def _resolve_reward(entry: dict[str, Any], fn_key: str, key: str, resolve: Calla
     if declared.weighting:
         _resolve_reward(args, "reward", f"{key}.args", resolve)
     panel = args[declared.nested] if isinstance(args.get(declared.nested), list) else []
-    for place, options in [
-        (f"{key}.args", args),
-        *((f"{key}.args.{declared.nested}.{n}", each) for n, each in enumerate(panel)),
-    ]:
-        for name, value in options.items() if type(options) is dict else ():
+    nested = {f"{key}.args.{declared.nested}.{n}": each for n, each in enumerate(panel) if type(each) is dict}
+    for place, options in ({f"{key}.args": args} | nested).items():
+        for name, value in options.items():
             is_file = name in (*declared.files, *declared.paths)
-            # The name of a model at a URL is the server's business.
+            # A model that is served at a URL keeps the name that its server knows it by.
             if is_file or (name == declared.model and not (args | options).get(declared.model_url)):
-                found = [resolve(f"{place}.{name}", v, is_file) if isinstance(v, str) else v for v in _listed(value)]
+                listed = value if isinstance(value, list) else [value]
+                found = [resolve(f"{place}.{name}", v, is_file) if isinstance(v, str) else v for v in listed]
                 options[name] = found if isinstance(value, list) else found[0]
 
 
-def _listed(value: Any) -> list[Any]:
-    return value if isinstance(value, list) else [value]
-
-
-def _explain(error: Any) -> str:
+def _describe_error(error: Any) -> str:
+    """Reword one of pydantic's errors as a sentence that starts with the dotted key."""
     # pydantic names the branch of a union as if it were a key.
     keys = [str(part) for part in error["loc"] if "[" not in str(part) and not str(part).startswith("constrained-")]
     cause = error.get("ctx", {}).get("error")

@@ -1,4 +1,4 @@
-"""What differs under `ray job submit`."""
+"""Handles the paths and environment variables that differ under `ray job submit`."""
 
 import json
 import os
@@ -23,12 +23,19 @@ def validate_output_dir(output_dir: StoragePath) -> None:
 
 
 def in_working_copy(path: str) -> str | None:
-    """The rest of a path inside Ray's copy of a job's folder. The copy's own name changes with any edit."""
-    return path[found.end() :] if (found := _WORKING_COPY.match(path)) else None
+    """Return the part of a path below Ray's copy of a job's folder, whose name changes with every edit, or None."""
+    found = _WORKING_COPY.match(path)
+    return path[found.end() :] if found else None
+
+
+def in_working_folder(path: str) -> str:
+    """Map a path inside Ray's copy of a job's folder to the same file under the working folder."""
+    rest = in_working_copy(path)
+    return path if rest is None else f"{Path.cwd()}{rest}"
 
 
 def users_variable(name: str) -> str:
-    """A job's driver also inherits variables that Ray set for itself, and those are not the user's wishes."""
+    """Return an environment variable as the user set it. A job's driver also inherits those that Ray set itself."""
     if _JOB_CONFIG not in os.environ:
         return os.environ.get(name, "")
     return json.loads(os.environ[_JOB_CONFIG]).get("runtime_env", {}).get("env_vars", {}).get(name, "")

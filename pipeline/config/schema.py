@@ -1,4 +1,4 @@
-"""The config: the sections that the pipeline owns, and the whole."""
+"""The whole config, and the sections of it that the pipeline itself reads."""
 
 import logging
 import math
@@ -31,13 +31,25 @@ from actors.scoring.built_ins import by_name
 from actors.scoring.config import RewardConfig, RewardPoolConfig, check_conditions, with_names
 from actors.scoring.loading import InScript
 from pipeline.config.ray_job import OUTPUT_ROOT
-from pipeline.config.stages import StageConfig, settled
+from pipeline.config.stages import StageConfig, resolve_stages
 from pipeline.data.config import DataConfig, DataSource
+
+log = logging.getLogger("grpo")
+
+_DEFAULT_COMPLETIONS_PER_STEP = 32
+_SMALL_ADAMW = {
+    **dict.fromkeys(("adamw_8bit", "adamw_bnb_8bit", "paged_adamw_8bit", "paged_adamw_32bit"), "bitsandbytes"),
+    **dict.fromkeys(("adamw_torch_8bit", "adamw_torch_4bit"), "torchao"),
+}
+
+_masks_are_allowed = ContextVar("masks_are_allowed", default=False)
 
 Action = Literal["off", "warn", "stop"]
 
 
 class HealthConfig(Section):
+    """What each health rule does when it fires, and the rules' thresholds."""
+
     reward_std: Action = "warn"
     kl: Action = "warn"
     flat_reward: Action = "warn"
@@ -55,20 +67,9 @@ class HealthConfig(Section):
     max_sampler_gap: PositiveFloat = 0.1
 
 
-log = logging.getLogger("grpo")
-
-_DEFAULT_COMPLETIONS_PER_STEP = 32
-_SMALL_ADAMW = {
-    **dict.fromkeys(("adamw_8bit", "adamw_bnb_8bit", "paged_adamw_8bit", "paged_adamw_32bit"), "bitsandbytes"),
-    **dict.fromkeys(("adamw_torch_8bit", "adamw_torch_4bit"), "torchao"),
-}
-
-_masks_are_allowed = ContextVar("masks_are_allowed", default=False)
-
-
 class RolloutConfig(Section):
-    completions_per_step: PositiveInt | None = None
-    max_staleness: NonNegativeInt | None = None
+    completions_per_step: PositiveInt | None = None  # None means 32, rounded up to whole groups.
+    max_staleness: NonNegativeInt | None = None  # None leaves it to the hardware plan.
     resample: int = Field(default=0, ge=0, le=100)
 
 
@@ -78,7 +79,7 @@ class CoordinatorConfig(Section):
 
 
 class TrlConfig(LearnerOptions):
-    """Adds the options of `trl.GRPOConfig` that the pipeline carries out in TRL's place."""
+    """The `trl` section: the learner's options, and those of `trl.GRPOConfig` that the pipeline carries out itself."""
 
     max_steps: int = -1
     num_train_epochs: PositiveFloat = 3.0
@@ -99,7 +100,7 @@ class TrlConfig(LearnerOptions):
     save_total_limit: PositiveInt | None = None
 
     logging_steps: PositiveFloat = 1
-    log_completions: bool | None = None  # unless it is set, they are kept and shown, but not sent to wandb
+    log_completions: bool | None = None  # When it is unset, completions are kept and shown, but not sent to wandb.
     num_completions_to_print: NonNegativeInt | None = None
     disable_tqdm: bool = False
     report_to: Literal["none", "wandb"] = "none"
@@ -108,15 +109,15 @@ class TrlConfig(LearnerOptions):
 
     @field_validator("max_steps")
     @classmethod
-    def _steps_or_epochs(cls, steps: int) -> int:
+    def _validate_max_steps(cls, steps: int) -> int:
         if steps < 1 and steps != -1:
             raise ValueError("should be 1 or more, or -1 to train for num_train_epochs")
         return steps
 
     @field_validator("optim")
     @classmethod
-    def _installed(cls, optim: str) -> str:
-        """Decided here, so that the run folder names the optimiser whose state is in its checkpoints."""
+    def _use_installed_optimiser(cls, optim: str) -> str:
+        """Fall back here, not in the learner, so that the run folder names the optimiser in its checkpoints."""
         if optim in _SMALL_ADAMW and not find_spec(_SMALL_ADAMW[optim]):
             log.warning("trl.optim %s is read as adamw_torch_fused: %s is not installed.", optim, _SMALL_ADAMW[optim])
             return "adamw_torch_fused"
@@ -124,13 +125,15 @@ class TrlConfig(LearnerOptions):
 
     @field_validator("eval_steps", "save_steps", "logging_steps")
     @classmethod
-    def _whole_or_share(cls, steps: float | None) -> float | None:
+    def _validate_interval(cls, steps: float | None) -> float | None:
         if steps and steps > 1 and steps % 1:
             raise ValueError("should be a whole number of steps, or a share of the run below 1")
         return steps
 
 
 class Config(Section):
+    """A run's validated config. Each field is a top-level key, and its type defines the keys below it."""
+
     model: str = Field(min_length=1)
     output_dir: InstanceOf[Path] | InstanceOf[RemotePath]
     data: DataConfig
@@ -145,7 +148,7 @@ class Config(Section):
     learners: LearnersConfig = LearnersConfig()
     coordinator: CoordinatorConfig = CoordinatorConfig()
     health: HealthConfig = HealthConfig()
-    tune: dict[str, Any] | None = None  # for sweeps; training does not read it
+    tune: dict[str, Any] | None = None  # Only sweeps read this section.
 
     _folder: Path = PrivateAttr(default_factory=Path.cwd)
 
@@ -155,10 +158,12 @@ class Config(Section):
         return restored(values)
 
     @model_validator(mode="after")
-    def _with_secrets_known(self) -> Self:
-        """A reward must never get a mask in place of its key."""
-        remember_secrets(values := _plain(self))
-        if (keys := list(_masked_keys(values))) and not _masks_are_allowed.get():
+    def _validate_secrets(self) -> Self:
+        """Register the config's secrets for masking, and refuse masks, which a reward must never get as a secret."""
+        values = _plain(self)
+        remember_secrets(values)
+        keys = list(_masked_keys(values))
+        if keys and not _masks_are_allowed.get():
             raise ValueError(
                 f"this config was stored without its secrets. Give {' and '.join(keys)} again, in your own config or "
                 f"after the command, as in {keys[0]}=VALUE"
@@ -167,27 +172,28 @@ class Config(Section):
 
     @field_validator("rewards")
     @classmethod
-    def _named(cls, rewards: list[RewardConfig]) -> list[RewardConfig]:
+    def _name_rewards(cls, rewards: list[RewardConfig]) -> list[RewardConfig]:
         rewards = with_names(rewards)
         check_conditions(rewards)
         return rewards
 
     @field_validator("stages")
     @classmethod
-    def _settled(cls, stages: list[StageConfig], info: ValidationInfo) -> list[StageConfig]:
+    def _resolve_stages(cls, stages: list[StageConfig], info: ValidationInfo) -> list[StageConfig]:
         if not {"rewards", "trl"} <= info.data.keys():
-            return stages  # their own errors come first
-        return settled(stages, info.data["rewards"], info.data["trl"].num_iterations)
+            return stages  # Those sections are invalid, and their errors come first.
+        return resolve_stages(stages, info.data["rewards"], info.data["trl"].num_iterations)
 
     @field_validator("output_dir", mode="before")
     @classmethod
-    def _folder_or_uri(cls, folder: Any) -> Any:
+    def _locate_output_dir(cls, folder: Any) -> Any:
         if isinstance(folder, RemotePath):
             return folder
-        if not isinstance(folder, str | os.PathLike) or not (name := os.fspath(folder)):
-            raise ValueError(
-                "is empty; give a folder" if folder == "" else f"should be a folder or a URI, not {folder!r:.80}"
-            )
+        if not isinstance(folder, str | os.PathLike):
+            raise ValueError(f"should be a folder or a URI, not {folder!r:.80}")
+        name = os.fspath(folder)
+        if not name:
+            raise ValueError("is empty; give a folder")
         root = os.environ.get(OUTPUT_ROOT)
         if not root or "://" in name or name.startswith(("/", "~")):
             return locate(name)
@@ -195,7 +201,7 @@ class Config(Section):
         return locate(f"{location.rstrip('/')}/{os.path.normpath(name)}{mark}{query}")
 
     @model_validator(mode="after")
-    def _whole_groups(self) -> Self:
+    def _validate_batch_size(self) -> Self:
         size, group = self.completions_per_step, self.trl.num_generations
         if size % group:
             sizes = " or ".join(str(n) for n in (size // group * group, (size // group + 1) * group) if n)
@@ -224,7 +230,7 @@ class Config(Section):
         return list(dict.fromkeys([str(self._folder), str(Path.cwd())]))
 
     def plain(self) -> dict[str, Any]:
-        """Every key as YAML can hold it, with secrets masked. Callables and datasets are described by their type."""
+        """Return the config as YAML can hold it, with secrets masked and with callables and datasets described."""
         values = masked_values(_plain(self))
         values["rollout"]["completions_per_step"] = self.completions_per_step
         return values
@@ -232,7 +238,7 @@ class Config(Section):
 
 @contextmanager
 def allowing_masks() -> Iterator[None]:
-    """For loading a stored config whose rewards will not be called."""
+    """Allow masked secrets, in order to load a stored config whose rewards will not be called."""
     token = _masks_are_allowed.set(True)
     try:
         yield
@@ -241,10 +247,10 @@ def allowing_masks() -> Iterator[None]:
 
 
 def with_defaults(saved: Any, section: Any = Config) -> Any:
-    """What `plain` wrote in an earlier release, with the keys added since at their defaults."""
+    """Add to a stored config, at their defaults, the keys that were introduced after it was written."""
     if isinstance(saved, list):
         return [with_defaults(item, section) for item in saved]
-    kinds = _sections(section)
+    kinds = _section_types(section)
     if not kinds or not isinstance(saved, dict):
         return saved
     filled = dict(saved)
@@ -264,16 +270,16 @@ def _masked_keys(value: Any, key: str = "") -> Iterator[str]:
         yield key
 
 
-def _sections(annotation: Any) -> list[type[Section]]:
+def _section_types(annotation: Any) -> list[type[Section]]:
     if isinstance(annotation, type) and issubclass(annotation, Section):
         return [annotation]
-    return [kind for argument in get_args(annotation) for kind in _sections(argument)]
+    return [kind for argument in get_args(annotation) for kind in _section_types(argument)]
 
 
 def _plain(value: Any) -> Any:
     if isinstance(value, InScript):
         return _plain(value.function)
-    if isinstance(value, DataSource):  # rows given in memory are not copied
+    if isinstance(value, DataSource):  # Rows that were given in memory are not copied.
         return dict(value) | {"path": _plain(value.path) if value.names else f"<{type(value.path).__name__}>"}
     if isinstance(value, RewardConfig):
         reward = by_name(value)
@@ -284,7 +290,7 @@ def _plain(value: Any) -> Any:
     if isinstance(value, list | tuple | set):
         return [_plain(item) for item in (sorted(value, key=str) if isinstance(value, set) else value)]
     if type(value) is str and value.startswith(("s3://", "gs://", "gcs://")) and "@" in value:
-        return str(RemotePath(value))  # without its credentials
+        return str(RemotePath(value))  # This drops the URI's credentials.
     if type(value) in (str, int, float, bool, type(None)):
         return value
     return str(value) if isinstance(value, Path | RemotePath) else f"<{type(value).__name__}>"

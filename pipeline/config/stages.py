@@ -1,4 +1,4 @@
-"""The `stages` section of the config. Each stage is the top level of the config, with its own changes."""
+"""The `stages` section of the config. A stage inherits from the top level whatever it does not set."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -10,7 +10,7 @@ from actors.errors import suggest
 from actors.scoring.config import RewardConfig, check_conditions, with_names
 from pipeline.data.config import DataSource
 
-PER_STAGE = ("weight", "only_if", "clip")  # the keys of a reward that its workers never see
+PER_STAGE = ("weight", "only_if", "clip")  # A stage may change these keys of a reward, which its workers never see.
 
 
 class StageData(Section):
@@ -19,7 +19,7 @@ class StageData(Section):
 
     @field_validator("train", mode="before")
     @classmethod
-    def _path_alone(cls, source: Any) -> Any:
+    def _expand_path(cls, source: Any) -> Any:
         return source if type(source) is dict else {"path": source}
 
 
@@ -29,36 +29,41 @@ class StageConfig(Section):
     weights: dict[str, float] = Field(default_factory=dict)
     data: StageData | None = None
 
-    def trains_on(self, top_level: Sequence[RewardConfig]) -> list[RewardConfig]:
-        """With this stage's weights."""
-        rewards = self.rewards or [reward for reward in top_level if not reward.eval_only]
+    def trains_on(self, inherited: Sequence[RewardConfig]) -> list[RewardConfig]:
+        """Return the rewards that this stage trains on, with this stage's weights."""
+        rewards = self.rewards or [reward for reward in inherited if not reward.eval_only]
         return [r.model_copy(update={"weight": self.weights.get(str(r.name), r.weight)}) for r in rewards]
 
 
-def settled(stages: Sequence[StageConfig], top_level: Sequence[RewardConfig], iterations: int) -> list[StageConfig]:
-    """Checked, and with names that mean one function with one set of args in the whole run."""
-    known, result = {str(reward.name): reward for reward in top_level}, []
+def resolve_stages(
+    stages: Sequence[StageConfig], inherited: Sequence[RewardConfig], iterations: int
+) -> list[StageConfig]:
+    """Validate the stages, and name their rewards so that a name means one function and args throughout the run."""
+    known = {str(reward.name): reward for reward in inherited}
+    result = []
     for index, stage in enumerate(stages):
         try:
             if index < len(stages) - 1:
-                _check_length(stage.steps, iterations)
-            result.append(_settled(stage, top_level, known))
+                _validate_steps(stage.steps, iterations)
+            result.append(_resolve_stage(stage, inherited, known))
         except ValueError as error:
             raise ValueError(f"in stages.{index}, {error}") from None
     return result
 
 
-def _check_length(steps: int | None, iterations: int) -> None:
+def _validate_steps(steps: int | None, iterations: int) -> None:
     if steps is None:
         raise ValueError("only the last stage can go without steps. Add them")
     if steps % iterations:
         raise ValueError(f"its {steps} steps end inside a batch. Make them a multiple of trl.num_iterations")
 
 
-def _settled(stage: StageConfig, top_level: Sequence[RewardConfig], known: dict[str, RewardConfig]) -> StageConfig:
-    given = [_looked_up(entry, top_level) for entry in stage.rewards or ()]
+def _resolve_stage(
+    stage: StageConfig, inherited: Sequence[RewardConfig], known: dict[str, RewardConfig]
+) -> StageConfig:
+    given = [_look_up_reward(entry, inherited) for entry in stage.rewards or ()]
     stage = stage.model_copy(update={"rewards": with_names(given) or None})
-    rewards = stage.trains_on(top_level)
+    rewards = stage.trains_on(inherited)
     own_names = [str(reward.name) for reward in rewards]
     for name in stage.weights:
         if name not in own_names:
@@ -78,20 +83,21 @@ def _settled(stage: StageConfig, top_level: Sequence[RewardConfig], known: dict[
     names: dict[str | None, str] = {}
     for entry, reward in zip(given, stage.rewards, strict=True):
         taken = {*own_names, *names.values()} - {reward.name}
-        names[reward.name] = name = _name_in_run(reward, known, taken, may_number=not entry.name)
-        known.setdefault(name, reward)
+        names[reward.name] = _name_in_run(reward, known, taken, may_number=not entry.name)
+        known.setdefault(names[reward.name], reward)
     renamed = [r.model_copy(update={"name": names[r.name], "only_if": names.get(r.only_if)}) for r in stage.rewards]
     return stage.model_copy(update={"rewards": renamed, "weights": {names[n]: w for n, w in stage.weights.items()}})
 
 
-def _looked_up(entry: RewardConfig, top_level: Sequence[RewardConfig]) -> RewardConfig:
-    """The name of a top-level reward stands for that reward."""
+def _look_up_reward(entry: RewardConfig, inherited: Sequence[RewardConfig]) -> RewardConfig:
+    """Replace an entry that only names a top-level reward with that reward."""
     changes = {key: getattr(entry, key) for key in entry.model_fields_set - {"fn"}}
-    named = [reward for reward in top_level if isinstance(entry.fn, str) and reward.name == entry.fn]
+    named = [reward for reward in inherited if isinstance(entry.fn, str) and reward.name == entry.fn]
     return named[0].model_copy(update=changes) if named and changes.keys() <= set(PER_STAGE) else entry
 
 
 def _name_in_run(reward: RewardConfig, known: dict[str, RewardConfig], taken: set[str], may_number: bool) -> str:
+    """Return the reward's name, with a number added if a different reward already has that name."""
     name, number = str(reward.name), 1
     while name in taken or (name in known and _definition(known[name]) != _definition(reward)):
         if not may_number:

@@ -1,4 +1,4 @@
-"""A run folder's own `config.yaml`, used again, perhaps on another machine."""
+"""Makes a run folder's own `config.yaml` usable again, even on another machine."""
 
 import hashlib
 import logging
@@ -9,38 +9,43 @@ from typing import Any
 from actors.errors import InputError
 from actors.runtime.storage import RemotePath, StoragePath, copy_files, files_in
 from actors.scoring.config import with_paths
-from pipeline.config.ray_job import in_working_copy
+from pipeline.config.ray_job import in_working_folder
 
 log = logging.getLogger("grpo")
 
 
-def adopt(values: dict[str, Any], run_folder: StoragePath) -> Path | None:
-    """Drop the run's record of itself, and find the model and the rewards' files that are gone from their place.
+def reopen_stored_config(values: dict[str, Any], run_folder: StoragePath) -> Path | None:
+    """Drop the `run` section, and point to the run's copies of the model and reward files if the originals are gone.
 
-    Returns the folder of the rewards' files that are used.
+    Returns the folder of the reward files that will be used.
     """
     record = values.pop("run")
     if "digests" not in record:
         _unset_old_defaults(values)
-    for key in ("labels", "accelerator_type", "timeout_s"):  # they described a coordinator outside the driver
+    for key in ("labels", "accelerator_type", "timeout_s"):  # Release 0.1.0 stored these keys, which no longer exist.
         (values.get("coordinator") or {}).pop(key, None)
-    model, models = values.get("model"), record.get("model_copies") or {}
+    model = values.get("model")
+    models = record.get("model_copies") or {}
     if isinstance(model, str) and model in models and not os.path.exists(model):
-        name = _inside(run_folder, models[model])
-        values["model"] = str(_here(run_folder, [f"{name}/{file}" for file in files_in(run_folder / name)]) / name)
+        name = _validated_copy_name(run_folder, models[model])
+        files = [f"{name}/{file}" for file in files_in(run_folder / name)]
+        values["model"] = str(_local_copy(run_folder, files) / name)
 
-    kept, left_out = record.get("files") or {}, record.get("files_left_out") or []
+    kept = record.get("files") or {}
+    left_out = record.get("files_left_out") or []
     code = [*kept, *(path for path in left_out if path.endswith(".py"))]
     if not code:
         return None
-    for place in (str, _in_users_folder, lambda path: _beside(path, values.get("output_dir"), run_folder)):
+    # The originals may be where they were, in the working folder, or beside a run folder that has moved.
+    for place in (str, in_working_folder, lambda path: _moved_with_run(path, values.get("output_dir"), run_folder)):
         if all(os.path.exists(place(path)) for path in code):
-            _move(values, {path: place(path) for path in [*kept, *left_out]})
+            _replace_paths(values, {path: place(path) for path in [*kept, *left_out]})
             return Path(os.path.commonpath([os.path.dirname(place(path)) for path in code]))
 
-    local = _here(run_folder, [_inside(run_folder, name) for name in kept.values()])
-    _move(values, {path: str(local / name) for path, name in kept.items()})
-    if missing := [name for name in map(os.path.basename, left_out) if not os.path.exists(name)]:
+    local = _local_copy(run_folder, [_validated_copy_name(run_folder, name) for name in kept.values()])
+    _replace_paths(values, {path: str(local / name) for path, name in kept.items()})
+    missing = [name for name in map(os.path.basename, left_out) if not os.path.exists(name)]
+    if missing:
         log.warning(
             "The rewards' files are gone from their place, and the run folder has no copy of data or of what holds a "
             "secret: %s. To use the rewards, run the command in the folder that has their files.",
@@ -50,40 +55,35 @@ def adopt(values: dict[str, Any], run_folder: StoragePath) -> Path | None:
 
 
 def _unset_old_defaults(values: dict[str, Any]) -> None:
-    """A folder without digests stored these for a user who had set nothing. Today they would be a choice."""
-    if isinstance(trl := values.get("trl"), dict) and trl.get("log_completions"):
-        del trl["log_completions"]
+    """Remove the values that release 0.1.0 stored as defaults, which would now read as the user's choice."""
+    if isinstance(values.get("trl"), dict) and values["trl"].get("log_completions"):
+        del values["trl"]["log_completions"]
     for level in (values, *(values.get("stages") or ())):
         for reward in level.get("rewards") or ():
             if isinstance(reward, dict) and reward.get("stateful") is False:
                 del reward["stateful"]
 
 
-def _in_users_folder(path: str) -> str:
-    """The working folder stands for the one that a job was submitted from."""
-    return path if (rest := in_working_copy(path)) is None else f"{Path.cwd()}{rest}"
-
-
-def _beside(path: str, old_folder: str | None, run_folder: StoragePath) -> str:
-    """Where a file is if it has moved together with the run folder."""
+def _moved_with_run(path: str, old_folder: str | None, run_folder: StoragePath) -> str:
+    """Return where a file would be if it had moved together with the run folder."""
     if not old_folder or not isinstance(run_folder, Path):
         return path
     return os.path.normpath(run_folder / os.path.relpath(path, old_folder))
 
 
-def _move(values: dict[str, Any], places: dict[str, str]) -> None:
+def _replace_paths(values: dict[str, Any], places: dict[str, str]) -> None:
     for key in ("rewards", "stages"):
         values[key] = with_paths(values.get(key), lambda path: places.get(path, path))
 
 
-def _inside(run_folder: StoragePath, name: str) -> str:
+def _validated_copy_name(run_folder: StoragePath, name: str) -> str:
     if not name.startswith(("reward_files/", "starting_models/")) or ".." in Path(name).parts:
         raise InputError(f"{run_folder}: the run section of its config.yaml names a copy outside it. Remove {name}.")
     return name
 
 
-def _here(run_folder: StoragePath, names: list[str]) -> Path:
-    """A folder on this machine with these files of the run folder."""
+def _local_copy(run_folder: StoragePath, names: list[str]) -> Path:
+    """Return a folder on this machine that has these files of the run folder."""
     if not isinstance(run_folder, RemotePath):
         return run_folder
     local = Path("~/.cache/ray-grpo/runs", hashlib.sha256(str(run_folder).encode()).hexdigest()[:16]).expanduser()

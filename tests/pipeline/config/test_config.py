@@ -28,6 +28,11 @@ def test_three_keys_are_enough():
     assert load("trl.num_generations=6").completions_per_step == 36
 
 
+@pytest.mark.parametrize("section", ["trl", "rollout", "generators", "learners", "coordinator", "health"])
+def test_a_section_that_is_left_empty_has_its_defaults(section):
+    assert load(**{section: None}).plain() == load().plain()
+
+
 def test_paths_are_relative_to_the_file_but_the_command_line_and_output_dir_to_the_working_folder(
     tmp_path, monkeypatch
 ):
