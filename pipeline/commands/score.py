@@ -11,7 +11,8 @@ from typing import Any
 from actors.errors import InputError, RunError, suggest
 from pipeline.config.schema import Config
 from pipeline.data.config import DataSource
-from pipeline.data.read import Rows, read_table
+from pipeline.data.read import read_table
+from pipeline.data.table import Rows
 from pipeline.driver.score import CompletionRow, OfflineScorer, RowScores
 from pipeline.inputs.prompts import is_messages, named_columns
 

@@ -1,4 +1,4 @@
-"""YAML 1.2, in which `2e-4` is a number, `010` is ten and `off` is a word, with checks for what it would misread."""
+"""Reads and writes YAML 1.2, in which `2e-4` is a number, `010` is ten and `off` is a word."""
 
 import logging
 import re
@@ -15,13 +15,13 @@ from actors.errors import InputError
 from actors.runtime.storage import StoragePath
 from actors.scoring.built_ins import declared_options
 from pipeline.data.encodings import encoding_of
-from pipeline.data.limits import MAX_DEPTH
+from pipeline.data.table import MAX_DEPTH
 
 log = logging.getLogger("grpo")
 
 _TAG = "tag:yaml.org,2002:"
-_MOST_REPEATED = 100_000  # values, or hundreds of characters, that aliases may add
-# These are patterns of dotted keys.
+_MAX_REPEATED = 100_000  # values, or hundreds of characters, that aliases may add
+# The next three patterns match dotted keys: those that hold prose, those that are always text, and possible switches.
 _PROSE = re.compile(r"(.*[._])?(prompt|rubric|content)(\.\d+)?")
 _TEXT = re.compile(
     r"model|output_dir|trl\.(run_name|project|model_init_kwargs\.revision)|(stages\.\d+\.)?data\.(system_prompt"
@@ -48,17 +48,18 @@ def read(path: StoragePath) -> Any:
 
 
 def parse(text: str, origin: str, key: str = "") -> Any:
-    """`key` is where the text stands in a config."""
+    """Parse YAML, and refuse what it would misread. `key` is the dotted key under which the text stands in a config."""
     reader = YAML(typ="safe", pure=True)
     reader.max_depth = MAX_DEPTH
     try:
-        if (root := reader.compose(text)) is None:
+        root = reader.compose(text)
+        if root is None:
             return None
         is_stored = any(name == "run.format_version" for name, _ in _scalars(root, key, len(text)))
         for name, node in _scalars(root, key, len(text)):
             if not node.style:
-                _refuse_cut_prose(name, node, text)
-                _settle_type(name, node, is_stored)
+                _validate_prose(name, node, text)
+                _retag(name, node, is_stored)
         return reader.constructor.construct_document(root)
     except MaxDepthExceededError as error:
         line = error.problem_mark.line + 1
@@ -71,7 +72,7 @@ def parse(text: str, origin: str, key: str = "") -> Any:
 
 
 def parse_value(text: str, key: str) -> Any:
-    """A value from the command line. Text stays as typed, colons and hashes too, unless it opens like YAML."""
+    """Parse an override's value. Text stays as typed, colons and hashes included, unless it opens like YAML."""
     if text.startswith(("[", "{", '"', "'")) or re.fullmatch(r"[-+.]?\w[\w.+-]*|~", text):
         return parse(text, key, key)
     return text
@@ -82,11 +83,11 @@ def dump(values: Any) -> str:
 
 
 def _scalars(root: Node, key: str, length: int) -> Iterator[tuple[str, ScalarNode]]:
-    """Each with its dotted key, as often as aliases repeat it. Keys themselves have an empty one."""
-    room = length + _MOST_REPEATED
-    waiting: list[tuple[str, Node, tuple[Node, ...]]] = [(key, root, ())]
-    while waiting:
-        name, node, above = waiting.pop()
+    """Yield each scalar with its dotted key, as often as aliases repeat it. A mapping's own keys get an empty one."""
+    room = length + _MAX_REPEATED
+    pending: list[tuple[str, Node, tuple[Node, ...]]] = [(key, root, ())]
+    while pending:
+        name, node, above = pending.pop()
         room -= 1 + len(node.value) // 100
         if any(node is outer for outer in above):
             raise _problem(node, f"an alias makes {name} hold itself", "Remove that alias")
@@ -99,7 +100,7 @@ def _scalars(root: Node, key: str, length: int) -> Iterator[tuple[str, ScalarNod
             inner = [(f"{name}.{index}", item) for index, item in enumerate(node.value)]
         elif isinstance(node, ScalarNode):
             yield name, node
-        waiting += [(each.removeprefix("."), item, (*above, node)) for each, item in reversed(inner)]
+        pending += [(each.removeprefix("."), item, (*above, node)) for each, item in reversed(inner)]
 
 
 def _entries(name: str, node: MappingNode) -> list[tuple[str, Node]]:
@@ -114,8 +115,8 @@ def _entries(name: str, node: MappingNode) -> list[tuple[str, Node]]:
     return entries
 
 
-def _refuse_cut_prose(name: str, node: ScalarNode, text: str) -> None:
-    """In a prompt, ` #` is more often text, such as `#### 42`, than the start of a comment."""
+def _validate_prose(name: str, node: ScalarNode, text: str) -> None:
+    """Refuse ` #` in an unquoted prompt, where it is more often text, such as `#### 42`, than a comment."""
     if not _PROSE.fullmatch(name) or node.value in ("null", "~"):
         return
     before, after = text[: node.end_mark.index], text[node.end_mark.index :]
@@ -127,13 +128,15 @@ def _refuse_cut_prose(name: str, node: ScalarNode, text: str) -> None:
         raise _problem(node, f"YAML would cut {name} off at the #, which starts a comment", fix)
 
 
-def _settle_type(name: str, node: ScalarNode, is_stored: bool) -> None:
-    kind, switch = str(node.tag).removeprefix(_TAG), _SWITCHES.get(node.value.lower())
+def _retag(name: str, node: ScalarNode, is_stored: bool) -> None:
+    """Retag an unquoted scalar as text or as a boolean where its key calls for that."""
+    kind = str(node.tag).removeprefix(_TAG)
+    switch = _SWITCHES.get(node.value.lower())
     is_text = kind in ("timestamp", "value") or (kind != "null" and _TEXT.fullmatch(name))
-    # A run's config.yaml never spells a number so, and in the first release these were text that needed no quotes.
+    # A run's config.yaml never spells a number like `010`, and release 0.1.0 stored such text without quotes.
     if is_text or (is_stored and _NUMBER_SINCE_1_2.fullmatch(node.value)):
         node.tag = f"{_TAG}str"
-    elif switch and _may_be_switch(name):  # a library would take the word "no" for true
+    elif switch and _may_be_switch(name):  # A library would take the word "no" for true.
         node.tag, node.value = f"{_TAG}bool", switch
     elif switch and ".args." in name:
         log.warning("%s: %s can be a word or a switch. Quote it, or write %s.", name, node.value, switch)

@@ -1,16 +1,14 @@
-"""Parquet files, and datasets in a folder, on the Hub or in memory."""
+"""Reads Parquet files, and datasets that are in a folder, on the Hub or in memory."""
 
 import os
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from actors.errors import InputError, summary
 from pipeline.data.config import DataSource
-from pipeline.data.limits import numbered
 from pipeline.data.nested import without_arrays
 from pipeline.data.splits import Slice, read_splits
 from pipeline.data.table import Table
@@ -26,13 +24,13 @@ def read_parquet(path: Path, source: DataSource, role: str, wanted: Sequence[str
     try:
         with pyarrow.parquet.ParquetFile(path) as file:
             rows = (row for batch in file.iter_batches(_BATCH) for row in batch.to_pylist())
-            return replace(Table.of(numbered(rows, path.name)), has_filled_keys=True)
+            return Table.of_unchecked(path.name, rows, has_filled_keys=True)
     except pyarrow.ArrowException as error:
         raise InputError(f"{path.name} is not a readable Parquet file ({summary(error)}).") from None
 
 
 def text_files(name: str, source: DataSource) -> dict[str, list[str]]:
-    """By split, for a folder of CSV or JSON files whose card declares no types, which datasets would have to guess."""
+    """Return a folder's files by split, if they are CSV or JSON of no declared types, which datasets would guess."""
     if not os.path.isabs(name) or _is_saved(name):
         return {}
     import datasets
@@ -40,24 +38,24 @@ def text_files(name: str, source: DataSource) -> dict[str, list[str]]:
     with _loading(name):
         builder = datasets.load_dataset_builder(name, source.subset)
     files = {str(split): list(paths) for split, paths in (builder.config.data_files or {}).items()}
-    card = Path(name, "README.md")  # the builder's own features may be guesses that an earlier load left in the cache
+    card = Path(name, "README.md")  # The builder's own features may be guesses that an earlier load left in the cache.
     is_declared = getattr(builder.config, "field", None) or (card.is_file() and _FEATURES.search(card.read_bytes()))
     are_text = all(_TEXT_FILE.fullmatch(path) for paths in files.values() for path in paths)
     return files if are_text and not is_declared else {}
 
 
 def read_dataset(dataset: Any, source: DataSource, role: str) -> Table:
-    """`dataset` is a folder, a Hub id, or rows in memory."""
-    name, corrections = f"data.{role}", list[str]()
+    """Read a folder, a Hub id, or rows in memory."""
+    name = f"data.{role}"
+    corrections: list[str] = []
     if isinstance(dataset, str):
         name = f"{Path(dataset).name} ({role})"
         with _loading(dataset):
             dataset, corrections = _load(dataset, source)
     splits = dataset if isinstance(dataset, Mapping) else {"train": dataset}
     chosen = source.split or (None if isinstance(dataset, Mapping) else "train")
-    return read_splits(chosen, splits, role, lambda part: _table(splits[part.split], part, name)).corrected(
-        *corrections
-    )
+    table = read_splits(chosen, splits, role, lambda part: _table(splits[part.split], part, name))
+    return table.corrected(*corrections)
 
 
 def _is_saved(name: str) -> bool:
@@ -95,24 +93,24 @@ def _table(dataset: Any, part: Slice, name: str) -> Table:
     if hasattr(dataset, "iterrows"):
         return part.of(_data_frame(dataset, name))
     if not hasattr(dataset, "features"):
-        return part.of(Table.of(numbered(dataset, name)))
+        return part.of(Table.of_unchecked(name, dataset))
     rows = part.rows(len(dataset))
     if len(rows) < len(dataset):
         dataset = dataset.select(rows) if rows else []
-    return replace(Table.of(numbered(_rows(dataset), name, rows.start + 1)), has_filled_keys=True)
+    return Table.of_unchecked(name, _rows(dataset), rows.start + 1, has_filled_keys=True)
 
 
 def _data_frame(frame: Any, name: str) -> Table:
-    """pandas has arrays for lists, and NaN for a missing value."""
+    """Read a pandas frame, which has arrays in place of lists and NaN in place of None."""
     cells = frame.astype(object).where(frame.notna(), None).to_dict("records")
-    table = replace(Table.of(numbered(map(without_arrays, cells), name)), has_filled_keys=True)
+    table = Table.of_unchecked(name, map(without_arrays, cells), has_filled_keys=True)
     is_changed = frame.isna().any(axis=None) or any("array(" in repr(row) for row in cells)
     return table.corrected("a data frame's arrays are lists, and its missing values None") if is_changed else table
 
 
 def _rows(dataset: Any) -> Iterable[Any]:
-    if isinstance(form := getattr(dataset, "format", None), dict) and form.get("type") is None:
-        # Many times faster than a row at a time.
-        batches = dataset.iter(_BATCH)
+    output_format = getattr(dataset, "format", None)
+    if isinstance(output_format, dict) and output_format.get("type") is None:
+        batches = dataset.iter(_BATCH)  # This is many times faster than reading a row at a time.
         return (dict(zip(batch, row, strict=True)) for batch in batches for row in zip(*batch.values(), strict=True))
     return dataset

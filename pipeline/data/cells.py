@@ -1,4 +1,4 @@
-"""A workbook's cell as the text that its author sees, unless that rounds it."""
+"""Formats a workbook's cell as the text that its author sees, unless that would round it."""
 
 import datetime
 import math
@@ -15,13 +15,13 @@ _ELAPSED = re.compile(r"\[(h+|m+|s+)\](:mm?)?(:ss?)?|(mm?)()(:ss?)")
 _SECONDS = {"h": 3600, "m": 60, "s": 1}
 
 
-def shown(value: Any, number_format: str | None) -> str:
+def cell_text(value: Any, number_format: str | None) -> str:
     number_format = number_format or ""
     if value is None or isinstance(value, str):
         return (value or "").replace("_x000D_", "\r")
     if isinstance(value, bool):
         return str(value).upper()
-    if isinstance(value, datetime.datetime):  # how a date is shown depends on the computer, so it is ISO 8601 here
+    if isinstance(value, datetime.datetime):  # How a date is shown depends on the computer, so ISO 8601 is used.
         return str(value).removesuffix(" 00:00:00")
     if isinstance(value, datetime.timedelta):
         return _duration(value, number_format.lower())
@@ -39,7 +39,7 @@ def shown(value: Any, number_format: str | None) -> str:
 
 
 def is_simple(value: Any, number_format: str) -> bool:
-    """A date, a time of day, or a number whose format has room for all its decimals."""
+    """Whether the cell is a date, a time of day, or a number whose format has room for all its decimals."""
     if type(value) in (int, float):
         return number_format in ("General", "@") or bool(_with_decimals(_decimal(value), number_format))
     return not isinstance(value, datetime.timedelta) and not _ELAPSED.match(number_format.lower())
@@ -47,6 +47,10 @@ def is_simple(value: Any, number_format: str) -> bool:
 
 def _decimal(value: float) -> Decimal:
     return Decimal(f"{value:.15g}" if isinstance(value, float) else value)
+
+
+def _sign(value: Decimal | float) -> str:
+    return "-" if value < 0 else ""
 
 
 def _pattern(number_format: str) -> str:
@@ -58,21 +62,23 @@ def _is_percent(number_format: str) -> bool:
 
 
 def _with_decimals(value: Decimal, number_format: str) -> str | None:
-    """Zeros, decimals, thousands, percentages and units."""
-    if not (parts := _PLAIN_FORMAT.fullmatch(_pattern(number_format))):
+    """Apply a format of zeros, decimals, thousands, percentages and units. Return None if it would round."""
+    parts = _PLAIN_FORMAT.fullmatch(_pattern(number_format))
+    if not parts:
         return None
     before, digits, fixed, optional, after = parts.groups("")
     size = abs(value) * (100 if _is_percent(number_format) else 1)
-    units, _, decimals = f"{size:{',' * (',' in digits)}f}".partition(".")
+    units, _, decimals = format(size, ",f" if "," in digits else "f").partition(".")
     decimals = decimals.rstrip("0").ljust(len(fixed), "0")
     if len(decimals) > len(fixed + optional):
         return None
-    number = f"{units.zfill(digits.count('0'))}{'.' * bool(decimals)}{decimals}"
-    return f"{'-' * (value < 0)}{before}{number}{after}".strip()
+    number = f"{units.zfill(digits.count('0'))}.{decimals}".rstrip(".")
+    return f"{_sign(value)}{before}{number}{after}".strip()
 
 
 def _as_fraction(value: Decimal, number_format: str) -> str | None:
-    if not (parts := _FRACTION.fullmatch(_pattern(number_format).strip())):
+    parts = _FRACTION.fullmatch(_pattern(number_format).strip())
+    if not parts:
         return None
     size = Fraction(abs(value))
     below = int(parts[2]) if parts[2].isdecimal() else size.limit_denominator(10 ** len(parts[2]) - 1).denominator
@@ -80,27 +86,30 @@ def _as_fraction(value: Decimal, number_format: str) -> str | None:
     if not math.isclose(above / below, size, rel_tol=1e-14):
         return None
     whole, rest = divmod(above, below)
-    text = str(whole) if not rest else f"{whole} {rest}/{below}" if parts[1] and whole else f"{above}/{below}"
-    return "-" * (value < 0) + text
+    if not rest:
+        return f"{_sign(value)}{whole}"
+    return _sign(value) + (f"{whole} {rest}/{below}" if parts[1] and whole else f"{above}/{below}")
 
 
 def _in_groups(value: Decimal, number_format: str) -> str | None:
     pattern = _pattern(number_format)
-    digits, room = f"{value:f}".zfill(pattern.count("0")), pattern.count("0") + pattern.count("#")
+    digits = f"{value:f}".zfill(pattern.count("0"))
+    room = pattern.count("0") + pattern.count("#")
     if not _GROUPED_DIGITS.fullmatch(pattern) or not digits.isdecimal() or len(digits) != room:
         return None
     return re.sub("[0#]", "{}", pattern).format(*digits)
 
 
 def _duration(value: datetime.timedelta, number_format: str) -> str:
-    """From the format's largest unit, down to its smallest or to the smallest that the value needs."""
+    """Format a duration from the format's largest unit down to its smallest, or further if the value needs that."""
     parts = _ELAPSED.search(number_format)
     written = [unit.lstrip(":") for unit in parts.groups() if unit] if parts else ["h", "mm"]
-    first, seconds = written[0], Decimal(f"{abs(value.total_seconds()):.3f}")
+    first = written[0]
+    seconds = Decimal(f"{abs(value.total_seconds()):.3f}")
     count, rest = divmod(seconds, _SECONDS[first[0]])
     text = f"{count:f}".zfill(len(first))
     for unit, size in _SECONDS.items():
         if size < _SECONDS[first[0]] and (rest or any(each[0] == unit for each in written)):
             count, rest = divmod(rest, size)
             text += f":{count:02f}"
-    return "-" * (value.total_seconds() < 0) + text + f"{rest:f}".strip("0").rstrip(".")
+    return _sign(value.total_seconds()) + text + f"{rest:f}".strip("0").rstrip(".")

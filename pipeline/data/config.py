@@ -11,6 +11,8 @@ USUAL_SPLITS = {"train": ("train",), "eval": ("validation", "test")}
 
 
 class DataSource(Section):
+    """Where rows come from: files, folders, Hub ids, or a dataset in memory."""
+
     path: Any
     subset: str | None = None
     split: str | None = None
@@ -20,17 +22,17 @@ class DataSource(Section):
 
     @property
     def names(self) -> list[str]:
-        """Its files, folders or Hub ids. Rows in memory have none."""
+        """The source's files, folders or Hub ids. Rows in memory have none."""
         paths = self.path if isinstance(self.path, list) else [self.path]
         return paths if all(isinstance(path, str) for path in paths) else []
 
     def __str__(self) -> str:
-        names = [str(RemotePath(name)) if "://" in name else name for name in self.names]  # without credentials
+        names = [str(RemotePath(name)) if "://" in name else name for name in self.names]  # This drops credentials.
         return f"{', '.join(names) or f'the {type(self.path).__name__}':.200}"
 
     @field_validator("encoding")
     @classmethod
-    def _known(cls, encoding: str | None) -> str | None:
+    def _validate_encoding(cls, encoding: str | None) -> str | None:
         try:
             "a".encode(encoding or "utf-8")
         except LookupError:
@@ -39,7 +41,7 @@ class DataSource(Section):
 
     @field_validator("path")
     @classmethod
-    def _name_or_rows(cls, path: Any) -> Any:
+    def _validate_path(cls, path: Any) -> Any:
         if (isinstance(path, str | None) and not path) or (isinstance(path, list) and "" in path):
             raise ValueError("is empty; give a file, a folder or a Hub id")
         if not isinstance(path, str) and not (hasattr(path, "__len__") and hasattr(path, "__getitem__")):
@@ -60,7 +62,7 @@ class DataConfig(Section):
 
     @field_validator("train", "eval", mode="before")
     @classmethod
-    def _path_alone(cls, source: Any) -> Any:
+    def _expand_path(cls, source: Any) -> Any:
         return source if source is None or type(source) is dict else {"path": source}
 
     @field_validator("few_shot", mode="before")
@@ -74,7 +76,7 @@ class DataConfig(Section):
 
     @field_validator("few_shot")
     @classmethod
-    def _whole_turns(cls, messages: list[dict[str, str]] | None) -> list[dict[str, str]] | None:
+    def _validate_few_shot(cls, messages: list[dict[str, str]] | None) -> list[dict[str, str]] | None:
         for index, message in enumerate(messages or ()):
             role = ("user", "assistant")[index % 2]
             if message.get("role") != role or "content" not in message:
@@ -87,7 +89,7 @@ class DataConfig(Section):
         return messages
 
     @model_validator(mode="after")
-    def _agree(self) -> Self:
+    def _validate_combination(self) -> Self:
         for key in ("system_prompt", "few_shot"):
             if getattr(self, key) and self.chat is False:
                 raise ValueError(f"{key} needs the chat template; remove it or `chat: false`")

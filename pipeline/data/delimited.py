@@ -1,4 +1,4 @@
-"""CSV and TSV, as spreadsheets in any country save them."""
+"""Reads CSV and TSV files, as spreadsheets in any country save them."""
 
 import csv
 import logging
@@ -12,9 +12,8 @@ from typing import Any
 from actors.errors import InputError
 from pipeline.data.config import DataSource
 from pipeline.data.encodings import encoding_of, lines
-from pipeline.data.grid import TOP, Record, filled, is_spaced, likely_header, named_header, table_under
-from pipeline.data.limits import MAX_ROW, too_large
-from pipeline.data.table import Table
+from pipeline.data.grid import TOP_ROWS, GridRow, count_filled, is_spaced, likely_header, named_header, table_under
+from pipeline.data.table import MAX_ROW, Table, too_large
 
 log = logging.getLogger("grpo")
 
@@ -26,13 +25,15 @@ def read_delimited(path: Path, source: DataSource, role: str, wanted: Sequence[s
     csv.field_size_limit(max(MAX_ROW, csv.field_size_limit()))
     encoding = encoding_of(path.read_bytes(), path.name, source.encoding)
     stated = re.fullmatch(r'"?sep=([^"\r\n])"?[,;\t]*\s*', next(lines(path, encoding), ""), re.IGNORECASE)
-    delimiters = stated[1] if stated else "\t,;|" if path.suffix.lower() == ".tsv" else ",;\t|"
+    usual = "\t,;|" if path.suffix.lower() == ".tsv" else ",;\t|"
+    delimiters = stated[1] if stated else usual  # Excel may state the delimiter on the first line.
 
-    def records(delimiter: str, **dialect: Any) -> Iterator[Record]:
-        return _records(path, encoding, int(bool(stated)), delimiter=delimiter, **dialect)
+    def records(delimiter: str, **dialect: Any) -> Iterator[GridRow]:
+        return _records(path, encoding, 1 if stated else 0, delimiter=delimiter, **dialect)
 
     delimiter, header = _layout({delimiter: _top(records(delimiter)) for delimiter in delimiters}, wanted)
-    (start, names), place = header or (0, []), f"{path.name} line"
+    start, names = header or (0, [])
+    place = f"{path.name} line"
     if delimiter == "\t" and _quotes_are_text((start, names), records("\t", quotechar=None), records("\t"), place):
         table = table_under((start, names), records(delimiter, quotechar=None), place, delimiter)
         return table.corrected("the quotes in a TSV file that does not use quoting are text")
@@ -43,16 +44,17 @@ def read_delimited(path: Path, source: DataSource, role: str, wanted: Sequence[s
     return table_under((start, names), records(delimiter), place, delimiter)
 
 
-def _quotes_are_text(header: Record, plain: Iterator[Record], quoted: Iterator[Record], place: str) -> bool:
-    """Spreadsheets and pandas quote a TSV file's cells as in CSV. Most other programs only put tabs between them."""
+def _quotes_are_text(header: GridRow, plain: Iterator[GridRow], quoted: Iterator[GridRow], place: str) -> bool:
+    """Whether a TSV file's quotes are text. Spreadsheets and pandas quote cells as in CSV, but most programs do not."""
     start, names = header
-    with_quotes, bare_columns = dict[tuple[int, int], str](), set[int]()
-    is_indented = False  # a line starts with a tab, after a quote
+    with_quotes: dict[tuple[int, int], str] = {}  # the cells that hold a quote, by line and column
+    bare_columns: set[int] = set()  # the columns that have a cell without quotes
+    is_indented = False  # whether a line starts with a tab after a quote has been seen
     for number, cells in plain:
-        if number < start or not filled(cells):
+        if number < start or not count_filled(cells):
             continue
-        if len(cells) < len(names) or filled(cells[len(names) :]) or (number == start and cells != names):
-            return False  # a cell holds a tab or a line end, or the header is quoted
+        if len(cells) < len(names) or count_filled(cells[len(names) :]) or (number == start and cells != names):
+            return False  # A cell holds a tab or a line end, or the header is quoted.
         is_indented |= bool(with_quotes and names[0] and not cells[0])
         with_quotes |= {(number, column): cell for column, cell in enumerate(cells) if '"' in cell}
         bare_columns.update(column for column, cell in enumerate(cells) if cell and '"' not in cell and number > start)
@@ -65,17 +67,17 @@ def _quotes_are_text(header: Record, plain: Iterator[Record], quoted: Iterator[R
         return True
     if not spanning:
         return any(cell.startswith('"') for cell in with_quotes.values())
-    if len(names) == 1 or is_indented:  # as when a cell holds code
+    if len(names) == 1 or is_indented:  # A quoted cell with indented code looks like this.
         return False
     log.warning("%s %d: each line is a whole row, so the quote there is read as text.", place, spanning[0])
     return True
 
 
-def _layout(tops: dict[str, list[Record]], wanted: Sequence[str]) -> tuple[str, Record | None]:
-    """The delimiter and the header. Of readings that are equally good, the first is the extension's own."""
+def _layout(tops: dict[str, list[GridRow]], wanted: Sequence[str]) -> tuple[str, GridRow | None]:
+    """Choose the delimiter and the header. A tie goes to the delimiter that the file's extension implies."""
     named = [(delimiter, header) for delimiter, top in tops.items() if (header := named_header(top, wanted))]
     if named:
-        return min(named, key=lambda reading: (filled(reading[1][1]) < 2, reading[1][0]))
+        return min(named, key=lambda reading: (count_filled(reading[1][1]) < 2, reading[1][0]))
 
     def rows_that_fit(delimiter: str) -> int:
         _, names = likely_header(tops[delimiter]) or (0, [])
@@ -85,15 +87,15 @@ def _layout(tops: dict[str, list[Record]], wanted: Sequence[str]) -> tuple[str, 
     return delimiter, likely_header(tops[delimiter])
 
 
-def _top(records: Iterator[Record]) -> list[Record]:
+def _top(records: Iterator[GridRow]) -> list[GridRow]:
     top = []
-    with suppress(InputError):  # the delimiter may be the wrong one. If not, the error comes again.
-        for record in islice((record for record in records if filled(record[1])), TOP):
+    with suppress(InputError):  # The delimiter may be wrong. If it is right, the error is raised again later.
+        for record in islice((record for record in records if count_filled(record[1])), TOP_ROWS):
             top.append(record)
     return top
 
 
-def _records(path: Path, encoding: str, skipped: int, **dialect: Any) -> Iterator[Record]:
+def _records(path: Path, encoding: str, skipped: int, **dialect: Any) -> Iterator[GridRow]:
     reader = csv.reader(islice(lines(path, encoding), skipped, None), strict=True, **dialect)
     line = skipped + 1
     try:

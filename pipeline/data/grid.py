@@ -1,65 +1,69 @@
-"""From the cells of a text table or a sheet to named rows."""
+"""Finds the header of a CSV file or a sheet, and names the cells under it."""
 
 import logging
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 
 from actors.errors import InputError
-from pipeline.data.limits import MAX_COLUMNS, MAX_ROW, Located, too_large
-from pipeline.data.table import Table, folded
+from pipeline.data.table import MAX_COLUMNS, MAX_ROW, Table, folded, too_large
 
 log = logging.getLogger("grpo")
 
-Record = tuple[int, list[str]]  # cells, after the number of the line that they start on
+GridRow = tuple[int, list[str]]  # the number of the line on which a row starts, and its cells
 
-TOP = 50  # the header is among this many records
+TOP_ROWS = 50  # The header must be among this many rows.
 
 
-def filled(cells: list[str]) -> int:
+def count_filled(cells: list[str]) -> int:
     return sum(bool(cell.strip()) for cell in cells)
 
 
 def is_spaced(header: list[str]) -> bool:
-    """Whether it was typed with a space after each delimiter."""
+    """Whether the header was typed with a space after each delimiter."""
     return len(header) > 1 and all(cell.startswith(" ") for cell in header[1:])
 
 
-def named_header(top: Sequence[Record], wanted: Sequence[str]) -> Record | None:
-    """The first record that names a wanted column. One of a single cell may be a title, so it comes last."""
+def named_header(top: Sequence[GridRow], wanted: Sequence[str]) -> GridRow | None:
+    """Return the first row that names a wanted column. A row of one cell may be a title, so it is the last choice."""
     names = set(map(folded, wanted))
     found = [record for record in top if any(folded(cell) in names for cell in record[1] if len(cell) < 1000)]
-    return min(found, key=lambda record: filled(record[1]) < 2, default=None)
+    return min(found, key=lambda record: count_filled(record[1]) < 2, default=None)
 
 
-def likely_header(top: Sequence[Record]) -> Record | None:
-    """The first record that is as wide as most, and is more than a title."""
-    records = [record for record in top if filled(record[1])]
+def likely_header(top: Sequence[GridRow]) -> GridRow | None:
+    """Return the first row that is as wide as most rows, and has more than a title."""
+    records = [record for record in top if count_filled(record[1])]
     if not records:
         return None
     width = Counter(len(cells) for _, cells in records).most_common(1)[0][0]
-    return next((record for record in records if len(record[1]) == width and filled(record[1]) > 1), records[0])
+    return next((record for record in records if len(record[1]) == width and count_filled(record[1]) > 1), records[0])
 
 
-def table_under(header: Record, records: Iterable[Record], place: str, delimiter: str | None = None) -> Table:
-    """Every cell stays text, so `007` is not 7. A sheet has no delimiter, and leaves out a row's last empty cells."""
-    start, names = header[0], [cell.strip() for cell in header[1]]
+def table_under(header: GridRow, records: Iterable[GridRow], place: str, delimiter: str | None = None) -> Table:
+    """Build a table of text, so `007` stays `007`. A sheet has no delimiter, and omits a row's last empty cells."""
+    start = header[0]
+    names = [cell.strip() for cell in header[1]]
     if len(names) > MAX_COLUMNS:
         raise InputError(f"{place} {start} passes the limit of {MAX_COLUMNS} columns. Remove some.")
-    if repeated := [name for name, count in Counter(names).items() if name and count > 1]:
+    repeated = [name for name, count in Counter(names).items() if name and count > 1]
+    if repeated:
         raise InputError(f"{place} {start} names the column {repeated[0]!r} twice. Rename one.")
-    keeps_blanks = list(map(folded, names)) == ["completion"]  # an empty completion is one to score
-    folded_header, longest_header = _folded(names), sum(map(len, header[1])) + 2 * len(names) + 1
+    keeps_blanks = list(map(folded, names)) == ["completion"]  # An empty completion has to be scored too.
+    folded_header = _folded(names)
+    longest_header = sum(map(len, header[1])) + 2 * len(names) + 1
 
     def fitted(number: int, cells: list[str]) -> list[str]:
-        if filled(cells[len(names) :]) or (delimiter and any(names[len(cells) :])):
+        if len(cells) == len(names):
+            return cells
+        if count_filled(cells[len(names) :]) or (delimiter and any(names[len(cells) :])):
             fix = f"Separate cells with {delimiter!r}, and quote text that holds one" if delimiter else "Name them all"
             raise InputError(f"{place} {number} has {len(cells)} cells under a header of {len(names)}. {fix}.")
         return (cells + [""] * len(names))[: len(names)]
 
     repeats: list[int] = []
 
-    def rows() -> Located:
+    def rows() -> Iterator[tuple[int, dict[str, str]]]:
         for number, cells in records:
             text = "".join(cells)
             if len(text) > MAX_ROW:
@@ -70,12 +74,9 @@ def table_under(header: Record, records: Iterable[Record], place: str, delimiter
             elif len(text) < longest_header and _folded(cells) == folded_header:
                 repeats.append(number)
             elif text.strip() or (cells and keeps_blanks):
-                yield (
-                    number,
-                    dict(zip(names, cells if len(cells) == len(names) else fitted(number, cells), strict=True)),
-                )
+                yield number, dict(zip(names, fitted(number, cells), strict=True))
 
-    table = Table.of((place, rows()))
+    table = Table.of(place, rows())
     if repeats:
         log.warning("Lines that repeat the header are skipped: %d, from %s %d on.", len(repeats), place, repeats[0])
         table = table.corrected("lines that repeat the header are skipped")
@@ -87,12 +88,12 @@ def table_under(header: Record, records: Iterable[Record], place: str, delimiter
 
 
 def _folded(cells: list[str]) -> list[str]:
-    """Files that were joined have a byte-order mark at each seam."""
+    """Fold the cells, without the byte-order mark that concatenated files have at each seam."""
     return [folded(cell.lstrip("\ufeff")) for cell in cells if cell.strip()]
 
 
 def _tidied(cells: list[str], has_spaces: bool) -> list[str]:
-    """Without Windows line ends, or the space after each delimiter of a file that is typed that way."""
+    """Normalise line ends, and drop the space after each delimiter if the file was typed that way."""
     if has_spaces:
         cells = [cell.removeprefix(" ") for cell in cells]
     if any("\r" in cell for cell in cells):

@@ -1,11 +1,11 @@
-"""Chat messages, in the forms that files and libraries give them."""
+"""Reads chat messages in the forms that files and libraries store them in."""
 
 import json
 import re
 from collections.abc import Mapping
 from typing import Any
 
-from pipeline.data.nested import decoded, without_arrays, without_none
+from pipeline.data.nested import parse_nested, without_arrays, without_none
 
 Messages = list[dict[str, Any]]
 
@@ -14,29 +14,28 @@ _KEY = re.compile(r"""["'“](role|content|from|value)["'”]+\s*:""")
 _SHARE_GPT_ROLES = {"human": "user", "gpt": "assistant"}
 
 
-def spells_messages(text: str) -> bool:
-    """Whether text is messages written out, even broken ones, and not a question that starts by quoting some."""
+def looks_like_messages(text: str) -> bool:
+    """Whether text is messages written out, even broken ones, rather than a question that starts by quoting some."""
     if not _OPENS_MESSAGES.match(text):
         return False
     keys = set(_KEY.findall(text))
     if not (keys >= {"role", "content"} or keys >= {"from", "value"}):
         return False
     try:
-        value = decoded(text)
+        value = parse_nested(text)
     except ValueError:
         return "role" in keys and not _has_more_after_json(text)
     return not isinstance(value, str) and all(map(_is_meant_as_message, _listed(value)))
 
 
 def read_messages(value: Any) -> Messages:
-    """Content stays text or a list of text parts. The ValueError completes the sentence "The value ..."."""
+    """Return messages whose content is text or a list of text parts. An error's text continues "The value ..."."""
     if isinstance(value, str):
         try:
-            value = decoded(value)
+            value = parse_nested(value)
         except ValueError:
-            raise ValueError(
-                "starts like messages, and is not valid JSON. Correct it, or set data.chat=false"
-            ) from None
+            problem = "starts like messages, but is not valid JSON. Correct it, or set data.chat=false"
+            raise ValueError(problem) from None
     messages = list(map(_message, _listed(value)))
     if not messages:
         raise ValueError("is empty. Give text or a list of messages")
@@ -44,13 +43,12 @@ def read_messages(value: Any) -> Messages:
 
 
 def with_text(messages: Messages) -> Messages:
-    """Each message's text parts are joined."""
-    return [
-        message | {"content": "".join(part["text"] for part in message["content"])}
-        if isinstance(message["content"], list)
-        else message
-        for message in messages
-    ]
+    """Join the text parts of each message."""
+    return [message | {"content": _joined(message["content"])} for message in messages]
+
+
+def _joined(content: str | list[dict[str, str]]) -> str:
+    return content if isinstance(content, str) else "".join(part["text"] for part in content)
 
 
 def _has_more_after_json(text: str) -> bool:
@@ -76,9 +74,9 @@ def _listed(value: Any) -> list[Any]:
 
 def _message(item: Any) -> dict[str, Any]:
     if type(item) is dict and len(item) == 2 and type(item.get("role")) is type(item.get("content")) is str:
-        return item
-    if isinstance(item, str) and spells_messages(item):
-        item = decoded(item)
+        return item  # Most messages need no work.
+    if isinstance(item, str) and looks_like_messages(item):
+        item = parse_nested(item)
     message = without_none(without_arrays(item)) if isinstance(item, Mapping) else {}
     if "role" not in message and isinstance(speaker := message.pop("from", None), str):
         message |= {"role": _SHARE_GPT_ROLES.get(speaker, speaker), "content": message.pop("value", None)}

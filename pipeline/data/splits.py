@@ -1,4 +1,4 @@
-"""Splits as datasets spells them: `train`, `train[:5]`, `train[-10%:]`, `train+test`."""
+"""Reads splits in the notation of datasets: `train`, `train[:5]`, `train[-10%:]`, `train+test`."""
 
 import re
 from collections.abc import Callable, Collection
@@ -31,10 +31,12 @@ class Slice:
 
 
 def read_splits(text: str | None, names: Collection[str], role: str, read: Callable[[Slice], Table]) -> Table:
-    """`names` are the splits that there are. Without `text`, it is the usual one for the role."""
-    usual, slices = USUAL_SPLITS[role], []
+    """Read the slices that `text` asks for among the splits in `names`. The default is the role's usual split."""
+    usual = USUAL_SPLITS[role]
+    slices = []
     for part in (text or next((name for name in usual if name in names), usual[-1])).split("+"):
-        if not (found := _SLICE.fullmatch(part.replace(" ", ""))):
+        found = _SLICE.fullmatch(part.replace(" ", ""))
+        if not found:
             raise InputError(f"cannot read the split {text!r}. Write it as train, train[:100] or train[90%:].")
         if found[1] not in names:
             raise InputError(f"there is no split {found[1]!r}; set data.{role}.split. {suggest(found[1], names)}")

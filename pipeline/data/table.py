@@ -1,4 +1,4 @@
-"""Rows, held by column, which takes far less memory than a dict each."""
+"""The table that every reader returns, and the limits on a row's size."""
 
 from array import array
 from bisect import bisect_left
@@ -9,33 +9,38 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from actors.errors import InputError, suggest
-from pipeline.data.limits import MAX_COLUMNS, Source
-from pipeline.data.nested import decoded
+from pipeline.data.nested import parse_nested
 
 Columns = dict[str, list[Any]]
+Rows = Mapping[str, dict[str, Any]]  # each row, by where it stands, such as "a.csv line 3"
 
+MAX_ROW = 16 * 2**20  # characters
+MAX_DEPTH = 64
+MAX_COLUMNS = 4096
 _PER_PLACE = 2**40  # more than any file has lines
 _ABSENT = object()
 
 
 def folded(name: object) -> str:
-    """What is left of a name without its letter case and stray spaces."""
+    """Return text in lower case and without stray spaces, for comparing names."""
     return " ".join(str(name).split()).lower()
 
 
 @dataclass(frozen=True)
 class Table:
-    places: tuple[str, ...]  # one for each file, such as "a.csv line"
+    """Rows, held by column, which takes far less memory than a dict per row."""
+
+    places: tuple[str, ...]  # what precedes a row's number in messages, such as "a.csv line", for each file
     numbers: Sequence[int]  # each row's number in its place, plus `_PER_PLACE` for each earlier place
-    written: Columns  # under the names that the source gives them, which is what a run's digest covers
-    columns: Columns  # under every name that they answer to. Names for one column share its list.
-    corrections: tuple[str, ...] = ()  # what the readers of version 1 digests got wrong in these rows
-    has_filled_keys: bool = False  # Arrow gives every nested object the keys of all the others, with None
+    written: Columns  # the columns under their names in the source, which is what a run's digest covers
+    columns: Columns  # the columns under those names and their aliases, which share the column's list
+    corrections: tuple[str, ...] = ()  # how these rows are now read differently than for a digest of version 1
+    has_filled_keys: bool = False  # Arrow gives every nested object the keys of all the others, set to None.
 
     @classmethod
-    def of(cls, source: Source) -> "Table":
-        """Every row gets every column, with None where it had no value."""
-        (place, rows), numbers = source, array("q")
+    def of(cls, place: str, rows: Iterable[tuple[int, Any]]) -> "Table":
+        """Build a table from numbered rows. A row gets None in the columns for which it has no value."""
+        numbers = array("q")
         columns: Columns = {}
         for number, row in rows:
             if type(row) is not dict and not isinstance(row, Mapping):
@@ -50,11 +55,18 @@ class Table:
         return cls((place,), numbers, columns, columns)
 
     @classmethod
+    def of_unchecked(cls, name: str, rows: Iterable[Any], first: int = 1, has_filled_keys: bool = False) -> "Table":
+        """Build a table from rows that have no line numbers, and whose size was not checked as they were read."""
+        checked = ((number, validate_row(row, f"{name} row {number}")) for number, row in enumerate(rows, first))
+        return replace(cls.of(f"{name} row", checked), has_filled_keys=has_filled_keys)
+
+    @classmethod
     def joined(cls, tables: Sequence["Table"]) -> "Table":
-        """One after another. Rows get None in the columns that their own table lacks."""
+        """Concatenate tables. Rows get None in the columns that their own table lacks."""
         if len(tables) == 1:
             return tables[0]
-        places, numbers = list[str](), array("q")
+        places: list[str] = []
+        numbers = array("q")
         columns: Columns = {name: [] for table in tables for name in table.written}
         for table in tables:
             numbers.extend(number + len(places) * _PER_PLACE for number in table.numbers)
@@ -75,52 +87,50 @@ class Table:
     def row(self, index: int) -> dict[str, Any]:
         return {name: values[index] for name, values in self.columns.items()}
 
-    def by_place(self) -> Mapping[str, dict[str, Any]]:
-        """A view, which makes each row when it is asked for."""
+    def by_place(self) -> Rows:
+        """Return a view that builds each row when it is asked for."""
         return _ByPlace(self)
 
     def corrected(self, *corrections: str) -> "Table":
+        """Note how these rows are now read differently, so that a resumed run can explain its changed digest."""
         return replace(self, corrections=tuple(dict.fromkeys((*self.corrections, *corrections))))
 
     def take(self, indices: Sequence[int]) -> "Table":
         lists = {id(values): values for values in (*self.written.values(), *self.columns.values())}
         taken = {key: [values[index] for index in indices] for key, values in lists.items()}
-        written, columns = (
-            {name: taken[id(values)] for name, values in each.items()} for each in (self.written, self.columns)
-        )
+        written = {name: taken[id(values)] for name, values in self.written.items()}
+        columns = {name: taken[id(values)] for name, values in self.columns.items()}
         numbers = array("q", (self.numbers[index] for index in indices))
         return replace(self, numbers=numbers, written=written, columns=columns)
 
     def also_named(self, wanted: Sequence[str]) -> "Table":
-        """A column keeps its name, and also answers to it in lower case and as `wanted` spells it.
-
-        A wanted name with dots makes a column of what stands there, inside another.
-        """
+        """Alias each column in lower case and as `wanted` spells it. A dotted name reaches inside another column."""
         columns = {name: values for name, values in self.columns.items() if name != "" or any(values)}
         alike: dict[str, dict[int, list[Any]]] = defaultdict(dict)
         for name, values in columns.items():
             alike[folded(name)][id(values)] = values
         for name in (*alike, *wanted):
-            if folded(name) in alike and (values := _as_one(list(alike[folded(name)].values()))):
+            if folded(name) in alike and (values := _merge_columns(list(alike[folded(name)].values()))):
                 columns[name] = values
         for name in wanted:
-            if name not in columns and (values := _nested(columns, name)):
+            if name not in columns and (values := _nested_column(columns, name)):
                 columns[name] = values
         return replace(self, columns=columns)
 
-    def column(self, name: str, key: str) -> list[Any]:
-        """`key` is the option that names it."""
+    def prompts(self, name: str) -> list[Any]:
+        """Return the prompt column, or say which column may have been meant."""
         if name in self.columns:
             return self.columns[name]
-        if alike := [repr(other) for other in self.written if folded(other) == folded(name)]:
-            raise InputError(f"{self.where(0)}: {name!r} could be {' or '.join(alike)}. Set {key} to one of them.")
+        alike = " or ".join(repr(other) for other in self.written if folded(other) == folded(name))
+        if alike:
+            raise InputError(f"{self.where(0)}: {name!r} could be {alike}. Set data.prompt_column to one of them.")
         objects = {outer: values[0] for outer, values in self.written.items() if isinstance(values[0], dict)}
         inner = [f"{outer}.{each}" for outer, value in objects.items() for each in value]
         advice = suggest(name, [*map(str, self.written), *inner])
-        raise InputError(f"{self.where(0)} has no column {name!r}; set {key}. {advice}")
+        raise InputError(f"{self.where(0)} has no column {name!r}; set data.prompt_column. {advice}")
 
 
-class _ByPlace(Mapping[str, dict[str, Any]]):
+class _ByPlace(Rows):
     def __init__(self, table: Table) -> None:
         self._table = table
         self._starts = {place: index * _PER_PLACE for index, place in enumerate(table.places)}
@@ -136,8 +146,36 @@ class _ByPlace(Mapping[str, dict[str, Any]]):
         return self._table.row(bisect_left(self._table.numbers, self._starts[place] + int(number)))
 
 
-def _as_one(columns: list[list[Any]]) -> list[Any]:
-    """Rows of JSON may each spell a name their own way. Empty if some row gives two values."""
+def too_large(where: str) -> InputError:
+    return InputError(f"{where} is over the limit of {MAX_ROW:,} characters a row. Shorten or remove it.")
+
+
+def too_deep(where: str) -> InputError:
+    return InputError(f"{where} is nested past the limit of {MAX_DEPTH} levels. Flatten or remove it.")
+
+
+def validate_row(row: Any, where: str) -> Any:
+    """Return the row, unless it is too large or too deeply nested."""
+    size = 0
+    level = [row]
+    for _ in range(MAX_DEPTH + 1):
+        inner: list[Any] = []
+        for value in level:
+            if isinstance(value, str | bytes):
+                size += len(value)
+            elif isinstance(value, dict | list | tuple):
+                size += len(value)
+                inner += value.values() if isinstance(value, dict) else value
+            if size > MAX_ROW:
+                raise too_large(where)
+        if not inner:
+            return row
+        level = inner
+    raise too_deep(where)
+
+
+def _merge_columns(columns: list[list[Any]]) -> list[Any]:
+    """Merge columns whose names differ in case, as in rows of JSON. The result is empty if a row fills two of them."""
     if len(columns) == 1:
         return columns[0]
     merged = []
@@ -149,22 +187,22 @@ def _as_one(columns: list[list[Any]]) -> list[Any]:
     return merged
 
 
-def _nested(columns: Columns, name: str) -> list[Any]:
-    """Empty if no row has anything under that dotted name."""
+def _nested_column(columns: Columns, name: str) -> list[Any]:
+    """Return each row's value under a dotted name, or an empty list if no row has one."""
     parts = name.split(".")
     for depth in range(len(parts) - 1, 0, -1):
         outer = ".".join(parts[:depth])
-        values = [_inside(cell, parts[depth:]) for cell in columns.get(outer) or columns.get(folded(outer)) or ()]
+        values = [_value_at(cell, parts[depth:]) for cell in columns.get(outer) or columns.get(folded(outer)) or ()]
         if any(value is not _ABSENT for value in values):
             return [None if value is _ABSENT else value for value in values]
     return []
 
 
-def _inside(value: Any, keys: Iterable[str]) -> Any:
+def _value_at(value: Any, keys: Iterable[str]) -> Any:
     for key in keys:
         if isinstance(value, str):
             with suppress(ValueError):
-                value = decoded(value)
+                value = parse_nested(value)
         if isinstance(value, Mapping):
             value = value[key] if key in value else {folded(k): v for k, v in value.items()}.get(folded(key), _ABSENT)
         elif isinstance(value, list | tuple) and key.isdecimal() and int(key) < len(value):

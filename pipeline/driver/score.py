@@ -24,7 +24,7 @@ from pipeline.cluster.resources import plan_scoring
 from pipeline.cluster.served_judges import ServedJudge, serve
 from pipeline.cluster.shipping import RewardPoolSpec, pack, sent_from_here
 from pipeline.config.schema import Config
-from pipeline.data.read import Rows
+from pipeline.data.table import Rows
 from pipeline.driver.event_loop import run_to_end
 from pipeline.inputs.judges import inspect_judges
 from pipeline.inputs.prompts import PromptRow, prompt_content, prompt_ids, reward_columns

@@ -1,4 +1,4 @@
-"""The models of the judges that have no URL, which the run therefore serves itself."""
+"""Inspects the models of the judges that have no URL, which the run serves itself."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -12,6 +12,8 @@ from actors.scoring.config import RewardConfig
 
 @dataclass(frozen=True)
 class JudgeModel:
+    """What the run needs to know in order to serve a judge's model."""
+
     name: str
     tokenizer: Any
     context_length: int | None
@@ -25,7 +27,7 @@ def inspect_judges(rewards: Sequence[RewardConfig]) -> list[JudgeModel]:
 
 
 def _inspect(name: str) -> JudgeModel:
-    from pipeline.inputs.model import inspect_source
+    from pipeline.inputs.model import inspect_source  # It imports torch, which `grpo score` rarely needs.
 
     try:
         model = inspect_source(ModelSource(name))

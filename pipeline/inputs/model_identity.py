@@ -1,4 +1,4 @@
-"""Which weights a model's name stood for: a commit on the Hub, or a fingerprint of a folder's files."""
+"""Records which weights a model's name stood for: a commit on the Hub, or a fingerprint of a folder's files."""
 
 import logging
 from collections.abc import Mapping
@@ -10,21 +10,21 @@ from actors.model.weight_files import ADAPTER_FILES, MODEL_FILES, fingerprint, w
 
 log = logging.getLogger("grpo")
 
-# Under "base", and under "adapter" if training starts from one. A value is "ORG/NAME@COMMIT" or "weights:DIGEST".
+# It has "base", and "adapter" if training starts from an adapter. A value is "ORG/NAME@COMMIT" or "weights:DIGEST".
 Identity = Mapping[str, str]
 
-_OF_A_FOLDER = "weights:"
+_FOLDER_PREFIX = "weights:"
 
 
 def commit_of(name: str, revision: str | None, recorded: str | None = None) -> str | None:
-    """The commit that every actor loads, however the branch moves. A folder has none."""
+    """Return the commit that every actor loads, even if the branch moves meanwhile. A folder has no commit."""
     from transformers.utils.hub import resolve_revision
 
     if Path(name).is_dir():
         return None
     if recorded and recorded.startswith(f"{name}@"):
         return recorded.removeprefix(f"{name}@")
-    # If the Hub does not know it, loading its config fails next, and says why.
+    # If the Hub does not know the name, loading the model's config fails next and says why.
     return getattr(resolve_revision(name, revision), "resolved", revision)
 
 
@@ -36,16 +36,16 @@ def identify(source: ModelSource) -> Identity:
 
 
 def validate_same_weights(recorded: Identity, found: Identity, source: ModelSource, fix: str) -> None:
-    """Compares the parts that both have. `fix` is a sentence."""
+    """Refuse weights other than the recorded ones. `fix` is the sentence that ends the error message."""
     for part, name in (("base", source.base), ("adapter", source.adapter)):
         before, now = recorded.get(part), found.get(part)
         if not before or not now or before == now:
             continue
         what = "base model" if part == "base" else "adapter"
-        if before.startswith(_OF_A_FOLDER) != now.startswith(_OF_A_FOLDER):
+        if before.startswith(_FOLDER_PREFIX) != now.startswith(_FOLDER_PREFIX):
             message = "The run started from the %s %s. A folder and a Hub commit cannot be compared, so %s is trusted."
             log.warning(message, what, before, name)
-        elif before.rpartition("@")[2] != now.rpartition("@")[2]:  # a repository that is renamed keeps its commits
+        elif before.rpartition("@")[2] != now.rpartition("@")[2]:  # A renamed repository keeps its commits.
             raise InputError(
                 f"{name} does not hold the {what} that this run started from: that was {before}, and this is {now}. "
                 f"{fix}"
@@ -64,4 +64,4 @@ def _identify(name: str, commit: str | None, file_names: tuple[str, ...]) -> str
         ) from None
     if not files:
         raise InputError(f"{name} holds no weights. Give the folder that save_pretrained wrote.")
-    return f"{_OF_A_FOLDER}{digest}"
+    return f"{_FOLDER_PREFIX}{digest}"

@@ -1,4 +1,4 @@
-"""Everything about a run that can be settled, and refused, before Ray starts or a model loads."""
+"""Prepares and checks everything about a run that can be known before Ray starts or any weights load."""
 
 import logging
 from dataclasses import dataclass, field, replace
@@ -15,29 +15,29 @@ from actors.scoring.config import RewardConfig
 from actors.types import Sampling
 from pipeline.config.schema import Config, HealthConfig
 from pipeline.inputs.judges import JudgeModel, inspect_judges
-from pipeline.inputs.model import StartingModel, inspect_model
+from pipeline.inputs.model import StartingModel, inspect_model, validate_rope_lengths, validate_token_ids
 from pipeline.inputs.model_identity import Identity
-from pipeline.inputs.model_limits import check_rope, check_tokens
 from pipeline.inputs.prompt_sets import Prompts, check_rewards_on, read_tables, tokenise
-from pipeline.inputs.schedule import Schedule, Span
-from pipeline.inputs.stage_checks import check_stage_rewards, stage_prompts, warn_unused_data
-from pipeline.inputs.stages import Stage, StagePrompts, stages_of
+from pipeline.inputs.schedule import Schedule, StageSpan
+from pipeline.inputs.stages import Stage, StagePrompts, stages_of, tokenise_stages, validate_stage_rewards, warn_unused
 
 log = logging.getLogger("grpo")
 
 
 @dataclass(frozen=True)
 class PreparedRun:
+    """A config that has passed every check, with the prompts, schedule and model details that follow from it."""
+
     config: Config
     model: StartingModel
     rewards: list[RewardConfig]  # with the options that the run supplies
-    judges: list[JudgeModel]  # for the run to serve
+    judges: list[JudgeModel]  # the judges that the run serves itself
     train: Prompts
     held_out: Prompts
     schedule: Schedule
     sampling: Sampling
     eval_sampling: Sampling
-    learner: LearnerSpec  # as on a CPU, until the hardware plan is known
+    learner: LearnerSpec  # set up for a CPU, until the hardware plan is known
     stage_data: StagePrompts = field(default_factory=dict)
 
     @property
@@ -53,20 +53,21 @@ class PreparedRun:
 
 
 def prepare(config: Config, recorded: Identity | None = None) -> PreparedRun:
-    """`recorded` is the identity of the model that this run started from, if it has started."""
+    """Read and check a run's inputs. `recorded` identifies the model that the run started from, if it has started."""
     tables = read_tables(config.data, config.stages)
     model = inspect_model(config, recorded)
     train, held_out = tokenise(tables, config, model.tokenizer, model.context_length)
-    prepared = assemble(config, model, train, held_out, config.output_dir, stage_prompts(config, model, tables))
+    stage_data = tokenise_stages(tables, config, model.tokenizer, model.context_length)
+    prepared = assemble(config, model, train, held_out, config.output_dir, stage_data)
     if config.stages:
-        check_stage_rewards(config, prepared.stages, held_out, prepared.rewards)
-        warn_unused_data(config, prepared.stages, prepared.schedule, train)
+        validate_stage_rewards(config, prepared.stages, held_out, prepared.rewards)
+        warn_unused(config, prepared.stages, prepared.schedule, train)
     else:
         check_rewards_on(train, held_out, prepared.rewards, config.search_path)
     check_learner(prepared.learner, model.adapter)
-    check_tokens(model, prepared.prompt_sets)
+    validate_token_ids(model, prepared.prompt_sets)
     prepared = replace(prepared, judges=inspect_judges(prepared.rewards))
-    _point_out_surprises(prepared)
+    _warn_ineffective_options(prepared)
     return prepared
 
 
@@ -78,15 +79,15 @@ def assemble(
     judge_folder: StoragePath,
     stage_data: StagePrompts | None = None,
 ) -> PreparedRun:
-    """Quick, because it reads and checks nothing outside the config. The job has no judges to serve."""
-    trl, stage_data = config.trl, stage_data or {}
+    """Build a run, without judges to serve, from inputs that are already loaded. It reads no files, so it is quick."""
+    trl = config.trl
+    stage_data = stage_data or {}
     rewards = for_this_run(config.all_rewards, judge_folder, model.tokenizer.name_or_path)
     if not any(reward.weight and not reward.eval_only for reward in config.rewards):
         raise InputError("rewards: every weight is 0 or eval_only, so nothing could be learned. Give one a weight.")
 
     data = [stage_data.get(index, train) for index in range(len(config.stages))]
-    first_use = [next(n for n, other in enumerate(data) if other is prompts) for prompts in data]
-    spans = list(map(Span, (stage.steps for stage in config.stages), map(len, data), first_use))
+    spans = [StageSpan(stage.steps, len(data[n]), data.index(data[n])) for n, stage in enumerate(config.stages)]
     schedule = Schedule(trl, len(train), config.completions_per_step, spans)
     options = LearnerOptions(**{name: getattr(trl, name) for name in LearnerOptions.model_fields})
     new_adapter = None if model.source.adapter else config.lora
@@ -99,7 +100,7 @@ def assemble(
         strategy=config.learners.strategy,
         max_sampler_gap=_max_sampler_gap(config),
     )
-    check_rope(model, [train, held_out, *data], config)
+    validate_rope_lengths(model, [train, held_out, *data], config)
     stop_ids = model.stop_ids(chat=any(prompts.has_chat for prompts in (train, held_out, *data)))
     sampling = Sampling(trl.num_generations, trl.max_completion_length, trl.temperature, stop_ids)
     temperature = trl.temperature if trl.num_generations_eval else 0.0
@@ -110,14 +111,14 @@ def assemble(
 
 
 def _max_sampler_gap(config: Config) -> float | None:
-    """A limit below the default asks for earlier warnings, not for a stop."""
+    """Return the gap at which the first batch stops the run. A limit below the default only warns earlier."""
     has_other_weights = config.generators.vllm_args.keys() & {"quantization", "kv_cache_dtype"}
     if config.health.sampler == "off" or has_other_weights:
         return None
     return max(config.health.max_sampler_gap, HealthConfig().max_sampler_gap)
 
 
-def _point_out_surprises(prepared: PreparedRun) -> None:
+def _warn_ineffective_options(prepared: PreparedRun) -> None:
     config, trl = prepared.config, prepared.config.trl
     if prepared.model.source.adapter and not is_blank(prepared.model.source):
         log.info("Training continues from the adapter in %s, which is also the reference for KL.", config.model)
@@ -127,12 +128,11 @@ def _point_out_surprises(prepared: PreparedRun) -> None:
         log.warning("There are held-out prompts, but trl.eval_strategy is 'no': nothing will be evaluated.")
     for key in ("eval_steps", "save_steps"):
         if key in trl.model_fields_set and prepared.schedule.interval(getattr(trl, key) or 0) % trl.num_iterations:
-            log.warning(
-                "trl.%s falls inside a batch of %d steps, so it waits for that to end.", key, trl.num_iterations
-            )
+            message = "trl.%s falls inside a batch of %d steps, so it waits for the batch to end."
+            log.warning(message, key, trl.num_iterations)
     for reward in config.rewards:
         if reward.eval_only and not prepared.held_out:
             message = "Reward %r is eval_only. Without data.eval or data.eval_fraction, it will never be measured."
             log.warning(message, reward.name)
     if not prepared.judges and config.judge_generators != GeneratorsConfig():
-        log.warning("judge_generators is set, but the run serves no judge: that takes a judge without base_url.")
+        log.warning("judge_generators is set, but the run serves no judge. It serves only those without base_url.")

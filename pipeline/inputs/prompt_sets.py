@@ -1,200 +1,186 @@
-"""A run's training and held-out prompts."""
+"""Reads and tokenises a run's training and held-out prompts."""
 
 import datetime
 import hashlib
 import json
 import logging
+import math
 import re
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from array import array
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
-import numpy as np
-from numpy.typing import NDArray
-
-from actors.errors import InputError
+from actors.errors import InputError, PromptLimitError
 from actors.scoring.calls import KEYWORDS
 from actors.scoring.checks import check_rewards
 from actors.scoring.config import RewardConfig
 from pipeline.config.schema import Config
 from pipeline.config.stages import StageConfig
 from pipeline.data.config import DataConfig, DataSource
-from pipeline.data.held_out import HeldOut, PromptTable, split, without_copies
+from pipeline.data.held_out import HeldOutRows, PromptTable, split, without_copies
 from pipeline.data.messages import read_messages
 from pipeline.data.read import read_table
-from pipeline.data.table import Table
-from pipeline.inputs.encoding import BLOCK, Block, as_json, encode
-from pipeline.inputs.prompts import (
-    PromptRow,
-    content_for,
-    for_rewards,
-    is_text,
-    length_limit,
-    named_columns,
-    reward_columns,
-    that_fit,
-)
-from pipeline.inputs.templating import CLOCK, check_options, options_by_row, template_uses
+from pipeline.data.table import Rows, Table
+from pipeline.inputs.encoding import TokenIds, encode
+from pipeline.inputs.prompts import PromptRow, for_rewards, is_text, named_columns, reward_columns, template_input
+from pipeline.inputs.templating import RowOptions, options_by_row, template_uses, validate_template_options
 
 log = logging.getLogger("grpo")
 
-DIGEST_VERSION = 2  # it is stored beside each digest. One that has none is of version 1.
+DIGEST_VERSION = 2  # It is stored beside each digest. A digest without a version is of version 1.
 
-_KEY = "data.prompt_column"
-# With a template that writes the date, the digest and the choice of prompts that fit are those of this day, on which
-# the date is as long as it gets.
+_CLOCK = "strftime_now"  # the function with which a chat template writes the date
+# If the template writes the date, this day decides the digest and which prompts fit. No date is longer in words.
 _FIXED_DAY = datetime.datetime(2026, 9, 30, 23, 59, 59)
 
 
 class Prompts:
-    """Rows and their token ids, stored compactly. A `PromptRow` is made when it is asked for."""
+    """The rows that fit the model, with their token ids. Indexing makes a `PromptRow`, and `Prompts()` is empty."""
 
     def __init__(self) -> None:
-        self._table, self._blocks = Table((), (), {}, {}), list[Block]()
-        self._kept: NDArray[np.int64] = np.arange(0)  # the rows that fit
-        self._data = DataConfig.model_construct(train=DataSource(path=[]))
-        self._digest: str | None = None
-        self._limit, self._is_dated = 0.0, False
         self.lengths: list[int] = []  # in tokens
         self.longest = 0
         self.has_chat = False
-        self.left_out = 0  # held-out rows, as copies of training rows
-        self.is_trained_on = False  # they are held-out prompts in name only: every one is a training row
+        self.left_out = 0  # held-out rows that were dropped as copies of training rows
+        self.is_trained_on = False  # whether every held-out row is a training row too
+        self._table = Table((), (), {}, {})
+        self._ids = TokenIds()
+        self._kept: Sequence[int] = ()  # the indices of the rows that fit
+        self._data = DataConfig.model_construct(train=DataSource(path=[]))
+        self._max_tokens = math.inf
+        self._has_date = False
+        self._digest: str | None = None
 
     @classmethod
     def of(cls, table: Table, config: Config, tokenizer: Any, context_length: int | None) -> "Prompts":
-        data, options, self = config.data, config.trl.chat_template_kwargs or {}, cls()
-        values, table = table.column(data.prompt_column, _KEY), table.also_named(named_columns(config.all_rewards))
+        """Tokenise a table, and drop the prompts that leave no room for a whole completion. None is ever cut."""
+        data = config.data
+        options = config.trl.chat_template_kwargs or {}
+        values = table.prompts(data.prompt_column)
+        table = table.also_named(named_columns(config.all_rewards))
         for name in set(table.written) & set(KEYWORDS) - {data.prompt_column}:
             log.warning("The column %r does not reach the rewards: they get an argument of that name. Rename it.", name)
         by_row = options_by_row(table, values, data.makes_text_a_chat, tokenizer, options)
+
+        self = cls()
         self._table = table.corrected("the template gets each row's tools and options") if by_row else table
-        self._data = data.model_copy(update={"train": self._data.train, "eval": None})  # without their rows
-        self._blocks = encode(table, by_row, datetime.datetime.now(), config, tokenizer)
-        self._is_dated = _has_chat(values, data) and template_uses(CLOCK, tokenizer, options)
-        undated = encode(table, by_row, _FIXED_DAY, config, tokenizer) if self._is_dated else self._blocks
-        cause, self._limit = length_limit(config, context_length)
-        self._kept = that_fit(_lengths(undated), table, cause, self._limit)
-        self.lengths = _lengths(self._blocks)[self._kept].tolist()
+        self._data = data.model_copy(update={"train": self._data.train, "eval": None})  # without rows given in memory
+        self._ids = _encode_on(datetime.datetime.now(), table, by_row, config, tokenizer)
+        self._has_date = _has_chat(values, data) and template_uses(_CLOCK, tokenizer, options)
+        stable_ids = _encode_on(_FIXED_DAY, table, by_row, config, tokenizer) if self._has_date else self._ids
+        cause, self._max_tokens = _length_limit(config, context_length)
+        self._kept = _rows_that_fit(stable_ids.lengths, table, cause, self._max_tokens)
+        self.lengths = [self._ids.lengths[row] for row in self._kept]
         self.longest = max(self.lengths)
         self.has_chat = _has_chat([values[row] for row in self._kept], data)
-        if self._is_dated:
-            self._digest = self._hash(undated)
-        _point_out_forms(table, values, data, tokenizer)
-        return self
-
-    @classmethod
-    def held_out(cls, rows: HeldOut, config: Config, tokenizer: Any, context_length: int | None) -> "Prompts":
-        self = cls.of(rows.table, config, tokenizer, context_length)
-        self.left_out, self.is_trained_on = rows.left_out, rows.is_trained_on
+        if self._has_date:
+            self._digest = self._hash(stable_ids)
+        _warn_unlikely_forms(table, values, data, tokenizer)
         return self
 
     def __len__(self) -> int:
         return len(self._kept)
 
     def __getitem__(self, index: int) -> PromptRow:
-        at = int(self._kept[index])
-        where, row = self._table.where(at), self._table.row(at)
-        content = for_rewards(content_for(row[self._data.prompt_column], where, self._data))
-        return PromptRow(where, content, self._blocks[at // BLOCK].ids(at % BLOCK), reward_columns(row))
+        table_index = self._kept[index]
+        where = self._table.where(table_index)
+        row = self._table.row(table_index)
+        content = for_rewards(template_input(row[self._data.prompt_column], where, self._data))
+        return PromptRow(where, content, self._ids[table_index], reward_columns(row))
 
     def __iter__(self) -> Iterator[PromptRow]:
         return map(self.__getitem__, range(len(self)))
 
-    def reward_rows(self) -> Mapping[str, dict[str, Any]]:
-        table = self._table if len(self) == len(self._table) else self._table.take(self._kept.tolist())
+    def reward_rows(self) -> Rows:
+        table = self._table if len(self) == len(self._table) else self._table.take(self._kept)
         return replace(table, columns=reward_columns(table.columns)).by_place()
 
     def digest(self) -> str:
-        """Part of the run folder's format."""
-        self._digest = self._digest or self._hash(self._blocks)
+        """Return the hash by which a resumed run tells whether its data has changed. Run folders store it."""
+        self._digest = self._digest or self._hash(self._ids)
         return self._digest
 
     def explain(
         self, digest: str, version: int, config: Config, tokenizer: Any, written: datetime.datetime | None = None
     ) -> str | None:
-        """Why a stored digest differs though the data need not, as a sentence. None if the data has changed.
-
-        `written` is when the digest was stored, if that is known.
-        """
+        """Say why a digest that was stored at the time `written` differs, or return None if the data has changed."""
         if version >= DIGEST_VERSION:
             return None
-        if corrections := self._table.corrections:
+        if self._table.corrections:
             return (
-                f"The data's hash has changed, because it is now read correctly: {'; '.join(corrections)}. The old "
-                "hash cannot show whether the data was edited as well."
+                f"The data's hash has changed, because it is now read correctly: {'; '.join(self._table.corrections)}. "
+                "The old hash cannot show whether the data was edited as well."
             )
         config = config.model_copy(update={"data": self._data})
-        times = [time for time in (written, datetime.datetime.now()) if time and self._is_dated]
-        # The run may have been in another time zone.
-        days = dict.fromkeys(time.date() + datetime.timedelta(shift) for shift in (0, -1, 1) for time in times)
-        for day in days:
-            if (
-                self._hash(encode(self._table, {}, datetime.datetime.combine(day, datetime.time()), config, tokenizer))
-                == digest
-            ):
+        times = [time for time in (written, datetime.datetime.now()) if time and self._has_date]
+        # The days before and after are tried too, because the run may have been in another time zone.
+        for day in dict.fromkeys(time.date() + datetime.timedelta(shift) for shift in (0, -1, 1) for time in times):
+            midnight = datetime.datetime.combine(day, datetime.time())
+            if self._hash(_encode_on(midnight, self._table, {}, config, tokenizer)) == digest:
                 return f"The data is the same. Its old hash covered the date that the chat template wrote, {day}."
         return None
 
-    def _hash(self, blocks: list[Block]) -> str:
-        """Of `[ids, columns]` as JSON, for each prompt that fits."""
-        digest, columns = hashlib.sha256(), reward_columns(self._table.written)
-        as_text = json.JSONEncoder(sort_keys=True, default=_by_value).encode
-        for at, (ids, fits) in enumerate(zip(as_json(blocks), _lengths(blocks) <= self._limit, strict=True)):
-            if fits:
-                digest.update(f"[{ids}, {as_text({name: values[at] for name, values in columns.items()})}]".encode())
+    def _hash(self, ids: TokenIds) -> str:
+        """Hash `[ids, columns]` as JSON for each prompt that fits. This is part of the run folder's format."""
+        digest = hashlib.sha256()
+        columns = reward_columns(self._table.written)
+        as_json = json.JSONEncoder(sort_keys=True, default=_stable_text).encode
+        for row, length in enumerate(ids.lengths):
+            if length <= self._max_tokens:
+                digest.update(as_json([ids[row], {name: values[row] for name, values in columns.items()}]).encode())
         return digest.hexdigest()
 
 
 @dataclass(frozen=True)
-class Tables:
-    """Rows that are read, and not yet tokenised."""
+class RunTables:
+    """A run's rows, read but not yet tokenised."""
 
     train: Table
-    held_out: HeldOut | None
-    stages: dict[int, PromptTable] = field(default_factory=dict)  # those with other data. The same data is shared.
+    held_out: HeldOutRows | None
+    stages: dict[int, PromptTable]  # for stages with other data. Stages that name the same data share one object.
 
 
-def read_tables(data: DataConfig, stages: Sequence[StageConfig] = ()) -> Tables:
-    train, held_out = _read(data.train, "train", data), None
+def read_tables(data: DataConfig, stages: Sequence[StageConfig] = ()) -> RunTables:
+    """Read each source once, and keep the held-out rows apart from all the rows that are trained on."""
+    train = _read(data.train, "train", data)
+    held_out = _read(data.eval, "eval", data) if data.eval else None
     if data.eval_fraction:
-        count, parts = len(train.table), split(train.table, train.prompts, data.eval_fraction)
-        train, held_out = (PromptTable(part, data.prompt_column) for part in parts)
+        count = len(train.table)
+        train, held_out = split(train, data.eval_fraction)
         log.info("Holding out %d of %d rows (data.eval_fraction).", len(held_out.table), count)
-    elif data.eval:
-        held_out = _read(data.eval, "eval", data)
 
-    read, of_stages = {_identity(data.train, data): train}, []
+    by_source = {_source_id(data.train, data): train}
+    by_stage = []
     for index, stage in enumerate(stages):
         source = stage.data.train if stage.data else data.train
         own = data.model_copy(update={"prompt_column": (stage.data and stage.data.prompt_column) or data.prompt_column})
-        if (key := _identity(source, own)) not in read:
+        source_id = _source_id(source, own)
+        if source_id not in by_source:
             try:
-                read[key] = _read(source, "train", own)
+                by_source[source_id] = _read(source, "train", own)
             except InputError as error:
                 raise InputError(f"stages.{index}.data: {error}") from None
-        of_stages.append(read[key])
-    trained_on = [rows for rows in read.values() if not stages or any(rows is each for each in of_stages)]
-    if data.eval_fraction:  # which has kept them apart
+        by_stage.append(by_source[source_id])
+    trained_on = list(dict.fromkeys(by_stage)) or [train]
+    if data.eval_fraction:  # The split has already kept these two apart.
         trained_on = [rows for rows in trained_on if rows is not train]
-    return Tables(
+    return RunTables(
         train.table,
         without_copies(held_out, trained_on, data.max_eval_prompts) if held_out else None,
-        {index: rows for index, rows in enumerate(of_stages) if rows is not train},
+        {index: rows for index, rows in enumerate(by_stage) if rows is not train},
     )
 
 
-def tokenise(tables: Tables, config: Config, tokenizer: Any, context_length: int | None) -> tuple[Prompts, Prompts]:
-    data, held_out = config.data, tables.held_out
-    sets = [tables.train, *([held_out.table] if held_out else [])]
-    has_chat = any(_has_chat(table.column(data.prompt_column, _KEY), data) for table in sets)
-    check_options(config.trl.chat_template_kwargs or {}, tokenizer, has_chat)
+def tokenise(tables: RunTables, config: Config, tokenizer: Any, context_length: int | None) -> tuple[Prompts, Prompts]:
+    """Return the training prompts and the held-out prompts."""
+    _validate_options([tables.train, *([tables.held_out.table] if tables.held_out else [])], config, tokenizer)
     train = Prompts.of(tables.train, config, tokenizer, context_length)
-    return train, Prompts.held_out(held_out, config, tokenizer, context_length) if held_out else Prompts()
+    return train, _tokenise_held_out(tables.held_out, config, tokenizer, context_length)
 
 
 def held_out_prompts(config: Config, tokenizer: Any, context_length: int | None) -> Prompts:
-    """Those that a run of this config evaluates on. With `data.eval`, the training data may be gone."""
+    """Return the prompts that a run of this config evaluates on. With `data.eval`, the training data may be gone."""
     data = config.data
     if not (data.eval or data.eval_fraction):
         raise InputError("there are no held-out prompts to evaluate on. Give some with data.eval=FILE.")
@@ -206,69 +192,104 @@ def held_out_prompts(config: Config, tokenizer: Any, context_length: int | None)
         rows = without_copies(_read(data.eval, "eval", data), [], data.max_eval_prompts)
         log.warning("Copies of training rows cannot be looked for among the held-out rows: %s", error)
     assert rows
-    has_chat = _has_chat(rows.table.column(data.prompt_column, _KEY), data)
-    check_options(config.trl.chat_template_kwargs or {}, tokenizer, has_chat)
-    return Prompts.held_out(rows, config, tokenizer, context_length)
+    _validate_options([rows.table], config, tokenizer)
+    return _tokenise_held_out(rows, config, tokenizer, context_length)
+
+
+def check_rewards_on(
+    train: Prompts, held_out: Prompts, rewards: Sequence[RewardConfig], search_path: Sequence[str]
+) -> None:
+    """Check each reward against the rows that it will score."""
+    datasets = [prompts.reward_rows() for prompts in (train, held_out) if prompts]
+    check_rewards([reward for reward in rewards if not reward.eval_only], search_path, datasets)
+    check_rewards([reward for reward in rewards if reward.eval_only], search_path, datasets[1:])
 
 
 def _read(source: DataSource, role: str, data: DataConfig) -> PromptTable:
-    """Messages that are written out as text are read here, once."""
-    name = data.prompt_column
-    table = read_table(source, role, wanted=[name])
-    values = table.column(name, _KEY)
-    if spelt := [row for row, value in enumerate(values) if isinstance(value, str) and not is_text(value, data)]:
-        messages = list(values)
-        for row in spelt:
-            content_for(values[row], table.where(row), data)  # to name the row, if it is broken
-            messages[row] = read_messages(values[row])
-        columns = {key: messages if column is values else column for key, column in table.columns.items()}
+    """Read a source, and parse the prompts that are messages written out as text."""
+    table = read_table(source, role, wanted=[data.prompt_column])
+    values = table.prompts(data.prompt_column)
+    written_out = [row for row, value in enumerate(values) if isinstance(value, str) and not is_text(value, data)]
+    if written_out:
+        parsed = list(values)
+        for row in written_out:
+            template_input(values[row], table.where(row), data)  # This names the row if it is broken.
+            parsed[row] = read_messages(values[row])
+        columns = {name: parsed if column is values else column for name, column in table.columns.items()}
         table = replace(table, columns=columns).corrected("messages that are written out as text are messages")
-    return PromptTable(table, name)
+    return PromptTable(table, data.prompt_column)
 
 
-def _identity(source: DataSource, data: DataConfig) -> tuple[Any, ...]:
+def _source_id(source: DataSource, data: DataConfig) -> tuple[Any, ...]:
     options = (value for key, value in source if key != "path")
     return tuple(source.names) or id(source.path), *options, data.prompt_column
 
 
-def _lengths(blocks: list[Block]) -> NDArray[np.int64]:
-    return np.concatenate([block.lengths() for block in blocks])
+def _validate_options(tables: list[Table], config: Config, tokenizer: Any) -> None:
+    has_chat = any(_has_chat(table.prompts(config.data.prompt_column), config.data) for table in tables)
+    validate_template_options(config.trl.chat_template_kwargs or {}, tokenizer, has_chat)
+
+
+def _tokenise_held_out(rows: HeldOutRows | None, config: Config, tokenizer: Any, context_length: int | None) -> Prompts:
+    if rows is None:
+        return Prompts()
+    prompts = Prompts.of(rows.table, config, tokenizer, context_length)
+    prompts.left_out, prompts.is_trained_on = rows.left_out, rows.is_trained_on
+    return prompts
+
+
+def _encode_on(day: datetime.datetime, table: Table, by_row: RowOptions, config: Config, tokenizer: Any) -> TokenIds:
+    return encode(table, {_CLOCK: day.strftime} | (config.trl.chat_template_kwargs or {}), by_row, config, tokenizer)
+
+
+def _length_limit(config: Config, context_length: int | None) -> tuple[str, float]:
+    """Return the setting that limits a prompt's length most, and that limit in tokens."""
+    contexts = {"the model's context": context_length, "generators.max_model_len": config.generators.max_model_len}
+    completion = config.trl.max_completion_length
+    limits = {f"{name} of {n} less trl.max_completion_length": n - completion for name, n in contexts.items() if n}
+    if config.data.max_prompt_tokens:
+        limits["data.max_prompt_tokens"] = config.data.max_prompt_tokens
+    return min(limits.items(), key=lambda item: item[1], default=("", math.inf))
+
+
+def _rows_that_fit(lengths: list[int], table: Table, cause: str, limit: float) -> Sequence[int]:
+    if min(lengths) > limit:
+        kind = PromptLimitError if cause == "data.max_prompt_tokens" else InputError
+        raise kind(f"no prompt fits: the shortest has {min(lengths)} tokens and {cause} is {limit}. Make more room.")
+    too_long = [row for row, length in enumerate(lengths) if length > limit]
+    if too_long:
+        message = "Dropped %d of %d prompts as longer than %d tokens (%s). The first is %s."
+        log.warning(message, len(too_long), len(lengths), limit, cause, table.where(too_long[0]))
+    return array("q", (row for row, length in enumerate(lengths) if length <= limit))
 
 
 def _has_chat(values: list[Any], data: DataConfig) -> bool:
     return data.makes_text_a_chat or not all(isinstance(value, str) for value in values)
 
 
-def _point_out_forms(table: Table, values: list[Any], data: DataConfig, tokenizer: Any) -> None:
+def _warn_unlikely_forms(table: Table, values: list[Any], data: DataConfig, tokenizer: Any) -> None:
+    """Warn of plain text for a chat model, and of chats that end with the assistant, which older TRL continued."""
     if data.chat is None and not data.makes_text_a_chat and tokenizer.chat_template:
         markers = "|".join(re.escape(token) for token in tokenizer.get_added_vocab() if token.strip())
         is_templated = re.compile(markers or "(?!)").search
-        if plain := [row for row, value in enumerate(values) if isinstance(value, str) and not is_templated(value)]:
+        plain = [row for row, value in enumerate(values) if isinstance(value, str) and not is_templated(value)]
+        if plain:
             message = (
                 "Prompts are plain text, as in TRL: %d of %d, from %s on. Set data.chat=true to put them in the chat "
                 "template."
             )
             log.warning(message, len(plain), len(values), table.where(plain[0]))
     chats = ((row, read_messages(value)) for row, value in enumerate(values) if not isinstance(value, str))
-    if answered := [row for row, messages in chats if messages[-1]["role"] == "assistant"]:  # older TRL continued it
-        log.warning(
-            "%s ends with the assistant's message (%d of %d rows do), and the model starts another. To have it "
-            "continue that one, give text from tokenizer.apply_chat_template(..., tokenize=False, "
-            "continue_final_message=True).",
-            table.where(answered[0]),
-            len(answered),
-            len(values),
+    answered = [row for row, messages in chats if messages[-1]["role"] == "assistant"]
+    if answered:
+        message = (
+            "%s ends with the assistant's message (%d of %d rows do), and the model starts another. To continue that "
+            "message instead, give the text of tokenizer.apply_chat_template(..., tokenize=False, "
+            "continue_final_message=True)."
         )
+        log.warning(message, table.where(answered[0]), len(answered), len(values))
 
 
-def check_rewards_on(
-    train: Prompts, held_out: Prompts, rewards: Sequence[RewardConfig], search_path: Sequence[str]
-) -> None:
-    datasets = [prompts.reward_rows() for prompts in (train, held_out) if prompts]
-    check_rewards([reward for reward in rewards if not reward.eval_only], search_path, datasets)
-    check_rewards([reward for reward in rewards if reward.eval_only], search_path, datasets[1:])
-
-
-def _by_value(value: object) -> str:
-    """An object's default text holds its address, which differs between runs."""
+def _stable_text(value: object) -> str:
+    """Describe a value that JSON cannot hold. An object's default text has its address, which differs between runs."""
     return type(value).__name__ if " at 0x" in str(value) else str(value)

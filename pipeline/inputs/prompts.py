@@ -1,7 +1,5 @@
-"""From rows to token ids, once, and from sampled ids to what reward functions read."""
+"""Turns one row of data into messages, token ids and the columns that reward functions get."""
 
-import logging
-import math
 import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -9,10 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-from numpy.typing import NDArray
-
-from actors.errors import InputError, PromptLimitError, summary
+from actors.errors import InputError, summary
 from actors.scoring.built_ins import as_scored
 from actors.scoring.calls import KEYWORDS
 from actors.scoring.config import RewardConfig
@@ -20,19 +15,18 @@ from actors.scoring.loading import traits
 from actors.types import Content, Prompt
 from pipeline.config.schema import Config
 from pipeline.data.config import DataConfig
-from pipeline.data.messages import read_messages, spells_messages, with_text
-from pipeline.data.table import Table
+from pipeline.data.messages import looks_like_messages, read_messages, with_text
 from pipeline.inputs.templating import render
-
-log = logging.getLogger("grpo")
 
 _DOTTED_PLACEHOLDER = re.compile(r"\{([^\W\d][\w -]*(?:\.\w+)+)\}")
 
 
 @dataclass(frozen=True)
 class PromptRow:
-    where: str
-    content: Content
+    """One prompt, with the other columns of its row."""
+
+    where: str  # for messages, such as "train.jsonl line 3"
+    content: Content  # as reward functions get it
     ids: tuple[int, ...]
     columns: dict[str, Any]
 
@@ -47,7 +41,7 @@ class PromptRow:
 
 
 def named_columns(rewards: Sequence[RewardConfig]) -> list[str]:
-    """The columns that the rewards' options name, and those with dotted names that their rubrics quote."""
+    """Return the columns that the rewards' options name, and the dotted column names that their rubrics quote."""
     names = []
     for reward in map(as_scored, rewards):
         args, declared = reward.args, traits(reward.fn)
@@ -58,107 +52,76 @@ def named_columns(rewards: Sequence[RewardConfig]) -> list[str]:
             elif key in declared.templates and key not in declared.files:
                 names += _DOTTED_PLACEHOLDER.findall(str(value))
             elif key in declared.templates:
-                with suppress(OSError):  # the judge reports it
+                with suppress(OSError):  # The judge reports a file that cannot be read.
                     names += _DOTTED_PLACEHOLDER.findall(Path(str(value)).read_text(errors="ignore").replace("\0", ""))
     return names
 
 
 def reward_columns(row: Mapping[str, Any]) -> dict[str, Any]:
+    """Drop the columns whose names clash with the arguments that every reward function gets."""
     return {name: value for name, value in row.items() if name not in ("prompt", *KEYWORDS)}
 
 
-def completion_content(prompt: PromptRow, ids: Sequence[int], tokenizer: Any, text: str | None = None) -> Content:
-    """A completion in the form that TRL gives reward functions for this kind of prompt. `text` spares decoding."""
-    if prompt.is_chat and any(getattr(tokenizer, name, None) for name in ("response_template", "response_schema")):
-        from trl.chat_template_utils import parse_response
-
-        return [parse_response(tokenizer, list(ids), prefix=list(prompt.ids))]
-    if text is None:
-        text = tokenizer.decode(list(ids), skip_special_tokens=True)
-    return [{"role": "assistant", "content": text}] if prompt.is_chat else text
-
-
 def prompt_content(value: Any, where: str, config: Config) -> Content:
-    return for_rewards(content_for(value, where, config.data))
+    """Return a prompt cell as reward functions get it, with each message's content as one text."""
+    return for_rewards(template_input(value, where, config.data))
 
 
 def for_rewards(content: Content) -> Content:
-    """They get each message's content as text."""
     return content if isinstance(content, str) else with_text(content)
 
 
 def is_text(value: Any, data: DataConfig) -> bool:
-    return isinstance(value, str) and (data.chat is False or not spells_messages(value))
+    """Whether a cell holds ordinary text, rather than messages or messages written out as text."""
+    return isinstance(value, str) and (data.chat is False or not looks_like_messages(value))
 
 
-def content_for(value: Any, where: str, data: DataConfig) -> Content:
+def is_messages(value: Any) -> bool:
+    def is_message(item: Any) -> bool:
+        return isinstance(item, Mapping) and all(isinstance(item.get(key), str) for key in ("role", "content"))
+
+    return isinstance(value, list) and bool(value) and all(map(is_message, value))
+
+
+def template_input(value: Any, where: str, data: DataConfig) -> Content:
+    """Return a prompt cell as plain text, or as messages that include the system prompt and the few-shot examples."""
     if is_text(value, data) and value.strip():
         if not data.makes_text_a_chat:
             return value
         messages = [{"role": "user", "content": value}]
     else:
         try:
-            messages = read_messages([] if is_text(value, data) else value)
+            messages = read_messages([] if is_text(value, data) else value)  # Blank text is refused as empty.
         except ValueError as error:
             raise InputError(f"{where}: the column {data.prompt_column!r} holds {value!r:.80}. It {error}.") from None
         if data.chat is False:
             raise InputError(f"{where} holds messages, which need the chat template. Remove `chat: false` from data.")
-    own_system = messages[0]["role"] == "system"
-    if own_system and data.system_prompt:
+    if messages[0]["role"] != "system":
+        return data.leading_messages + messages
+    if data.system_prompt:
         raise InputError(f"{where} has a system message, and data.system_prompt gives another. Remove one.")
-    return messages[:own_system] + data.leading_messages + messages[own_system:]
-
-
-def is_messages(value: Any) -> bool:
-    return isinstance(value, list) and bool(value) and all(map(_is_message, value))
-
-
-def _is_message(message: Any) -> bool:
-    return isinstance(message, Mapping) and all(isinstance(message.get(key), str) for key in ("role", "content"))
+    return [messages[0], *data.leading_messages, *messages[1:]]
 
 
 def prompt_ids(
     content: Content, where: str, config: Config, tokenizer: Any, options: Mapping[str, Any] | None = None
 ) -> tuple[int, ...]:
-    """`options` go to the template, over those of the config."""
+    """Tokenise one prompt. `options` go to the chat template, on top of `trl.chat_template_kwargs`."""
     if not isinstance(content, str) and not tokenizer.chat_template:
         raise InputError(
             "the model has no chat template. Use an instruct model, or text without data.chat, system_prompt and "
             "few_shot."
         )
     try:
-        options = {**(config.trl.chat_template_kwargs or {}), **(options or {})}
-        text = content if isinstance(content, str) else render(content, tokenizer, options)
-        adds = adds_special_tokens(content, tokenizer.bos_token)
-        ids = tuple(tokenizer(text, add_special_tokens=adds, verbose=False)["input_ids"])
+        text = render(content, tokenizer, {**(config.trl.chat_template_kwargs or {}), **(options or {})})
+        ids = tokenizer(text, add_special_tokens=adds_special_tokens(content, tokenizer), verbose=False)["input_ids"]
     except Exception as error:
         raise InputError(f"{where}: the model's template or tokenizer refuses it ({summary(error)}).") from None
     if not ids:
         raise InputError(f"{where}: the prompt has no tokens. Check that the model's folder holds its tokenizer.")
-    return ids
+    return tuple(ids)
 
 
-def adds_special_tokens(content: Content, bos: str | None) -> bool:
-    """Text that is already templated starts with BOS, and must not get a second."""
-    return isinstance(content, str) and not (bos and content.startswith(bos))
-
-
-def length_limit(config: Config, context_length: int | None) -> tuple[str, float]:
-    """What sets the most tokens that a prompt may have, and that number."""
-    contexts = {"the model's context": context_length, "generators.max_model_len": config.generators.max_model_len}
-    completion = config.trl.max_completion_length
-    limits = {f"{name} of {n} less trl.max_completion_length": n - completion for name, n in contexts.items() if n}
-    if config.data.max_prompt_tokens:
-        limits["data.max_prompt_tokens"] = config.data.max_prompt_tokens
-    return min(limits.items(), key=lambda item: item[1]) if limits else ("", math.inf)
-
-
-def that_fit(lengths: NDArray[np.int64], table: Table, cause: str, limit: float) -> NDArray[np.int64]:
-    """Prompts that leave no room for a whole completion are dropped, with a count. None is ever cut."""
-    if (least := lengths.min()) > limit:
-        kind = PromptLimitError if cause == "data.max_prompt_tokens" else InputError
-        raise kind(f"no prompt fits: the shortest has {least} tokens and {cause} is {limit}. Make more room.")
-    if len(too_long := np.flatnonzero(lengths > limit)):
-        message = "Dropped %d of %d prompts as longer than %d tokens (%s). The first is %s."
-        log.warning(message, len(too_long), len(lengths), limit, cause, table.where(int(too_long[0])))
-    return np.flatnonzero(lengths <= limit)
+def adds_special_tokens(content: Content, tokenizer: Any) -> bool:
+    """Only plain text gets special tokens. Templated text starts with BOS already, and must not get a second."""
+    return isinstance(content, str) and not (tokenizer.bos_token and content.startswith(tokenizer.bos_token))

@@ -1,4 +1,4 @@
-"""Finding the user's files that the rewards need, by reading their source."""
+"""Finds the user's files that the rewards need, by reading the rewards' source."""
 
 import ast
 import functools
@@ -24,48 +24,48 @@ Copies = Mapping[str, tuple[str, bytes]]  # each file's name in the run folder a
 
 _OWN_ROOT = Path(__file__).resolve().parents[2]
 _OWN_PACKAGES = ("actors", "pipeline", "rewards", "tune")
-_MOST_FILES, _MOST_BYTES = 1000, 10**8  # for one name in quotes
-_MOST_KEY_FILE_BYTES = 2**14
+_MAX_FILES, _MAX_BYTES = 1000, 10**8  # for each folder or file that a source names
+_MAX_SECRET_FILE_BYTES = 2**14
 
 
 def sources(rewards: Sequence[RewardConfig], search_path: Sequence[str]) -> list[Path]:
-    """Each reward's file, and what it imports from beside it or from `search_path`, inside functions too."""
+    """Return each reward's file, and the files that it imports from its own folder or from `search_path`."""
     folders = [Path(folder) for folder in search_path]
-    waiting = [file for reward in map(as_scored, rewards) for file in _own_files(reward.fn, folders)]
-    found: dict[Path, None] = {}
-    while waiting:
-        if (file := waiting.pop()) not in found:
-            found[file] = None
-            for node in _nodes(file):
-                names = [alias.name for alias in node.names] if isinstance(node, ast.Import) else []
-                names += [node.module] if isinstance(node, ast.ImportFrom) and node.module and not node.level else []
-                waiting += [each for name in names for each in _module_files(name, [file.parent, *folders])]
+    pending = [file for reward in map(as_scored, rewards) for file in _own_files(reward.fn, folders)]
+    found: set[Path] = set()
+    while pending:
+        file = pending.pop()
+        if file not in found:
+            found.add(file)
+            for name in _imported_modules(file):
+                pending += _module_files(name, [file.parent, *folders])
     return sorted(found)
 
 
 def named_data(source_files: Sequence[Path], working_folder: Path) -> list[Path]:
-    """Files and folders that the sources name in quotes, relative to themselves or to the working folder.
+    """Return the files that the sources name in quotes, relative to themselves or to the working folder.
 
-    The script that started the run names its models, data and output too, so it is not read.
+    The script that started the run is skipped, because it also names its models, data and output.
     """
     found: set[Path] = set()
     for file in set(source_files) - set(_script()):
         texts = quoted_texts(file)
         for text in (text for text in texts if text.strip("./ ") and not text.startswith("/") and text.isprintable()):
             for path in (Path(os.path.abspath(folder / text)) for folder in {file.parent, working_folder}):
-                inside = [path] if os.path.isfile(path) else list(itertools.islice(_files_in(path), _MOST_FILES + 1))
-                if len(inside) <= _MOST_FILES and sum(map(os.path.getsize, inside)) <= _MOST_BYTES:
+                inside = [path] if os.path.isfile(path) else list(itertools.islice(_files_in(path), _MAX_FILES + 1))
+                if len(inside) <= _MAX_FILES and sum(map(os.path.getsize, inside)) <= _MAX_BYTES:
                     found.update(inside)
     return sorted(found)
 
 
 def option_files(rewards: Sequence[RewardConfig]) -> list[Path]:
+    """Return the files that the options of built-in rewards name, such as a rubric or a schema."""
     named = [reward.args.get(option) for reward in map(as_scored, rewards) for option in traits(reward.fn).files]
     return [Path(name).absolute() for name in named if isinstance(name, str)]
 
 
 def files_to_keep(rewards: Sequence[RewardConfig], search_path: Sequence[str]) -> Copies:
-    """None that holds a secret, and no data files, in which a secret could go unnoticed."""
+    """Return the files for the run folder to copy. Data files are left out, as a secret in them could be missed."""
     return {path: file for path, file in _scoring_files(rewards, search_path).items() if not holds_secret(*file)}
 
 
@@ -74,21 +74,21 @@ def files_with_secrets(rewards: Sequence[RewardConfig], search_path: Sequence[st
 
 
 def files_left_out(rewards: Sequence[RewardConfig], search_path: Sequence[str]) -> list[str]:
-    """Those that the rewards need and the run folder does not keep. Of the data files, a few are named."""
+    """Return the files that the rewards need and the run folder does not keep, with at most ten data files."""
     code = sources([reward for reward in rewards if isinstance(as_scored(reward).fn, str)], search_path)
     data = [str(file) for file in named_data(code, Path.cwd()) if file.suffix != ".py"]
     return [path for path in files_with_secrets(rewards, search_path) if path.startswith("/")] + data[:10]
 
 
 def remember_secrets_of(rewards: Sequence[RewardConfig], source_files: Sequence[Path]) -> None:
-    """Those in the sources, in the small files that they name, and in reward objects."""
+    """Register for masking the secrets in the sources, in the small files that they name, and in reward objects."""
     named = {
         Path(folder, os.path.expanduser(text))
         for file in source_files
         for text in filter(str.isprintable, quoted_texts(file))
         for folder in (file.parent, Path.cwd())
     }
-    small = [file for file in named if os.path.isfile(file) and 0 < os.path.getsize(file) <= _MOST_KEY_FILE_BYTES]
+    small = [file for file in named if os.path.isfile(file) and 0 < os.path.getsize(file) <= _MAX_SECRET_FILE_BYTES]
     for file in (*source_files, *_script(), *small):
         with suppress(OSError):
             remember_secrets({"secrets": list(secrets_in(file.name, file.read_bytes()))})
@@ -99,13 +99,13 @@ def remember_secrets_of(rewards: Sequence[RewardConfig], source_files: Sequence[
 
 
 def reward_digests(rewards: Sequence[RewardConfig], search_path: Sequence[str]) -> dict[str, str]:
-    """Of the rewards' code, rubrics and schemas, by a name that stays when the project moves."""
+    """Hash the rewards' code, rubrics and schemas, under names that stay the same when the project moves."""
     files = _scoring_files(rewards, search_path).values()
     return {name.removeprefix("reward_files/"): _digest(name, data) for name, data in files}
 
 
 def recorded_digests(run_folder: StoragePath, saved: dict[str, Any]) -> dict[str, str]:
-    """The same for the files that a run last used, given its `config.yaml`."""
+    """Return the digests of the files that a run last used. `saved` is its `config.yaml`."""
     if "digests" in saved["run"]:
         return dict(saved["run"]["digests"])
     copies = [name for name in copy_names(saved) if (run_folder / name).is_file()]
@@ -113,16 +113,16 @@ def recorded_digests(run_folder: StoragePath, saved: dict[str, Any]) -> dict[str
 
 
 def copy_names(saved: dict[str, Any]) -> list[str]:
-    """In the run folder that has this `config.yaml`."""
+    """Return the paths of the reward files' copies in the run folder whose `config.yaml` is `saved`."""
     names = {*saved["run"].get("files", {}).values(), *(f"reward_files/{n}" for n in saved["run"].get("digests", {}))}
     return sorted(name for name in names if name.startswith("reward_files/") and ".." not in Path(name).parts)
 
 
 def edited_files(old: Mapping[str, str], new: Mapping[str, str]) -> list[str]:
-    """The names of those that both have, with other contents. A file comes or goes only by an edit to another."""
+    """Return the files whose digest changed. A file that comes or goes shows up as an edit to another file."""
 
     def old_digests(name: str) -> list[str]:
-        """Names start at the folder that the files have in common, which a new file can change."""
+        """Match names by their ends, because they start at the files' common folder, which a new file can change."""
         alike = [key for key in old if key.endswith(f"/{name}") or name.endswith(f"/{key}")]
         return [old[name]] if name in old else [old[key] for key in alike if key not in new]
 
@@ -134,14 +134,14 @@ def quoted_texts(file: Path) -> set[str]:
 
 
 def module_of(fn: Any) -> str:
-    """Or its file, for `file.py:name`."""
+    """Return the module of a reward function, or its file if it is given as `file.py:name`."""
     if isinstance(fn, str):
         return fn.rpartition(":" if ":" in fn else ".")[0]
     return str(getattr(_unwrapped(fn), "__module__", ""))
 
 
 def _scoring_files(rewards: Sequence[RewardConfig], search_path: Sequence[str]) -> Copies:
-    """A reward that Python code passed as an object has no file of its own, so its definition stands for one."""
+    """Return all that defines the scores. For a reward given as an object, that is the text of its definition."""
     by_name = [reward for reward in rewards if isinstance(as_scored(reward).fn, str)]
     files = [*sources(by_name, search_path), *option_files(rewards)]
     root = os.path.commonpath([file.parent for file in files] or [Path("/")])
@@ -149,14 +149,14 @@ def _scoring_files(rewards: Sequence[RewardConfig], search_path: Sequence[str]) 
     for reward in map(as_scored, rewards):
         fn = _unwrapped(reward.fn)
         if callable(fn) and not comes_from_library(fn) and getattr(fn, "__name__", "") != "<lambda>":
-            with suppress(OSError, TypeError):  # it was typed at a prompt, or is not written in Python
+            with suppress(OSError, TypeError):  # It was typed interactively, or is not written in Python.
                 source = textwrap.dedent(inspect.getsource(fn if hasattr(fn, "__qualname__") else type(fn)))
                 found[f"<{reward.name}>"] = (f"reward_files/callables/{reward.name}.py", source.encode())
     return found
 
 
 def _digest(name: str, data: bytes) -> str:
-    """Neither a new key nor another system's line ends make an edit."""
+    """Hash a file so that neither a changed secret nor another system's line ends count as an edit."""
     for secret in sorted(secrets_in(name, data), key=len, reverse=True):
         data = data.replace(secret.encode(errors="replace"), b"")
     return hashlib.sha256(data.replace(b"\r\n", b"\n")).hexdigest()[:16]
@@ -171,7 +171,7 @@ def _unwrapped(fn: Any) -> Any:
 
 def _own_files(fn: Any, folders: list[Path]) -> list[Path]:
     module = module_of(fn)
-    if isinstance(fn, InScript):  # it stays in the script's process
+    if isinstance(fn, InScript):  # It stays in the script's process, so no file has to travel.
         return []
     if module.endswith(".py") and isinstance(fn, str):
         return [Path(module)]
@@ -184,9 +184,11 @@ def _script() -> list[Path]:
 
 
 def _module_files(name: str, folders: list[Path]) -> list[Path]:
-    """A package is taken whole, which covers its relative imports."""
+    """Return the user's files for a module. A package is taken whole, which covers its relative imports."""
     top = name.partition(".")[0]
-    for folder in folders if top else ():
+    if not top:
+        return []
+    for folder in folders:
         if top in _OWN_PACKAGES and folder.resolve() == _OWN_ROOT:
             continue
         if (folder / f"{top}.py").is_file():
@@ -203,10 +205,19 @@ def _is_installed(name: str) -> bool:
 
 def _files_in(folder: Path) -> Iterator[Path]:
     for parent, folders, names in os.walk(folder):
-        if "metrics.jsonl" in names:  # a run folder, whose files come and go
-            folders[:], names = [], []
+        if "metrics.jsonl" in names:  # This is a run folder, whose files come and go.
+            folders.clear()
+            continue
         folders[:] = [name for name in folders if not name.startswith((".", "__pycache__"))]
         yield from (Path(parent, name) for name in names if os.path.isfile(Path(parent, name)))
+
+
+def _imported_modules(file: Path) -> Iterator[str]:
+    for node in _nodes(file):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom) and node.module and not node.level:
+            yield node.module
 
 
 def _nodes(file: Path) -> list[ast.AST]:

@@ -1,4 +1,4 @@
-"""Secrets that are written into the rewards' own files."""
+"""Finds secrets that are written in the rewards' own files."""
 
 import ast
 import re
@@ -8,21 +8,23 @@ from pathlib import Path
 
 from actors.masking import is_secret, masked, shaped_secrets
 
-_SETTING = re.compile(r"""([\w-]{1,80})["']?[ \t]*[:=][ \t]*["']?(\w[^\s"',]{5,})""")
+_ASSIGNMENT = re.compile(r"""([\w-]{1,80})["']?[ \t]*[:=][ \t]*["']?(\w[^\s"',]{5,})""")
 
 
 def secrets_in(name: str, data: bytes) -> set[str]:
-    """Those that the file itself shows to be secrets, by their shape or by the name that they are given."""
+    """Return the texts in a file that look like secrets, by their shape or by the name that they are assigned to."""
     text = data.decode(errors="replace")
     if name.endswith(".py"):
         named = list(_named_constants(data))
-    else:  # as in .env, JSON or YAML. In prose, a word may follow "secret:" too.
-        named = [(key, value) for key, value in _SETTING.findall(text) if not value.rstrip(".").isalpha()]
-        named += [(Path(name).stem, text.strip())] if len(text.split()) == 1 else []  # as in key.txt
-    return {value for key, value in named if is_secret(key, value)} | shaped_secrets(text)
+    else:  # The file may be .env, JSON or YAML. Plain words are skipped, because they follow "secret:" in prose too.
+        named = [(label, value) for label, value in _ASSIGNMENT.findall(text) if not value.rstrip(".").isalpha()]
+        if len(text.split()) == 1:  # The file's name describes its only word, as in key.txt.
+            named.append((Path(name).stem, text.strip()))
+    return {value for label, value in named if is_secret(label, value)} | shaped_secrets(text)
 
 
 def holds_secret(name: str, data: bytes) -> bool:
+    """Whether a file holds text that looks like a secret, or a secret that is already known from elsewhere."""
     text = data.decode(errors="replace")
     return bool(secrets_in(name, data)) or masked(text) != text
 
@@ -35,6 +37,7 @@ def _named_constants(source: bytes) -> Iterator[tuple[str, str]]:
 
 
 def _bindings(node: ast.AST) -> list[tuple[ast.AST | None, ast.AST | None]]:
+    """Return the pairs of name and value in an assignment, a call, a dict or a function's defaults."""
     match node:
         case ast.Assign(targets, value):
             return [(target, value) for target in targets]

@@ -1,38 +1,86 @@
-"""What each stage of a run trains on."""
+"""Gives each stage of a run its prompts and rewards, and checks them before the run starts."""
 
+import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from actors.errors import InputError
 from actors.scoring.config import RewardConfig
 from pipeline.config.schema import Config
 from pipeline.config.stages import PER_STAGE
-from pipeline.inputs.prompt_sets import Prompts
+from pipeline.inputs.prompt_sets import Prompts, RunTables, check_rewards_on
+from pipeline.inputs.schedule import Schedule
+
+log = logging.getLogger("grpo")
 
 StagePrompts = Mapping[int, Prompts]  # by the stage's index, for stages with data of their own
 
 
 @dataclass(frozen=True)
 class Stage:
-    train: Prompts
-    uses: dict[str | None, dict[str, Any]]  # the rewards by name, each with its weight, condition and bounds here
+    """The prompts and rewards that one stage trains on."""
 
-    def rewards(self, of_the_run: Sequence[RewardConfig]) -> list[RewardConfig]:
-        by_name = {reward.name: reward for reward in of_the_run}
-        return [by_name[name].model_copy(update=keys) for name, keys in self.uses.items()]
+    train: Prompts
+    reward_settings: dict[str | None, dict[str, Any]]  # each reward's weight, only_if and clip, by its name
+
+    def rewards(self, run_rewards: Sequence[RewardConfig]) -> list[RewardConfig]:
+        """Pick this stage's rewards from those of the whole run, and apply its settings."""
+        by_name = {reward.name: reward for reward in run_rewards}
+        return [by_name[name].model_copy(update=settings) for name, settings in self.reward_settings.items()]
 
 
 def stages_of(config: Config, train: Prompts, data: StagePrompts) -> list[Stage]:
-    """Empty for a config without `stages`."""
-    return [
-        Stage(
-            data.get(index, train),
-            {r.name: {key: getattr(r, key) for key in PER_STAGE} for r in stage.trains_on(config.rewards)},
-        )
-        for index, stage in enumerate(config.stages)
-    ]
+    stages = []
+    for index, stage in enumerate(config.stages):
+        settings = {r.name: {key: getattr(r, key) for key in PER_STAGE} for r in stage.trains_on(config.rewards)}
+        stages.append(Stage(data.get(index, train), settings))
+    return stages
 
 
 def only_in_stages(config: Config) -> set[str | None]:
-    """The rewards that evaluation leaves out, so that it measures the same thing throughout."""
+    """Return the rewards that evaluation leaves out, so that it measures the same thing throughout the run."""
     return {reward.name for reward in config.all_rewards} - {reward.name for reward in config.rewards}
+
+
+def tokenise_stages(tables: RunTables, config: Config, tokenizer: Any, context_length: int | None) -> StagePrompts:
+    """Tokenise the stages' own data. Stages that name the same data get the same object."""
+    tokenised = {}
+    for index, rows in tables.stages.items():
+        if rows not in tokenised:
+            staged = config.model_copy(update={"data": config.data.model_copy(update={"prompt_column": rows.column})})
+            try:
+                tokenised[rows] = Prompts.of(rows.table, staged, tokenizer, context_length)
+            except InputError as error:
+                raise InputError(f"stages.{index}.data: {error}") from None
+    return {index: tokenised[rows] for index, rows in tables.stages.items()}
+
+
+def validate_stage_rewards(
+    config: Config, stages: Sequence[Stage], held_out: Prompts, rewards: Sequence[RewardConfig]
+) -> None:
+    """Check each reward against the data that it will score, and against no other data."""
+    for index, stage in enumerate(stages):
+        try:
+            check_rewards_on(stage.train, Prompts(), stage.rewards(rewards), config.search_path)
+        except InputError as error:
+            raise InputError(f"stages.{index}: {error}") from None
+    evaluated = [r.model_copy(update={"eval_only": True}) for r in rewards if r.name not in only_in_stages(config)]
+    check_rewards_on(stages[0].train, held_out, evaluated, config.search_path)
+
+
+def warn_unused(config: Config, stages: Sequence[Stage], schedule: Schedule, train: Prompts) -> None:
+    """Warn of steps, data and rewards that the config names and no stage will use."""
+    last_start = schedule.stage_starts[-1]
+    last_steps = config.stages[-1].steps
+    if last_start >= schedule.max_steps:
+        first = sum(start < schedule.max_steps for start in schedule.stage_starts)
+        log.warning("trl.max_steps ends the run at step %d, before stages.%d starts.", schedule.max_steps, first)
+    elif last_steps and last_start + last_steps != schedule.max_steps:
+        steps = schedule.max_steps - last_start
+        log.warning("trl.max_steps sets the run's length, so the last stage has %d steps, not %d.", steps, last_steps)
+    if all(stage.train is not train for stage in stages):
+        log.warning("Every stage has data of its own, so data.train is not trained on.")
+    for reward in config.rewards:
+        if not reward.eval_only and all(reward.name not in stage.reward_settings for stage in stages):
+            log.warning("No stage trains on the reward %r, so only evaluation uses it.", reward.name)

@@ -1,4 +1,4 @@
-"""The policy's tokenizer, found without loading a model."""
+"""Finds the model's files and loads its tokenizer, without loading any weights."""
 
 import json
 from pathlib import Path
@@ -11,12 +11,13 @@ from pipeline.inputs.model_identity import Identity, commit_of
 
 
 def find_source(config: Config, recorded: Identity | None = None) -> ModelSource:
-    """`model` may be an adapter, which names its base. What comes from the Hub is pinned, as `recorded` if it is."""
+    """Resolve `model`, which may be an adapter that names its base, and pin each Hub id to a commit."""
     from transformers.utils import find_adapter_config_file
 
     if Path(config.model).is_absolute() and not Path(config.model).is_dir():
         raise InputError(f"the folder {config.model} does not exist. A path in a config is relative to it.")
-    init, recorded = config.trl.model_init_kwargs, recorded or {}
+    init = config.trl.model_init_kwargs
+    recorded = recorded or {}
     commit = commit_of(config.model, init.revision, recorded.get("adapter") or recorded.get("base"))
     try:
         file = find_adapter_config_file(config.model, revision=commit)
@@ -24,12 +25,12 @@ def find_source(config: Config, recorded: Identity | None = None) -> ModelSource
         base = adapter["base_model_name_or_path"] if file else config.model
     except Exception as error:
         raise cannot_load(config.model, error) from None
-    # `revision` belongs to what `model` names. A folder has none, so there it can only mean the adapter's base.
-    of_base = adapter.get("revision") if commit else init.revision or adapter.get("revision")
+    # `revision` applies to what `model` names. A folder has no revisions, so there it can only mean the adapter's base.
+    base_revision = adapter.get("revision") if commit else init.revision or adapter.get("revision")
     return ModelSource(
         base,
         file and config.model,
-        commit_of(base, of_base, recorded.get("base")) if file else commit,
+        commit_of(base, base_revision, recorded.get("base")) if file else commit,
         config.trl.trust_remote_code,
         init.attn_implementation,
         quantization=init.quantization_config,
@@ -38,6 +39,7 @@ def find_source(config: Config, recorded: Identity | None = None) -> ModelSource
 
 
 def load_tokenizer(source: ModelSource) -> Any:
+    """Load the adapter's tokenizer if it has one, and otherwise the base model's."""
     from transformers import AutoTokenizer
     from transformers.utils import cached_file
 
@@ -52,16 +54,16 @@ def load_tokenizer(source: ModelSource) -> Any:
             name, options = source.adapter, options | {"revision": source.adapter_revision}
         tokenizer = AutoTokenizer.from_pretrained(name, **options)
         if source.adapter and name == source.base:
-            alone = ModelSource(source.adapter, revision=source.adapter_revision)
-            tokenizer.chat_template = _lone_template(alone) or tokenizer.chat_template
-        tokenizer.chat_template = tokenizer.chat_template or _lone_template(source)
+            adapter = ModelSource(source.adapter, revision=source.adapter_revision)
+            tokenizer.chat_template = _separate_template(adapter) or tokenizer.chat_template
+        tokenizer.chat_template = tokenizer.chat_template or _separate_template(source)
         return tokenizer
     except Exception as error:
         raise cannot_load(source.adapter or source.base, error) from None
 
 
-def _lone_template(source: ModelSource) -> str | None:
-    """A template that is not beside the tokenizer, or that only a processor reads."""
+def _separate_template(source: ModelSource) -> str | None:
+    """Read a chat template that was saved without a tokenizer, or in the file that only a processor reads."""
     if file := find_file(source, "chat_template.jinja"):
         return file.read_text(encoding="utf-8")
     file = find_file(source, "chat_template.json")

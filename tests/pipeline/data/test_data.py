@@ -12,7 +12,7 @@ from pyarrow.fs import LocalFileSystem, SubTreeFileSystem
 
 from actors.errors import InputError
 from pipeline.data.config import DataSource
-from pipeline.data.read import read_rows
+from pipeline.data.read import read_table
 from tests.projects import read_lines, write_lines
 
 ROWS = [{"prompt": 'a, "b"\nc\u2028é', "answer": "007"}, {"prompt": "2020-01-01", "answer": "1.10"}]
@@ -20,7 +20,7 @@ ROWS = [{"prompt": 'a, "b"\nc\u2028é', "answer": "007"}, {"prompt": "2020-01-01
 
 def read(path, role="train", **options):
     source = DataSource(path=str(path) if isinstance(path, Path) else path, **options)
-    return list(read_rows(source, role).values())
+    return list(read_table(source, role).by_place().values())
 
 
 def write_table(path, rows, encoding="utf-8"):
@@ -67,8 +67,8 @@ def test_several_files_are_joined_and_each_row_keeps_its_place(tmp_path):
         (tmp_path / folder).mkdir()
         write_lines(tmp_path / folder / "rows.jsonl", [{"prompt": folder, folder: 1}])
     write_table(tmp_path / "more.csv", [{"Prompt": "c"}])
-    rows = read_rows(DataSource(path=[str(tmp_path / "*/rows.jsonl"), str(tmp_path / "more.csv")]), "train")
-    assert {where: (row["prompt"], row["b"]) for where, row in rows.items()} == {
+    table = read_table(DataSource(path=[str(tmp_path / "*/rows.jsonl"), str(tmp_path / "more.csv")]), "train")
+    assert {where: (row["prompt"], row["b"]) for where, row in table.by_place().items()} == {
         "rows.jsonl line 1": ("a", None),
         "(part 2) rows.jsonl line 1": ("b", 1),
         "more.csv line 2": ("c", None),

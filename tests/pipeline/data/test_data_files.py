@@ -14,17 +14,17 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from actors.errors import InputError
-from pipeline.data.cells import shown
+from pipeline.data.cells import cell_text
 from pipeline.data.config import DataSource
 from pipeline.data.encodings import encoding_of
-from pipeline.data.limits import MAX_COLUMNS, MAX_DEPTH, MAX_ROW
-from pipeline.data.read import read_rows
+from pipeline.data.read import read_table
+from pipeline.data.table import MAX_COLUMNS, MAX_DEPTH, MAX_ROW
 from tests.saved_files import HEADER, ROWS, save_every_way, write_workbook
 
 
 def read(path, role="train", **options):
     source = DataSource(path=path if isinstance(path, list) else str(path), **options)
-    return read_rows(source, role, wanted=["question"])
+    return read_table(source, role, wanted=["question"]).by_place()
 
 
 def answers(path, role="train", **options):
@@ -119,7 +119,7 @@ def test_a_cell_is_read_as_it_is_shown(tmp_path, value, number_format, text):
 
 @given(st.decimals(-(10**9), 10**9, places=3), st.sampled_from(["General", "0", "0.00", "#,##0.0##", "000.0000"]))
 def test_no_format_changes_a_numbers_value(number, number_format):
-    assert Decimal(shown(float(number), number_format).replace(",", "")) == number
+    assert Decimal(cell_text(float(number), number_format).replace(",", "")) == number
 
 
 @pytest.mark.parametrize(
@@ -273,7 +273,7 @@ def test_a_styled_cell_far_to_the_right_makes_no_cells_before_it(tmp_path, monke
         book.active[f"XFD{row}"].number_format = "0.0"
     book.save(tmp_path / "a.xlsx")
     seen = []
-    monkeypatch.setattr("pipeline.data.sheet.shown", lambda *cell: seen.append(cell) or shown(*cell))
+    monkeypatch.setattr("pipeline.data.workbook.cell_text", lambda *cell: seen.append(cell) or cell_text(*cell))
     assert answers(tmp_path / "a.xlsx") == ["a"]
     assert len(seen) < 100
 

@@ -6,9 +6,9 @@ from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM
 
 from actors.errors import InputError
+from actors.generation.completion_reader import CompletionReader
 from pipeline.config.load import load_config
 from pipeline.inputs.prepare import prepare
-from pipeline.inputs.prompts import completion_content
 from tests.projects import write_lines
 from tests.tiny import BOS, END_OF_TURN, EOS
 
@@ -39,7 +39,7 @@ def test_completions_take_the_form_of_their_prompt(project):
     run = prepared(project, "data.chat=null", prompts=["one", [{"role": "user", "content": "one"}]])
     tokenizer = run.model.tokenizer
     ids = [*tokenizer.encode("two", add_special_tokens=False), EOS]
-    contents = [completion_content(prompt, ids, tokenizer) for prompt in run.train]
+    contents = [CompletionReader(tokenizer).content(row.prompt, ids) for row in run.train]
     assert contents == ["two", [{"role": "assistant", "content": "two"}]]
 
 

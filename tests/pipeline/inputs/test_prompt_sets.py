@@ -2,6 +2,7 @@ import datetime
 import json
 import pickle
 from types import SimpleNamespace
+from unittest import mock
 
 import numpy
 import pandas
@@ -9,37 +10,25 @@ import pytest
 from datasets import Dataset
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from tokenizers import AddedToken, Tokenizer, models, normalizers, pre_tokenizers, trainers
-from transformers import PreTrainedTokenizerFast
 
 from actors.errors import InputError
 from actors.scoring import checks
 from pipeline.config.load import load_config
-from pipeline.data.messages import read_messages, spells_messages
-from pipeline.inputs import encoding as token_blocks
-from pipeline.inputs import prompt_sets
+from pipeline.data.messages import looks_like_messages, read_messages
+from pipeline.inputs import encoding, prompt_sets
 from pipeline.inputs.prompt_sets import DIGEST_VERSION, check_rewards_on, held_out_prompts, read_tables, tokenise
 from pipeline.inputs.prompts import prompt_ids
-from pipeline.inputs.templating import Frames, render
-from pipeline.inputs.word_ids import WordIds, splits_at_spaces
 from tests.tiny import CHAT_TEMPLATE, make_tokenizer
 
 SHOTS = [{"role": "user", "content": "one"}, {"role": "assistant", "content": "two"}]
 THINKING = CHAT_TEMPLATE + "{% if enable_thinking is false %}<think></think>{% endif %}"
-TEMPLATES = [
-    CHAT_TEMPLATE,
-    CHAT_TEMPLATE.replace("m.content", "m.content | trim"),
-    CHAT_TEMPLATE.replace("m.content", "m.content.split('</think>')[-1]"),
-    CHAT_TEMPLATE.replace("m.content", "m.content.replace('\\n\\n', '\\n')"),
-    CHAT_TEMPLATE.replace("m.content", "m.content | tojson"),
-]
 PIECES = ["one", " ", "  ", "\n", "\t", "é", "\xa0", "\u3000", "я", "'s", "12", ".", "<|end|>", "</think>"]
-TEXTS = st.lists(st.sampled_from(PIECES), max_size=12).map("".join)
+TEXTS = st.lists(st.sampled_from(PIECES), max_size=12).map("".join).filter(str.strip)
 
 
-def load(train, template=CHAT_TEMPLATE, rewards=("correctness",), trl=None, tokenizer=None, **data):
+def load(train, template=CHAT_TEMPLATE, rewards=("correctness",), trl=None, **data):
     values = {"model": "a/b", "data": {"train": train} | data, "rewards": list(rewards), "trl": trl or {}}
-    config, tokenizer = load_config(values, []), tokenizer or make_tokenizer()
+    config, tokenizer = load_config(values, []), make_tokenizer()
     tokenizer.chat_template = template
     sets = tokenise(read_tables(config.data), config, tokenizer, None)
     return *sets, config, tokenizer
@@ -124,7 +113,7 @@ def test_messages_are_read_as_each_library_saves_them(tmp_path, messages):
 @given(st.lists(st.fixed_dictionaries({"role": st.just("user"), "content": st.text()}), min_size=1, max_size=3))
 def test_any_messages_survive_being_written_as_text(messages):
     for text in (json.dumps(messages), str(messages), str(numpy.array(messages))):
-        assert spells_messages(text)
+        assert looks_like_messages(text)
         assert read_messages(text) == messages
 
 
@@ -145,8 +134,7 @@ def test_text_is_taken_for_messages_only_if_it_is_nothing_else():
 
 
 @pytest.mark.parametrize("form", [list, Dataset.from_list, lambda rows: pandas.DataFrame(rows).map(json.dumps)])
-def test_each_rows_tools_and_options_reach_the_template(monkeypatch, form):
-    monkeypatch.setattr(token_blocks, "_SHORTCUTS_FROM", 1)
+def test_each_rows_tools_and_options_reach_the_template(form):
     rows = [
         {"prompt": SHOTS[:1], "tools": [], "chat_template_kwargs": {}},
         {"prompt": SHOTS[:1], "tools": [{"bell": {"loud": 1}}], "chat_template_kwargs": {"enable_thinking": False}},
@@ -162,7 +150,7 @@ def test_each_rows_tools_and_options_reach_the_template(monkeypatch, form):
     ]
 
 
-def test_tools_that_the_model_cannot_see_are_pointed_out(caplog):
+def test_tools_that_the_model_cannot_see_draw_a_warning(caplog):
     load([{"prompt": SHOTS[:1]}, {"prompt": SHOTS[:1], "tools": [{"a": 1}]}, {"prompt": "one", "tools": [{"a": 1}]}])
     assert "row 2 on, the model does not see 'tools', which the model's chat template does not use" in caplog.text
     assert "row 3 on, the model does not see 'tools', because the prompt is plain text" in caplog.text
@@ -267,7 +255,7 @@ def test_held_out_rows_can_be_evaluated_without_the_training_data(caplog):
     assert "cannot be looked for" in caplog.text
 
 
-def test_columns_answer_to_the_names_that_the_config_and_rewards_use():
+def test_columns_are_found_under_the_names_that_the_config_and_rewards_use():
     def mine(completions, answer, ANSWER): ...
 
     rewards = [mine, {"fn": "correctness", "args": {"column": "Gold"}}]
@@ -290,60 +278,29 @@ def test_row_checks_count_every_copy_and_say_where_they_stop(caplog, monkeypatch
     assert "first 5 of 7 rows" in caplog.text
 
 
-@pytest.fixture(scope="module")
-def spacey():
-    """Its tokens hold runs of spaces and line ends, as those of real models do."""
-    tokenizer = Tokenizer(models.BPE())
-    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
-    alphabet = pre_tokenizers.ByteLevel.alphabet()
-    trainer = trainers.BpeTrainer(special_tokens=["<|end|>"], initial_alphabet=alphabet, show_progress=False)
-    tokenizer.train_from_iterator([a + b + c for a in PIECES for b in PIECES for c in PIECES], trainer)
-    return PreTrainedTokenizerFast(tokenizer_object=tokenizer)
-
-
-@given(st.lists(TEXTS, min_size=1, max_size=5).filter(any))
-def test_words_tokenised_apart_give_the_tokenizers_ids(spacey, texts):
-    assert splits_at_spaces(spacey)
-    ids, bounds = WordIds(spacey).encode(texts)
-    assert [ids[bounds[n] : bounds[n + 1]].tolist() for n in range(len(texts))] == spacey(texts)["input_ids"]
-
-
-@pytest.mark.parametrize("token", [AddedToken("one two"), AddedToken("<x>", rstrip=True)])
-def test_a_token_that_reaches_across_a_space_rules_that_out(token):
-    tokenizer = make_tokenizer()
-    tokenizer.add_tokens([token])
-    assert not splits_at_spaces(tokenizer)
-
-
-@pytest.mark.parametrize("template", TEMPLATES)
-@settings(max_examples=40)
-@given(texts=st.lists(TEXTS, min_size=1, max_size=3))
-def test_a_frame_gives_what_the_template_does(spacey, template, texts):
-    spacey.chat_template, messages = template, [{"role": "user", "content": text} for text in texts]
-    frames = Frames(spacey, {})
-    assert frames.text(SHOTS + messages, 2) == render(SHOTS + messages, spacey, {})
-    assert frames.questions(SHOTS, texts) in (None, [render([*SHOTS, message], spacey, {}) for message in messages])
-
-
 @pytest.mark.parametrize("data", [{}, {"few_shot": SHOTS, "system_prompt": "the sum"}])
-@pytest.mark.parametrize("trap", [None, "template", "tokenizer"])
-def test_a_large_set_gets_the_same_ids_even_where_a_shortcut_is_wrong(monkeypatch, data, trap):
-    def loaded():
-        tokenizer = make_tokenizer()
-        if trap == "tokenizer":
-            tokenizer.backend_tokenizer.normalizer = normalizers.Replace("plus one", "minus")
-        template = CHAT_TEMPLATE.replace("m.content", "m.content.replace('plus', '+')")
-        return load(rows, template if trap == "template" else CHAT_TEMPLATE, tokenizer=tokenizer, **data)
+@settings(max_examples=30)
+@given(prompts=st.lists(TEXTS | TEXTS.map("<s>{}".format) | st.just(SHOTS[:1]), min_size=1, max_size=8))
+def test_prompts_get_the_same_ids_in_blocks_as_one_at_a_time(data, prompts):
+    with mock.patch.object(encoding, "BLOCK_SIZE", 3):
+        train, _, config, tokenizer = load([{"prompt": prompt} for prompt in prompts], **data)
+        train = pickle.loads(pickle.dumps(train))
+        expected = [prompt_ids(row.content, "", config, tokenizer) for row in train]
+        assert [row.ids for row in train] == expected
+    assert train.lengths == list(map(len, expected))
+    assert len(train) == len(prompts)
 
-    rows = questions(token_blocks.BLOCK + 3 if trap is None else 20)
-    rows[-1]["prompt"] = SHOTS[:1] if trap is None else "one"
-    slow = loaded()[0]
-    monkeypatch.setattr(token_blocks, "_SHORTCUTS_FROM", 1)
-    train, _, config, tokenizer = loaded()
-    train = pickle.loads(pickle.dumps(train))
-    assert (list(train), train.lengths, train.digest()) == (list(slow), slow.lengths, slow.digest())
-    assert train[-2].ids == prompt_ids(train[-2].content, "", config, tokenizer)
-    assert bool(train._blocks[0].head) == (trap is None or (trap == "template" and not data))
+
+def test_a_system_prompt_is_not_stored_for_every_row():
+    short, long = (load(questions(200), system_prompt=text)[0] for text in ("sum", "sum " * 200))
+    assert long.longest > 200
+    assert len(pickle.dumps(long)) < len(pickle.dumps(short)) + 5000
+
+
+def test_a_row_that_the_template_refuses_is_named_among_good_ones():
+    template = "{{ raise_exception('no') if '3' in messages[0].content }}" + CHAT_TEMPLATE
+    with pytest.raises(InputError, match=r"data\.train row 4: "):
+        load(questions(6), template, chat=True)
 
 
 @pytest.mark.parametrize(
@@ -355,6 +312,6 @@ def test_a_large_set_gets_the_same_ids_even_where_a_shortcut_is_wrong(monkeypatc
         (SHOTS, "ends with the assistant's message"),
     ],
 )
-def test_a_form_of_prompt_that_may_be_a_slip_is_pointed_out(prompt, notice, caplog):
+def test_a_form_of_prompt_that_may_be_a_mistake_draws_a_warning(prompt, notice, caplog):
     load([{"prompt": SHOTS[:1]}, {"prompt": prompt}])
-    assert notice in caplog.text if notice else not caplog.text
+    assert (notice in caplog.text) if notice else (caplog.text == "")

@@ -35,18 +35,18 @@ def test_seeds_are_too_far_apart_for_groups_to_share_a_completion():
 
 
 @given(st.integers(1, 30), st.integers(1, 4), st.data())
-def test_turns_make_the_steps_and_are_the_same_after_a_resume(steps, iterations, data):
+def test_batches_make_the_steps_and_are_the_same_after_a_resume(steps, iterations, data):
     plan = schedule(max_steps=steps, num_iterations=iterations, save_steps=3, eval_steps=5)
-    turns = plan.batches(TrainingPosition())
-    assert sum(turn.end.step - turn.start.step for turn in turns) == steps
-    assert turns[-1].save and turns[-1].evaluate
-    index = data.draw(st.integers(0, len(turns) - 1))
-    assert plan.batches(turns[index].end) == turns[index + 1 :]
+    batches = plan.batches(TrainingPosition())
+    assert sum(batch.end.step - batch.start.step for batch in batches) == steps
+    assert batches[-1].save and batches[-1].evaluate
+    index = data.draw(st.integers(0, len(batches) - 1))
+    assert plan.batches(batches[index].end) == batches[index + 1 :]
 
 
 def test_saves_and_evaluations_fall_between_batches():
     def steps(kind, **trl):
-        return [turn.end.step for turn in schedule(**trl).batches(TrainingPosition()) if getattr(turn, kind)]
+        return [batch.end.step for batch in schedule(**trl).batches(TrainingPosition()) if getattr(batch, kind)]
 
     assert steps("save", max_steps=10, save_steps=3, num_iterations=2) == [4, 6, 10]
     assert steps("evaluate", max_steps=10, eval_steps=0.4) == [4, 8, 10]

@@ -14,7 +14,7 @@ from pipeline.config.load import load_config
 from pipeline.config.schema import TrlConfig
 from pipeline.inputs.prepare import prepare
 from pipeline.inputs.reward_files import files_to_keep
-from pipeline.inputs.schedule import Schedule, Span, TrainingPosition
+from pipeline.inputs.schedule import Schedule, StageSpan, TrainingPosition
 from pipeline.rollout.batch import DrawnBatch, is_flat
 from pipeline.run_folder.folder import RunFolder
 from pipeline.run_folder.resume import find_start
@@ -128,23 +128,23 @@ def test_a_resume_may_change_only_what_has_not_begun(project):
 @given(st.lists(st.tuples(st.integers(1, 4), st.integers(0, 1)), min_size=1, max_size=5), st.integers(1, 3))
 def test_stages_with_the_same_data_go_on_through_one_order(stages, iterations):
     trl, sizes = TrlConfig(num_generations=2, num_iterations=iterations), (5, 7)
-    schedule = Schedule(trl, 5, 6, [Span(batches * iterations, sizes[data], data) for batches, data in stages])
-    turns, rows = schedule.batches(TrainingPosition()), ([], [])
+    schedule = Schedule(trl, 5, 6, [StageSpan(batches * iterations, sizes[data], data) for batches, data in stages])
+    plans, rows = schedule.batches(TrainingPosition()), ([], [])
     expected = [index for index, (batches, _) in enumerate(stages) for _ in range(batches)]
-    assert [schedule.stage(turn.start.position) for turn in turns] == expected
-    for position in range(turns[-1].end.position):
+    assert [schedule.stage(batch.start.position) for batch in plans] == expected
+    for position in range(plans[-1].end.position):
         data = stages[schedule.stage(position)][1]
         rows[data].append(schedule.row(position))
         assert schedule.redraw(position, 0)[0] < sizes[data]
     for size, seen in zip(sizes, rows, strict=True):
         assert seen == [Schedule(trl, size, 6).row(n) for n in range(len(seen))]
-    assert schedule.epoch(turns[-1].end.position) == pytest.approx(len(rows[0]) / 5 + len(rows[1]) / 7)
+    assert schedule.epoch(plans[-1].end.position) == pytest.approx(len(rows[0]) / 5 + len(rows[1]) / 7)
 
 
 @pytest.mark.parametrize(("last", "max_steps", "steps"), [(4, -1, 7), (None, -1, 3 + 15), (None, 9, 9), (4, 2, 2)])
 def test_the_length_of_a_run(last, max_steps, steps):
     trl = TrlConfig(num_generations=2, max_steps=max_steps)
-    assert Schedule(trl, 99, 4, [Span(3, 99), Span(last, 10, 1)]).max_steps == steps
+    assert Schedule(trl, 99, 4, [StageSpan(3, 99), StageSpan(last, 10, 1)]).max_steps == steps
 
 
 def test_resampling_changes_what_is_trained_on_and_not_the_rewards_reported():
