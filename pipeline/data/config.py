@@ -1,6 +1,6 @@
 """The `data` section of the config."""
 
-from typing import Any, Self
+from typing import Annotated, Any, Self
 
 from pydantic import Field, PositiveInt, field_validator, model_validator
 
@@ -50,12 +50,14 @@ class DataSource(Section):
 
 
 class DataConfig(Section):
+    """Where the prompts come from, and how a row becomes a prompt."""
+
     train: DataSource
     eval: DataSource | None = None
     eval_fraction: float | None = Field(default=None, ge=0, lt=1)
     prompt_column: str = "prompt"
     system_prompt: str | None = None
-    few_shot: list[dict[str, str]] | None = None
+    few_shot: list[dict[str, Annotated[str, Field(coerce_numbers_to_str=True)]]] | None = None
     chat: bool | None = None
     max_prompt_tokens: PositiveInt | None = None
     max_eval_prompts: PositiveInt | None = None
@@ -64,15 +66,6 @@ class DataConfig(Section):
     @classmethod
     def _expand_path(cls, source: Any) -> Any:
         return source if source is None or type(source) is dict else {"path": source}
-
-    @field_validator("few_shot", mode="before")
-    @classmethod
-    def _numbers_as_text(cls, messages: Any) -> Any:
-        def as_text(message: Any) -> Any:
-            is_number = isinstance(message, dict) and type(message.get("content")) in (int, float)
-            return message | {"content": str(message["content"])} if is_number else message
-
-        return list(map(as_text, messages)) if isinstance(messages, list) else messages
 
     @field_validator("few_shot")
     @classmethod
@@ -103,5 +96,6 @@ class DataConfig(Section):
 
     @property
     def leading_messages(self) -> list[dict[str, str]]:
+        """The system prompt and the few-shot examples, which precede every prompt."""
         system = [{"role": "system", "content": self.system_prompt}] if self.system_prompt else []
         return system + (self.few_shot or [])

@@ -181,6 +181,12 @@ def test_examples_follow_the_system_message_whoever_gives_it():
     assert tokenizer.decode(list(train[0].ids)) == f"<s>{turns}assistant:"
 
 
+def test_an_examples_answer_may_be_a_number():
+    shots = [SHOTS[0], SHOTS[1] | {"content": 1.5}, SHOTS[0], SHOTS[1] | {"content": 2}]
+    train, *_ = load(questions(1), few_shot=shots)
+    assert [message["content"] for message in train[0].content[:4]] == ["one", "1.5", "one", "2"]
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [
