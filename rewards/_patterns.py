@@ -4,7 +4,7 @@ import time
 from collections.abc import Sequence
 from typing import Any
 
-from ._budget import Budget, seconds_needed
+from ._checker import Budget, seconds_needed
 from ._reasoning import as_written
 from ._text import Completion
 

@@ -64,8 +64,8 @@ def code(
 
 
 def _score(text: str, is_cut: bool, tests: Tests, answer_tag: str, limits: "Limits") -> float:
+    from .runner import share_of_pairs, share_of_script
     from .sandbox import NotRun
-    from .trial import share_of_pairs, share_of_script
 
     limits = _for_row(limits, tests)
     answer = answer_in(text, answer_tag, is_cut, bool(tests.starter))

@@ -4,13 +4,13 @@ import string
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from .._budget import Budget, seconds_needed
+from .._checker import Budget, seconds_needed
 from .._reasoning import Prompts, PromptTexts, opened_by_prompts, outside_reasoning, parsed_reasoning
 from .._text import Completion, FinishReasons, check_tags, cut_off, tagged, text_of
 from .._traits import Traits
-from .afterthoughts import is_taken_back
 from .answers import Answer, closed_answers, stated_answers
 from .gold import ExpressionGold, Gold, NumberGold, read_gold
+from .retractions import is_taken_back
 
 _MOST_WORDINGS = 8  # of one answer in one completion; each may take a check of its own
 

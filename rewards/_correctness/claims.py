@@ -17,9 +17,7 @@ from .mentions import (
     is_outcome,
     stands_alone,
 )
-from .numerals import Number, last_numbers, plain
-from .spelled import in_digits
-from .units import is_conversion, unit_of
+from .numerals import Number, in_digits, is_conversion, last_numbers, plain, unit_of
 from .wording import CONCLUSION, REASON, SENTENCE_END, hedges
 
 _MOST_NUMBERS, _MAX_LENGTH = 50, 3000

@@ -3,8 +3,7 @@
 import re
 from pathlib import Path
 
-from .._budget import Budget
-from .._checker import Checker
+from .._checker import Budget, Checker
 from .wording import REASON, hedges, sentences, without_markup, without_spaces
 
 _MAX_LENGTH = 500

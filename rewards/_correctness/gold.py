@@ -6,7 +6,7 @@ from decimal import Decimal
 from numbers import Real
 from typing import Any
 
-from .._budget import Budget
+from .._checker import Budget
 from .answers import closed_answers, stated_answers
 from .claims import final_number, stated_number
 from .expressions import (
@@ -19,8 +19,7 @@ from .expressions import (
     same_expression,
 )
 from .letters import final_letter, stated_letter
-from .numerals import Number, last_numbers, plain
-from .units import UNITS, unit_of
+from .numerals import UNITS, Number, last_numbers, plain, unit_of
 from .wording import without_markup, without_spaces
 from .words import as_text, concludes_with_text, states_text
 

@@ -6,8 +6,24 @@ from collections import deque
 from dataclasses import dataclass
 from fractions import Fraction
 
-from .units import UNITS
 from .wording import without_markup
+
+_SMALL = "zero one two three four five six seven eight nine ten eleven twelve thirteen fourteen fifteen sixteen"
+_WORDS = {word: value for value, word in enumerate(f"{_SMALL} seventeen eighteen nineteen".split())}
+_TENS = {"twenty": 20, "thirty": 30, "forty": 40, "fifty": 50, "sixty": 60, "seventy": 70, "eighty": 80, "ninety": 90}
+_SPELLED = re.compile(rf"\W*+(?:({'|'.join(_TENS)})\b[- ]?)?(?:({'|'.join(_WORDS)})\b)?((?: \w+)?)\W*", re.IGNORECASE)
+
+
+_NAMES = (
+    "mm millimeter millimetre, cm centimeter centimetre, m meter metre, km kilometer kilometre, in inch inches, "
+    "ft foot feet, yd yard, mi mile, mg milligram, g gram, kg kilogram, lb pound, oz ounce, l liter litre, "
+    "ml milliliter millilitre, gal gallon, s sec second, min minute, h hr hour, day, week, month, yr year, "
+    "dollar usd, cent, euro eur, ° degree deg, c celsius, f fahrenheit, unit, ² square sq squared, ³ cubic cubed"
+)
+UNITS = {name + s: names[0] for names in map(str.split, _NAMES.split(",")) for name in names for s in ("", "s")}
+UNITS |= {"ms": "ms", "cs": "cs", "fs": "fs"}  # not plurals
+_WORD = re.compile(r"[°²³]|[^\W\d_²³]+")
+_END = re.compile(r"[^\w °/*$]|\b(?:in \w|(?:for|from|of|on|at|to|and|or|each|every|total|altogether|left|is|are)\b)")
 
 _MAX_DIGITS = 1000  # longer runs are no answer, and int() refuses them
 _SCALES = {"hundred": 2, "thousand": 3, "k": 3, "lakh": 5, "million": 6, "m": 6, "crore": 7, "billion": 9, "b": 9}
@@ -50,6 +66,18 @@ _REWRITES = [
 # Within mathematics, a minus that stands apart from its number is still its sign, and no bullet or dash.
 _SPACED_SIGN = re.compile(r"(\\\( ?|= ?)- +(?=\d|\\[dt]?frac)")
 _UNIT_POWER = re.compile(r"(?<![a-z])([a-z]{1,12}) ?\^(?:([23])(?!\d)|\{([23])\})")
+
+
+def unit_of(after: str) -> frozenset[str]:
+    """The words that follow a number, each under one name: `square meters` and `m²` are the same."""
+    words = _WORD.findall(_END.split(after[:60].lower(), maxsplit=1)[0])
+    return frozenset(UNITS.get(word, word.removesuffix("s")) for word in words if word != "per")
+
+
+def is_conversion(one: frozenset[str], other: frozenset[str]) -> bool:
+    """Whether both are known units, and different: `120 minutes or 2 hours` is no hedge."""
+    one, other = one.intersection(UNITS.values()), other.intersection(UNITS.values())
+    return bool(one and other and one != other)
 
 
 @dataclass(frozen=True)
@@ -114,3 +142,11 @@ def _value(match: re.Match[str]) -> Fraction | None:
     power = int(match["power"] or 0) + sum(_SCALES[scale.removesuffix("s")] for scale in scales)
     value = (int(match["whole"] or 0) + top / bottom + Fraction(bool(match["half"]), 2)) * Fraction(10) ** power
     return -value if match["sign"] else value
+
+
+def in_digits(text: str) -> str:
+    """A text that is only such a number and its unit, in digits. Any other text as it is."""
+    match = _SPELLED.fullmatch(text) if len(text) < 60 else None
+    if not match or not (match[1] or match[2]) or re.match(r" (?:half|third|quarter|\w+th)s?$", match[3]):
+        return text
+    return f"{_TENS.get((match[1] or '').lower(), 0) + _WORDS.get((match[2] or '').lower(), 0)}{match[3]}"

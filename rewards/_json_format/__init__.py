@@ -7,8 +7,7 @@ from itertools import accumulate
 from pathlib import Path
 from typing import Any, NoReturn
 
-from .._budget import Budget, seconds_needed
-from .._checker import Checker
+from .._checker import Budget, Checker, seconds_needed
 from .._reasoning import Prompts, PromptTexts, opened_by_prompts, with_opening
 from .._text import Completion, FinishReasons, check_tags, cut_off, tagged, text_of
 from .._traits import Traits

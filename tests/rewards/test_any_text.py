@@ -92,14 +92,14 @@ def test_a_group_of_huge_numbers_is_simply_wrong():
 
 
 def test_time_outs_spare_the_other_completions_and_leave_no_processes(monkeypatch):
-    monkeypatch.setattr("rewards._budget.SECONDS", 0.3)
+    monkeypatch.setattr("rewards._checker.SECONDS", 0.3)
     group = [*(SLOW % n for n in range(5)), "\\boxed{\\sqrt{25}}"]
     assert off_the_main_thread(correctness, group, answer=[5] * 6) == [0] * 5 + [1]
     assert len(maths_processes()) == 2
 
 
 def test_backtracking_without_end_is_simply_wrong(monkeypatch):
-    monkeypatch.setattr("rewards._budget.SECONDS", 0.3)
+    monkeypatch.setattr("rewards._checker.SECONDS", 0.3)
     pattern, texts = "^(a|aa)+$", ["a" * 99 + "!", "aa", "b"]
     assert off_the_main_thread(regex, texts, unwanted=pattern) == [0, 0, 1]
     assert off_the_main_thread(json_format, [f'"{text}"' for text in texts], schema={"pattern": pattern}) == [0, 1, 0]

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from io import BufferedReader
 from typing import Any
 
-from .link import Link
+from .channel import Link
 from .program import load
 from .proxy import ARITHMETIC, COMPARISONS
 from .values import data_type

@@ -9,7 +9,7 @@ from io import BufferedReader
 from types import CoroutineType, ModuleType
 from typing import Any
 
-from .link import Link
+from .channel import Link
 from .start import FAILED, LOST, PASSED
 
 _MODULE = "row_tests"

@@ -2,7 +2,7 @@
 
 import re
 
-from .._budget import Budget
+from .._checker import Budget
 from .answers import phrases
 from .gold import ChoiceGold, Gold, NumberGold
 from .letters import stated_letter
