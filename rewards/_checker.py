@@ -1,6 +1,6 @@
-"""Running a check that may never end in a process of its own.
+"""Time limits for checks that may never end, and a subprocess that enforces them.
 
-Signals reach only the main thread and do not interrupt big-integer arithmetic, so nothing in this process can bound it.
+Signals reach only the main thread and do not interrupt big-integer arithmetic, so a check cannot be stopped in-process.
 """
 
 import atexit
@@ -15,51 +15,48 @@ from pathlib import Path
 SECONDS = 3.0
 
 
-class Budget:
-    """Each completion has its own, so that its score does not depend on how slow the others were to check."""
+class CpuBudget:
+    """The processor time left for one completion's checks. Sharing it would make a score depend on the others."""
 
     def __init__(self) -> None:
-        self.seconds = SECONDS  # what is left
-
-    def spend(self, seconds: float) -> None:
-        self.seconds -= seconds
+        self.seconds = SECONDS
 
 
 def seconds_needed(*_: object, **__: object) -> float:
-    """For the reward pool, whose deadline has to hold a group in which every completion uses up its time."""
+    """Tell the reward pool how long one completion can take, so that its deadline allows for a whole group."""
     return SECONDS
 
 
 class Checker:
-    """Calls `check` in `script`. The process starts with the first check and is reused."""
+    """Runs the function `check` of `script` in a subprocess, which starts with the first check and is reused."""
 
     _process: "subprocess.Popen[bytes] | None"
 
     def __init__(self, script: Path) -> None:
         self._files = [str(Path(__file__).with_name("_checker_main.py")), str(script)]
-        self._forget()
-        os.register_at_fork(after_in_child=self._forget)
+        self._reset()
+        os.register_at_fork(after_in_child=self._reset)
         atexit.register(self._stop)
 
-    def passes(self, budget: Budget, *arguments: str) -> bool:
-        """False also if the check raises, or runs out of time or memory."""
+    def passes(self, budget: CpuBudget, *arguments: str) -> bool:
+        """Return the check's result. A check that raises, or runs out of time or memory, does not pass."""
         if budget.seconds <= 0:
             return False
         with self._lock:
-            for _ in range(2):  # the process may have been killed while it was idle
+            for _ in range(2):  # The process may have been killed while it was idle.
                 try:
-                    reply = self._ask(json.dumps([budget.seconds, arguments]))
+                    reply = self._request(json.dumps([budget.seconds, arguments]))
                 except BaseException:
-                    self._stop()  # or the reply would be taken for that of the next check
+                    self._stop()  # Otherwise the next check would read this check's reply.
                     raise
                 if reply:
                     passed, seconds = json.loads(reply)
-                    budget.spend(budget.seconds if seconds is None else seconds)
+                    budget.seconds -= budget.seconds if seconds is None else seconds
                     return bool(passed)
                 self._stop()
             return False
 
-    def _ask(self, request: str) -> bytes:
+    def _request(self, request: str) -> bytes:
         process = self._process or self._start()
         assert process.stdin and process.stdout
         try:
@@ -71,8 +68,8 @@ class Checker:
 
     def _start(self) -> "subprocess.Popen[bytes]":
         command = [sys.executable, "-P", *self._files, *map(str, sys.path)]
-        environment = os.environ | {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}  # it forks
-        environment["PYTHONHASHSEED"] = "0"  # so that every worker takes the same steps
+        # Threads do not survive its forks, and a fixed hash seed makes every worker take the same steps.
+        environment = os.environ | {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1", "PYTHONHASHSEED": "0"}
         self._process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=environment)
         assert self._process.stdout
         if not self._process.stdout.readline():
@@ -82,9 +79,9 @@ class Checker:
     def _stop(self) -> None:
         process, self._process = self._process, None
         if process:
-            with contextlib.suppress(BrokenPipeError), process:  # closes the pipes, which ends its child too
+            with contextlib.suppress(BrokenPipeError), process:  # Closing the pipes ends its fork too.
                 process.kill()
 
-    def _forget(self) -> None:
+    def _reset(self) -> None:
         self._lock = threading.Lock()
         self._process = None

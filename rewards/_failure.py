@@ -5,7 +5,7 @@ from typing import Self
 
 
 class Failed(float):
-    """One completion could not be scored. It is NaN to TRL, and the reward pool also reports its cause.
+    """The score of a completion that could not be scored. TRL sees NaN, and the reward pool also reports `cause`.
 
     `by_text` says that the text itself was refused. Without it, the pool tries the completion again to find out.
     """
@@ -25,4 +25,4 @@ class Failed(float):
 class Unavailable(RuntimeError):
     """Nothing more can be scored until a person acts. A run stops at a checkpoint."""
 
-    stops_the_run = True  # the pool looks for this, because the package can be loaded twice under two names
+    stops_the_run = True  # The pool checks this and not the type, as the package may be loaded under two names.

@@ -23,7 +23,7 @@ def length(
 
 
 def band(min_tokens: int, max_tokens: int | None, margin: int | None) -> Callable[[int], float]:
-    """The score of a number of tokens."""
+    """Return a function that scores a number of tokens, as `length` describes."""
     if min_tokens < 0 or (margin or 0) < 0 or (max_tokens is not None and max_tokens < min_tokens):
         raise ValueError("min_tokens and margin must be 0 or more, and max_tokens at least min_tokens")
 

@@ -4,7 +4,7 @@ import time
 from collections.abc import Sequence
 from typing import Any
 
-from ._checker import Budget, seconds_needed
+from ._checker import CpuBudget, seconds_needed
 from ._reasoning import as_written
 from ._text import Completion
 
@@ -23,11 +23,11 @@ def regex(
         raise ValueError("give wanted, unwanted or both: a regular expression, or a list of them")
 
     def score(text: str) -> float:
-        deadline = time.process_time() + Budget().seconds
+        deadline = time.process_time() + CpuBudget().seconds
 
         def found(pattern: Any) -> bool:
-            left = max(0.001, deadline - time.process_time())
-            return pattern.search(text, timeout=left, concurrent=False) is not None
+            remaining = max(0.001, deadline - time.process_time())
+            return pattern.search(text, timeout=remaining, concurrent=False) is not None
 
         try:
             if not text.strip() or any(map(found, forbidden)):
@@ -43,14 +43,16 @@ regex.seconds_needed = seconds_needed  # type: ignore[attr-defined]
 
 
 def _compile(option: str, patterns: str | list[str] | None, ignore_case: bool) -> list[Any]:
-    import regex as engine  # type: ignore[import-untyped, unused-ignore]  # unlike re, it has timeouts
+    import regex as engine  # type: ignore[import-untyped, unused-ignore]  # Unlike re, it has timeouts.
 
     compiled = []
-    for pattern in [patterns] if isinstance(patterns, str) else patterns or []:
+    if isinstance(patterns, str):
+        patterns = [patterns]
+    for pattern in patterns or []:
         if not pattern:
             raise ValueError(f"{option} has an empty pattern, which any text matches; remove it")
         try:
             compiled.append(engine.compile(pattern, engine.IGNORECASE if ignore_case else 0))
         except engine.error as error:
-            raise ValueError(f"{option}: {pattern!r} is no regular expression ({error}); fix or escape it") from None
+            raise ValueError(f"{option}: {pattern!r} is not a regular expression ({error}); fix or escape it") from None
     return compiled

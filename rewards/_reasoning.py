@@ -1,4 +1,4 @@
-"""The reasoning section, which a chat template may have opened and a response parser may have taken out."""
+"""Finding the reasoning section, which a chat template may have opened and a response parser may have removed."""
 
 import re
 from collections.abc import Collection, Sequence
@@ -12,7 +12,7 @@ PromptTexts = Sequence[str | None] | None
 def opened_by_prompts(
     marker: str, count: int, prompts: Prompts, prompt_texts: PromptTexts, known: bool | None = None
 ) -> list[bool | None]:
-    """For each completion, whether its prompt ends with `marker`. None where nothing tells."""
+    """Return for each completion whether its prompt ends with `marker`, or None if that is unknown."""
     if known is not None:
         return [known] * count
     texts = prompt_texts or [None] * count
@@ -28,13 +28,13 @@ def _ending(prompt: Completion | None) -> str | None:
 
 
 def parsed_reasoning(completion: Completion) -> str:
-    """What a tokenizer's response parser moved out of the content."""
+    """Return the reasoning that a tokenizer's response parser moved out of the content."""
     messages = () if isinstance(completion, str) else completion
     return "".join(message.get("reasoning_content") or message.get("thinking") or "" for message in messages)
 
 
 def as_written(completion: Completion, tag: str = "think") -> str:
-    """The text with any parsed reasoning put back in `tag`."""
+    """Return the text with any parsed reasoning put back in `tag`."""
     text, reasoning = text_of(completion), parsed_reasoning(completion)
     if not reasoning:
         return text
@@ -43,7 +43,7 @@ def as_written(completion: Completion, tag: str = "think") -> str:
 
 
 def with_opening(text: str, tag: str, opened: bool | None) -> str:
-    """The text with the opening tag that the template wrote, provided that the model closed the section."""
+    """Prepend the opening tag that the template wrote, provided that the model closed the section."""
     before, closed, _ = text.partition(f"</{tag}>")
     if opened is None:
         opened = tag == "think" and f"<{tag}>" not in before
@@ -51,12 +51,12 @@ def with_opening(text: str, tag: str, opened: bool | None) -> str:
 
 
 def outside_reasoning(text: str, tags: Collection[str], opened: bool = False) -> tuple[str, str]:
-    """The text outside all reasoning sections, and the text of a last section that was never closed."""
+    """Return the text outside all reasoning sections, and the text of a last section that was never closed."""
     kept: list[str] = []
     start, inside, first = 0, opened, True
     for match in re.finditer(f"<(/?)(?:{'|'.join(map(re.escape, tags))})>", text):
         if match[1]:
-            if not (inside or first):  # a first closing tag ends a section that the template opened
+            if not (inside or first):  # A closing tag that comes first ends a section that the template opened.
                 kept.append(text[start : match.start()])
             start, inside = match.end(), False
         elif not inside:

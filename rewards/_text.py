@@ -8,7 +8,7 @@ FinishReasons = Sequence[str | None] | None
 
 
 def text_of(completion: Completion) -> str:
-    """What the model wrote, whether TRL hands it over as a string or as chat messages."""
+    """Return what the model wrote, whether TRL passes it as a string or as chat messages."""
     if isinstance(completion, str):
         return completion
     contents = (message.get("content") or "" for message in completion if message.get("role") in (None, "assistant"))
@@ -16,18 +16,18 @@ def text_of(completion: Completion) -> str:
 
 
 def cut_off(finish_reasons: FinishReasons, count: int) -> list[bool]:
-    """For each completion, whether the limit on its length ended it. Where nothing tells, it counts as finished."""
+    """Return for each completion whether the length limit ended it. Without a reason, it counts as finished."""
     return [reason == "length" for reason in finish_reasons or [None] * count]
 
 
 def tagged(text: str, tag: str) -> list[str]:
-    """The contents of every closed `<tag>`, each from the opening nearest to its end. Linear in the text."""
+    """Return the contents of every closed `<tag>`, starting at its nearest opening. This takes linear time."""
     *closed, _ = text.split(f"</{tag}>")
     return [part.rpartition(f"<{tag}>")[2] for part in closed if f"<{tag}>" in part]
 
 
-def check_tags(**tags: str) -> None:
-    """Refuse options that cannot be the names of different tags."""
+def validate_tags(**tags: str) -> None:
+    """Raise ValueError unless the options are tag names that differ from each other."""
     if len(set(tags.values())) < len(tags) or not all(name and not set(name) & set("<>/") for name in tags.values()):
         names = "two different names" if len(tags) > 1 else "a name"
         raise ValueError(f"{' and '.join(tags)} must be {names}, without angle brackets")

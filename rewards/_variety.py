@@ -1,4 +1,4 @@
-"""Rewards against sameness: within a completion, and within its group."""
+"""Rewards that penalise repetition within a completion, and similarity within its group."""
 
 import re
 from collections import Counter, defaultdict
@@ -10,7 +10,7 @@ from ._text import Completion, text_of
 
 # Thai, Lao, Myanmar, Khmer, kana and Han are written without spaces, so each character is a unit.
 _LETTER = r"[^\W_\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff]"
-# So is each character of a run too long to be a word. A ruled line is one unit, and so is a stretch of blank space.
+# A run too long to be a word is also split into characters. A ruled line or a stretch of blank space is one unit.
 _UNIT = re.compile(rf"(?<!{_LETTER}){_LETTER}{{1,20}}+(?!{_LETTER})|[-=_─]{{3,80}}|\S| {{16}}|\s{{4}}(?<!  )")
 
 
@@ -18,7 +18,7 @@ def repetition(
     completions: Sequence[Completion], *, ngram: int = 5, tolerance: float = 0.3, limit: float = 0.8, **_: Any
 ) -> list[float]:
     """1 while at most `tolerance` of the text's n-grams repeat an earlier one, falling to 0 at `limit`. 0 if empty."""
-    _check_ngram(ngram)
+    _validate_ngram(ngram)
     if not 0 <= tolerance < limit <= 1:
         raise ValueError("tolerance and limit are shares of the text: choose 0 <= tolerance < limit <= 1")
 
@@ -35,7 +35,7 @@ def diversity(completions: Sequence[Completion], prompts: Prompts = None, *, ngr
 
     A completion without words scores 0 and is not compared with. One that has no others scores 1.
     """
-    _check_ngram(ngram)
+    _validate_ngram(ngram)
     groups: dict[str, dict[int, set[tuple[str, ...]]]] = defaultdict(dict)
     for index, (completion, prompt) in enumerate(zip(completions, prompts or [""] * len(completions), strict=True)):
         if words := [unit for unit in _UNIT.findall(_whole_text(completion)) if unit.isalnum()]:
@@ -43,16 +43,16 @@ def diversity(completions: Sequence[Completion], prompts: Prompts = None, *, ngr
             groups[repr(prompt)][index] = {gram for size in sizes for gram in _ngrams(words, size)}
     scores = [0.0] * len(completions)
     for group in groups.values():
-        holders = Counter(gram for grams in group.values() for gram in grams)
+        occurrences = Counter(gram for grams in group.values() for gram in grams)
         for index, grams in group.items():
-            scores[index] = 1 - sum(holders[gram] - 1 for gram in grams) / (len(grams) * max(1, len(group) - 1))
+            scores[index] = 1 - sum(occurrences[gram] - 1 for gram in grams) / (len(grams) * max(1, len(group) - 1))
     return scores
 
 
 diversity.groupwise = True  # type: ignore[attr-defined]
 
 
-def _check_ngram(ngram: int) -> None:
+def _validate_ngram(ngram: int) -> None:
     if ngram < 1:
         raise ValueError(f"ngram is {ngram}; give a number of words, 1 or more")
 

@@ -1,4 +1,4 @@
-"""As much of a tokenizer as it takes to read ids, loaded without torch where that is possible."""
+"""Loading as much of a tokenizer as is needed to decode ids, without torch where possible."""
 
 import os
 from collections.abc import Callable, Mapping
@@ -14,7 +14,7 @@ class Vocabulary:
 
 
 def vocabulary_of(tokenizer: Any) -> Vocabulary:
-    """From a Hub id, a folder, a tokenizer of `transformers` or `tokenizers`, or a processor."""
+    """Accept a Hub id, a folder, a tokenizer of `transformers` or `tokenizers`, or a processor."""
     if isinstance(tokenizer, str | os.PathLike):
         tokenizer = _load(os.fspath(tokenizer))
     tokenizer = getattr(tokenizer, "tokenizer", tokenizer)
@@ -36,7 +36,7 @@ def _load(name: str) -> Any:
         from transformers import AutoTokenizer
 
         return AutoTokenizer.from_pretrained(name)
-    except Exception as error:  # tokenizers raises plain Exception
+    except Exception as error:  # The tokenizers library raises plain Exception.
         cause = str(error).strip().partition("\n")[0]
         raise ValueError(f"tokenizer {name!r} cannot be loaded ({cause}); give the policy's Hub id or folder") from None
 
@@ -45,7 +45,8 @@ def _tokenizer_file(name: str) -> str | None:
     if os.path.isfile(name):
         return name
     if os.path.isdir(name):
-        return file if os.path.isfile(file := os.path.join(name, "tokenizer.json")) else None
+        file = os.path.join(name, "tokenizer.json")
+        return file if os.path.isfile(file) else None
     from huggingface_hub import hf_hub_download
     from huggingface_hub.errors import EntryNotFoundError
 

@@ -1,22 +1,33 @@
-"""A reward for Python that passes a row's tests."""
+"""A reward for Python code that passes a row's tests.
+
+cases       reads a row's tests from the shapes that data sets use
+steps       splits tests that are written in Python into steps
+solution    finds the code in a completion
+source      parses Python and Markdown without running anything
+runner      runs the tests, keeps the time limits and computes the score
+sandbox     starts and stops one sandboxed process
+bubblewrap  builds the command that isolates the process
+seccomp     lists the system calls that the process may not make
+_harness    is the code that runs inside the sandbox
+"""
 
 import dataclasses
 import functools
 import math
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from .._failure import Failed, Unavailable
 from .._text import Completion, FinishReasons, cut_off, text_of
 from .._traits import Traits
-from .cases import SETUP_COLUMNS, Tests, read_tests
-from .solution import answer_in, module_pieces, program_pieces
+from . import bubblewrap
+from .cases import SETUP_COLUMNS, RowTests, read_tests
+from .runner import score_pairs, score_script
+from .sandbox import NotRunError, Sandbox, SandboxLimits
+from .solution import extract_answer, module_pieces, program_pieces
 
-if TYPE_CHECKING:
-    from .sandbox import Limits
-
-_CAPS = ("test_time_s", "total_time_s", "memory_mb", "output_mb", "unsafe_no_sandbox")
-_START_S = 1.0  # to start and end the sandboxes of one test on a busy machine, which no cap counts
+_LIMIT_OPTIONS = ("test_time_s", "total_time_s", "memory_mb", "output_mb", "unsafe_no_sandbox")
+_START_S = 1.0  # No cap counts the time to start and stop a test's sandboxes, so the deadline allows for it.
 
 
 @Traits(costly=True, checks_answer=True)
@@ -45,43 +56,40 @@ def code(
     _require_columns(list(columns), column, setup_column, entry_point_column)
     limits = _limits(test_time_s, total_time_s, memory_mb, output_mb, unsafe_no_sandbox)
     _require_sandbox(limits)
-    used = {
-        name: columns[name] for name in (column, setup_column, entry_point_column, *SETUP_COLUMNS) if name in columns
-    }
+    used = [name for name in (column, setup_column, entry_point_column, *SETUP_COLUMNS) if name in columns]
     score = functools.cache(functools.partial(_score, answer_tag=answer_tag, limits=limits))
     scores: list[float | None] = []
     last_row, tests = "", None
     cut = cut_off(finish_reasons, len(completions))
     for index, completion in enumerate(completions):
-        row = {name: values[index] for name, values in used.items()} | {"prompt": prompts[index] if prompts else None}
-        if repr(row) != last_row:  # a group shares its row
+        row = {name: columns[name][index] for name in used} | {"prompt": prompts[index] if prompts else None}
+        if repr(row) != last_row:  # The completions of a group share a row, so its tests are read once.
+            last_row = repr(row)
             try:
-                last_row, tests = repr(row), read_tests(row, column, setup_column, entry_point_column)
+                tests = read_tests(row, column, setup_column, entry_point_column)
             except ValueError:
-                last_row, tests = repr(row), None
+                tests = None
         scores.append(None if tests is None else score(text_of(completion), cut[index], tests))
     return scores
 
 
-def _score(text: str, is_cut: bool, tests: Tests, answer_tag: str, limits: "Limits") -> float:
-    from .runner import share_of_pairs, share_of_script
-    from .sandbox import NotRun
+def _score(text: str, is_cut: bool, tests: RowTests, answer_tag: str, limits: SandboxLimits) -> float:
 
     limits = _for_row(limits, tests)
-    answer = answer_in(text, answer_tag, is_cut, bool(tests.starter))
+    answer = extract_answer(text, answer_tag, is_cut, bool(tests.starter))
     try:
         if tests.script is None:
             pieces = program_pieces(answer)
-            return share_of_pairs(pieces, tests.pairs, limits) if pieces else 0.0
+            return score_pairs(pieces, tests.pairs, limits) if pieces else 0.0
         pieces = module_pieces(answer, tests.script.names, tests.starter)
         shared = [(source, False) for source in tests.shared]
-        return share_of_script([*shared, *pieces], tests.script, limits) if pieces else 0.0
-    except (NotRun, OSError) as error:
+        return score_script([*shared, *pieces], tests.script, limits) if pieces else 0.0
+    except (NotRunError, OSError) as error:
         return Failed(f"the code could not be run: {error}")
 
 
-def _for_row(limits: "Limits", tests: Tests) -> "Limits":
-    """One more step is allowed for, which loads the solution."""
+def _for_row(limits: SandboxLimits, tests: RowTests) -> SandboxLimits:
+    """Lower the total time to what the row's steps can use. Loading the solution counts as one more step."""
     total_time_s = min(limits.total_time_s, limits.test_time_s * (tests.count + 1))
     return dataclasses.replace(limits, total_time_s=total_time_s)
 
@@ -94,39 +102,37 @@ def _require_columns(columns: list[str], column: str, setup_column: str | None, 
             raise ValueError(f"the data has no column {name!r}; name the one with the {holds} in args.{option}")
 
 
-def _limits(test_time_s: float, total_time_s: float | None, memory_mb: int, output_mb: int, unsafe: bool) -> "Limits":
-    from .sandbox import Limits
-
+def _limits(
+    test_time_s: float, total_time_s: float | None, memory_mb: int, output_mb: int, unsafe: bool
+) -> SandboxLimits:
     if not 0 < test_time_s < math.inf or not (total_time_s is None or 0 < total_time_s < math.inf):
         raise ValueError("test_time_s and total_time_s must be numbers of seconds above 0")
     if memory_mb < 64 or output_mb < 1:
         raise ValueError("memory_mb must be at least 64, which Python itself needs, and output_mb at least 1")
-    return Limits(test_time_s, total_time_s or math.inf, memory_mb, output_mb, sandboxed=unsafe is not True)
+    return SandboxLimits(test_time_s, total_time_s or math.inf, memory_mb, output_mb, sandboxed=unsafe is not True)
 
 
-def _require_sandbox(limits: "Limits") -> None:
-    from .bubblewrap import command
-
-    _try_once(tuple(command(limits.sandboxed)), limits)
+def _require_sandbox(limits: SandboxLimits) -> None:
+    _probe_sandbox(tuple(bubblewrap.command(limits.sandboxed)), limits)
 
 
 @functools.cache
-def _try_once(command: tuple[str, ...], limits: "Limits") -> None:
-    from .bubblewrap import no_sandbox
-    from .sandbox import NotRun, Sandbox
-
+def _probe_sandbox(command: tuple[str, ...], limits: SandboxLimits) -> None:
+    """Start an empty sandbox. `command` is only part of the cache key, so that another bwrap is probed again."""
     try:
-        with Sandbox("program", _for_row(limits, Tests())) as sandbox:
+        with Sandbox("program", _for_row(limits, RowTests())) as sandbox:
             sandbox.wait_until_ready()
-    except (NotRun, OSError) as error:
-        raise no_sandbox(str(error)) if limits.sandboxed else Unavailable(f"code cannot run Python: {error}") from error
+    except (NotRunError, OSError) as error:
+        if limits.sandboxed:
+            raise bubblewrap.no_sandbox_error(str(error)) from error
+        raise Unavailable(f"code cannot run Python: {error}") from error
 
 
 def _check(columns: list[str], **args: Any) -> None:
     options = (code.__kwdefaults__ or {}) | args
     _require_columns(columns, options["column"], options["setup_column"], options["entry_point_column"])
     try:
-        _require_sandbox(_limits(*(options[name] for name in _CAPS)))
+        _require_sandbox(_limits(*(options[name] for name in _LIMIT_OPTIONS)))
     except Unavailable as error:
         raise ValueError(str(error)) from error
 
@@ -141,13 +147,14 @@ def _check_row(row: Mapping[str, Any], **args: Any) -> str | None:
 
 
 def _seconds_needed(row: Mapping[str, Any], **args: Any) -> float:
-    """The longest that one completion of this row can take, given a core."""
+    """Return the longest time that one completion of this row can take if it has a core to itself."""
     options = (code.__kwdefaults__ or {}) | args
     try:
         tests = read_tests(row, options["column"], options["setup_column"], options["entry_point_column"])
     except ValueError:
         return 0.0
-    return _for_row(_limits(*(options[name] for name in _CAPS)), tests).total_time_s + _START_S * tests.count
+    limits = _limits(*(options[name] for name in _LIMIT_OPTIONS))
+    return _for_row(limits, tests).total_time_s + _START_S * tests.count
 
 
 code.seconds_needed = _seconds_needed  # type: ignore[attr-defined]

@@ -1,4 +1,4 @@
-"""The command that starts the harness, and what it can see from inside bubblewrap."""
+"""The command that starts the harness in bubblewrap, and the files and variables that the harness can see."""
 
 import functools
 import os
@@ -19,7 +19,7 @@ _SYSTEM_LIBRARIES = ("/usr/lib", "/usr/lib64", "/lib", "/lib64", "/etc/ld.so.cac
 _START = "import sys; sys.path.insert(0, {!r}); from _harness.start import main; main()"
 
 
-def no_sandbox(cause: str) -> Unavailable:
+def no_sandbox_error(cause: str) -> Unavailable:
     return Unavailable(
         f"code has no working sandbox: {cause}. It needs Linux and bubblewrap (`apt install bubblewrap`) on every "
         "node, with user namespaces allowed; Docker's default profiles and Ubuntu's AppArmor rules can forbid them. "
@@ -34,9 +34,9 @@ def command(sandboxed: bool) -> list[str]:
         return [*python, _START.format(str(_HARNESS.parent))]
     bwrap = shutil.which("bwrap")
     if bwrap is None:
-        raise no_sandbox("bwrap is not on PATH")
+        raise no_sandbox_error("bwrap is not on PATH")
     if platform.machine() not in MACHINES:
-        raise no_sandbox(f"its system call filter is for {' and '.join(MACHINES)}, not {platform.machine()}")
+        raise no_sandbox_error(f"its system call filter is for {' and '.join(MACHINES)}, not {platform.machine()}")
     visible = dict.fromkeys([*_SYSTEM_LIBRARIES, _interpreter(), *_python_libraries(), *packages()])
     return [
         *(bwrap, "--unshare-all", "--hostname", "sandbox", "--cap-drop", "ALL"),
@@ -44,7 +44,7 @@ def command(sandboxed: bool) -> list[str]:
         *(("--size", str(_SCRATCH_BYTES), "--tmpfs", "/tmp") if _can_cap_scratch(bwrap) else ("--dir", "/tmp")),
         *(argument for path in visible for argument in ("--ro-bind-try", path, path)),
         *("--ro-bind", str(_HARNESS), "/harness/_harness"),
-        # No /proc and no real devices: root owns the host's, and needs no capability to change them.
+        # The host's /proc and devices stay out, because root owns them and could change them without a capability.
         *("--symlink", "/tmp/.null", "/dev/null", "--remount-ro", "/", "--chdir", "/tmp"),
         *(*python, _START.format("/harness")),
     ]
@@ -54,8 +54,8 @@ def environment(home: str) -> dict[str, str]:
     return {
         "HOME": home,
         "TMPDIR": home,
-        "PYTHONHASHSEED": "0",  # the same code earns the same score
-        "LD_LIBRARY_PATH": ":".join(_python_libraries()),  # without /proc, the loader cannot expand $ORIGIN
+        "PYTHONHASHSEED": "0",  # The same code must always get the same score.
+        "LD_LIBRARY_PATH": ":".join(_python_libraries()),  # Without /proc, the loader cannot expand $ORIGIN.
         # Threads and their arenas reserve address space, which is what the memory cap counts.
         "MALLOC_ARENA_MAX": "1",
         "OMP_NUM_THREADS": "1",
@@ -64,7 +64,7 @@ def environment(home: str) -> dict[str, str]:
 
 
 def packages() -> list[str]:
-    """The folders of installed packages, without the environment around them, which can be the user's project."""
+    """Return the folders of installed packages. The environment around them may be the user's project."""
     return [os.path.realpath(path) for path in site.getsitepackages() if os.path.isdir(path)]
 
 
@@ -78,5 +78,5 @@ def _python_libraries() -> list[str]:
 
 @functools.cache
 def _can_cap_scratch(bwrap: str) -> bool:
-    """Before version 0.7 it cannot, and then there is no scratch space."""
+    """Whether bwrap can limit the size of /tmp. Before version 0.7 it cannot, so /tmp is left read-only."""
     return b"--size" in subprocess.run([bwrap, "--help"], capture_output=True, check=False).stdout

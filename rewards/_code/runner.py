@@ -1,4 +1,4 @@
-"""Running one completion against one row's tests."""
+"""Running one completion against one row's tests, within the time limits."""
 
 import selectors
 import socket
@@ -10,9 +10,9 @@ from contextlib import ExitStack, contextmanager, suppress
 import psutil
 
 from ._harness.start import FAILED, PASSED
-from .sandbox import Limits, NotRun, Sandbox
+from .sandbox import NotRunError, Sandbox, SandboxLimits
 from .solution import Piece
-from .steps import Script, Step
+from .steps import ScriptStep, TestScript
 
 _TICK_S = 0.02
 _MAX_THREADS = 64
@@ -21,26 +21,28 @@ _WALL_FACTOR = 10
 _WAITING_FOR_THE_MACHINE = (psutil.STATUS_RUNNING, psutil.STATUS_DISK_SLEEP)
 
 
-class Clock:
-    """Counts time spent computing or asleep. Time spent waiting for a core is the machine's fault, and is free."""
+class TimeLimiter:
+    """Counts the time that a completion computes or sleeps. Waiting for a core is not its fault, and is free."""
 
-    def __init__(self, limits: Limits) -> None:
+    def __init__(self, limits: SandboxLimits) -> None:
         self._limits = limits
         self._left = limits.total_time_s
         self._wall_left = limits.total_time_s * _WALL_FACTOR
         self._timeouts = 0
 
     @property
-    def spent(self) -> bool:
+    def exhausted(self) -> bool:
         return self._left <= 0 or self._timeouts >= _MAX_TIMEOUTS
 
-    def run(self, sandbox: Sandbox, order: object, others: Sequence[Sandbox] = ()) -> bytes | None:
-        """Send one order and wait for the reply, which is empty if the process ends. None if it passes a cap."""
-        processes = [each.process for each in (sandbox, *others)]
+    def run(self, sandbox: Sandbox, message: object, others: Sequence[Sandbox] = ()) -> bytes | None:
+        """Send a message and return the reply, which is empty if the process ends, or None if it exceeds a cap."""
+        processes = [box.process for box in (sandbox, *others)]
         allowed = min(self._limits.test_time_s, self._left)
         cpu = _cpu_times(processes)
-        cpu_before, asleep, used, last = sum(cpu.values()), 0.0, 0.0, time.monotonic()
-        sandbox.send(order)
+        cpu_before = sum(cpu.values())
+        asleep = used = 0.0
+        last = time.monotonic()
+        sandbox.send(message)
         with selectors.DefaultSelector() as selector:
             selector.register(sandbox.control, selectors.EVENT_READ)
             try:
@@ -50,19 +52,20 @@ class Clock:
                     self._wall_left -= now - last
                     states = [] if replied else _thread_states(processes)
                     if not replied and not any(state in _WAITING_FOR_THE_MACHINE for state in states):
-                        asleep += min(now - last, 2 * _TICK_S)  # a late look says little about the time before it
+                        asleep += min(now - last, 2 * _TICK_S)  # A late sample says little about the time before it.
                     cpu |= _cpu_times(processes)
-                    used, last = sum(cpu.values()) - cpu_before + asleep, now
+                    used = sum(cpu.values()) - cpu_before + asleep
+                    last = now
                     if replied:
                         return sandbox.receive()
                     if used >= allowed or len(states) > _MAX_THREADS:
                         self._timeouts += used >= allowed
                         return None
                     if self._wall_left <= 0:
-                        if sys.platform != "linux":  # elsewhere, sleeping and waiting for a core look alike
+                        if sys.platform != "linux":  # Only Linux tells sleeping from waiting for a core.
                             self._left = 0
                             return None
-                        raise NotRun(f"the machine is so busy that the code got under 1/{_WALL_FACTOR} of a core")
+                        raise NotRunError(f"the machine is so busy that the code got under 1/{_WALL_FACTOR} of a core")
             finally:
                 self._left -= used
 
@@ -88,67 +91,74 @@ def _thread_states(processes: list[psutil.Process]) -> list[str]:
     return states
 
 
-def share_of_pairs(pieces: list[Piece], pairs: tuple[tuple[str, str], ...], limits: Limits) -> float:
-    """Each pair gets a new process."""
-    clock, passed = Clock(limits), 0
+def score_pairs(pieces: list[Piece], pairs: tuple[tuple[str, str], ...], limits: SandboxLimits) -> float:
+    """Return the share of inputs for which the program prints the expected output. Each gets a new process."""
+    limiter, passed = TimeLimiter(limits), 0
     for given, expected in pairs:
-        if clock.spent:
+        if limiter.exhausted:
             break
         with Sandbox("program", limits, stdin=given.encode(errors="replace")) as program:
             program.wait_until_ready()
-            output = program.output() if clock.run(program, (pieces,)) == b"" else None
-        passed += output is not None and _words(output) == _words(expected.encode(errors="replace"))
+            output = program.output() if limiter.run(program, (pieces,)) == b"" else None
+        passed += output is not None and _normalize_output(output) == _normalize_output(
+            expected.encode(errors="replace")
+        )
     return passed / len(pairs)
 
 
-def _words(output: bytes) -> list[bytes]:
+def _normalize_output(output: bytes) -> list[bytes]:
     return [b" ".join(line.split()) for line in output.strip().splitlines()]
 
 
-def share_of_script(pieces: list[Piece], script: Script, limits: Limits) -> float:
-    """Steps share their processes, as they would in one file. After a hang or a crash, the rest get new ones."""
-    clock, passed = Clock(limits), 0
+def score_script(pieces: list[Piece], script: TestScript, limits: SandboxLimits) -> float:
+    """Return the share of tests that pass. Steps share their processes until one hangs or crashes."""
+    limiter, passed = TimeLimiter(limits), 0
     waiting = list(reversed(script.steps))
-    prepared: list[Step] = []
-    spoiled = False  # by a step that failed to prepare the next test
-    while waiting and not clock.spent:
-        with _processes(pieces, script.names, limits, clock) as run:
+    prepared: list[ScriptStep] = []
+    setup_failed = False  # A failed setup step also fails the next test.
+    while waiting and not limiter.exhausted:
+        with _processes(pieces, script.names, limits, limiter) as run:
+            # The empty step waits for the solution to load. The others repeat the setup in the new processes.
             if not all(run(source) == PASSED for source in ["", *(step.source for step in prepared)]):
-                break  # the first of them waits for the solution to load
+                break
             verdict: bytes | None = PASSED
-            while waiting and verdict in (PASSED, FAILED) and not clock.spent:
+            while waiting and verdict in (PASSED, FAILED) and not limiter.exhausted:
                 step = waiting.pop()
                 verdict = run(step.source)
                 if step.kind == "test":
-                    passed, spoiled = passed + (verdict == PASSED and not spoiled), False
+                    passed += verdict == PASSED and not setup_failed
+                    setup_failed = False
                 elif verdict == PASSED:
                     prepared.append(step)
                 else:
-                    spoiled = True
+                    setup_failed = True
                     if step.kind == "import":
-                        _blame_the_row_unless_it_imports(step, limits)
+                        _validate_import(step, limits)
     return passed / sum(step.kind == "test" for step in script.steps)
 
 
-def _blame_the_row_unless_it_imports(step: Step, limits: Limits) -> None:
-    """Tried again with no solution, which could otherwise trade a zero for a failure by breaking the step."""
-    with _processes([], (), limits, Clock(limits)) as run:
+def _validate_import(step: ScriptStep, limits: SandboxLimits) -> None:
+    """Retry a failed import without the solution, which could otherwise break it on purpose to avoid a zero."""
+    with _processes([], (), limits, TimeLimiter(limits)) as run:
         if run(step.source) != PASSED:
-            raise NotRun(f"the tests' `{step.source}` fails in the sandbox; install that package or raise the limits")
+            raise NotRunError(
+                f"the tests' `{step.source}` fails in the sandbox; install that package or raise the limits"
+            )
 
 
 @contextmanager
 def _processes(
-    pieces: list[Piece], names: tuple[str, ...], limits: Limits, clock: Clock
+    pieces: list[Piece], names: tuple[str, ...], limits: SandboxLimits, limiter: TimeLimiter
 ) -> Iterator[Callable[[str], bytes | None]]:
+    """Start a solution and a tester that are connected, and yield a function that runs one step."""
     with ExitStack() as stack:
-        one, other = socket.socketpair()
-        with one, other:
-            solution_end, tester_end = one.fileno(), other.fileno()
+        solution_socket, tester_socket = socket.socketpair()
+        with solution_socket, tester_socket:
+            solution_end, tester_end = solution_socket.fileno(), tester_socket.fileno()
             solution = stack.enter_context(Sandbox("solution", limits, share=[solution_end]))
             tester = stack.enter_context(Sandbox("tester", limits, share=[tester_end]))
         solution.wait_until_ready()
         tester.wait_until_ready()
         tester.send((tester_end, names))
         solution.send((solution_end, pieces))
-        yield lambda source: clock.run(tester, source, [solution])
+        yield lambda source: limiter.run(tester, source, [solution])

@@ -6,33 +6,33 @@ import struct
 MACHINES = ("x86_64", "aarch64")
 _ARCHITECTURES = (0xC000003E, 0xC00000B7)
 
-# Numbers on each of MACHINES.
+# Each pair gives a system call's number on each of MACHINES.
 _CLONE, _CLONE3 = (56, 220), 435
 _DENIED = {
-    # More processes, each with a memory cap of its own. RLIMIT_NPROC cannot stop them, because root is exempt.
+    # A new process would get its own memory cap. RLIMIT_NPROC cannot prevent it, because root is exempt.
     "fork": (57, None),
     "vfork": (58, None),
-    # Memory that no cap counts.
+    # These allocate memory that no cap counts.
     "memfd_create": (319, 279),
     "memfd_secret": (447, 447),
     "shmget": (29, 194),
     "semget": (64, 190),
     "msgget": (68, 186),
-    # What namespaces do not separate: a VM's host sockets and the user's keyring.
+    # Namespaces do not isolate a VM's host sockets and the user's keyring.
     "socket": (41, 198),
     "add_key": (248, 217),
     "request_key": (249, 218),
     "keyctl": (250, 219),
-    # A hold on the sandbox's init.
+    # These could take control of the sandbox's init.
     "ptrace": (101, 117),
     "process_vm_readv": (310, 270),
     "process_vm_writev": (311, 271),
     "pidfd_getfd": (438, 438),
-    # Starving itself, so that a hang passes for a busy machine.
+    # Code that lowers its own priority could make a hang look like a busy machine.
     "setpriority": (141, 140),
     "sched_setscheduler": (144, 119),
     "sched_setattr": (314, 274),
-    # Large parts of the kernel that no solution needs.
+    # These expose large parts of the kernel that no solution needs.
     "unshare": (272, 97),
     "setns": (308, 268),
     "bpf": (321, 280),
@@ -49,7 +49,7 @@ _X32_CALLS, _CLONE_THREAD = 0x40000000, 0x10000
 
 
 def syscall_filter(machine: str) -> bytes:
-    """Classic BPF. An instruction is (operation, steps to skip if true, steps to skip if false, operand)."""
+    """Build the filter in classic BPF. An instruction is (operation, skip if true, skip if false, operand)."""
     column = MACHINES.index(machine)
     deny, allow = (_RETURN, 0, 0, _ERROR | errno.EPERM), (_RETURN, 0, 0, _ALLOW)
     program = [(_LOAD, 0, 0, _ARCHITECTURE), (_IF_EQUAL, 1, 0, _ARCHITECTURES[column]), deny]

@@ -13,7 +13,7 @@ _PYTHON = re.compile(r"py(?:thon)?[\d.]*", re.IGNORECASE)
 
 
 def parse(source: str) -> ast.Module:
-    """Raises SyntaxError for all that is not Python, however it is broken."""
+    """Parse the source, raising SyntaxError however it is broken."""
     try:
         with warnings.catch_warnings(action="ignore"):
             return ast.parse(source)
@@ -21,7 +21,7 @@ def parse(source: str) -> ast.Module:
         raise SyntaxError(str(error)) from error
 
 
-def parsed(source: str) -> ast.Module | None:
+def try_parse(source: str) -> ast.Module | None:
     try:
         return parse(source)
     except SyntaxError:
@@ -29,7 +29,7 @@ def parsed(source: str) -> ast.Module | None:
 
 
 def bound_names(statement: ast.AST) -> set[str]:
-    """The names that a statement gives to the module."""
+    """Return the module-level names that a statement binds."""
     names, waiting = set(), [statement]
     while waiting:
         node = waiting.pop()
@@ -51,15 +51,13 @@ def called_names(node: ast.AST) -> set[str]:
 
 def is_main_guard(node: ast.AST) -> bool:
     match node:
-        case ast.If(
-            test=ast.Compare(left=ast.Name("__name__"), ops=[ast.Eq()], comparators=[ast.Constant("__main__")])
-        ):
+        case ast.If(ast.Compare(ast.Name("__name__"), [ast.Eq()], [ast.Constant("__main__")])):
             return True
     return False
 
 
 def fenced_blocks(text: str) -> list[str]:
-    """Markdown's blocks that are marked as Python or, if there are none, those with no mark. The last may be open."""
+    """Return the Markdown blocks that are marked as Python, or else the unmarked ones. The last may be unclosed."""
     blocks, _ = _read_fences(text.replace("\r\n", "\n").split("\n"))
     marked = [lines for language, lines in blocks if _PYTHON.fullmatch(language)]
     chosen = marked or [lines for language, lines in blocks if not language]
@@ -72,7 +70,7 @@ def up_to_last_closed_block(text: str) -> str:
 
 
 def _read_fences(lines: list[str]) -> tuple[list[tuple[str, list[str]]], int]:
-    """Each block's language and lines, and the number of the line that closes the last closed one."""
+    """Return each block's language and lines, and the number of the line on which the last closed block ends."""
     blocks: list[tuple[str, list[str]]] = []
     fence, indent, closed_at = "", 0, 0
     for number, line in enumerate(lines, start=1):

@@ -16,42 +16,44 @@ _FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
 
 
 @dataclass(frozen=True)
-class Step:
+class ScriptStep:
+    """Source that the tester runs as a unit. Only steps of the kind `test` count towards the score."""
+
     source: str
     kind: Literal["test", "setup", "import"]
 
 
 @dataclass(frozen=True)
-class Script:
-    steps: tuple[Step, ...]
-    names: tuple[str, ...]  # what the tests take from the solution
+class TestScript:
+    steps: tuple[ScriptStep, ...]
+    names: tuple[str, ...]  # The tests take these names from the solution.
 
 
-def read_script(tests: str | list[str], setup: str, entry_point: str) -> Script:
-    """An item of a list is one test. In one string, each top-level assert, test function or test method is one."""
+def read_script(tests: str | list[str], setup: str, entry_point: str) -> TestScript:
+    """Split tests into steps. Each list item is a test, as is each assert, test function or method in a string."""
     items = [parse(textwrap.dedent(item).strip()).body for item in ([tests] if isinstance(tests, str) else tests)]
     preparation = parse(setup).body
     functions = (node for body in (preparation, *items) for node in body if isinstance(node, _FUNCTIONS))
     helpers = {function.name for function in functions if _asserts(function)}
-    steps = [Step(ast.unparse(node), _unscored(node)) for node in preparation]
+    steps = [ScriptStep(ast.unparse(node), _setup_kind(node)) for node in preparation]
     for body in items:
         parts = list(_steps(body, helpers, entry_point))
         if isinstance(tests, list) and any(part.kind == "test" for part in parts):
-            whole = Step("\n".join(part.source for part in parts if part.kind != "import"), "test")
+            whole = ScriptStep("\n".join(part.source for part in parts if part.kind != "import"), "test")
             parts = [*(part for part in parts if part.kind == "import"), whole]
         steps += parts
     if not any(step.kind == "test" for step in steps):
         raise ValueError("check(candidate) has no entry point" if "check" in helpers else "there is no assert or test")
-    names, imports = _needs("\n".join(step.source for step in steps), entry_point)
+    names, imports = _requirements("\n".join(step.source for step in steps), entry_point)
     if not names:
         raise ValueError("they call nothing that a completion could define")
-    return Script((*imports, *steps), tuple(sorted(names)))
+    return TestScript((*imports, *steps), tuple(sorted(names)))
 
 
-def _steps(body: list[ast.stmt], helpers: set[str], entry_point: str) -> Iterator[Step]:
+def _steps(body: list[ast.stmt], helpers: set[str], entry_point: str) -> Iterator[ScriptStep]:
     body = [inner for node in body for inner in (node.body if is_main_guard(node) else [node])]  # type: ignore[attr-defined]
     called = {name for node in body for name in called_names(node)}
-    calls = []  # made last, when everything is defined
+    calls = []  # Test functions are called last, when everything is defined.
     for node in body:
         match node:
             case ast.Assert(test=ast.Constant()) | ast.Expr(ast.Constant()):
@@ -59,17 +61,18 @@ def _steps(body: list[ast.stmt], helpers: set[str], entry_point: str) -> Iterato
             case ast.Expr(ast.Call(ast.Attribute(ast.Name("unittest" | "pytest"), "main"))):
                 pass
             case ast.Expr(ast.Compare()):
-                yield Step(f"assert {ast.unparse(node)}", "test")
+                yield ScriptStep(f"assert {ast.unparse(node)}", "test")
             case ast.FunctionDef() | ast.AsyncFunctionDef() | ast.ClassDef():
-                yield Step(ast.unparse(node), "setup")
-                calls += _calls(node, entry_point) if node.name not in called else []
+                yield ScriptStep(ast.unparse(node), "setup")
+                calls += _test_calls(node, entry_point) if node.name not in called else []
             case _:
                 is_test = _asserts(node) or (called_names(node) & helpers and not isinstance(node, ast.Assign))
-                yield Step(ast.unparse(node), "test" if is_test else _unscored(node))
-    yield from (Step(call, "test") for call in calls)
+                yield ScriptStep(ast.unparse(node), "test" if is_test else _setup_kind(node))
+    yield from (ScriptStep(call, "test") for call in calls)
 
 
-def _calls(node: ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef, entry_point: str) -> list[str]:
+def _test_calls(node: ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef, entry_point: str) -> list[str]:
+    """Return the calls that run the tests which a function or class defines."""
     if isinstance(node, ast.ClassDef):
         is_suite = node.name.startswith("Test") or any("TestCase" in ast.unparse(base) for base in node.bases)
         methods = [item.name for item in node.body if isinstance(item, _FUNCTIONS) and item.name.startswith("test")]
@@ -95,12 +98,12 @@ def _asserts(statement: ast.stmt) -> bool:
     return False
 
 
-def _unscored(node: ast.stmt) -> Literal["setup", "import"]:
+def _setup_kind(node: ast.stmt) -> Literal["setup", "import"]:
     return "import" if isinstance(node, IMPORTS) and getattr(node, "module", "") != "solution" else "setup"
 
 
-def _needs(source: str, entry_point: str) -> tuple[set[str], list[Step]]:
-    """The names that only the solution can supply, and imports of the modules that the tests take for granted."""
+def _requirements(source: str, entry_point: str) -> tuple[set[str], list[ScriptStep]]:
+    """Return the names that only the solution can supply, and imports for modules that the tests assume."""
     tree = parse(source)
     nodes = list(ast.walk(tree))
     free = _global_reads(symtable.symtable(source, "tests", "exec")) - bound_names(tree)
@@ -111,14 +114,13 @@ def _needs(source: str, entry_point: str) -> tuple[set[str], list[Step]]:
     imported = (node.names for node in nodes if isinstance(node, ast.ImportFrom) and node.module == "solution")
     names |= {alias.name for aliases in imported for alias in aliases} - {"*"}
     names |= {entry_point} & free
-    if not names:  # the task is named like a built-in, as in `assert sum(10, 15) == 6`
-        innermost = (called_names(node) for node in nodes if isinstance(node, ast.Call))
-        names = next(
-            (called for called in innermost if len(called) == 1 and called <= free & vars(builtins).keys()), set()
-        )
-    return names, [Step(f"import {_MODULES[name]} as {name}", "import") for name in sorted(modules)]
+    if not names:  # The task may be named like a built-in, as in `assert sum(10, 15) == 6`.
+        built_ins = free & vars(builtins).keys()
+        calls = (called_names(node) for node in nodes if isinstance(node, ast.Call))
+        names = next((called for called in calls if len(called) == 1 and called <= built_ins), set())
+    return names, [ScriptStep(f"import {_MODULES[name]} as {name}", "import") for name in sorted(modules)]
 
 
 def _global_reads(table: symtable.SymbolTable) -> set[str]:
-    here = {symbol.get_name() for symbol in table.get_symbols() if symbol.is_referenced() and symbol.is_global()}
-    return here.union(*map(_global_reads, table.get_children()))
+    names = {symbol.get_name() for symbol in table.get_symbols() if symbol.is_referenced() and symbol.is_global()}
+    return names.union(*map(_global_reads, table.get_children()))

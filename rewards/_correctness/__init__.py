@@ -1,18 +1,31 @@
-"""A reward for the right final answer."""
+"""A reward for the right final answer.
+
+gold         reads the gold answer, whose kind decides how a completion is read
+answers      finds the answers that a completion marks, with tags, a box or a label
+retractions  detects an answer that the completion goes on to take back
+claims       picks the number that a sentence gives as its result
+mentions     classifies a number by the words and symbols around it
+numerals     parses numbers and their units
+expressions  extracts and normalises mathematical expressions
+check_maths  compares two expressions, in a subprocess
+letters      reads choice letters
+words        compares short texts
+wording      holds the patterns for hedges, sentences and markup that the others share
+"""
 
 import string
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from .._checker import Budget, seconds_needed
+from .._checker import CpuBudget, seconds_needed
 from .._reasoning import Prompts, PromptTexts, opened_by_prompts, outside_reasoning, parsed_reasoning
-from .._text import Completion, FinishReasons, check_tags, cut_off, tagged, text_of
+from .._text import Completion, FinishReasons, cut_off, tagged, text_of, validate_tags
 from .._traits import Traits
-from .answers import Answer, closed_answers, stated_answers
+from .answers import AnswerSpan, closed_answers, stated_answers
 from .gold import ExpressionGold, Gold, NumberGold, read_gold
-from .retractions import is_taken_back
+from .retractions import is_retracted
 
-_MOST_WORDINGS = 8  # of one answer in one completion; each may take a check of its own
+_MAX_WORDINGS = 8  # Each different wording of the answer in a completion may need a check of its own.
 
 
 @Traits(checks_answer=True, gold_column="column")
@@ -34,8 +47,8 @@ def correctness(
     back, is wrong. One that was cut off scores only by a closed tag or box. The gold answer is a number, an
     expression, a choice letter, a short text, or a list of these.
     """
-    check_tags(answer_tag=answer_tag)
-    check_tags(reasoning_tag=reasoning_tag)
+    validate_tags(answer_tag=answer_tag)
+    validate_tags(reasoning_tag=reasoning_tag)
     if column not in columns:
         raise ValueError(f"the data has no column {column!r}; name the one with the gold answers in args.column")
     tags = {reasoning_tag, "think", "thinking"} - {answer_tag}
@@ -45,9 +58,10 @@ def correctness(
     for completion, value, is_cut, *is_open in zip(completions, columns[column], cut, *opened, strict=True):
         text, unclosed = outside_reasoning(text_of(completion), tags, any(is_open) and not parsed_reasoning(completion))
         if not is_cut and tagged(unclosed, answer_tag) and not tagged(text, answer_tag):
-            text = unclosed  # only the closing tag was forgotten
+            text = unclosed  # The model only forgot to close its reasoning.
         is_right = _is_right_so_far if is_cut else _is_right
-        golds, budget = read_gold(value, answer_tag), Budget()
+        golds = read_gold(value, answer_tag)
+        budget = CpuBudget()
         scores.append(float(any(is_right(text, gold, answer_tag, budget) for gold in golds)) if golds else None)
     return scores
 
@@ -61,28 +75,30 @@ correctness.check_row = _check_row  # type: ignore[attr-defined]
 correctness.seconds_needed = seconds_needed  # type: ignore[attr-defined]
 
 
-def _is_right(text: str, gold: Gold, tag: str, budget: Budget) -> bool:
+def _is_right(text: str, gold: Gold, tag: str, budget: CpuBudget) -> bool:
     numeric = isinstance(gold, NumberGold)
-    if not (stated := stated_answers(text, tag, numeric)):
-        return gold.is_concluded(text, budget) and (numeric or not is_taken_back(text, gold, budget))
-    return _all_state(stated, gold, budget) and not is_taken_back(_onward(text, stated, tag), gold, budget)
+    stated = stated_answers(text, tag, numeric)
+    if not stated:
+        return gold.is_concluded(text, budget) and (numeric or not is_retracted(text, gold, budget))
+    return _all_match(stated, gold, budget) and not is_retracted(_from_last_answer(text, stated, tag), gold, budget)
 
 
-def _is_right_so_far(text: str, gold: Gold, tag: str, budget: Budget) -> bool:
-    """For a text that was cut off. Where it happens to end is no conclusion, and its last word may be half of one."""
-    if not (stated := closed_answers(text, tag, isinstance(gold, NumberGold))):
+def _is_right_so_far(text: str, gold: Gold, tag: str, budget: CpuBudget) -> bool:
+    """Judge a text that was cut off. Its end is not a conclusion, and its last word may be incomplete."""
+    stated = closed_answers(text, tag, isinstance(gold, NumberGold))
+    if not stated:
         return False
-    onward = _onward(text, stated, tag).rstrip(string.ascii_letters + string.digits)
-    return _all_state(stated, gold, budget) and not is_taken_back(onward, gold, budget, finished=False)
+    tail = _from_last_answer(text, stated, tag).rstrip(string.ascii_letters + string.digits)
+    return _all_match(stated, gold, budget) and not is_retracted(tail, gold, budget, finished=False)
 
 
-def _onward(text: str, stated: list[Answer], tag: str) -> str:
+def _from_last_answer(text: str, stated: list[AnswerSpan], tag: str) -> str:
     return text[stated[-1].start :].replace(f"</{tag}>", "\n")
 
 
-def _all_state(stated: list[Answer], gold: Gold, budget: Budget) -> bool:
+def _all_match(stated: list[AnswerSpan], gold: Gold, budget: CpuBudget) -> bool:
     answers = list(dict.fromkeys(answer.text.strip() for answer in stated))
-    if len(answers) > _MOST_WORDINGS:
+    if len(answers) > _MAX_WORDINGS:
         return False
     if all(gold.is_stated(answer, budget) for answer in answers):
         return True

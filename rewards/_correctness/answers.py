@@ -10,17 +10,17 @@ _BOXED_OR_BRACE = re.compile(r"\\(?:boxed|fbox)\s?\{|\\[\\{}]|[{}]")
 _DENIED_BOX = re.compile(r"\bnot (?:\$|\\\()?$")
 _RIVAL_OF_BOX = re.compile(r"(?:[$, (]|\\\)){1,6}(or (?:maybe |perhaps |possibly )?\$?(?:-?\d[\d.,/]*%?|[A-H]\b))")
 
-# The rest of the line, and the lines below it that only add candidates.
+# A value is the rest of the line, and any lines below it that only add candidates.
 _VALUE = rf"([^\n]*+(?:\n\s{{0,4}}(?:(?i:{HEDGE})[^\n]*+|[-* $]{{0,4}}\d++(?=[ .]{{0,2}}$))){{0,20}})"
 _GAP = r"(?:[*_]{1,3}(?=\s)|\s|(?:\\\[|\$\$)(?=\n)){0,20}+"
 _HASHES = re.compile(rf"(?<!#)####(?!#)[ \t]*{_VALUE}", re.MULTILINE)
 _HEADING = re.compile(r"[*_ ]*+(?:\d+[.):] +[*_]*)?[^\W\d_]{2}")
 _JSON = re.compile(r'"(?i:(?:final[_ ]?)?answer)": ?(?:"((?:[^"\\\n]|\\.)*+)"|((?:[^,}\n]|,(?! ?["\n]))++))')
 _LABEL = re.compile(
-    r"(?:(?<!find the )(?<!To get the )(?<!calculate the )(?<!determine the )"  # these introduce the working
+    r"(?:(?<!find the )(?<!To get the )(?<!calculate the )(?<!determine the )"  # These introduce the working.
     r"(?i:\b(?:answer|antwort|respuesta|resposta|risposta|réponse|ответ)|答案|答え?|정답)[*_]{0,2} ?[:\uff1a]"
     r"|^[#* ]{1,9}(?i:(?:final )?answer)[* ]{0,4}$"
-    rf"|^A:(?![^\n]*+\nB:)){_GAP}{_VALUE}",  # above a line "B:", it is one of the options
+    rf"|^A:(?![^\n]*+\nB:)){_GAP}{_VALUE}",  # Above a line "B:", a line "A:" is one of the options.
     re.MULTILINE,
 )
 _PHRASE = re.compile(
@@ -39,55 +39,59 @@ _STARTS_WITH_NUMBER = re.compile(
 )
 
 
-class Answer(NamedTuple):
+class AnswerSpan(NamedTuple):
+    """An answer's text, and where it starts in the completion."""
+
     text: str
     start: int
 
 
-def stated_answers(text: str, tag: str, numeric: bool = False) -> list[Answer]:
-    """The answers in the most explicit form used: tags, `\\boxed`, JSON, `####`, "Answer:", "the answer is".
+def stated_answers(text: str, tag: str, numeric: bool = False) -> list[AnswerSpan]:
+    """Return the answers in the most explicit form used: tags, `\\boxed`, JSON, `####`, "Answer:", "the answer is".
 
-    With `numeric`, a heading or a label that gives no number is passed over.
+    With `numeric`, a heading or a label that gives no number is skipped.
     """
-    if not (answers := _tagged(text, tag)):
+    answers = _tagged(text, tag)
+    if not answers:
         return _untagged(text, numeric, False)
     filled = [answer for answer in answers if answer.text.strip()] or answers
     return [inner for answer in filled for inner in _narrowed(answer, _untagged(answer.text, numeric, True))]
 
 
-def closed_answers(text: str, tag: str, numeric: bool) -> list[Answer]:
-    """The answers in the two forms that show their own end: tags and `\\boxed`."""
+def closed_answers(text: str, tag: str, numeric: bool) -> list[AnswerSpan]:
+    """Return the answers in the two forms that show their own end: tags and `\\boxed`."""
     return stated_answers(text, tag, numeric) if _tagged(text, tag) else _boxed(text)
 
 
-def _tagged(text: str, tag: str) -> list[Answer]:
+def _tagged(text: str, tag: str) -> list[AnswerSpan]:
     marks = pairwise(re.finditer(f"<(/?){re.escape(tag)}>", text))
-    return [Answer(text[one.end() : other.start()], one.end()) for one, other in marks if other[1] and not one[1]]
+    return [
+        AnswerSpan(text[left.end() : right.start()], left.end()) for left, right in marks if right[1] and not left[1]
+    ]
 
 
-def _narrowed(answer: Answer, inside: list[Answer]) -> list[Answer]:
-    return [Answer(inner.text, answer.start + inner.start) for inner in inside] or [answer]
+def _narrowed(answer: AnswerSpan, inside: list[AnswerSpan]) -> list[AnswerSpan]:
+    return [AnswerSpan(inner.text, answer.start + inner.start) for inner in inside] or [answer]
 
 
-def _values(pattern: re.Pattern[str], text: str) -> list[Answer]:
-    values = (
-        Answer(match[match.lastindex or 0], match.start(match.lastindex or 0)) for match in pattern.finditer(text)
-    )
-    return [value for value in values if value.text.strip()]
+def _values(pattern: re.Pattern[str], text: str) -> list[AnswerSpan]:
+    groups = ((match, match.lastindex or 0) for match in pattern.finditer(text))
+    return [AnswerSpan(match[group], match.start(group)) for match, group in groups if match[group].strip()]
 
 
-def _untagged(text: str, numeric: bool, in_tags: bool) -> list[Answer]:
+def _untagged(text: str, numeric: bool, in_tags: bool) -> list[AnswerSpan]:
     if explicit := _boxed(text) or _values(_JSON, text):
         return explicit
-    hashes: list[Answer] = []
-    headings: list[Answer] = []
+    hashes: list[AnswerSpan] = []
+    headings: list[AnswerSpan] = []
     end = len(text.rstrip())
     for line in _values(_HASHES, text):
-        (headings if _HEADING.match(line.text) and line.start + len(line.text) < end else hashes).append(line)
+        is_heading = _HEADING.match(line.text) and line.start + len(line.text) < end
+        (headings if is_heading else hashes).append(line)
     labels = hashes or _values(_LABEL, text)
-    labels = [inner for label in labels for inner in _narrowed(label, phrases(label.text, numeric))]
+    labels = [inner for label in labels for inner in _narrowed(label, phrase_answers(label.text, numeric))]
     if hashes or not numeric:
-        return labels or phrases(text, numeric) or headings
+        return labels or phrase_answers(text, numeric) or headings
     with_number = [label for label in labels if re.search(r"\d", label.text)]
     if any(_STARTS_WITH_NUMBER.match(label.text) for label in with_number):
         # A label before a calculation only introduced the working.
@@ -95,27 +99,27 @@ def _untagged(text: str, numeric: bool, in_tags: bool) -> list[Answer]:
         return [*results, with_number[-1]]
     # A label before prose may only introduce the working.
     closing = [label for label in labels if in_tags or text.endswith(label.text.rstrip(), 0, end)]
-    return phrases(text, numeric) or with_number or closing
+    return phrase_answers(text, numeric) or with_number or closing
 
 
-def phrases(text: str, numeric: bool) -> list[Answer]:
-    """What follows "the answer is", leaving out what the text goes on to take back."""
-    found: list[Answer] = []
-    reached = 0
+def phrase_answers(text: str, numeric: bool) -> list[AnswerSpan]:
+    """Return what follows each "the answer is", leaving out the answers that the text goes on to take back."""
+    found: list[AnswerSpan] = []
+    previous_end = 0
     for phrase, following in pairwise([*_PHRASE.finditer(text), None]):
         assert phrase
         value = _PHRASE_VALUE.match(text, phrase.end(), following.start() if following else len(text))
         if value and (_STARTS_WITH_NUMBER.match(value[1]) if numeric else value[1].strip()):
-            if _RETRACTION.search(text, reached, phrase.start()):
+            if _RETRACTION.search(text, previous_end, phrase.start()):
                 found.clear()
-            said = re.sub(r"\. (?:[Tt]he )?$", "", value[1])  # less the start of the next phrase
-            found.append(Answer(said, value.start()))
-            reached = phrase.end()
+            wording = re.sub(r"\. (?:[Tt]he )?$", "", value[1])  # Drop the start of the next phrase.
+            found.append(AnswerSpan(wording, value.start()))
+            previous_end = phrase.end()
     return found
 
 
-def _boxed(text: str) -> list[Answer]:
-    """Each outermost, closed and filled `\\boxed{…}` as inline maths, with a "not" before it or an "or 17" after it."""
+def _boxed(text: str) -> list[AnswerSpan]:
+    """Return each outermost, closed, non-empty box as inline maths, keeping a "not" before or an "or 17" after."""
     found, opening, start, depth = [], 0, 0, 0
     for match in _BOXED_OR_BRACE.finditer(text):
         if match[0] in ("\\\\", "\\{", "\\}"):
@@ -125,8 +129,8 @@ def _boxed(text: str) -> list[Answer]:
             if not depth and (inside := text[start : match.start()].strip()):
                 denied = _DENIED_BOX.search(text, max(0, opening - 6), opening)
                 rival = _RIVAL_OF_BOX.match(text, match.end())
-                said = rf"{'not ' if denied else ''}\({inside}\){f' {rival[1]}' if rival else ''}"
-                found.append(Answer(said, start))
+                wording = rf"{'not ' if denied else ''}\({inside}\){f' {rival[1]}' if rival else ''}"
+                found.append(AnswerSpan(wording, start))
         elif match[0] not in "{}":
             opening, start, depth = match.start(), match.end(), 1
     return found

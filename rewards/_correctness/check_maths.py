@@ -1,30 +1,22 @@
-"""Whether two pieces of LaTeX are equal. Only a `Checker` runs this file.
+"""Comparing two pieces of LaTeX. Only a `Checker` runs this file.
 
-math-verify has to find them equal, and the rules here must find no difference. On its own it takes any two equations
-that it cannot solve for the same, skips the middle of a chain, and rounds all small numbers to zero.
+math-verify has to find them equal, and the rules here must find no difference. On its own, math-verify treats any two
+equations that it cannot solve as equal, skips the middle of a chain, and rounds all small numbers to zero.
 """
 
+# mypy: disable-error-code="import-untyped"
 import logging
 import re
 from functools import lru_cache
 from itertools import combinations
 from typing import Any
 
-import sympy  # type: ignore[import-untyped, unused-ignore]
-from math_verify import (  # type: ignore[import-untyped, unused-ignore]
-    LatexExtractionConfig,
-    LatexNormalizationConfig,
-    parse,
-    verify,
-)
-from math_verify.grader import (  # type: ignore[import-untyped, unused-ignore]
-    is_assignment_relation,
-    is_equation,
-    is_relation,
-)
-from sympy.core.function import AppliedUndef  # type: ignore[import-untyped, unused-ignore]
+import sympy
+from math_verify import LatexExtractionConfig, LatexNormalizationConfig, parse, verify
+from math_verify.grader import is_assignment_relation, is_equation, is_relation
+from sympy.core.function import AppliedUndef
 
-# Its list of units has single letters, and would make `2t` equal to 2.
+# Units stay in, because math-verify's list of them has single letters and would make `2t` equal to 2.
 _LATEX = LatexExtractionConfig(
     normalization_config=LatexNormalizationConfig(
         basic_latex=True, units=False, malformed_operators=True, nits=True, boxed="all", equations=False
@@ -47,7 +39,7 @@ def check(question: str, *latex: str) -> bool:
 
 
 def warm_up() -> None:
-    """The parser and sympy load much on first use, which must not count as a check's time."""
+    """Trigger the lazy imports of the parser and sympy, which must not count towards a check's time."""
     logging.disable()
     _are_equal(r"\frac{\sqrt{2}}{2} + (x+1)^2", r"\sin(\pi/4) + x^2 + 2x + 1")
     _are_equal(r"y = 2x + 1", r"2x - y = 3")
@@ -56,7 +48,7 @@ def warm_up() -> None:
 
 def _are_equal(gold: str, answer: str) -> bool:
     bases = [_BASE.findall(side) for side in (gold, answer)]
-    if all(bases) and set(bases[0]) != set(bases[1]):  # the parser drops them
+    if all(bases) and set(bases[0]) != set(bases[1]):  # The parser drops the base of a number such as `101_2`.
         return False
     gold, answer = _with_distinct_names(gold, answer)
     expected, given = _parse(gold), _parse(answer)
@@ -76,7 +68,7 @@ def _is_false(equation: str) -> bool:
 
 
 def _with_distinct_names(*sides: str) -> list[str]:
-    """The parser reads `R` as `r`, `y'` as `y` and `dy/dx` as 0. Each of those gets a letter that neither side uses."""
+    """Give an unused letter to each name that the parser misreads: `R` as `r`, `y'` as `y`, `dy/dx` as 0."""
     names = [{"".join(name.split()) for name in _NAME.findall(side)} for side in sides]
     confused = {name for own in names for name in own if "'" in name or name.startswith(r"\frac{")}
     confused |= {name for own in names for name in own if len(name) == 1 and name.isupper() and name.lower() in own}
@@ -97,7 +89,7 @@ def _parse(latex: str) -> Any:
 
 
 def _is_huge(expression: Any) -> bool:
-    """Spots towers of powers and large factorials, innermost first, without waiting for them to time out."""
+    """Detect towers of powers and large factorials, innermost first, without waiting for them to time out."""
     for node in sympy.postorder_traversal(expression):
         if isinstance(node, sympy.Pow | sympy.factorial) and node.args[-1].is_number:
             size = abs(node.args[-1].evalf())
@@ -116,8 +108,8 @@ def _agree(expected: Any, given: Any) -> bool:
         return _relations_agree(expected, given)
     if is_equation(expected) or is_equation(given):
         return _agree(*(_terms(side)[-1] if is_equation(side) else side for side in (expected, given)))
-    if is_relation(given):  # an inequality stands for a set only once it is solved: `3x + 1 > 7` may be the question
-        return all(_is_unknown(link.lhs) or _is_unknown(link.rhs) for link in _links(given))
+    if is_relation(given):  # An inequality means a set only once it is solved. `3x + 1 > 7` may be the question.
+        return all(_is_unknown(link.lhs) or _is_unknown(link.rhs) for link in _relation_parts(given))
     if _members(expected) and _members(given):
         return _members_agree(expected, given)
     # math-verify has rules of its own for a lone name, such as `e`.
@@ -126,20 +118,20 @@ def _agree(expected: Any, given: Any) -> bool:
 
 def _relations_agree(expected: Any, given: Any) -> bool:
     if is_assignment_relation(expected) and is_assignment_relation(given):
-        (name, *steps, value), (own_name, *own_steps, own_value) = _terms(expected), _terms(given)
-        # A step with an unknown of its own is no working, but a further claim, as in `x = y = 1`.
+        (name, *steps, value), (given_name, *given_steps, given_value) = _terms(expected), _terms(given)
+        # A step with an unknown of its own is a further claim and not working, as in `x = y = 1`.
         claims = [step for step in steps if step.free_symbols - value.free_symbols]
-        own_claims = [step for step in own_steps if step.free_symbols - own_value.free_symbols]
-        if claims and own_claims and not _all_same(claims, own_claims):
+        given_claims = [step for step in given_steps if step.free_symbols - given_value.free_symbols]
+        if claims and given_claims and not _all_same(claims, given_claims):
             return False
-        return _equations_agree((name, value), (own_name, own_value))
-    links, own_links = _links(expected), _links(given)
-    if not expected.free_symbols:  # `2^6 = 64` says more than that its sides are equal, as those of `1 = 1` are
-        return sorted(map(_wording, links)) == sorted(map(_wording, own_links))
+        return _equations_agree((name, value), (given_name, given_value))
+    links, given_links = _relation_parts(expected), _relation_parts(given)
+    if not expected.free_symbols:  # `2^6 = 64` and `1 = 1` are both true, so only their sides tell them apart.
+        return sorted(map(_canonical_text, links)) == sorted(map(_canonical_text, given_links))
     if is_equation(expected) and is_equation(given):
         if is_assignment_relation(expected) or is_assignment_relation(given):
             return _equations_agree(*((terms[0], terms[-1]) for terms in (_terms(expected), _terms(given))))
-        pairs = zip(links, own_links, strict=False)
+        pairs = zip(links, given_links, strict=False)
         return all(_equations_agree(link.args, own.args) for link, own in pairs)
     return True
 
@@ -149,13 +141,13 @@ def _equations_agree(expected: tuple[Any, Any], given: tuple[Any, Any]) -> bool:
         return True
     if not all(isinstance(side, sympy.Expr) and not side.is_Matrix for side in (*expected, *given)):
         return False
-    (name, value), (own_name, own_value) = expected, given
-    if name == own_name and _is_unknown(name) and not (value.has(name) or own_value.has(name)):
+    (name, value), (given_name, given_value) = expected, given
+    if name == given_name and _is_unknown(name) and not (value.has(name) or given_value.has(name)):
         return False
-    gap, own_gap = sympy.simplify(name - value), sympy.simplify(own_name - own_value)
-    if gap.is_zero or own_gap.is_zero:  # an identity is told from another only by its sides
+    gap, given_gap = sympy.simplify(name - value), sympy.simplify(given_name - given_value)
+    if gap.is_zero or given_gap.is_zero:  # Identities differ only in their sides, which were compared above.
         return False
-    return bool(sympy.simplify(gap / own_gap).is_number or sympy.solve(gap, gap.free_symbols))
+    return bool(sympy.simplify(gap / given_gap).is_number or sympy.solve(gap, gap.free_symbols))
 
 
 def _members_agree(expected: Any, given: Any) -> bool:
@@ -164,10 +156,11 @@ def _members_agree(expected: Any, given: Any) -> bool:
     names = {str(_terms(member)[0]).partition("_")[0] for member in members if is_assignment_relation(member)}
     if not isinstance(expected, sympy.FiniteSet) or (len(names) > 1 and not any(map(is_relation, own))):
         return len(members) == len(own) and all(map(_agree, members, own))
-    if len(set(members)) == len(members):  # repeats count only where the gold answer has some
+    if len(set(members)) == len(members):  # Repeats count only if the gold answer has some.
         own = list(dict.fromkeys(own))
     for member in members:
-        if (index := next((i for i, other in enumerate(own) if _same(member, other)), None)) is None:
+        index = next((i for i, other in enumerate(own) if _same(member, other)), None)
+        if index is None:
             return False
         del own[index]
     return not own
@@ -178,20 +171,20 @@ def _all_same(expected: Any, given: Any) -> bool:
 
 
 def _has_false_step(terms: list[Any]) -> bool:
-    """A term with unknowns that a later one lacks may be a formula whose values were put in, as in `mc^2 = 9`."""
+    """Whether two terms of a chain differ. Substituting values for unknowns, as in `mc^2 = 9`, is allowed."""
     pairs = (pair for pair in combinations(terms, 2) if pair[0].free_symbols <= pair[1].free_symbols)
     return any(_differ(a, b, 0.0 if b.free_symbols else max(_rounding(a), _rounding(b))) for a, b in pairs)
 
 
 def _rounding(term: Any) -> float:
-    """How far a result may be from its working: just under a unit of its last digit."""
+    """Return how far a rounded result may be from its working, which is just under a unit of its last digit."""
     if not isinstance(term, sympy.Integer | sympy.Float):
         return 0.0
     return 0.999 * 10.0 ** -len(f"{float(term):.12f}".rstrip("0").partition(".")[2])
 
 
 def _differ(one: Any, other: Any, slack: float = 0.0) -> bool:
-    """Whether their values are shown to differ, at one arbitrary point. False wherever that cannot be worked out."""
+    """Whether the two values differ at one arbitrary point. The result is False if they cannot be evaluated."""
     for side in (one, other):
         if not isinstance(side, sympy.Expr) or side.is_Matrix or side.has(*_NOT_EVALUATED, sympy.UnevaluatedExpr):
             return False
@@ -206,21 +199,21 @@ def _differ(one: Any, other: Any, slack: float = 0.0) -> bool:
         return False
 
 
-def _links(relation: Any) -> list[Any]:
+def _relation_parts(relation: Any) -> list[Any]:
     return list(relation._unsorted_args) if isinstance(relation, sympy.And) else [relation]
 
 
 def _terms(equation: Any) -> list[Any]:
-    links = _links(equation)
+    links = _relation_parts(equation)
     return [links[0].lhs, *(link.rhs for link in links)]
 
 
-def _wording(link: Any) -> str:
+def _canonical_text(link: Any) -> str:
     return min(str(link), str(sympy.Rel(link.rhs, link.lhs, _MIRRORED.get(link.rel_op, link.rel_op), evaluate=False)))
 
 
 def _members(collection: Any) -> list[Any]:
-    """In the order in which they were written. `(1, 2)` is parsed as an interval, though it may be a pair."""
+    """Return the members in their written order. `(1, 2)` is parsed as an interval, though it may be a pair."""
     if isinstance(collection, sympy.Interval):
         return [collection.start, collection.end]
     if isinstance(collection, sympy.MatrixBase):

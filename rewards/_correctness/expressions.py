@@ -1,10 +1,10 @@
-"""Mathematical expressions: telling them from words, and comparing them."""
+"""Telling mathematical expressions from words, and comparing them."""
 
 import re
 from pathlib import Path
 
-from .._checker import Budget, Checker
-from .wording import REASON, hedges, sentences, without_markup, without_spaces
+from .._checker import Checker, CpuBudget
+from .wording import REASON, has_hedge, sentences, without_markup, without_spaces
 
 _MAX_LENGTH = 500
 _MATHS = Checker(Path(__file__).with_name("check_maths.py"))
@@ -40,7 +40,7 @@ _REWRITES = [
         (rf"(?<![\\a-zA-Z])({_FUNCTIONS})(?![a-zA-Z])", r"\\\1"),
         (r"\^(?:\(([^()]*)\)|(-?\d+))", r"^{\1\2}"),
         (r",? +(?:or|and)\b", ","),
-        (r"(?<![^,])( ?[a-zA-Z](?:_\S+)? ?)(?:\\approx|≈)", r"\1="),  # after a name, it gives the value
+        (r"(?<![^,])( ?[a-zA-Z](?:_\S+)? ?)(?:\\approx|≈)", r"\1="),  # After a name, ≈ gives the value.
         (r"(?<=\S) ?(?:\\approx|≈)(?:[^,]|,\d)*", ""),
     ]
 ]
@@ -64,17 +64,17 @@ def has_both_cases(text: str) -> bool:
 
 
 def is_symbolic(answer: str) -> bool:
-    """Whether it takes more than school arithmetic, as `2^{10}` does. `7 + 5` only restates a question."""
+    """Whether the answer takes more than school arithmetic, as `2^{10}` does. `7 + 5` only restates a question."""
     return _SYMBOLIC.search(answer) is not None
 
 
 def final_expression(text: str) -> str:
-    """In a text that marks no answer: the last sentence that holds mathematics."""
+    """Return the last sentence that holds mathematics, for a text that marks no answer."""
     parts = _sentences(text[-4 * _MAX_LENGTH :])
     return next((part for part in reversed(parts) if re.search(r"[\d\\$^=+π√]", part)), "")
 
 
-def same_expression(gold: str, answer: str, budget: Budget) -> bool:
+def same_expression(gold: str, answer: str, budget: CpuBudget) -> bool:
     if len(answer) > 4 * _MAX_LENGTH:
         return False
     expected, given = _latex(gold), _latex(_mathematics_in(answer))
@@ -84,20 +84,20 @@ def same_expression(gold: str, answer: str, budget: Budget) -> bool:
         return False
     is_prose = re.search(r"[^\W\d_]{4}|\bnot\b", _COMMAND.sub(" ", given))
     # An unmatched brace would end the expression early, and what follows it would go unread.
-    is_readable = 0 < len(given) <= _MAX_LENGTH and not is_prose and balanced(given)
+    is_readable = 0 < len(given) <= _MAX_LENGTH and not is_prose and has_balanced_braces(given)
     return is_readable and _MATHS.passes(budget, "equal", expected, given)
 
 
-def is_false_equation(answer: str, budget: Budget) -> bool:
-    """Whether it is nothing but an equation between numbers, and does not hold."""
+def is_false_equation(answer: str, budget: CpuBudget) -> bool:
+    """Whether the answer is nothing but an equation between numbers that does not hold."""
     if answer.count("=") != 1 or len(answer) > _MAX_LENGTH:
         return False
     latex = _latex(answer)
     is_numeric = re.fullmatch(r"[-+*/^=_!.(){}\d ]+", _COMMAND.sub("", latex)) and not re.search(r"\d \d", latex)
-    return bool(is_numeric) and balanced(latex) and _MATHS.passes(budget, "false", latex)
+    return bool(is_numeric) and has_balanced_braces(latex) and _MATHS.passes(budget, "false", latex)
 
 
-def balanced(text: str) -> bool:
+def has_balanced_braces(text: str) -> bool:
     depth = 0
     for brace in re.findall(r"\\.|[{}]", text):
         depth += {"{": 1, "}": -1}.get(brace, 0)
@@ -107,25 +107,28 @@ def balanced(text: str) -> bool:
 
 
 def _mathematics_in(answer: str) -> str:
-    """The answer without the sentence around it. Several candidates stay together, and so make a set."""
+    """Strip the sentence around an expression. Several candidates stay together, and so make a set."""
     first, *rest = _sentences(_NEXT_EQUATION.sub(r"\1, ", answer)) or [""]
-    if any(hedges(part) or not re.search(r"[^\W\d_]{3}", _COMMAND.sub("", part)) for part in rest):
+    if any(has_hedge(part) or not re.search(r"[^\W\d_]{3}", _COMMAND.sub("", part)) for part in rest):
         return ", ".join([first, *rest])
-    if _ALTERED.search(first := first if hedges(first) else REASON.split(first)[0]):
+    if not has_hedge(first):
+        first = REASON.split(first)[0]
+    if _ALTERED.search(first):
         return ""
-    first = re.split(r"\b(?:is|are|equals|get|gives)\b:?", first, maxsplit=1 if hedges(first) else 0)[-1]
+    first = re.split(r"\b(?:is|are|equals|get|gives)\b:?", first, maxsplit=1 if has_hedge(first) else 0)[-1]
     spans = ["".join(groups) for groups in _SPAN.findall(first)]
     outside = _SPAN.sub(" ", first)
     return ", ".join(spans) if spans and not re.search(r"\d", outside) else first
 
 
 def _sentences(text: str) -> list[str]:
-    """Neither a line break nor a factorial ends a sentence within mathematics."""
+    """Split into sentences. Within mathematics, neither a line break nor a factorial ends a sentence."""
     text = _SPAN.sub(lambda span: re.sub(r"([!.])\s+", r"\1", span[0]).replace("\n", " "), text)
     return sentences(re.sub(r":\s+", ": ", text))
 
 
 def _latex(text: str) -> str:
+    """Normalise an expression in plain text, Unicode or LaTeX to the LaTeX that the parser reads."""
     text = re.sub(r"^\\[(\[]|\\[)\]]$", "", text.lstrip(" \t\r\n*`$,").rstrip(" \t\r\n*`$.,")).strip()
     text = _NEXT_EQUATION.sub(r"\1, ", text)
     text = without_markup(_UNIT.sub("", text)).replace("\\$", "").replace("$", "")

@@ -1,4 +1,8 @@
-"""Reading a gold answer. Its kind decides how a completion is read."""
+"""Reading a gold answer. Its kind decides how a completion is read.
+
+Each kind has two methods. `is_stated` judges an answer that the completion marked, and `is_concluded` judges a whole
+completion that marks none.
+"""
 
 import re
 from dataclasses import dataclass
@@ -6,22 +10,14 @@ from decimal import Decimal
 from numbers import Real
 from typing import Any
 
-from .._checker import Budget
+from .._checker import CpuBudget
+from . import expressions
 from .answers import closed_answers, stated_answers
 from .claims import final_number, stated_number
-from .expressions import (
-    balanced,
-    final_expression,
-    has_both_cases,
-    is_expression,
-    is_false_equation,
-    is_symbolic,
-    same_expression,
-)
 from .letters import final_letter, stated_letter
-from .numerals import UNITS, Number, last_numbers, plain, unit_of
+from .numerals import UNITS, Number, last_numbers, normalize_numerals, unit_of
 from .wording import without_markup, without_spaces
-from .words import as_text, concludes_with_text, states_text
+from .words import concludes_with_text, normalize_text, states_text
 
 _BLURRED = re.compile(r"[²³]|(?<!\d)\.(?=\d)|(?<=[a-zA-Z])'")
 _CHOICE = re.compile(r"([A-Za-d])\.?|\(?([A-Za-z])\)(?:\.| +([^\W_].*))?")
@@ -31,20 +27,20 @@ _CHOICE = re.compile(r"([A-Za-d])\.?|\(?([A-Za-z])\)(?:\.| +([^\W_].*))?")
 class NumberGold:
     number: Number
 
-    def is_stated(self, answer: str, budget: Budget) -> bool:
+    def is_stated(self, answer: str, budget: CpuBudget) -> bool:
         if stated := stated_number(answer):
-            return self._is(stated) and not is_false_equation(answer, budget)
+            return self._matches(stated) and not expressions.is_false_equation(answer, budget)
         value = self.number.value
         assert value is not None
         latex = f"{Decimal(value.numerator) / value.denominator:f}" if self.number.places >= 6 else str(value)
-        return is_symbolic(answer) and same_expression(latex, answer, budget)
+        return expressions.is_symbolic(answer) and expressions.same_expression(latex, answer, budget)
 
-    def is_concluded(self, text: str, budget: Budget) -> bool:
+    def is_concluded(self, text: str, budget: CpuBudget) -> bool:
         if number := final_number(text):
-            return self._is(number)
-        return not re.search(r"\d", text) and self._is(stated_number(_last_answer(text, "answer")))
+            return self._matches(number)
+        return not re.search(r"\d", text) and self._matches(stated_number(_last_answer(text, "answer")))
 
-    def _is(self, number: Number | None) -> bool:
+    def _matches(self, number: Number | None) -> bool:
         if number is None or not number.equals(self.number):
             return False
         expected, given = unit_of(self.number.after), unit_of(number.after)
@@ -55,27 +51,27 @@ class NumberGold:
 class ExpressionGold:
     text: str
 
-    def is_stated(self, answer: str, budget: Budget) -> bool:
-        return self._is_spelled(answer) or same_expression(self.text, answer, budget)
+    def is_stated(self, answer: str, budget: CpuBudget) -> bool:
+        return self._same_text(answer) or expressions.same_expression(self.text, answer, budget)
 
-    def is_concluded(self, text: str, budget: Budget) -> bool:
-        return self._is_spelled(text) or self.is_stated(final_expression(text), budget)
+    def is_concluded(self, text: str, budget: CpuBudget) -> bool:
+        return self._same_text(text) or self.is_stated(expressions.final_expression(text), budget)
 
-    def _is_spelled(self, answer: str) -> bool:
-        """Some gold answers only look like mathematics. But comparing texts blurs `x²`, `.5`, `f'` and `R - r`."""
-        if as_text(answer) != as_text(self.text):
+    def _same_text(self, answer: str) -> bool:
+        """Compare as text, for gold answers that only look like mathematics. Keep `x²`, `.5` and `f'` distinct."""
+        if normalize_text(answer) != normalize_text(self.text):
             return False
-        return _BLURRED.findall(answer) == _BLURRED.findall(self.text) and not has_both_cases(self.text)
+        return _BLURRED.findall(answer) == _BLURRED.findall(self.text) and not expressions.has_both_cases(self.text)
 
 
 @dataclass(frozen=True)
 class ChoiceGold:
     letter: str
 
-    def is_stated(self, answer: str, budget: Budget) -> bool:
+    def is_stated(self, answer: str, budget: CpuBudget) -> bool:
         return stated_letter(answer) == self.letter
 
-    def is_concluded(self, text: str, budget: Budget) -> bool:
+    def is_concluded(self, text: str, budget: CpuBudget) -> bool:
         return final_letter(text) == self.letter
 
 
@@ -83,10 +79,10 @@ class ChoiceGold:
 class TextGold:
     text: str
 
-    def is_stated(self, answer: str, budget: Budget) -> bool:
+    def is_stated(self, answer: str, budget: CpuBudget) -> bool:
         return states_text(answer, self.text)
 
-    def is_concluded(self, text: str, budget: Budget) -> bool:
+    def is_concluded(self, text: str, budget: CpuBudget) -> bool:
         return concludes_with_text(text, self.text)
 
 
@@ -94,8 +90,8 @@ Gold = NumberGold | ExpressionGold | ChoiceGold | TextGold
 
 
 def read_gold(value: Any, tag: str) -> list[Gold]:
-    """The accepted answers. There are none if the value is empty or unreadable."""
-    if hasattr(value, "tolist") and not isinstance(value, Real):  # an array, or numpy's bool
+    """Return the accepted answers. There are none if the value is empty or unreadable."""
+    if hasattr(value, "tolist") and not isinstance(value, Real):  # This covers arrays and numpy's bool.
         value = value.tolist()
     if isinstance(value, list | tuple):
         return [gold for item in value for gold in read_gold(item, tag)]
@@ -107,7 +103,7 @@ def read_gold(value: Any, tag: str) -> list[Gold]:
 
 
 def _from_solution(text: str, tag: str) -> list[Gold]:
-    """A solution that boxes several values means all of them, unless it gives a value and then its choice letter."""
+    """Read a worked solution. Several boxes mean all of their values, unless one is a choice letter."""
     marked = [answer.text for answer in closed_answers(text, tag, numeric=False) if "\\phantom" not in answer.text]
     members = list({without_spaces(member): member for member in map(_as_member, marked)}.values())
     if len(members) < 2:
@@ -117,7 +113,7 @@ def _from_solution(text: str, tag: str) -> list[Gold]:
 
 
 def _as_member(answer: str) -> str:
-    """A number has one spelling, so that it is known when it is repeated, and has no commas of its own."""
+    """Spell a number in one way, so that a repeat is recognised and it has no commas of its own."""
     match _from_text(answer):
         case [NumberGold(number)]:
             return str(number.value)
@@ -132,26 +128,26 @@ def _from_number(value: Real | Decimal) -> list[Gold]:
     try:
         # A float's last digits are noise: 0.1 + 0.2 means 0.3.
         text = f"{value:.15g}" if isinstance(value, float) and not value.is_integer() else str(value)
-    except ValueError:  # an int of thousands of digits
+    except ValueError:  # str() refuses an int of thousands of digits.
         return []
     return [gold for gold in _from_text(text) if isinstance(gold, NumberGold)]
 
 
 def _from_text(text: str) -> list[Gold]:
-    numbers = last_numbers(plain(text), 2)
+    numbers = last_numbers(normalize_numerals(text), 2)
     if len(numbers) == 1 and not numbers[0].before.strip(" \t\r\n*_`\"'$€£¥+") and _is_unit(numbers[0].after):
         return [] if numbers[0].value is None else [NumberGold(numbers[0])]
     if choice := _CHOICE.fullmatch(without_markup(text).strip(" \t\r\n*_`$")):
         return [ChoiceGold((choice[1] or choice[2]).upper()), *(_from_text(choice[3][:200]) if choice[3] else [])]
-    if not as_text(text):
+    if not normalize_text(text):
         return []
-    if len(text) <= 2000 and is_expression(text):
-        return [ExpressionGold(text)] if balanced(text) else []
-    return [TextGold(as_text(text))]
+    if len(text) <= 2000 and expressions.is_expression(text):
+        return [ExpressionGold(text)] if expressions.has_balanced_braces(text) else []
+    return [TextGold(normalize_text(text))]
 
 
 def _is_unit(after: str) -> bool:
-    """`18 cm` and `5 apples` are numbers. `2x`, `3 pi` and `12 Angry Men` are not."""
+    """Whether the text after a number is a unit. `18 cm` and `5 apples` are numbers, but `2x` and `3 pi` are not."""
     after = after.rstrip(" \t\r\n*_`\"'$€£¥.")
     if not re.fullmatch(r"(?:° ?[CF]?)?[a-zA-Z /²³]{0,40}", after) or re.match(r"[a-z](?![a-z])", after):
         return False

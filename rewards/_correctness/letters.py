@@ -1,4 +1,4 @@
-"""Answers that are a choice letter."""
+"""Reading answers that are a choice letter."""
 
 import re
 import unicodedata
@@ -27,7 +27,7 @@ _REJECTED = re.compile(
 
 
 def stated_letter(answer: str) -> str | None:
-    """The one choice that an answer makes, in upper case."""
+    """Return the choice that an answer makes, in upper case, or None unless it makes exactly one."""
     text = re.sub(r"[*_`$\"]", "", unicodedata.normalize("NFKC", without_markup(answer[:2000]))).strip()
     match = _LEADING_LETTER.match(text) or _MARKED_LETTER.search(text)
     if not match or DENIAL.search(text[: match.start()]):
@@ -43,7 +43,7 @@ def stated_letter(answer: str) -> str | None:
 
 
 def final_letter(text: str) -> str | None:
-    """For a completion that marks no answer: the letter that it starts with, or else that of its last sentence."""
+    """Return the letter that an unmarked completion starts with, or else the letter in its last sentence."""
     bare = re.sub(r"[*_`$]", "", text).strip()
     lines = [line.strip() for line in bare.splitlines() if line.strip()]
     listed = {match[1] for line in lines if (match := _LEADING_LETTER.match(line))}

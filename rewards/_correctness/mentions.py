@@ -1,4 +1,4 @@
-"""The part that a number plays in its sentence, judged by the words on either side."""
+"""Classifying the role of a number in its sentence, by the words and symbols on either side of it."""
 
 import re
 import string
@@ -33,15 +33,16 @@ _LIST = re.compile(r"[\s,;|.*-]*")
 _CORRECTION = re.compile(r"\b(?:no,|wait|actually|sorry|i mean|make that)\W{0,3}(?:it is |it's )?$")
 _ALTERNATIVE = re.compile(rf"(?:{HEDGE})(?: [a-z']+){{0,4}}[ ,=(]*$")
 
+# The remaining patterns recognise a number that is only part of a formula, an interval or a tuple.
 _SIGNS = r"[\xd7·÷^√∛∜±∓]"
 _GREEK = r"(?![μΩ])[\N{GREEK CAPITAL LETTER ALPHA}-\N{GREEK SMALL LETTER OMEGA}](?![\u0370-\u03ff]{2})"
-_ENDS = r"(?![a-zA-Z]|[-' ][a-zA-Z]{2}|\.[a-z])"  # after a letter that is not the start of `a day`, `x-rays` or `p.m.`
+_ENDS = r"(?![a-zA-Z]|[-' ][a-zA-Z]{2}|\.[a-z])"  # This rules out `a day`, `x-rays` and `p.m.`.
 _CONSTANT = rf"(?:\\(?:infty|pi|sqrt|[dt]?frac)|inf\b|[∞√]|{_GREEK})"
 _VARIABLE = rf"(?:(?:[a-zA-Z]|ab|bc|mn|pq|xy|yz){_ENDS}|{_CONSTANT})"
-_TERMS = r"(?>\\[a-z]+|inf\b|[^\w()\[\]\n.]|[^\W\d](?![a-zA-Z]))*"  # mathematics without words
+_TERMS = r"(?>\\[a-z]+|inf\b|[^\w()\[\]\n.]|[^\W\d](?![a-zA-Z]))*"  # This is mathematics without words.
 _IN_WORDS = r"(?:plus|minus|times|over|mod|modulo|(?:divided|multiplied) by|to the power of)"
 
-_BEFORE = re.compile(
+_FORMULA_BEFORE = re.compile(
     rf"(?:{_SIGNS}|[\w)}}] ?[+/]|(?:\b[a-z]|\b(?:ab|xy)|_\w|\\[a-z]+|{_GREEK}|[)}}\]]) ?[-*]"
     r"|\\(?!(?:to|implies|\w*arrow)\b)[a-z]+(?:\[[^\]]*\]| [a-z](?=$)| \\)?|\}\{|[a-z}]_\{?"
     r"|\b(?:sqrt|log|ln|exp|abs|(?:arc)?(?:sin|cos|tan))|\b(?:root|square|cube|half|third|quarter) of|\btwice"
@@ -50,7 +51,7 @@ _BEFORE = re.compile(
     r"|(?<![\w-])-[({]$"
     rf"|(?:[(\[⟨]|\\\{{){_TERMS}[,;] *$|matrix\}}{_TERMS}$"
 )
-_AFTER = re.compile(
+_FORMULA_AFTER = re.compile(
     rf"[ )}}]*(?:{_SIGNS}|[+²³⁴-⁹∞]|{_GREEK}|\\(?!end|to\b|implies|\w*arrow|check)[a-z]"
     r"|(?:pi|squared|cubed|factorial|sqrt|thirds|fourths|fifths)\b|[-*/] ?[abinxyz]\b(?! \w)"
     rf"|(?:[-*<>≤≥≠]=?|/(?! ?[dghlmsL]\b)) ?{_VARIABLE}|[-/]\()"
@@ -64,14 +65,14 @@ _LIST_GOES_ON = re.compile(rf" ?[,;]{_TERMS}(?:[)\]}}⟩]|$)")
 _LIST_WENT_ON = re.compile(rf"{_TERMS}[,;] *")
 _CLOSES_LIST = re.compile(r" *(?:[)\]⟩]|\\\})")
 
-# What may stand right against a number without multiplying it: an ordinal's ending, a time of day, a unit.
+# An ordinal's ending, a time of day or a unit may touch a number without multiplying it.
 _SHORT_UNIT = re.compile(
     r"st|nd|rd|th|[ap]m|[AP]M|in|ft|yd|mi|lb|oz|hr|yr|cc|px|pt|sq|Hz|Pa|eV|Wh|Ah|Nm|dB|BC|AD|[KMGT][Bb]|[hCF]"
     r"|K[GM]|[CM]M|[kKMGdcmn]?[mgslLAVWJNK]"
 )
 
 
-def _gap(number: Number) -> str:
+def _before(number: Number) -> str:
     return re.sub(r"\*\*|[$€£¥`]", "", number.before[-80:]).lower()
 
 
@@ -80,45 +81,46 @@ def _after(number: Number) -> str:
 
 
 def is_denied(number: Number) -> bool:
-    return bool(_DENIAL_BEFORE.search(_gap(number)) or _DENIAL_AFTER.match(_after(number)))
+    return bool(_DENIAL_BEFORE.search(_before(number)) or _DENIAL_AFTER.match(_after(number)))
 
 
 def stands_alone(number: Number) -> bool:
-    before, after = _gap(number), _after(number)
-    return not (is_part_of_formula(before, after) or _BOUND_BEFORE.search(before) or _BOUND_AFTER.match(after))
+    """Whether the number is neither part of a formula nor a bound, as in `more than 18`."""
+    before, after = _before(number), _after(number)
+    return not (_is_part_of_formula(before, after) or _BOUND_BEFORE.search(before) or _BOUND_AFTER.match(after))
 
 
 def is_joined(number: Number) -> bool:
-    """Whether it forms a range or a calculation with the number before it."""
-    return bool(_RANGE.fullmatch(_gap(number)) or is_calculated(number))
+    """Whether the number forms a range or a calculation with the number before it."""
+    return bool(_RANGE.fullmatch(_before(number)) or is_calculated(number))
 
 
 def is_alternative(one: Number, other: Number) -> bool:
-    return bool(_ALTERNATIVE.search(_gap(other))) and not is_conversion(unit_of(one.after), unit_of(other.after))
+    return bool(_ALTERNATIVE.search(_before(other))) and not is_conversion(unit_of(one.after), unit_of(other.after))
 
 
 def is_correction(number: Number) -> bool:
-    return _CORRECTION.search(_gap(number)) is not None
+    return _CORRECTION.search(_before(number)) is not None
 
 
 def is_context(number: Number) -> bool:
-    """As in `for 9 eggs` and `after 3 days`."""
-    return _CONTEXT.search(_gap(number)) is not None
+    """Whether the number only describes the circumstances, as in `for 9 eggs` and `after 3 days`."""
+    return _CONTEXT.search(_before(number)) is not None
 
 
 def is_named(number: Number) -> bool:
-    """As in `a total of 18`."""
-    return _NAMED.search(_gap(number)) is not None
+    """Whether the number is named as a result, as in `a total of 18`."""
+    return _NAMED.search(_before(number)) is not None
 
 
 def is_outcome(number: Number) -> bool:
-    """As in `she makes 18` and `there are 18`."""
-    return _OUTCOME.search(_gap(number)) is not None
+    """Whether the number follows a verb of outcome, as in `she makes 18` and `there are 18`."""
+    return _OUTCOME.search(_before(number)) is not None
 
 
 def is_offered(number: Number) -> bool:
-    """Whether a sentence does no more than put it forward: `It is 17.`, `17 is also possible`."""
-    *earlier, before = SENTENCE_END.split(_gap(number))
+    """Whether a sentence only proposes the number, as in `It is 17.` and `17 is also possible`."""
+    *earlier, before = SENTENCE_END.split(_before(number))
     after = SENTENCE_END.split(_after(number))[0]
     if re.search(ALSO_POSSIBLE, f"{before} {after}"):
         return True
@@ -127,8 +129,8 @@ def is_offered(number: Number) -> bool:
 
 
 def is_listed(number: Number) -> bool:
-    """Whether nothing but punctuation separates it from what came before."""
-    return _LIST.fullmatch(_gap(number)) is not None
+    """Whether only punctuation separates the number from what came before."""
+    return _LIST.fullmatch(_before(number)) is not None
 
 
 def is_bare(number: Number) -> bool:
@@ -136,22 +138,20 @@ def is_bare(number: Number) -> bool:
 
 
 def is_calculated(number: Number) -> bool:
-    """Whether a sign of arithmetic joins it to the number before it."""
-    return _ARITHMETIC.fullmatch(_gap(number)) is not None
+    """Whether an arithmetic operator joins the number to the number before it."""
+    return _ARITHMETIC.fullmatch(_before(number)) is not None
 
 
-def is_part_of_formula(before: str, after: str) -> bool:
-    """`before` is in lower case."""
-    if _BEFORE.search(before) or _AFTER.match(after) or _multiplies(after):
+def _is_part_of_formula(before: str, after: str) -> bool:
+    if _FORMULA_BEFORE.search(before) or _FORMULA_AFTER.match(after) or _is_product(after):
         return True
     is_first = _OPENS_LIST.search(before) and _LIST_GOES_ON.match(after)
     return bool(is_first or (_LIST_WENT_ON.fullmatch(before) and _CLOSES_LIST.match(after)))
 
 
-def _multiplies(after: str) -> bool:
-    """`2ab` and `2xyz` are products. `2kg` and `2eggs` are not."""
-    letters = re.match(r"[a-zA-Z]*", after)
-    assert letters
-    if not letters[0] or _SHORT_UNIT.fullmatch(letters[0]):
+def _is_product(after: str) -> bool:
+    """Whether the letters that touch a number multiply it. `2ab` and `2xyz` are products, but `2kg` is not."""
+    letters = re.match(r"[a-zA-Z]+", after)
+    if not letters or _SHORT_UNIT.fullmatch(letters[0]):
         return False
     return len(letters[0]) <= 2 or letters[0].lower() in string.ascii_lowercase

@@ -1,4 +1,4 @@
-"""Numbers as people and models write them."""
+"""Parsing numbers and their units, as people and models write them."""
 
 import re
 import unicodedata
@@ -9,23 +9,27 @@ from fractions import Fraction
 from .wording import without_markup
 
 _SMALL = "zero one two three four five six seven eight nine ten eleven twelve thirteen fourteen fifteen sixteen"
-_WORDS = {word: value for value, word in enumerate(f"{_SMALL} seventeen eighteen nineteen".split())}
+_BELOW_TWENTY = {word: value for value, word in enumerate(f"{_SMALL} seventeen eighteen nineteen".split())}
 _TENS = {"twenty": 20, "thirty": 30, "forty": 40, "fifty": 50, "sixty": 60, "seventy": 70, "eighty": 80, "ninety": 90}
-_SPELLED = re.compile(rf"\W*+(?:({'|'.join(_TENS)})\b[- ]?)?(?:({'|'.join(_WORDS)})\b)?((?: \w+)?)\W*", re.IGNORECASE)
+_SPELLED = re.compile(
+    rf"\W*+(?:({'|'.join(_TENS)})\b[- ]?)?(?:({'|'.join(_BELOW_TWENTY)})\b)?((?: \w+)?)\W*", re.IGNORECASE
+)
 
 
-_NAMES = (
+_UNIT_NAMES = (
     "mm millimeter millimetre, cm centimeter centimetre, m meter metre, km kilometer kilometre, in inch inches, "
     "ft foot feet, yd yard, mi mile, mg milligram, g gram, kg kilogram, lb pound, oz ounce, l liter litre, "
     "ml milliliter millilitre, gal gallon, s sec second, min minute, h hr hour, day, week, month, yr year, "
     "dollar usd, cent, euro eur, ° degree deg, c celsius, f fahrenheit, unit, ² square sq squared, ³ cubic cubed"
 )
-UNITS = {name + s: names[0] for names in map(str.split, _NAMES.split(",")) for name in names for s in ("", "s")}
-UNITS |= {"ms": "ms", "cs": "cs", "fs": "fs"}  # not plurals
-_WORD = re.compile(r"[°²³]|[^\W\d_²³]+")
-_END = re.compile(r"[^\w °/*$]|\b(?:in \w|(?:for|from|of|on|at|to|and|or|each|every|total|altogether|left|is|are)\b)")
+UNITS = {name + s: names[0] for names in map(str.split, _UNIT_NAMES.split(",")) for name in names for s in ("", "s")}
+UNITS |= {"ms": "ms", "cs": "cs", "fs": "fs"}  # These are not plurals.
+_UNIT_WORD = re.compile(r"[°²³]|[^\W\d_²³]+")
+_UNIT_END = re.compile(
+    r"[^\w °/*$]|\b(?:in \w|(?:for|from|of|on|at|to|and|or|each|every|total|altogether|left|is|are)\b)"
+)
 
-_MAX_DIGITS = 1000  # longer runs are no answer, and int() refuses them
+_MAX_DIGITS = 1000  # A longer run is not an answer, and int() would refuse it.
 _SCALES = {"hundred": 2, "thousand": 3, "k": 3, "lakh": 5, "million": 6, "m": 6, "crore": 7, "billion": 9, "b": 9}
 _SCALES |= {"bn": 9, "trillion": 12, "tenth": -1, "hundredth": -2, "thousandth": -3, "万": 4, "亿": 8}
 
@@ -41,52 +45,46 @@ _NUMBER = re.compile(
     r"|(?:[kKMB])\b| ?[万亿])?(?P<percent>[ $]{0,2}(?:%|per ?cent\b))?",
     re.ASCII,
 )
-_SPELLINGS = {
-    "\N{MINUS SIGN}": "-",
-    "\N{EN DASH}": "-",
-    "{,}": ",",
-    "\\$": "$",
-    "\\%": "%",
-    "...": " ",
-    "\\approx": "≈",
-}
-_SPELLINGS |= {"\\times": "\xd7", "\\cdot": "\xd7", "^\\circ": "°", "^{\\circ}": "°", "\\degree": "°"}
-_CHARACTERS = {code: code - 0xFEE0 for code in range(0xFF01, 0xFF5F)}  # full-width forms
+_SPELLINGS = {"\N{MINUS SIGN}": "-", "\N{EN DASH}": "-", "{,}": ",", "\\$": "$", "\\%": "%", "...": " "}
+_SPELLINGS |= {"\\approx": "≈", "\\times": "\xd7", "\\cdot": "\xd7", "^\\circ": "°", "^{\\circ}": "°", "\\degree": "°"}
+_FULL_WIDTH_TO_ASCII = {code: code - 0xFEE0 for code in range(0xFF01, 0xFF5F)}
 _REWRITES = [
     (re.compile(pattern), replacement)
     for pattern, replacement in [
-        (r"<<[^<>\n]{0,200}>>|</?[a-z_]{1,20}>", ""),  # GSM8K's calculator notes, and stray tags
+        (r"<<[^<>\n]{0,200}>>|</?[a-z_]{1,20}>", ""),  # Drop GSM8K's calculator notes and stray tags.
         (r"(?<=\d)\*\*(?=\d)", "^"),
         (r"\\[dt]?frac ?(?:\{ ?(-?[\d.,]{1,40}) ?\}|(\d))(?:\{ ?([\d.,]{1,40}) ?\}|(\d))", r"\0\1\2/\3\4"),
-        (r"(?<=\d) ?\0", " "),  # a mixed number
+        (r"(?<=\d) ?\0", " "),  # A NUL marks a fraction. After a digit, it makes a mixed number.
         (r"\0", ""),
         (r"  +", " "),
     ]
 ]
-# Within mathematics, a minus that stands apart from its number is still its sign, and no bullet or dash.
+# Within mathematics, a minus that stands apart from its number is still its sign, and not a bullet or a dash.
 _SPACED_SIGN = re.compile(r"(\\\( ?|= ?)- +(?=\d|\\[dt]?frac)")
 _UNIT_POWER = re.compile(r"(?<![a-z])([a-z]{1,12}) ?\^(?:([23])(?!\d)|\{([23])\})")
 
 
 def unit_of(after: str) -> frozenset[str]:
-    """The words that follow a number, each under one name: `square meters` and `m²` are the same."""
-    words = _WORD.findall(_END.split(after[:60].lower(), maxsplit=1)[0])
+    """Return the words that follow a number under their canonical names, so that `square meters` equals `m²`."""
+    words = _UNIT_WORD.findall(_UNIT_END.split(after[:60].lower(), maxsplit=1)[0])
     return frozenset(UNITS.get(word, word.removesuffix("s")) for word in words if word != "per")
 
 
 def is_conversion(one: frozenset[str], other: frozenset[str]) -> bool:
-    """Whether both are known units, and different: `120 minutes or 2 hours` is no hedge."""
+    """Whether both are known units and differ, so that `120 minutes or 2 hours` is not a hedge."""
     one, other = one.intersection(UNITS.values()), other.intersection(UNITS.values())
     return bool(one and other and one != other)
 
 
 @dataclass(frozen=True)
 class Number:
-    value: Fraction | None  # None if it is too long, or divides by zero
+    """A number in a text. `before` and `after` hold the text that lies between it and its neighbours."""
+
+    value: Fraction | None  # This is None if the number is too long or divides by zero.
     percent: bool = False
-    places: int = 0  # after the decimal point
-    before: str = ""  # the text since the previous number
-    after: str = ""  # the text up to the next
+    places: int = 0  # This counts the digits after the decimal point.
+    before: str = ""
+    after: str = ""
 
     def equals(self, other: "Number") -> bool:
         """`50%` equals both 50 and 0.5. A decimal of six or more places equals what rounds to it."""
@@ -100,11 +98,11 @@ class Number:
         return abs(self.value - other.value) <= min(Fraction(1, 2 * 10**places), abs(self.value) / 10**5)
 
 
-def plain(text: str) -> str:
-    """The text with one spelling for each digit, sign and fraction."""
+def normalize_numerals(text: str) -> str:
+    """Return the text with one spelling for each digit, sign and fraction."""
     if not text.isascii():
-        text = re.sub(r"[^\D0-9]", lambda digit: str(int(digit[0])), text.translate(_CHARACTERS))
-        text = re.sub("[¼-¾⅐-⅞]", lambda part: r"\frac{{{}}}{{{}}}".format(*_terms(part[0])), text)
+        text = re.sub(r"[^\D0-9]", lambda digit: str(int(digit[0])), text.translate(_FULL_WIDTH_TO_ASCII))
+        text = re.sub("[¼-¾⅐-⅞]", lambda part: r"\frac{{{}}}{{{}}}".format(*_fraction_terms(part[0])), text)
     text = _SPACED_SIGN.sub(r"\1-", text)
     text = without_markup(re.sub(r"(?<=\d)!(?=\\\)|\$)", " factorial", text))
     for spelling, usual in _SPELLINGS.items():
@@ -115,7 +113,7 @@ def plain(text: str) -> str:
 
 
 def last_numbers(text: str, count: int) -> list[Number]:
-    """The last numbers of `plain` text: `1,000`, `-$3`, `18.0`, `1e3`, `1 1/2` and `2 million` are one each."""
+    """Return the last numbers of a normalised text. `1,000`, `-$3`, `1e3`, `1 1/2` and `2 million` are one each."""
     matches = list(deque(_NUMBER.finditer(text), maxlen=count + 1))
     starts, ends = [*(match.start() for match in matches), len(text)], [0, *(match.end() for match in matches)]
     return [
@@ -124,7 +122,7 @@ def last_numbers(text: str, count: int) -> list[Number]:
     ][-count:]
 
 
-def _terms(fraction: str) -> list[str]:
+def _fraction_terms(fraction: str) -> list[str]:
     return unicodedata.normalize("NFKC", fraction).split("\N{FRACTION SLASH}")
 
 
@@ -144,9 +142,9 @@ def _value(match: re.Match[str]) -> Fraction | None:
     return -value if match["sign"] else value
 
 
-def in_digits(text: str) -> str:
-    """A text that is only such a number and its unit, in digits. Any other text as it is."""
+def spelled_to_digits(text: str) -> str:
+    """Convert a text that is only a spelled number below 100 and its unit. Return any other text unchanged."""
     match = _SPELLED.fullmatch(text) if len(text) < 60 else None
     if not match or not (match[1] or match[2]) or re.match(r" (?:half|third|quarter|\w+th)s?$", match[3]):
         return text
-    return f"{_TENS.get((match[1] or '').lower(), 0) + _WORDS.get((match[2] or '').lower(), 0)}{match[3]}"
+    return f"{_TENS.get((match[1] or '').lower(), 0) + _BELOW_TWENTY.get((match[2] or '').lower(), 0)}{match[3]}"

@@ -1,15 +1,15 @@
-"""What a completion goes on to say once it has answered."""
+"""Detecting that a completion takes its answer back."""
 
 import re
 
-from .._checker import Budget
-from .answers import phrases
+from .._checker import CpuBudget
+from .answers import phrase_answers
 from .gold import ChoiceGold, Gold, NumberGold
 from .letters import stated_letter
 from .wording import ALSO_POSSIBLE, sentences
 
-_NEAR = 200  # characters; further on, everyday words such as "actually" are about something else
-_MOST_RESTATEMENTS = 8
+_NEAR = 200  # Beyond this many characters, everyday words such as "actually" are about something else.
+_MAX_RESTATEMENTS = 8
 _NEXT_QUESTION = re.compile(r"\n[#* ]{0,6}(?:Q|Question|Problem)(?: \d{1,3})?\*{0,2}:")
 _OPENING = r"(?<=[-.,;!?(}\n—])[ *_$]{0,4}+(?:(?:hm+|oh|but|no)[,.]{0,3} ){0,3}"
 _WRONG = r"(?:that|this|it)(?: answer)?(?:'s| is| was)(?: wrong| incorrect|(?: not|n't) (?:right|correct))"
@@ -33,15 +33,15 @@ _FILLER = re.compile(
 )
 
 
-def is_taken_back(onward: str, gold: Gold, budget: Budget, finished: bool = True) -> bool:
-    """Whether the text from the last answer on gives another, or doubts it and does not come back to it."""
-    onward = _NEXT_QUESTION.split(onward, maxsplit=1)[0].replace("\u2019", "'")
-    if _answers_again(onward, gold, budget):
+def is_retracted(tail: str, gold: Gold, budget: CpuBudget, finished: bool = True) -> bool:
+    """Whether the text from the last answer onward gives another answer, or doubts it without confirming it."""
+    tail = _NEXT_QUESTION.split(tail, maxsplit=1)[0].replace("\u2019", "'")
+    if _answers_again(tail, gold, budget):
         return True
-    doubts = [doubt.start() for doubt in (_DOUBT.search(onward), _NEAR_DOUBT.search(onward[:_NEAR])) if doubt]
+    doubts = [doubt.start() for doubt in (_DOUBT.search(tail), _NEAR_DOUBT.search(tail[:_NEAR])) if doubt]
     if not doubts:
         return False
-    rest = onward[min(doubts) :]
+    rest = tail[min(doubts) :]
     if rejections := list(_REJECTION.finditer(rest)):
         if not finished:
             return True
@@ -50,11 +50,11 @@ def is_taken_back(onward: str, gold: Gold, budget: Budget, finished: bool = True
         if re.search(r"\d", rest):
             return not gold.is_concluded(rest, budget)
         return bool(rejections or re.search(ALSO_POSSIBLE, rest, re.I))
-    said = [part for sentence in sentences(rest) if (part := _without_filler(sentence))]
-    if not said:
+    remarks = [part for sentence in sentences(rest) if (part := _without_filler(sentence))]
+    if not remarks:
         return bool(rejections)
-    last = phrases(said[-1], False)
-    return not (gold.is_stated(last[-1].text, budget) if last else gold.is_concluded(said[-1], budget))
+    last = phrase_answers(remarks[-1], False)
+    return not (gold.is_stated(last[-1].text, budget) if last else gold.is_concluded(remarks[-1], budget))
 
 
 def _without_filler(sentence: str) -> str:
@@ -62,11 +62,11 @@ def _without_filler(sentence: str) -> str:
     return sentence[filler.end() :] if filler and re.search(r"\w", filler[0]) else sentence
 
 
-def _answers_again(onward: str, gold: Gold, budget: Budget) -> bool:
-    """Only a number or a letter can be told from a remark such as "I hope this answer is helpful"."""
+def _answers_again(tail: str, gold: Gold, budget: CpuBudget) -> bool:
+    """Whether a different answer follows. A text answer cannot be told from a remark, so it is not checked."""
     if not isinstance(gold, NumberGold | ChoiceGold):
         return False
-    later = {answer.text for answer in phrases(onward, isinstance(gold, NumberGold))}
+    later = {answer.text for answer in phrase_answers(tail, isinstance(gold, NumberGold))}
     if isinstance(gold, ChoiceGold):
         return not {stated_letter(answer) for answer in later} <= {gold.letter, None}
-    return len(later) > _MOST_RESTATEMENTS or not all(gold.is_stated(answer, budget) for answer in later)
+    return len(later) > _MAX_RESTATEMENTS or not all(gold.is_stated(answer, budget) for answer in later)

@@ -18,14 +18,14 @@ _LATEX_SPACE = re.compile(r"(?<!\\)\\(?:[ ,;:]|q?quad)|(?<=\w)~|[\u00a0\u2009\u2
 
 
 def without_markup(text: str) -> str:
-    """The text without LaTeX's fonts, spacing and delimiters."""
+    """Remove LaTeX's fonts, spacing and delimiters."""
     for _ in range(2):
         text = _LATEX_TEXT.sub(r" \1", text)
     return _LATEX_SPACE.sub(" ", _LATEX_LAYOUT.sub("", text))
 
 
 def without_spaces(text: str) -> str:
-    """One is kept between numbers, so that `1 23` is not `12 3`."""
+    """Remove spaces, except between numbers, so that `1 23` stays different from `12 3`."""
     return re.sub(r"(?<!\d) | (?!-?\d)", "", " ".join(text.split()))
 
 
@@ -33,5 +33,5 @@ def sentences(text: str) -> list[str]:
     return [sentence.strip() for sentence in SENTENCE_END.split(text) if sentence.strip()]
 
 
-def hedges(text: str) -> bool:
+def has_hedge(text: str) -> bool:
     return re.search(HEDGE, text, re.IGNORECASE) is not None

@@ -1,9 +1,9 @@
-"""Answers that are a short text."""
+"""Comparing answers that are a short text."""
 
 import re
 import unicodedata
 
-from .wording import CONCLUSION, DENIAL, REASON, SENTENCE_END, hedges, sentences, without_markup, without_spaces
+from .wording import CONCLUSION, DENIAL, REASON, SENTENCE_END, has_hedge, sentences, without_markup, without_spaces
 
 _DECORATION = " \t\r\n*_`\"'$€£¥%.。“”\u2018\u2019«»「」"
 _ASIDE = re.compile(rf"{SENTENCE_END.pattern}| \(| [-—] |,? (?:because|since|which|not)\b|, (?:as|the|it)\b")
@@ -15,8 +15,8 @@ _FIELD = re.compile(r"[*_]{0,2}\w+(?: \w+)?[*_]{0,2}:(?=[ *])")
 _DESCRIPTION = re.compile(r" the [a-z]+(?: (?!but\b|and\b)[\w'-]+){2,12}[.!]?")
 
 
-def as_text(answer: str) -> str:
-    """The form in which texts are compared: without case, spaces, markup or a leading article."""
+def normalize_text(answer: str) -> str:
+    """Return the form in which texts are compared: without case, spaces, markup or a leading article."""
     text = unicodedata.normalize("NFKC", without_markup(answer)).casefold().replace("\u2019", "'")
     text = text.strip(_DECORATION)
     is_factorial = re.search(r"(?<![^\W\d_])[a-z]!$", text[-3:])
@@ -25,27 +25,27 @@ def as_text(answer: str) -> str:
 
 
 def states_text(answer: str, gold: str) -> bool:
-    """The whole answer is the gold text, but for a sentence around it or an explanation after it."""
-    if gold in (as_text(answer), as_text(_IS_THE_ANSWER.sub("", answer))):
+    """Whether the answer is the gold text, apart from a sentence around it or an explanation after it."""
+    if gold in (normalize_text(answer), normalize_text(_IS_THE_ANSWER.sub("", answer))):
         return True
     answer = without_markup(answer).strip()
     if gold in _VERDICTS and (verdict := re.match(r"\W*+(\w++)[*_]*[,.!:;](.*)", answer, re.DOTALL)):
         words = set(re.findall(r"\w++(?=\s*+(?:[^\w\s]|$))", verdict[2].lower()))
         return verdict[1].lower() == gold and not words & {"yes": {"no"}, "no": {"yes"}}.get(gold, _VERDICTS - {gold})
-    for aside in list(_ASIDE.finditer(answer[:300]))[:8]:  # "St. Louis" has a full stop of its own
-        if as_text(answer[: aside.start()]) == gold:
+    for aside in list(_ASIDE.finditer(answer[:300]))[:8]:  # "St. Louis" has a full stop of its own.
+        if normalize_text(answer[: aside.start()]) == gold:
             return _explains(answer[aside.start() :])
     return _frame(answer, gold) is not None
 
 
 def concludes_with_text(text: str, gold: str) -> bool:
-    """For a completion that marks no answer: its closing sentence if that concludes, and otherwise its opening."""
+    """Judge an unmarked completion by its last sentence if that is a conclusion, and otherwise by its opening."""
     text = _PLEASANTRY.sub("", text).strip()
     *earlier, last = sentences(text) or [""]
     if CONCLUSION.match(last) and states_text(CONCLUSION.sub("", last).lstrip(", "), gold):
         return True
     # A bare last line is an answer after prose, and one more candidate after a list.
-    if as_text(last) == gold and earlier and len(earlier[-1].split()) > 3:
+    if normalize_text(last) == gold and earlier and len(earlier[-1].split()) > 3:
         return True
     if earlier and (frame := _frame(earlier[0], gold)):
         return not any(_competes(sentence, frame) for sentence in [*earlier[1:], last])
@@ -54,41 +54,42 @@ def concludes_with_text(text: str, gold: str) -> bool:
 
 
 def _frame(sentence: str, gold: str) -> str | None:
-    """The rest of a sentence that gives the gold text: `The capital is …`, `… is the capital of France`, `City: …`."""
+    """Return the words around the gold text in `The capital is …`, `… is the capital of France` or `City: …`."""
     parts = _LINK.split(sentence)
     if len(parts) == 1 and (field := _FIELD.match(sentence)):
         parts = [field[0], sentence[field.end() :]]
     if len(parts) != 2:
         return None
     subject, rest = parts
-    if as_text(rest) == gold and all(aside[0] in (", the", ", it") for aside in _ASIDE.finditer(subject.strip())):
+    if normalize_text(rest) == gold and all(
+        aside[0] in (", the", ", it") for aside in _ASIDE.finditer(subject.strip())
+    ):
         frame = subject
-    elif as_text(subject) == gold and _DESCRIPTION.fullmatch(rest):  # too long to be a candidate itself
+    elif normalize_text(subject) == gold and _DESCRIPTION.fullmatch(rest):  # The rest is too long to be a candidate.
         frame = rest
     else:
         return None
-    return None if DENIAL.search(frame) or hedges(frame) else frame
+    return None if DENIAL.search(frame) or has_hedge(frame) else frame
 
 
 def _is_terse(sentence: str) -> bool:
-    """Whether it may do no more than name something: `Lyon`, `It is Lyon`."""
+    """Whether the sentence may do no more than name something, as in `Lyon` and `It is Lyon`."""
     *subject, rest = _LINK.split(CONCLUSION.sub("", sentence))
     return len(re.findall(r"\w+", rest)) <= 2 and bool(subject or not sentence.endswith("!"))
 
 
 def _competes(sentence: str, frame: str) -> bool:
-    repeats = len(as_text(frame)) > 2 and as_text(frame) in as_text(sentence)
-    return repeats or _is_terse(sentence) or hedges(sentence) or bool(CONCLUSION.match(sentence))
+    repeats = len(normalize_text(frame)) > 2 and normalize_text(frame) in normalize_text(sentence)
+    return repeats or _is_terse(sentence) or has_hedge(sentence) or bool(CONCLUSION.match(sentence))
 
 
 def _explains(rest: str) -> bool:
     """Whether what follows an answer is an explanation, and neither a retraction nor more candidates."""
     first = (sentences(rest.lstrip(".!?*_ ")) or [""])[0]
-    if re.match(r"Wait(?:,|$)", first):  # what comes of the doubt is judged with the rest of the completion
+    if re.match(r"Wait(?:,|$)", first):  # `is_retracted` judges what comes of the doubt.
         return True
-    if hedges(REASON.split(first)[0]) or re.match(
-        r"\W*(?:no|wait|actually|(?:it|the answer) is (?-i:[A-Z]))", first, re.I
-    ):
+    corrects = re.match(r"\W*(?:no|wait|actually|(?:it|the answer) is (?-i:[A-Z]))", first, re.I)
+    if corrects or has_hedge(REASON.split(first)[0]):
         return False
     if re.match(r", (?:the|it)\b", rest) and _LINK.search(first) and _is_terse(first):
         return False

@@ -1,4 +1,8 @@
-"""A reward for valid JSON."""
+"""A reward for valid JSON.
+
+schema        reads a JSON schema, and validates the schema itself
+check_schema  checks a completion against the schema, in a subprocess
+"""
 
 import json
 import re
@@ -7,13 +11,13 @@ from itertools import accumulate
 from pathlib import Path
 from typing import Any, NoReturn
 
-from .._checker import Budget, Checker, seconds_needed
+from .._checker import Checker, CpuBudget, seconds_needed
 from .._reasoning import Prompts, PromptTexts, opened_by_prompts, with_opening
-from .._text import Completion, FinishReasons, check_tags, cut_off, tagged, text_of
+from .._text import Completion, FinishReasons, cut_off, tagged, text_of, validate_tags
 from .._traits import Traits
 from .schema import schema_text
 
-_MAX_DEPTH = 100  # the parser recurses in C
+_MAX_DEPTH = 100  # The parser recurses in C, so deeper nesting could overflow the stack.
 _STRING = re.compile(r'"(?:[^"\\]|\\.)*+"?', re.DOTALL)
 _FENCE = re.compile(r"```(\w*+)(.*?)(^[ \t]*+```|```[ \t\r]*+$|\Z)", re.DOTALL | re.MULTILINE)
 _SCHEMAS = Checker(Path(__file__).with_name("check_schema.py"))
@@ -36,20 +40,20 @@ def json_format(
     With `tag`, the JSON stands in the one section of that name. With `fenced`, it may stand in one Markdown code block.
     """
     if tag is not None:
-        check_tags(tag=tag)
-    rules = None if schema is None else schema_text(schema)
+        validate_tags(tag=tag)
+    schema_json = None if schema is None else schema_text(schema)
 
     def score(completion: Completion, opened: bool | None, is_cut: bool) -> float:
         text = text_of(completion)
-        if tag or not _is_json(text):  # a string in JSON may hold what looks like a tag or a fence
+        if tag or not _is_json(text):  # A JSON string may contain what looks like a tag or a fence.
             text = _after_thinking(text, opened)
             text = _only(tagged(text, tag)) if tag else text
         if is_cut and not tag and _is_json(text) and not text.rstrip().endswith(("}", "]", '"')):
-            return 0.0  # unlike an object, a bare number does not show that it is whole
+            return 0.0  # Unlike an object, a bare number does not show that it is complete.
         if fenced and not _is_json(text):
             blocks = _FENCE.findall(text)
             text = _only([body for language, body, closed in blocks if closed and language.lower() in ("", "json")])
-        return float(_is_json(text) and (rules is None or _SCHEMAS.passes(Budget(), rules, text)))
+        return float(_is_json(text) and (schema_json is None or _SCHEMAS.passes(CpuBudget(), schema_json, text)))
 
     opened = opened_by_prompts("<think>", len(completions), prompts, prompt_texts)
     return list(map(score, completions, opened, cut_off(finish_reasons, len(completions))))
@@ -72,11 +76,11 @@ def _is_json(text: str) -> bool:
     if max(accumulate(1 if bracket in "[{" else -1 for bracket in brackets), default=0) > _MAX_DEPTH:
         return False
     try:
-        json.loads(text, parse_constant=_refuse, parse_int=str)  # int() refuses thousands of digits
+        json.loads(text, parse_constant=_reject_constant, parse_int=str)  # int() refuses thousands of digits.
     except ValueError:
         return False
     return True
 
 
-def _refuse(constant: str) -> NoReturn:
+def _reject_constant(constant: str) -> NoReturn:
     raise ValueError(f"{constant} is not JSON")

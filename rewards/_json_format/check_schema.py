@@ -1,4 +1,4 @@
-"""Whether a JSON text meets a schema. Only a `Checker` runs this file, since a `pattern` can backtrack without end."""
+"""Checking JSON against a schema. Only a `Checker` runs this file, because a `pattern` can backtrack forever."""
 
 import json
 from functools import lru_cache

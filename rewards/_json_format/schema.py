@@ -1,4 +1,4 @@
-"""Reading a JSON schema, and refusing one that could never be applied."""
+"""Reading a JSON schema, and validating the schema itself."""
 
 import json
 from collections.abc import Mapping
@@ -8,18 +8,18 @@ from typing import Any
 
 
 def schema_text(schema: Mapping[str, Any] | str) -> str:
-    """The schema as JSON text, from a mapping or the path of a file."""
+    """Return the schema as JSON text, given a mapping or the path of a file."""
     try:
         text = json.dumps(dict(schema)) if isinstance(schema, Mapping) else Path(schema).read_text("utf-8-sig")
         json.loads(text)
     except (OSError, TypeError, ValueError) as error:
         raise ValueError(f"schema cannot be read ({error}); give a mapping, or the path of a JSON file") from None
-    _check(text)
+    _validate_schema(text)
     return text
 
 
 @lru_cache(maxsize=16)
-def _check(text: str) -> None:
+def _validate_schema(text: str) -> None:
     from jsonschema import Draft202012Validator, SchemaError, validators  # type: ignore[import-untyped, unused-ignore]
     from jsonschema_specifications import REGISTRY  # type: ignore[import-untyped, unused-ignore]
     from referencing import Resource
@@ -27,16 +27,16 @@ def _check(text: str) -> None:
 
     schema = json.loads(text)
     if not isinstance(schema, dict) or not isinstance(schema.get("$schema", ""), str):
-        raise ValueError("schema is no valid JSON schema; it should be an object, with text as its $schema if any")
+        raise ValueError("schema is not a valid JSON schema; it must be an object, and its $schema must be a string")
     try:
         validators.validator_for(schema, default=Draft202012Validator).check_schema(schema)
     except SchemaError as error:
-        raise ValueError(f"schema is no valid JSON schema; correct {error.json_path}: {error.message}") from None
+        raise ValueError(f"schema is not a valid JSON schema; correct {error.json_path}: {error.message}") from None
     root = Resource.from_contents(schema, default_specification=DRAFT202012)
-    _check_references(root, REGISTRY.resolver_with_root(root))
+    _validate_references(root, REGISTRY.resolver_with_root(root))
 
 
-def _check_references(resource: Any, resolver: Any) -> None:
+def _validate_references(resource: Any, resolver: Any) -> None:
     from referencing.exceptions import Unresolvable
 
     for key in ("$ref", "$dynamicRef"):
@@ -47,4 +47,4 @@ def _check_references(resource: Any, resolver: Any) -> None:
                 message = f"the schema's {key} {target!r} is not within it, and nothing is fetched; put it under $defs"
                 raise ValueError(message) from None
     for part in resource.subresources():
-        _check_references(part, resolver.in_subresource(part))
+        _validate_references(part, resolver.in_subresource(part))

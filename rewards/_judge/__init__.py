@@ -13,7 +13,7 @@ from .._traits import Traits
 from .budget import Send
 from .options import JudgeOptions, read_text
 from .rubric import Rubric
-from .session import Question, current_desk, files
+from .session import VerdictRequest, current_session, files
 from .store import Memory, check_file
 from .verdicts import NoVerdictError, request_body
 
@@ -100,10 +100,10 @@ class judge:
     async def _score(self, prompt: Any, text: str, row: dict[str, Any], counts: Counter[str]) -> float | None:
         if self.check_row(row):
             return None
-        options, desk, asked = self._options, current_desk(), self._rubric.render(prompt, text, row)
+        options, session, asked = self._options, current_session(), self._rubric.render(prompt, text, row)
         asking = [
-            desk.verdict(
-                Question(options, endpoint, request_body(asked, options, endpoint), sample, text),
+            session.verdict(
+                VerdictRequest(options, endpoint, request_body(asked, options, endpoint), sample, text),
                 None if endpoint.base_url else self._servers[str(endpoint.model)],
                 self._memory,
                 counts,

@@ -1,4 +1,4 @@
-"""What a judge may spend, and has spent."""
+"""The budget of calls and tokens that a judge may spend."""
 
 import asyncio
 import json
@@ -11,35 +11,36 @@ from .._failure import Unavailable
 from .options import JudgeOptions
 from .store import Memory, Store
 
-Body = dict[str, Any]
-Send = Callable[[Body], Awaitable[Body]]
+JsonBody = dict[str, Any]
+Send = Callable[[JsonBody], Awaitable[JsonBody]]
 
-_CHARACTERS_A_TOKEN = 3
+_CHARACTERS_PER_TOKEN = 3
 _RECHECK_S = 0.05
 
 
 class SpendBudget:
-    """A request is charged before it leaves, by an estimate, so neither a crash nor concurrency can overspend."""
+    """Charges an estimate before each request is sent, so that neither a crash nor concurrency can overspend."""
 
     def __init__(self, store: Store | Memory) -> None:
         self._store = store
         self._unsettled = 0
 
-    async def pay_for(self, send: Send, options: JudgeOptions, counts: Counter[str], body: Body) -> Body:
+    async def send_charged(self, send: Send, options: JudgeOptions, counts: Counter[str], body: JsonBody) -> JsonBody:
+        """Send one request, and then correct the charge to what the server reports."""
         name = options.name
-        estimate = len(json.dumps(body["messages"])) // _CHARACTERS_A_TOKEN + body.get("max_tokens", 0)
+        estimate = len(json.dumps(body["messages"])) // _CHARACTERS_PER_TOKEN + body.get("max_tokens", 0)
         while not await self._store.spend(name, 1, estimate, partial(_has_room, options)):
             if not self._unsettled:
-                raise Unavailable(f"the judge's budget is spent ({_limits(options)}). Raise it to go on")
-            await asyncio.sleep(_RECHECK_S)  # a request under way may cost less than its estimate
+                raise Unavailable(f"the judge's budget is spent ({_limits(options)}). Raise it to continue")
+            await asyncio.sleep(_RECHECK_S)  # A request in flight may cost less than its estimate.
         self._unsettled += 1
         counts["calls"] += 1
-        calls, tokens = 0, 0  # a server does not charge for an error
+        calls, tokens = 0, 0  # A server does not charge for an error.
         try:
             reply = await send(body)
             calls, tokens = 1, _tokens_used(reply, estimate)
             return reply
-        except (TimeoutError, asyncio.CancelledError):  # but it may have finished what nobody waited for
+        except (TimeoutError, asyncio.CancelledError):  # The server may still finish the request.
             calls, tokens = 1, estimate
             raise
         finally:
@@ -60,7 +61,7 @@ def _limits(options: JudgeOptions) -> str:
     return ", ".join(f"args.{key} is {value}" for key, value in limits.items())
 
 
-def _tokens_used(reply: Body, estimate: int) -> int:
+def _tokens_used(reply: JsonBody, estimate: int) -> int:
     usage = reply["usage"] if isinstance(reply.get("usage"), dict) else {}
     for keys in (["total_tokens"], ["prompt_tokens", "completion_tokens"]):
         parts = [usage.get(key, -1) for key in keys]

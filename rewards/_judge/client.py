@@ -1,4 +1,4 @@
-"""One request to an OpenAI-compatible server, and what its errors mean."""
+"""Sending one request to an OpenAI-compatible server, and classifying its errors."""
 
 import asyncio
 import json
@@ -11,7 +11,7 @@ from email.utils import parsedate_to_datetime
 from typing import Any
 
 from .._failure import Unavailable
-from .budget import Body
+from .budget import JsonBody
 from .options import Endpoint
 from .verdicts import NoVerdictError
 
@@ -19,57 +19,59 @@ _FIXES = {
     401: "Check the key",
     402: "Check the account's credit",
     403: "Check the key's permissions",
-    404: "Check model, and that base_url ends as the server's documents say, usually in /v1",
+    404: "Check model, and that base_url ends as the server's documentation says, usually in /v1",
 }
-_SHORTEST_KEY = 8
+_MIN_API_KEY_LENGTH = 8
 _BAD_REQUEST = (400, 413, 422)
 _ABOUT_THE_TEXT = re.compile(
     r"content.?(?:filter|policy|management)|invalid_prompt|context.(?:length|size|window)|too long", re.IGNORECASE
 )
 
 
-class PassingError(Exception):
-    """Worth another try."""
+class TransientError(Exception):
+    """A request failed in a way that is worth another try."""
 
     def __init__(
-        self, cause: str, retry_after_s: float | None = None, rate_limit: bool = False, if_general: str = ""
+        self, cause: str, retry_after_s: float | None = None, rate_limit: bool = False, fatal_message: str = ""
     ) -> None:
         super().__init__(cause)
-        self.if_general = if_general  # why to stop at once, if every request gets this error
+        self.fatal_message = fatal_message  # If every request gets this error, the run stops with this message.
         self.retry_after_s, self.rate_limit = retry_after_s, rate_limit
 
 
-class Client:
-    """Holds connections only while it has requests, so there is nothing to close."""
+class JudgeClient:
+    """An HTTP client for one endpoint. It holds connections only during requests, so it never needs closing."""
 
     def __init__(self, endpoint: Endpoint) -> None:
-        self._endpoint, self._key = endpoint, endpoint.key()
-        self._headers = _headers(endpoint, self._key or "none")
+        self._endpoint = endpoint
+        self._api_key = endpoint.key()
+        self._headers = _headers(endpoint, self._api_key or "none")
         self._http: Any = None
         self._requests = 0
 
-    async def send(self, body: Body) -> Body:
+    async def send(self, body: JsonBody) -> JsonBody:
         self._http = http = self._http or self._connect()
         self._requests += 1
         try:
             response = await http.post(f"{self._endpoint.url}/chat/completions", json=body)
-        except Exception as error:  # the transport lets some of aiohttp's own errors through
-            raise PassingError(f"no connection ({self._quoted(str(error.__cause__ or error))})") from None
+        except Exception as error:  # The transport lets some of aiohttp's own errors through.
+            raise TransientError(f"no connection ({self._excerpt(str(error.__cause__ or error))})") from None
         finally:
             self._requests -= 1
             if not self._requests:
                 self._http = None
                 await asyncio.shield(http.aclose())
         if not response.is_success:
-            raise self._meaning(response.status_code, response.text, response.headers)
-        text = self._without_key(response.content.decode(errors="replace"))
+            raise self._classify_error(response.status_code, response.text, response.headers)
+        text = self._redact(response.content.decode(errors="replace"))
         with suppress(ValueError, LookupError, TypeError, RecursionError):
             reply = json.loads(text)
-            if isinstance(choice := reply["choices"][0], dict):
+            choice = reply["choices"][0]
+            if isinstance(choice, dict):
                 if choice.get("finish_reason") == "error":
-                    raise PassingError(f"a reply that broke off ({self._quoted(text)})")
+                    raise TransientError(f"a reply that broke off ({self._excerpt(text)})")
                 return reply
-        raise PassingError(f"a reply that is no chat completion ({self._quoted(text)})")
+        raise TransientError(f"a reply that is not a chat completion ({self._excerpt(text)})")
 
     def _connect(self) -> Any:
         import httpx2
@@ -84,8 +86,9 @@ class Client:
             follow_redirects=not self._endpoint.is_openai,
         )
 
-    def _meaning(self, status: int, text: str, headers: Mapping[str, str]) -> Exception:
-        cause = f"HTTP {status} ({self._quoted(text)})"
+    def _classify_error(self, status: int, text: str, headers: Mapping[str, str]) -> Exception:
+        """Decide whether an HTTP error fails this completion, deserves a retry, or stops the run."""
+        cause = f"HTTP {status} ({self._excerpt(text)})"
         if status in _BAD_REQUEST and ("response_format" in text or "json_schema" in text):
             return NoVerdictError(f"the judge answers {cause}; set args.structured to false")
         if status == 413 or (status in _BAD_REQUEST and _ABOUT_THE_TEXT.search(text)):
@@ -93,28 +96,30 @@ class Client:
         if status == 429 and "insufficient_quota" in text:
             status = 402
         if status in (408, 409, 429) or status >= 500:
-            return PassingError(cause, retry_after_s(headers), rate_limit=status == 429)
+            return TransientError(cause, retry_after_s(headers), rate_limit=status == 429)
         message = f"the judge {self._endpoint} answers {cause}. {self._fix(status)}"
-        # A filter may forbid one text, and a resumed run would meet that text again. Only another request tells.
-        return PassingError(cause, if_general=message) if status in (403, *_BAD_REQUEST) else Unavailable(message)
+        # A filter may forbid one text, and a resumed run would meet that text again. So try another request first.
+        return TransientError(cause, fatal_message=message) if status in (403, *_BAD_REQUEST) else Unavailable(message)
 
     def _fix(self, status: int) -> str:
-        if status in (401, 403) and not self._key:
+        if status in (401, 403) and not self._api_key:
             return "No key was sent. Name the place of this host's key in args.api_key_env or args.api_key_file"
         if status in _BAD_REQUEST:
             return "It refuses every request: check the account, and args.request_args"
         return _FIXES.get(status, _FIXES[404])
 
-    def _quoted(self, text: str) -> str:
-        return " ".join(self._without_key(text).split())[:200] or "empty"
+    def _excerpt(self, text: str) -> str:
+        return " ".join(self._redact(text).split())[:200] or "empty"
 
-    def _without_key(self, text: str) -> str:
-        """Servers repeat a wrong key in their errors. A very short one is a placeholder, and part of other words."""
-        return text.replace(self._key, "***") if self._key and len(self._key) >= _SHORTEST_KEY else text
+    def _redact(self, text: str) -> str:
+        """Hide the API key, which servers repeat in errors. A very short key is a placeholder, and may be a word."""
+        return (
+            text.replace(self._api_key, "***") if self._api_key and len(self._api_key) >= _MIN_API_KEY_LENGTH else text
+        )
 
 
 def _headers(endpoint: Endpoint, key: str) -> dict[str, str]:
-    """OpenAI's own client adds an organisation, a project and custom headers from the environment, for any host."""
+    """Build the headers. OpenAI's own client would send the environment's organisation and headers to any host."""
     import openai
 
     authorization = {"Authorization": f"Bearer {key}"}
@@ -125,10 +130,11 @@ def _headers(endpoint: Endpoint, key: str) -> dict[str, str]:
 
 
 def retry_after_s(headers: Mapping[str, str]) -> float | None:
-    """`Retry-After` is seconds or a date. OpenAI adds a header in milliseconds."""
+    """Read the pause that a server asks for: `Retry-After` as seconds or a date, or OpenAI's milliseconds."""
     for name, unit in (("retry-after-ms", 1e-3), ("retry-after", 1)):
         with suppress(KeyError, ValueError):
-            if 0 <= (seconds := float(headers[name]) * unit) < math.inf:
+            seconds = float(headers[name]) * unit
+            if 0 <= seconds < math.inf:
                 return seconds
     with suppress(KeyError, ValueError, OverflowError):
         return max(0.0, parsedate_to_datetime(headers["retry-after"]).timestamp() - time.time())

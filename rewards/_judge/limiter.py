@@ -1,4 +1,4 @@
-"""The way to one judge: its limits, retries, and telling a bad request from an outage."""
+"""Rate limits and retries for one endpoint, and telling a bad request from an outage."""
 
 import asyncio
 import itertools
@@ -10,32 +10,34 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
 from .._failure import Unavailable
-from .budget import Body, Send
-from .client import PassingError
+from .budget import JsonBody, Send
+from .client import TransientError
 from .options import Endpoint, JudgeOptions
 from .verdicts import NoVerdictError
 
 log = logging.getLogger("grpo")
 
 _FIRST_BACKOFF_S, _LONGEST_BACKOFF_S = 0.5, 15.0
-_SEEMS_DOWN = 8  # errors in a row
-_GIVEN_UP_S = 60  # for so long after giving up, requests fail at once
+_ERRORS_BEFORE_PROBE = 8
+_GIVEN_UP_S = 60  # For this long after giving up on an endpoint, requests fail at once.
 
 
-class _HeldError(Exception):
-    pass
+class _ProbeRunningError(Exception):
+    """The request has to wait until the probe shows that the endpoint answers again."""
 
 
 class EndpointLimiter:
-    """Shared by every reward that asks the same model at the same URL. The strictest of their limits holds."""
+    """Paces all rewards that ask the same model at the same URL. The strictest of their limits applies."""
 
     def __init__(self, endpoint: Endpoint) -> None:
         self._endpoint = endpoint
-        self._max_in_flight, self._interval_s = endpoint.max_in_flight, 0.0
-        self._turn, self._freed = asyncio.Lock(), asyncio.Event()
+        self._max_in_flight = endpoint.max_in_flight
+        self._interval_s = 0.0
+        self._queue = asyncio.Lock()
+        self._slot_freed = asyncio.Event()
         self._in_flight = 0
         self._next_start = 0.0
-        self._failing_since: float | None = None  # with no answer after it
+        self._failing_since: float | None = None  # Any answer resets this.
         self._errors_in_a_row = 0
         self._probe: asyncio.Task[None] | None = None
         self._given_up = (-math.inf, "")
@@ -44,33 +46,36 @@ class EndpointLimiter:
         self._max_in_flight = min(self._max_in_flight, endpoint.max_in_flight)
         self._interval_s = max(self._interval_s, 60 / (endpoint.requests_per_minute or math.inf))
 
-    async def ask(self, send: Send, body: Body, options: JudgeOptions) -> Body:
-        """A request fails alone only on a try that follows proof that the judge answers others."""
+    async def ask(self, send: Send, body: JsonBody, options: JudgeOptions) -> JsonBody:
+        """Send a request, with retries. It fails alone only if it fails again after the endpoint proved to work."""
         tries = errors = 0
         last_try = False
         while True:
             try:
-                return await self._try(send, body, options)
-            except _HeldError:
-                await self._until_it_answers(send, body, options)
-            except PassingError as error:
-                tries, errors = tries + 1, errors + (not error.rate_limit)
+                return await self._send_once(send, body, options)
+            except _ProbeRunningError:
+                await self._wait_for_recovery(send, body, options)
+            except TransientError as error:
+                tries += 1
+                errors += not error.rate_limit
                 if last_try:
-                    self._answered()  # or the next error, hours later, would seem a long outage
+                    self._record_success()  # Otherwise an error hours later would look like a long outage.
                     cause = f"the judge failed on it {tries} times, last with {error}"
-                    raise NoVerdictError(cause, by_text=bool(error.if_general)) from None
-                last_try = errors >= options.retries or self._patience_left(options) <= 0 or bool(error.if_general)
-                if last_try or self._errors_in_a_row >= _SEEMS_DOWN:
-                    await self._until_it_answers(send, body, options)
+                    raise NoVerdictError(cause, by_text=bool(error.fatal_message)) from None
+                last_try = (
+                    errors >= options.retries or self._outage_wait_left(options) <= 0 or bool(error.fatal_message)
+                )
+                if last_try or self._errors_in_a_row >= _ERRORS_BEFORE_PROBE:
+                    await self._wait_for_recovery(send, body, options)
                 if error.retry_after_s is None:
                     await asyncio.sleep(_backoff(tries - 1))
 
-    async def _until_it_answers(self, send: Send, like: Body, options: JudgeOptions) -> None:
-        """One short request is repeated, and all others are held."""
+    async def _wait_for_recovery(self, send: Send, body: JsonBody, options: JudgeOptions) -> None:
+        """Wait for a probe, which repeats one short request while all other requests are held back."""
         if self._failing_since is not None and not self._is_probing:
-            hello = like | {"messages": [{"role": "user", "content": "Say OK."}]}
-            hello.pop("response_format", None)
-            self._probe = asyncio.create_task(self._keep_trying(send, hello, options))
+            probe_body = body | {"messages": [{"role": "user", "content": "Say OK."}]}
+            probe_body.pop("response_format", None)
+            self._probe = asyncio.create_task(self._run_probe(send, probe_body, options))
         if self._probe and self._is_probing:
             await asyncio.shield(self._probe)
 
@@ -78,79 +83,82 @@ class EndpointLimiter:
     def _is_probing(self) -> bool:
         return bool(self._probe and not self._probe.done())
 
-    async def _keep_trying(self, send: Send, hello: Body, options: JudgeOptions) -> None:
+    async def _run_probe(self, send: Send, probe_body: JsonBody, options: JudgeOptions) -> None:
         for tries in itertools.count():
             try:
-                await self._try(send, hello, options)
+                await self._send_once(send, probe_body, options)
                 return
-            except NoVerdictError:  # a refusal is an answer too
+            except NoVerdictError:  # A refusal also shows that the endpoint answers.
                 return
-            except PassingError as error:
-                if (left := self._patience_left(options)) <= 0 or error.if_general:
+            except TransientError as error:
+                remaining = self._outage_wait_left(options)
+                if remaining <= 0 or error.fatal_message:
                     raise self._give_up(error, options) from None
                 if not tries:
-                    log.warning("The judge %s fails with %s. Waiting up to %.0f s more.", self._endpoint, error, left)
-                await asyncio.sleep(min(left, _backoff(tries)))
+                    message = "The judge %s fails with %s. Waiting up to %.0f s more."
+                    log.warning(message, self._endpoint, error, remaining)
+                await asyncio.sleep(min(remaining, _backoff(tries)))
 
-    async def _try(self, send: Send, body: Body, options: JudgeOptions) -> Body:
+    async def _send_once(self, send: Send, body: JsonBody, options: JudgeOptions) -> JsonBody:
         async with self._slot():
             try:
                 reply = await send(body)
             except NoVerdictError:
-                self._answered()
+                self._record_success()
                 raise
             except TimeoutError:
-                raise self._failed(
-                    PassingError(f"no reply within timeout_s ({options.timeout_s:g} s)"), options
-                ) from None
-            except PassingError as error:
-                raise self._failed(error, options) from None
-        self._answered()
+                timeout = TransientError(f"no reply within timeout_s ({options.timeout_s:g} s)")
+                raise self._record_failure(timeout, options) from None
+            except TransientError as error:
+                raise self._record_failure(error, options) from None
+        self._record_success()
         return reply
 
-    def _answered(self) -> None:
+    def _record_success(self) -> None:
         self._failing_since, self._errors_in_a_row = None, 0
 
-    def _failed(self, error: PassingError, options: JudgeOptions) -> Exception:
+    def _record_failure(self, error: TransientError, options: JudgeOptions) -> Exception:
         self._failing_since = self._failing_since or time.monotonic()
         self._errors_in_a_row += not error.rate_limit
-        if (error.retry_after_s or 0) > max(self._patience_left(options), _LONGEST_BACKOFF_S):
+        if (error.retry_after_s or 0) > max(self._outage_wait_left(options), _LONGEST_BACKOFF_S):
             return self._give_up(error, options)
-        if error.rate_limit or error.retry_after_s is not None:  # it means every request, not this one
+        if error.rate_limit or error.retry_after_s is not None:  # The pause applies to every request.
             pause = _FIRST_BACKOFF_S if error.retry_after_s is None else max(error.retry_after_s, 0.05)
             self._next_start = max(self._next_start, time.monotonic() + pause)
         return error
 
     @asynccontextmanager
     async def _slot(self) -> AsyncIterator[None]:
-        async with self._turn:
+        """Wait, in order of arrival, until the limits allow one more request."""
+        async with self._queue:
             while True:
                 if time.monotonic() - self._given_up[0] < _GIVEN_UP_S:
                     raise Unavailable(self._given_up[1])
                 if self._is_probing and asyncio.current_task() is not self._probe:
-                    raise _HeldError
+                    raise _ProbeRunningError
                 if self._in_flight >= self._max_in_flight:
-                    self._freed.clear()
-                    await self._freed.wait()
+                    self._slot_freed.clear()
+                    await self._slot_freed.wait()
                 elif (wait := self._next_start - time.monotonic()) > 0:
                     await asyncio.sleep(wait)
                 else:
                     break
-            self._next_start = time.monotonic() + self._interval_s  # evenly, because servers count seconds too
+            # Requests are spaced evenly, because servers also enforce a limit per minute over single seconds.
+            self._next_start = time.monotonic() + self._interval_s
             self._in_flight += 1
         try:
             yield
         finally:
             self._in_flight -= 1
-            self._freed.set()
+            self._slot_freed.set()
 
-    def _patience_left(self, options: JudgeOptions) -> float:
+    def _outage_wait_left(self, options: JudgeOptions) -> float:
         now = time.monotonic()
         return options.outage_wait_s - (now - (self._failing_since or now))
 
-    def _give_up(self, error: PassingError, options: JudgeOptions) -> Unavailable:
+    def _give_up(self, error: TransientError, options: JudgeOptions) -> Unavailable:
         asks = f" and asks for a pause of {error.retry_after_s:.0f} s" if error.retry_after_s else ""
-        message = error.if_general or (
+        message = error.fatal_message or (
             f"the judge {self._endpoint} is out of reach for longer than args.outage_wait_s "
             f"({options.outage_wait_s:g} s): it fails with {error}{asks}. Bring it back, or wait longer"
         )

@@ -1,4 +1,4 @@
-"""From a rubric and a row to the judge's prompt. What a row or a model wrote stays text in it."""
+"""Building the judge's prompt from a rubric and a row, so that quoted text cannot act as instructions."""
 
 import hashlib
 import json
@@ -20,13 +20,15 @@ class Rubric:
     def __init__(self, text: str) -> None:
         if not text.strip():
             raise ValueError("the rubric is empty. Say in it what the judge should look for")
-        names = {match[2] for match in _PLACEHOLDER.finditer(text) if match[2]}
-        self._text, self._names = text.strip(), names
-        self.columns = sorted(names - {"prompt", "completion"})
+        self._text = text.strip()
+        self._names = {match[2] for match in _PLACEHOLDER.finditer(text) if match[2]}
+        self.columns = sorted(self._names - {"prompt", "completion"})
 
     def render(self, prompt: Any, completion: str, row: Mapping[str, Any]) -> str:
-        values = {name: _inert(_as_text(row[name])) for name in self.columns} | {"prompt": _inert(_as_text(prompt))}
-        completion = _inert(completion)
+        """Return the prompt. Its wording is part of the cache key, so changing it discards stored verdicts."""
+        values = {name: _escape_control_tokens(_as_text(row[name])) for name in self.columns}
+        values["prompt"] = _escape_control_tokens(_as_text(prompt))
+        completion = _escape_control_tokens(completion)
         # No text can hold its own hash, so it cannot close the quotation. Equal texts still make equal requests.
         tag = f"response-{hashlib.sha256(completion.encode()).hexdigest()[:12]}"
         values["completion"] = f"<{tag}>\n{completion}\n</{tag}>"
@@ -49,5 +51,5 @@ def _as_text(value: Any) -> str:
     return json.dumps(value, ensure_ascii=False, default=str) if isinstance(value, list | dict) else str(value)
 
 
-def _inert(text: str) -> str:
+def _escape_control_tokens(text: str) -> str:
     return _CONTROL_TOKEN.sub(r"\g<0> ", text.encode(errors="replace").decode())

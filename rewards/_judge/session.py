@@ -1,4 +1,4 @@
-"""What every judge on one event loop shares: lines, files, accounts and the requests under way."""
+"""The state that all judges on one event loop share: limiters, clients, budgets, files and requests in flight."""
 
 import asyncio
 import hashlib
@@ -8,96 +8,100 @@ from dataclasses import dataclass
 from functools import cache, partial
 from pathlib import Path
 
-from .budget import Body, Send, SpendBudget
-from .client import Client
+from .budget import JsonBody, Send, SpendBudget
+from .client import JudgeClient
 from .limiter import EndpointLimiter
 from .options import Endpoint, JudgeOptions
 from .store import Memory, Store
 from .verdicts import read_verdict
 
-_desks: dict[asyncio.AbstractEventLoop, "JudgeSession"] = {}
+_sessions: dict[asyncio.AbstractEventLoop, "JudgeSession"] = {}
 
 
 @dataclass(frozen=True)
-class Question:
+class VerdictRequest:
+    """One request for one sample of one judge's verdict on a completion."""
+
     options: JudgeOptions
     endpoint: Endpoint
-    body: Body
+    body: JsonBody
     sample: int
     completion: str
 
     @property
-    def key(self) -> str:
-        """Part of the cache's format."""
+    def cache_key(self) -> str:
+        """The hash under which the verdict is stored. It must not change between releases."""
         parts = [self.endpoint.url, self.body, self.sample]
         return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()
 
 
-def current_desk() -> "JudgeSession":
-    for ended in [loop for loop in _desks if loop.is_closed()]:
-        del _desks[ended]
-    return _desks.setdefault(asyncio.get_running_loop(), JudgeSession())
+def current_session() -> "JudgeSession":
+    for closed in [loop for loop in _sessions if loop.is_closed()]:
+        del _sessions[closed]
+    return _sessions.setdefault(asyncio.get_running_loop(), JudgeSession())
 
 
 def files(options: JudgeOptions) -> tuple[Path | None, Path | None]:
-    """Where the spending is kept, and where the verdicts are.
+    """Return the file for the spending and the file for the verdicts.
 
-    No file is assumed: a URL and a name do not say which model answers, so only the user knows how long verdicts hold.
+    Neither has a default, because a URL and a name do not say which model answers, or how long its verdicts stay valid.
     """
-    own = Path(options.folder, "judge.sqlite").expanduser() if options.folder else None
-    return own, Path(options.cache).expanduser() if isinstance(options.cache, str) else own if options.cache else None
+    spending_file = Path(options.folder, "judge.sqlite").expanduser() if options.folder else None
+    if isinstance(options.cache, str):
+        return spending_file, Path(options.cache).expanduser()
+    return spending_file, spending_file if options.cache else None
 
 
 class JudgeSession:
-    def __init__(self) -> None:
-        self._lines: dict[tuple[str, str | None], EndpointLimiter] = {}
-        self._clients: dict[tuple[str | None, ...], Client] = {}
-        self._accounts: dict[tuple[Path | None, str], SpendBudget] = {}
-        self._store = cache(Store)
-        self._under_way: dict[str, asyncio.Task[float]] = {}
+    """Gets each verdict from an equal request in flight, from the cache, or else from the judge."""
 
-    async def verdict(self, question: Question, served_by: Send | None, memory: Memory, counts: Counter[str]) -> float:
-        key = question.key
-        if key in self._under_way:
-            score = await asyncio.shield(self._under_way[key])
+    def __init__(self) -> None:
+        self._limiters: dict[tuple[str, str | None], EndpointLimiter] = {}
+        self._clients: dict[tuple[str | None, ...], JudgeClient] = {}
+        self._budgets: dict[tuple[Path | None, str], SpendBudget] = {}
+        self._store = cache(Store)
+        self._in_flight: dict[str, asyncio.Task[float]] = {}
+
+    async def verdict(
+        self, request: VerdictRequest, server: Send | None, memory: Memory, counts: Counter[str]
+    ) -> float:
+        key = request.cache_key
+        if key in self._in_flight:
+            score = await asyncio.shield(self._in_flight[key])
             counts["cache_hits"] += 1
             return score
-        task = self._under_way[key] = asyncio.create_task(self._obtain(question, key, served_by, memory, counts))
-        task.add_done_callback(lambda _: self._under_way.pop(key))
+        task = self._in_flight[key] = asyncio.create_task(self._fetch_verdict(request, key, server, memory, counts))
+        task.add_done_callback(lambda _: self._in_flight.pop(key))
         return await asyncio.shield(task)
 
-    async def _obtain(
-        self, question: Question, key: str, served_by: Send | None, memory: Memory, counts: Counter[str]
+    async def _fetch_verdict(
+        self, request: VerdictRequest, key: str, server: Send | None, memory: Memory, counts: Counter[str]
     ) -> float:
-        options, endpoint = question.options, question.endpoint
-        ledger, cache_file = files(options)
+        options, endpoint = request.options, request.endpoint
+        spending_file, cache_file = files(options)
         verdicts = self._store(cache_file) if cache_file else memory
-        line = self._line(endpoint)
+        limiter = self._limiters.setdefault((endpoint.url, endpoint.model), EndpointLimiter(endpoint))
+        limiter.limit_to(endpoint)
         if options.cache and (score := await verdicts.verdict(key)) is not None:
             counts["cache_hits"] += 1
             return score
 
-        async def send(body: Body) -> Body:
-            if served_by:  # its queue is the run's own, and waiting in it is no fault
-                return await served_by(body | {"seed": question.sample})
+        async def send(body: JsonBody) -> JsonBody:
+            if server:  # Waiting for the run's own server is not a fault, so no timeout applies.
+                return await server(body | {"seed": request.sample})
             async with asyncio.timeout(options.timeout_s):
                 return await self._client(endpoint).send(body)
 
-        spending = self._store(ledger) if ledger else Memory()
-        account = self._accounts.setdefault((ledger, options.name), SpendBudget(spending))
-        reply = await line.ask(partial(account.pay_for, send, options, counts), question.body, options)
-        score = read_verdict(reply["choices"][0], options, question.completion)
+        spending = self._store(spending_file) if spending_file else Memory()
+        budget = self._budgets.setdefault((spending_file, options.name), SpendBudget(spending))
+        reply = await limiter.ask(partial(budget.send_charged, send, options, counts), request.body, options)
+        score = read_verdict(reply["choices"][0], options, request.completion)
         if options.cache:
-            await verdicts.keep(key, score)
+            await verdicts.put_verdict(key, score)
         return score
 
-    def _line(self, endpoint: Endpoint) -> EndpointLimiter:
-        line = self._lines.setdefault((endpoint.url, endpoint.model), EndpointLimiter(endpoint))
-        line.limit_to(endpoint)
-        return line
-
-    def _client(self, endpoint: Endpoint) -> Client:
+    def _client(self, endpoint: Endpoint) -> JudgeClient:
         identity = (endpoint.url, endpoint.model, endpoint.key_variable, endpoint.api_key_file)
         if identity not in self._clients:
-            self._clients[identity] = Client(endpoint)
+            self._clients[identity] = JudgeClient(endpoint)
         return self._clients[identity]

@@ -1,4 +1,4 @@
-"""Verdicts, and what has been spent, in SQLite. Several processes may share a file. docs/rewards.md has the format."""
+"""Verdicts and spending in SQLite. Several processes may share a file. docs/rewards.md describes the format."""
 
 import asyncio
 import sqlite3
@@ -25,7 +25,7 @@ Operation = Callable[[sqlite3.Connection], Any]
 
 
 class Store:
-    """Operations that wait at the same time share one transaction, so the disk's pace does not limit theirs."""
+    """One SQLite file. Operations that wait together share a transaction, so that a slow disk limits them less."""
 
     def __init__(self, path: Path) -> None:
         self._path = path
@@ -33,34 +33,34 @@ class Store:
         self._writer: asyncio.Task[None] | None = None
 
     async def verdict(self, key: str) -> float | None:
-        row = await self._do(lambda db: db.execute("SELECT score FROM verdicts WHERE key = ?", (key,)).fetchone())
+        row = await self._submit(lambda db: db.execute("SELECT score FROM verdicts WHERE key = ?", (key,)).fetchone())
         return row[0] if row else None
 
-    async def keep(self, key: str, score: float) -> None:
-        await self._do(lambda db: db.execute("INSERT OR IGNORE INTO verdicts VALUES (?, ?)", (key, score)).rowcount)
+    async def put_verdict(self, key: str, score: float) -> None:
+        await self._submit(lambda db: db.execute("INSERT OR IGNORE INTO verdicts VALUES (?, ?)", (key, score)).rowcount)
 
     async def spend(
         self, name: str, calls: int, tokens: int, allowed: Callable[[int, int], bool] | None = None
     ) -> bool:
-        """Add to an account, unless `allowed` refuses the calls and tokens that it already holds."""
+        """Add to the spending of `name`, unless `allowed` rejects the calls and tokens that it has already spent."""
 
         def operation(db: sqlite3.Connection) -> bool:
             spent = db.execute("SELECT calls, tokens FROM spent WHERE name = ?", (name,)).fetchone() or (0, 0)
             return (not allowed or allowed(*spent)) and bool(db.execute(_SPEND, (name, calls, tokens)).rowcount)
 
-        return await self._do(operation)
+        return await self._submit(operation)
 
-    def exchange_verdicts(self, more: dict[str, float]) -> dict[str, float]:
-        """For copying to and from other storage: adds these, and returns all."""
+    def exchange_verdicts(self, verdicts: dict[str, float]) -> dict[str, float]:
+        """Add verdicts that were copied from other storage, and return all verdicts."""
 
         def operation(db: sqlite3.Connection) -> dict[str, float]:
-            db.executemany("INSERT OR IGNORE INTO verdicts VALUES (?, ?)", more.items())
+            db.executemany("INSERT OR IGNORE INTO verdicts VALUES (?, ?)", verdicts.items())
             return dict(db.execute("SELECT key, score FROM verdicts"))
 
         return self._transaction([operation])[0]
 
     def exchange_spending(self, name: str, calls: int = 0, tokens: int = 0) -> tuple[int, int]:
-        """The same for an account."""
+        """Add spending that was copied from other storage, and return the totals."""
 
         def operation(db: sqlite3.Connection) -> tuple[int, int]:
             db.execute(_SPEND, (name, calls, tokens))
@@ -68,7 +68,7 @@ class Store:
 
         return self._transaction([operation])[0]
 
-    async def _do(self, operation: Operation) -> Any:
+    async def _submit(self, operation: Operation) -> Any:
         result = asyncio.get_running_loop().create_future()
         self._waiting.append((operation, result))
         if not self._writer or self._writer.done():
@@ -91,15 +91,16 @@ class Store:
         self._path.parent.mkdir(parents=True, exist_ok=True)
         with closing(sqlite3.connect(self._path, timeout=_LOCK_WAIT_S, isolation_level=None)) as db:
             db.execute("BEGIN IMMEDIATE")
-            for statement in _SCHEMA if _is_new(db) else ():
-                db.execute(statement)
+            if _is_new(db):
+                for statement in _SCHEMA:
+                    db.execute(statement)
             values = [operation(db) for operation in operations]
             db.execute("COMMIT")
             return values
 
 
 class Memory:
-    """In place of a `Store`, for a judge that was given no file. It has no budget, so spending is not kept."""
+    """Replaces a `Store` for a judge without a file. Such a judge has no budget, so spending is not recorded."""
 
     def __init__(self) -> None:
         self._verdicts: dict[str, float] = {}
@@ -107,7 +108,7 @@ class Memory:
     async def verdict(self, key: str) -> float | None:
         return self._verdicts.get(key)
 
-    async def keep(self, key: str, score: float) -> None:
+    async def put_verdict(self, key: str, score: float) -> None:
         self._verdicts[key] = score
 
     async def spend(self, name: str, calls: int, tokens: int, allowed: object = None) -> bool:
@@ -115,7 +116,7 @@ class Memory:
 
 
 def check_file(path: Path) -> None:
-    """Changes nothing."""
+    """Raise ValueError if the file exists and is not a cache that this release can read. It is never changed."""
     try:
         if path.exists():
             with closing(sqlite3.connect(path, timeout=_LOCK_WAIT_S)) as db:
@@ -125,6 +126,7 @@ def check_file(path: Path) -> None:
 
 
 def _is_new(db: sqlite3.Connection) -> bool:
+    """Whether the database is empty. Raises ValueError if it has another owner or another format version."""
     tables, owner, version = db.execute(
         "SELECT (SELECT count(*) FROM sqlite_master), * FROM pragma_application_id, pragma_user_version"
     ).fetchone()

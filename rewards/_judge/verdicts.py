@@ -1,4 +1,4 @@
-"""Asking for a verdict, and reading one. A reply is parsed whole: nothing is ever searched for inside it."""
+"""Asking for a verdict, and reading the reply. A reply is parsed whole, and is never searched for a score."""
 
 import json
 import math
@@ -8,16 +8,16 @@ from typing import Any
 from .._failure import Unavailable
 from .options import Endpoint, JudgeOptions
 
-_CANDIDATES = 20  # the most that OpenAI and vLLM give
+_TOP_LOGPROBS = 20  # OpenAI and vLLM return at most this many.
 _THINKING = re.compile(r"\s*<think>.*?</think>", re.DOTALL)
 _FENCE = re.compile(r"```(?:json)?\n(.*)```", re.DOTALL)
 _NUMBER = re.compile(r"([-+]?(?:\d+(?:\.\d*)?|\.\d+))(?: ?/ ?(\d+(?:\.\d+)?))?", re.ASCII)
-_FILTERED = re.compile(r"content_filter|refusal|safety|prohibited|guardrail", re.IGNORECASE)  # finish reasons
+_FILTERED_FINISH = re.compile(r"content_filter|refusal|safety|prohibited|guardrail", re.IGNORECASE)
 _TRUTH = {"yes": 1.0, "true": 1.0, "no": 0.0, "false": 0.0}
 
 
 class NoVerdictError(Exception):
-    """This one request has no verdict, though the judge works. With `by_text`, the judged text is the cause."""
+    """The judge works, but gave no verdict for this request. With `by_text`, the judged text is the cause."""
 
     def __init__(self, cause: str, by_text: bool = False) -> None:
         super().__init__(cause)
@@ -25,11 +25,11 @@ class NoVerdictError(Exception):
 
 
 def request_body(prompt: str, options: JudgeOptions, endpoint: Endpoint) -> dict[str, Any]:
-    """A chat completion request. A null in `request_args` removes a field."""
+    """Build a chat completion request. A null in `request_args` removes a field."""
     body: dict[str, Any] = {"model": endpoint.model}
     if options.verdict == "probability":
         instruction = "Answer with one word: Yes or No."
-        body |= {"max_tokens": 1, "temperature": 1.0, "logprobs": True, "top_logprobs": _CANDIDATES}
+        body |= {"max_tokens": 1, "temperature": 1.0, "logprobs": True, "top_logprobs": _TOP_LOGPROBS}
     else:
         low, high = options.scale
         field, kind = ("score", "number") if options.verdict == "score" else ("verdict", "boolean")
@@ -38,36 +38,31 @@ def request_body(prompt: str, options: JudgeOptions, endpoint: Endpoint) -> dict
         temperature = float(options.samples > 1) if options.temperature is None else options.temperature
         body |= {"max_tokens": options.max_tokens, "temperature": temperature}
         if endpoint.structured:
-            properties = {"reason": {"type": "string"}, field: {"type": kind}}
-            schema = {
-                "type": "object",
-                "properties": properties,
-                "required": [*properties],
-                "additionalProperties": False,
-            }
-            body["response_format"] = {
-                "type": "json_schema",
-                "json_schema": {"name": "verdict", "strict": True, "schema": schema},
-            }
+            fields = {"reason": {"type": "string"}, field: {"type": kind}}
+            schema = {"type": "object", "properties": fields, "required": [*fields], "additionalProperties": False}
+            json_schema = {"name": "verdict", "strict": True, "schema": schema}
+            body["response_format"] = {"type": "json_schema", "json_schema": json_schema}
     body["messages"] = [{"role": "user", "content": f"{prompt}\n{instruction}"}]
     return {key: value for key, value in (body | endpoint.request_args).items() if value is not None}
 
 
 def read_verdict(choice: dict[str, Any], options: JudgeOptions, completion: str) -> float:
-    """From 0 to 1."""
+    """Return the verdict in a reply, from 0 to 1, or raise NoVerdictError."""
     message = choice["message"] if isinstance(choice.get("message"), dict) else {}
     if message.get("refusal"):
         raise NoVerdictError(f"the judge refuses it: {message['refusal']!s:.200}", by_text=True)
-    if _FILTERED.search(reason := str(choice.get("finish_reason"))):
+    reason = str(choice.get("finish_reason"))
+    if _FILTERED_FINISH.search(reason):
         raise NoVerdictError(f"the judge refuses it: its reply ends with {reason!r:.80}", by_text=True)
     if options.verdict == "probability":
         return _probability_of_yes(choice)
     reply = message.get("content")
+    advice = "; raise args.max_tokens" if reason == "length" else ""
     if not isinstance(reply, str) or not reply.strip():
-        raise NoVerdictError(f"the judge's reply is empty{_advice(choice)}")
-    if choice.get("finish_reason") == "length":  # "1" may be the start of "10"
-        raise NoVerdictError(f"the judge's reply {reply!r:.80} is incomplete{_advice(choice)}")
-    value = _value(reply, completion)
+        raise NoVerdictError(f"the judge's reply is empty{advice}")
+    if reason == "length":  # "1" may be the start of "10".
+        raise NoVerdictError(f"the judge's reply {reply!r:.80} is incomplete{advice}")
+    value = _parse_reply(reply, completion)
     verdict = _truth(value) if options.verdict == "yes_no" else _score(value, *options.scale)
     if verdict is None:
         wanted = "yes or no" if options.verdict == "yes_no" else "a score from {:g} to {:g}".format(*options.scale)
@@ -75,18 +70,14 @@ def read_verdict(choice: dict[str, Any], options: JudgeOptions, completion: str)
     return verdict
 
 
-def _advice(choice: dict[str, Any]) -> str:
-    return "; raise args.max_tokens" if choice.get("finish_reason") == "length" else ""
-
-
-def _value(reply: str, completion: str) -> Any:
+def _parse_reply(reply: str, completion: str) -> Any:
     if thinking := _THINKING.match(reply):
         reply = reply[thinking.end() :]
     text = reply.strip()
     if fenced := _FENCE.fullmatch(text):
         text = fenced[1].strip()
     try:
-        value = json.loads(text, object_pairs_hook=tuple)  # as pairs, so that a repeated key shows
+        value = json.loads(text, object_pairs_hook=tuple)  # Pairs reveal a repeated field, which a dict hides.
     except (ValueError, RecursionError):
         return text
     if not isinstance(value, tuple):
@@ -110,13 +101,14 @@ def _score(value: Any, low: float, high: float) -> float | None:
 
 
 def _probability_of_yes(choice: dict[str, Any]) -> float:
-    """Among the spellings of Yes and No that the first token could have been."""
+    """Return the probability that the first token is a spelling of Yes, given that it is Yes or No."""
     mass = {"yes": 0.0, "no": 0.0}
     try:
         if choice.get("logprobs") is None and choice["message"]["content"]:
             raise Unavailable("the judge gives no log-probabilities. Use verdict: yes_no, or another server")
         for candidate in choice["logprobs"]["content"][0]["top_logprobs"]:
-            if (word := candidate["token"].strip().casefold()) in mass:
+            word = candidate["token"].strip().casefold()
+            if word in mass:
                 mass[word] += math.exp(min(candidate["logprob"], 0))
     except (LookupError, TypeError, AttributeError):
         raise NoVerdictError("the judge's reply has no readable log-probabilities") from None

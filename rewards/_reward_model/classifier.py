@@ -13,7 +13,7 @@ from .._text import Completion
 
 
 def describe(name: str, trust_remote_code: bool) -> tuple[Any, Any]:
-    """A classifier's config and tokenizer, without its weights."""
+    """Load and validate a classifier's config and tokenizer, without its weights."""
     try:
         config = AutoConfig.from_pretrained(name, trust_remote_code=trust_remote_code)
         tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=trust_remote_code)
@@ -28,7 +28,7 @@ def describe(name: str, trust_remote_code: bool) -> tuple[Any, Any]:
             f"{name!r} is a {kinds[0]}, not a sequence classifier, so its scores would be random; "
             "name a trained reward model, or use `judge` for a chat model"
         )
-    if len(tokenizer) <= len(tokenizer.all_special_ids):  # transformers makes an empty one when its files are missing
+    if len(tokenizer) <= len(tokenizer.all_special_ids):  # Without its files, a tokenizer loads as empty.
         raise ValueError(f"the reward model {name!r} has no tokenizer; save one beside it")
     folder = Path(name)
     if folder.is_dir() and not any(file.suffix in (".safetensors", ".bin") for file in folder.iterdir()):
@@ -37,18 +37,21 @@ def describe(name: str, trust_remote_code: bool) -> tuple[Any, Any]:
 
 
 class Classifier:
+    """A loaded reward model, which turns a prompt and a completion into logits as TRL does."""
+
     def __init__(self, name: str, device: str, dtype: str, trust_remote_code: bool) -> None:
         self.name = name
-        self._lock = threading.Lock()  # a tokenizer's truncation is shared state
+        self._lock = threading.Lock()  # A tokenizer's truncation settings are shared between threads.
         _, self._tokenizer = describe(name, trust_remote_code)
         model, loading = AutoModelForSequenceClassification.from_pretrained(
             name,
             dtype=dtype,
             trust_remote_code=trust_remote_code,
             output_loading_info=True,
-            ignore_mismatched_sizes=True,  # to be refused below, by name
+            ignore_mismatched_sizes=True,  # A mismatch is reported below, with the weights' names.
         )
-        if untrained := sorted({*loading["missing_keys"], *(key for key, *_ in loading["mismatched_keys"])}):
+        untrained = sorted({*loading["missing_keys"], *(key for key, *_ in loading["mismatched_keys"])})
+        if untrained:
             raise ValueError(
                 f"{name!r} has no weights that fit {', '.join(untrained[:3])}, so its scores would be random; "
                 "name a checkpoint that was trained and saved as a sequence classifier"
@@ -70,16 +73,17 @@ class Classifier:
             text = prompt + completion
         else:
             messages = [*_messages(prompt, "user"), *_messages(completion, "assistant")]
-            if templated := bool(self._tokenizer.chat_template):
+            templated = bool(self._tokenizer.chat_template)
+            if templated:
                 text = self._tokenizer.apply_chat_template(messages, tokenize=False)
             else:
                 text = "\n\n".join(message["content"] for message in messages if message.get("content"))
-        if special_tokens is None:  # TRL adds none, but an encoder's head reads [CLS]
+        if special_tokens is None:  # TRL adds no special tokens, but an encoder's head reads [CLS].
             special_tokens = not templated and self._tokenizer.cls_token_id is not None
         with self._lock:
             self._tokenizer.truncation_side = "left" if too_long == "keep_end" else "right"
             cut = {} if too_long == "fail" else {"truncation": True, "max_length": limit}
-            text = text.encode(errors="replace").decode()  # tokenizers refuse lone surrogates
+            text = text.encode(errors="replace").decode()  # Tokenizers refuse lone surrogates.
             ids = self._tokenizer(text, add_special_tokens=special_tokens, verbose=False, **cut)["input_ids"]
         if len(ids) > limit:
             return Failed(
@@ -109,8 +113,10 @@ def _messages(value: Completion, role: str) -> Sequence[Mapping[str, Any]]:
 
 
 def _context(model: Any, tokenizer: Any) -> int:
+    """Return the number of tokens that both the model and its tokenizer accept."""
     positions = getattr(model.config.get_text_config(), "max_position_embeddings", None) or 0
     table = getattr(getattr(model.base_model, "embeddings", None), "position_embeddings", None)
-    if (padding := getattr(table, "padding_idx", None)) is not None:  # RoBERTa counts positions from after it
+    padding = getattr(table, "padding_idx", None)
+    if padding is not None:  # RoBERTa's positions start after the padding index.
         positions -= padding + 1
     return int(min(limit for limit in (positions, tokenizer.model_max_length, 2**31) if limit > 0))

@@ -60,7 +60,7 @@ def test_wanted_patterns_earn_a_share_and_an_unwanted_one_nothing():
         (json_format, {"schema": "missing.json"}, "cannot be read"),
         (json_format, {"tag": "<out>"}, "without angle brackets"),
         (regex, {}, "give wanted, unwanted or both"),
-        (regex, {"wanted": ["a", "("]}, "wanted: '\\(' is no regular expression"),
+        (regex, {"wanted": ["a", "("]}, "wanted: '\\(' is not a regular expression"),
         (regex, {"unwanted": ""}, "empty pattern"),
     ],
 )

@@ -1,5 +1,13 @@
-"""What runs inside the sandbox of `code`. It is mounted there alone, so it imports nothing else of this package.
+"""The code that runs inside the sandbox. Only this folder is mounted there, so it imports nothing else of ours.
 
-A solution and its tests run in two sandboxes. The tests hold the expected values and give the verdict; all that a
-solution can do to them is answer their calls.
+A solution and its tests run in separate sandboxes. The tests hold the expected values and give the verdict, and the
+solution can only answer their calls.
+
+start     applies the limits, and runs one of the next three modules
+program   runs a completion's code as a script
+solution  loads a completion's code, and answers the tests' calls
+tester    runs the tests, and reports each verdict
+channel   carries calls between the tests and the solution
+values    encodes arguments and results as JSON
+proxy     represents an object that lives in the other process
 """

@@ -5,12 +5,12 @@ from io import BufferedReader
 from types import ModuleType
 
 
-def run(orders: BufferedReader, pieces: list[tuple[str, bool]]) -> None:
+def run(control_stream: BufferedReader, pieces: list[tuple[str, bool]]) -> None:
     load("__main__", pieces)
 
 
 def load(name: str, pieces: list[tuple[str, bool]]) -> ModuleType:
-    """A module made of pieces of source, each marked with whether it has to succeed."""
+    """Build a module from pieces of source. An error is raised only from a piece that is marked as required."""
     module = sys.modules[name] = ModuleType(name)
     module.__file__ = "solution.py"
     for source, required in pieces:

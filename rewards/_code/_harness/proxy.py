@@ -1,4 +1,7 @@
-"""An object of the other process. It is never asked whether it equals, or is near, an expected value."""
+"""Proxies for objects of the other process.
+
+A solution's object is never asked whether it equals or is near an expected value, because it could always say yes.
+"""
 
 import operator
 import os
@@ -15,6 +18,8 @@ _FORWARDED = (
 
 
 class Proxy:
+    """Forwards operations to a remote object. Comparisons with plain data are made here, on a copy of its data."""
+
     __slots__ = ("_proxy_ask", "_proxy_data_type")
     _proxy_ask: Callable[..., Any]
     _proxy_data_type: type | None
@@ -46,7 +51,7 @@ class Proxy:
 
 
 class CallableProxy(Proxy):
-    """A function of the other process. It binds as a method, as the result of a decorator has to."""
+    """A remote function. It binds as a method, because the result of a decorator has to."""
 
     __slots__ = ()
 
@@ -59,6 +64,7 @@ def _is_proxy(value: object) -> bool:
 
 
 def _as_data(value: Any) -> Any:
+    """Return a local copy of a remote object that can be compared as plain data, or else the value itself."""
     if not (_is_proxy(value) and value._proxy_data_type):
         return value
     data = value._proxy_ask("data", value)
@@ -68,6 +74,7 @@ def _as_data(value: Any) -> Any:
 
 
 def _accepts_anything(proxy: Proxy, operation: str, like: object = None) -> bool:
+    """Detect an object that claims to equal or contain everything, by offering it a random value."""
     decoy = os.urandom(8)
     try:
         return bool(proxy._proxy_ask(operation, proxy, int.from_bytes(decoy) if type(like) is int else decoy.hex()))
@@ -85,9 +92,9 @@ def _binary(name: str, reflected: bool = False) -> Callable[..., Any]:
         proxies = sum(map(_is_proxy, operands))
         if not proxies:
             return getattr(operator, f"__{name}__")(*operands)
-        if proxies == 2:  # two of the solution's objects, which only their own class can relate
+        if proxies == 2:  # Both objects are the solution's, so only their own class can relate them.
             return False if name == "eq" and _accepts_anything(self, name) else self._proxy_ask(name, *operands)
-        if name in _SCALINGS:  # `vector * 2` is another object; a number could be made to fit the test
+        if name in _SCALINGS:  # `vector * 2` may give another object, but a number could be forged to fit the test.
             result = self._proxy_ask(name, *operands)
             if _is_proxy(result) and not result._proxy_data_type:
                 return result

@@ -1,4 +1,4 @@
-"""The process of a completion's code. Nothing here is trusted: that code can change all of it."""
+"""The process that runs a completion's code. Nothing here is trusted, because that code can change all of it."""
 
 import builtins
 import operator
@@ -8,7 +8,7 @@ from collections.abc import Callable
 from io import BufferedReader
 from typing import Any
 
-from .channel import Link
+from .channel import RpcChannel
 from .program import load
 from .proxy import ARITHMETIC, COMPARISONS
 from .values import data_type
@@ -20,7 +20,7 @@ _BUILT_IN = (
 _OPERATORS = (*COMPARISONS, *ARITHMETIC, "getitem", "setitem", "delitem", "contains", "neg")
 
 
-def run(orders: BufferedReader, descriptor: int, pieces: list[tuple[str, bool]]) -> None:
+def run(control_stream: BufferedReader, descriptor: int, pieces: list[tuple[str, bool]]) -> None:
     operations: dict[str, Callable[..., Any]] = {
         **{name: getattr(builtins, name) for name in _BUILT_IN},
         **{name: getattr(operator, f"__{name}__") for name in _OPERATORS},
@@ -33,21 +33,21 @@ def run(orders: BufferedReader, descriptor: int, pieces: list[tuple[str, bool]])
     }
     defined = vars(load("solution", pieces))
     operations["names"] = lambda names: {name: defined[name] for name in names if name in defined}
-    _PrintingLink(descriptor, operations).serve()
+    _SolutionChannel(descriptor, operations).serve()
 
 
 def _data(value: Any) -> Any:
     kind = data_type(value)
-    return str.__str__(value) if kind is str else kind and kind(value)  # str() of an enum is its name
+    return str.__str__(value) if kind is str else kind and kind(value)  # str() of an enum would give its name.
 
 
-class _PrintingLink(Link):
-    """Passes output on, for tests that capture it."""
+class _SolutionChannel(RpcChannel):
+    """Sends the solution's output along with each reply, for tests that capture it."""
 
-    _shown = 0
+    _sent_bytes = 0
 
-    def printed(self) -> str:
+    def take_output(self) -> str:
         sys.stdout.flush()
-        output = os.pread(1, max(0, os.fstat(1).st_size - self._shown), self._shown)
-        self._shown += len(output)
+        output = os.pread(1, max(0, os.fstat(1).st_size - self._sent_bytes), self._sent_bytes)
+        self._sent_bytes += len(output)
         return output.decode(errors="replace")

@@ -1,6 +1,6 @@
-"""The first code in a sandbox: it takes on its limits, says that it is ready, and does its job.
+"""The sandbox's entry point. It applies its limits, reports that it is ready, and runs its job.
 
-Jobs come from the reward, which is trusted, so they are marshalled. Only single bytes go back.
+Jobs come from the reward, which is trusted, so they are marshalled. Only single bytes are sent back.
 """
 
 import marshal
@@ -15,13 +15,13 @@ READY, PASSED, FAILED, LOST = b"R", b"P", b"F", b"L"
 
 def main() -> None:
     control = int(sys.argv.pop())
-    # This process stays behind as the sandbox's init. It runs no foreign code, so nothing can undo its order to die
-    # with the worker, and the kernel ends the rest of the sandbox with it.
+    # This process stays behind as the sandbox's init. It runs no foreign code, so nothing can cancel the signal that
+    # kills it when the worker dies. The kernel then ends the rest of the sandbox.
     if child := os.fork():
         os._exit(1 if os.waitpid(child, 0)[1] else 0)
 
-    with open(control, "rb", closefd=False) as orders:
-        role, limits, syscall_filter, packages = marshal.load(orders)
+    with open(control, "rb", closefd=False) as control_stream:
+        role, limits, syscall_filter, packages = marshal.load(control_stream)
         run = import_module(f".{role}", __package__).run
         sys.path[:1] = []
         sys.path += packages
@@ -31,7 +31,7 @@ def main() -> None:
         if syscall_filter:
             _filter_syscalls(syscall_filter)
         os.write(control, READY)
-        run(orders, *marshal.load(orders))
+        run(control_stream, *marshal.load(control_stream))
 
 
 def _limit(limits: dict[str, int]) -> None:
@@ -41,7 +41,7 @@ def _limit(limits: dict[str, int]) -> None:
         try:
             resource.setrlimit(kind, (value if hard == resource.RLIM_INFINITY else min(value, hard),) * 2)
         except (ValueError, OSError):
-            if sys.platform == "linux":  # macOS has no cap on memory
+            if sys.platform == "linux":  # macOS cannot cap memory.
                 raise
 
 

@@ -1,4 +1,4 @@
-"""The process of a row's tests. It alone sees the expected values, and it gives the verdicts."""
+"""The process that runs a row's tests. It alone sees the expected values, and it gives the verdicts."""
 
 import itertools
 import marshal
@@ -9,38 +9,38 @@ from io import BufferedReader
 from types import CoroutineType, ModuleType
 from typing import Any
 
-from .channel import Link
+from .channel import RpcChannel
 from .start import FAILED, LOST, PASSED
 
 _MODULE = "row_tests"
 
 
-def run(orders: BufferedReader, descriptor: int, names: list[str]) -> None:
-    link = _ShowingLink(descriptor, _OPERATIONS)
+def run(control_stream: BufferedReader, descriptor: int, names: list[str]) -> None:
+    channel = _TesterChannel(descriptor, _OPERATIONS)
     tests = sys.modules[_MODULE] = ModuleType(_MODULE)
     solution = sys.modules["solution"] = ModuleType("solution")
     vars(tests).update(__run_function__=_run_function, __run_method__=_run_method)
     while True:
-        source = marshal.load(orders)
+        source = marshal.load(control_stream)
         try:
-            defined = link.ask("names", tuple(names))
-            for module in (tests, solution):  # only the names that the tests ask for: `abs` and `math` stay theirs
+            defined = channel.call("names", tuple(names))
+            for module in (tests, solution):  # Copy only the requested names, so `abs` and `math` cannot be replaced.
                 vars(module).update({name: defined[name] for name in names if name in defined})
             exec(compile(source, "tests.py", "exec"), vars(tests))
             verdict = PASSED
         except BaseException:
             verdict = FAILED
-        os.write(orders.fileno(), LOST if link.lost else verdict)
+        os.write(control_stream.fileno(), LOST if channel.lost else verdict)
 
 
-class _ShowingLink(Link):
-    def show(self, printed: str) -> None:
+class _TesterChannel(RpcChannel):
+    def write_output(self, output: str) -> None:
         if sys.stdout is not sys.__stdout__:
-            sys.stdout.write(printed)
+            sys.stdout.write(output)
 
 
-def _own_field(operation: Callable[..., Any]) -> Callable[..., Any]:
-    """Only for public fields of the tests' own classes. Any other attribute could lead to their frames or globals."""
+def _public_fields_only(operation: Callable[..., Any]) -> Callable[..., Any]:
+    """Restrict an operation to public fields of the tests' classes. Other attributes could lead to their globals."""
 
     def guarded(target: object, name: str, *value: object) -> Any:
         if type(target).__module__ != _MODULE or type(name) is not str or name.startswith("_") or _is_case(target):
@@ -54,11 +54,11 @@ def _is_case(target: object) -> bool:
     return "unittest" in sys.modules and isinstance(target, sys.modules["unittest"].TestCase)
 
 
-# What a solution may do with the callbacks, iterators and objects that a test hands to it.
+# A solution may apply only these operations to the callbacks, iterators and objects that a test passes to it.
 _OPERATIONS: dict[str, Callable[..., Any]] = {
     "call": lambda function, args, keywords: function(*args, **dict(keywords)),
-    "getattr": _own_field(getattr),
-    "setattr": _own_field(setattr),
+    "getattr": _public_fields_only(getattr),
+    "setattr": _public_fields_only(setattr),
     "eq": lambda left, right: left == right,
     "lt": lambda left, right: left < right,
     "data": lambda value: next(kind(value) for kind in (dict, tuple, list, set) if isinstance(value, kind)),
@@ -86,6 +86,7 @@ def _cases(names: Any, rows: Any) -> list[dict[str, Any]]:
 
 
 def _run_method(kind: type, name: str) -> None:
+    """Run one method of a unittest or pytest class, after its setup."""
     import unittest
 
     if issubclass(kind, unittest.TestCase):

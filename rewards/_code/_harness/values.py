@@ -1,4 +1,4 @@
-"""Values as JSON. Reading builds only the data types named here, so it runs nothing that the writer chose."""
+"""Values as JSON. Decoding builds only the data types named here, so it runs no code that the sender chose."""
 
 import sys
 from collections import Counter, OrderedDict, deque
@@ -29,14 +29,14 @@ DATA_TYPES = {kind.__name__: kind for kind in (*_SCALARS, tuple, frozenset, byte
 
 
 class References(Protocol):
-    """How whatever is not data crosses over."""
+    """Encodes and decodes the values that are not plain data."""
 
     def refer(self, value: object) -> Any: ...
     def resolve(self, reference: Any) -> object: ...
 
 
-class Exchange:
-    """The values of one request and its reply. Containers are numbered, so that changes and identity carry over."""
+class ValueCodec:
+    """Encodes one request and its reply. Containers are numbered, so that their identity and changes carry over."""
 
     def __init__(self, references: References) -> None:
         self.containers: list[Any] = []
@@ -102,7 +102,7 @@ class Exchange:
 
 
 def data_type(value: object) -> type | None:
-    """The data type that a named tuple, a defaultdict, a dict's view or the like can be compared as."""
+    """Return the plain type that a named tuple, a defaultdict, a dict's view or the like can be compared as."""
     views: dict[type, type] = {type({}.keys()): set, type({}.items()): set}
     bases = (base for base in type(value).__mro__ if DATA_TYPES.get(base.__name__) is base)
     return views.get(type(value)) or next(bases, None)

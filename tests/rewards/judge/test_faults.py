@@ -51,10 +51,10 @@ async def slow(seen):
 FAULTS = {
     "500": (lambda seen: error(500), "HTTP 500"),
     "slow": (slow, "no reply within timeout_s"),
-    "no body": (lambda seen: web.Response(), "no chat completion"),
-    "html": (lambda seen: web.Response(text="<html>"), "no chat completion"),
+    "no body": (lambda seen: web.Response(), "not a chat completion"),
+    "html": (lambda seen: web.Response(text="<html>"), "not a chat completion"),
     "broken off": (lambda seen: chat("1", "error"), "broke off"),
-    "no choices": (lambda seen: {"choices": []}, "no chat completion"),
+    "no choices": (lambda seen: {"choices": []}, "not a chat completion"),
 }
 
 

@@ -6,7 +6,7 @@ import pytest
 
 from rewards._judge.options import JudgeOptions
 from rewards._judge.rubric import Rubric
-from rewards._judge.session import Question
+from rewards._judge.session import VerdictRequest
 from rewards._judge.store import Store
 from rewards._judge.verdicts import request_body
 from tests.judges import by_length, chat, error
@@ -112,7 +112,7 @@ def test_a_cache_of_format_1_is_read(tmp_path):
     options = JudgeOptions.read({"model": "m", "base_url": "http://localhost/v1/", "rubric": "Is it good?"})
     (endpoint,) = options.endpoints()
     body = request_body(Rubric(options.rubric).render("task", "text", {}), options, endpoint)
-    assert Question(options, endpoint, body, 0, "text").key == key
+    assert VerdictRequest(options, endpoint, body, 0, "text").cache_key == key
     assert asyncio.run(Store(tmp_path / "old").verdict(key)) == 0.7
 
 
