@@ -10,9 +10,9 @@ from contextlib import ExitStack, contextmanager, suppress
 import psutil
 
 from ._harness.start import FAILED, PASSED
+from .cases import ScriptStep, TestScript
 from .sandbox import NotRunError, Sandbox, SandboxLimits
 from .solution import Piece
-from .steps import ScriptStep, TestScript
 
 _TICK_S = 0.02
 _MAX_THREADS = 64
