@@ -1,4 +1,15 @@
-"""Reward functions. Each is a plain TRL reward function that takes text or chat completions and needs no Ray."""
+"""The built-in rewards. Each is a plain TRL reward function that takes text or chat completions and needs no Ray.
+
+_length, _format, _patterns, _variety, _thinking, _json_format  score the form of a completion
+_correctness, _code                                             check its answer
+_judge, _reward_model                                           ask another model
+_adaptive                                                       weights another reward
+_text, _reasoning                                               read a completion's text and its reasoning section
+_traits, _options, _failure                                     declare options, validate them, and report a failure
+_checker, _checker_main                                         limit the time that a check may take
+
+A stored reward state may hold a pickled built-in, so the modules and classes that such a pickle names must not move.
+"""
 
 # Imports in this package are relative, so that it can be loaded under another name beside a user's own rewards.py.
 from ._adaptive import adaptive

@@ -12,8 +12,6 @@ from pydantic import Field, PositiveFloat, model_validator
 from ._options import Options
 from ._traits import Traits
 
-Scores = Sequence[float | None]
-
 
 class _Options(Options):
     reward: Any
@@ -36,14 +34,14 @@ class _Options(Options):
 
 
 class Weighting:
-    """The rule alone. The reward pool keeps the weight with the run, and scores the wrapped reward as any other."""
+    """The update rule alone, for the reward pool, which stores the weight and calls the wrapped reward itself."""
 
     def __init__(self, options: dict[str, Any]) -> None:
         self.options = _Options.read({"reward": None} | options)
         self.initial = self._bounded(1.0)
 
-    def after(self, weight: float, scores: Scores) -> float:
-        """The weight for the next call. Missing scores are neither success nor the lack of it."""
+    def after(self, weight: float, scores: Sequence[float | None]) -> float:
+        """Return the weight for the next call. A missing score counts as neither a success nor a failure."""
         known = [score for score in scores if score is not None and math.isfinite(score)]
         if not known:
             return weight
@@ -64,22 +62,23 @@ class adaptive:
 
     def __new__(cls, reward: Any = None, **options: Any) -> "adaptive":
         # TRL awaits a reward only if its class says that it is async.
-        waits = reward is not None and _is_async(_built(reward, options.get("args", {})))
-        kind: type[adaptive] = _AsyncAdaptive if waits else cls
+        is_async = reward is not None and _is_async(_build_reward(reward, options.get("args", {})))
+        kind: type[adaptive] = _AsyncAdaptive if is_async else cls
         return object.__new__(kind)
 
     def __init__(self, reward: Any, **options: Any) -> None:
         self.given = {"reward": reward, **options}
         self._rule = Weighting(self.given)
-        self._reward = _built(reward, self._rule.options.args)
+        self._reward = _build_reward(reward, self._rule.options.args)
         self.weight = self._rule.initial
         self.__name__ = "adaptive"
 
     def __call__(self, **keywords: Any) -> Any:
         return self._weigh(self._reward(**keywords))
 
-    def _weigh(self, scores: Scores) -> Scores:
-        weight, self.weight = self.weight, self._rule.after(self.weight, scores)
+    def _weigh(self, scores: Sequence[float | None]) -> list[float | None]:
+        weight = self.weight
+        self.weight = self._rule.after(weight, scores)
         return [None if score is None else weight * score for score in scores]
 
 
@@ -88,7 +87,7 @@ class _AsyncAdaptive(adaptive):
         return self._weigh(await self._reward(**keywords))
 
 
-def _built(reward: Any, args: dict[str, Any]) -> Callable[..., Any]:
+def _build_reward(reward: Any, args: dict[str, Any]) -> Callable[..., Any]:
     if isinstance(reward, str):
         built_ins = importlib.import_module(str(__package__))
         if reward not in built_ins.__all__:

@@ -1,4 +1,4 @@
-"""The options of the built-ins that are objects."""
+"""The base class for the options of the built-ins that are classes."""
 
 import difflib
 from typing import Any, Self
@@ -11,7 +11,7 @@ class Options(BaseModel):
 
     @classmethod
     def read(cls, values: dict[str, Any]) -> Self:
-        """Raises a ValueError of one line. It quotes no value, in case that is a key."""
+        """Validate the options, or raise a one-line ValueError. It quotes no value, because one might be a secret."""
         try:
             return cls.model_validate(values)
         except ValidationError as error:
@@ -21,10 +21,12 @@ class Options(BaseModel):
 
     @model_validator(mode="before")
     @classmethod
-    def _refuse_unknown_keys(cls, values: Any) -> Any:
-        for key in map(str, values if isinstance(values, dict) else ()):
-            if key not in cls.model_fields:
-                near = difflib.get_close_matches(key, cls.model_fields, n=1)
+    def _validate_option_names(cls, values: Any) -> Any:
+        if not isinstance(values, dict):
+            return values
+        for name in map(str, values):
+            if name not in cls.model_fields:
+                near = difflib.get_close_matches(name, cls.model_fields, n=1)
                 advice = f"Did you mean {near[0]!r}?" if near else f"Choose from: {', '.join(cls.model_fields)}"
-                raise ValueError(f"it has no option {key!r}. {advice}")
+                raise ValueError(f"it has no option {name!r}. {advice}")
         return values

@@ -14,6 +14,8 @@ from ._traits import Traits
 
 @dataclass(frozen=True)
 class Vocabulary:
+    """As much of a tokenizer as is needed to read ids."""
+
     decode: Callable[..., str]
     added_tokens: Mapping[str, int]
 
@@ -39,7 +41,8 @@ def thinking(
     """
     if not (start_marker.strip() and end_marker.strip()):
         raise ValueError("start_marker and end_marker must not be empty; give the text that the model writes")
-    score, vocabulary = band(min_tokens, max_tokens, margin), vocabulary_of(tokenizer)
+    score = band(min_tokens, max_tokens, margin)
+    vocabulary = vocabulary_of(tokenizer)
     opened = opened_by_prompts(start_marker, len(completion_ids), prompts, prompt_texts, template_opens)
     scores = []
     for ids, is_open in zip(completion_ids, opened, strict=True):
@@ -57,30 +60,33 @@ thinking.warm_up = _warm_up  # type: ignore[attr-defined]
 
 
 def _section(ids: list[int], start: str, end: str, opened: bool | None, vocabulary: Vocabulary) -> list[int]:
-    """The tokens that lie wholly between the markers. There are none if the section is missing or not closed."""
+    """Return the tokens between the markers. There are none if the section is missing or is not closed."""
     opening = _find(start, ids, vocabulary)
     if opening and opened and vocabulary.decode(ids[: opening.start], skip_special_tokens=True).strip():
-        opening = None  # the section began with the prompt
+        opening = None  # The prompt opened the section, so a later marker is only text inside it.
     if opening and (closing := _find(end, ids[opening.stop :], vocabulary)):
         return ids[opening.stop :][: closing.start]
-    if (start == "<think>" if opened is None else opened) and (closing := _find(end, ids, vocabulary)):
+    if opened is None:
+        opened = start == "<think>"
+    if opened and (closing := _find(end, ids, vocabulary)):
         return ids[: closing.start]
     return []
 
 
 def _find(marker: str, ids: list[int], vocabulary: Vocabulary) -> range | None:
-    """The positions of the tokens that make up the first `marker`."""
-    if (own := vocabulary.added_tokens.get(marker)) is not None:
-        return range(at := ids.index(own), at + 1) if own in ids else None
+    """Return the positions of the tokens that make up the first `marker`."""
+    token_id = vocabulary.added_tokens.get(marker)
+    if token_id is not None:
+        return range(ids.index(token_id), ids.index(token_id) + 1) if token_id in ids else None
 
     # Text has no fixed ids, since its ends merge with their neighbours. So narrow down the tokens that decode to it.
-    def holds(first: int, stop: int) -> bool:
+    def contains_marker(first: int, stop: int) -> bool:
         return marker in vocabulary.decode(ids[first:stop], skip_special_tokens=False)
 
-    if not holds(0, len(ids)):
+    if not contains_marker(0, len(ids)):
         return None
-    stop = bisect_left(range(len(ids)), True, key=lambda stop: holds(0, stop))
-    return range(bisect_left(range(stop), True, key=lambda first: not holds(first, stop)) - 1, stop)
+    stop = bisect_left(range(len(ids)), True, key=lambda stop: contains_marker(0, stop))
+    return range(bisect_left(range(stop), True, key=lambda first: not contains_marker(first, stop)) - 1, stop)
 
 
 def vocabulary_of(tokenizer: Any) -> Vocabulary:
@@ -98,6 +104,7 @@ def vocabulary_of(tokenizer: Any) -> Vocabulary:
 
 @cache
 def _load(name: str) -> Any:
+    """Load a tokenizer, without importing torch if it has a tokenizer.json."""
     try:
         if file := _tokenizer_file(name):
             from tokenizers import Tokenizer

@@ -14,7 +14,7 @@ class Traits:
     Every text is the name of one of the built-in's options. Sweeps never vary files, paths, models or nested options.
     """
 
-    name: str = ""  # the decorator fills this in
+    name: str = ""  # The decorator fills this in.
 
     files: tuple[str, ...] = ()  # files that decide the scores, so workers get them and the run folder keeps a copy
     paths: tuple[str, ...] = ()  # other paths, such as a cache or a file with a secret, which are never copied

@@ -1,7 +1,6 @@
 """A reward for Python code that passes a row's tests.
 
-cases       reads a row's tests from the shapes that data sets use
-steps       splits tests that are written in Python into steps
+cases       reads a row's tests from the shapes that data sets use, and splits them into steps
 solution    finds the code in a completion
 source      parses Python and Markdown without running anything
 runner      runs the tests, keeps the time limits and computes the score

@@ -15,6 +15,8 @@ from .seccomp import MACHINES
 
 _SCRATCH_BYTES = 64 << 20
 _HARNESS = Path(__file__).resolve().parent / "_harness"
+_INTERPRETER = os.path.realpath(getattr(sys, "_base_executable", sys.executable))
+_PYTHON_LIBRARIES = os.path.dirname(os.path.realpath(sysconfig.get_path("stdlib")))
 _SYSTEM_LIBRARIES = ("/usr/lib", "/usr/lib64", "/lib", "/lib64", "/etc/ld.so.cache", "/nix/store")
 _START = "import sys; sys.path.insert(0, {!r}); from _harness.start import main; main()"
 
@@ -29,7 +31,7 @@ def no_sandbox_error(cause: str) -> Unavailable:
 
 def command(sandboxed: bool) -> list[str]:
     # -S leaves out .pth files, which lead to the user's own projects.
-    python = [_interpreter(), "-S", "-P", "-B", "-X", "utf8", "-c"]
+    python = [_INTERPRETER, "-S", "-P", "-B", "-X", "utf8", "-c"]
     if not sandboxed:
         return [*python, _START.format(str(_HARNESS.parent))]
     bwrap = shutil.which("bwrap")
@@ -37,7 +39,7 @@ def command(sandboxed: bool) -> list[str]:
         raise no_sandbox_error("bwrap is not on PATH")
     if platform.machine() not in MACHINES:
         raise no_sandbox_error(f"its system call filter is for {' and '.join(MACHINES)}, not {platform.machine()}")
-    visible = dict.fromkeys([*_SYSTEM_LIBRARIES, _interpreter(), *_python_libraries(), *packages()])
+    visible = dict.fromkeys([*_SYSTEM_LIBRARIES, _INTERPRETER, _PYTHON_LIBRARIES, *packages()])
     return [
         *(bwrap, "--unshare-all", "--hostname", "sandbox", "--cap-drop", "ALL"),
         *("--die-with-parent", "--new-session", "--as-pid-1"),
@@ -55,7 +57,7 @@ def environment(home: str) -> dict[str, str]:
         "HOME": home,
         "TMPDIR": home,
         "PYTHONHASHSEED": "0",  # The same code must always get the same score.
-        "LD_LIBRARY_PATH": ":".join(_python_libraries()),  # Without /proc, the loader cannot expand $ORIGIN.
+        "LD_LIBRARY_PATH": _PYTHON_LIBRARIES,  # Without /proc, the loader cannot expand $ORIGIN.
         # Threads and their arenas reserve address space, which is what the memory cap counts.
         "MALLOC_ARENA_MAX": "1",
         "OMP_NUM_THREADS": "1",
@@ -66,14 +68,6 @@ def environment(home: str) -> dict[str, str]:
 def packages() -> list[str]:
     """Return the folders of installed packages. The environment around them may be the user's project."""
     return [os.path.realpath(path) for path in site.getsitepackages() if os.path.isdir(path)]
-
-
-def _interpreter() -> str:
-    return os.path.realpath(getattr(sys, "_base_executable", sys.executable))
-
-
-def _python_libraries() -> list[str]:
-    return [os.path.dirname(os.path.realpath(sysconfig.get_path("stdlib")))]
 
 
 @functools.cache

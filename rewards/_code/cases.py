@@ -1,4 +1,4 @@
-"""Reading a row's tests from the shapes that data sets store them in."""
+"""Reading a row's tests from the shapes that data sets use, and splitting them into steps that pass or fail singly."""
 
 import ast
 import builtins

@@ -1,4 +1,14 @@
-"""A language model's verdict on a rubric."""
+"""A reward from a language model's verdict on a rubric.
+
+options   defines and validates the options
+rubric    builds the judge's prompt
+verdicts  builds the request, and reads the verdict in the reply
+session   gets each verdict from the cache or from the judge
+limiter   paces and retries the requests to one endpoint
+budget    charges each request to the budget
+client    sends one request over HTTP
+store     keeps verdicts and spending in SQLite
+"""
 
 import asyncio
 import importlib
@@ -41,19 +51,21 @@ Log = Callable[[str, float], None]
 class judge:
     """An async reward from 0 to 1: the mean verdict of each judge and sample. docs/rewards.md lists the options.
 
-    A completion without every verdict is NaN. A spent budget, a wrong key or a long outage raises RuntimeError.
+    A completion without every verdict is NaN. A spent budget, a wrong API key or a long outage raises RuntimeError.
     """
 
     def __init__(self, **options: Any) -> None:
         self.given = options
-        self._options = read = JudgeOptions.read(options)
-        self._rubric = Rubric(read_text(read.rubric_file, "rubric_file") if read.rubric_file else str(read.rubric))
-        self.endpoints = read.endpoints()
-        self.calls_per_completion = read.samples * len(self.endpoints)
-        self.budget_calls = read.budget_calls
+        self._options = parsed = JudgeOptions.read(options)
+        self._rubric = Rubric(
+            read_text(parsed.rubric_file, "rubric_file") if parsed.rubric_file else str(parsed.rubric)
+        )
+        self.endpoints = parsed.endpoints()
+        self.calls_per_completion = parsed.samples * len(self.endpoints)
+        self.budget_calls = parsed.budget_calls
         self._servers: Mapping[str, Send] = {}
         self._memory = Memory()
-        self.__name__ = read.name
+        self.__name__ = parsed.name
 
     async def __call__(
         self,
@@ -63,13 +75,14 @@ class judge:
         log_count: Log | None = None,
         **columns: Any,
     ) -> list[float | None]:
-        self._check_call(list(columns))
+        self._validate_call(list(columns))
         counts = Counter(calls=0, tokens=0, cache_hits=0, failures=0)
+        rows = [{name: columns[name][i] for name in self._rubric.columns} for i in range(len(completions))]
         scoring = (
-            self._score(prompts[i] if prompts else "", text_of(completion), self._row(columns, i), counts)
-            for i, completion in enumerate(completions)
+            self._score(prompts[i] if prompts else "", text_of(completion), row, counts)
+            for i, (completion, row) in enumerate(zip(completions, rows, strict=True))
         )
-        # Every request ends first, so that what was paid for is in the cache.
+        # Let every request finish before raising, so that each verdict that was paid for reaches the cache.
         scores = await asyncio.gather(*scoring, return_exceptions=True)
         for name, count in counts.items():
             if log_count:
@@ -79,9 +92,9 @@ class judge:
         return _all_or_raise(scores)
 
     def check(self, columns: Sequence[str]) -> None:
-        self._check_columns(columns)
+        self._validate_columns(columns)
         for endpoint in self.endpoints:
-            endpoint.key()
+            endpoint.read_api_key()
         for path in filter(None, files(self._options)):
             check_file(path)
 
@@ -90,7 +103,7 @@ class judge:
         return f"the column {empty[0]!r}, which the rubric quotes, is empty" if empty else None
 
     def serve_with(self, servers: Mapping[str, Send]) -> None:
-        """The reward pool's way to each model that has no URL."""
+        """Accept from the reward pool a function that sends requests to each model that has no URL."""
         self._servers = servers
 
     def warm_up(self) -> None:
@@ -100,10 +113,11 @@ class judge:
     async def _score(self, prompt: Any, text: str, row: dict[str, Any], counts: Counter[str]) -> float | None:
         if self.check_row(row):
             return None
-        options, session, asked = self._options, current_session(), self._rubric.render(prompt, text, row)
-        asking = [
-            session.verdict(
-                VerdictRequest(options, endpoint, request_body(asked, options, endpoint), sample, text),
+        options = self._options
+        judge_prompt = self._rubric.render(prompt, text, row)
+        requests = [
+            current_session().verdict(
+                VerdictRequest(options, endpoint, request_body(judge_prompt, options, endpoint), sample, text),
                 None if endpoint.base_url else self._servers[str(endpoint.model)],
                 self._memory,
                 counts,
@@ -111,20 +125,17 @@ class judge:
             for endpoint in self.endpoints
             for sample in range(options.samples)
         ]
-        verdicts = await asyncio.gather(*asking, return_exceptions=True)
+        verdicts = await asyncio.gather(*requests, return_exceptions=True)
         missing = [verdict for verdict in verdicts if isinstance(verdict, NoVerdictError)]
         scores = _all_or_raise([verdict for verdict in verdicts if verdict not in missing])
         counts["failures"] += len(missing)
-        if missing:  # a mean over whichever judges answered would not be comparable within the group
+        if missing:  # A mean over only the judges that answered would not be comparable within the group.
             worst = max(missing, key=lambda error: error.by_text)
             return Failed(str(worst), by_text=worst.by_text)
         return sum(scores) / len(scores)
 
-    def _row(self, columns: Mapping[str, Any], index: int) -> dict[str, Any]:
-        return {name: columns[name][index] for name in self._rubric.columns}
-
-    def _check_call(self, columns: Sequence[str]) -> None:
-        self._check_columns(columns)
+    def _validate_call(self, columns: Sequence[str]) -> None:
+        self._validate_columns(columns)
         options = self._options
         if not options.folder and (options.budget_calls, options.budget_tokens) != (None, None):
             raise ValueError("a budget is kept on disk. Give folder, such as the trainer's output_dir")
@@ -134,8 +145,9 @@ class judge:
             if not endpoint.base_url and endpoint.model not in self._servers:
                 raise Unavailable(f"only grpo itself can serve the judge {endpoint}. Give a server's base_url")
 
-    def _check_columns(self, columns: Sequence[str]) -> None:
-        if missing := [name for name in self._rubric.columns if name not in columns]:
+    def _validate_columns(self, columns: Sequence[str]) -> None:
+        missing = [name for name in self._rubric.columns if name not in columns]
+        if missing:
             raise ValueError(
                 f"the rubric quotes {{{missing[0]}}}, which is not prompt, completion or a column of the data. "
                 f"Correct it, or write {{{{{missing[0]}}}}} for the braces themselves"

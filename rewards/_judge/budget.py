@@ -31,7 +31,9 @@ class SpendBudget:
         estimate = len(json.dumps(body["messages"])) // _CHARACTERS_PER_TOKEN + body.get("max_tokens", 0)
         while not await self._store.spend(name, 1, estimate, partial(_has_room, options)):
             if not self._unsettled:
-                raise Unavailable(f"the judge's budget is spent ({_limits(options)}). Raise it to continue")
+                limits = options.model_dump(include={"budget_calls", "budget_tokens"}, exclude_none=True)
+                described = ", ".join(f"args.{option} is {value}" for option, value in limits.items())
+                raise Unavailable(f"the judge's budget is spent ({described}). Raise it to continue")
             await asyncio.sleep(_RECHECK_S)  # A request in flight may cost less than its estimate.
         self._unsettled += 1
         counts["calls"] += 1
@@ -54,11 +56,6 @@ class SpendBudget:
 def _has_room(options: JudgeOptions, calls: int, tokens: int) -> bool:
     limits = ((calls, options.budget_calls), (tokens, options.budget_tokens))
     return all(limit is None or spent < limit for spent, limit in limits)
-
-
-def _limits(options: JudgeOptions) -> str:
-    limits = options.model_dump(include={"budget_calls", "budget_tokens"}, exclude_none=True)
-    return ", ".join(f"args.{key} is {value}" for key, value in limits.items())
 
 
 def _tokens_used(reply: JsonBody, estimate: int) -> int:

@@ -44,7 +44,7 @@ class JudgeClient:
 
     def __init__(self, endpoint: Endpoint) -> None:
         self._endpoint = endpoint
-        self._api_key = endpoint.key()
+        self._api_key = endpoint.read_api_key()
         self._headers = _headers(endpoint, self._api_key or "none")
         self._http: Any = None
         self._requests = 0

@@ -1,4 +1,4 @@
-"""What a judge can be told."""
+"""The options of `judge`, and of each endpoint that it asks."""
 
 import os
 import re
@@ -11,7 +11,7 @@ from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, Pos
 from .._options import Options
 
 _OPENAI_KEY_VARIABLE = "OPENAI_API_KEY"
-_OWN_FIELDS = {"model", "messages", "n", "stream"}
+_RESERVED_FIELDS = {"model", "messages", "n", "stream"}
 
 
 class Endpoint(Options):
@@ -28,13 +28,13 @@ class Endpoint(Options):
 
     @model_validator(mode="before")
     @classmethod
-    def _refuse_a_literal_key(cls, values: Any) -> Any:
+    def _validate_no_literal_api_key(cls, values: Any) -> Any:
         if isinstance(values, dict) and "api_key" in values:
             raise ValueError("api_key would be saved with the config. Name its place in api_key_env or api_key_file")
         return values
 
     @model_validator(mode="after")
-    def _reachable(self) -> Self:
+    def _validate_endpoint(self) -> Self:
         if self.base_url is not None:
             url = urlsplit(self.base_url)
             if url.scheme not in ("http", "https") or not url.hostname or url.port == 0:
@@ -45,7 +45,7 @@ class Endpoint(Options):
             raise ValueError("give api_key_env or api_key_file, not both")
         if self.api_key_env is not None and not re.fullmatch(r"[A-Za-z_]\w*", self.api_key_env):
             raise ValueError("api_key_env should be the name of a variable, not the key")
-        if own := _OWN_FIELDS & self.request_args.keys():
+        if own := _RESERVED_FIELDS & self.request_args.keys():
             raise ValueError(f"request_args cannot set {own.pop()!r}; remove it")
         return self
 
@@ -55,7 +55,7 @@ class Endpoint(Options):
 
     @property
     def is_openai(self) -> bool:
-        """Whether it may get what the environment holds for OpenAI. Without TLS, anyone on the way would get it too."""
+        """Whether the host may get the environment's OpenAI credentials. Without TLS, others could read them."""
         url = urlsplit(self.url)
         return (url.scheme, url.hostname, url.port or 443) == ("https", "api.openai.com", 443)
 
@@ -65,13 +65,13 @@ class Endpoint(Options):
             return None
         return self.api_key_env or (_OPENAI_KEY_VARIABLE if self.is_openai else None)
 
-    def key(self) -> str | None:
-        """None if there is none for this host: a local server needs no key."""
+    def read_api_key(self) -> str | None:
+        """Return the API key for this host, or None if it has none. A local server does not need one."""
         if self.api_key_file:
             place, key = f"the file {self.api_key_file}", read_text(self.api_key_file, "api_key_file").strip()
         else:
             name = str(self.key_variable)
-            place = f"the variable {name if name.isupper() else 'that api_key_env names'}"  # or it may be a pasted key
+            place = f"the variable {name if name.isupper() else 'that api_key_env names'}"  # It may be a pasted key.
             key = os.environ.get(self.key_variable or "", "").strip()
         if not key and (self.api_key_file or self.api_key_env):
             raise ValueError(f"{place} holds no key. Put the judge's key there")
@@ -84,7 +84,7 @@ class Endpoint(Options):
 
 
 class JudgeOptions(Endpoint):
-    judges: list[Endpoint] | None = Field(default=None, min_length=1)  # each overrides the keys above
+    judges: list[Endpoint] | None = Field(default=None, min_length=1)  # Each overrides the options of `Endpoint`.
     rubric: str | None = None
     rubric_file: str | None = None
     verdict: Literal["score", "yes_no", "probability"] = "score"
@@ -104,7 +104,7 @@ class JudgeOptions(Endpoint):
     cache: str | bool = True
 
     @model_validator(mode="after")
-    def _complete(self) -> Self:
+    def _validate_judge(self) -> Self:
         if bool(self.rubric and self.rubric.strip()) == bool(self.rubric_file):
             raise ValueError("give either rubric or rubric_file: the text that tells the judge what to look for")
         for endpoint in self.endpoints():
@@ -122,11 +122,12 @@ class JudgeOptions(Endpoint):
         return self
 
     def endpoints(self) -> list[Endpoint]:
+        """Return each judge of the panel, with the shared options filled in."""
         common = {name: getattr(self, name) for name in Endpoint.model_fields}
         endpoints = []
         for judge in self.judges or [Endpoint()]:
             own = judge.model_dump(exclude_unset=True)
-            if own.keys() & {"base_url", "api_key_env", "api_key_file"}:  # a named key never follows to another URL
+            if own.keys() & {"base_url", "api_key_env", "api_key_file"}:  # Another URL never inherits an API key.
                 own = {"api_key_env": None, "api_key_file": None} | own
             endpoints.append(Endpoint.read(common | own))
         return endpoints

@@ -1,4 +1,4 @@
-"""A reward from a trained sequence classifier, or the mean of several."""
+"""A reward from a trained sequence classifier, or the mean of several. `classifier` loads and runs one model."""
 
 import functools
 import threading
@@ -40,10 +40,11 @@ def reward_model(
     A model with several outputs needs `label`. With `sigmoid`, each model's score is a probability. Text that does
     not fit a model is a failure, unless `too_long` says which end to keep.
     """
-    _check_sizes(too_long, max_tokens, batch_size)
-    members = []
-    for name, wanted in _members(model, label):
-        classifier = _load(name, device, dtype, trust_remote_code)
+    _validate_sizes(too_long, max_tokens, batch_size)
+    scores_by_model = []
+    for name, wanted in _models_and_labels(model, label):
+        with _LOADING:
+            classifier = _load(name, device, dtype, trust_remote_code)
         index = _label_index(name, classifier.config, wanted)
         limit = min(classifier.context, max_tokens or classifier.context)
         pairs = zip(prompts, completions, strict=True)
@@ -53,23 +54,23 @@ def reward_model(
             exclusive = logits.shape[1] > 1 and classifier.config.problem_type in (None, "single_label_classification")
             logits = logits.softmax(dim=1) if exclusive else logits.sigmoid()
         values = iter(logits[:, index].tolist())
-        members.append([row if isinstance(row, Failed) else next(values) for row in rows])
-    return [_mean(scores) for scores in zip(*members, strict=True)]
+        scores_by_model.append([row if isinstance(row, Failed) else next(values) for row in rows])
+    return [_mean(scores) for scores in zip(*scores_by_model, strict=True)]
 
 
 def _mean(scores: Sequence[float]) -> float:
-    """A mean over fewer models would be on another scale, so one failure fails the completion."""
+    """Average the models' scores. One failure fails the completion, because fewer models would shift the scale."""
     return next((score for score in scores if isinstance(score, Failed)), sum(scores) / len(scores))
 
 
-def _check_sizes(too_long: str, max_tokens: int | None, batch_size: int) -> None:
+def _validate_sizes(too_long: str, max_tokens: int | None, batch_size: int) -> None:
     if too_long not in get_args(TooLong):
         raise ValueError(f"too_long must be one of {', '.join(get_args(TooLong))}")
     if batch_size < 1 or (max_tokens is not None and max_tokens < 1):
         raise ValueError("batch_size and max_tokens must be at least 1")
 
 
-def _members(model: str | list[str], label: Label | list[Label]) -> list[tuple[str, Label]]:
+def _models_and_labels(model: str | list[str], label: Label | list[Label]) -> list[tuple[str, Label]]:
     names = [str(name) for name in (model if isinstance(model, list | tuple) else [model]) if name]
     labels = label if isinstance(label, list) else [label] * len(names)
     if not names:
@@ -91,13 +92,8 @@ def _label_index(name: str, config: Any, label: Label) -> int:
     raise ValueError(f"{name!r} {problem}; set args.label to the name or index of the one to reward, among {labels}")
 
 
-def _load(name: str, device: str, dtype: str, trust_remote_code: bool) -> "Classifier":
-    with _LOADING:
-        return _load_once(name, device, dtype, trust_remote_code)
-
-
 @functools.cache
-def _load_once(name: str, device: str, dtype: str, trust_remote_code: bool) -> "Classifier":
+def _load(name: str, device: str, dtype: str, trust_remote_code: bool) -> "Classifier":
     from .classifier import Classifier
 
     try:
@@ -107,17 +103,18 @@ def _load_once(name: str, device: str, dtype: str, trust_remote_code: bool) -> "
 
 
 def _check(columns: list[str], **args: Any) -> None:
+    """Validate the options and each model's config before a run, without loading any weights."""
     import torch
 
     from .classifier import describe
 
     options = (reward_model.__kwdefaults__ or {}) | args
-    _check_sizes(options["too_long"], options["max_tokens"], options["batch_size"])
+    _validate_sizes(options["too_long"], options["max_tokens"], options["batch_size"])
     try:
         torch.device(options["device"])
     except RuntimeError as error:
-        raise ValueError(f"{options['device']!r} is no device; set args.device to cpu, cuda or cuda:N") from error
-    for name, label in _members(options.get("model", []), options["label"]):
+        raise ValueError(f"{options['device']!r} is not a device; set args.device to cpu, cuda or cuda:N") from error
+    for name, label in _models_and_labels(options.get("model", []), options["label"]):
         config, _ = describe(name, options["trust_remote_code"])
         _label_index(name, config, label)
 

@@ -27,7 +27,7 @@ class RpcChannel:
 
     def call(self, operation: str, *args: Any) -> Any:
         """Run an operation in the other process, and copy back its changes to mutable arguments."""
-        codec = ValueCodec(self)
+        codec = ValueCodec(self.refer, self.resolve)
         request = ["ask", operation, codec.write(args)]
         sent = list(codec.containers)
         try:
@@ -50,7 +50,7 @@ class RpcChannel:
     def serve(self) -> list[Any]:
         """Answer requests until a reply comes."""
         while (message := json.loads(self._reader.readline()))[0] == "ask":
-            codec = ValueCodec(self)
+            codec = ValueCodec(self.refer, self.resolve)
             args = codec.read(message[2])
             received = list(codec.containers)
             try:
@@ -79,7 +79,7 @@ class RpcChannel:
             return ["error type", key, value.__module__, value.__name__, bases]
         if issubclass(type(value), Exception):
             details = {name: detail for name, detail in vars(value).items() if not name.startswith("_")}
-            return ["error", self.refer(type(value)), ValueCodec(self).write((value.args, details))]
+            return ["error", self.refer(type(value)), ValueCodec(self.refer, self.resolve).write((value.args, details))]
         return ["mine", key, getattr(data_type(value), "__name__", None), type(value) is FunctionType]
 
     def resolve(self, reference: list[Any]) -> Any:
@@ -99,7 +99,7 @@ class RpcChannel:
             case ["error", kind, written]:
                 kind = self._error_type(kind)
                 error = kind.__new__(kind)
-                error.args, details = ValueCodec(self).read(written)
+                error.args, details = ValueCodec(self.refer, self.resolve).read(written)
                 vars(error).update({name: details[name] for name in details if not hasattr(kind, name)})
                 return error
         raise ValueError("unknown reference")

@@ -4,7 +4,7 @@ import sys
 from collections import Counter, OrderedDict, deque
 from collections.abc import Callable
 from importlib import import_module
-from typing import Any, Protocol
+from typing import Any
 
 _MAPPINGS = (dict, OrderedDict, Counter)
 _MUTABLE = {kind.__name__: kind for kind in (list, set, deque, bytearray, *_MAPPINGS)}
@@ -28,20 +28,16 @@ _IMMUTABLE: dict[str, Callable[[Any], list[Any]]] = {
 DATA_TYPES = {kind.__name__: kind for kind in (*_SCALARS, tuple, frozenset, bytes, complex)} | _MUTABLE
 
 
-class References(Protocol):
-    """Encodes and decodes the values that are not plain data."""
-
-    def refer(self, value: object) -> Any: ...
-    def resolve(self, reference: Any) -> object: ...
-
-
 class ValueCodec:
-    """Encodes one request and its reply. Containers are numbered, so that their identity and changes carry over."""
+    """Encodes one request and its reply. Containers are numbered, so that their identity and changes carry over.
 
-    def __init__(self, references: References) -> None:
+    `refer` and `resolve` encode and decode the values that are not plain data.
+    """
+
+    def __init__(self, refer: Callable[[Any], Any], resolve: Callable[[Any], Any]) -> None:
         self.containers: list[Any] = []
         self._numbers: dict[int, int] = {}
-        self._references = references
+        self._refer, self._resolve = refer, resolve
 
     def write(self, value: Any) -> Any:
         kind = type(value)
@@ -59,7 +55,7 @@ class ValueCodec:
             return ["type", value.__name__]
         if (numpy := sys.modules.get("numpy")) and issubclass(kind, numpy.ndarray | numpy.generic):
             return ["numpy", [value.dtype.str, value.shape, [self.write(item) for item in value.ravel().tolist()]]]
-        return ["object", self._references.refer(value)]
+        return ["object", self._refer(value)]
 
     def read(self, written: Any) -> Any:
         if written is None or type(written) in _SCALARS:
@@ -79,7 +75,7 @@ class ValueCodec:
         if tag == "numpy":
             dtype, shape, items = body
             return import_module("numpy").array([self.read(item) for item in items], str(dtype)).reshape(shape)[()]
-        return self._references.resolve(body)
+        return self._resolve(body)
 
     def contents(self, container: Any) -> list[Any]:
         return [self.write(item) for item in (container.items() if type(container) in _MAPPINGS else container)]
