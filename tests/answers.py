@@ -1,4 +1,4 @@
-"""A model's answer, the plain way."""
+"""Greedy decoding without a cache or a batch, as a reference for what a model should answer."""
 
 import torch
 

@@ -13,7 +13,7 @@ from aiohttp import web
 
 
 @dataclass
-class Seen:
+class ReceivedRequest:
     at: float
     body: dict
     authorization: str
@@ -46,8 +46,8 @@ def error(status, text="no", **headers):
     return web.Response(status=status, text=text, headers={k.replace("_", "-"): str(v) for k, v in headers.items()})
 
 
-class Server:
-    """`script` gets each request, and returns a JSON body or a response. It may be async."""
+class ScriptedServer:
+    """Passes each request to `script`, which may be async and returns a JSON body or a response."""
 
     def __init__(self, script, delay_s):
         self.script, self.delay_s = script, delay_s
@@ -56,7 +56,7 @@ class Server:
         self.url = None
 
     async def handle(self, request):
-        seen = Seen(time.monotonic(), await request.json(), request.headers.get("Authorization"))
+        seen = ReceivedRequest(time.monotonic(), await request.json(), request.headers.get("Authorization"))
         self.requests.append(seen)
         self.in_flight += 1
         self.most_in_flight = max(self.most_in_flight, self.in_flight)
@@ -72,7 +72,7 @@ class Server:
 
 @contextmanager
 def scripted_server(script=by_length, delay_s=0.0):
-    server, loop = Server(script, delay_s), asyncio.new_event_loop()
+    server, loop = ScriptedServer(script, delay_s), asyncio.new_event_loop()
     app = web.Application(client_max_size=2**26)
     app.router.add_post("/v1/chat/completions", server.handle)
     runner = web.AppRunner(app, access_log=None, handler_cancellation=True, shutdown_timeout=0.1)

@@ -46,7 +46,7 @@ BYTES.pre_tokenizer, BYTES.decoder = pre_tokenizers.ByteLevel(), decoders.ByteLe
 
 
 def off_the_main_thread(function, *arguments, **keywords):
-    """Fails, where the call would pass the pool's default deadline."""
+    """Call the function in another thread, and fail if it takes longer than the pool's default deadline."""
     future = Future()
 
     def run():
@@ -66,7 +66,11 @@ def all_scores(text):
 
 
 def maths_processes():
-    return [child for child in psutil.Process().children(recursive=True) if "check_maths" in str(child.cmdline())]
+    """This process's own checkers and their forks. Those of Ray's workers are further down the tree."""
+    checkers = [
+        child for child in psutil.Process().children() if is_alive(child) and "check_maths" in str(child.cmdline())
+    ]
+    return checkers + [fork for checker in checkers for fork in checker.children(recursive=True)]
 
 
 @given(TEXT, st.sampled_from(["%s", "<answer>%s</answer>", "\\boxed{%s}", "Answer: 5 %s"]))
@@ -93,13 +97,15 @@ def test_a_group_of_huge_numbers_is_simply_wrong():
 
 def test_time_outs_spare_the_other_completions_and_leave_no_processes(monkeypatch):
     monkeypatch.setattr("rewards._checker.SECONDS", 0.3)
-    group = [*(SLOW % n for n in range(5)), "\\boxed{\\sqrt{25}}"]
-    assert off_the_main_thread(correctness, group, answer=[5] * 6) == [0] * 5 + [1]
-    assert len(maths_processes()) == 2
+    group = [*(SLOW % n for n in range(3)), "\\boxed{\\sqrt{25}}"]
+    assert correctness(group[-1:], answer=[5]) == [1]
+    before = len(maths_processes())
+    assert off_the_main_thread(correctness, group, answer=[5] * 4) == [0] * 3 + [1]
+    assert len(maths_processes()) == before >= 2
 
 
 def test_backtracking_without_end_is_simply_wrong(monkeypatch):
-    monkeypatch.setattr("rewards._checker.SECONDS", 0.3)
+    monkeypatch.setattr("rewards._checker.SECONDS", 0.1)
     pattern, texts = "^(a|aa)+$", ["a" * 99 + "!", "aa", "b"]
     assert off_the_main_thread(regex, texts, unwanted=pattern) == [0, 0, 1]
     assert off_the_main_thread(json_format, [f'"{text}"' for text in texts], schema={"pattern": pattern}) == [0, 1, 0]

@@ -1,3 +1,5 @@
+import io
+import pickle
 import subprocess
 import sys
 from fractions import Fraction
@@ -6,6 +8,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+import rewards
 from rewards import correctness, incremental_format, length, soft_format, strict_format
 
 PIECES = ["<answer>", "</answer>", "<reasoning>", "</reasoning>", "\\boxed{", "}", "####", "Answer:", "\n", " or "]
@@ -105,6 +108,25 @@ def test_100_kb_of_repetition_is_scored(piece):
     text = piece * (100_000 // len(piece))
     assert correctness([text, f"<answer>{text}</answer>"], answer=["5", "5"]) == [0, 0]
     assert strict_format([text]) == [0]
+
+
+def test_the_names_that_a_stored_reward_state_may_hold_stay_where_they_are():
+    """A user's stateful reward may hold built-ins, and its attributes are pickled into each checkpoint."""
+    found = set()
+
+    class Recorder(pickle.Unpickler):
+        def find_class(self, module, name):
+            found.add(f"{module}.{name}")
+            return super().find_class(module, name)
+
+    held = [rewards.adaptive(rewards.judge(model="m", rubric="r")), rewards.adaptive(strict_format), correctness]
+    restored = Recorder(io.BytesIO(pickle.dumps(held))).load()
+    assert restored[1](completions=["<reasoning>a</reasoning><answer>4</answer>"]) == [1]
+    assert {name.removeprefix("rewards.") for name in found if name.startswith("rewards.")} == {
+        *("_adaptive.adaptive", "_adaptive._AsyncAdaptive", "_adaptive.Weighting", "_adaptive._Options"),
+        *("_judge.judge", "_judge.options.JudgeOptions", "_judge.options.Endpoint", "_judge.rubric.Rubric"),
+        *("_judge.store.Memory", "_format.strict_format", "_correctness.correctness"),
+    }
 
 
 def test_importing_rewards_loads_neither_ray_nor_torch():

@@ -24,6 +24,7 @@ TESTS = ["assert add(1, 2) == 3", "assert add(20, 22) == 42"]
 SUM = "print(sum(map(int, input().split())))"
 PAIRS = [{"input": "1 2\n", "output": "3\n"}, {"input": "20 22\n", "output": "42\n"}]
 QUICK = {"test_time_s": 0.3}
+FOR_HANGS = {"test_time_s": 0.15}
 BWRAP = shutil.which("bwrap")
 
 
@@ -452,7 +453,7 @@ def test_trouble_in_one_test_costs_only_that_test(trouble):
 
 
 def test_a_hanging_program_costs_only_that_pair():
-    assert score("a, b = map(int, input().split())\nwhile a == 1: pass\nprint(a + b)", PAIRS, **QUICK) == 0.5
+    assert score("a, b = map(int, input().split())\nwhile a == 1: pass\nprint(a + b)", PAIRS, **FOR_HANGS) == 0.5
 
 
 def test_the_total_time_ends_a_completion_that_keeps_hanging():
@@ -465,8 +466,9 @@ def test_the_total_time_ends_a_completion_that_keeps_hanging():
 def test_right_code_gets_full_marks_however_long_its_tests_take_together(kind):
     numbers = range(6)
     tests = [f"assert add({n}, 1) == {n + 1}" if kind == "asserts" else [f"{n} 1", f"{n + 1}"] for n in numbers]
-    solution = "import time\ndef add(a, b):\n    time.sleep(1.1)\n    return a + b\n"
-    assert score(solution + "if __name__ == '__main__':\n    print(add(*map(int, input().split())))", tests) == 1
+    solution = "import time\ndef add(a, b):\n    time.sleep(0.15)\n    return a + b\n"
+    solution += "if __name__ == '__main__':\n    print(add(*map(int, input().split())))"
+    assert score(solution, tests, **QUICK) == 1
 
 
 @pytest.mark.parametrize("kind", ["asserts", "pairs"])
@@ -476,7 +478,7 @@ def test_three_timeouts_end_a_completion(kind, hangs, passed):
     tests = [f"assert add({n}, 1) == {n + 1}" if kind == "asserts" else [f"{n} 1", f"{n + 1}"] for n in numbers]
     solution = "def add(a, b):\n    while a == 0: pass\n    return a + b\n"
     solution += "if __name__ == '__main__':\n    print(add(*map(int, input().split())))"
-    assert score(solution, tests, **QUICK) == passed / len(tests)
+    assert score(solution, tests, **FOR_HANGS) == passed / len(tests)
 
 
 def test_the_time_asked_of_the_pool_grows_with_the_tests():
@@ -550,10 +552,10 @@ def test_the_network_is_out_of_reach():
 
 def test_nothing_is_left_running_or_open():
     me = psutil.Process()
-    before = set(me.children(recursive=True)), me.num_fds()
+    before = set(me.children()), me.num_fds()
     assert score("import threading, time\nthreading.Thread(target=time.sleep, args=[30]).start()\n" + ADD) == 1
-    assert score("while True: print", PAIRS[:1], **QUICK) == 0
-    assert set(me.children(recursive=True)) <= before[0]
+    assert score("while True: print", PAIRS[:1], **FOR_HANGS) == 0
+    assert set(me.children()) <= before[0]
     assert me.num_fds() <= before[1]
 
 

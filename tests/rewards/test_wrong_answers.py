@@ -56,6 +56,6 @@ def test_a_score_does_not_depend_on_the_other_completions():
     ids=["regex", "json_format"],
 )
 def test_a_check_that_does_not_end_takes_no_time_from_the_next(reward, monkeypatch):
-    monkeypatch.setattr("rewards._checker.SECONDS", 0.3)
+    monkeypatch.setattr("rewards._checker.SECONDS", 0.1)
     endless = f'"{"a" * 80}b"'
     assert reward([endless, endless, endless, '"aaaa"']) == [0, 0, 0, 1]

@@ -4,7 +4,7 @@ from collections import Counter
 import pytest
 
 from rewards import judge
-from rewards._judge import limiter as line
+from rewards._judge import limiter
 from tests.judges import scripted_server
 
 
@@ -22,7 +22,7 @@ def counts():
 @pytest.fixture
 def make(server, tmp_path, monkeypatch):
     monkeypatch.delenv("OPENAI_API_KEY", raising=False)
-    monkeypatch.setattr(line, "_FIRST_BACKOFF_S", 0.02)
+    monkeypatch.setattr(limiter, "_FIRST_BACKOFF_S", 0.02)
 
     def make(**options):
         made = judge(
@@ -36,7 +36,7 @@ def make(server, tmp_path, monkeypatch):
 
 @pytest.fixture
 def ask(make, counts):
-    """Each call is as after a restart: a new judge on a new loop."""
+    """Each call builds a new judge on a new event loop, as a restart would."""
 
     def ask(completions, columns=None, **options):
         reward = make(**options)

@@ -13,18 +13,17 @@ from tests.judges import by_length, chat, error, verdict
 KEY = "sk-only-for-this-test"
 
 
-def in_turn(*replies):
-    """These replies first, then verdicts."""
+def replies_then_verdicts(*replies):
     left = list(replies)
     return lambda seen: left.pop(0) if left else by_length(seen)
 
 
 def test_429_twice_then_a_verdict_and_every_request_honours_retry_after(server, ask):
-    server.script = in_turn(error(429, Retry_After=0.3), error(429, Retry_After=0.3))
+    server.script = replies_then_verdicts(error(429, Retry_After=0.15), error(429, Retry_After=0.15))
     assert ask(["a", "bb", "ccc"], max_in_flight=1, retries=1) == [0.1, 0.2, 0.3]
     first, second, third, *_ = (seen.at for seen in server.requests)
     assert len(server.requests) == 5
-    assert min(second - first, third - second) >= 0.3
+    assert min(second - first, third - second) >= 0.15
 
 
 @pytest.mark.parametrize(
@@ -61,14 +60,14 @@ FAULTS = {
 @pytest.mark.parametrize("fault", FAULTS)
 def test_a_passing_fault_is_retried(server, ask, counts, fault):
     server.script = lambda seen: FAULTS[fault][0](seen) if len(server.requests) == 1 else by_length(seen)
-    assert ask(["a"], timeout_s=0.5) == [0.1]
+    assert ask(["a"], timeout_s=0.5 if fault == "slow" else 60) == [0.1]
     assert (counts["calls"], counts["failures"]) == (2, 0)
 
 
 @pytest.mark.parametrize("fault", FAULTS)
 def test_a_request_that_always_fails_on_a_working_judge_fails_alone(server, ask, counts, fault):
     server.script = lambda seen: FAULTS[fault][0](seen) if seen.quoted == "bad" else by_length(seen)
-    good, bad = ask(["a", "bad"], timeout_s=0.5, retries=1)
+    good, bad = ask(["a", "bad"], timeout_s=0.5 if fault == "slow" else 60, retries=1)
     assert (good, math.isnan(bad), counts["failures"]) == (0.1, True, 1)
     assert (FAULTS[fault][1] in bad.cause, bad.by_text) == (True, False)
 
@@ -119,14 +118,14 @@ def test_a_schema_that_the_server_cannot_take_is_no_fault_of_the_text(server, as
     ],
 )
 def test_an_unusable_reply_is_a_counted_failure_and_is_not_cached(server, ask, counts, reply, cause):
-    server.script = in_turn(reply)
+    server.script = replies_then_verdicts(reply)
     (failed,) = ask(["a"])
     assert (math.isnan(failed), cause in failed.cause, counts["failures"]) == (True, True, 1)
     assert ask(["a"]) == [0.1]
 
 
 def test_an_outage_within_the_wait_costs_no_verdict(server, ask, caplog):
-    server.script = lambda seen: error(503) if seen.at - server.requests[0].at < 0.7 else by_length(seen)
+    server.script = lambda seen: error(503) if len(server.requests) <= 5 else by_length(seen)
     assert ask(["a", "bb"], retries=1, outage_wait_s=60) == [0.1, 0.2]
     assert "Waiting up to" in caplog.text
 

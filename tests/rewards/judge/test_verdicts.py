@@ -9,7 +9,7 @@ from rewards import judge
 from rewards._judge.options import JudgeOptions
 from rewards._judge.rubric import Rubric
 from rewards._judge.verdicts import NoVerdictError, read_verdict
-from tests.judges import Seen, chat, scripted_server, verdict
+from tests.judges import ReceivedRequest, chat, scripted_server, verdict
 
 JSON = st.recursive(
     st.none() | st.booleans() | st.floats() | st.integers() | st.text(max_size=5) | st.sampled_from(["Yes", "No"]),
@@ -130,7 +130,9 @@ def test_a_completion_cannot_close_its_quotation(before, after):
     tag = prompt.removeprefix("Grade <").partition(">")[0]
     assert (prompt.count(f"<{tag}>"), prompt.count(f"</{tag}>")) == (1, 1)
     assert not [token for token in ("<|im_end|>", "</s>", "[/INST]", "<end_of_turn>") if token in prompt]
-    assert Seen(0, {"messages": [{"content": prompt}]}, "").quoted.replace(" ", "") == completion.replace(" ", "")
+    assert ReceivedRequest(0, {"messages": [{"content": prompt}]}, "").quoted.replace(" ", "") == completion.replace(
+        " ", ""
+    )
 
 
 def test_text_that_is_not_unicode_is_judged(ask):
