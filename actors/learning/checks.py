@@ -132,8 +132,6 @@ def _check_optimiser(spec: LearnerSpec, model: Any) -> None:
         raise InputError("trl.bf16 and trl.fp16 are both true. Keep one.")
     if options.loss_type == "vespo" and options.vllm_importance_sampling_mode.startswith("sequence"):
         raise InputError("trl.loss_type vespo corrects token by token. Remove trl.vllm_importance_sampling_mode.")
-    if (options.gradient_checkpointing_kwargs or {}).get("use_reentrant"):
-        raise InputError("trl.gradient_checkpointing_kwargs: use_reentrant is not supported. Remove it.")
     if any(kind in options.optim for kind in ("lomo", "layerwise", "schedule_free")):
         raise InputError(f"trl.optim {options.optim} needs a training step of its own. Use adamw_torch_fused.")
     if options.lr_scheduler_type in ("reduce_lr_on_plateau", "greedy"):

@@ -1,7 +1,8 @@
-"""The options of `trl.GRPOConfig` that `TrlConfig` does not take as they are: each is translated or refused."""
+"""Translates or rejects each option of `trl.GRPOConfig` that `TrlConfig` lacks, in YAML files and scripts alike."""
 
 import dataclasses
 import logging
+from fnmatch import fnmatchcase
 from typing import Any
 
 from actors.errors import InputError, suggest
@@ -22,26 +23,37 @@ _MOVED = {
     "vllm_max_model_length": "generators.max_model_len",
     "vllm_tensor_parallel_size": "generators.tensor_parallel",
 }
+# Each reason lists the options, as glob patterns, that are dropped with a notice.
 _NOT_NEEDED = {
-    "use_vllm": "generators.engine chooses the engine, and takes vLLM where it can",
-    "vllm_device": "the hardware plan places generators",
-    "vllm_mode": "the hardware plan places generators",
-    "per_device_eval_batch_size": "generators batch evaluation themselves",
-    "remove_unused_columns": "every column reaches the rewards",
-    "logging_dir": "metrics go to the run folder",
+    "generators.engine chooses the engine, and takes vLLM where it can": ("use_vllm",),
+    "the hardware plan places generators": ("vllm_device", "vllm_mode"),
+    "the run starts its own generators": (
+        *("vllm_server_*", "vllm_group_port", "vllm_enable_*", "vllm_model_impl", "cache_implementation"),
+        *("use_transformers_*", "ds3_gather_for_generation", "use_cache", "bf16_full_eval", "fp16_full_eval"),
+    ),
+    "the pipeline picks and batches prompts itself": (
+        *("dataloader_*", "group_by_length", "pad_to_multiple_of", "label_names"),
+        *("per_device_eval_batch_size", "eval_accumulation_steps"),
+    ),
+    "every column reaches the rewards": ("remove_unused_columns",),
+    "learners.micro_batch_tokens limits memory": ("use_liger_*", "torch_empty_cache_steps", "auto_find_batch_size"),
+    "metrics go to the run folder": ("logging_dir",),
+    "this process does the logging": ("log_on_each_node", "log_level*", "local_rank", "skip_memory_metrics"),
+    "completions/ in the run folder holds every completion": ("log_unique_prompts", "wandb_log_unique_prompts"),
+    "a checkpoint is always complete, and in safetensors": ("save_only_model", "save_safetensors", "save_on_each_node"),
 }
-_ALWAYS_ON = ("disable_dropout", "save_safetensors", "do_train", "logging_first_step")
+_ALWAYS_ON = ("disable_dropout", "do_train", "logging_first_step")
 
 _UNCORRECTED = "the learner cannot correct for a changed distribution. Remove it; trl.temperature is supported"
 _PARTITION = "its result would depend on how the batch is cut into micro-batches. Remove it"
-_REASONS = {
+_UNSUPPORTED = {
     **dict.fromkeys(("top_p", "top_k", "min_p", "repetition_penalty", "generation_kwargs"), _UNCORRECTED),
     **dict.fromkeys(("vllm_structured_outputs_regex", "vllm_guided_decoding_regex"), _UNCORRECTED),
     **dict.fromkeys(("top_entropy_quantile", "entropy_coef", "use_adaptive_entropy"), _PARTITION),
     **dict.fromkeys(("use_cpu", "no_cuda"), "the hardware plan decides. Hide GPUs with CUDA_VISIBLE_DEVICES="),
     **dict.fromkeys(("fsdp", "fsdp_config", "deepspeed"), "learners.strategy chooses ddp or fsdp. Remove it"),
     **dict.fromkeys(("resume_from_checkpoint", "overwrite_output_dir"), "a run resumes from its output_dir. Remove it"),
-    "use_liger_loss": "TRL has removed it, and its own output head is fused. Remove it",
+    "vllm_sampling_params": "it is an option of Unsloth. Remove it; trl.temperature is supported",
     "sync_ref_model": "the reference stays frozen. Remove it",
     "hub_token": "it would be saved with the config. Set HF_TOKEN instead",
 }
@@ -55,28 +67,29 @@ _TRL_BATCH_SIZE = 8
 
 
 def translate_trl_options(values: dict[str, Any]) -> None:
-    """Rewrite a config in place, with a notice for each option that moves."""
+    """Rewrites a config in place, with a notice for each option that is moved or dropped."""
     trl = values["trl"]
     if not all(type(values[section]) is dict for section in ("trl", "data", "rollout", "generators")):
-        return  # validation reports it
+        return  # Validation reports a section that is not a mapping.
     _respell(trl)
     _move_batch_size(values)
     _move_reward_weights(values)
     for key in [key for key in trl if key not in TrlConfig.model_fields]:
         value = trl.pop(key)
+        reason = _why_not_needed(str(key))
         if key in _MOVED:
             _move(values, key, value)
-        elif key in _NOT_NEEDED:
-            log.warning("trl.%s is not needed: %s.", key, _NOT_NEEDED[key])
+        elif reason:
+            log.warning("trl.%s is not needed: %s.", key, reason)
         elif key in _ALWAYS_ON:
             if value is not True:
                 raise InputError(f"trl.{key} is always true here. Remove it.")
         else:
-            _refuse_unless_default(str(key), value)
+            _validate_is_default(str(key), value)
 
 
 def _respell(trl: dict[str, Any]) -> None:
-    """Other spellings that TRL accepts, and `false` for a strategy of `no`."""
+    """Rewrites the other values that TRL accepts as their nearest equivalent here."""
     if isinstance(trl.get("scale_rewards"), bool):
         trl["scale_rewards"] = "group" if trl["scale_rewards"] else "none"
     for key in ("eval_strategy", "evaluation_strategy", "save_strategy"):
@@ -87,17 +100,27 @@ def _respell(trl: dict[str, Any]) -> None:
     if trl.get("max_steps", -1) is None:
         log.warning("trl.max_steps=null is read as -1: training lasts trl.num_train_epochs.")
         trl["max_steps"] = -1
+    if trl.get("top_k") == -1:  # This is how vLLM spells no limit.
+        del trl["top_k"]
     if trl.get("loss_type") == "bnpo":
-        raise InputError(
-            "trl.loss_type bnpo depends on how the batch is cut up. Use dapo: it is bnpo over a whole step."
-        )
+        log.warning("trl.loss_type bnpo is read as dapo, which is bnpo over a whole step.")
+        trl["loss_type"] = "dapo"
+    checkpointing = trl.get("gradient_checkpointing_kwargs")
+    if isinstance(checkpointing, dict) and checkpointing.get("use_reentrant"):
+        log.warning("trl.gradient_checkpointing_kwargs: use_reentrant is read as false, which gives equal gradients.")
+        checkpointing["use_reentrant"] = False
     if trl.get("model_init_kwargs", {}) is None:
         del trl["model_init_kwargs"]
-    if isinstance(init := trl.get("model_init_kwargs"), dict):
+    init = trl.get("model_init_kwargs")
+    if isinstance(init, dict):
         if "torch_dtype" in init and "dtype" not in init:
             init["dtype"] = init.pop("torch_dtype")
         if "trust_remote_code" in init:
             trl["trust_remote_code"] = init.pop("trust_remote_code")
+
+
+def _why_not_needed(key: str) -> str | None:
+    return next((reason for reason, names in _NOT_NEEDED.items() if any(fnmatchcase(key, n) for n in names)), None)
 
 
 def _move(values: dict[str, Any], key: str, value: Any) -> None:
@@ -113,6 +136,7 @@ def _move(values: dict[str, Any], key: str, value: Any) -> None:
 
 
 def _move_batch_size(values: dict[str, Any]) -> None:
+    """Turns TRL's batch-size options, read as on one device, into `rollout.completions_per_step`."""
     given = {key: value for key in _BATCH_KEYS if (value := values["trl"].pop(key, None)) is not None}
     for key, value in given.items():
         if type(value) is not int or value < 1:
@@ -149,13 +173,14 @@ def _move_reward_weights(values: dict[str, Any]) -> None:
     log.warning("trl.reward_weights is read as the weight of each reward.")
 
 
-def _refuse_unless_default(key: str, value: Any) -> None:
+def _validate_is_default(key: str, value: Any) -> None:
     from trl import GRPOConfig
 
     fields = {field.name: field for field in dataclasses.fields(GRPOConfig)}
-    if key not in fields and key not in _REASONS:
+    if key not in fields and key not in _UNSUPPORTED:
         raise InputError(f"trl.{key}: unknown key. {suggest(key, {*fields, *_MOVED})}")
     default = fields[key].default if key in fields else None
     if value == default or (not value and default in (None, dataclasses.MISSING)):
         return
-    raise InputError(f"trl.{key} is not supported: {_REASONS.get(key, 'the pipeline has no such feature. Remove it')}.")
+    reason = _UNSUPPORTED.get(key, "the pipeline has no such feature. Remove it")
+    raise InputError(f"trl.{key} is not supported: {reason}.")

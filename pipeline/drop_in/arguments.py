@@ -1,4 +1,4 @@
-"""TRL's config class, with the names that it has dropped and without its checks of this machine."""
+"""TRL's config class, with the options that TRL has dropped and without its checks of the local hardware."""
 
 import os
 from dataclasses import dataclass
@@ -9,7 +9,7 @@ from transformers import TrainingArguments
 
 from actors.errors import InputError
 
-# transformers would try these on this machine, which need not be one that trains.
+# transformers would check these options against this machine, but the learners may run on another.
 _FOR_THE_LEARNERS = {"bf16": False, "fp16": False, "tf32": None, "bf16_full_eval": False, "deepspeed": None}
 
 
@@ -20,10 +20,11 @@ class GRPOConfig(trl.GRPOConfig):
     `overrides` reaches the pipeline's own keys, as on the command line: `["learners.count=2"]`.
     """
 
-    log_completions: bool | None = None  # None keeps them, and only True uploads them
+    log_completions: bool | None = None  # None stores completions locally. Only True also uploads them.
     vllm_importance_sampling_mode: str = "token_truncate"
     overrides: list[str] | None = None
 
+    # TRL or transformers has removed these options, but published scripts still pass them.
     max_prompt_length: int | None = None
     warmup_ratio: float | None = None
     evaluation_strategy: str | None = None

@@ -1,4 +1,4 @@
-"""Which evaluation of a run is the best, and a copy of its model that `save_total_limit` does not reach."""
+"""Tracks a run's best evaluation, and keeps a copy of its model that `save_total_limit` does not delete."""
 
 import json
 import math
@@ -9,7 +9,7 @@ from typing import Any
 
 from actors.errors import InputError
 from actors.runtime.storage import atomic_write, listing
-from pipeline.drop_in.logs import Logs
+from pipeline.drop_in.callbacks import Logs
 from pipeline.drop_in.output_dir import best_in_root
 from pipeline.run_folder.checkpoint_files import copy_model
 
@@ -17,55 +17,57 @@ _RECORD = "checkpoints/best.json"
 
 
 class BestModel:
-    """Each evaluation is written down before anything else hears of it, and the rest follows from those.
+    """Stores each evaluation before the callbacks hear of it, and derives the best model from that record.
 
-    So it makes no difference where a crash falls between an evaluation, its checkpoint and the copy.
+    It therefore does not matter where a crash falls between an evaluation, its checkpoint and the copy.
     """
 
     def __init__(self, run: Path, args: Any) -> None:
-        self._run, self._args = run, args
+        self._run = run
+        self._args = args
         self._metric = args.metric_for_best_model and f"eval_{args.metric_for_best_model.removeprefix('eval_')}"
         self._evaluations: dict[int, Logs] = {}  # by step
-        self._copies: dict[int, list[str]] = {}  # the files of each whole one
-        self._elsewhere: dict[int, Path] = {}  # models in the run that this one resumes from
+        self._copies: dict[int, list[str]] = {}  # by step: the files of each complete copy
+        self._inherited: dict[int, Path] = {}  # models in the run that this one resumes from
 
     @property
     def folder(self) -> Path | None:
-        """Of the best model that was saved."""
+        """The folder of the best model that was saved."""
         step = self._best(self._copies)
         return None if step is None else self._copy(step)
 
     def resume(self, source: Path, step: int) -> None:
-        """`source` is the run folder that holds the checkpoint, which need not be this one."""
+        """Takes over the evaluations up to `step` from the run folder `source`, which may be another run's."""
         if (source / _RECORD).exists():
             self._evaluations, copies = _read(source / _RECORD)
             if source == self._run:
                 self._copies = {number: files for number, files in copies.items() if self._copy(number).is_dir()}
             else:
-                self._elsewhere = {number: source / f"checkpoints/best-{number}" for number in copies}
+                self._inherited = {number: source / f"checkpoints/best-{number}" for number in copies}
         elif self._metric and (state := best_in_root(source)):
             self._evaluations = {state["best_global_step"]: {self._metric: state["best_metric"]}}
-            self._elsewhere = {state["best_global_step"]: source / "best"}
+            self._inherited = {state["best_global_step"]: source / "best"}
         for number in self._evaluations:
-            if (checkpoint := source / f"checkpoints/checkpoint-{number}").is_dir():
-                self._elsewhere[number] = checkpoint
+            checkpoint = source / f"checkpoints/checkpoint-{number}"
+            if checkpoint.is_dir():
+                self._inherited[number] = checkpoint
         self.rewind(step)
-        self._elsewhere = {}
+        self._inherited = {}
 
     def rewind(self, step: int) -> None:
-        """Forget what came after `step`, since the run will make those steps again."""
+        """Forgets the evaluations after `step`, because the run will repeat those steps."""
         self._evaluations = {number: logs for number, logs in self._evaluations.items() if number <= step}
-        if self._args.load_best_model_at_end:  # one that cannot be loaded must not keep a later one from being saved
+        if self._args.load_best_model_at_end:  # A best model that is gone must not keep a later one from being saved.
             self._evaluations = {number: logs for number, logs in self._evaluations.items() if self._model(number)}
-        self.keep()
+        self.copy_best()
 
     def evaluated(self, step: int, logs: Logs) -> None:
         if self._metric and step:
             self._evaluations[step] = {name: value for name, value in logs.items() if isinstance(value, int | float)}
             self._write()
 
-    def keep(self) -> None:
-        """Copy the best model that is saved. The one before it goes only then."""
+    def copy_best(self) -> None:
+        """Copies the best saved model, and only then removes the previous copy."""
         step = self._best(number for number in self._evaluations if self._model(number))
         if step is not None and step not in self._copies and (model := self._model(step)):
             copy_model(model, self._copy(step))
@@ -77,14 +79,14 @@ class BestModel:
         for number, files in outdated.items():
             _remove(self._copy(number), files)
 
-    def tell(self, state: Any) -> None:
-        """Fill in transformers' `TrainerState`."""
+    def update_state(self, state: Any) -> None:
+        """Fills in the best-model fields of transformers' `TrainerState`."""
         state.best_global_step = step = self._best(self._evaluations)
         state.best_metric = None if step is None else self._evaluations[step][self._metric]
         state.best_model_checkpoint = self.folder and str(self.folder)
 
     def _best(self, steps: Iterable[int]) -> int | None:
-        """The earliest of those that tie."""
+        """Returns the step with the best metric. The earliest step wins a tie."""
         sign = 1 if self._args.greater_is_better else -1
         values = {step: self._evaluations.get(step, {}).get(self._metric, math.nan) for step in sorted(steps)}
         known = {step: sign * value for step, value in values.items() if not math.isnan(value)}
@@ -96,7 +98,7 @@ class BestModel:
     def _model(self, step: int) -> Path | None:
         if step in self._copies:
             return self._copy(step)
-        folder = self._elsewhere.get(step, self._run / f"checkpoints/checkpoint-{step}")
+        folder = self._inherited.get(step, self._run / f"checkpoints/checkpoint-{step}")
         return folder if folder.is_dir() else None
 
     def _write(self) -> None:
@@ -114,7 +116,7 @@ def _read(file: Path) -> tuple[dict[int, Any], dict[int, Any]]:
 
 
 def _remove(copy: Path, files: list[str]) -> None:
-    """What a script has put beside them stays."""
+    """Removes only the copied files, so that a script's own files in the folder stay."""
     for file in (copy / name for name in files):
         if file.resolve().is_relative_to(copy.resolve()):
             file.unlink(missing_ok=True)

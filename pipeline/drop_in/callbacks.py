@@ -1,34 +1,40 @@
-"""The callbacks that a trainer starts with, and what is checked of the script's own."""
+"""The callbacks that a trainer starts with, the checks of the script's own, and the logs that all of them get."""
 
 import logging
+import math
+import statistics
 import sys
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from transformers import DefaultFlowCallback, TrainerCallback
 from transformers.integrations import TensorBoardCallback, get_reporting_integration_callbacks
 
 from actors.errors import InputError, suggest, summary
-from pipeline.drop_in.logs import trl_logs
+from actors.types import Metrics
 
 log = logging.getLogger("grpo")
 
 _IN_THE_LEARNERS = ("on_pre_optimizer_step", "on_optimizer_step", "on_substep_end", "on_prediction_step")
 
+Logs = dict[str, float]
+
+_LATEST = ("learning_rate", "grad_norm", "epoch")  # TRL logs the last value of these, and the mean of all others.
+
 
 def reports_to_wandb(args: Any) -> bool:
-    """The pipeline opens a wandb run of its own, unless the script has opened one."""
+    """Whether the pipeline opens a wandb run. If the script has opened one, transformers' callback logs to it."""
     return "wandb" in _services(args) and not getattr(sys.modules.get("wandb"), "run", None)
 
 
 def default_callbacks(args: Any) -> list[Any]:
     callbacks = [DefaultFlowCallback()]
     for service in _services(args):
+        if service == "wandb" and reports_to_wandb(args):
+            continue
         try:
-            kinds = (
-                [] if service == "wandb" and reports_to_wandb(args) else get_reporting_integration_callbacks(service)
-            )
-            callbacks += [kind() for kind in kinds]
+            callbacks += [kind() for kind in get_reporting_integration_callbacks(service)]
         except (ValueError, RuntimeError, ImportError) as error:
             raise InputError(f"report_to {service!r}: {summary(error)} Install it, or remove it.") from None
     if folder := getattr(args, "logging_dir", None):
@@ -40,13 +46,13 @@ def default_callbacks(args: Any) -> list[Any]:
     return callbacks
 
 
-def is_the_scripts(callback: Any) -> bool:
+def is_user_callback(callback: Any) -> bool:
     return not type(callback).__module__.startswith("transformers.")
 
 
-def scripts_own(callbacks: Sequence[Any]) -> list[Any]:
-    """These may use the model that they are handed. Each hook that cannot be called gets a notice."""
-    own = list(filter(is_the_scripts, callbacks))
+def user_callbacks(callbacks: Sequence[Any]) -> list[Any]:
+    """Returns the script's own callbacks, and warns of each hook that will never be called."""
+    own = list(filter(is_user_callback, callbacks))
     for kind, hook in ((type(callback), hook) for callback in own for hook in _IN_THE_LEARNERS):
         if getattr(kind, hook, None) not in (None, getattr(TrainerCallback, hook)):
             log.warning("%s.%s is never called: that happens in a worker. Use on_step_end.", kind.__name__, hook)
@@ -55,7 +61,8 @@ def scripts_own(callbacks: Sequence[Any]) -> list[Any]:
     return own
 
 
-def settle_best_metric(args: Any, reward_names: Sequence[str]) -> None:
+def resolve_best_metric(args: Any, reward_names: Sequence[str]) -> None:
+    """Checks `metric_for_best_model` against what evaluation measures, and fills in `greater_is_better`."""
     if not args.metric_for_best_model:
         if args.save_strategy == "best":
             raise InputError("save_strategy 'best' needs metric_for_best_model. Set that to 'eval_reward'.")
@@ -77,3 +84,32 @@ def settle_best_metric(args: Any, reward_names: Sequence[str]) -> None:
 def _services(args: Any) -> list[str]:
     names = [args.report_to] if isinstance(args.report_to, str) else args.report_to or []
     return [name for name in names if name not in (None, "none")]
+
+
+def trl_logs(metrics: Metrics, records: Sequence[Mapping[str, Any]]) -> Logs:
+    """Returns one batch's metrics under TRL's names as well as their own. What was not measured is left out."""
+    logs = {name: value for name, value in metrics.items() if value is not None}
+    logs |= {name.removeprefix("logged/"): logs[name] for name in logs if name.startswith("logged/")}
+    for name in records[0]["rewards"] if records else ():
+        scores = [score for record in records if (score := record["rewards"][name]) is not None]
+        logs[f"rewards/{name}/mean"] = statistics.fmean(scores) if scores else math.nan
+        logs[f"rewards/{name}/std"] = statistics.stdev(scores) if len(scores) > 1 else math.nan
+    ended = [record for record in records if record["finish_reason"] != "length"]
+    for kind, some in (("length", records), ("terminated_length", ended)):
+        lengths = [float(record["tokens"]) for record in some] or [0.0]
+        summaries = {"mean": statistics.fmean(lengths), "min": min(lengths), "max": max(lengths)}
+        logs |= {f"completions/{name}_{kind}": value for name, value in summaries.items()}
+    return logs | {"completion_length": logs["completions/mean_length"]}  # its name in older TRL
+
+
+def averaged(steps: Sequence[Logs]) -> Logs:
+    """Combines the steps since the last log as TRL does, and ignores NaN values."""
+    values = defaultdict(list)
+    for name, value in (pair for logs in steps for pair in logs.items()):
+        values[name].append(value)
+    known = {name: [value for value in found if not math.isnan(value)] or [math.nan] for name, found in values.items()}
+    return {name: found[-1] if name in _LATEST else statistics.fmean(found) for name, found in known.items()}
+
+
+def prefixed(prefix: str, logs: Logs) -> Logs:
+    return {f"{prefix}_{name}": value for name, value in logs.items()}

@@ -1,4 +1,4 @@
-"""How a model is loaded: in the script's process, and as the config tells the workers."""
+"""Loads a model in the script's process, and describes it in the config so that the workers load the same."""
 
 import dataclasses
 import logging
@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from peft import LoraConfig, PeftConfig, PeftModel
 from transformers import AutoTokenizer, BitsAndBytesConfig, PreTrainedTokenizerBase
-from transformers.utils import find_adapter_config_file
+from transformers.utils import find_adapter_config_file, has_file
 from trl.trainer.utils import create_model_from_path
 
 from actors.errors import InputError
@@ -24,10 +24,11 @@ _NOT_NEEDED = ("device_map", "use_cache", "low_cpu_mem_usage", "max_memory")
 
 
 def options_for_name(args: Any, quantization_config: Any) -> dict[str, Any]:
-    """`model_init_kwargs`, as both `from_pretrained` and the config take them."""
+    """Returns `model_init_kwargs` in a form that both `from_pretrained` and the config accept."""
     options = {key: value for key, value in (args.model_init_kwargs or {}).items() if value is not None}
-    for key in (key for key in _NOT_NEEDED if options.pop(key, None) is not None):
-        log.warning("model_init_kwargs: %s is not needed, because the hardware plan places the model.", key)
+    for key in _NOT_NEEDED:
+        if options.pop(key, None) is not None:
+            log.warning("model_init_kwargs: %s is not needed, because the hardware plan places the model.", key)
     if "torch_dtype" in options:
         options.setdefault("dtype", options.pop("torch_dtype"))
     if quantization_config is not None:
@@ -36,11 +37,11 @@ def options_for_name(args: Any, quantization_config: Any) -> dict[str, Any]:
         options["quantization_config"] = quantization_config
     if "quantization_config" in options:
         options["quantization_config"] = _four_bits(options["quantization_config"])
-    return _in_a_usable_type({"trust_remote_code": args.trust_remote_code} | options)
+    return _with_usable_dtype({"trust_remote_code": args.trust_remote_code} | options)
 
 
 def options_of_model(model: Any) -> dict[str, Any]:
-    """What would load this model again."""
+    """Returns the `model_init_kwargs` that would load this model again."""
     base = base_of(model)
     options = {
         "dtype": base.dtype,
@@ -49,17 +50,19 @@ def options_of_model(model: Any) -> dict[str, Any]:
     }
     if getattr(base, "is_quantized", False):
         options["quantization_config"] = _four_bits(base.config.quantization_config)
-    return _in_a_usable_type(options)
+    return _with_usable_dtype(options)
 
 
 def lora_section(config: LoraConfig) -> dict[str, Any]:
-    section, defaults = {}, LoraConfig()
+    """Returns the config's `lora` section, with the options that differ from peft's defaults."""
+    defaults = LoraConfig()
+    section: dict[str, Any] = {"r": config.r}
     for key in (field.name for field in dataclasses.fields(config)):
-        if (value := getattr(config, key)) != getattr(defaults, key) and key != "base_model_name_or_path":
-            section[key] = (
-                sorted(value) if isinstance(value, set) else value.value if isinstance(value, Enum) else value
-            )
-    return {"r": config.r} | section
+        value = getattr(config, key)
+        if value != getattr(defaults, key) and key != "base_model_name_or_path":
+            value = value.value if isinstance(value, Enum) else value
+            section[key] = sorted(value) if isinstance(value, set) else value
+    return section
 
 
 def load_model(name: str, options: Mapping[str, Any]) -> Any:
@@ -75,7 +78,7 @@ def load_model(name: str, options: Mapping[str, Any]) -> Any:
 
 
 def base_name(name: str) -> str:
-    """`name` itself, unless that is an adapter."""
+    """Returns the base model's name if `name` is an adapter, and otherwise `name` itself."""
     is_adapter = find_adapter_config_file(name)
     return location(PeftConfig.from_pretrained(name).base_model_name_or_path) if is_adapter else name
 
@@ -88,7 +91,7 @@ def tokenizer_for(name: str, given: Any, hub_options: Mapping[str, Any]) -> Any:
             given = _stored_tokenizer(name, hub_options)
         except (OSError, ValueError) as error:
             raise InputError(f"{cannot_load(name, error)} If it has no tokenizer, give processing_class.") from None
-    tokenizer = getattr(given, "tokenizer", given)  # a processor's
+    tokenizer = getattr(given, "tokenizer", given)  # A processor holds its tokenizer.
     if not isinstance(tokenizer, PreTrainedTokenizerBase):
         raise InputError(f"processing_class should be a tokenizer, not a {type(given).__name__}.")
     if tokenizer.pad_token is None:
@@ -97,14 +100,12 @@ def tokenizer_for(name: str, given: Any, hub_options: Mapping[str, Any]) -> Any:
 
 
 def _stored_tokenizer(name: str, hub_options: Mapping[str, Any]) -> Any:
-    from transformers.utils import has_file
-
     base = base_name(name)
     folder = name if base == name or has_file(name, "tokenizer_config.json") else base
     return AutoTokenizer.from_pretrained(folder, padding_side="left", **hub_options)
 
 
-def _in_a_usable_type(options: dict[str, Any]) -> dict[str, Any]:
+def _with_usable_dtype(options: dict[str, Any]) -> dict[str, Any]:
     dtype = str(options.get("dtype", "float32")).removeprefix("torch.")
     if dtype != "float32" and not torch.cuda.is_available():
         log.warning("There is no GPU, so the model trains in float32 and not in the dtype %s.", dtype)

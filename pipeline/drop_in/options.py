@@ -1,4 +1,4 @@
-"""From a script's arguments to the `trl` and `rollout` sections of a config."""
+"""Turns a script's `GRPOConfig` into the `trl` section of a config, and counts steps and epochs as TRL does."""
 
 import dataclasses
 import logging
@@ -9,42 +9,31 @@ from typing import Any
 import torch
 
 from actors.errors import InputError
-from pipeline.config.schema import TrlConfig
 from pipeline.drop_in.arguments import GRPOConfig
 
 log = logging.getLogger("grpo")
 
-# These are carried out in the script's process, or as a group further down.
-_TAKEN_CARE_OF = {
+# The script's process carries out these options, or the functions below translate several of them together.
+_HANDLED_HERE = {
     *("output_dir", "overrides", "reward_weights", "model_init_kwargs", "report_to", "logging_dir"),
-    "dataloader_pin_memory",  # transformers switches it off by itself where there is no GPU
+    "dataloader_pin_memory",  # transformers switches this off by itself where there is no GPU.
     *("per_device_train_batch_size", "gradient_accumulation_steps", "steps_per_generation", "generation_batch_size"),
     *("max_steps", "num_train_epochs", "logging_strategy", "logging_first_step", "save_strategy", "save_steps"),
     *("eval_strategy", "evaluation_strategy", "eval_steps", "eval_on_start", "num_generations_eval"),
     *("load_best_model_at_end", "metric_for_best_model", "greater_is_better"),
     *("push_to_hub", "hub_model_id", "hub_token", "hub_private_repo", "hub_revision", "trackio_space_id"),
     "resume_from_checkpoint",
-    *("do_train", "do_eval", "do_predict"),  # as in TRL, for the script itself to read
+    *("do_train", "do_eval", "do_predict"),  # As in TRL, only the script itself reads these.
 }
+# These concern features that only a script has. `trl_options` translates the options that a config file has too.
 _NOT_NEEDED = {
-    "the pipeline picks and batches prompts itself": (
-        *("dataloader_", "group_by_length", "pad_to_multiple_of", "label_names", "eval_accumulation_steps"),
-    ),
-    "the run starts generators of its own": (
-        *("vllm_server_", "vllm_group_port", "vllm_enable_", "vllm_model_impl", "cache_implementation"),
-        *("use_transformers_", "ds3_gather_for_generation", "use_cache", "bf16_full_eval", "fp16_full_eval"),
-    ),
-    "learners.micro_batch_tokens limits memory": ("use_liger_", "torch_empty_cache_steps", "auto_find_batch_size"),
-    "this process does the logging": ("log_on_each_node", "log_level", "local_rank", "skip_memory_metrics"),
-    "completions/ in the run folder holds every completion": ("log_unique_prompts", "wandb_log_unique_prompts"),
-    "a checkpoint is always whole, in safetensors": ("save_only_model", "save_safetensors", "save_on_each_node"),
-    "an earlier run in output_dir is always kept": ("overwrite_output_dir",),
-    "the model is pushed when training ends and by save_model": ("hub_strategy", "hub_always_push"),
+    "overwrite_output_dir": "an earlier run in output_dir is always kept",
+    **dict.fromkeys(("hub_strategy", "hub_always_push"), "the model is pushed when training ends and by save_model"),
 }
 
 
 @dataclasses.dataclass(frozen=True)
-class Pace:
+class RunLength:
     """A run's length as TRL counts it on one device: an epoch leaves out the prompts that fill no batch."""
 
     completions_per_step: int
@@ -53,10 +42,11 @@ class Pace:
     max_steps: int
 
 
-def pace_of(args: Any, prompts: int | None) -> Pace:
-    """`prompts` is None for a stream."""
+def run_length(args: Any, prompts: int | None) -> RunLength:
+    """Works out the batch size and the number of steps. `prompts` is None for a stream."""
     for key in ("per_device_train_batch_size", "gradient_accumulation_steps", "num_generations", "num_iterations"):
-        if type(value := getattr(args, key)) is not int or value < 1:
+        value = getattr(args, key)
+        if type(value) is not int or value < 1:
             raise InputError(f"{key} should be a whole number of 1 or more, not {value!r}.")
     rows, group = args.per_device_train_batch_size, args.num_generations
     asked = rows * args.gradient_accumulation_steps
@@ -79,59 +69,42 @@ def pace_of(args: Any, prompts: int | None) -> Pace:
     per_epoch = steps if prompts is None else max(prompts // groups, 1) * args.num_iterations
     if not steps and not (args.num_train_epochs or 0) > 0:
         raise InputError(f"num_train_epochs is {args.num_train_epochs}. Set it, or max_steps, above 0.")
-    return Pace(groups * group, groups, per_epoch, steps or math.ceil(args.num_train_epochs * per_epoch))
+    return RunLength(groups * group, groups, per_epoch, steps or math.ceil(args.num_train_epochs * per_epoch))
 
 
-def trl_section(args: Any, pace: Pace) -> dict[str, Any]:
-    """Whatever is left here at another value than its default, the config's own checks translate or refuse."""
-    section, defaults = {}, vars(GRPOConfig())
-    for key in (field.name for field in dataclasses.fields(GRPOConfig) if field.name not in _TAKEN_CARE_OF):
+def trl_section(args: Any, length: RunLength) -> dict[str, Any]:
+    """Returns the options that differ from their defaults. Loading the config translates or rejects each."""
+    section = {}
+    defaults = vars(GRPOConfig())
+    for key in (field.name for field in dataclasses.fields(GRPOConfig) if field.name not in _HANDLED_HERE):
         value = _plain(getattr(args, key, defaults[key]))
         if value is None or value == _plain(defaults[key]):
             continue
-        reason = next((reason for reason, starts in _NOT_NEEDED.items() if key.startswith(starts)), None)
-        if reason and key not in TrlConfig.model_fields:
-            log.warning("%s is not needed: %s.", key, reason)
-        else:
+        if key in _NOT_NEEDED:
+            log.warning("%s is not needed: %s.", key, _NOT_NEEDED[key])
+        elif key not in ("use_cpu", "no_cuda") or torch.cuda.is_available():  # Without a GPU, TRL demands use_cpu.
             section[key] = value
-    _respell(section)
     if args.max_completion_length is None:
         log.warning("max_completion_length=None is read as %d.", defaults["max_completion_length"])
-    section |= {"max_steps": pace.max_steps, "logging_steps": args.logging_steps or pace.max_steps}
-    return section | _every("save", args.save_strategy, args.save_steps, pace)
+    section |= {"max_steps": length.max_steps, "logging_steps": args.logging_steps or length.max_steps}
+    return section | _interval_options("save", args.save_strategy, args.save_steps, length)
 
 
-def evaluation_options(args: Any, pace: Pace) -> dict[str, Any]:
+def evaluation_options(args: Any, length: RunLength) -> dict[str, Any]:
     """As in TRL, evaluation samples. Without an interval, the pipeline evaluates the last step only."""
-    options = _every("eval", args.eval_strategy, args.eval_steps or args.logging_steps, pace)
+    options = _interval_options("eval", args.eval_strategy, args.eval_steps or args.logging_steps, length)
     if args.eval_on_start:
         options["eval_strategy"] = "steps"
     samples = args.num_generations_eval or args.num_generations
     return options | {"eval_on_start": args.eval_on_start, "num_generations_eval": samples}
 
 
-def _every(kind: str, strategy: Any, steps: float, pace: Pace) -> dict[str, Any]:
+def _interval_options(kind: str, strategy: Any, steps: float, length: RunLength) -> dict[str, Any]:
     if strategy in ("no", "best") or not steps:
         return {f"{kind}_strategy": "no"}
     if strategy not in ("steps", "epoch"):
         raise InputError(f"{kind}_strategy should be 'steps', 'epoch' or 'no', not {strategy!r}.")
-    return {f"{kind}_strategy": "steps", f"{kind}_steps": pace.steps_per_epoch if strategy == "epoch" else steps}
-
-
-def _respell(section: dict[str, Any]) -> None:
-    if "vllm_sampling_params" in section:
-        raise InputError("vllm_sampling_params is Unsloth's, and not supported. Remove it; temperature is supported.")
-    if not torch.cuda.is_available():
-        section.pop("use_cpu", None)
-        section.pop("no_cuda", None)
-    if section.get("top_k") == -1:  # vLLM's word for no limit
-        del section["top_k"]
-    if section.get("loss_type") == "bnpo":
-        log.warning("loss_type bnpo is read as dapo, which is bnpo over a whole step.")
-        section["loss_type"] = "dapo"
-    if (checkpointing := section.get("gradient_checkpointing_kwargs", {})).get("use_reentrant"):
-        log.warning("gradient_checkpointing_kwargs: use_reentrant is read as False, which gives the same gradients.")
-        section["gradient_checkpointing_kwargs"] = checkpointing | {"use_reentrant": False}
+    return {f"{kind}_strategy": "steps", f"{kind}_steps": length.steps_per_epoch if strategy == "epoch" else steps}
 
 
 def _plain(value: Any) -> Any:

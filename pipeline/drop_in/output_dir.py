@@ -1,4 +1,4 @@
-"""Making `output_dir` ready for a run that starts afresh, or from a checkpoint of the script's choice."""
+"""Prepares `output_dir` for a run that starts afresh, or from a checkpoint that the script names."""
 
 import itertools
 import json
@@ -18,7 +18,7 @@ from pipeline.run_folder.folder import CONTENTS, RunFolder
 
 log = logging.getLogger("grpo")
 
-STARTING_MODELS = "starting_models"  # it stays in place, because adapters name their base by its path
+STARTING_MODELS = "starting_models"  # This folder never moves, because adapters name their base by its path.
 STATE = "trainer_state.json"
 
 _HISTORY = [
@@ -28,10 +28,11 @@ _HISTORY = [
 
 
 def wanted_checkpoint(output_dir: Path, asked: Any, in_config: Any) -> Path | None:
-    """`asked` is what `train` was given. The config's `True` also serves a script's first start, with none yet."""
+    """Returns the checkpoint to resume from. `asked` is the argument of `train`, which overrides `in_config`."""
     wanted = in_config if asked is None else asked
-    if isinstance(wanted, str):  # as a command line gives it
+    if isinstance(wanted, str):  # A command line gives booleans as text.
         wanted = {"true": True, "false": False, "none": False}.get(wanted.lower(), wanted)
+    # A script with resume_from_checkpoint=True in its config also has to work on its first start.
     if wanted is True and asked is None and not RunFolder(output_dir).checkpoints():
         log.warning("resume_from_checkpoint: %s holds no checkpoint of this trainer, so it starts afresh.", output_dir)
         return None
@@ -51,8 +52,8 @@ def find_checkpoint(output_dir: Path, wanted: bool | str | os.PathLike[str]) -> 
     return checkpoint
 
 
-def make_ready(output_dir: Path, checkpoint: Path | None) -> Path | None:
-    """Nothing is deleted: a run that would be in the way moves to `earlier/`. Returns where the checkpoint is now."""
+def prepare_output_dir(output_dir: Path, checkpoint: Path | None) -> Path | None:
+    """Moves a run that is in the way to `earlier/`, and deletes nothing. Returns the checkpoint's new path."""
     folder = RunFolder(output_dir)
     if checkpoint and checkpoint in folder.checkpoints()[-1:]:
         return checkpoint
@@ -62,7 +63,8 @@ def make_ready(output_dir: Path, checkpoint: Path | None) -> Path | None:
             names += ["best"] if best_in_root(output_dir) else []
             names += [name for name in CONTENTS if (output_dir / name).exists()]
         if names:
-            kept = next(path for n in itertools.count(1) if not (path := output_dir / "earlier" / str(n)).exists())
+            candidates = (output_dir / "earlier" / str(number) for number in itertools.count(1))
+            kept = next(path for path in candidates if not path.exists())
             kept.mkdir(parents=True)
             for name in names:
                 (output_dir / name).rename(kept / name)
@@ -71,13 +73,14 @@ def make_ready(output_dir: Path, checkpoint: Path | None) -> Path | None:
                 checkpoint = kept / checkpoint.relative_to(output_dir)
         if checkpoint:
             for name in (f"checkpoints/{checkpoint.name}", *_HISTORY):
-                if (source := checkpoint.parents[1] / name).exists():
+                source = checkpoint.parents[1] / name
+                if source.exists():
                     (shutil.copytree if source.is_dir() else shutil.copy)(source, output_dir / name)
     return checkpoint
 
 
 def best_in_root(run: Path) -> dict[str, Any] | None:
-    """The trainer's state, if it names `best/` as its best model. In any other run, that folder is the user's."""
+    """Returns the trainer's state if it names `best/` as its best model. Otherwise that folder is the user's."""
     with suppress(OSError, ValueError, KeyError, TypeError):
         state = json.loads((run / STATE).read_bytes())
         if Path(state["best_model_checkpoint"]).name == "best" and (run / "best").is_dir():
@@ -86,18 +89,19 @@ def best_in_root(run: Path) -> dict[str, Any] | None:
 
 
 def save_state(output_dir: Path, state: Any) -> None:
-    """transformers' own `save_to_json` could leave half a file."""
+    """Writes atomically, whereas transformers' own `save_to_json` could leave half a file."""
     atomic_write(output_dir / STATE, f"{json.dumps(asdict(state), indent=2, sort_keys=True)}\n".encode())
 
 
 def link_checkpoints(output_dir: Path) -> None:
-    """Scripts look for `output_dir/checkpoint-N`, where TRL puts them."""
+    """Links `output_dir/checkpoint-N` to each checkpoint, because that is where TRL scripts look."""
     for link in output_dir.glob("checkpoint-*"):
         if link.is_symlink() and link.readlink() == Path("checkpoints", link.name) and not link.exists():
             link.unlink()
     for checkpoint in RunFolder(output_dir).checkpoints():
-        if not os.path.lexists(link := output_dir / checkpoint.name):
+        link = output_dir / checkpoint.name
+        if not os.path.lexists(link):
             try:
                 link.symlink_to(Path("checkpoints", checkpoint.name), target_is_directory=True)
-            except OSError:  # a file system without links
+            except OSError:  # The file system has no symbolic links.
                 return

@@ -1,4 +1,4 @@
-"""Which of a script's rewards stay in its process, and when the reward pool would serve them better."""
+"""Decides which of a script's rewards run in its process, and says when the reward pool would be faster."""
 
 import functools
 import logging
@@ -12,11 +12,11 @@ from pipeline.config.schema import Config
 
 log = logging.getLogger("grpo")
 
-_WORTH_MOVING = 0.2  # of the time of the steps
+_WORTH_MOVING = 0.2  # A reward that takes this share of the steps' time gets a notice.
 
 
-def kept_in_script(config: Config, overrides: Sequence[str], state_for: Callable[[Any], Any] | None) -> Config:
-    """An override of `reward_pool` leaves every reward to the pool, and one of `rewards.N` that one."""
+def keep_rewards_in_script(config: Config, overrides: Sequence[str], state_for: Callable[[Any], Any] | None) -> Config:
+    """An override of `reward_pool` moves every reward to the pool, and one of `rewards.N` moves reward N."""
     keys = [override.partition("=")[0].split(".") for override in overrides]
     if any(key[0] == "reward_pool" or key == ["rewards"] for key in keys):
         return config
@@ -39,15 +39,15 @@ def warn_slow_rewards(config: Config, step_seconds: float) -> None:
 def _in_script(reward: RewardConfig, state_for: Callable[[Any], Any] | None) -> RewardConfig:
     """Built-ins stay in the pool, which gives them their deadlines, limits and caches."""
     named = by_name(reward)
-    if traits(named.fn).weighting and _is_the_scripts(wrapped := named.args.get("reward")):
+    if traits(named.fn).weighting and _is_user_reward(wrapped := named.args.get("reward")):
         own = InScript(RewardConfig(fn=wrapped).function_name, wrapped, state_for)
         return named.model_copy(update={"args": named.args | {"reward": own}})
-    if _is_the_scripts(reward.fn):
+    if _is_user_reward(reward.fn):
         return reward.model_copy(update={"fn": InScript(reward.function_name, reward.fn, state_for)})
     return reward
 
 
-def _is_the_scripts(fn: Any) -> bool:
+def _is_user_reward(fn: Any) -> bool:
     while isinstance(fn, functools.partial):
         fn = fn.func
     return callable(fn) and not comes_from_library(fn)

@@ -1,4 +1,4 @@
-"""What a TRL script can ask for and the pipeline cannot do."""
+"""Rejects what a TRL script can ask for but the pipeline cannot do."""
 
 from contextlib import suppress
 from typing import Any
@@ -24,7 +24,7 @@ def validate_arguments(**given: Any) -> None:
 
 
 def validate_overrides(subclass: type, trainer: type) -> None:
-    """A method of TRL's that a subclass replaces would never be called."""
+    """Rejects a subclass that overrides one of TRL's methods which this trainer would never call."""
     for parent in subclass.__mro__[: subclass.__mro__.index(trainer)]:
         for name, value in vars(parent).items():
             if callable(value) and hasattr(trl.GRPOTrainer, name) and not hasattr(trainer, name):
@@ -57,7 +57,7 @@ def validate_model(model: Any, peft_config: Any) -> None:
 
 
 def validate_trainable_weights(model: Any) -> None:
-    """If all are frozen, that is what `merge_and_unload` leaves, and not a choice."""
+    """Rejects a partly frozen model. A fully frozen one is fine, because `merge_and_unload` leaves it so."""
     frozen = [name for name, parameter in model.named_parameters() if not parameter.requires_grad]
     if 0 < len(frozen) < len(list(model.parameters())):
         raise InputError(
@@ -74,6 +74,6 @@ def _is_unsloth(model: Any) -> bool:
             return True
     if not hasattr(getattr(model, "config", None), "unsloth_version"):
         return False
-    with suppress(OSError, ValueError):  # Unsloth's uploads carry this mark, and are ordinary models
+    with suppress(OSError, ValueError):  # Unsloth's uploads carry this mark too, but are ordinary models.
         return not hasattr(AutoConfig.from_pretrained(model.config.name_or_path), "unsloth_version")
     return True

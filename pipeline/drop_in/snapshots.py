@@ -1,4 +1,4 @@
-"""Putting a model from memory where workers can load it."""
+"""Saves a model from the script's memory to a folder that the workers can load."""
 
 import copy
 import hashlib
@@ -25,13 +25,13 @@ _NO_EFFECT_ON_TRAINING = {"dtype", "use_cache", "pad_token_id", "_name_or_path",
 
 
 def location(name: str) -> str:
-    """A folder's whole path, or a Hub id."""
+    """Returns a folder's absolute path, or a Hub id unchanged."""
     path = os.path.expanduser(name)
     return os.path.realpath(path) if name and os.path.isdir(path) else name
 
 
 def snapshot(parent: Path, *writers: Callable[[Path], Any]) -> str:
-    """The folder is named after its contents, so it is never overwritten and the same model is kept once."""
+    """Writes a folder that is named by its hash, so nothing is overwritten and each model is kept once."""
     parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=parent, prefix=".") as scratch:
         (written := Path(scratch, "model")).mkdir()
@@ -58,7 +58,7 @@ def adapter_weights(model: Any) -> dict[str, torch.Tensor]:
 
 
 def write_adapter(model: Any, folder: Path) -> None:
-    """Unlike peft, it writes the active adapter alone, and into the folder itself whatever its name."""
+    """Writes only the active adapter, straight into `folder`. peft would use a subfolder for a named adapter."""
     config = copy.deepcopy(model.active_peft_config)
     config.inference_mode, config.task_type = True, config.task_type or "CAUSAL_LM"
     config.save_pretrained(str(folder))
@@ -81,7 +81,7 @@ def is_unchanged(model: Any, name: str, **hub_options: Any) -> bool:
 
 
 def has_tokenizer(name: str, tokenizer: Any, **hub_options: Any) -> bool:
-    """Whether the tokenizer beside `name` gives the same ids. Padding never reaches them."""
+    """Whether the tokenizer stored with `name` gives the same ids. Padding is ignored, as it is never used."""
     with suppress(OSError, ValueError):
         return _behaviour(AutoTokenizer.from_pretrained(name, **hub_options)) == _behaviour(tokenizer)
     return False

@@ -1,4 +1,4 @@
-"""From what a script gave its trainer to a config."""
+"""Turns the datasets, rewards and arguments that a script gave its trainer into a config."""
 
 import itertools
 import logging
@@ -8,12 +8,15 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, TypeVar
 
+from transformers import AutoTokenizer, PreTrainedModel
+
 from actors.errors import InputError, PromptLimitError
 from pipeline.config.load import load_config
 from pipeline.config.schema import Config
 from pipeline.drop_in.callbacks import reports_to_wandb
-from pipeline.drop_in.options import Pace, evaluation_options, pace_of, trl_section
-from pipeline.drop_in.own_rewards import kept_in_script
+from pipeline.drop_in.options import RunLength, evaluation_options, run_length, trl_section
+from pipeline.drop_in.own_rewards import keep_rewards_in_script
+from pipeline.drop_in.snapshots import location, snapshot
 
 log = logging.getLogger("grpo")
 
@@ -23,12 +26,12 @@ _MEDIA = ("image", "images", "video", "videos", "audio")
 
 
 @dataclass(frozen=True)
-class Script:
+class ScriptInputs:
     args: Any
     rewards: list[dict[str, Any]]
     train: Any
     held_out: Any
-    state_for: Callable[[Any], Any] | None = None  # gives the `trainer_state` for a call to one of its own rewards
+    state_for: Callable[[Any], Any] | None = None  # returns the `trainer_state` for a call of a script's reward
 
     def __post_init__(self) -> None:
         for name, rows in (("train_dataset", self.train), ("eval_dataset", self.held_out)):
@@ -37,7 +40,8 @@ class Script:
                     f"{name} should be one dataset, not a {type(rows).__name__}. Pick a split, as in data['train']; "
                     "only evaluate() takes several."
                 )
-            if media := [column for column in getattr(rows, "column_names", None) or () if column in _MEDIA]:
+            media = [column for column in getattr(rows, "column_names", None) or () if column in _MEDIA]
+            if media:
                 raise InputError(f"{name} has the column {media[0]!r}, and training here is text-only. Remove it.")
 
     @property
@@ -46,22 +50,22 @@ class Script:
             raise InputError("output_dir should be a folder here. For a URI, use pipeline.train or `grpo train`.")
         return Path(self.args.output_dir).expanduser().resolve()
 
-    def pace(self) -> Pace:
-        return pace_of(self.args, len(self.train) if isinstance(self.train, Sized) else None)
+    def length(self) -> RunLength:
+        return run_length(self.args, len(self.train) if isinstance(self.train, Sized) else None)
 
-    def with_rows(self) -> "Script":
-        """A stream is read as far as the run will need it."""
+    def with_streams_read(self) -> "ScriptInputs":
+        """Returns a copy in which each stream is a list, read as far as the run will need it."""
         train, held_out = self.train, self.held_out
         if not isinstance(train, Sized):
-            pace = self.pace()
-            needed = math.ceil(pace.max_steps / self.args.num_iterations) * pace.prompts_per_step
+            length = self.length()
+            needed = math.ceil(length.max_steps / self.args.num_iterations) * length.prompts_per_step
             train = list(itertools.islice(train, needed))
         return replace(self, train=train, held_out=held_out if isinstance(held_out, Sized | None) else list(held_out))
 
     def config(self, model: Mapping[str, Any]) -> Config:
-        """`model` is what `UserModel` says of it."""
-        args, pace = self.args, self.pace()
-        trl = trl_section(args, pace)
+        """Builds the config. `model` holds the keys that `UserModel` returns."""
+        args, length = self.args, self.length()
+        trl = trl_section(args, length)
         trl["report_to"] = "wandb" if reports_to_wandb(args) else "none"
         trl["model_init_kwargs"] = dict(model["model_init_kwargs"])
         if args.trust_remote_code:
@@ -69,17 +73,84 @@ class Script:
         data = {"train": {"path": self.train if isinstance(self.train, Sized) else []}}
         if self.held_out is not None:
             data["eval"] = {"path": self.held_out if isinstance(self.held_out, Sized) else []}
-            trl |= evaluation_options(args, pace)
+            trl |= evaluation_options(args, length)
         values = {"model": model["model"], "lora": model["lora"], "output_dir": self.output_dir, "data": data}
-        values |= {"rewards": self.rewards, "trl": trl, "rollout": {"completions_per_step": pace.completions_per_step}}
+        values |= {
+            "rewards": self.rewards,
+            "trl": trl,
+            "rollout": {"completions_per_step": length.completions_per_step},
+        }
         overrides = getattr(args, "overrides", None) or ()
-        return kept_in_script(load_config(values, overrides), overrides, self.state_for)
+        return keep_rewards_in_script(load_config(values, overrides), overrides, self.state_for)
 
 
 def with_fitting_prompts(use: Callable[[Config], T], config: Config) -> T:
-    """Older TRL cut prompts to `max_prompt_length`, so a script may have a limit that none of its prompts meets."""
+    """Calls `use`, and again without `max_prompt_length` if no prompt fits. Older TRL cut prompts to that limit."""
     try:
         return use(config)
     except PromptLimitError:
         log.warning("Every prompt is longer than max_prompt_length. None is ever cut, so all are kept whole.")
     return use(config.model_copy(update={"data": config.data.model_copy(update={"max_prompt_tokens": None})}))
+
+
+def as_list(value: Any) -> list[Any]:
+    if value is None:
+        return []
+    return list(value) if isinstance(value, list | tuple) else [value]
+
+
+def resolve_weights(args: Any, given_to_trainer: Any, count: int) -> list[float]:
+    """Returns the rewards' weights, which scripts give either to `GRPOConfig` or to the trainer."""
+    weights = [1.0] * count if args.reward_weights is None else list(map(float, args.reward_weights))
+    if given_to_trainer is not None:
+        given = list(map(float, given_to_trainer))
+        if args.reward_weights is not None and weights != given:
+            raise InputError("reward_weights is given to both GRPOConfig and GRPOTrainer, and differs. Remove one.")
+        log.warning("reward_weights, given to the trainer, is read as GRPOConfig's reward_weights.")
+        weights = given
+    if len(weights) != count:
+        raise InputError(f"reward_weights has {len(weights)} numbers for {count} reward_funcs. Give one for each.")
+    return weights
+
+
+def reward_entries(funcs: list[Any], tokenizers: list[Any], folder: Path, remote_code: bool) -> list[dict[str, Any]]:
+    """Returns the config's `rewards`. A reward model whose weights or tokenizer are in memory is saved in `folder`."""
+    if not funcs:
+        raise InputError("reward_funcs is empty. Give a function, a reward model's name, or a list of them.")
+    if tokenizers and len(tokenizers) != len(funcs):
+        raise InputError(
+            f"reward_processing_classes has {len(tokenizers)} entries for {len(funcs)} reward_funcs. Give one for "
+            "each, with None for a function."
+        )
+    entries: list[dict[str, Any]] = []
+    for func, tokenizer in zip(funcs, tokenizers or [None] * len(funcs), strict=True):
+        if not isinstance(func, str | Path | PreTrainedModel):
+            entries.append({"fn": func})
+            continue
+        source = func.name_or_path if isinstance(func, PreTrainedModel) else str(func)
+        name = Path(source).name or "reward_model"
+        name += f"_{len(entries) + 1}" if any(entry.get("name") == name for entry in entries) else ""
+        in_memory = tokenizer is not None or isinstance(func, PreTrainedModel)
+        model = _saved(func, source, tokenizer, folder, remote_code) if in_memory else location(source)
+        entries.append({"fn": "reward_model", "name": name, "args": {"model": model, "trust_remote_code": remote_code}})
+    return entries
+
+
+def _saved(model: Any, source: str, tokenizer: Any, folder: Path, remote_code: bool) -> str:
+    from transformers import AutoModelForSequenceClassification
+
+    try:
+        if tokenizer is None:
+            tokenizer = AutoTokenizer.from_pretrained(source, trust_remote_code=remote_code)
+        if not isinstance(model, PreTrainedModel):
+            model, loading = AutoModelForSequenceClassification.from_pretrained(
+                source, trust_remote_code=remote_code, output_loading_info=True
+            )
+            if loading["missing_keys"]:
+                raise ValueError("it is not a trained sequence classifier")
+    except (OSError, ValueError) as error:
+        raise InputError(
+            f"cannot load the reward model {source!r} or its tokenizer ({error}). Check the name, or give the "
+            "tokenizer in reward_processing_classes."
+        ) from None
+    return snapshot(folder, model.save_pretrained, tokenizer.save_pretrained)

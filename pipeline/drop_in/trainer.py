@@ -1,4 +1,4 @@
-"""The class that a TRL script calls."""
+"""`GRPOTrainer`, the class that a TRL script calls."""
 
 import copy
 import logging
@@ -22,13 +22,11 @@ from pipeline.driver.evaluate import evaluate
 from pipeline.drop_in import hub, training
 from pipeline.drop_in.arguments import GRPOConfig
 from pipeline.drop_in.callback_bridge import CallbackBridge
-from pipeline.drop_in.callbacks import default_callbacks, is_the_scripts
+from pipeline.drop_in.callbacks import Logs, default_callbacks, is_user_callback, prefixed, trl_logs
 from pipeline.drop_in.loading import tokenizer_for
-from pipeline.drop_in.logs import Logs, prefixed, trl_logs
 from pipeline.drop_in.output_dir import STARTING_MODELS
 from pipeline.drop_in.refusals import validate_arguments, validate_overrides
-from pipeline.drop_in.reward_funcs import listed, reward_entries, weights_of
-from pipeline.drop_in.to_config import Script, with_fitting_prompts
+from pipeline.drop_in.to_config import ScriptInputs, as_list, resolve_weights, reward_entries, with_fitting_prompts
 from pipeline.drop_in.user_model import UserModel
 from pipeline.inputs.schedule import TrainingPosition
 from pipeline.monitor.notices import each_notice_once, notices
@@ -69,33 +67,33 @@ class GRPOTrainer:
         )
         self.args = args or GRPOConfig(f"{Path(getattr(model, 'name_or_path', str(model))).name}-GRPO")
         self.train_dataset, self.eval_dataset = train_dataset, eval_dataset
-        self.reward_funcs, self.reward_processing_classes = listed(reward_funcs), listed(reward_processing_classes)
+        self.reward_funcs, self.reward_processing_classes = as_list(reward_funcs), as_list(reward_processing_classes)
         self.state, self.control = TrainerState(), TrainerControl()
         self._said: set[str] = set()
         self._is_busy = self.is_in_train = False
-        self._flow: CallbackBridge | None = None  # during `train`
+        self._bridge: CallbackBridge | None = None  # during `train`
         set_seed(self.args.seed)
-        with self._at_work():
-            self._held = UserModel(model, self.args, peft_config, quantization_config)
+        with self._busy():
+            self._user_model = UserModel(model, self.args, peft_config, quantization_config)
             given = tokenizer if processing_class is None else processing_class
-            self.processing_class = tokenizer_for(self._held.name, given, self._held.hub_options)
+            self.processing_class = tokenizer_for(self._user_model.name, given, self._user_model.hub_options)
             self._given_weights = reward_weights
             script = self._script([None] if train_dataset is None else train_dataset, None)
-            self.reward_func_names = [reward.name for reward in script.config(self._held.sections()).rewards]
+            self.reward_func_names = [reward.name for reward in script.config(self._user_model.sections()).rewards]
             if self.args.push_to_hub:
                 hub.open_repo(self.args)
             every = [*default_callbacks(self.args), *(callbacks or ())]
-            self.callback_handler = CallbackHandler(every, self._held.loaded, self.processing_class, None, None)
+            self.callback_handler = CallbackHandler(every, self._user_model.loaded, self.processing_class, None, None)
         self.control = self.callback_handler.on_init_end(self.args, self.state, self.control)
 
     @property
     def model(self) -> Any:
         """After `train`, it has the trained weights. So has a model object that was passed in."""
-        return self._held.get()
+        return self._user_model.get()
 
     @model.setter
     def model(self, model: Any) -> None:
-        self._held = UserModel(model, self.args, None, None)
+        self._user_model = UserModel(model, self.args, None, None)
 
     @property
     def tokenizer(self) -> Any:
@@ -103,7 +101,7 @@ class GRPOTrainer:
 
     @property
     def accelerator(self) -> Any:
-        """That of the script's one process."""
+        """An accelerator for the script's single process."""
         return Accelerator(cpu=self.args.use_cpu)
 
     def train(self, resume_from_checkpoint: bool | str | os.PathLike[str] | None = None) -> TrainOutput:
@@ -116,14 +114,15 @@ class GRPOTrainer:
             raise InputError("evaluation is asked for, with no eval_dataset. Give one, or set eval_strategy='no'.")
         if args.load_best_model_at_end and args.eval_strategy == "no":
             raise InputError("load_best_model_at_end needs evaluations to go by. Set eval_strategy.")
-        has_callbacks = any(map(is_the_scripts, self.callback_handler.callbacks))
+        has_callbacks = any(map(is_user_callback, self.callback_handler.callbacks))
+        # A script's callback may ask for an evaluation even if the arguments schedule none.
         may_ask = has_callbacks and not isinstance(self.eval_dataset, Mapping)
-        with self._at_work():
+        with self._busy():
             script = self._script(self.train_dataset, self.eval_dataset if evaluates or may_ask else None)
-            if args.push_to_hub:  # the script may have set it since, or its token may have expired
+            if args.push_to_hub:  # The script may have set this since, or its token may have expired.
                 hub.open_repo(args)
             self.is_in_train = True
-            output = training.train(self, script.with_rows(), self._held, resume_from_checkpoint)
+            output = training.train(self, script.with_streams_read(), self._user_model, resume_from_checkpoint)
         if args.push_to_hub:
             self.push_to_hub()
         return output
@@ -139,12 +138,12 @@ class GRPOTrainer:
             each = [self.evaluate(part, None, f"{metric_key_prefix}_{name}") for name, part in rows.items()]
             return {name: value for logs in each for name, value in logs.items()}
         began, rows = time.time(), rows if hasattr(rows, "__len__") else list(rows)
-        with self._at_work(), tempfile.TemporaryDirectory() as scratch:
-            # The training rows serve only to find copies of them, which is no reason to read a stream.
+        with self._busy(), tempfile.TemporaryDirectory() as scratch:
+            # The training rows only serve to find duplicates among the held-out rows, so a stream is not read.
             script = self._script(self.train_dataset if hasattr(self.train_dataset, "__len__") else [], rows)
-            model = self._held.for_workers(self.processing_class, script.output_dir, Path(scratch))
+            model = self._user_model.for_workers(self.processing_class, script.output_dir, Path(scratch))
             cursor = TrainingPosition(step=self.state.global_step)
-            with self._held.off_the_gpu():
+            with self._user_model.offloaded_to_cpu():
                 (batch,) = with_fitting_prompts(lambda config: evaluate(config, [None], cursor), script.config(model))
         logs = prefixed(metric_key_prefix, trl_logs(batch.metrics(), list(batch.records())))
         logs |= speed_metrics(metric_key_prefix, began, num_samples=len(batch.groups))
@@ -157,7 +156,7 @@ class GRPOTrainer:
         if self.is_in_train:
             log.warning("During training, save_model writes the last checkpoint's weights. Set control.should_save.")
         folder = Path(output_dir or self.args.output_dir).expanduser()
-        self._held.save(folder)
+        self._user_model.save(folder)
         self.processing_class.save_pretrained(folder)
         if self.args.push_to_hub and not _internal_call:
             self.push_to_hub("Model save")
@@ -166,7 +165,7 @@ class GRPOTrainer:
         self, model_name: str | None = None, dataset_name: str | None = None, tags: Any = None
     ) -> None:
         folder = Path(self.args.output_dir)
-        hub.write_card(folder, model_name or folder.resolve().name, self._held.name, dataset_name, listed(tags))
+        hub.write_card(folder, model_name or folder.resolve().name, self._user_model.name, dataset_name, as_list(tags))
 
     def push_to_hub(
         self,
@@ -205,17 +204,17 @@ class GRPOTrainer:
 
     is_local_process_zero = is_world_process_zero
 
-    def _script(self, train: Any, held_out: Any) -> Script:
+    def _script(self, train: Any, held_out: Any) -> ScriptInputs:
         args, folder = self.args, Path(self.args.output_dir).expanduser().resolve() / STARTING_MODELS
         entries = reward_entries(self.reward_funcs, self.reward_processing_classes, folder, args.trust_remote_code)
-        weights = weights_of(args, self._given_weights, len(entries))
+        weights = resolve_weights(args, self._given_weights, len(entries))
         rewards = [entry | {"weight": weight} for entry, weight in zip(entries, weights, strict=True)]
-        return Script(args, rewards, train, held_out, self._state_for)
+        return ScriptInputs(args, rewards, train, held_out, self._state_for)
 
     def _state_for(self, call: RewardRequest) -> TrainerState:
-        """As in TRL, the script's rewards get the trainer's own state, unless their batch is ahead of it."""
-        if self._flow and not call.evaluation:
-            self._flow.begin_step()
+        """Returns the state for a script's reward: the trainer's own as in TRL, or a copy if the batch is ahead."""
+        if self._bridge and not call.evaluation:
+            self._bridge.begin_step()
         if (self.state.global_step, self.state.max_steps) == (call.state.global_step, call.state.max_steps):
             return self.state
         ahead = copy.copy(self.state)
@@ -223,7 +222,7 @@ class GRPOTrainer:
         return ahead
 
     @contextmanager
-    def _at_work(self) -> Iterator[None]:
+    def _busy(self) -> Iterator[None]:
         """Shows notices. The arguments are read anew each time, since a script may change them, but told of once."""
         if self._is_busy:
             raise InputError("a callback cannot call train() or evaluate(). Set control.should_evaluate instead.")
@@ -234,4 +233,4 @@ class GRPOTrainer:
                 yield
         finally:
             self._is_busy = self.is_in_train = False
-            self._flow = None
+            self._bridge = None

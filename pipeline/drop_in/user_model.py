@@ -1,4 +1,4 @@
-"""The model as the script holds it: what a run starts from, and what gets the trained weights."""
+"""The script's model, which a run starts from and which receives the trained weights."""
 
 import logging
 import os
@@ -23,12 +23,13 @@ log = logging.getLogger("grpo")
 
 
 class UserModel:
-    """A model that was given by name is loaded here only when the script needs it."""
+    """Holds a model object, or a model's name that is loaded in this process only when the script needs it."""
 
     def __init__(self, model: Any, args: Any, peft_config: Any, quantization_config: Any) -> None:
         model = os.fspath(model) if isinstance(model, os.PathLike) else model
         validate_model(model, peft_config)
-        self._peft_config, self._seed = peft_config, args.seed
+        self._peft_config = peft_config
+        self._seed = args.seed
         self.loaded: Any = None
         if isinstance(model, str):
             self.name, self._options = location(model), loading.options_for_name(args, quantization_config)
@@ -47,7 +48,7 @@ class UserModel:
         return self.loaded
 
     def sections(self) -> dict[str, Any]:
-        """The config's keys for the model that `name` stands for."""
+        """Returns the config keys for the model that `name` refers to."""
         lora = loading.lora_section(self._peft_config) if self._peft_config and self.loaded is None else None
         return {"model": self.name or "unnamed", "lora": lora, "model_init_kwargs": dict(self._options)}
 
@@ -58,7 +59,10 @@ class UserModel:
         return snapshots.has_tokenizer(self.name, tokenizer, **self.hub_options)
 
     def for_workers(self, tokenizer: Any, output_dir: Path, scratch: Path | None = None) -> dict[str, Any]:
-        """The config's keys for the model as it is now. With `scratch`, only an adapter's base is kept for good."""
+        """Returns the config keys for the model as it is in memory, and saves whatever workers cannot load by name.
+
+        If `scratch` is given, the copy goes there. An adapter's base always goes to `output_dir`, since it must last.
+        """
         if self.is_stored(tokenizer, output_dir):
             return self.sections()
         model, lasting = self.get(), output_dir / STARTING_MODELS
@@ -66,7 +70,9 @@ class UserModel:
         if isinstance(model, PeftModel):
             base = source or snapshot(lasting, write_base, tokenizer.save_pretrained)
             if not source:
-                log.warning("The base model is in no lasting place as it is. The adapter needs its copy in %s.", base)
+                log.warning(
+                    "The base model cannot be loaded by name as it is now. The adapter needs its copy in %s.", base
+                )
             model.active_peft_config.base_model_name_or_path = base
             source = snapshot(scratch or lasting, partial(snapshots.write_adapter, model), tokenizer.save_pretrained)
         elif not source or not snapshots.has_tokenizer(source, tokenizer, **self.hub_options):
@@ -74,15 +80,15 @@ class UserModel:
         return self.sections() | {"model": source}
 
     @torch.no_grad()
-    def take(self, folder: Path) -> None:
-        """Put a checkpoint's weights into the script's own model object, in float32, or updates would round away."""
+    def load_checkpoint(self, folder: Path) -> None:
+        """Loads a checkpoint into the script's model object. It uses float32, or small updates would round away."""
         model = self.get().eval()
         try:
             if isinstance(model, PeftModel):
                 weights = load_file(folder / ADAPTER_WEIGHTS)
                 if weights.keys() != snapshots.adapter_weights(model).keys():
                     raise ValueError("its adapter is on other layers")
-                _make_room_for_updates(model)
+                _upcast_trained_weights(model)
                 set_peft_model_state_dict(model, weights, adapter_name=model.active_adapter)
             elif (folder / ADAPTER_WEIGHTS).exists():
                 raise ValueError("it holds an adapter")
@@ -96,14 +102,15 @@ class UserModel:
 
     def save(self, folder: Path) -> None:
         folder.mkdir(parents=True, exist_ok=True)
-        if isinstance(model := self.get(), PeftModel):
+        model = self.get()
+        if isinstance(model, PeftModel):
             snapshots.write_adapter(model, folder)
         else:
             model.save_pretrained(folder)
 
     @contextmanager
-    def off_the_gpu(self) -> Iterator[None]:
-        """The workers need that memory. A model that is quantised, or spread over devices, has to stay."""
+    def offloaded_to_cpu(self) -> Iterator[None]:
+        """Frees the GPU for the workers. A model that is quantised or spread over devices has to stay."""
         devices = set() if self.loaded is None else {parameter.device for parameter in self.loaded.parameters()}
         home = devices.pop() if len(devices) == 1 and "quantization_config" not in self._options else None
         if home is None or home.type != "cuda":
@@ -123,7 +130,7 @@ class UserModel:
         return model
 
     def _origin(self, output_dir: Path) -> str | None:
-        """Where the base model came from, if that still gives the same model."""
+        """Returns the name that the base model was loaded from, if that still gives the same model."""
         name = location(base_of(self.loaded).name_or_path)
         if "quantization_config" in self._options:
             log.info("Workers load %s and quantise it themselves. Of this model, they get the adapter.", name)
@@ -132,8 +139,8 @@ class UserModel:
         return name if lasts and snapshots.is_unchanged(self.loaded, name, **self.hub_options) else None
 
 
-def _make_room_for_updates(model: Any) -> None:
-    """LoRA's layers cast their input. Any other that trains needs the layers around it in float32 too."""
+def _upcast_trained_weights(model: Any) -> None:
+    """Casts LoRA's layers to float32. They cast their input, but any other trained layer needs the whole model cast."""
     only_lora = all(".lora_" in name for name in snapshots.adapter_weights(model))
     for name, parameter in model.named_parameters():
         is_packed = hasattr(parameter, "quant_state")
@@ -142,5 +149,5 @@ def _make_room_for_updates(model: Any) -> None:
 
 
 def _is_inside(name: str, output_dir: Path) -> bool:
-    """The next run may move or overwrite such a model."""
+    """Whether the model is in `output_dir`, where the next run may move or overwrite it."""
     return Path(name).is_relative_to(output_dir) and not Path(name).is_relative_to(output_dir / STARTING_MODELS)

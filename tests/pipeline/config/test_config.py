@@ -134,7 +134,6 @@ def test_the_resolved_config_loads_as_itself():
         ("output_dir=ftp://host/run", "or a URI such as s3://"),
         ("rollout.completions_per_step=30", "Set it to 24 or 32"),
         ("reward_pool={min_workers: 3, max_workers: 2}", "min_workers is above max_workers"),
-        ("trl.loss_type=bnpo", "Use dapo"),
         ("trl.entropy_coef=0.1", "entropy_coef is not supported.*micro-batches"),
         ("trl.disable_dropout=false", "always true"),
         ("trl.push_to_hub=true", "push_to_hub is not supported"),

@@ -11,7 +11,7 @@ from transformers import TrainerCallback, TrainerState
 
 from pipeline import GRPOConfig, GRPOTrainer
 from pipeline.drop_in.best import BestModel
-from pipeline.drop_in.output_dir import link_checkpoints, make_ready, wanted_checkpoint
+from pipeline.drop_in.output_dir import link_checkpoints, prepare_output_dir, wanted_checkpoint
 
 ARGS = GRPOConfig(load_best_model_at_end=False, metric_for_best_model="reward", greater_is_better=True)
 ARGS.load_best_model_at_end = True
@@ -32,19 +32,19 @@ def actions(run, best, scores, saves_first):
             save(run, step)
         best.evaluated(step, {"eval_reward": score})
         yield step, saves_first
-        best.keep()
+        best.copy_best()
         yield step, saves_first
         if not saves_first:
             save(run, step)
             yield step, True
-            best.keep()
+            best.copy_best()
             yield step, True
 
 
 def resumed(run, step, source=None):
     best, state = BestModel(run, ARGS), TrainerState()
     best.resume(source or run, step)
-    best.tell(state)
+    best.update_state(state)
     return state.best_global_step, state.best_metric, best.folder and (best.folder / "model.safetensors").read_text()
 
 
@@ -81,14 +81,14 @@ def test_a_better_model_replaces_only_the_files_that_the_run_wrote(tmp_path):
 
 def test_a_fresh_start_leaves_the_scripts_folders_and_links_in_place(tmp_path):
     (tmp_path / "trainer_state.json").write_text("from TRL")
-    make_ready(tmp_path, None)
+    prepare_output_dir(tmp_path, None)
     assert (tmp_path / "earlier/1/trainer_state.json").read_text() == "from TRL"
 
     (tmp_path / "config.yaml").write_text("run: {format_version: 1}")
     (tmp_path / "best").mkdir()
     (tmp_path / "checkpoint-notes.txt").touch()
     (tmp_path / "checkpoint-best").symlink_to("/not/mounted/now")
-    make_ready(tmp_path, None)
+    prepare_output_dir(tmp_path, None)
     link_checkpoints(tmp_path)
     assert {path.name for path in tmp_path.iterdir()} == {"earlier", "best", "checkpoint-notes.txt", "checkpoint-best"}
 

@@ -29,7 +29,7 @@ from pipeline.cluster import connect as cluster
 from pipeline.driver.script_rewards import ScriptRewards
 from pipeline.driver.supervisor import stop_requests
 from pipeline.drop_in.own_rewards import warn_slow_rewards
-from pipeline.drop_in.to_config import Script
+from pipeline.drop_in.to_config import ScriptInputs
 from pipeline.drop_in.user_model import UserModel
 from pipeline.events import DriverChannel
 from rewards import adaptive, correctness, length
@@ -64,7 +64,7 @@ def score(functions, *groups, most=100):
 
 def config_with(model, rewards, *overrides):
     args = GRPOConfig(overrides=list(overrides))
-    return Script(args, [{"fn": fn} for fn in rewards], ROWS, None).config(
+    return ScriptInputs(args, [{"fn": fn} for fn in rewards], ROWS, None).config(
         UserModel(model, args, None, None).sections()
     )
 

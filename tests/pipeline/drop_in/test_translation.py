@@ -17,9 +17,10 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig
 from trl.trainer.utils import RepeatSampler
 
 from pipeline import GRPOConfig, GRPOTrainer
-from pipeline.drop_in.options import pace_of
-from pipeline.drop_in.output_dir import find_checkpoint, make_ready
-from pipeline.drop_in.to_config import Script
+from pipeline.config.load import load_config
+from pipeline.drop_in.options import run_length
+from pipeline.drop_in.output_dir import find_checkpoint, prepare_output_dir
+from pipeline.drop_in.to_config import ScriptInputs
 from pipeline.drop_in.user_model import UserModel
 from tests.tiny import make_model, make_tokenizer, nudge
 
@@ -30,14 +31,14 @@ def length(completions):
     return [len(completion) for completion in completions]
 
 
-def config_of(args, model, **held):
-    held = UserModel(model, args, held.get("peft_config"), held.get("quantization_config"))
-    return Script(args, [{"fn": length}], ROWS, ROWS).config(held.sections())
+def config_of(args, model, peft_config=None, quantization_config=None):
+    user_model = UserModel(model, args, peft_config, quantization_config)
+    return ScriptInputs(args, [{"fn": length}], ROWS, ROWS).config(user_model.sections())
 
 
 def for_workers(model, folder, tokenizer=None, peft_config=None):
-    held = UserModel(model, GRPOConfig(), peft_config, None)
-    return held.for_workers(tokenizer or make_tokenizer(), folder)["model"]
+    user_model = UserModel(model, GRPOConfig(), peft_config, None)
+    return user_model.for_workers(tokenizer or make_tokenizer(), folder)["model"]
 
 
 def logits(model):
@@ -53,9 +54,9 @@ def test_an_epoch_has_as_many_steps_as_in_trl(groups, accumulation, generations,
     args = GRPOConfig(num_train_epochs=2, num_generations=generations, num_iterations=iterations)
     args.per_device_train_batch_size, args.gradient_accumulation_steps = groups * generations, accumulation
     sampler = RepeatSampler(range(prompts), generations, groups * accumulation, iterations)
-    pace = pace_of(args, prompts)
-    assert pace.completions_per_step == groups * generations * accumulation
-    assert pace.max_steps * pace.completions_per_step == 2 * len(list(sampler))
+    found = run_length(args, prompts)
+    assert found.completions_per_step == groups * generations * accumulation
+    assert found.max_steps * found.completions_per_step == 2 * len(list(sampler))
 
 
 def test_the_defaults_are_those_of_trl_whichever_class_holds_them(tiny_model):
@@ -77,19 +78,31 @@ def test_options_reach_the_config(tiny_model):
     assert config["learners"]["count"] == 2
 
 
+def test_a_script_and_a_config_file_translate_trls_options_alike(tiny_model, caplog):
+    options = {"loss_type": "bnpo", "gradient_checkpointing_kwargs": {"use_reentrant": True}, "top_k": -1}
+    options |= {"dataloader_num_workers": 2, "use_liger_loss": True, "save_safetensors": False}
+    values = {"model": "m", "data": {"train": "d"}, "rewards": ["correctness"], "trl": options}
+    for load in (lambda: config_of(GRPOConfig(**options), tiny_model), lambda: load_config(values)):
+        caplog.clear()
+        section = load().trl
+        assert (section.loss_type, section.gradient_checkpointing_kwargs) == ("dapo", {"use_reentrant": False})
+        assert {key for key in options if f"trl.{key}" not in caplog.text} == {"top_k"}
+
+
 @pytest.mark.parametrize(
     ("options", "arguments", "message"),
     [
-        ({"top_p": 0.9}, {}, "top_p is not supported"),
-        ({"deepspeed": "zero3.json"}, {}, "deepspeed is not supported"),
-        ({"reward_weights": [1, 2]}, {}, "2 numbers for 1 reward_funcs"),
-        ({"reward_weights": [1]}, {"reward_weights": [2]}, "given to both"),
+        ({"top_p": 0.9}, {}, "top_p"),
+        ({"deepspeed": "zero3.json"}, {}, "deepspeed"),
+        ({"vllm_sampling_params": {"min_p": 0.1}}, {}, "vllm_sampling_params"),
+        ({"reward_weights": [1, 2]}, {}, "reward_weights has 2"),
+        ({"reward_weights": [1]}, {"reward_weights": [2]}, "reward_weights.*GRPOTrainer"),
         ({"report_to": ["nowhere"]}, {}, "report_to 'nowhere'"),
         ({"model_init_kwargs": {"colour": "red"}}, {}, "colour"),
-        ({}, {"tools": [length]}, "tools is not supported"),
-        ({}, {"peft_config": PromptTuningConfig(num_virtual_tokens=2)}, "PromptTuningConfig is not supported"),
-        ({}, {"train_dataset": Dataset.from_list(ROWS).to_iterable_dataset()}, "Set max_steps"),
-        ({}, {"train_dataset": Dataset.from_dict({"prompt": ["a"], "image": ["b"]})}, "text-only"),
+        ({}, {"tools": [length]}, "tools"),
+        ({}, {"peft_config": PromptTuningConfig(num_virtual_tokens=2)}, "PromptTuningConfig"),
+        ({}, {"train_dataset": Dataset.from_list(ROWS).to_iterable_dataset()}, "max_steps"),
+        ({}, {"train_dataset": Dataset.from_dict({"prompt": ["a"], "image": ["b"]})}, "'image'"),
     ],
 )
 def test_what_cannot_be_honoured_is_refused_by_name(tiny_model, options, arguments, message):
@@ -101,7 +114,7 @@ def test_an_override_that_would_never_run_is_refused(tiny_model):
     class Mine(GRPOTrainer):
         def compute_loss(self, *args): ...
 
-    with pytest.raises(ValueError, match=r"Mine\.compute_loss would never be called"):
+    with pytest.raises(ValueError, match=r"Mine\.compute_loss"):
         Mine(tiny_model, length)
 
 
@@ -143,7 +156,7 @@ def test_a_fresh_start_keeps_the_earlier_run_and_the_scripts_files(tmp_path):
         for name in ("metrics.jsonl", "warnings.jsonl", "report.html", "evaluation.json", "judge.sqlite"):
             (tmp_path / name).write_text(number)
         (tmp_path / "notes.txt").touch()
-        make_ready(tmp_path, None)
+        prepare_output_dir(tmp_path, None)
     assert [path.read_text() for path in sorted(tmp_path.rglob("metrics.jsonl"))] == ["1", "2"]
     assert {path.name for path in tmp_path.iterdir()} == {"earlier", "notes.txt"}
     with pytest.raises(ValueError, match="holds no checkpoint"):

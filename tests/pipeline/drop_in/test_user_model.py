@@ -24,7 +24,7 @@ def length(completions):
 def start(model, folder, peft_config):
     """All that a trainer does before Ray starts. Returns it and the adapter that workers would get."""
     trainer = GRPOTrainer(model, length, GRPOConfig(folder, max_completion_length=4), ROWS, peft_config=peft_config)
-    sections = trainer._held.for_workers(trainer.processing_class, folder)
+    sections = trainer._user_model.for_workers(trainer.processing_class, folder)
     with notices():
         prepare(trainer._script(ROWS, None).config(sections))
     return trainer, load_file(f"{sections['model']}/adapter_model.safetensors")
@@ -60,9 +60,9 @@ def test_a_model_held_in_bfloat16_keeps_an_update_too_small_for_that_type(tiny_m
     model = AutoModelForCausalLM.from_pretrained(tiny_model)
     model = (model if adapter is None else get_peft_model(model, LoraConfig(**adapter))).to(torch.bfloat16)
     UserModel(nudge(copy.deepcopy(model).float(), 1e-6), GRPOConfig(), None, None).save(tmp_path / "checkpoint")
-    held = UserModel(model, GRPOConfig(), None, None)
-    held.take(tmp_path / "checkpoint")
-    held.save(tmp_path / "saved")
+    user_model = UserModel(model, GRPOConfig(), None, None)
+    user_model.load_checkpoint(tmp_path / "checkpoint")
+    user_model.save(tmp_path / "saved")
     trained, saved = (load_file(*(tmp_path / name).glob("*.safetensors")) for name in ("checkpoint", "saved"))
     torch.testing.assert_close(saved, trained, rtol=0, atol=0)
     assert model(torch.tensor([[5, 6, 7]])).logits.dtype == (torch.bfloat16 if adapter == {} else torch.float32)
