@@ -23,9 +23,9 @@ from pipeline.drop_in import hub, training
 from pipeline.drop_in.arguments import GRPOConfig
 from pipeline.drop_in.callback_bridge import CallbackBridge
 from pipeline.drop_in.callbacks import Logs, default_callbacks, is_user_callback, prefixed, trl_logs
+from pipeline.drop_in.checks import validate_arguments, validate_overrides
 from pipeline.drop_in.loading import tokenizer_for
 from pipeline.drop_in.output_dir import STARTING_MODELS
-from pipeline.drop_in.refusals import validate_arguments, validate_overrides
 from pipeline.drop_in.to_config import ScriptInputs, as_list, resolve_weights, reward_entries, with_fitting_prompts
 from pipeline.drop_in.user_model import UserModel
 from pipeline.inputs.schedule import TrainingPosition

@@ -15,8 +15,8 @@ from safetensors.torch import load_file
 from actors.errors import InputError, summary
 from pipeline.drop_in import loading, snapshots
 from pipeline.drop_in.adapters import with_adapter
+from pipeline.drop_in.checks import validate_model, validate_trainable_weights
 from pipeline.drop_in.output_dir import STARTING_MODELS
-from pipeline.drop_in.refusals import validate_model, validate_trainable_weights
 from pipeline.drop_in.snapshots import ADAPTER_WEIGHTS, base_of, location, snapshot
 
 log = logging.getLogger("grpo")
