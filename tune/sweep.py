@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing
 
 from rich.live import Live
+from rich.text import Text
 
 from actors.errors import InputError, RunError, StoppedError, summary
 from pipeline.cluster.connect import ray_cluster
@@ -17,14 +18,14 @@ from pipeline.inputs.prepare import PreparedRun
 from pipeline.monitor.notices import console, each_notice_once
 from pipeline.run import storage_errors
 from pipeline.run_folder.lease import Lease
+from pipeline.text import table
 from tune.definition.checks import check_points, read_sweep_spec, warn_unused_keys
 from tune.definition.spec import SweepSpec, planned_points, trial_count
 from tune.results.leaderboard import Leaderboard
 from tune.results.outcome import updated_outcome
 from tune.results.report import write_results
 from tune.results.state import SweepState, TrialRecord
-from tune.results.tables import shown
-from tune.results.terminal import live_table, plain_table
+from tune.results.tables import leaderboard_cells, live_table
 from tune.trials.resources import allowed_hardware, plan_sweep
 from tune.trials.runner import SweepRunner
 from tune.trials.shared_rewards import with_long_outage_wait
@@ -62,7 +63,8 @@ def sweep(source: str, overrides: Sequence[str], write: Callable[[str], None]) -
 
         board = _board(spec, state)
         write_results(spec, board)
-    write(f"{plain_table(*shown(board, list(spec.keys)))}\n\n{board.verdict()}")
+    header, rows = leaderboard_cells(board, list(spec.keys))
+    write(f"{table([header, *rows], gap=2)}\n\n{board.verdict()}")
     if not board.first:
         raise RunError(f"no trial has a result. {board.why_no_result()}")
     write(str(spec.folder))
@@ -91,9 +93,11 @@ def _run_trials(
         log.info("%d trials of up to %d completions, evaluated every %d.", count, budget.total, budget.interval)
         runner = stack.enter_context(closing(SweepRunner(spec, state, lease, plan, reward_spec, stop)))
         if console.is_terminal and not spec.base.trl.disable_tqdm:
-            keys = list(spec.keys)
-            table = lambda: live_table(*shown(runner.board, keys, runner.used()), *console.size)  # noqa: E731
-            stack.enter_context(Live(console=console, get_renderable=table, refresh_per_second=1, transient=True))
+
+            def render() -> Text:
+                return live_table(*leaderboard_cells(runner.board, list(spec.keys), runner.used()), *console.size)
+
+            stack.enter_context(Live(console=console, get_renderable=render, refresh_per_second=1, transient=True))
 
         total = count + sum(bool(record.repeats) for record in state.trials)
         runner.run(_search_plan(spec, state, count, plan.concurrent_trials), total, deadline)

@@ -14,7 +14,7 @@ from pipeline.report.page import Link, Section, figures, grid, render, table
 from tune.definition.space import Choice, Dimension
 from tune.definition.spec import SweepSpec
 from tune.results.leaderboard import Leaderboard, LeaderboardRow
-from tune.results.tables import as_text, shown, trials_csv
+from tune.results.tables import as_text, leaderboard_cells, trials_csv
 
 log = logging.getLogger("grpo")
 
@@ -82,7 +82,7 @@ def _make_reward_findable(reward: dict[str, Any], folder: Path) -> str:
 
 
 def _report_html(spec: SweepSpec, board: Leaderboard) -> str:
-    header, cells = shown(board, list(spec.keys))
+    header, cells = leaderboard_cells(board, list(spec.keys))
     linked: list[list[Any]] = [
         [line[0], Link(line[1], f"{row.record.name}/report.html") if row.outcome.used else line[1], *line[2:]]
         for row, line in zip(board.rows, cells, strict=True)

@@ -7,11 +7,16 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from rich.text import Text
+
 from pipeline.report.intervals import Estimate
+from pipeline.text import table
 from tune.results.leaderboard import Leaderboard
 
+_SHORTEST_HEADING = 8
 
-def shown(
+
+def leaderboard_cells(
     board: Leaderboard, keys: Sequence[str], used: Mapping[str, int] | None = None
 ) -> tuple[list[str], list[list[str]]]:
     """Returns the header and the rows as text. `used` holds completion counts newer than the last evaluation."""
@@ -36,6 +41,30 @@ def shown(
             ]
         )
     return ["rank", "trial", *keys, "status", "completions", board.metric, "95% interval", "KL", "length"], rows
+
+
+def live_table(header: Sequence[str], rows: Sequence[Sequence[str]], width: int, height: int) -> Text:
+    """Fits the table to the terminal, with running trials in bold. The last idle trials are left out if need be."""
+    running_first = sorted(range(len(rows)), key=lambda n: "running" not in rows[n])
+    kept = [rows[n] for n in sorted(running_first[: max(1, height - 3)])]
+    lines = _narrowed([name.removeprefix("eval/rewards/") for name in header], kept, width)
+    if len(kept) < len(rows):
+        lines.append(f"and {len(rows) - len(kept)} more")
+    return Text("\n").join(Text(line[:width], style="bold" if " running " in line else "") for line in lines)
+
+
+def _narrowed(names: list[str], rows: Sequence[Sequence[str]], width: int) -> list[str]:
+    """Shortens the headings, and then drops columns, until the lines fit. A value is never cut."""
+    last = len(names) - 1
+    spare = [last, last - 1, last - 2, last - 4, *range(last - 6, 1, -1)]  # length, KL, interval, completions, keys
+    for dropped in range(len(spare) + 1):
+        columns = [n for n in range(len(names)) if n not in spare[:dropped]]
+        for most in range(max(_SHORTEST_HEADING, *map(len, names)), _SHORTEST_HEADING - 1, -1):
+            cut = [names[n] if len(names[n]) <= most else f"{names[n][: most - 2]}.." for n in columns]
+            lines = table([cut, *([row[n] for n in columns] for row in rows)], gap=2).split("\n")
+            if max(map(len, lines)) <= width:
+                return lines
+    return lines
 
 
 def trials_csv(board: Leaderboard, keys: Sequence[str]) -> str:

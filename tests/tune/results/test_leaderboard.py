@@ -10,8 +10,7 @@ from tune.definition.config import TuneConfig
 from tune.results.leaderboard import Leaderboard
 from tune.results.outcome import Outcome
 from tune.results.state import TrialRecord
-from tune.results.tables import shown, trials_csv
-from tune.results.terminal import live_table
+from tune.results.tables import leaderboard_cells, live_table, trials_csv
 
 
 def trial(name, right, at=96, status="completed", values=None, base=6, of=64, **more):
@@ -92,7 +91,7 @@ def test_text_in_the_csv_stays_text():
 
 def test_a_narrow_live_table_gives_up_keys_before_the_metric():
     values = {"modules": ["q_proj", "k_proj", "v_proj", "o_proj"], "beta": 0.04}
-    table = live_table(*shown(board(trial("a", 32, values=values)), list(values)), 50, 24)
+    table = live_table(*leaderboard_cells(board(trial("a", 32, values=values)), list(values)), 50, 24)
     assert table.plain.splitlines()[1].split() == ["1", "a", "completed", "0.500"]
 
 
@@ -117,7 +116,7 @@ def test_the_live_table_fits_the_terminal_with_whole_values_and_the_running_tria
     values = {"beta": 0.04, "num_generations": 16, "learning_rate": 1.234e-05}
     trials = [trial(f"trial-{n:03d}", 60 - n, values=values) for n in range(40)]
     found = board(*trials, (TrialRecord("trial-040", values, status="running"), Outcome()))
-    lines = live_table(*shown(found, list(values)), width, 24).plain.splitlines()
+    lines = live_table(*leaderboard_cells(found, list(values)), width, 24).plain.splitlines()
     assert max(map(len, lines)) <= width
     assert len(lines) < 24
     assert lines[1].split()[:8] == ["1", "trial-000", "0.04", "16", "1.234e-05", "completed", "96", "0.938"]
