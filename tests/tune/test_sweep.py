@@ -2,35 +2,44 @@
 
 import errno
 import json
+import logging
+import operator
 import os
 import signal
 import subprocess
 import sys
 import tempfile
 import time
+from contextlib import contextmanager
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import ray
 import torch
 import yaml
 
+import pipeline
 from actors.errors import RunError
 from pipeline.run_folder.folder import RunFolder
 from tests.clusters import kill_tree
-from tests.commands import assert_kept_to_itself, train
+from tests.commands import assert_kept_to_itself
 from tests.judges import by_length, error, scripted_server
 from tests.projects import read_lines, snapshot, weights, write_project
 from tests.sweeps import trials, tune
 from tune.sweep import sweep
 
 REWARDS = """
-import pathlib
+import pathlib, time
 
 def letters(completions, trainer_state, question, breaks=False):
     with pathlib.Path(__file__).with_name("calls.txt").open("a") as file:
         print(trainer_state.global_step, len(completions), file=file)
-    if breaks and trainer_state.global_step == 1:
+    hold = pathlib.Path(__file__).with_name(f"hold-at-{trainer_state.global_step}")
+    while hold.exists() and pathlib.Path(hold.read_text()).exists():
+        hold.with_name(f"{hold.name}-reached").touch()
+        time.sleep(0.1)
+    if breaks and trainer_state.global_step == 1 and len(completions) == 8:
         return "no list"
     return [sum(c.isalpha() for c in completion[0]["content"]) / 10 for completion in completions]
 
@@ -61,6 +70,32 @@ def in_this_process(*overrides):
     return trials(Path(printed[-1]))
 
 
+@contextmanager
+def held(project, trial, step):
+    """Keeps a trial from getting past `step`. Yields a function that says whether it is waiting there."""
+    hold = project / f"hold-at-{step}"
+    hold.write_text(str(project / "run" / trial))
+    try:
+        yield (project / f"hold-at-{step}-reached").exists
+    finally:
+        hold.unlink()
+
+
+def statuses(project):
+    return [trial["status"] for trial in json.loads((project / "run/sweep.json").read_text())["trials"]]
+
+
+def ray_usage():
+    actors = {key for key, actor in ray._private.state.actors().items() if _is_a_runs_actor(actor)}
+    groups = {key for key, group in ray.util.placement_group_table().items() if group["state"] != "REMOVED"}
+    return actors | groups
+
+
+def _is_a_runs_actor(actor):
+    # Ray Train keeps one actor of its own for the whole cluster.
+    return actor["State"] != "DEAD" and actor["ActorClassName"] != "_AutoscalingCoordinatorActor"
+
+
 def wandb_records(run):
     command = [sys.executable, "-m", "wandb", "leet", "inspect", "--json", *run.glob("wandb/offline-run-*/*.wandb")]
     return subprocess.run(command, capture_output=True, text=True, check=True).stdout
@@ -73,7 +108,8 @@ def swept(tmp_path_factory, tiny_model):
     write_sweep(folder, tiny_model, space=space, seeds=2, leaders=1)
     (folder / "tune.py").write_text("raise SystemExit('the script of a user')")
     (folder / "elsewhere").mkdir()
-    outcome = tune(folder / "elsewhere", "../config.yaml", f"output_dir={folder / 'run'}", "trl.report_to=wandb")
+    arguments = ["../config.yaml", f"output_dir={folder / 'run'}", "trl.report_to=wandb"]
+    outcome = tune(folder / "elsewhere", *arguments, threads=1)
     assert outcome.code == 0, outcome.stderr
     return folder, outcome
 
@@ -82,7 +118,7 @@ def swept(tmp_path_factory, tiny_model):
 def test_a_sweep_ranks_its_trials_and_goes_on_past_a_crash(swept):
     folder, outcome = swept
     rows = trials(folder / "run")
-    assert sorted(row["status"] for row in rows) == ["completed"] * 3 + ["failed"] * 2
+    assert sorted(row["status"] for row in rows) == ["completed"] * 4 + ["failed"]
     for row in rows:
         if row["status"] == "failed":
             assert (row["rewards.letters.args.breaks"], row["rank"]) == ("true", "")
@@ -104,7 +140,8 @@ def test_a_sweep_ranks_its_trials_and_goes_on_past_a_crash(swept):
 def test_the_starting_model_is_scored_once_for_each_setting_of_the_rewards(swept):
     folder, _ = swept
     calls = (folder / "calls.txt").read_text().splitlines()
-    assert calls.count("0 1") == 3 * (1 + 3)  # the held-out prompts: at first, and in each trial with other args
+    with_other_args = sum(row["rewards.letters.args.breaks"] == "false" for row in trials(folder / "run"))
+    assert calls.count("0 1") == 3 * (1 + with_other_args)  # There are three held-out prompts.
     starts = {json.dumps(read_lines(run / "completions/eval-000000.jsonl")) for run in folder.glob("run/trial-*")}
     assert len(starts) == 1
 
@@ -123,59 +160,59 @@ def test_wandb_has_one_group_with_a_finished_run_for_each_trial(swept):
 
 
 @pytest.mark.slow
-def test_best_yaml_run_alone_gives_the_same_weights_as_its_trial(swept):
+def test_best_yaml_run_alone_gives_the_same_weights_as_its_trial(swept, local_ray, monkeypatch):
     folder, _ = swept
-    outcome = train(folder / "elsewhere", folder / "run/best.yaml")
-    assert outcome.code == 0, outcome.stderr
+    monkeypatch.chdir(folder / "elsewhere")
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")
+    pipeline.train(folder / "run/best.yaml", ["trl.report_to=none"])
     best = folder / "run" / trials(folder / "run")[0]["trial"]
     torch.testing.assert_close(weights(folder / "run/best"), weights(best), rtol=0, atol=0)
     assert "tune" not in yaml.safe_load((folder / "run/best.yaml").read_text())
 
 
 @pytest.mark.long
-def test_a_killed_sweep_resumes_and_ends_as_an_unbroken_one(project, tiny_model):
-    write_sweep(project, tiny_model, space={"learning_rate": {"loguniform": [1e-3, 1e-1]}}, trials=4, search="optuna")
-    arguments = ["config.yaml", "trl.max_steps=24", "tune.early_stopping=asha", "tune.min_evaluations=2"]
-    assert tune(project, *arguments, "output_dir=unbroken").code == 0
-
-    tune(project, *arguments, once=(lambda: any(project.glob("run/trial-002/checkpoints/*")), kill_tree))
-    assert "running" in [row["status"] for row in trials(project / "run")]
-    first = snapshot(project / "run/trial-001")
-    resumed = tune(project, *arguments)
-    assert resumed.code == 0, resumed.stderr
-    assert snapshot(project / "run/trial-001") == first
-    assert len(trials(project / "run")) == 4
-    assert "starts over" not in resumed.stderr
-    for name in ("trial-001", "trial-002"):
-        torch.testing.assert_close(
-            weights(project / "run" / name), weights(project / "unbroken" / name), rtol=0, atol=0
-        )
-
-    everything = snapshot(project / "run/trial-004")
-    assert "This sweep is finished" in tune(project, *arguments).stderr
-    assert snapshot(project / "run/trial-004") == everything
-
-
-@pytest.mark.long
-@pytest.mark.parametrize(("sent", "code"), [(signal.SIGTERM, 143), (signal.SIGINT, 130)])
-def test_a_signal_saves_the_running_trial(project, tiny_model, sent, code):
-    write_sweep(project, tiny_model, space={"beta": [0, 0.1]})
-    once = (lambda: (project / "run/trial-001/completions/train-000003.jsonl").exists(), lambda r: r.send_signal(sent))
-    outcome = tune(project, "config.yaml", "trl.max_steps=4000", once=once)
-    assert outcome.code == code, outcome.stderr
-    assert sorted(row["status"] for row in trials(project / "run")) == ["interrupted", "pending"]
-    assert any(project.glob("run/trial-001/checkpoints/*"))
-    assert "Traceback" not in outcome.stderr
-    assert outcome.left_behind == []
-
-
-@pytest.mark.long
 @pytest.mark.usefixtures("local_ray")
 class TestOnOneRay:
+    def test_a_sweep_resumes_after_signals_and_a_kill_and_ends_as_an_unbroken_one(
+        self, project, tiny_model, monkeypatch, caplog
+    ):
+        monkeypatch.setenv("OMP_NUM_THREADS", "1")
+        space = {"learning_rate": {"loguniform": [1e-3, 1e-1]}}
+        write_sweep(project, tiny_model, space=space, trials=3, search="optuna", max_concurrent=1, min_evaluations=2)
+        keys = ["trl.max_steps=12", "tune.early_stopping=asha"]  # The first evaluation is at step 3.
+
+        for step, sent, code in [(1, signal.SIGTERM, 143), (2, signal.SIGINT, 130)]:
+            with held(project, "trial-002", step) as is_waiting:
+                send = operator.methodcaller("send_signal", sent)
+                outcome = tune(project, "config.yaml", *keys, once=(is_waiting, send))
+            assert outcome.code == code, outcome.stderr
+            assert [status for status in statuses(project) if status != "pending"] == ["completed", "interrupted"]
+            assert (project / f"run/trial-002/checkpoints/checkpoint-{step}").is_dir()
+            assert "Traceback" not in outcome.stderr
+            assert outcome.left_behind == []
+        with held(project, "trial-002", 4) as is_waiting:
+            tune(project, "config.yaml", *keys, once=(is_waiting, kill_tree))
+        assert "running" in [row["status"] for row in trials(project / "run")]
+
+        caplog.set_level(logging.INFO, "grpo")
+        first = snapshot(project / "run/trial-001")
+        assert len(in_this_process(*keys)) == 3
+        assert snapshot(project / "run/trial-001") == first
+        assert "starts over" not in caplog.text
+        in_this_process(*keys, "output_dir=unbroken", "tune.trials=2")
+        for name in ("trial-001", "trial-002"):
+            ours, expected = (weights(project / folder / name) for folder in ("run", "unbroken"))
+            torch.testing.assert_close(ours, expected, rtol=0, atol=0)
+
+        last = snapshot(project / "run/trial-003")
+        in_this_process(*keys)
+        assert "This sweep is finished" in caplog.text
+        assert snapshot(project / "run/trial-003") == last
+
     def test_trials_side_by_side_match_those_in_turn_and_leave_nothing_behind(self, project, tiny_model, monkeypatch):
         monkeypatch.setenv("OMP_NUM_THREADS", "1")
         write_sweep(project, tiny_model, space={"lora.r": [2, 8], "learning_rate": [0.01, 0.03]})
-        free, adapters = ray.available_resources()["CPU"], set(Path(tempfile.gettempdir()).glob("grpo-scratch-*/*-v*"))
+        free, before = ray.available_resources()["CPU"], ray_usage()
         in_this_process("output_dir=in-turn", "tune.max_concurrent=1")
         rows = in_this_process("tune.max_concurrent=2", "trl.max_steps=4")
         for row in rows:
@@ -186,12 +223,13 @@ class TestOnOneRay:
         stopped = [row for row in rows if row["status"] == "stopped"]
         assert stopped
         assert all(int(row["completions"]) < 64 for row in stopped)
-        time.sleep(3)
-        assert ray.available_resources()["CPU"] == free
-        alive = {a["ActorClassName"] for a in ray._private.state.actors().values() if a["State"] != "DEAD"}
-        assert alive <= {"_AutoscalingCoordinatorActor"}  # Ray Train's own, one for a cluster
-        assert {group["state"] for group in ray.util.placement_group_table().values()} == {"REMOVED"}
-        assert set(Path(tempfile.gettempdir()).glob("grpo-scratch-*/*-v*")) <= adapters
+        deadline = time.monotonic() + 60  # Ray removes actors in the background.
+        while ray_usage() - before or ray.available_resources().get("CPU", 0) < free:
+            assert time.monotonic() < deadline, (ray_usage() - before, ray.available_resources())
+            time.sleep(0.1)
+        configs = "".join(file.read_text() for file in project.glob("*/trial-*/config.yaml"))
+        adapters = Path(tempfile.gettempdir()).glob("grpo-scratch-*/*-a*-v*")  # Each is named after its run's id.
+        assert [path for path in adapters if path.name.rpartition("-a")[0] in configs] == []
 
     def test_a_fault_that_is_not_the_trials_own_stops_the_sweep_and_it_resumes(self, project, tiny_model, monkeypatch):
         write_sweep(project, tiny_model, space={"beta": [0, 0.1]})
@@ -203,35 +241,33 @@ class TestOnOneRay:
                 raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
             return commit(folder, *arguments)
 
-        def statuses():
-            return [
-                trial_record["status"]
-                for trial_record in json.loads((project / "run/sweep.json").read_text())["trials"]
-            ]
-
         keys = ["trl.log_completions=false", "tune.max_concurrent=1", "trl.eval_steps=4"]
         with monkeypatch.context() as patch, pytest.raises(RunError, match="A disk is full"):
             patch.setattr(RunFolder, "commit_checkpoint", on_a_full_disk)
             in_this_process(*keys)
-        assert statuses() == ["completed", "interrupted"]
+        assert statuses(project) == ["completed", "interrupted"]
 
         for step in (1, 4):  # while it trains, and at its evaluation
             (project / f"down-at-{step}").touch()
             with pytest.raises(RunError, match=r"now fails on a completion that it scored before.*service is down"):
                 in_this_process(*keys)
-            assert statuses() == ["completed", "interrupted"]
+            assert statuses(project) == ["completed", "interrupted"]
             for file in project.glob("down*"):
                 file.unlink()
 
         assert [(row["status"], bool(row["ci_low"])) for row in in_this_process(*keys)] == [("completed", True)] * 2
         assert not list(project.glob("run/*/completions/*"))
 
-    def test_whole_weights_that_diverge_are_recorded_and_the_time_budget_ends_the_sweep(self, project, tiny_model):
-        write_sweep(project, tiny_model, {"lora": None}, space={"learning_rate": [1e30, 1e-3, 1e-4]})
-        rows = {row["learning_rate"]: row["status"] for row in in_this_process()}
-        assert rows == {"1e+30": "diverged", "0.001": "completed", "0.0001": "completed"}
-        endless = ["trl.max_steps=100000", "trl.eval_steps=2", "tune.space={beta: [0, 0.1]}", "tune.time_budget_s=90"]
-        assert [row["status"] for row in in_this_process("output_dir=late", *endless)] == ["interrupted", "pending"]
+    def test_whole_weights_that_diverge_are_recorded_and_the_time_budget_ends_the_sweep(
+        self, project, tiny_model, monkeypatch
+    ):
+        space = {"learning_rate": [1e30, 1e-3, 1e-4, 1e-5, 1e-6]}
+        write_sweep(project, tiny_model, {"lora": None}, space=space, max_concurrent=1, time_budget_s=3600)
+        with held(project, "trial-004", 1) as is_waiting:
+            clock = SimpleNamespace(monotonic=lambda: time.monotonic() + (3600 if is_waiting() else 0))
+            monkeypatch.setattr("tune.trials.runner.time", clock)
+            in_this_process()
+        assert statuses(project) == ["diverged", "completed", "completed", "interrupted", "pending"]
 
     def test_trials_share_a_judges_cache_and_budget_and_wait_out_its_outage(self, project, tiny_model):
         began = []

@@ -7,11 +7,12 @@ import pytest
 import torch
 from peft import LoraConfig, get_peft_model_state_dict
 from safetensors.torch import load_file
-from transformers import TrainerCallback, TrainerState
+from transformers import EarlyStoppingCallback, TrainerCallback, TrainerState
 
 from pipeline import GRPOConfig, GRPOTrainer
 from pipeline.drop_in.best import BestModel
 from pipeline.drop_in.output_dir import link_checkpoints, prepare_output_dir, wanted_checkpoint
+from tests.projects import weights
 
 ARGS = GRPOConfig(load_best_model_at_end=False, metric_for_best_model="reward", greater_is_better=True)
 ARGS.load_best_model_at_end = True
@@ -102,33 +103,41 @@ def test_only_the_configs_true_may_find_no_checkpoint(tmp_path):
 
 
 @pytest.mark.long
-def test_a_script_that_crashed_resumes_by_its_config_and_ends_on_the_best_model(tmp_path, tiny_model, local_ray):
-    steps = []
+def test_a_crashed_script_resumes_stops_early_on_the_best_model_and_repeats_from_an_older_checkpoint(
+    tmp_path, tiny_model, local_ray
+):
+    steps, run = [], tmp_path / "run"
 
-    def peaks_at_two(completion_ids, trainer_state):
-        return [ids[0] % 2 - 10.0 * abs(trainer_state.global_step - 2) for ids in completion_ids]
+    def fading(completion_ids, trainer_state):
+        return [ids[0] % 2 - 10.0 * trainer_state.global_step for ids in completion_ids]
 
     class CrashOnce(TrainerCallback):
         def on_step_end(self, args, state, control, **kwargs):
             steps.append(state.global_step)
 
         def on_evaluate(self, args, state, control, **kwargs):
-            if state.global_step == 2:
-                shutil.copytree(tmp_path / "run/checkpoint-2", tmp_path / "second")
+            if state.global_step == 1:
+                shutil.copytree(run / "checkpoint-1", tmp_path / "first")
                 raise MemoryError
 
     def trainer():
         options = {"max_completion_length": 4, "learning_rate": 0.01, "eval_strategy": "steps", "eval_steps": 1}
-        options |= {"save_steps": 1, "save_total_limit": 1, "load_best_model_at_end": True}
-        args, rows = GRPOConfig(tmp_path / "run", max_steps=3, resume_from_checkpoint=True, **options), ["one", "two"]
-        train, held_out = ([{"prompt": word}] for word in rows)
-        return GRPOTrainer(
-            tiny_model, peaks_at_two, args, train, held_out, callbacks=[CrashOnce()], peft_config=LoraConfig(r=2)
-        )
+        options |= {"save_steps": 1, "save_total_limit": 2, "load_best_model_at_end": True}
+        args = GRPOConfig(run, max_steps=9, resume_from_checkpoint=True, **options)
+        train, held_out = [{"prompt": "one"}, {"prompt": "two"}], [{"prompt": "three"}]
+        callbacks = [CrashOnce(), EarlyStoppingCallback(2)]
+        return GRPOTrainer(tiny_model, fading, args, train, held_out, callbacks=callbacks, peft_config=LoraConfig(r=2))
 
     with pytest.raises(MemoryError):
         trainer().train()
-    (again := trainer()).train()
-    assert (steps, again.state.best_global_step) == ([1, 2, 3], 2)
-    best = load_file(tmp_path / "second/adapter_model.safetensors")
+    again = trainer()
+    assert again.train().global_step == 3
+    assert (steps, again.state.best_global_step) == ([1, 2, 3], 1)
+    assert not (run / "checkpoint-1").exists(), "only its copy outlives save_total_limit"
+    best = load_file(tmp_path / "first/adapter_model.safetensors")
     torch.testing.assert_close(get_peft_model_state_dict(again.model), best, rtol=0, atol=0)
+
+    again.remove_callback(EarlyStoppingCallback)
+    again.add_callback(EarlyStoppingCallback(1))
+    assert again.train(run / "checkpoint-2").global_step == 3
+    torch.testing.assert_close(weights(run), weights(run / "earlier/1"), rtol=0, atol=0)

@@ -10,7 +10,6 @@ import threading
 import time
 from collections import Counter
 from concurrent.futures import ProcessPoolExecutor
-from dataclasses import replace
 
 import pytest
 from peft import LoraConfig
@@ -25,7 +24,6 @@ from actors.scoring.loading import InScript
 from actors.scoring.pool import RewardPool
 from actors.scoring.script_calls import parts_for
 from pipeline import GRPOConfig, GRPOTrainer
-from pipeline.cluster import connect as cluster
 from pipeline.driver.script_rewards import ScriptRewards
 from pipeline.driver.supervisor import stop_requests
 from pipeline.drop_in.own_rewards import warn_slow_rewards
@@ -184,12 +182,8 @@ class Weighted:
         return [self.weight + number % 2 for number in range(len(completions))]
 
 
-@pytest.mark.parametrize("coordinator", ["in the script", pytest.param("in an actor", marks=pytest.mark.long)])
-def test_a_callback_changes_a_reward_that_lives_in_the_script(
-    tiny_model, tmp_path, monkeypatch, local_ray, coordinator
-):
-    survey, weighted = cluster.survey, Weighted()
-    monkeypatch.setattr(cluster, "survey", lambda: replace(survey(), is_own=coordinator == "in the script"))
+def test_a_callback_changes_a_reward_that_lives_in_the_script(tiny_model, tmp_path, local_ray):
+    weighted = Weighted()
 
     class Raise(TrainerCallback):
         def on_step_begin(self, args, state, control, **kwargs):
@@ -218,6 +212,6 @@ def test_a_callback_changes_a_reward_that_lives_in_the_script(
     assert weighted.calls == [(os.getpid(), 8, 0), (os.getpid(), 8, 1), (os.getpid(), 4, 2)]
     assert trainer.state.best_model_checkpoint == str(tmp_path / "checkpoints/best-2")
     assert [path.name for path in (tmp_path / "best").iterdir()] == ["notes.txt"]
-    if coordinator == "in an actor":  # the long case, since it starts generators again
-        weighted.weight = 7
-        assert trainer.evaluate()["eval_rewards/Weighted"] == 7.5
+
+    weighted.weight = 7
+    assert trainer.evaluate()["eval_rewards/Weighted"] == 7.5

@@ -8,11 +8,10 @@ from pathlib import Path
 import pytest
 import torch
 import yaml
-from peft import AutoPeftModelForCausalLM, LoraConfig, get_peft_model_state_dict
+from peft import AutoPeftModelForCausalLM, get_peft_model_state_dict
 from safetensors.torch import load_file
-from transformers import AutoModelForSequenceClassification, AutoTokenizer, EarlyStoppingCallback
+from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
-from pipeline import GRPOConfig, GRPOTrainer
 from tests.projects import read_lines, weights
 from tests.tiny import make_tokenizer
 
@@ -87,25 +86,6 @@ def test_a_recipe_resumes_from_the_checkpoint_that_it_finds(run_script, tiny_mod
     assert list(run.glob("runs/*/events.out.tfevents.*"))
     assert "train_loss" in json.loads((run / "train_results.json").read_text())
     assert "tutorial" in (run / "README.md").read_text()
-
-
-@pytest.mark.long
-def test_early_stopping_ends_on_the_best_weights_and_an_older_checkpoint_resumes(tmp_path, tiny_model):
-    def fading(completion_ids, trainer_state):
-        return [ids[0] % 2 - 10.0 * trainer_state.global_step for ids in completion_ids]
-
-    options = {"max_completion_length": 4, "learning_rate": 0.01, "eval_strategy": "steps", "eval_steps": 1}
-    args = GRPOConfig(tmp_path, max_steps=9, save_steps=1, load_best_model_at_end=True, **options)
-    rows, stopping = [{"prompt": "one"}, {"prompt": "two"}], [EarlyStoppingCallback(2)]
-    trainer = GRPOTrainer(tiny_model, fading, args, rows, rows, callbacks=stopping, peft_config=LoraConfig(r=2))
-    assert trainer.train().global_step == 3
-    best = load_file(tmp_path / "checkpoint-1/adapter_model.safetensors")
-    torch.testing.assert_close(get_peft_model_state_dict(trainer.model), best, rtol=0, atol=0)
-
-    trainer.remove_callback(EarlyStoppingCallback)
-    trainer.add_callback(EarlyStoppingCallback(1))
-    assert trainer.train(tmp_path / "checkpoint-2").global_step == 3
-    torch.testing.assert_close(weights(tmp_path), weights(tmp_path / "earlier/1"), rtol=0, atol=0)
 
 
 @pytest.mark.long

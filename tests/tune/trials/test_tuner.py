@@ -14,4 +14,4 @@ def test_the_sweep_closes_when_ray_tune_gives_a_trial_up(monkeypatch):
     closing = threading.Event()
     with pytest.raises(RunError, match="Ray Tune failed"):
         run_search(SearchPlan(1, names=["trial-001"]), lambda _: pytest.fail("no result is due"), closing, lambda: None)
-    assert closing.is_set(), "or its run would keep its seat"
+    assert closing.is_set(), "or its run would keep its learners"
