@@ -182,6 +182,7 @@ class Weighted:
         return [self.weight + number % 2 for number in range(len(completions))]
 
 
+@pytest.mark.slow
 def test_a_callback_changes_a_reward_that_lives_in_the_script(tiny_model, tmp_path, local_ray):
     weighted = Weighted()
 
