@@ -5,22 +5,21 @@ from collections.abc import Iterable
 
 from actors.masking import masked
 
+# Libraries have no exception types for these faults, so they are recognised by their messages.
 _OUT_OF_DISK = (
-    "no space left",
-    "quota exceeded",
-    "outofdiskerror",
-    "file write failed",
-    "unexpected pos",
-    "iostream error",
+    *("no space left", "quota exceeded", "outofdiskerror"),
+    *("file write failed", "unexpected pos", "iostream error"),  # from torch.save
 )
 _OUT_OF_MEMORY = ("memoryerror", "out of memory", "low on memory", "t allocate memory", "available kv cache memory")
-_OF_THE_MACHINE = (
+_MACHINE_FAULTS = (
     *_OUT_OF_DISK,
     *("input/output error", "stale file handle", "read-only file", "ecc error", "nccl", "cuda driver"),
 )
 
 
 class _Message(Exception):
+    """An error whose message never shows a secret."""
+
     def __str__(self) -> str:
         return masked(super().__str__())
 
@@ -62,15 +61,15 @@ class StoppedError(RunError):
 
 
 def kind_of(error: BaseException) -> type[RunError]:
-    """What to raise for an exception from the model's code."""
+    """The error to raise for an exception from the model's code, by whether the machine or the run is at fault."""
     if isinstance(error, FloatingPointError):
         return DivergedError
-    is_outside = isinstance(error, OSError) or any(sign in summary(error).lower() for sign in _OF_THE_MACHINE)
+    is_outside = isinstance(error, OSError) or any(sign in summary(error).lower() for sign in _MACHINE_FAULTS)
     return RunError if is_outside else TrainingError
 
 
 def advice(error: BaseException, memory_fix: str) -> str:
-    """What to do if the error means that memory or a disk is full, after a space. Libraries only tell by their text."""
+    """Sentences to append to a message if the error means that memory or a disk is full. Otherwise empty."""
     text = f"{type(error).__name__} {error}".lower()
     if any(sign in text for sign in _OUT_OF_DISK):
         fix = "Free some space in output_dir and the temporary folder, or lower trl.save_total_limit"

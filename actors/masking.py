@@ -9,7 +9,7 @@ from urllib.parse import quote
 
 MASK = "<masked secret>"
 
-_ANY_MASK = re.compile(r"<masked secret(?:: \$(\w+))?>")  # with the environment variable that held it, if one did
+_ANY_MASK = re.compile(r"<masked secret(?:: \$(\w+))?>")  # a mask may name the variable that held the secret
 
 # Names are matched as lower-case words with one space between them.
 _SECRET_NAME = re.compile(
@@ -25,9 +25,9 @@ _PLACEHOLDER = re.compile(
     r"(?i)|empty|none|null|true|false|dummy|unused|not?[-_ ]?(?:needed|key)(?:[-_ ]required)?|(?:bearer|basic|token) ?"
 )
 _ONE_WORD = re.compile(r"[\w+/=~.:!@#$%^&*-]{8,}", re.ASCII)
-_IDENTIFIER = re.compile(r"(?:(?:[A-Za-z]{1,16}\d{0,2}|\d\d?)(?:[_.]+|$)){1,8}")  # as columns are named
+_IDENTIFIER = re.compile(r"(?:(?:[A-Za-z]{1,16}\d{0,2}|\d\d?)(?:[_.]+|$)){1,8}")  # looks like a column's name
 
-# In each, the group is the secret.
+# In each pattern, the first group is the secret.
 _SHAPES = [
     re.compile(pattern)
     for pattern in (
@@ -46,12 +46,12 @@ _remembered: set[str] = set()
 
 
 def masked(text: str) -> str:
-    """Call it before a text is shortened, because a part of a secret is not recognised."""
+    """Replace the secrets in a text. Do this before shortening it, because part of a secret is not recognised."""
     return _masked(text, _masks())
 
 
 def masked_values(values: Any) -> Any:
-    """A copy of nested mappings and lists, in which a secret is also known by the key that it stands under."""
+    """Copy nested mappings and lists with their secrets masked. Here the name of a value can mark it as secret."""
     masks = _masks()
 
     def visit(value: Any, name: str) -> Any:
@@ -67,10 +67,11 @@ def masked_values(values: Any) -> Any:
 
 
 def is_secret(name: str, value: Any) -> bool:
-    """`api_key` names a secret whatever its value. `key` or `token` does so only if its value could be one."""
+    """Whether a named value is a secret. `api_key` always is; `key` or `token` only if the value looks like one."""
     if type(value) is int:
         return value >= 10**5 and _kind_of_name(name) == "secret"
-    if not isinstance(value, str) or not (kind := _kind_of_name(name)):
+    kind = _kind_of_name(name)
+    if not isinstance(value, str) or not kind:
         return False
     if _PLACEHOLDER.fullmatch(value.strip()) or _ANY_MASK.search(value):
         return False
@@ -84,7 +85,7 @@ def shaped_secrets(text: str) -> set[str]:
 
 
 def _is_distinctive(secret: str) -> bool:
-    """Whether it can be looked for in any text, without being found in ordinary words and numbers."""
+    """Whether the secret can be searched for in any text without matching ordinary words and numbers."""
     return len(secret) >= 8 or (len(secret) >= 6 and not secret.isalpha() and not secret.isdigit())
 
 
@@ -97,7 +98,7 @@ def remember_secrets(values: Any) -> None:
 
 
 def known_secrets() -> tuple[str, ...]:
-    """For another process to remember, under the name `secrets`."""
+    """The secrets that this process masks. Another process can pass them to `remember_secrets` as `secrets`."""
     return tuple(_masks())
 
 
@@ -106,7 +107,7 @@ def is_masked(value: Any) -> bool:
 
 
 def could_be(masked_text: str, text: str) -> bool:
-    """Whether the two are the same but for what is masked in the first."""
+    """Whether the two texts are equal apart from what is masked in the first."""
     parts = _ANY_MASK.split(masked_text)[::2]
     return bool(re.fullmatch(".+".join(map(re.escape, parts)), text, re.DOTALL))
 
@@ -126,7 +127,7 @@ def restored(values: Any) -> Any:
 
 
 def _masks() -> dict[str, str]:
-    """By secret, with the longest first, because one may hold another."""
+    """The mask for each known secret. The longest secrets come first, because one may contain another."""
     masks = dict.fromkeys(_remembered.copy(), MASK)
     for name, value in os.environ.copy().items():
         if is_secret(name, value) and _is_distinctive(value.strip()):
@@ -135,8 +136,9 @@ def _masks() -> dict[str, str]:
 
 
 def _masked(text: str, masks: Mapping[str, str]) -> str:
-    if found := [secret for secret in masks if secret in text]:
-        either = "|".join([_ANY_MASK.pattern, *map(re.escape, found)])  # a mask that is there stays as it is
+    found = [secret for secret in masks if secret in text]
+    if found:
+        either = "|".join([_ANY_MASK.pattern, *map(re.escape, found)])  # this leaves existing masks intact
         text = re.sub(either, lambda match: masks.get(match[0], match[0]), text)
     for shape in _SHAPES:
         text = shape.sub(_with_mask, text)
@@ -152,11 +154,13 @@ def _kind_of_name(name: str) -> str | None:
     words = " ".join(re.findall(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+|\d+", name)).lower()
     if _ABOUT_A_SECRET.search(words):
         return None
-    return "secret" if _SECRET_NAME.search(words) else "perhaps" if _PERHAPS_SECRET_NAME.search(words) else None
+    if _SECRET_NAME.search(words):
+        return "secret"
+    return "perhaps" if _PERHAPS_SECRET_NAME.search(words) else None
 
 
 def _inherited(outer: str, key: Any) -> str:
-    """All that stands below a key such as `credentials` or `keys` is as secret as that key says."""
+    """The more secret of two nested names, so that everything below `credentials`, say, counts as secret."""
     kinds = (None, "perhaps", "secret")
     return max(str(key), outer, key=lambda name: kinds.index(_kind_of_name(name)))
 

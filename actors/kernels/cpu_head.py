@@ -1,7 +1,7 @@
-"""A frozen output head on a CPU.
+"""Log-probabilities from a frozen output head on a CPU.
 
-TRL's computes the logits a second time in the backward pass. With a frozen head, a log-probability's gradient is one
-vector a token, which the forward pass can add up while it has the logits.
+TRL's kernel computes the logits a second time in the backward pass. With a frozen head, the gradient of a
+log-probability is one vector per token, which the forward pass can add up while it has the logits.
 """
 
 from collections.abc import Iterator
@@ -14,21 +14,23 @@ from trl.trainer import utils
 
 from actors.kernels.cpu_linear import linear
 
-_TILE = 2**20  # logits at once, so that they stay in the processor's cache
-_LEAST_WORDS = 512
+_TILE = 2**20  # this many logits are computed at once, so that they stay in the processor's cache
+_MIN_TILE_SIZE = 512
 
 
 @contextmanager
 def faster_head() -> Iterator[None]:
-    """Takes the place of the kernel in TRL's fused head, which still finds each architecture's scale."""
-    utils._ChunkedLogProbFunction = _Either
+    """Replace only the kernel in TRL's fused head, so that TRL still finds each architecture's logit scale."""
+    utils._ChunkedLogProbFunction = _KernelChoice
     try:
         yield
     finally:
         utils._ChunkedLogProbFunction = ChunkedLogProbFunction
 
 
-class _Either:
+class _KernelChoice:
+    """Uses our kernel where it applies, and TRL's otherwise."""
+
     @staticmethod
     def apply(*arguments: Any) -> Any:
         hidden, weight, bias, targets, temperature, _, softcap, scale, *_ = arguments
@@ -40,33 +42,43 @@ class _Either:
 
 
 class _FrozenHead(torch.autograd.Function):
-    """Each sum leaves the target out. It would swallow the others when the model is sure, and their gradient too."""
+    """Computes the softmax tile by tile over the vocabulary.
+
+    Each sum leaves out the target token. When the model is sure, that term would round away the others and their
+    gradient.
+    """
 
     @staticmethod
     def forward(context: Any, hidden: torch.Tensor, weight: torch.Tensor, targets: torch.Tensor) -> Any:
-        learns, own = context.needs_input_grad[0], weight[targets]  # (tokens, hidden size)
-        target_logit = (hidden * own).sum(-1, keepdim=True)  # (tokens, 1)
-        # The sums are of exp(logit - top): alone, times the logit less the target's, and times the head's row.
-        top, others, moment, rows = target_logit, *torch.zeros((2, len(hidden), 1)), torch.zeros_like(hidden)
-        words = max(_LEAST_WORDS, 1 << (_TILE // len(hidden)).bit_length())
-        for start in range(0, len(weight), words):
-            tile = weight[start : start + words]
-            logits = linear(hidden, tile)  # (tokens, words)
-            top, before = torch.maximum(top, logits.amax(-1, keepdim=True)), top
-            shrink, odds = (before - top).exp(), logits.sub_(top).exp()
-            inside = ((targets >= start) & (targets < start + words)).nonzero()[:, 0]
+        needs_grad = context.needs_input_grad[0]
+        target_rows = weight[targets]  # (tokens, hidden size)
+        target_logit = (hidden * target_rows).sum(-1, keepdim=True)  # (tokens, 1)
+        # `top` is the largest logit so far. The three running sums are of exp(logit - top), weighted as noted.
+        top = target_logit
+        others = torch.zeros((len(hidden), 1))  # by 1
+        moment = torch.zeros((len(hidden), 1))  # by the logit minus the target's logit
+        rows = torch.zeros_like(hidden)  # by the token's row of the head
+        tile_size = max(_MIN_TILE_SIZE, 1 << (_TILE // len(hidden)).bit_length())
+        for start in range(0, len(weight), tile_size):
+            tile = weight[start : start + tile_size]
+            logits = linear(hidden, tile)  # (tokens, tile_size)
+            before = top
+            top = torch.maximum(top, logits.amax(-1, keepdim=True))
+            shrink = (before - top).exp()
+            odds = logits.sub_(top).exp()
+            inside = ((targets >= start) & (targets < start + tile_size)).nonzero()[:, 0]
             odds[inside, targets[inside] - start] = 0
             total = odds.sum(-1, keepdim=True)
             others = others * shrink + total
-            if learns:
+            if needs_grad:
                 moment = moment * shrink + logits.mul_(odds).sum(-1, keepdim=True) + total * (top - target_logit)
                 rows.mul_(shrink).add_(linear(odds, tile.t()))
 
         whole = others + (target_logit - top).exp()
         logprobs = -torch.nn.functional.softplus(others.log() + (top - target_logit))
-        if not learns:
+        if not needs_grad:
             return logprobs[:, 0], None
-        context.save_for_backward((others * own - rows) / whole)
+        context.save_for_backward((others * target_rows - rows) / whole)
         entropy = (-logprobs - moment / whole)[:, 0]
         context.mark_non_differentiable(entropy)
         return logprobs[:, 0], entropy

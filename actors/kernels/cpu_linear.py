@@ -10,14 +10,14 @@ _USUAL_ROWS = 32
 
 
 def linear(inputs: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
-    """For float32 on a CPU, outside autograd."""
+    """Like torch's `linear`, but only for float32 on a CPU, and without autograd."""
     if not AVAILABLE:
         return torch.nn.functional.linear(inputs, weight, bias)
     return torch.ops.mkldnn._linear_pointwise(inputs, weight, bias, "none", [], "")
 
 
 def packed(weight: torch.Tensor) -> torch.Tensor:
-    """A weight in the layout that `linear` would otherwise make on every call."""
+    """Convert a weight once to the layout that `linear` would otherwise make on every call."""
     return torch.ops.mkldnn._reorder_linear_weight(weight, _USUAL_ROWS) if AVAILABLE else weight
 
 

@@ -9,7 +9,7 @@ from actors.kernels.cpu_linear import linear
 
 
 def fuse_lora(model: Any) -> None:
-    """For a model without dropout."""
+    """Switch the model's plain LoRA layers to the fused kernel. The model must have no dropout."""
     for module in model.modules():
         if type(module) is lora.Linear and "default" in module.lora_A and not module.lora_variant:
             layer = module.base_layer
@@ -24,7 +24,8 @@ class _FusedLoraLinear(lora.Linear):
         is_plain = x.is_cpu and x.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
         if self.disable_adapters or self.active_adapters != ["default"] or not is_plain:
             return super().forward(x, *args, **kwargs)
-        down, up = self.lora_A["default"].weight, self.lora_B["default"].weight * self.scaling["default"]
+        down = self.lora_A["default"].weight
+        up = self.lora_B["default"].weight * self.scaling["default"]
         flat = _Lora.apply(x.flatten(0, -2), self.base_layer.weight, self.base_layer.bias, down, up)
         return flat.unflatten(0, x.shape[:-1])
 
@@ -40,6 +41,6 @@ class _Lora(torch.autograd.Function):
     @staticmethod
     def backward(context: Any, gradient: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         inputs, weight, down, up, low = context.saved_tensors
-        of_low = linear(gradient, up.t())
-        of_inputs = linear(gradient, weight.t()).addmm_(of_low, down) if context.needs_input_grad[0] else None
-        return of_inputs, None, None, linear(of_low.t(), inputs.t()), linear(low.t(), gradient.t()).t()
+        low_grad = linear(gradient, up.t())
+        inputs_grad = linear(gradient, weight.t()).addmm_(low_grad, down) if context.needs_input_grad[0] else None
+        return inputs_grad, None, None, linear(low_grad.t(), inputs.t()), linear(low.t(), gradient.t()).t()

@@ -1,4 +1,4 @@
-"""Sequences laid end to end, with the tokens that they begin with in common only once."""
+"""A forward pass over sequences laid end to end, in which a prefix that they share appears only once."""
 
 import sys
 from collections.abc import Sequence
@@ -11,7 +11,7 @@ from torch.nn.functional import pad, scaled_dot_product_attention
 from torch.nn.utils.rnn import pad_sequence
 from transformers import AttentionInterface, AttentionMaskInterface
 
-# In these, tokens meet only through transformers' attention interface and `position_ids`. The tests try each.
+# In these architectures, tokens interact only through transformers' attention interface and `position_ids`.
 SHAREABLE = ("gemma", "gemma2", "gemma3_text", "granite", "llama", "mistral", "olmo2", "qwen2", "qwen3", "smollm3")
 
 _OURS = "prefix_tree_over_"
@@ -20,18 +20,19 @@ _BLOCK_ON_CPU, _BLOCK_ON_GPU = 64, 256
 
 def longest_shareable(config: Any) -> float:
     """The longest sequence that this model computes exactly as part of a tree."""
-    has_own_code = bool(getattr(config, "auto_map", None))  # whatever its model_type says
+    has_own_code = bool(getattr(config, "auto_map", None))  # then its model_type says nothing about its attention
     if config.model_type not in SHAREABLE or has_own_code or plain_attention(config) not in ("sdpa", "eager"):
         return 0
     return getattr(config, "sliding_window", None) or float("inf")
 
 
 def plain_attention(config: Any) -> str:
+    """The attention implementation that the model had before `attend_with` wrapped it."""
     return str(config._attn_implementation).removeprefix(_OURS)
 
 
 def in_common(first: Sequence[int], second: Sequence[int]) -> int:
-    """How many tokens both begin with."""
+    """The length of the prefix that two sequences share."""
     differences = (index for index, (a, b) in enumerate(zip(first, second, strict=False)) if a != b)
     return next(differences, min(len(first), len(second)))
 
@@ -42,11 +43,14 @@ def attend_with(attention: Any, config: Any) -> dict[str, Any]:
     The config is not changed back, because gradient checkpointing runs the layers again later.
     """
     config._attn_implementation = _OURS + plain_attention(config)
-    return {"attention": attention, "attention_mask": torch.empty(0, 0, 0, 0)}  # in 4D, it keeps one from being made
+    return {
+        "attention": attention,
+        "attention_mask": torch.empty(0, 0, 0, 0),
+    }  # given a 4D mask, transformers builds none
 
 
 class PrefixTree:
-    """Nodes are in depth-first order, so a node's descendants are the run of nodes that follows it."""
+    """A trie of tokens. Its nodes are in depth-first order, so a node's descendants directly follow it."""
 
     def __init__(self, sequences: Sequence[tuple[int, ...]], device: torch.device) -> None:
         ids: list[int] = []
@@ -70,7 +74,7 @@ class PrefixTree:
     def attend(
         self, module: Any, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, **options: Any
     ) -> torch.Tensor:
-        """From (1, heads, nodes, head size) to (1, nodes, heads, head size)."""
+        """Attend each node to its ancestors, from (1, heads, nodes, head size) to (1, nodes, heads, head size)."""
         nodes, (blocks, _, block, _) = query.size(2), self._mask.shape
 
         def in_blocks(states: torch.Tensor) -> torch.Tensor:
@@ -80,7 +84,7 @@ class PrefixTree:
         query = in_blocks(pad(query, (0, 0, 0, 0, 0, blocks * block - nodes)))
         key, value = (in_blocks(states.index_select(0, self._keys)) for states in (key, value))
         self._mask = mask = self._mask.to(query.dtype)
-        if query.is_cpu and plain_attention(module.config) == "sdpa":  # only there can a mask go with grouped heads
+        if query.is_cpu and plain_attention(module.config) == "sdpa":  # only there do grouped heads accept a mask
             attended = scaled_dot_product_attention(query, key, value, mask, scale=options["scaling"], enable_gqa=True)
             attended = attended.transpose(1, 2)
         else:
@@ -104,7 +108,7 @@ def _blocks(ends: torch.Tensor, most: int) -> tuple[torch.Tensor, torch.Tensor]:
 
 
 def _plain(name: str, module: Any) -> Any:
-    """Each architecture has an eager function of its own, beside its modules."""
+    """transformers' own attention function. Each architecture defines the eager one in its own module."""
     return AttentionInterface().get(name) or sys.modules[type(module).__module__].eager_attention_forward
 
 

@@ -17,7 +17,7 @@ _BLOCK = 64  # tokens by which a completion's cache grows
 
 
 def can_share(model: Any, longest: int) -> bool:
-    """`longest` is a prompt with its completion."""
+    """Whether this cache is exact for the model. `longest` is the length of a prompt with its completion."""
     # Some eager functions cap their scores, and in half precision sdpa keeps them in float32. This does neither.
     scores_alike = plain_attention(model.config) == "sdpa" and model.dtype == torch.float32
     return scores_alike and longest <= longest_shareable(model.config)
@@ -32,14 +32,15 @@ class _Layer:
 
 
 class SharedPromptBatch:
-    """`count` rows for each prompt, and the logits of each row's next token."""
+    """Decodes `count` completions per prompt, one per row, and holds the logits of each row's next token."""
 
     logits: torch.Tensor  # (rows, vocabulary)
 
     def __init__(self, model: Any, prompts: Sequence[tuple[int, ...]], count: int) -> None:
-        self._model, self._count, self._made = model, count, 0
+        self._model, self._count = model, count
+        self._made = 0  # tokens in each completion so far
         self._layers: dict[int, _Layer] = {}
-        self._rows = torch.arange(len(prompts) * count, device=model.device)  # those that go on
+        self._rows = torch.arange(len(prompts) * count, device=model.device)  # the rows that have not ended
         self._lengths = torch.tensor([len(prompt) for prompt in prompts], device=model.device)
         self._tree = tree = PrefixTree(prompts, model.device)
         self._nodes = pad_sequence(tree.paths, batch_first=True, padding_value=-1)  # (prompts, longest prompt)
@@ -61,7 +62,7 @@ class SharedPromptBatch:
     def attend(
         self, module: Any, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, **options: Any
     ) -> torch.Tensor:
-        """From (rows, heads, tokens, head size) to (rows, tokens, heads, head size)."""
+        """Attention, from (rows, heads, tokens, head size) to (rows, tokens, heads, head size)."""
         if self._made:
             return self._attend_from_completions(self._layers[module.layer_idx], query * options["scaling"], key, value)
         keys, values = (states[0][:, self._nodes].transpose(0, 1).contiguous() for states in (key, value))

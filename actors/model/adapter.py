@@ -11,14 +11,14 @@ _PREFIX = "base_model.model."
 
 
 def load_adapter(base: Any, name: str, revision: str | None = None, trains: bool = False) -> Any:
-    """By itself, peft only warns of a tensor that has no place, or of a layer that gets none."""
+    """Load an adapter strictly. By default peft only warns of a tensor without a layer, or a layer without one."""
     from peft import PeftModel
 
     return PeftModel.from_pretrained(base, name, revision=revision, is_trainable=trains, strict_adapter_check="error")
 
 
 def base_tensors(source: "ModelSource") -> dict[str, Any]:
-    """Those in the adapter's file that replace a weight of the base, by their names in that file."""
+    """The tensors in the adapter's file that replace weights of the base, by their names in that file."""
     if not source.adapter:
         return {}
     from peft import PeftConfig
@@ -33,7 +33,7 @@ def base_tensors(source: "ModelSource") -> dict[str, Any]:
 
 
 def is_blank(source: "ModelSource") -> bool:
-    """As peft makes a new one, which a TRL script hands over as a folder."""
+    """Whether the adapter is untrained, like a new one that a TRL script hands over as a folder."""
     tensors = _tensors(source)
     return not any(tensors[name].any() for name in tensors if ".lora_B" in name or ".lora_embedding_A" in name)
 
@@ -57,7 +57,8 @@ def load_embeddings(model: Any, tensors: dict[str, Any]) -> None:
     given = {name.removeprefix(_PREFIX).replace(".base_layer.", "."): tensor for name, tensor in tensors.items()}
     layers = (model.get_input_embeddings(), model.get_output_embeddings())
     modules = {name for name, module in model.named_modules() if module in layers}
-    if strays := [name for name in given if name.rpartition(".")[0] not in modules]:
+    strays = [name for name in given if name.rpartition(".")[0] not in modules]
+    if strays:
         raise RunError(f"it holds {strays[0]}, which is neither an adapter's weight nor this model's embeddings")
     model.resize_token_embeddings(len(next(iter(given.values()))), mean_resizing=False)
     with torch.no_grad():

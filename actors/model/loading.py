@@ -14,7 +14,7 @@ from actors.runtime.driver_files import DriverFiles
 # When peft imports it, bitsandbytes asks for a kernel that `load_base` turns off anyway.
 logging.getLogger("bitsandbytes.backends.cpu.ops").addFilter(lambda record: "gemm_4bit_forward" not in str(record.msg))
 
-# Neither trains in place, so they are loaded as ordinary weights, as in TRL. The values are classes of transformers.
+# These formats cannot be trained, so they are dequantised on loading, as in TRL. The values name transformers' classes.
 DEQUANTIZED = {"mxfp4": "Mxfp4Config", "fp8": "FineGrainedFP8Config"}
 _SAMPLING_OPTIONS = ("temperature", "top_k", "top_p", "min_p", "typical_p")
 
@@ -31,16 +31,13 @@ class ModelSource:
     driver_files: DriverFiles = field(default_factory=DriverFiles)
     quantization: Quantization | None = None
     adapter_revision: str | None = None
-    is_converted: bool = False  # `load_base` dequantises the base's files, or adds the adapter's embeddings to them
+    is_converted: bool = False  # whether `load_base` dequantises the base or adds the adapter's embeddings
 
     def on_this_node(self) -> "ModelSource":
-        """For an actor: gives it the driver's keys, and a copy of any folder that its node lacks."""
+        """Give this actor the driver's secrets, and return the source with paths that exist on its node."""
         self.driver_files.set_secrets()
-        return replace(
-            self,
-            base=self.driver_files.local_path(self.base),
-            adapter=self.adapter and self.driver_files.local_path(self.adapter),
-        )
+        local_path = self.driver_files.local_path
+        return replace(self, base=local_path(self.base), adapter=self.adapter and local_path(self.adapter))
 
     @property
     def hub_options(self) -> dict[str, Any]:
@@ -54,27 +51,29 @@ def load_config(source: ModelSource) -> Any:
 
 
 def find_file(source: ModelSource, name: str) -> Path | None:
-    """A file of the adapter or else of the base, which is downloaded if need be."""
+    """Find a file in the adapter or else in the base, and download it if need be."""
     from transformers.utils import cached_file
 
     optional = {"_raise_exceptions_for_missing_entries": False, "_raise_exceptions_for_connection_errors": False}
     for model, revision in ((source.adapter, source.adapter_revision), (source.base, source.revision)):
-        if model and (file := cached_file(model, name, revision=revision, **optional)):
+        file = cached_file(model, name, revision=revision, **optional) if model else None
+        if file:
             return Path(file)
     return None
 
 
 def load_base(source: ModelSource, dtype: str, packed: bool = False) -> Any:
-    """The base model, without its adapter but with any embeddings that this brought.
+    """Load the base model without its adapter, but with any embeddings that were saved with the adapter.
 
-    One in 4 bits stays so if `packed`. Otherwise it is an ordinary model with the same rounded weights, as one that
-    was published in MXFP4 or FP8 always is.
+    A 4-bit model stays in 4 bits if `packed`. Otherwise it becomes an ordinary model with the same rounded weights.
+    A model that was published in MXFP4 or FP8 is always dequantised.
     """
     import transformers
 
     config = load_config(source)
     options = {"dtype": dtype, "attn_implementation": source.attn_implementation, **source.hub_options}
-    if dequantizer := DEQUANTIZED.get(quantization_of(config).get("quant_method", "")):
+    dequantizer = DEQUANTIZED.get(quantization_of(config).get("quant_method", ""))
+    if dequantizer:
         options["quantization_config"] = getattr(transformers, dequantizer)(dequantize=True)
     elif source.quantization and not saved_quantization(config):
         options["quantization_config"] = transformers.BitsAndBytesConfig(**source.quantization.model_dump())
@@ -87,10 +86,11 @@ def load_base(source: ModelSource, dtype: str, packed: bool = False) -> Any:
     if dequantizer:
         finish_dequantizing(model)
     elif in_4_bits and not packed:
-        finish_dequantizing(model := model.dequantize())
-    for module in model.modules() if in_4_bits else ():
-        if hasattr(module, "support_avx512bf16_for_cpu"):
-            module.support_avx512bf16_for_cpu = False  # a kernel for inference only, which rounds more than training
+        model = model.dequantize()
+        finish_dequantizing(model)
+    for module in model.modules():
+        if in_4_bits and hasattr(module, "support_avx512bf16_for_cpu"):
+            module.support_avx512bf16_for_cpu = False  # this kernel is for inference only, and rounds more
     load_embeddings(model, base_tensors(source))
     if model.can_generate() and not model.generation_config.do_sample:
         for name in _SAMPLING_OPTIONS:  # they have no effect then, and transformers refuses to save them
@@ -99,7 +99,7 @@ def load_base(source: ModelSource, dtype: str, packed: bool = False) -> Any:
 
 
 def finish_dequantizing(dequantized: Any) -> None:
-    """transformers leaves MXFP4 experts in bfloat16, and on saving would pack weights again or drop them."""
+    """Make a model ordinary. transformers leaves MXFP4 experts in bfloat16, and would repack or drop them on saving."""
     import torch
 
     dequantized._weight_conversions = None
@@ -122,12 +122,12 @@ def saved_quantization(config: Any) -> dict[str, Any] | None:
 
 
 def dtype_of(config: Any, given: str) -> str:
-    """`auto` is the one that the model was saved in."""
+    """Resolve `auto` to the dtype that the model was saved in."""
     return str(config.dtype or "float32").removeprefix("torch.") if given == "auto" else given
 
 
 def weight_mismatch(model: Any, stored: Shapes) -> str | None:
-    """What would be lost if such a model were loaded from these tensors. transformers loads empty ones to tell."""
+    """Describe how tensors of these shapes do not fit the model, if so. transformers finds out by loading blanks."""
     import torch
     from transformers.utils import logging as transformers_logging
 
@@ -147,17 +147,16 @@ def weight_mismatch(model: Any, stored: Shapes) -> str | None:
 
 
 def _problem(report: dict[str, Any]) -> str | None:
-    """The report leaves out the tensors that an architecture declares ignorable."""
+    """Describe transformers' loading report, which leaves out the tensors that an architecture declares ignorable."""
     kinds = {
         "nothing is stored for": sorted(report["missing_keys"]),
         "it has no place for": sorted(report["unexpected_keys"]),
         "the shape differs for": sorted(name for name, *_ in report["mismatched_keys"]),
     }
-    found = [
-        f"{kind} {names[0]}" + (f" and {len(names) - 1} more" if names[1:] else "")
-        for kind, names in kinds.items()
-        if names
-    ]
+    found = []
+    for kind, names in kinds.items():
+        if names:
+            found.append(f"{kind} {names[0]}" + (f" and {len(names) - 1} more" if len(names) > 1 else ""))
     return "; ".join(found) or None
 
 

@@ -7,7 +7,7 @@ from pydantic import field_validator, model_validator
 from actors.config import Section
 
 _Float = Literal["float32", "bfloat16", "float16"]
-# What `BitsAndBytesConfig.to_dict` adds to the options that matter in 4 bits.
+# `BitsAndBytesConfig.to_dict` also returns these keys, which do not matter in 4 bits.
 _BOOKKEEPING = {"quant_method", "_load_in_4bit", "_load_in_8bit"}
 _INT8_DEFAULTS = {
     "load_in_8bit": False,
@@ -25,7 +25,7 @@ class Quantization(Section):
     bnb_4bit_compute_dtype: _Float = "float32"
     bnb_4bit_use_double_quant: bool = False
     bnb_4bit_quant_storage: Literal["uint8", _Float] = "uint8"
-    llm_int8_skip_modules: list[str] | None = None  # it holds in 4 bits too
+    llm_int8_skip_modules: list[str] | None = None  # despite its name, this applies in 4 bits too
 
     @field_validator("bnb_4bit_compute_dtype", "bnb_4bit_quant_storage", mode="before")
     @classmethod
@@ -40,7 +40,7 @@ class Quantization(Section):
 
 
 def four_bit_options(given: Any) -> Any:
-    """From a `BitsAndBytesConfig` or a mapping like it. Anything else is left for validation to refuse."""
+    """The 4-bit options of a `BitsAndBytesConfig` or a mapping. Any other value is left for validation to refuse."""
     options = given.to_dict() if hasattr(given, "to_dict") else given
     if not isinstance(options, dict):
         return options

@@ -1,4 +1,4 @@
-"""Writing a model so that it lacks nothing: no weight, and no file that came with it."""
+"""Saving a model with all its weights, and with the files that came with it."""
 
 import json
 import re
@@ -16,7 +16,7 @@ _LICENCE_FILES = ("LICENSE", "LICENSE.txt", "LICENSE.md", "NOTICE", "NOTICE.txt"
 
 
 def side_files(source: ModelSource) -> dict[str, Path]:
-    """What the model came with besides its weights, config and tokenizer, by name. An adapter's own go first."""
+    """The model's files other than weights, config and tokenizer, by name. An adapter's files override the base's."""
     found = {name: file for name in (*_PROCESSOR_FILES, *_LICENCE_FILES) if (file := find_file(source, name))}
     for name in set(found) & set(_PROCESSOR_FILES):
         classes = json.dumps(json.loads(found[name].read_bytes()).get("auto_map", {}))
@@ -31,7 +31,7 @@ def copy_side_files(files: dict[str, Path], folder: Path) -> None:
 
 
 def narrowed(model: Any, weights: dict[str, Any], dtype: Any) -> dict[str, Any]:
-    """The matrices as a generator in `dtype` will hold them, so that no more bytes travel than it keeps."""
+    """Cast the matrices to a generator's `dtype` before they are sent, because it would drop the extra bits anyway."""
     if dtype.itemsize == 4:
         return weights
     kept = model._get_dtype_plan(dtype)
@@ -46,6 +46,6 @@ def narrowed(model: Any, weights: dict[str, Any], dtype: Any) -> dict[str, Any]:
 
 
 def check_saved(model: Any, folder: Path) -> None:
-    """save_pretrained renames and splits weights back into their published form, and can lose some on the way."""
+    """Check that the saved model loads. `save_pretrained` can lose weights when it renames and splits them."""
     if problem := weight_mismatch(model, shapes(weight_files(folder))):
         raise RunError(f"transformers does not save this {type(model).__name__} so that it loads again: {problem}.")

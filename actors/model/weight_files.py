@@ -18,6 +18,8 @@ Shapes = dict[str, tuple[int, ...]]  # by the name of a tensor
 
 @dataclass(frozen=True)
 class StoredTensor:
+    """Where a tensor's bytes lie in a file."""
+
     file: Path
     start: int
     size: int  # in bytes
@@ -25,7 +27,7 @@ class StoredTensor:
 
 
 def weight_files(folder: Path, names: tuple[str, ...] = MODEL_FILES) -> list[Path]:
-    """Those that would be loaded, which is none if the folder holds no weights."""
+    """The files that loading this folder would read. The list is empty if the folder holds no weights."""
     first = next((folder / name for name in names if (folder / name).is_file()), None)
     if first is None:
         return []
@@ -35,7 +37,7 @@ def weight_files(folder: Path, names: tuple[str, ...] = MODEL_FILES) -> list[Pat
 
 
 def stored_tensors(file: Path) -> dict[str, StoredTensor]:
-    """From the header of a safetensors file. Raises ValueError if the file is cut short, or is something else."""
+    """Read the header of a safetensors file. Raises ValueError if the file is cut short, or is something else."""
     size = file.stat().st_size
     with file.open("rb") as opened:
         (length,) = struct.unpack("<Q", opened.read(8).ljust(8, b"\xff"))
@@ -85,7 +87,7 @@ def fingerprint(files: list[Path]) -> str:
 
 
 def _sample(descriptor: int, tensor: StoredTensor, reads: int) -> str:
-    """The end of each of `reads` equal parts. The last holds the embeddings of added tokens."""
+    """Hash the end of each of `reads` equal parts. Ends are read because added tokens' embeddings come last."""
     digest = hashlib.sha256()
     part = max(_READ_BYTES, -(-tensor.size // reads))
     for end in range(tensor.size, 0, -part):

@@ -1,0 +1,8 @@
+"""What every kind of actor needs from the machines that it runs on.
+
+- `placement`: the resources and nodes that a role's actors ask Ray for.
+- `driver_files`: brings the driver's files and secrets to other nodes.
+- `storage`: folders on a disk or in an object store.
+- `scratch`: temporary folders that are cleaned up even after a kill.
+- `deadline`, `stopwatch`: waiting with a time limit, and measuring where time goes.
+"""

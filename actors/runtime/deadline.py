@@ -10,15 +10,17 @@ _TICK_S = 0.5
 
 
 async def within(answer: Awaitable[T], seconds: float | Callable[[], float]) -> T:
-    """Raises TimeoutError after so many seconds. A function lets the limit change meanwhile.
+    """Await `answer`, or raise TimeoutError. If `seconds` is a function, the limit can change during the wait.
 
-    It counts ticks, and not the clock, so that time in which this process was suspended is not held against another.
+    This counts ticks instead of reading the clock, so that time in which this process was suspended does not count.
     """
-    task, waited = asyncio.ensure_future(answer), 0.0
+    task = asyncio.ensure_future(answer)
+    waited = 0.0
     try:
         while (left := (seconds() if callable(seconds) else seconds) - waited) > 0:
             tick = min(left, _TICK_S)
-            if (await asyncio.wait([task], timeout=tick))[0]:
+            await asyncio.wait([task], timeout=tick)
+            if task.done():
                 return task.result()
             waited += tick
         raise TimeoutError

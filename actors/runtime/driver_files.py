@@ -1,4 +1,4 @@
-"""What the driver's machine has and another node may lack: files and keys. They travel as arguments."""
+"""The files and secrets that the driver's machine has and another node may lack. Actors get them as arguments."""
 
 import fcntl
 import hashlib
@@ -21,11 +21,11 @@ _SAMPLES = 256
 
 @dataclass(frozen=True)
 class FileBundle:
-    """Files that belong together. A node uses its own if it has them all, and otherwise a copy of them all."""
+    """Files that belong together. A node uses its own files if it has them all, and otherwise fetches them all."""
 
     sizes: Mapping[str, int]  # by absolute path
-    key: str
-    sample: str | None  # of a model's bytes, which a node's own must match
+    key: str  # names the copy in a node's cache
+    sample: str | None  # for a model, a digest of some bytes, which a node's own files must match
 
     @classmethod
     def of(cls, files: Iterable[Path], is_model: bool = False) -> "FileBundle":
@@ -42,13 +42,15 @@ class FileBundle:
         return all(map(os.path.isfile, self.sizes)) and (not self.sample or _sample(self.sizes) == self.sample)
 
     def is_named_by(self, path: str) -> bool:
-        """A model goes by its folder."""
+        """Whether the path is one of these files or, for a model, their folder."""
         return path in self.sizes or (bool(self.sample) and path in map(os.path.dirname, self.sizes))
 
 
 @dataclass(frozen=True)
 class DriverFiles:
-    node: str | None = None  # the driver's
+    """Maps the driver's paths to paths on the current node, and fetches the files if the node lacks them."""
+
+    node: str | None = None  # the driver's node
     secrets: Mapping[str, str] = field(default_factory=dict, repr=False)  # environment variables
     bundles: tuple[FileBundle, ...] = ()
     to_mask: tuple[str, ...] = field(default_factory=known_secrets, repr=False, compare=False)
@@ -58,11 +60,11 @@ class DriverFiles:
         remember_secrets({"secrets": self.to_mask})
 
     def local_path(self, path: str) -> str:
-        """A file or model of the driver's, on this node. Any other text comes back as it is."""
+        """Where one of the driver's files or models is on this node. Any other text is returned unchanged."""
         return self._in_first([bundle for bundle in self.bundles if bundle.is_named_by(path)], path)
 
     def local_folder(self, path: str) -> str:
-        """The same for a folder that code is looked for in."""
+        """Where one of the driver's folders of code is on this node."""
         inside = [p for p in self.bundles if not p.sample and any(name.startswith(f"{path}/") for name in p.sizes)]
         return self._in_first(inside, path)
 
@@ -72,7 +74,7 @@ class DriverFiles:
         return f"{self._fetched(bundles[0])}{path}"
 
     def _fetched(self, bundle: FileBundle) -> Path:
-        """Once for each node."""
+        """Copy the bundle from the driver, once per node, and return the folder that stands for its `/`."""
         cache = Path(tempfile.gettempdir(), f"grpo-files-{os.getuid()}")
         cache.mkdir(mode=0o700, exist_ok=True)
         if cache.stat().st_uid != os.getuid():
@@ -82,9 +84,10 @@ class DriverFiles:
             fcntl.flock(lock, fcntl.LOCK_EX)
             if not root.exists():
                 shutil.rmtree(partial, ignore_errors=True)
-                read = _read.options(**on_node(str(self.node)))
+                read = _read_chunk.options(**on_node(str(self.node)))
                 for name, size in bundle.sizes.items():
-                    (target := Path(f"{partial}{name}")).parent.mkdir(parents=True, exist_ok=True)
+                    target = Path(f"{partial}{name}")
+                    target.parent.mkdir(parents=True, exist_ok=True)
                     with target.open("wb") as file:
                         file.writelines(ray.get(read.remote(name, offset)) for offset in range(0, size, _CHUNK))
                 partial.rename(root)
@@ -92,10 +95,11 @@ class DriverFiles:
 
 
 def _sample(names: Iterable[str]) -> str:
-    """Two fine-tunes of one model have the same sizes, and reading every byte would take minutes."""
+    """Hash parts of each file. Sizes cannot tell two fine-tunes apart, and reading every byte would take minutes."""
     digest = hashlib.sha256()
     for name in names:
-        digest.update(str(size := os.path.getsize(name)).encode())
+        size = os.path.getsize(name)
+        digest.update(str(size).encode())
         with open(name, "rb") as file:
             for part in range(_SAMPLES):
                 digest.update(os.pread(file.fileno(), 4096, size * part // _SAMPLES))
@@ -107,13 +111,11 @@ def this_node() -> str:
 
 
 def on_node(node: str) -> dict[str, Any]:
-    """Ray's options for that node and no other."""
+    """Ray's options for running on exactly this node."""
     return {"scheduling_strategy": NodeAffinitySchedulingStrategy(node, soft=False)}
 
 
+@ray.remote(num_cpus=0)
 def _read_chunk(name: str, offset: int) -> bytes:
     with open(name, "rb") as file:
         return os.pread(file.fileno(), _CHUNK, offset)
-
-
-_read = ray.remote(num_cpus=0)(_read_chunk)

@@ -11,7 +11,7 @@ from ray.exceptions import RayError, RuntimeEnvSetupError
 
 from actors.config import Section
 
-# glibc hands large blocks back to the kernel, and then faults in every page of the next tensor again.
+# By default glibc returns large blocks to the kernel, so every page of the next tensor has to be faulted in again.
 _KEEP_FREED_MEMORY = {
     "MALLOC_MMAP_MAX_": "0",
     "MALLOC_TRIM_THRESHOLD_": str(2**34),
@@ -21,14 +21,14 @@ _KEEP_FREED_MEMORY = {
 
 
 class PlacementConfig(Section):
-    """The keys by which any role chooses its nodes."""
+    """The config keys with which any role chooses its nodes."""
 
     accelerator_type: str | None = Field(default=None, min_length=1)
     labels: dict[str, str] = Field(default_factory=dict)
 
     @field_validator("labels")
     @classmethod
-    def _as_ray_reads_them(cls, labels: dict[str, str]) -> dict[str, str]:
+    def _validate_labels(cls, labels: dict[str, str]) -> dict[str, str]:
         if problem := validate_label_selector(labels):
             raise ValueError(" ".join(problem.split()).rstrip("."))
         return labels
@@ -50,12 +50,15 @@ class Placement:
         return {"accelerator_type": self.accelerator_type, "label_selector": self.labels or None}
 
     def __str__(self) -> str:
-        needs = [f"{self.gpus:g} GPU"] * bool(self.gpus) + [f"{self.cpus:g} CPU"]
-        needs += [f"accelerator_type {self.accelerator_type}"] * bool(self.accelerator_type)
-        return f"{self.count} x ({', '.join([*needs, *(f'{key}={value}' for key, value in self.labels.items())])})"
+        needs = [f"{self.gpus:g} GPU"] if self.gpus else []
+        needs.append(f"{self.cpus:g} CPU")
+        if self.accelerator_type:
+            needs.append(f"accelerator_type {self.accelerator_type}")
+        needs += [f"{key}={value}" for key, value in self.labels.items()]
+        return f"{self.count} x ({', '.join(needs)})"
 
     def env_vars(self, more: Mapping[str, str] | None = None) -> dict[str, str]:
-        """For an actor that holds a model. A variable that the user or the job has set keeps its value."""
+        """The environment of an actor that holds a model. Variables that the user has set override the defaults."""
         defaults = {
             "HF_HUB_DISABLE_TELEMETRY": "1",
             "TORCH_CPP_LOG_LEVEL": "ERROR",
@@ -69,6 +72,6 @@ class Placement:
 
 
 def cannot_start(error: RayError) -> str | None:
-    """Ray's account, if an actor's node lacks what it takes to create it. That is no death, and would recur."""
+    """Ray's message if the node lacks what is needed to create the actor. Unlike a death, this would recur."""
     is_setup = isinstance(error, RuntimeEnvSetupError) or getattr(error, "actor_init_failed", False)
     return str(error) if is_setup or "failed to import on the worker" in str(error) else None

@@ -13,15 +13,15 @@ from pathlib import Path
 
 @contextmanager
 def scratch_folder() -> Iterator[Path]:
-    """Its owner holds a lock on it. Making one removes this node's others whose lock is free."""
-    # Other nodes may share the temporary folder over NFS, which does not show them this node's lock on a folder.
+    """Make a locked temporary folder, and remove this node's unlocked ones, whose owners must have died."""
+    # The name includes the host, because nodes that share the temporary folder over NFS cannot see each other's locks.
     prefix = f"grpo-scratch-{zlib.crc32(socket.gethostname().encode()):08x}-"
     for left in Path(tempfile.gettempdir()).glob(f"{prefix}*"):
         with suppress(OSError), _locked(left):
             shutil.rmtree(left)
     folder = Path(tempfile.mkdtemp(prefix=f".{prefix}"))
     with _locked(folder):
-        folder = folder.rename(folder.with_name(folder.name[1:]))  # only now can others find it
+        folder = folder.rename(folder.with_name(folder.name[1:]))  # others must not find it before it is locked
         try:
             yield folder
         finally:

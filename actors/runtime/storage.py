@@ -9,7 +9,7 @@ import shutil
 import time
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, TypeVar
@@ -22,9 +22,9 @@ log = logging.getLogger("grpo")
 T = TypeVar("T")
 
 _SCHEMES = ("s3", "gs", "gcs")
-_PAUSES_S = (1, 4)  # between tries, on top of the client's own
+_PAUSES_S = (1, 4)  # between tries, in addition to the client's own retries
 _LONG_PAUSES_S = (1, 4, 15, 60, 120)
-_GCS_RETRY_S = 15  # its client would otherwise retry in silence for 15 minutes
+_GCS_RETRY_S = 15  # the GCS client would otherwise retry in silence for 15 minutes
 _CHUNK = 16 * 2**20
 
 
@@ -39,7 +39,7 @@ class RemotePath:
         return replace(self, below=(*self.below, *name.split("/")))
 
     def __str__(self) -> str:
-        """Without any credentials in the URI."""
+        """The URI without any credentials."""
         location, mark, query = re.sub(r"(?<=://)[^@]*:[^@]*@", "", self.uri).partition("?")
         return "/".join([location.rstrip("/"), *self.below]) + mark + query
 
@@ -77,7 +77,7 @@ class RemotePath:
         self._with(write)
 
     def unlink(self, missing_ok: bool = False) -> None:
-        with suppress(*[FileNotFoundError] * missing_ok):
+        with suppress(FileNotFoundError) if missing_ok else nullcontext():
             self._with(lambda fs, path: fs.delete_file(path))
 
     def _with(self, operation: Callable[[Any, str], T]) -> T:
@@ -88,7 +88,7 @@ StoragePath = Path | RemotePath
 
 
 def locate(name: str | os.PathLike[str]) -> StoragePath:
-    """Raises ValueError for a URI that is not supported."""
+    """Turn a folder's name or a URI into a path. Raises ValueError for a URI that is not supported."""
     text = os.fspath(name)
     if "://" not in text:
         return Path(os.path.expanduser(text)).resolve()
@@ -101,7 +101,7 @@ def locate(name: str | os.PathLike[str]) -> StoragePath:
 
 
 def listing(folder: StoragePath, recursive: bool = False) -> dict[str, int | None]:
-    """Sizes by relative name, with None for a folder. Empty if there is no such folder."""
+    """The size of each entry by its relative name, with None for a folder. A missing folder counts as empty."""
     from pyarrow.fs import FileSelector
 
     fs, path = _opened(folder)
@@ -127,7 +127,7 @@ def read_start(file: StoragePath, size: int) -> bytes:
 
 
 def atomic_write(file: StoragePath, data: bytes, mode: int = 0o666) -> None:
-    """A reader sees the old contents or the new, even after a power cut. The umask narrows `mode`."""
+    """Write so that a reader sees the old contents or the new, even after a power cut. The umask narrows `mode`."""
     if isinstance(file, RemotePath):
         return file.write_bytes(data)
     file.parent.mkdir(parents=True, exist_ok=True)
@@ -158,13 +158,14 @@ def sync(path: Path) -> None:
 def copy_files(
     source: StoragePath, target: StoragePath, names: Iterable[str] | None = None, outlast_outage: bool = False
 ) -> None:
-    """By default, every file below `source`. `outlast_outage` outlasts an outage of some minutes."""
-    pauses = (
-        () if isinstance(source, Path) and isinstance(target, Path) else _LONG_PAUSES_S if outlast_outage else _PAUSES_S
-    )
+    """Copy these files, or every file below `source`. With `outlast_outage`, keep trying for some minutes."""
+    pauses: Sequence[float] = _LONG_PAUSES_S if outlast_outage else _PAUSES_S
+    if isinstance(source, Path) and isinstance(target, Path):
+        pauses = ()
 
     def copy(name: str) -> None:
-        (from_fs, from_path), (to_fs, to_path) = _opened(source / name), _opened(target / name)
+        from_fs, from_path = _opened(source / name)
+        to_fs, to_path = _opened(target / name)
         if isinstance(target, Path):
             (target / name).parent.mkdir(parents=True, exist_ok=True)
         with (
@@ -181,11 +182,12 @@ def copy_files(
 
 def remove_tree(folder: StoragePath) -> None:
     fs, path = _opened(folder)
-    with suppress(FileNotFoundError):  # which GCS also raises at the end, for a folder without a marker object
+    with suppress(FileNotFoundError):  # GCS also raises this after deleting a folder that has no marker object
         _retried(lambda: folder.exists() and fs.delete_dir(path), _pauses(folder))
 
 
 def _opened(place: StoragePath) -> tuple[Any, str]:
+    """The Arrow file system of a path, and the path within that file system."""
     if isinstance(place, RemotePath):
         fs, root = _file_system(place.uri)
         return fs, "/".join([root.rstrip("/"), *place.below])

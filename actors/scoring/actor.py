@@ -1,4 +1,7 @@
-"""The two kinds of reward worker. Blocking rewards need a main thread to themselves, for signals and for killing."""
+"""The two kinds of reward worker, as Ray actors.
+
+A synchronous reward gets a worker's main thread to itself, so that it can use signals and can be killed alone.
+"""
 
 import asyncio
 import math
@@ -20,13 +23,13 @@ from actors.scoring.usage import own_memory
 
 @dataclass(frozen=True)
 class WorkerSetup:
-    """Travels as an argument, so keys are in no runtime env."""
+    """What a worker loads. It is sent as an argument, because a runtime env would expose the secrets in it."""
 
     pickled_configs: bytes
     search_path: Sequence[str]
     driver_files: DriverFiles
     code: CodeSnapshot
-    servers: Mapping[str, Any] = field(default_factory=dict)  # by model: async callables that answer chat requests
+    servers: Mapping[str, Any] = field(default_factory=dict)  # the judges that the run serves, by model
 
 
 @dataclass(frozen=True)
@@ -37,18 +40,13 @@ class Process:
 
 @dataclass(frozen=True)
 class LoadedRewards:
+    """What a worker found out by loading the rewards. Each list has one item per reward."""
+
     memory: int
-    shares_a_worker: list[bool]  # for each reward
+    shares_a_worker: list[bool]
     groupwise: list[bool]
     estimates_its_time: list[bool]
     is_watched_object: list[bool]
-
-
-@dataclass(frozen=True)
-class Inconclusive:
-    """A call ended without a result, and another call in its worker may be to blame."""
-
-    cause: str
 
 
 def deadline_missed(timeout_s: float) -> str:
@@ -66,11 +64,9 @@ class _Worker:
         setup.driver_files.set_secrets()
         setup.code.install(setup.driver_files)
         search_path = [setup.driver_files.local_folder(folder) for folder in setup.search_path]
+        self._scorer.servers = setup.servers
         self._scorer.load(setup.pickled_configs, search_path, setup.driver_files.local_path)
-        rewards, self._scorer.servers = self._scorer.rewards, setup.servers
-        for reward in rewards:
-            if attach := reward.hook("serve_with"):
-                attach(setup.servers)
+        rewards = self._scorer.rewards
         return LoadedRewards(
             own_memory(psutil.Process()),
             [reward.is_async and not reward.stateful for reward in rewards],
@@ -92,7 +88,7 @@ class _Worker:
 
 
 class RewardWorker(_Worker):
-    """One call at a time."""
+    """Runs one call at a time."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -100,26 +96,27 @@ class RewardWorker(_Worker):
         signal.pthread_sigmask(signal.SIG_UNBLOCK, {signal.SIGTERM})
 
     def score(self, index: int, calls: Sequence[RewardRequest]) -> tuple[list[RewardResult | Failure], float, bool]:
-        """Also returns the seconds that they took, and whether the reward's attributes have changed."""
+        """Return the outcomes, the seconds that they took, and whether the reward's attributes have changed."""
         began = time.monotonic()
         outcomes = [self._scorer.score(index, call) for call in calls]
         return outcomes, time.monotonic() - began, self._scorer.has_changed(index, calls[0])
 
 
 class AsyncRewardWorker(_Worker):
-    """Many calls to async rewards, on one loop."""
+    """Runs many calls to async rewards on one event loop."""
 
     async def score(
         self, index: int, call: RewardRequest, timeout_s: float | None
     ) -> tuple[RewardResult | Failure | None, bool]:
-        """None if it missed its deadline. Also returns whether the reward's attributes have changed."""
+        """Return the outcome, or None after a missed deadline, and whether the reward's attributes have changed."""
         return await self._in_time(index, call, timeout_s), self._scorer.has_changed(index, call)
 
     async def _in_time(self, index: int, call: RewardRequest, timeout_s: float | None) -> RewardResult | Failure | None:
-        began, scoring = time.monotonic(), asyncio.create_task(self._scorer.score_async(index, call))
+        began = time.monotonic()
+        scoring = asyncio.create_task(self._scorer.score_async(index, call))
         await asyncio.wait([scoring], timeout=timeout_s)
         if scoring.done() and time.monotonic() - began < (timeout_s or math.inf):
             return scoring.result()
         scoring.cancel()
-        await asyncio.wait([scoring])  # one that will not end keeps the pool waiting, which then ends this worker
+        await asyncio.wait([scoring])  # if the call ignores cancellation, the pool times out and ends this worker
         return None

@@ -14,24 +14,28 @@ from typing import Any
 _VALUES = (str, bytes, int, float, type(None))
 _COLLECTIONS = (list, tuple, set, frozenset, deque)
 _INSTALLED = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
-_SLOW_LOOK_S, _SHARE_OF_TIME = 0.05, 0.1  # a reward that holds very much is looked at for that share of the time
+# If comparing takes longer than _SLOW_CHECK_S, it is done so seldom that it takes _SHARE_OF_TIME.
+_SLOW_CHECK_S, _SHARE_OF_TIME = 0.05, 0.1
 
 
 class Attributes:
-    """All that a callable holds, however deep. An object from a library, such as a client, counts by its identity."""
+    """A record of all that a callable holds, at any depth. A library's object is compared only by identity."""
 
     def __init__(self, function: Any, holder: Any) -> None:
-        """`holder` is the object or function behind any `partial` or method. Its own package is no library."""
-        self._function, self._package = function, str(getattr(holder, "__module__", "")).partition(".")[0]
+        """`holder` is the object or function behind any `partial` or method. Its package counts as user code."""
+        self._function = function
+        self._package = str(getattr(holder, "__module__", "")).partition(".")[0]
         self._at_first = self._contents()
-        self._changed, self._next_look = False, 0.0
+        self._changed = False
+        self._next_check = 0.0
 
     def have_changed(self) -> bool:
-        if not self._changed and (began := time.monotonic()) >= self._next_look:
+        began = time.monotonic()
+        if not self._changed and began >= self._next_check:
             now = self._contents()
             self._changed = len(now) != len(self._at_first) or not all(map(_is_same, now, self._at_first))
             spent = time.monotonic() - began
-            self._next_look = began + spent / _SHARE_OF_TIME if spent > _SLOW_LOOK_S else 0.0
+            self._next_check = began + spent / _SHARE_OF_TIME if spent > _SLOW_CHECK_S else 0.0
         return self._changed
 
     def _contents(self) -> list[Any]:
@@ -48,7 +52,7 @@ class Attributes:
         return contents
 
     def _parts(self, value: Any) -> list[Any] | None:
-        """None for what is not looked into."""
+        """The values that this value holds, or None if it is compared as a whole."""
         if isinstance(value, dict):
             return [*value.keys(), *value.values()]
         if isinstance(value, _COLLECTIONS):
@@ -69,7 +73,7 @@ class Attributes:
             slots = [name for kind in type(value).__mro__ for name, each in vars(kind).items() if _is_slot(each)]
             return [type(value), getattr(value, "__dict__", None), *(getattr(value, name, None) for name in slots)]
         if isinstance(value, CellType):
-            with suppress(ValueError):  # it is still empty
+            with suppress(ValueError):  # the cell is still empty
                 return [value.cell_contents]
         return None
 
@@ -80,7 +84,7 @@ class Attributes:
 
 @functools.cache
 def _is_installed(module: str) -> bool:
-    if module not in sys.modules:  # what it defines was pickled by value
+    if module not in sys.modules:  # then its definitions were pickled by value
         return False
     file = getattr(sys.modules[module], "__file__", None)
     return file is None or file.startswith(_INSTALLED)

@@ -1,12 +1,12 @@
-"""What goes to a reward, and what comes back."""
+"""The requests that go to a reward, and the results that come back."""
 
 import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-KEYWORDS = ("prompts", "completions", "completion_ids", "trainer_state", "log_extra", "log_metric")  # TRL's
-OUR_KEYWORDS = ("prompt_texts", "finish_reasons")  # only for a function that names them
+KEYWORDS = ("prompts", "completions", "completion_ids", "trainer_state", "log_extra", "log_metric")  # what TRL passes
+OUR_KEYWORDS = ("prompt_texts", "finish_reasons")  # passed only to a function that names them
 
 
 @dataclass(frozen=True)
@@ -21,15 +21,17 @@ class TrainerState:
 
 @dataclass(frozen=True)
 class Row:
+    """The data row that one completion answers."""
+
     where: str
     columns: dict[str, Any]
-    prompt: Any = None  # in place of the call's, where that holds several groups
+    prompt: Any = None  # replaces the request's prompt, if the request holds several groups
     prompt_text: str | None = None
 
 
 @dataclass(frozen=True)
 class BatchPart:
-    """A group's place in its batch. A reward in the script's process gets all of the batch in one call."""
+    """A group's place in its batch. A reward in the script's process gets the whole batch in one call."""
 
     batch: str
     index: int
@@ -47,13 +49,13 @@ class RewardRequest:
     completion_ids: Sequence[Sequence[int]] | None  # None without a tokenizer. A reward gets lists.
     state: TrainerState = field(default_factory=TrainerState)
     prompt_text: str | None = None  # as the model saw it
-    rows: list[Row] | None = None  # where each completion has a row of its own, as in a file
-    reward_state: bytes | None = None  # a stateful reward's; None is its initial state
-    args: dict[str, Any] | None = None  # in place of those that the reward was loaded with
+    rows: list[Row] | None = None  # given if each completion has its own row, as in `grpo score`
+    reward_state: bytes | None = None  # for a stateful reward; None means its initial state
+    args: dict[str, Any] | None = None  # replaces the args that the reward was loaded with
     finish_reasons: Sequence[str | None] | None = None  # "stop", "length", or None where it is unknown
-    evaluation: bool = False  # of held-out prompts, where every completion needs a score
+    evaluation: bool = False  # in an evaluation, every completion needs a score
     part: BatchPart | None = None
-    run: str = ""  # its id, since the trials of a sweep share their workers
+    run: str = ""  # the run's id, because the trials of a sweep share their workers
 
     @classmethod
     def joined(cls, calls: Sequence["RewardRequest"]) -> "RewardRequest":
@@ -73,6 +75,8 @@ class RewardRequest:
         return self.rows[index] if self.rows else Row(f"completion {index + 1} for {self.where}", self.columns)
 
     def only(self, *indices: int) -> "RewardRequest":
+        """The same request with only these completions."""
+
         def picked(values: Sequence[Any] | None) -> Any:
             return values and [values[index] for index in indices]
 
@@ -95,19 +99,19 @@ class Failure:
     by_text: bool = field(default=False, compare=False)  # the completion itself causes it
 
 
-Score = float | Failure | None  # None: the reward does not apply
+Score = float | Failure | None  # None means that the reward does not apply
 
 
 @dataclass(frozen=True)
 class RewardResult:
-    """What one reward made of one call."""
+    """One reward's answer to one request."""
 
     scores: list[Score]
     metrics: list[tuple[str, float]] = field(default_factory=list)  # from log_metric
-    extras: list[dict[str, str]] = field(default_factory=list)  # from log_extra, a mapping a completion
+    extras: list[dict[str, str]] = field(default_factory=list)  # from log_extra, one mapping per completion
     counts: list[tuple[str, float]] = field(default_factory=list)  # a judge's calls and the like, to be summed
     reward_state: bytes | None = None  # after the call
-    skipped: frozenset[int] = frozenset()  # the completions that `only_if` kept from it
+    skipped: frozenset[int] = frozenset()  # the completions that `only_if` left out
 
     @classmethod
     def of(cls, scores: Sequence[Score]) -> "RewardResult":
@@ -123,7 +127,18 @@ class RewardResult:
         )
 
     def split(self, sizes: Sequence[int]) -> list["RewardResult"]:
-        """What belongs to no completion goes with the first piece."""
+        """Undo `joined`. The metrics and counts belong to no completion, so they go with the first piece."""
         bounds = itertools.pairwise([0, *itertools.accumulate(sizes)])
         first, *rest = (RewardResult(self.scores[start:end], extras=self.extras[start:end]) for start, end in bounds)
         return [replace(self, scores=first.scores, extras=first.extras), *rest]
+
+
+@dataclass(frozen=True)
+class Inconclusive:
+    """A call that gave no result and may not be at fault, because its worker died or also ran other calls."""
+
+    cause: str
+    is_late: bool = False  # it missed its deadline
+
+
+Outcome = RewardResult | Failure | Inconclusive

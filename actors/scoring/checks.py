@@ -19,9 +19,9 @@ from actors.scoring.reward import Reward
 
 log = logging.getLogger("grpo")
 
-Rows = Mapping[str, Mapping[str, Any]]  # a row's columns, by where it stands
+Rows = Mapping[str, Mapping[str, Any]]  # each row's columns, by the row's place in its file
 
-_MOST_CHECKS = 50_000  # of one built-in on one dataset; reading a gold answer takes tens of microseconds
+_MOST_CHECKS = 50_000  # per built-in and dataset; reading a gold answer takes tens of microseconds
 
 
 def check_rewards(
@@ -33,11 +33,13 @@ def check_rewards(
         for config in configs:
             try:
                 scored = as_scored(config)
-                rewards.append(reward := _load(scored))
-                _check_args(reward, strictly=is_built_in(scored.fn))
+                built_in = is_built_in(scored.fn)
+                reward = _load(scored)
+                _check_args(reward, built_in)
                 for rows in datasets:
-                    _check_columns(reward, rows, try_it=is_built_in(scored.fn))
-                    _check_rows(reward, rows, is_built_in(scored.fn))
+                    _check_columns(reward, rows, built_in)
+                    _check_rows(reward, rows, built_in)
+                rewards.append(reward)
             except InputError as error:
                 label = config.fn if isinstance(config.fn, str) else config.function_name
                 raise InputError(f"reward {label!r}: {error}") from None
@@ -67,36 +69,37 @@ def _load(config: RewardConfig) -> Reward:
         raise InputError(f"it does not load: {summary(error)}{place}. {fix}") from None
 
 
-def _check_args(reward: Reward, strictly: bool) -> None:
-    """Built-ins take any keyword, as TRL requires, so a misspelt option has to be caught here."""
-    kinds = ("KEYWORD_ONLY",) if strictly else ("KEYWORD_ONLY", "POSITIONAL_OR_KEYWORD")
+def _check_args(reward: Reward, built_in: bool) -> None:
+    """Check the names and types of args. Built-ins take any keyword, so only this catches a misspelt option."""
+    kinds = ("KEYWORD_ONLY",) if built_in else ("KEYWORD_ONLY", "POSITIONAL_OR_KEYWORD")
     options = [name for name, p in reward.parameters.items() if p.kind.name in kinds and name not in KEYWORDS]
     for key, value in reward.args.items():
-        if key in KEYWORDS or (key not in options and (strictly or not reward.takes_any_keyword)):
+        if key in KEYWORDS or (key not in options and (built_in or not reward.takes_any_keyword)):
             raise InputError(f"it has no option {key!r}. {suggest(key, options)}")
-        if strictly:
+        if built_in:
             try:
                 TypeAdapter(typing.get_type_hints(reward.function)[key]).validate_python(value, strict=True)
             except ValidationError as error:
                 raise InputError(f"args.{key}: {error.errors()[0]['msg']}, not {value!r}.") from None
 
 
-def _check_columns(reward: Reward, rows: Rows, try_it: bool) -> None:
+def _check_columns(reward: Reward, rows: Rows, built_in: bool) -> None:
+    """Check that every required parameter gets a value, and try a built-in on the first row."""
     where, row = next(iter(rows.items()))
     for name, parameter in reward.parameters.items():
         if parameter.default is not parameter.empty or parameter.kind.name.startswith("VAR_"):
             continue
         if parameter.kind is parameter.POSITIONAL_ONLY:
             raise InputError(f"{name!r} is positional-only, and rewards are called with keywords. Remove the '/'.")
-        if parameter.kind is parameter.KEYWORD_ONLY and try_it and name not in reward.args:
+        if parameter.kind is parameter.KEYWORD_ONLY and built_in and name not in reward.args:
             raise InputError(f"it needs args.{name}. Add that.")
         if name not in (*KEYWORDS, *row, *reward.args, *OUR_KEYWORDS, *(["state"] if reward.stateful else [])):
             advice = suggest(name, [*KEYWORDS, *row])
             raise InputError(f"it needs {name!r}, which is not a column of the data ({where}) or in args. {advice}")
     try:
-        if check := reward.hook("check"):  # for a built-in that is too dear to try
+        if check := reward.hook("check"):  # a built-in has this if it is too costly to call
             check(list(row))
-        elif try_it:
+        elif built_in:
             columns = {key: [value] for key, value in row.items()}
             reward(columns | {"prompts": [""], "completions": [""], "completion_ids": [[0]], "finish_reasons": [None]})
     except (ValueError, RuntimeError) as error:
@@ -104,12 +107,12 @@ def _check_columns(reward: Reward, rows: Rows, try_it: bool) -> None:
         raise InputError(sentence(error) + columns_help) from None
 
 
-def _check_rows(reward: Reward, rows: Rows, is_ours: bool) -> None:
-    """A reward may have a `check_row` attribute that says why it cannot score a row."""
+def _check_rows(reward: Reward, rows: Rows, built_in: bool) -> None:
+    """Report the rows that a reward cannot score, if it has a `check_row` attribute that gives the reason."""
     if not hasattr(reward.function, "check_row"):
         return
     check = functools.partial(reward.function.check_row, **reward.args)
-    verdicts = list(_once_each(check, rows) if is_ours else map(check, rows.values()))
+    verdicts = list(_once_each(check, rows) if built_in else map(check, rows.values()))
     if len(verdicts) < len(rows):
         log.info("Reward %r was checked against the first %d of %d rows.", reward.name, len(verdicts), len(rows))
     if not any(verdicts):
@@ -123,19 +126,23 @@ def _check_rows(reward: Reward, rows: Rows, is_ours: bool) -> None:
 
 
 def _once_each(check: Callable[[Mapping[str, Any]], str | None], rows: Rows) -> Iterator[str | None]:
-    """Rows that agree in the columns that the check reads share a verdict. It ends early if too few do."""
+    """Check each row, reusing the verdict of a row with equal values in the columns read. Stop at _MOST_CHECKS."""
     read: dict[str, None] = {}
     verdicts: dict[str, str | None] = {}
     for row in rows.values():
-        if (key := repr([row.get(name) for name in read])) not in verdicts:
+        key = repr([row.get(name) for name in read])
+        if key not in verdicts:
             if len(verdicts) == _MOST_CHECKS:
                 return
-            verdict = check(_Watched(row, read))
-            verdicts[key := repr([row.get(name) for name in read])] = verdict
+            verdict = check(_RecordingRow(row, read))
+            key = repr([row.get(name) for name in read])  # the check may have read further columns
+            verdicts[key] = verdict
         yield verdicts[key]
 
 
-class _Watched(Mapping[str, Any]):
+class _RecordingRow(Mapping[str, Any]):
+    """A row that records which of its columns are read."""
+
     def __init__(self, row: Mapping[str, Any], read: dict[str, None]) -> None:
         self._row, self._read = row, read
 

@@ -18,16 +18,18 @@ class CodeSnapshot:
     working_folder: str = ""
 
     def install(self, driver_files: DriverFiles) -> None:
-        """For a worker's whole life."""
-        _sources.update(
-            {os.path.realpath(driver_files.local_path(path)): source for path, source in self.sources.items()}
-        )
+        """Make this process import these sources instead of the files on disk, for as long as it lives."""
+        for path, source in self.sources.items():
+            _sources[os.path.realpath(driver_files.local_path(path))] = source
         sys.meta_path.insert(sys.meta_path.index(PathFinder), _Finder())
-        if self.working_folder and os.path.isdir(folder := driver_files.local_folder(self.working_folder)):
+        folder = self.working_folder and driver_files.local_folder(self.working_folder)
+        if os.path.isdir(folder):
             os.chdir(folder)
 
 
 class Loader(SourceFileLoader):
+    """Loads a module from the installed snapshot if the module is in it, and otherwise from its file."""
+
     def get_code(self, fullname: str) -> CodeType | None:
         source = _sources.get(os.path.realpath(self.path))
         return super().get_code(fullname) if source is None else compile(source, self.path, "exec", dont_inherit=True)

@@ -1,6 +1,5 @@
 """The `rewards` and `reward_pool` sections of the config."""
 
-import functools
 import re
 from collections.abc import Callable, Sequence
 from typing import Any, Self
@@ -10,19 +9,21 @@ from pydantic import Field, PositiveFloat, PositiveInt, field_validator, model_v
 from actors.config import Section
 from actors.errors import suggest
 from actors.runtime.placement import PlacementConfig
-from actors.scoring.loading import traits
+from actors.scoring.loading import traits, without_partials
 
 DEFAULT_TIMEOUT_S = 60.0
 
 
 class RewardConfig(Section):
+    """One entry of `rewards`."""
+
     fn: Any
     name: str | None = Field(default=None, pattern=r"^[^/]+$")
     weight: float = 1.0
     args: dict[str, Any] = Field(default_factory=dict)
     timeout_s: PositiveFloat = DEFAULT_TIMEOUT_S
     groupwise: bool = False
-    stateful: bool | None = None  # None: it runs on one worker if its attributes change
+    stateful: bool | None = None  # if None, the reward is tied to one worker once its attributes change
     only_if: str | None = None
     clip: tuple[float | None, float | None] | None = None
     eval_only: bool = False
@@ -51,20 +52,18 @@ class RewardConfig(Section):
         if self.stateful and traits(self.fn).weighting:
             raise ValueError(f"{self.fn} keeps its own weight, and cannot wrap a stateful reward. Remove stateful")
         if self.eval_only and self.weight != 1:
-            raise ValueError("an eval_only reward is in no total, so it has no weight. Remove that")
+            raise ValueError("an eval_only reward is in no total, so it has no weight. Remove the weight")
         if self.eval_only and (self.stateful or traits(self.fn).weighting):
             raise ValueError("evaluation never changes a reward's state, so an eval_only reward cannot have one")
         return self
 
     def with_paths(self, moved: Callable[[str], str]) -> Self:
-        """`moved` gets the reward's file and every text in its args, and changes those that are paths it knows."""
+        """Pass the reward's file and every text in its args through `moved`, which changes the paths it knows."""
         return self.model_copy(update={"fn": with_paths(self.fn, moved), "args": with_paths(self.args, moved)})
 
     @property
     def function_name(self) -> str:
-        fn = self.fn
-        while isinstance(fn, functools.partial):
-            fn = fn.func
+        fn = without_partials(self.fn)
         return re.split("[:.]", fn)[-1] if isinstance(fn, str) else getattr(fn, "__name__", type(fn).__name__)
 
 
@@ -80,9 +79,10 @@ def with_paths(value: Any, moved: Callable[[str], str]) -> Any:
 
 
 def with_names(rewards: Sequence[RewardConfig]) -> list[RewardConfig]:
-    """Give every reward a metric name of its own: its function's, numbered from the second use on."""
+    """Name each unnamed reward after its function, with a number from the second use of a name on."""
     taken = [reward.name for reward in rewards if reward.name]
-    if repeated := {name for name in taken if taken.count(name) > 1}:
+    repeated = {name for name in taken if taken.count(name) > 1}
+    if repeated:
         raise ValueError(f"two rewards have the name {repeated.pop()!r}; rename one")
     named = []
     for reward in rewards:
@@ -98,15 +98,14 @@ def with_names(rewards: Sequence[RewardConfig]) -> list[RewardConfig]:
 
 
 def check_conditions(rewards: Sequence[RewardConfig]) -> None:
-    """Each `only_if` must lead, in the end, to a reward without one. The rewards have their names."""
+    """Check that every chain of `only_if` ends at a reward without one. The rewards must already be named."""
     by_name = {str(reward.name): reward for reward in rewards}
     for reward in rewards:
         chain = [reward]
         while (name := chain[-1].only_if) is not None:
             if name not in by_name:
-                raise ValueError(
-                    f"only_if names {name!r}, which is no reward here. {suggest(name, by_name).rstrip('.')}"
-                )
+                advice = suggest(name, by_name).rstrip(".")
+                raise ValueError(f"only_if names {name!r}, which is no reward here. {advice}")
             if name in [link.name for link in chain]:
                 raise ValueError(f"only_if makes {name!r} wait for itself. Remove one of the conditions")
             if by_name[name].eval_only and not chain[-1].eval_only:
@@ -115,7 +114,7 @@ def check_conditions(rewards: Sequence[RewardConfig]) -> None:
 
 
 def trained_on(rewards: Sequence[RewardConfig]) -> set[str | None]:
-    """The names of those that have an effect on training: by their weight, or as the `only_if` of one that has."""
+    """The names of the rewards that affect training, through their weight or as the `only_if` of one that does."""
     conditions = {reward.name: reward.only_if for reward in rewards}
     names = {reward.name for reward in rewards if reward.weight and not reward.eval_only}
     while more := {conditions.get(name) for name in names} - names - {None}:
@@ -124,6 +123,8 @@ def trained_on(rewards: Sequence[RewardConfig]) -> set[str | None]:
 
 
 class RewardPoolConfig(PlacementConfig):
+    """The `reward_pool` section."""
+
     min_workers: PositiveInt | None = None
     max_workers: PositiveInt | None = None
     cpus_per_worker: float | None = Field(default=None, ge=0.001)
@@ -135,7 +136,7 @@ class RewardPoolConfig(PlacementConfig):
 
     @field_validator("cpus_per_worker")
     @classmethod
-    def _as_ray_counts(cls, cpus: float | None) -> float | None:
+    def _fraction_or_whole(cls, cpus: float | None) -> float | None:
         if cpus and cpus > 1 and cpus % 1:
             raise ValueError("should be a fraction of one CPU, or a whole number")
         return cpus
@@ -148,7 +149,7 @@ class RewardPoolConfig(PlacementConfig):
 
     @property
     def size(self) -> int:
-        """At the start, and when idle."""
+        """The number of workers at the start, and whenever the pool is idle."""
         return self.min_workers or min(2, self.max_workers or 2)
 
     @property

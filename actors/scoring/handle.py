@@ -1,65 +1,58 @@
-"""The pool's handle on one worker. Every wait for it has a deadline."""
+"""The pool's handle on one worker. Every wait for a worker has a deadline."""
 
 import asyncio
 import logging
 import math
 import time
-from collections import defaultdict
-from collections.abc import AsyncIterator, Sequence
-from contextlib import AsyncExitStack, asynccontextmanager, suppress
-from dataclasses import dataclass
+from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
 import ray
-from ray.exceptions import OutOfMemoryError, RayActorError, RayError, RayTaskError
+from ray.exceptions import OutOfMemoryError, RayActorError, RayTaskError
 
 from actors.errors import RunError, summary
 from actors.runtime.deadline import within
-from actors.runtime.driver_files import on_node
-from actors.scoring.actor import AsyncRewardWorker, Inconclusive, LoadedRewards, Process, deadline_missed
-from actors.scoring.calls import Failure, RewardRequest, RewardResult
+from actors.scoring.actor import LoadedRewards, Process
+from actors.scoring.calls import RewardRequest
 from actors.scoring.config import DEFAULT_TIMEOUT_S, RewardPoolConfig
-from actors.scoring.usage import is_stopped
+from actors.scoring.usage import ask_node, is_stopped
 
 log = logging.getLogger("grpo")
 
-_TRUSTED_S = 1  # after an answer, before a worker has to show again that it is alive
+_TRUSTED_S = 1  # for this long after an answer, a worker is taken to be alive without a ping
 
 
 class WorkerEndedError(Exception):
-    """The pool has ended the worker. Ray would report that late, if at all, of a frozen process."""
+    """The pool has ended the worker. If its process is frozen, Ray reports the death late or never."""
 
 
 WORKER_DEATHS = (RayActorError, OutOfMemoryError, WorkerEndedError)
 
 
-@dataclass(frozen=True)
-class WorkerLost:
-    """A call whose worker ended under it."""
-
-    cause: str
-
-
 class WorkerTimeouts:
-    """What a worker's deadlines depend on, which outlasts the worker."""
+    """The deadlines for starting a worker. Its replacements share them, and so learn from a slow start."""
 
     def __init__(self, config: RewardPoolConfig) -> None:
         self.timeout_s, self.start_timeout_s = config.timeout_s, config.start_timeout_s
         self.arrival_s = 2 * config.timeout_s
-        self.late_since: dict[int | None, float] = {}  # of loading that took too long: one reward's, or that of all
+        # When loading first took too long, by the reward that was warmed up. None stands for importing all rewards.
+        self.late_since: dict[int | None, float] = {}
 
 
 class WorkerHandle:
+    """Starts a worker, has it load the rewards, and ends it if it stops answering."""
+
     def __init__(
         self, actor_class: type, setup: ray.ObjectRef, timeouts: WorkerTimeouts, cpus: float, **options: Any
     ) -> None:
         self.actor = ray.remote(actor_class).options(num_cpus=cpus, enable_task_events=False, **options).remote()
-        self.cpus, self.created = cpus, time.monotonic()
-        self.process: Process | None = None  # until then, it may be waiting for a node
+        self.cpus, self._timeouts = cpus, timeouts
+        self.created = self._answered = time.monotonic()
+        self.process: Process | None = None  # None until the worker has found a node and started
         self.loaded: LoadedRewards | None = None
         self.memory_at_rest = 0
         self.ended_because: str | None = None
-        self._timeouts, self._answered = timeouts, self.created
         self._waits: set[asyncio.Timeout] = set()
         self._warming: dict[int, asyncio.Task[None]] = {}
         self.loading = asyncio.create_task(self._load(setup))
@@ -78,7 +71,7 @@ class WorkerHandle:
 
     async def answer(self, reference: ray.ObjectRef, timeout_s: float | None) -> Any:
         """Raises TimeoutError after the deadline, and one of WORKER_DEATHS as soon as the worker is gone."""
-        wait = asyncio.timeout(0 if self.ended_because else None)  # which `end` cuts short
+        wait = asyncio.timeout(0 if self.ended_because else None)  # `end` makes this expire at once
         try:
             async with wait:
                 self._waits.add(wait)
@@ -93,8 +86,9 @@ class WorkerHandle:
         return value
 
     async def ping(self) -> None:
-        """Ends a worker that answers neither this nor anything else in time."""
-        reference, timeout_s = self.actor.ping.remote(), self._timeouts.timeout_s
+        """End the worker if it answers neither the ping nor any other call in time."""
+        timeout_s = self._timeouts.timeout_s
+        reference = self.actor.ping.remote()
         while True:
             before = self._answered
             with suppress(TimeoutError):
@@ -104,7 +98,7 @@ class WorkerHandle:
                 raise self._give_up(f"it gave no answer for reward_pool.timeout_s ({timeout_s:g} s)")
 
     async def warm_up(self, index: int) -> None:
-        """Neither start-up nor loading a model counts towards a call's deadline."""
+        """Wait until the reward is ready, so that start-up and loading a model do not count against a deadline."""
         await asyncio.shield(self.loading)
         if index not in self._warming:
             self._warming[index] = asyncio.create_task(self._warm_up(index))
@@ -112,29 +106,31 @@ class WorkerHandle:
         await asyncio.shield(self._warming[index])
 
     async def deadline(self, index: int, calls: Sequence[RewardRequest], timeout_s: float) -> float:
-        """The default one grows by what the reward says that it needs."""
+        """The seconds that these calls may take. The default timeout grows by the reward's own estimate."""
         if timeout_s != DEFAULT_TIMEOUT_S or not (self.loaded and self.loaded.estimates_its_time[index]):
             return timeout_s
         needed: float = await self.answer(self.actor.seconds_needed.remote(index, calls), timeout_s)
         return timeout_s + needed
 
-    def end(self, because: str = "its worker process died") -> WorkerLost:
+    def end(self, because: str = "its worker process died") -> str:
+        """Kill the worker, wake all who wait for it, and return the first reason that was given."""
         if not self.ended_because:
             self.ended_because = because
             ray.kill(self.actor)
             for wait in self._waits:
                 if not wait.expired():
                     wait.reschedule(0)
-        return WorkerLost(self.ended_because)
+        return self.ended_because
 
     async def _load(self, setup: ray.ObjectRef) -> None:
-        timeouts, arrival_s = self._timeouts, self._timeouts.arrival_s
+        timeouts = self._timeouts
+        arrival_s = timeouts.arrival_s
         try:
             self.process = await self.answer(self.actor.identify.remote(), arrival_s)
         except TimeoutError:
-            # It is frozen, or waits for a node or its packages. Those look alike, so the next one gets longer.
+            # A frozen worker looks just like one that waits for a node or for packages, so the next gets more time.
             timeouts.arrival_s = max(timeouts.arrival_s, min(2 * arrival_s, timeouts.start_timeout_s))
-            raise WorkerEndedError(self.end(f"its worker did not start within {arrival_s:g} s").cause) from None
+            raise WorkerEndedError(self.end(f"its worker did not start within {arrival_s:g} s")) from None
         self.loaded = await self._loaded(self.actor.load.remote(setup), None)
         self.memory_at_rest = self.loaded.memory
 
@@ -142,55 +138,45 @@ class WorkerHandle:
         self.memory_at_rest = await self._loaded(self.actor.warm_up.remote(index), index)
 
     async def _loaded(self, loading: ray.ObjectRef, index: int | None) -> Any:
-        """A worker that loads cannot answer, so its process is looked at from outside."""
-        timeouts, began = self._timeouts, time.monotonic()
+        """Wait for loading to end. The worker cannot answer pings meanwhile, so check its process from outside."""
+        assert self.process
+        timeouts = self._timeouts
+        began = time.monotonic()
         too_long = f"within reward_pool.start_timeout_s ({timeouts.start_timeout_s:g} s)"
-        looks = math.ceil(timeouts.start_timeout_s / timeouts.timeout_s)
-        for look in range(looks):
+        checks = math.ceil(timeouts.start_timeout_s / timeouts.timeout_s)
+        for check in range(checks):
             try:
-                value = await self.answer(loading, timeouts.start_timeout_s / looks)
+                value = await self.answer(loading, timeouts.start_timeout_s / checks)
             except RayTaskError as error:
                 raise RunError(f"a reward worker could not load the rewards: {summary(error.cause)}") from None
             except TimeoutError:
-                if await self._is_stopped():
+                if await ask_node(self.process.node, timeouts.timeout_s, is_stopped, self.process.pid):
                     raise self._give_up("its process was stopped while it loaded the rewards") from None
             else:
                 timeouts.late_since.pop(index, None)
                 return value
-            if look == 0:
+            if check == 0:
                 log.info("A reward worker is still loading the rewards.")
-        if began > timeouts.late_since.setdefault(index, time.monotonic()):  # so this one was the second try
+        if began > timeouts.late_since.setdefault(index, time.monotonic()):  # an earlier worker was too slow as well
             self.end()
-            raise RunError(f"the rewards do not load {too_long}. See what they wait for, or raise that.")
+            raise RunError(f"the rewards do not load {too_long}. Find out what they wait for, or raise the limit.")
         raise self._give_up(f"it did not load the rewards {too_long}")
-
-    async def _is_stopped(self) -> bool:
-        assert self.process
-        with suppress(RayError, TimeoutError):  # the worker's own call finds out that its node is gone
-            asking = _is_stopped_there.options(**on_node(self.process.node)).remote(self.process.pid)
-            return bool(await asyncio.wait_for(asking, self._timeouts.timeout_s))
-        return False
 
     def _give_up(self, because: str) -> WorkerEndedError:
         if not self.ended_because:
             log.warning("A reward worker is replaced, because %s.", because)
-        return WorkerEndedError(self.end(f"its worker was replaced, because {because}").cause)
-
-
-_is_stopped_there = ray.remote(num_cpus=0, max_retries=0)(is_stopped)
+        return WorkerEndedError(self.end(f"its worker was replaced, because {because}"))
 
 
 def _mark_as_seen(task: asyncio.Task[None]) -> None:
-    """A worker may be ended while nobody waits for it."""
+    """Keep asyncio from logging the error of a worker that was ended while nobody waited for it."""
     if not task.cancelled():
         task.exception()
 
 
-_GRACE_S = 2  # for the worker to report a missed deadline itself
-_PING_EVERY_S = 1
-
-
 class PinnedWorkers:
+    """Ties a reward that changes its own attributes to the worker in which they first changed."""
+
     def __init__(self, names: Sequence[str | None]) -> None:
         self._names = names
         self._workers: dict[int, WorkerHandle] = {}
@@ -203,17 +189,17 @@ class PinnedWorkers:
         return {worker for worker in self._workers.values() if not worker.ended_because}
 
     def worker_of(self, index: int) -> WorkerHandle | None:
-        """None too if that worker has ended, and no other has been seen to change the reward since."""
+        """The worker that the reward is tied to, or None if there is none or it has ended."""
         worker = self._workers.get(index)
         return None if worker is None or worker.ended_because else worker
 
     def changed_in(self, index: int, worker: WorkerHandle) -> None:
         if self.worker_of(index):
             return
-        if earlier := self._workers.get(index):
+        if index in self._workers:
             log.warning(
                 "Reward %r starts again from its first attributes: %s. With stateful: true, they would be kept.",
-                *(self._names[index], earlier.ended_because),
+                *(self._names[index], self._workers[index].ended_because),
             )
         else:
             log.warning(
@@ -222,104 +208,3 @@ class PinnedWorkers:
                 self._names[index],
             )
         self._workers[index] = worker
-
-
-class AsyncWorker:
-    """Started when first needed, and again after it has ended."""
-
-    def __init__(
-        self,
-        setup: ray.ObjectRef,
-        timeouts: WorkerTimeouts,
-        pins: PinnedWorkers,
-        max_calls: int,
-        cpus: float,
-        **options: Any,
-    ) -> None:
-        self._setup, self._timeouts, self.pins = setup, timeouts, pins
-        self._max_calls, self._cpus, self._options = max_calls, cpus, options | {"max_concurrency": 100_000}
-        self._admission: defaultdict[int, asyncio.Semaphore] = defaultdict(lambda: asyncio.Semaphore(max_calls))
-        self._clearing = asyncio.Lock()
-        self._watch: asyncio.Task[None] | None = None
-        self._is_closed = False
-        self.worker: WorkerHandle | None = None
-        self.calls = self._calls_ever = 0
-
-    def start(self) -> WorkerHandle:
-        if not self.worker or (self.worker.ended_because and not self._is_closed):
-            self.worker = WorkerHandle(AsyncRewardWorker, self._setup, self._timeouts, self._cpus, **self._options)
-        return self.worker
-
-    async def call(
-        self, index: int, call: RewardRequest, timeout_s: float | None, deadlines: int = 1, alone: bool = False
-    ) -> RewardResult | Failure | Inconclusive | WorkerLost:
-        """`alone` waits until no other call of that reward runs. Without `timeout_s`, the worker is pinged."""
-        async with self._all_places(index) if alone else self._admission[index]:
-            self.calls, self._calls_ever = self.calls + 1, self._calls_ever + 1
-            before = (self.calls, self._calls_ever)
-            if timeout_s is None and not self._watch:
-                self._watch = asyncio.create_task(self._keep_watch())
-            try:
-                outcome = await self._call(await self._loaded_worker(), index, call, timeout_s, deadlines)
-            except WORKER_DEATHS:
-                outcome = WorkerLost("its worker died while it loaded the rewards")
-            finally:
-                self.calls -= 1
-        # Beside other calls, it may have waited for them: for the loop, or for a limit of the reward's own.
-        if isinstance(outcome, Inconclusive) and before == (1, self._calls_ever):
-            return Failure(outcome.cause)
-        return outcome
-
-    def close(self) -> None:
-        self._is_closed = True
-        if self._watch:
-            self._watch.cancel()
-        if self.worker:
-            self.worker.end()
-
-    async def _loaded_worker(self) -> WorkerHandle:
-        """One that found no node in time is asked for again, at no cost to the call."""
-        while True:
-            worker = self.start()
-            try:
-                await asyncio.shield(worker.loading)
-            except WORKER_DEATHS as error:
-                worker.end()
-                if worker.process or not isinstance(error, WorkerEndedError) or self._is_closed:
-                    raise
-                log.info("Waiting for the worker of the async rewards to start.")
-            else:
-                return worker
-
-    async def _call(
-        self, worker: WorkerHandle, index: int, call: RewardRequest, timeout_s: float | None, deadlines: int
-    ) -> RewardResult | Failure | Inconclusive | WorkerLost:
-        try:
-            await worker.warm_up(index)
-            timeout_s = timeout_s and deadlines * await worker.deadline(index, [call], timeout_s)
-            scoring = worker.actor.score.remote(index, call, timeout_s)
-            outcome, has_changed = await worker.answer(scoring, timeout_s and timeout_s + _GRACE_S)
-        except RayTaskError as error:
-            raise error.cause from None
-        except TimeoutError:
-            worker.end("an async reward blocked its worker")
-            return Inconclusive(deadline_missed(timeout_s or 0))
-        except WORKER_DEATHS:
-            return worker.end()
-        if has_changed:
-            self.pins.changed_in(index, worker)
-        return outcome or Inconclusive(deadline_missed(timeout_s or 0))
-
-    @asynccontextmanager
-    async def _all_places(self, index: int) -> AsyncIterator[None]:
-        async with self._clearing, AsyncExitStack() as places:
-            for _ in range(self._max_calls):
-                await places.enter_async_context(self._admission[index])
-            yield
-
-    async def _keep_watch(self) -> None:
-        while True:
-            await asyncio.sleep(_PING_EVERY_S)
-            if self.calls and (worker := self.worker) and not worker.ended_because and not worker.is_warming:
-                with suppress(*WORKER_DEATHS):  # its calls find that out too
-                    await worker.ping()

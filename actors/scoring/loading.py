@@ -19,14 +19,15 @@ if TYPE_CHECKING:
 
 
 class InScript:
-    """Stands for `function` in a config. Other processes get its name alone, so it need not be fit for pickling.
+    """Stands in a config for a reward that stays in the script's process.
 
-    `state_for` is given each call first, and returns the `trainer_state` for it.
+    Other processes get only its name, so `function` need not be picklable. `state_for` gets each request before the
+    function does, and returns the `trainer_state` for that call.
     """
 
     def __init__(self, name: str, function: Any = None, state_for: Callable[[Any], Any] | None = None) -> None:
         self.__name__, self.function, self.state_for = name, function, state_for
-        self.seconds = 0.0  # spent on batches for training
+        self.seconds = 0.0  # the time that it has spent on training batches
 
     def __reduce__(self) -> tuple[Any, ...]:
         return InScript, (self.__name__,)
@@ -37,7 +38,7 @@ class InScript:
 
 @functools.cache
 def library() -> ModuleType:
-    """The built-in rewards, found by location: the name `rewards` may be a user's own file."""
+    """The package of built-in rewards, loaded by its path because the name `rewards` may be a user's own file."""
     return _execute("_grpo_rewards", Path(__file__).parents[2] / "rewards" / "__init__.py")
 
 
@@ -52,13 +53,19 @@ def traits(fn: Any) -> "Traits":
 
 
 def comes_from_library(function: Any) -> bool:
-    """Under either of its names."""
+    """Whether the callable is defined in the built-ins' package, under either name that the package can have."""
     return str(getattr(function, "__module__", "")).startswith(("rewards._", f"{library().__name__}._"))
+
+
+def without_partials(fn: Any) -> Any:
+    while isinstance(fn, functools.partial):
+        fn = fn.func
+    return fn
 
 
 def load(fn: Any) -> Any:
     """What `fn` names: a built-in, `file.py:name`, `module:name` or `module.name`. A callable is itself."""
-    if isinstance(fn, InScript) and fn.function is not None:  # in a worker it has none, and is never called
+    if isinstance(fn, InScript) and fn.function is not None:  # a worker gets no function, and never calls it
         return fn.function
     if not isinstance(fn, str):
         return fn
@@ -69,7 +76,7 @@ def load(fn: Any) -> Any:
     where, _, name = fn.rpartition(":" if ":" in fn else ".")
     if not where:
         advice = suggest(fn, library().__all__)
-        raise InputError(f"there is no such built-in. {advice} Your own is written 'file.py:function'.")
+        raise InputError(f"there is no such built-in. {advice} To use your own reward, write 'file.py:function'.")
     module = _load_file(Path(where)) if where.endswith(".py") else importlib.import_module(where)
     if not callable(getattr(module, name, None)):
         callables = [key for key, value in vars(module).items() if callable(value) and not key.startswith("_")]
@@ -80,7 +87,8 @@ def load(fn: Any) -> Any:
 @contextmanager
 def temporary_imports(search_path: Sequence[str]) -> Iterator[None]:
     """Import from `search_path`, then forget the user's files, so that a later run in this process reads its own."""
-    path, known = list(sys.path), set(sys.modules)
+    path = list(sys.path)
+    known = set(sys.modules)
     sys.path[:0] = search_path
     importlib.invalidate_caches()
     try:
@@ -89,13 +97,13 @@ def temporary_imports(search_path: Sequence[str]) -> Iterator[None]:
         added = [Path(folder) for folder in sys.path if folder not in path]
         sys.path[:] = path
         new = set(sys.modules) - known
-        own = {name for name in new if name.startswith("_reward_file_") or _stands_in(name, added)}
+        own = {name for name in new if name.startswith("_reward_file_") or _is_module_in(name, added)}
         for name in new:
             if name.partition(".")[0] in own:
                 del sys.modules[name]
 
 
-def _stands_in(name: str, folders: list[Path]) -> bool:
+def _is_module_in(name: str, folders: list[Path]) -> bool:
     return any((folder / f"{name}.py").exists() or (folder / name).is_dir() for folder in folders)
 
 
@@ -105,7 +113,7 @@ def _load_file(path: Path) -> ModuleType:
         return sys.modules[name]
     if not path.is_file():
         raise InputError(f"the file {path} does not exist. A path in a config is relative to that config.")
-    sys.path.insert(0, str(path.parent))  # for helpers beside it
+    sys.path.insert(0, str(path.parent))  # so that it can import the files beside it
     if path.stem != "rewards":
         return _execute(name, path)
     # In a user's rewards.py, `from rewards import correctness` can only mean the built-ins.

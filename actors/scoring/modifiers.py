@@ -1,4 +1,4 @@
-"""What `only_if`, `clip` and `adaptive` do to a reward's result."""
+"""What `only_if`, `clip` and an adaptive weight do to a reward's result."""
 
 import json
 import statistics
@@ -11,7 +11,7 @@ from actors.scoring.config import RewardConfig
 
 
 def passes(condition: Score) -> bool:
-    """A check that does not apply has not failed."""
+    """Whether a completion passes an `only_if`. A condition that does not apply to it counts as passed."""
     return condition is None or (not isinstance(condition, Failure) and condition > 0)
 
 
@@ -22,7 +22,7 @@ def clipped(result: RewardResult, reward: RewardConfig) -> RewardResult:
 
 
 def worst_score(reward: RewardConfig, seen: Iterable[float]) -> float:
-    """The bound of its `clip`, or else 0 or the worst seen, if that is worse. With a negative weight, high is bad."""
+    """The worse bound of `clip`, or else the worst of 0 and the scores seen. Under a negative weight, high is bad."""
     low, high = reward.clip or (None, None)
     if reward.weight < 0:
         return max([0.0, low or 0.0, *seen]) if high is None else high
@@ -32,20 +32,21 @@ def worst_score(reward: RewardConfig, seen: Iterable[float]) -> float:
 def with_skipped(result: RewardResult, conditions: list[Score], reward: RewardConfig) -> RewardResult:
     """Put back the completions that did not pass. Being skipped is never better than being scored."""
     worst = worst_score(reward, _numbers(result))
-    scored = iter(zip(result.scores, result.extras, strict=True))
-    filled = [
-        next(scored) if passes(condition) else (None if isinstance(condition, Failure) else worst, {})
-        for condition in conditions
-    ]
-    skipped = frozenset(number for number, condition in enumerate(conditions) if not passes(condition))
-    scores, extras = zip(*filled, strict=True)
-    return replace(result, scores=list(scores), extras=list(extras), skipped=skipped)
+    scores: list[Score] = [None if isinstance(condition, Failure) else worst for condition in conditions]
+    extras: list[dict[str, str]] = [{} for _ in conditions]
+    passed = [number for number, condition in enumerate(conditions) if passes(condition)]
+    for number, score, extra in zip(passed, result.scores, result.extras, strict=True):
+        scores[number], extras[number] = score, extra
+    return replace(result, scores=scores, extras=extras, skipped=frozenset(range(len(conditions))).difference(passed))
 
 
 def weighted(result: RewardResult, name: str, rule: Any, state: bytes | None, evaluation: bool) -> RewardResult:
-    """An evaluation keeps the score as it is, because the weight is highest for the worst policy."""
-    weight, numbers = json.loads(state)["weight"] if state else rule.initial, _numbers(result)
-    logged = [(f"{name}/weight", weight), *([(f"{name}/score", statistics.fmean(numbers))] if numbers else [])]
+    """Apply and update an adaptive weight. An evaluation is left unweighted, as the worst policy weighs the most."""
+    weight = json.loads(state)["weight"] if state else rule.initial
+    numbers = _numbers(result)
+    logged = [(f"{name}/weight", weight)]
+    if numbers:
+        logged.append((f"{name}/score", statistics.fmean(numbers)))
     return replace(
         result if evaluation else _mapped(result, lambda score: weight * score),
         metrics=[*result.metrics, *logged],

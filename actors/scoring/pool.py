@@ -1,4 +1,4 @@
-"""The reward pool: every reward for a group, with their conditions and their state."""
+"""The reward pool, which runs every reward on a group and applies their conditions and their state."""
 
 import asyncio
 import copy
@@ -14,12 +14,11 @@ from ray import cloudpickle
 
 from actors.runtime.driver_files import DriverFiles
 from actors.runtime.placement import Placement
-from actors.scoring.actor import Inconclusive, WorkerSetup
+from actors.scoring.actor import WorkerSetup
 from actors.scoring.built_ins import as_scored, weighting
-from actors.scoring.calls import Failure, RewardRequest, RewardResult, Score
+from actors.scoring.calls import Failure, Outcome, RewardRequest, RewardResult, Score
 from actors.scoring.code_snapshot import CodeSnapshot
 from actors.scoring.config import RewardConfig, RewardPoolConfig, trained_on
-from actors.scoring.handle import WorkerLost
 from actors.scoring.loading import InScript
 from actors.scoring.modifiers import clipped, passes, weighted, with_skipped
 from actors.scoring.script_calls import AskScript, ScriptCalls, needs_workers
@@ -29,18 +28,20 @@ from actors.scoring.workers import RewardWorkers
 
 log = logging.getLogger("grpo")
 
-_FAILURES_LOGGED = 20  # for each reward; after that, every hundredth
-_EVALUATION_PAUSES_S = (1, 5)  # before each further try, so that a short outage can pass
+_FAILURES_LOGGED = 20  # per reward; after that, only every hundredth failure is logged
+_EVALUATION_PAUSES_S = (1, 5)  # before each retry, so that a short outage can pass
 
 
 @dataclass(frozen=True)
 class _Modified:
+    """A reward's final result, and the scores that another reward's `only_if` reads."""
+
     result: RewardResult
-    as_condition: list[Score]  # before `clip`; what this reward skipped has not passed it
+    as_condition: list[Score]  # before `clip`; a completion that this reward skipped does not pass
 
 
 class RewardPool:
-    """`placement` is for the workers that always run. Without `config` there are no others."""
+    """Scores groups on a pool of workers. `placement` describes the workers that always run."""
 
     def __init__(
         self,
@@ -54,7 +55,8 @@ class RewardPool:
         ask_script: AskScript | None = None,
     ) -> None:
         self._set_rewards(rewards)
-        self._loaded = {reward.name: (index, reward) for index, reward in enumerate(self._scored)}  # in the workers
+        # The workers' own list, which stays the same in every view.
+        self._loaded = {reward.name: (index, reward) for index, reward in enumerate(self._scored)}
         config = config or RewardPoolConfig(min_workers=placement.count, max_workers=placement.count)
         path = [*search_path, *filter(None, sys.path)]
         setup = WorkerSetup(
@@ -64,7 +66,7 @@ class RewardPool:
         self._script = ScriptCalls(ask_script) if ask_script else None
 
     def view(self, rewards: Sequence[RewardConfig]) -> Self:
-        """The same workers, for some of the same rewards by name. `fn`, `stateful` and `timeout_s` stay."""
+        """A pool that shares these workers, for rewards with the same names, `fn`, `stateful` and `timeout_s`."""
         view = copy.copy(self)
         view._set_rewards(rewards)
         return view
@@ -75,7 +77,7 @@ class RewardPool:
 
     async def started(self) -> None:
         if self._workers:
-            await self._workers.assembled()
+            await self._workers.started()
 
     async def score(
         self,
@@ -86,7 +88,7 @@ class RewardPool:
     ) -> list[RewardResult]:
         """Every reward's scores for one group, in the order of the config.
 
-        Where completions are not `ranked`, no call is spent on finding out whether the text causes a NaN.
+        If the completions will not be `ranked`, no call is spent on finding out whether their text causes a NaN.
         """
         state_slot = state_slot or RewardStateChain(self._rewards, {}).next()
         tasks: dict[str | None, asyncio.Task[_Modified]] = {}
@@ -113,7 +115,9 @@ class RewardPool:
         others: Mapping[Any, Awaitable[_Modified]],
         ranked: bool,
     ) -> _Modified:
-        reward, name, rule = self._rewards[index], str(self._rewards[index].name), self._rules[index]
+        """Run one reward on the completions that pass its `only_if`, then apply its weighting and its `clip`."""
+        reward, rule = self._rewards[index], self._rules[index]
+        name = str(reward.name)
         conditions = (await others[reward.only_if]).as_condition if reward.only_if else []
         if conditions:
             call = call.only(*(number for number, condition in enumerate(conditions) if passes(condition)))
@@ -131,6 +135,7 @@ class RewardPool:
         return _Modified(with_skipped(clipped(result, reward), conditions, reward), as_condition)
 
     async def _score(self, index: int, call: RewardRequest, ranked: bool) -> RewardResult:
+        """Get one reward's raw scores. An evaluation needs every score, so it retries after a pause."""
         reward = self._scored[index]
         index, loaded = self._loaded[reward.name]
         if reward.args is not loaded.args and cloudpickle.dumps(reward.args) != cloudpickle.dumps(loaded.args):
@@ -139,12 +144,12 @@ class RewardPool:
         keeps_whole = bool(reward.groupwise or reward.stateful) or await self._says_it_is_groupwise(index, loaded)
         needs_causes = call.evaluation or (ranked and reward.name in self._trained_on)
         result = await FailureSearch(send, call, keeps_whole).result(needs_causes)
-        for pause_s in _EVALUATION_PAUSES_S if call.evaluation else ():
-            if any(map(is_unexplained, result.scores)):
+        for pause_s in _EVALUATION_PAUSES_S:
+            if call.evaluation and any(map(is_unexplained, result.scores)):
                 await asyncio.sleep(pause_s)
                 result = _mended(result, await FailureSearch(send, call, keeps_whole).result(needs_causes))
         for number, score in enumerate(result.scores):
-            # What stops the run is said then. A reward of weight 0 never stops it.
+            # A failure that stops the run is reported when it does. A reward of weight 0 never stops training.
             if isinstance(score, Failure) and not (score.stops_the_run and (reward.weight or not ranked)):
                 self._log_failure(reward, call.row(number).where, score)
         return result
@@ -156,7 +161,7 @@ class RewardPool:
 
     async def _send(
         self, index: int, loaded: RewardConfig, call: RewardRequest, alone: bool, deadlines: int
-    ) -> RewardResult | Failure | Inconclusive | WorkerLost:
+    ) -> Outcome:
         if self._script and isinstance(loaded.fn, InScript):
             return await self._script.call(str(loaded.name), call)
         assert self._workers
@@ -171,7 +176,7 @@ class RewardPool:
 
 
 def _mended(earlier: RewardResult, later: RewardResult) -> RewardResult:
-    """A completion that has had its score keeps it."""
+    """Take from a retry only the scores that were missing."""
     sources = [later if is_unexplained(score) else earlier for score in earlier.scores]
     return replace(
         earlier,

@@ -9,16 +9,18 @@ from ray import cloudpickle
 from actors.errors import InputError
 from actors.scoring.attributes import Attributes
 from actors.scoring.config import RewardConfig
-from actors.scoring.loading import InScript, comes_from_library, is_built_in, load
+from actors.scoring.loading import InScript, comes_from_library, is_built_in, load, without_partials
 
 _SWITCHES = {"yes": True, "on": True, "no": False, "off": False}
 
 
 def _with_switches(function: Any, args: dict[str, Any]) -> dict[str, Any]:
-    """In YAML 1.2 `no` is a word, which a reward that expects a bool would take for true."""
+    """Turn yes and no into bools where the reward expects one. YAML 1.2 reads `no` as text, which counts as true."""
     words = {name: value.lower() for name, value in args.items() if isinstance(value, str)}
+    if not words:
+        return args
     switches = {}
-    for name, parameter in inspect.signature(function).parameters.items() if words else ():
+    for name, parameter in inspect.signature(function).parameters.items():
         is_bool = isinstance(parameter.default, bool) or parameter.annotation in (bool, "bool", bool | None)
         if is_bool and words.get(name) in _SWITCHES:
             switches[name] = _SWITCHES[words[name]]
@@ -26,8 +28,11 @@ def _with_switches(function: Any, args: dict[str, Any]) -> dict[str, Any]:
 
 
 class Reward:
+    """Gives functions, partials, classes, objects and torch modules one interface."""
+
     def __init__(self, config: RewardConfig) -> None:
-        self.name, self.stateful = config.name or config.function_name, config.stateful
+        self.name = config.name or config.function_name
+        self.stateful = config.stateful
         self.function = load(config.fn)
         self.args = _with_switches(self.function, config.args)
         if inspect.isclass(self.function):
@@ -39,9 +44,7 @@ class Reward:
         options = self.parameters.values() if is_built_in(config.fn) else ()
         self._defaults = {p.name: p.default for p in options if p.kind is p.KEYWORD_ONLY and p.default is not p.empty}
 
-        self._bare = self.function
-        while isinstance(self._bare, functools.partial):
-            self._bare = self._bare.func
+        self._bare = without_partials(self.function)
         self._is_ours = comes_from_library(self._bare)
         self._state: dict[str, Any] = {}  # for a function that takes `state`
         self._initial_state = self.state() if self.stateful else b""
@@ -54,7 +57,7 @@ class Reward:
         return self.function(**(accepted | self._defaults | self.args | own_state))
 
     def watch(self) -> None:
-        """Notes its attributes before its first call."""
+        """Record the reward's attributes before its first call, for `has_changed` to compare with."""
         if self.is_watched and not self._attributes:
             self._attributes = Attributes((self.function, self.args), self._behind_method)
 
@@ -66,7 +69,7 @@ class Reward:
         return not inspect.isroutine(self._behind_method)
 
     def may_read(self, keywords: set[str]) -> bool:
-        """A built-in takes any keyword, as TRL requires, but reads only those that it names."""
+        """Whether it may read any of these keywords. A built-in accepts all of them, but reads only those it names."""
         return bool(keywords & self.parameters.keys()) or (self.takes_any_keyword and not self._is_ours)
 
     def requires(self, keyword: str) -> bool:
@@ -77,8 +80,9 @@ class Reward:
         return inspect.iscoroutinefunction(self._bare) or inspect.iscoroutinefunction(self._bare.__call__)
 
     def hook(self, name: str) -> Any:
-        """A built-in's optional attribute, with its options filled in. A user's may mean something else."""
-        if not self._is_ours or not callable(found := getattr(self._bare, name, None)):
+        """A built-in's optional method, with its options filled in. A user's reward may use the name otherwise."""
+        found = getattr(self._bare, name, None)
+        if not self._is_ours or not callable(found):
             return None
         return functools.partial(found, **getattr(self.function, "keywords", {}) | self.args)
 
@@ -87,7 +91,7 @@ class Reward:
         return callable(getattr(self._bare, "seconds_needed", None))
 
     def seconds_needed(self, columns: dict[str, Any]) -> float:
-        """For one completion of that row."""
+        """The reward's estimate for one completion of the row with these columns."""
         return float((self.hook("seconds_needed") or self._bare.seconds_needed)(columns))
 
     @property
@@ -95,6 +99,7 @@ class Reward:
         return getattr(self._bare, "groupwise", False) is True
 
     def state(self) -> bytes:
+        """Pickle a stateful reward's `state` dict, its `state_dict()`, or else its attributes."""
         if "state" in self.parameters:
             return cloudpickle.dumps(self._state)
         holder = self._holder()
@@ -104,10 +109,10 @@ class Reward:
         values = cloudpickle.loads(state or self._initial_state)
         if "state" in self.parameters:
             self._state = values
-        elif hasattr(holder := self._holder(), "load_state_dict"):
-            holder.load_state_dict(values)
+        elif hasattr(self._holder(), "load_state_dict"):
+            self._holder().load_state_dict(values)
         else:
-            holder.__dict__ = values
+            self._holder().__dict__ = values
 
     @property
     def _behind_method(self) -> Any:

@@ -1,4 +1,4 @@
-"""Calling reward functions as TRL does. Runs without Ray; a reward worker is this class as an actor."""
+"""Calling reward functions as TRL does. This needs no Ray: a reward worker is a thin actor around `Scorer`."""
 
 import asyncio
 import copy
@@ -25,24 +25,24 @@ _VARIANTS_KEPT = 32
 
 
 class Scorer:
-    """A call gives a Failure if the function raises. A result of the wrong length or type is an error."""
+    """Calls loaded rewards. An exception becomes a Failure, but a result of the wrong length or type is an error."""
 
     def __init__(self) -> None:
         self.rewards: list[Reward] = []
-        self.servers: Mapping[str, Any] = {}  # for judges, by model
+        self.servers: Mapping[str, Any] = {}  # the judges that the run serves, by model
         self._variant = functools.lru_cache(_VARIANTS_KEPT)(self._load_variant)
         self._changed_by: dict[int, str] = {}  # the run that first changed a reward's attributes
-        self._loop = asyncio.Runner()  # one loop for good: async clients are tied to the loop they first ran on
+        self._loop = asyncio.Runner()  # reused, as async clients are tied to the loop that they first ran on
 
-    def load(self, pickled_configs: bytes, search_path: Sequence[str], here: Callable[[str], str] = str) -> None:
-        """The configs come pickled because a callable among them may need `search_path` to be unpickled."""
+    def load(self, pickled_configs: bytes, search_path: Sequence[str], local_path: Callable[[str], str] = str) -> None:
+        """Load the rewards. The configs come pickled because a callable among them may need `search_path` to be unpickled."""
         sys.path[:] = dict.fromkeys([*search_path, *sys.path])
         self._pickled_configs = pickled_configs
-        self.load_configs(cloudpickle.loads(pickled_configs), here)
+        self.load_configs(cloudpickle.loads(pickled_configs), local_path)
 
-    def load_configs(self, configs: Sequence[RewardConfig], here: Callable[[str], str] = str) -> None:
-        self._configs, self._here = configs, here
-        self.rewards = [Reward(config.with_paths(here)) for config in self._configs]
+    def load_configs(self, configs: Sequence[RewardConfig], local_path: Callable[[str], str] = str) -> None:
+        self._configs, self._local_path = configs, local_path
+        self.rewards = [self._load_reward(config) for config in configs]
 
     def warm_up(self, index: int) -> None:
         self.rewards[index].watch()
@@ -55,7 +55,7 @@ class Scorer:
         return index in self._changed_by
 
     def seconds_needed(self, index: int, calls: Sequence[RewardRequest]) -> float:
-        """What a reward that can tell says that it may need for these calls."""
+        """The reward's own estimate of how long these calls may take."""
         return sum(
             self._reward(index, call).seconds_needed(call.row(number).columns)
             for call in calls
@@ -65,14 +65,15 @@ class Scorer:
     def score(self, index: int, call: RewardRequest) -> RewardResult | Failure:
         invocation = _Invocation(self._reward(index, call), call)
         try:
-            if inspect.isawaitable(returned := invocation.start()):
+            returned = invocation.start()
+            if inspect.isawaitable(returned):
                 returned = self._loop.run(_wait_for(returned))
         except _RAISED as error:
             return invocation.failure(error)
         return invocation.result(returned)
 
     async def score_async(self, index: int, call: RewardRequest) -> RewardResult | Failure:
-        """For an async reward, on a loop that runs other calls too."""
+        """Call an async reward on the running loop, which other calls share."""
         invocation = _Invocation(self._reward(index, call), call)
         try:
             returned = await invocation.start()
@@ -81,7 +82,7 @@ class Scorer:
         return invocation.result(returned)
 
     def _reward(self, index: int, call: RewardRequest) -> Reward:
-        """What one run has changed in a reward must not reach another."""
+        """The reward for this call. It is a separate copy if its args differ, or if another run has changed it."""
         only_for = None if self._changed_by.get(index, call.run) == call.run else call.run
         if call.args is None and only_for is None:
             return self.rewards[index]
@@ -89,19 +90,26 @@ class Scorer:
 
     def _load_variant(self, index: int, pickled_args: bytes, only_for: str | None) -> Reward:
         config = (self._configs if only_for is None else cloudpickle.loads(self._pickled_configs))[index]
-        if (args := cloudpickle.loads(pickled_args)) is not None:
+        args = cloudpickle.loads(pickled_args)
+        if args is not None:
             config = config.model_copy(update={"args": args})
         try:
-            reward = Reward(config.with_paths(self._here))
+            reward = self._load_reward(config)
         except Exception as error:
             raise TrainingError(f"reward {config.name!r} refuses its args ({summary(error)}).") from None
+        reward.watch()
+        return reward
+
+    def _load_reward(self, config: RewardConfig) -> Reward:
+        reward = Reward(config.with_paths(self._local_path))
         if attach := reward.hook("serve_with"):
             attach(self.servers)
-        reward.watch()
         return reward
 
 
 class _Invocation:
+    """One call of a reward function: builds its keywords, and collects what it logs and returns."""
+
     def __init__(self, reward: Reward, call: RewardRequest) -> None:
         self._reward, self._call, self._count = reward, call, len(call.completions)
         self._metrics: list[tuple[str, float]] = []
@@ -161,7 +169,7 @@ def _read_scores(name: str, returned: Any, count: int) -> list[Score]:
     values = _plain(returned)
     if not isinstance(values, list | tuple):
         raise TrainingError(
-            f"reward {name!r} returned a {type(values).__name__}. Return a list, a number a completion."
+            f"reward {name!r} returned a {type(values).__name__}. Return a list with one number per completion."
         )
     _expect(count, values, f"reward {name!r} returned")
     scores: list[Score] = []
@@ -185,7 +193,7 @@ def _read_number(value: Real | Decimal) -> float | Failure:
 
 
 def _plain(value: Any) -> Any:
-    """Arrays, tensors and their scalars as Python's own types."""
+    """Convert an array, a tensor or one of their scalars to Python's own types."""
     return value.tolist() if hasattr(value, "tolist") else value
 
 

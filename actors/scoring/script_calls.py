@@ -1,4 +1,4 @@
-"""The pool's calls to rewards in the script's process, which get a whole batch where a worker gets a group."""
+"""Calls to rewards in a TRL script's process. As in TRL, they get a whole batch where a worker gets one group."""
 
 import asyncio
 import logging
@@ -13,8 +13,9 @@ from actors.scoring.loading import InScript
 
 log = logging.getLogger("grpo")
 
-Outcome = RewardResult | Failure
-AskScript = Callable[[str, RewardRequest], Awaitable[Outcome]]  # with the reward's name
+_Outcome = RewardResult | Failure
+_Waiting = dict[int, tuple[RewardRequest, asyncio.Future[_Outcome]]]  # by the group's place in its batch
+AskScript = Callable[[str, RewardRequest], Awaitable[_Outcome]]  # takes the reward's name and the request
 
 
 def needs_workers(rewards: Sequence[RewardConfig]) -> bool:
@@ -22,30 +23,30 @@ def needs_workers(rewards: Sequence[RewardConfig]) -> bool:
 
 
 def parts_for(rewards: Sequence[RewardConfig], groups: int, most: int) -> Sequence[BatchPart | None]:
-    """One for each group. An evaluation is cut into batches of `most` groups, so that it takes no more memory."""
+    """Each group's place in a batch of at most `most` groups, so an evaluation needs no more memory than training."""
     if not any(isinstance(as_scored(reward).fn, InScript) for reward in rewards):
         return [None] * groups
     parts: list[BatchPart] = []
-    while left := groups - len(parts):
-        batch, size = uuid.uuid4().hex, min(left, max(most, 1))
+    while len(parts) < groups:
+        batch = uuid.uuid4().hex
+        size = min(groups - len(parts), max(most, 1))
         parts += [BatchPart(batch, index, size) for index in range(size)]
     return parts
 
 
 class ScriptCalls:
-    """A group's first call waits for the rest of its batch. Those that look for a completion at fault go at once."""
+    """Holds a group's first call until its whole batch has arrived. Retries are sent at once."""
 
     def __init__(self, ask: AskScript) -> None:
         self._ask = ask
-        self._waiting: defaultdict[tuple[str, str], dict[int, tuple[RewardRequest, asyncio.Future[Outcome]]]] = (
-            defaultdict(dict)
-        )
+        self._waiting: defaultdict[tuple[str, str], _Waiting] = defaultdict(dict)  # by reward name and batch
         self._sent: set[tuple[str, str]] = set()
 
-    async def call(self, name: str, call: RewardRequest) -> Outcome:
-        if call.part is None or (key := (name, call.part.batch)) in self._sent:
+    async def call(self, name: str, call: RewardRequest) -> _Outcome:
+        if call.part is None or (name, call.part.batch) in self._sent:
             return await self._ask(name, call)
-        outcome: asyncio.Future[Outcome] = asyncio.get_running_loop().create_future()
+        key = (name, call.part.batch)
+        outcome: asyncio.Future[_Outcome] = asyncio.get_running_loop().create_future()
         self._waiting[key][call.part.index] = (call, outcome)
         if len(self._waiting[key]) == call.part.groups:
             self._sent.add(key)
@@ -56,11 +57,11 @@ class ScriptCalls:
                     future.set_result(each)
         return await outcome
 
-    async def _batch(self, name: str, calls: Sequence[RewardRequest]) -> Sequence[Outcome]:
-        """After an exception, the groups that pass by themselves are scored together again.
+    async def _batch(self, name: str, calls: Sequence[RewardRequest]) -> Sequence[_Outcome]:
+        """Score a batch. If that raises, find the groups that pass alone, and score those together again.
 
-        The others are left to the pool. They stay apart, because a reward that cuts its batch into pieces of
-        `num_generations` would mix up the groups that follow one with a completion missing.
+        The pool searches the failing groups itself. They never rejoin the batch, because a reward that cuts its batch
+        into pieces of `num_generations` would mix up all groups after one that lacks a completion.
         """
         whole = await self._together(name, calls)
         if not isinstance(whole, Failure):
@@ -80,6 +81,6 @@ class ScriptCalls:
 
     async def _together(self, name: str, calls: Sequence[RewardRequest]) -> list[RewardResult] | Failure:
         outcome = await self._ask(name, RewardRequest.joined(calls))
-        return (
-            outcome.split([len(call.completions) for call in calls]) if isinstance(outcome, RewardResult) else outcome
-        )
+        if isinstance(outcome, Failure):
+            return outcome
+        return outcome.split([len(call.completions) for call in calls])

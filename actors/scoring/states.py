@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from actors.scoring.config import RewardConfig
 from actors.scoring.loading import traits
 
-States = Mapping[str, bytes | None]  # by reward; None is the initial state
+States = Mapping[str, bytes | None]  # by reward name; None means the initial state
 
 
 def stateful_names(rewards: Sequence[RewardConfig]) -> list[str]:
@@ -16,7 +16,7 @@ def stateful_names(rewards: Sequence[RewardConfig]) -> list[str]:
 
 @dataclass(frozen=True)
 class RewardStateSlot:
-    """One group's turn with the states."""
+    """The states before and after one group is scored, by reward name."""
 
     before: dict[str, asyncio.Future[bytes | None]]
     after: dict[str, asyncio.Future[bytes | None]]
@@ -26,12 +26,15 @@ class RewardStateSlot:
 
 
 class RewardStateChain:
+    """Links slots so that each group starts from the states that the group before it left."""
+
     def __init__(self, rewards: Sequence[RewardConfig], states: States) -> None:
         self._latest = {name: asyncio.get_running_loop().create_future() for name in stateful_names(rewards)}
         for name, state in self._latest.items():
             state.set_result(states.get(name))
 
     def next(self) -> RewardStateSlot:
-        """Ask in the order of the groups, whatever the order in which they will be ready."""
-        before, self._latest = self._latest, {name: asyncio.get_running_loop().create_future() for name in self._latest}
+        """The next group's slot. Call this in the order of the groups, even if they finish in another order."""
+        before = self._latest
+        self._latest = {name: asyncio.get_running_loop().create_future() for name in before}
         return RewardStateSlot(before, self._latest)

@@ -1,21 +1,29 @@
-"""Watching workers from outside, which also works for one that is stuck inside C."""
+"""Watching workers' processes from outside, which works even when a worker is stuck in C code."""
 
+import asyncio
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from typing import Any, TypeVar
 
 import psutil
+import ray
 from ray._common.utils import get_system_memory
 from ray._private.utils import get_used_memory
+from ray.exceptions import RayError
+
+from actors.runtime.driver_files import on_node
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
 class Usage:
-    """Of a process and its descendants."""
+    """What a process and its descendants use."""
 
-    memory: int  # bytes that are its own
-    computing: bool  # running or ready to, so a crowded machine does not make it look idle
+    memory: int  # bytes, without those shared with other processes
+    computing: bool  # running or ready to run, so that a crowded machine does not make it look idle
 
 
 @dataclass(frozen=True)
@@ -23,6 +31,16 @@ class NodeUsage:
     total_memory: int
     free_memory: int
     processes: dict[int, Usage]
+
+
+async def ask_node(node: str, timeout_s: float, function: Callable[[Any], T], argument: Any) -> T | None:
+    """Call a function on a node. None means no answer; the workers' own calls find out if their node is gone."""
+    with suppress(RayError, TimeoutError):
+        return await asyncio.wait_for(_call.options(**on_node(node)).remote(function, argument), timeout_s)
+    return None
+
+
+_call = ray.remote(num_cpus=0, max_retries=0)(lambda function, argument: function(argument))
 
 
 def own_memory(process: psutil.Process) -> int:
@@ -38,7 +56,7 @@ def is_stopped(pid: int) -> bool:
 
 def measure(pids: Sequence[int]) -> NodeUsage:
     children = defaultdict(list)
-    for pid, parent in psutil._ppid_map().items():  # one pass; `children` makes one for each process
+    for pid, parent in psutil._ppid_map().items():  # `Process.children` would scan all processes for each pid
         children[parent].append(pid)
     processes = {}
     for root in pids:

@@ -1,4 +1,4 @@
-"""Trying the rewards on given text, through the pool that a run would use, without the policy's weights."""
+"""Scoring given completions through the same pool that a run uses, without loading the policy's weights."""
 
 import asyncio
 import logging
@@ -35,7 +35,7 @@ from pipeline.rollout.advantages import totals
 log = logging.getLogger("grpo")
 
 _ACCOUNT = "score/"  # so that trying a judge does not use up the run's budget
-_GROUPS_AHEAD = 4096
+_GROUPS_AHEAD = 4096  # how many groups may be in the pool at once
 _NEED_THE_TOKENIZER = {"completion_ids", "prompt_texts"}
 
 
@@ -56,7 +56,7 @@ class RowScores:
 
 
 class OfflineScorer:
-    """Building it checks the rewards against the rows."""
+    """Scores completions for `grpo score` and the audit. Creating it checks the rewards against the rows."""
 
     def __init__(self, config: Config, rows: Rows) -> None:
         self._config = config
@@ -73,7 +73,7 @@ class OfflineScorer:
         self._judges = inspect_judges(self.rewards)
 
     def score(self, groups: Iterable[Sequence[CompletionRow]], take: Callable[[RowScores], None]) -> None:
-        """`take` gets each entry's scores, in order. If a reward becomes unavailable, the rest is still scored."""
+        """Pass each completion's scores to `take`, in order. If one reward becomes unavailable, the others go on."""
         calls = [self._call(group) for group in groups]
         packed = pack(self._config, self.rewards)
         with ray_cluster(gpus=None if self._judges else 0) as hardware:
@@ -91,7 +91,7 @@ class OfflineScorer:
     ) -> None:
         counts = [Counter[str]() for _ in self.rewards]
         stops: dict[str | None, str] = {}
-        # What a skipped row gets may depend on the lowest score of all, so then nothing is given out before the end.
+        # A skipped row may get the lowest score of all rows, which is only known at the end.
         waits_for_all = any(r.only_if and r.weight >= 0 and (r.clip or [None])[0] is None for r in self.rewards)
         held: list[list[RewardResult]] = []
         with ExitStack() as stack:
@@ -99,7 +99,8 @@ class OfflineScorer:
             pool = reward_spec.start_pool(workers, servers)
             stack.enter_context(closing(pool))
             await asyncio.gather(pool.started(), *(server.started() for server in servers.values()))
-            state_chain, ahead = RewardStateChain(self.rewards, {}), deque[asyncio.Task[list[RewardResult]]]()
+            state_chain = RewardStateChain(self.rewards, {})
+            ahead: deque[asyncio.Task[list[RewardResult]]] = deque()
             stack.callback(lambda: [task.cancel() for task in ahead])
             for index in range(len(calls)):
                 for call in calls[index + len(ahead) : index + _GROUPS_AHEAD]:
@@ -118,9 +119,8 @@ class OfflineScorer:
                     held.clear()
         for reward, count in zip(self.rewards, counts, strict=True):
             if count:
-                log.info(
-                    "%s: %s.", reward.name, ", ".join(f"{name.replace('_', ' ')} {n}" for name, n in count.items())
-                )
+                counted = ", ".join(f"{name.replace('_', ' ')} {number}" for name, number in count.items())
+                log.info("%s: %s.", reward.name, counted)
         if stops:
             raise RunError(" ".join(f"reward {name!r} left rows unscored: {cause}." for name, cause in stops.items()))
 
@@ -137,7 +137,8 @@ class OfflineScorer:
             yield RowScores(total if np.isfinite(total) else None, values)
 
     def _call(self, group: Sequence[CompletionRow]) -> RewardRequest:
-        prompt, tokenizer = self._prompt(group[0]), self._tokenizer
+        prompt = self._prompt(group[0])
+        tokenizer = self._tokenizer
         completions, all_ids = [], []
         for entry in group:
             is_text = isinstance(entry.completion, str)
@@ -163,8 +164,9 @@ class OfflineScorer:
         return [{"role": "assistant", "content": text}] if prompt.is_chat else text
 
     def _prompt(self, entry: CompletionRow) -> PromptRow:
-        """A row may have none. Its completion still takes the form that it would have in a run."""
-        config, tokenizer, value = self._config, self._tokenizer, entry.row.get(self._config.data.prompt_column)
+        """The row's prompt, or an empty one that still gives the completion the form that it would have in a run."""
+        config, tokenizer = self._config, self._tokenizer
+        value = entry.row.get(config.data.prompt_column)
         if value in (None, ""):
             is_chat = config.data.makes_text_a_chat
             return PromptRow(entry.where, [{"role": "user", "content": ""}] if is_chat else "", (), {})
@@ -189,7 +191,7 @@ def _text(messages: list[dict[str, Any]]) -> str:
 
 
 def _in_one_column(reward: RewardConfig, results: Sequence[RewardResult]) -> list[Score]:
-    """A row that `only_if` skipped is no better than a scored row of any group."""
+    """One reward's scores for all groups. A row that `only_if` skipped is no better than any scored row."""
     worst = worst_score(reward, [score for result in results for score in result.scores if isinstance(score, float)])
     return [
         worst if number in result.skipped and score is not None else score
