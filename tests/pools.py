@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from contextlib import asynccontextmanager, closing
+from contextlib import AsyncExitStack, asynccontextmanager, closing, contextmanager
 
 from actors.runtime.driver_files import DriverFiles
 from actors.runtime.placement import Placement
@@ -19,17 +19,25 @@ def configs(rewards, folder="."):
 @asynccontextmanager
 async def running_pool(rewards, folder=".", secrets=None, **options):
     config = RewardPoolConfig(**{"min_workers": 1} | options)
-    with closing(
-        RewardPool(
-            configs(rewards, folder),
-            [],
-            Placement(config.size, 0.1),
-            config,
-            driver_files=DriverFiles(secrets=secrets or {}),
-        )
-    ) as pool:
+    placement, driver_files = Placement(config.size, 0.1), DriverFiles(secrets=secrets or {})
+    with closing(RewardPool(configs(rewards, folder), [], placement, config, driver_files=driver_files)) as pool:
         await pool.started()
         yield pool
+
+
+@contextmanager
+def shared_pool(rewards, folder=".", **options):
+    """One pool for several tests, because starting workers takes most of a test's time.
+
+    It yields `run(some_rewards, use)`, which awaits `use(pool)` on a view of the pool that has only those rewards.
+    """
+    with asyncio.Runner() as runner:
+        stack = AsyncExitStack()
+        pool = runner.run(stack.enter_async_context(running_pool(rewards, folder, **options)))
+        try:
+            yield lambda some_rewards, use: runner.run(use(pool.view(configs(some_rewards, folder))))
+        finally:
+            runner.run(stack.aclose())
 
 
 def group(texts, number=0):

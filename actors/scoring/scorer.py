@@ -35,7 +35,7 @@ class Scorer:
         self._loop = asyncio.Runner()  # reused, as async clients are tied to the loop that they first ran on
 
     def load(self, pickled_configs: bytes, search_path: Sequence[str], local_path: Callable[[str], str] = str) -> None:
-        """Load the rewards. The configs come pickled because a callable among them may need `search_path` to be unpickled."""
+        """Load the rewards. The configs come pickled because a callable may need `search_path` to be unpickled."""
         sys.path[:] = dict.fromkeys([*search_path, *sys.path])
         self._pickled_configs = pickled_configs
         self.load_configs(cloudpickle.loads(pickled_configs), local_path)

@@ -21,7 +21,7 @@ def test_a_backlog_for_a_quick_built_in_shares_messages_and_each_group_gets_its_
         async with running_pool(rewards, max_workers=1) as pool:
             for _ in range(5):  # from which it learns that they are quick
                 await pool.score(calls[0])
-            titled(psutil.Process(), "ray::RewardWorker")[0].kill()  # the first bundle is lost with it
+            titled(psutil.Process(), "ray::RewardWorker")[0].kill()  # the first batch is lost with it
             return await asyncio.gather(*map(pool.score, calls))
 
     with patch.object(SyncWorkers, "call_each", autospec=True, side_effect=SyncWorkers.call_each) as sent:

@@ -10,7 +10,7 @@ import psutil
 import pytest
 
 from actors.errors import RunError
-from actors.scoring import handle as worker
+from actors.scoring import handle
 from tests.commands import is_alive, titled
 from tests.judges import scripted_server
 from tests.pools import running_pool, score, scores, until
@@ -47,19 +47,27 @@ def test_waiting_for_a_slow_judge_is_no_freeze(tmp_path, caplog):
     assert (len(server.requests), "replaced" in caplog.text) == (1, False)
 
 
-@pytest.mark.parametrize(("fault", "cause"), [("freeze", "was stopped"), ("hang", "start_timeout_s (6 s)")])
-def test_a_worker_that_never_finishes_loading_is_replaced(tmp_path, caplog, fault, cause):
+def test_a_worker_that_freezes_or_hangs_while_it_loads_is_replaced(tmp_path, caplog):
     class StuckOnce:
-        def __init__(self):
-            if not (tmp_path / "tried").exists():
-                (tmp_path / "tried").touch()
+        def __init__(self, fault):
+            if not (tmp_path / fault).exists():
+                (tmp_path / fault).touch()
                 os.kill(os.getpid(), signal.SIGSTOP) if fault == "freeze" else time.sleep(600)
 
         def __call__(self, completions):
             return [1]
 
-    assert score([{"fn": StuckOnce}], ["a"], max_workers=1, timeout_s=3, start_timeout_s=6) == [[[1]]]
-    assert cause in caplog.text
+    async def run(fault):
+        rewards = [{"fn": StuckOnce, "args": {"fault": fault}}]
+        async with running_pool(rewards, max_workers=1, timeout_s=3, start_timeout_s=6) as pool:
+            return await scores(pool, ["a"])
+
+    async def run_both():
+        return await asyncio.gather(run("freeze"), run("hang"))
+
+    assert asyncio.run(run_both()) == [[[[1]]]] * 2
+    assert "was stopped" in caplog.text
+    assert "start_timeout_s (6 s)" in caplog.text
 
 
 @pytest.mark.long
@@ -75,13 +83,13 @@ def test_rewards_that_never_load_end_the_run():
 def test_the_default_deadline_grows_by_what_the_reward_needs(monkeypatch):
     class Slow:
         def seconds_needed(self, columns):
-            return 2 * int(columns["answer"])
+            return 3 * int(columns["answer"])
 
         def __call__(self, completions):
-            time.sleep(2)
+            time.sleep(1.2)
             return [1] * len(completions)
 
-    monkeypatch.setattr(worker, "DEFAULT_TIMEOUT_S", 1)
+    monkeypatch.setattr(handle, "DEFAULT_TIMEOUT_S", 1)
     [[grown, chosen]] = score([{"fn": Slow, "timeout_s": 1}, {"fn": Slow, "timeout_s": 0.9}], ["a"], max_workers=1)
     assert (grown, chosen[0].cause) == ([1], "no result within timeout_s (0.9 s)")
 

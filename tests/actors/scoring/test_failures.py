@@ -5,6 +5,7 @@ import math
 import time
 from collections import Counter
 from dataclasses import replace
+from unittest.mock import patch
 
 import pytest
 
@@ -14,72 +15,104 @@ from actors.types import Group, PolicyVersion
 from pipeline.config.schema import TrlConfig
 from pipeline.rollout.batch import ScoredBatch, ScoredGroup
 from tests.judges import by_length, error, scripted_server
-from tests.pools import configs, group, running_pool
+from tests.pools import configs, group, running_pool, shared_pool
 from tests.scored import FINISHED
 
-pytestmark = pytest.mark.usefixtures("local_ray")
+
+def obey(completions, folder):
+    if "raise" in completions or (len(completions) > 1 and "in company" in completions):
+        raise ValueError("asked to")
+    if "hang" in completions:
+        time.sleep(60)
+    if "once" in completions and not (folder / "once").exists():
+        (folder / "once").touch()
+        return [math.nan if text == "once" else 1 for text in completions]
+    if "outage" in completions[-1]:  # which begins at the last completion, and lasts
+        return [1] * (len(completions) - 1) + [math.nan]
+    return [{"nan": math.nan, "huge": 10**400}.get(text, 1) for text in completions]
 
 
-def batch_of(rewards, *groups, evaluation=False, folder="."):
+def vote(completions, log_extra, pause_s=0):
+    time.sleep(pause_s * len(completions))
+    winner, _ = Counter(map(int, completions)).most_common(1)[0]
+    log_extra("among", [len(completions)] * len(completions))
+    return [int(text) == winner for text in completions]
+
+
+def nan_in_a_group(completions):
+    assert len(completions) == 4
+    return [1 if text.isdigit() else math.nan for text in completions]
+
+
+def gate(completions):
+    return [float(text) for text in completions]
+
+
+def right(completions, folder):
+    if completions == ["lost"] and not (folder / "back").exists():
+        (folder / "back").touch()
+        raise ConnectionError
+    return [{"right": 1, "lost": 1, "wrong": 0}[text] for text in completions]
+
+
+def cost(completions):
+    return [-len(text) / 10 for text in completions]
+
+
+def two(completions):
+    return [2] * len(completions)
+
+
+SLOW_VOTE = {"fn": vote, "name": "slow_vote", "args": {"pause_s": 0.6}, "timeout_s": 1.5}
+ADAPTIVE = {"fn": "adaptive", "args": {"reward": "correctness", "min_weight": 4}}
+
+
+@pytest.fixture(scope="module")
+def batch_of(local_ray):
+    """Scores groups with some of the rewards above."""
+    plain = [{"fn": fn} for fn in (vote, nan_in_a_group, gate, two, right, cost)]
+    with shared_pool([{"fn": obey, "timeout_s": 1.5}, SLOW_VOTE, ADAPTIVE, *plain], max_workers=1) as run:
+        yield lambda rewards, *groups, **options: run(rewards, lambda pool: scored(pool, rewards, groups, **options))
+
+
+async def scored(pool, rewards, groups, evaluation=False):
     calls = [replace(group(texts, n), evaluation=evaluation) for n, texts in enumerate(groups)]
-
-    async def run():
-        async with running_pool(rewards, folder, max_workers=1) as pool:
-            state_chain = RewardStateChain(configs(rewards), {})
-            return await asyncio.gather(*(pool.score(call, state_chain.next(), not evaluation) for call in calls))
-
-    scored = [
+    state_chain = RewardStateChain(configs(rewards), {})
+    all_results = await asyncio.gather(*(pool.score(call, state_chain.next(), not evaluation) for call in calls))
+    scored_groups = [
         ScoredGroup(Group(n, (0,), (FINISHED,) * len(call.completions), PolicyVersion("run", 1, 0)), call, results)
-        for n, (call, results) in enumerate(zip(calls, asyncio.run(run()), strict=True))
+        for n, (call, results) in enumerate(zip(calls, all_results, strict=True))
     ]
-    return ScoredBatch(scored, configs(rewards), TrlConfig(scale_rewards="none"))
+    return ScoredBatch(scored_groups, configs(rewards), TrlConfig(scale_rewards="none"))
 
 
 def column(batch, key):
     return [record[key] for record in batch.records()]
 
 
-def test_a_text_that_breaks_its_reward_ranks_last_and_any_other_failure_is_left_out(tmp_path):
-    def obey(completions):
-        if "raise" in completions or (len(completions) > 1 and "in company" in completions):
-            raise ValueError("asked to")
-        if "hang" in completions:
-            time.sleep(60)
-        if "once" in completions and not (tmp_path / "once").exists():
-            (tmp_path / "once").touch()
-            return [math.nan if text == "once" else 1 for text in completions]
-        if "outage" in completions[-1]:  # which begins at the last completion, and lasts
-            return [1] * (len(completions) - 1) + [math.nan]
-        return [{"nan": math.nan, "huge": 10**400}.get(text, 1) for text in completions]
-
+def test_a_text_that_breaks_its_reward_ranks_last_and_any_other_failure_is_left_out(batch_of, tmp_path):
     by_text = [["a", "b", fault] for fault in ("raise", "hang", "nan", "huge")]
     others = [["a", "b", "once"], ["before the outage", "b", "outage"], ["a", "b", "in company"], ["raise"] * 3]
-    batch = batch_of([{"fn": obey, "timeout_s": 2}], *by_text, *others)
+    batch = batch_of([{"fn": obey, "args": {"folder": tmp_path}}], *by_text, *others)
     assert column(batch, "reward") == [1, 1, 0] * 4 + [1, 1, None] * 2 + [None] * 6
     assert [sample.advantage for sample in batch.samples()] == pytest.approx([1 / 3, 1 / 3, -2 / 3] * 4 + [0] * 4)
 
 
-def test_a_text_that_a_judge_refuses_ranks_last(tmp_path):
+def test_a_text_that_a_judge_refuses_ranks_last(local_ray, tmp_path):
+    async def run(rewards):
+        async with running_pool(rewards, tmp_path, max_workers=1) as pool:
+            return await scored(pool, rewards, [["a", "bb", "ccc", "vile"]])
+
     refusal = error(400, "The response was filtered (content_filter)")
     with scripted_server(lambda seen: refusal if seen.quoted == "vile" else by_length(seen)) as server:
         judge = {"fn": "judge", "args": {"model": "m", "base_url": server.url, "rubric": "Good?"}}
-        batch = batch_of([judge], ["a", "bb", "ccc", "vile"], folder=tmp_path)
+        batch = asyncio.run(run([judge]))
     assert column(batch, "reward") == pytest.approx([0.1, 0.2, 0.3, -0.9])
     assert len(batch.samples()) == 4
 
 
-def test_the_rest_are_scored_together_even_if_that_is_slow():
-    def vote(completions, log_extra, pause_s=0):
-        time.sleep(pause_s * len(completions))
-        winner, _ = Counter(map(int, completions)).most_common(1)[0]
-        log_extra("among", [len(completions)] * len(completions))
-        return [int(text) == winner for text in completions]
-
-    def nan_in_a_group(completions):
-        assert len(completions) == 4
-        return [1 if text.isdigit() else math.nan for text in completions]
-
-    rewards = [{"fn": vote}, {"fn": vote, "args": {"pause_s": 0.8}, "timeout_s": 2}]
+def test_the_rest_are_scored_together_even_if_that_is_slow(batch_of):
+    rewards = [{"fn": vote}, SLOW_VOTE]
     batch = batch_of([*rewards, {"fn": nan_in_a_group, "groupwise": True}], ["4", "4", "7", "dunno"])
     quick, slow, groupwise = (result.scores for result in batch.groups[0].results)
     assert quick[:3] == slow[:3] == [1, 1, 0]
@@ -87,26 +120,15 @@ def test_the_rest_are_scored_together_even_if_that_is_slow():
     assert column(batch, "extra") == [{"among": "3"}] * 3 + [{}]
 
 
-def test_a_condition_of_weight_0_cannot_be_dodged():
-    def gate(completions):
-        return [float(text) for text in completions]
-
-    rewards = [{"fn": gate, "weight": 0}, {"fn": lambda completions: [2] * len(completions), "only_if": "gate"}]
+def test_a_condition_of_weight_0_cannot_be_dodged(batch_of):
+    rewards = [{"fn": gate, "weight": 0}, {"fn": two, "only_if": "gate"}]
     assert column(batch_of(rewards, ["1", "0", "?"]), "reward") == [2, 0, -2]
 
 
-def test_an_evaluation_scores_again_what_an_outage_lost_and_never_favours_a_failure_or_a_skip(tmp_path):
-    def right(completions):
-        if completions == ["lost"] and not (tmp_path / "back").exists():
-            (tmp_path / "back").touch()
-            raise ConnectionError
-        return [{"right": 1, "lost": 1, "wrong": 0}[text] for text in completions]
-
-    def cost(completions):
-        return [-len(text) / 10 for text in completions]
-
-    rewards = [{"fn": right}, {"fn": cost, "only_if": "right"}]
-    batch = batch_of(rewards, ["right"], ["lost"], ["wrong"], ["broken"], evaluation=True)
+def test_an_evaluation_retries_after_an_outage_and_never_favours_a_failure_or_a_skip(batch_of, tmp_path):
+    rewards = [{"fn": right, "args": {"folder": tmp_path}}, {"fn": cost, "only_if": "right"}]
+    with patch("actors.scoring.pool._EVALUATION_PAUSES_S", (0, 0)):
+        batch = batch_of(rewards, ["right"], ["lost"], ["wrong"], ["broken"], evaluation=True)
     assert [list(scores.values()) for scores in column(batch, "rewards")] == [[1, -0.5], [1, -0.4]] + [[0, -0.5]] * 2
     assert column(batch, "skipped") == [[], [], ["cost"], ["cost"]]
     assert [batch.metrics()[key] for key in ("rewards/right", "reward_failures/right")] == [0.5, 1]
@@ -116,7 +138,6 @@ def test_an_evaluation_scores_again_what_an_outage_lost_and_never_favours_a_fail
     assert column(in_training, "reward") == [0.5, -0.5, -0.5, -0.5]
 
 
-def test_an_evaluation_has_adaptives_score_without_its_weight():
-    rewards = [{"fn": "adaptive", "args": {"reward": "correctness", "min_weight": 4}}]
-    batch = batch_of(rewards, *[["1"]] * 3, *[["2"]] * 7, evaluation=True)
+def test_an_evaluation_has_adaptives_score_without_its_weight(batch_of):
+    batch = batch_of([ADAPTIVE], *[["1"]] * 3, *[["2"]] * 7, evaluation=True)
     assert [batch.metrics()[key] for key in ("reward", "rewards/adaptive", "logged/adaptive/weight")] == [0.3, 0.3, 4]

@@ -34,6 +34,7 @@ def test_only_if_skips_at_the_lowest_score_and_clip_bounds_the_rest():
         ],
         ["a", "no", "n/a", "broken", "longer"],
         ["no"],
+        max_workers=1,
     )
     assert some[:3] == [[1, 0, 3, None, 6], [-1, -6, -3, None, -6], [2, 2, 3, None, 4]]
     assert some[3] == [0, 0, 0, None, 0]
@@ -61,9 +62,9 @@ def test_state_passes_in_the_order_of_the_groups_and_a_failed_call_leaves_it_alo
     async def run():
         async with running_pool(wanted, min_workers=2) as pool:
             state_chain = RewardStateChain(configs(wanted), {})
-            turns = [(group(texts), state_chain.next()) for texts in (["1"], ["2"], ["3", "x"], ["4"])]
-            first = await asyncio.gather(*(pool.score(*turn) for turn in reversed(turns)))
-            saved = await turns[1][1].states_after()
+            requests = [(group(texts), state_chain.next()) for texts in (["1"], ["2"], ["3", "x"], ["4"])]
+            first = await asyncio.gather(*(pool.score(*request) for request in reversed(requests)))
+            saved = await requests[1][1].states_after()
             again = await pool.score(group(["5"]), RewardStateChain(configs(wanted), saved).next())
             return [[result.scores for result in results] for results in [*reversed(first), again]]
 
@@ -77,7 +78,7 @@ def test_adaptive_gives_the_same_scores_in_the_pool_as_by_itself_and_eval_only_i
     groups = [["2", "2"], ["1", "2"], ["1", "1"], ["1", "1"], ["1", "2"]]
 
     async def run():
-        async with running_pool(wanted) as pool:
+        async with running_pool(wanted, max_workers=1) as pool:
             state_chain = RewardStateChain(configs(wanted), {})
             return await asyncio.gather(
                 *(pool.score(group(texts), state_chain.next(), training=True) for texts in groups)

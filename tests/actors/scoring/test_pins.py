@@ -17,7 +17,7 @@ def test_it_runs_on_one_worker_in_order_and_outlasts_another_rewards_hang(caplog
             self.seen = set()
 
         def __call__(self, completions):
-            time.sleep(0.1)
+            time.sleep(0.05)
             is_new = [text not in self.seen for text in completions]
             self.seen.update(completions)
             return is_new
@@ -28,8 +28,8 @@ def test_it_runs_on_one_worker_in_order_and_outlasts_another_rewards_hang(caplog
 
     async def run():
         async with running_pool([{"fn": Novelty}, {"fn": hangs, "timeout_s": 1}], min_workers=2) as pool:
-            turns = (["a", "a", "b", "a", "b", "c"], ["hang"], ["a", "hang", "d"])
-            return [[new for [new], _ in await scores(pool, *([text] for text in texts))] for texts in turns]
+            batches = (["a", "a", "b", "a", "b", "c"], ["hang"], ["a", "hang", "d"])
+            return [[new for [new], _ in await scores(pool, *([text] for text in texts))] for texts in batches]
 
     assert asyncio.run(run()) == [[1, 0, 1, 0, 0, 1], [1], [0, 0, 1]]
     assert caplog.text.count("Reward 'Novelty' changes its own attributes") == 1
@@ -66,4 +66,4 @@ def test_an_async_one_is_tried_again_with_the_same_attributes():
             await asyncio.sleep(60 if self.calls == 2 else 0.1)
             return [self.calls]
 
-    assert max(calls for [[calls]] in score([{"fn": Slow, "timeout_s": 1}], *[["a"]] * 3)) == 4
+    assert max(calls for [[calls]] in score([{"fn": Slow, "timeout_s": 1}], *[["a"]] * 3, max_workers=1)) == 4

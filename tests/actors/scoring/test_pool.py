@@ -1,17 +1,14 @@
+"""Calls that raise, hang or crash, in a real pool."""
+
 import asyncio
-import sys
-from contextlib import closing
+from contextlib import suppress
 
 import psutil
 import pytest
 
 from actors.errors import RunError
-from actors.runtime.placement import Placement
-from actors.scoring.calls import Failure, RewardRequest
-from actors.scoring.config import RewardConfig, with_names
-from actors.scoring.pool import RewardPool
-
-pytestmark = pytest.mark.usefixtures("local_ray")
+from actors.scoring.calls import Failure
+from tests.pools import scores, shared_pool, until
 
 REWARDS = """
 import os, pathlib, re, subprocess, sys, time
@@ -31,7 +28,7 @@ def obey(completions):
         (HERE / "crashed").touch()
         os._exit(1)
     if "slow" in completions:
-        time.sleep(0.5)
+        time.sleep(0.3)
     return [len(text) for text in completions]
 
 def heavy_modules(completions):
@@ -39,23 +36,25 @@ def heavy_modules(completions):
 """
 
 
+@pytest.fixture(scope="module")
+def file(tmp_path_factory):
+    file = tmp_path_factory.mktemp("rewards") / "mine.py"
+    file.write_text(REWARDS)
+    return file
+
+
+@pytest.fixture(scope="module")
+def run(local_ray, file):
+    rewards = [{"fn": f"{file}:obey", "timeout_s": 1.5}, {"fn": f"{file}:heavy_modules"}, {"fn": "correctness"}]
+    with shared_pool([*rewards, {"fn": lambda completions: [1.0], "name": "short"}], max_workers=1) as run:
+        yield run
+
+
 @pytest.fixture
-def file(tmp_path):
-    (tmp_path / "mine.py").write_text(REWARDS)
-    return tmp_path / "mine.py"
-
-
-def score(rewards, *groups, workers=2):
-    async def run():
-        configs = with_names([RewardConfig(**reward) for reward in rewards])
-        with closing(RewardPool(configs, sys.path, Placement(workers, 0.1))) as pool:
-            calls = [
-                RewardRequest(f"line {n}", "", {"answer": "1"}, texts, [[0]] * len(texts))
-                for n, texts in enumerate(groups)
-            ]
-            return await asyncio.gather(*map(pool.score, calls))
-
-    return [[result.scores for result in results] for results in asyncio.run(run())]
+def score(run, file):
+    """Scores groups with the pool's rewards of these names."""
+    file.with_name("calls").unlink(missing_ok=True)
+    return lambda names, *groups, **keys: run([{"fn": n, **keys} for n in names], lambda pool: scores(pool, *groups))
 
 
 def calls(file):
@@ -63,42 +62,42 @@ def calls(file):
     return [tuple(map(int, line.split())) for line in file.with_name("calls").read_text().splitlines()]
 
 
-def test_workers_load_no_torch(file):
-    rewards = [{"fn": "correctness"}, {"fn": f"{file}:heavy_modules"}]
-    assert score(rewards, ["1", "2"], workers=1) == [[[1, 0], [0, 0]]]
+def is_running(pid):
+    with suppress(psutil.NoSuchProcess):
+        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+    return False
+
+
+def test_workers_import_neither_torch_nor_trl(score):
+    assert score(["correctness", "heavy_modules"], ["1", "2"]) == [[[1, 0], [0, 0]]]
 
 
 @pytest.mark.parametrize(("fault", "cause"), [("raise", "asked to"), ("hang", "timeout_s"), ("crash", "died")])
-def test_only_the_completion_at_fault_fails(file, caplog, fault, cause):
-    rewards = [{"fn": f"{file}:obey", "timeout_s": 2}, {"fn": "correctness"}]
-    (faulty, other), (healthy, _) = score(rewards, ["a", fault, "1"], ["ab", "abc"])
+def test_only_the_completion_at_fault_fails(score, file, caplog, fault, cause):
+    (faulty, other), (healthy, _) = score(["obey", "correctness"], ["a", fault, "1"], ["ab", "abc"])
     assert (faulty[0], faulty[2], other, healthy) == (1, 1, [0, 0, 1], [2, 3])
     assert cause in faulty[1].cause
     assert "'obey' failed on completion 2 for line 0" in caplog.text
+    if fault == "hang":  # the hung worker and its children are ended
+        pids = [calls(file)[0][0], int(file.with_name("child").read_text())]
+        asyncio.run(until(lambda: not any(map(is_running, pids)), limit_s=30))
 
 
-def test_a_hung_worker_and_its_children_are_ended(file):
-    score([{"fn": f"{file}:obey", "timeout_s": 1}], ["hang"])
-    pids = [calls(file)[0][0], int(file.with_name("child").read_text())]
-    _, alive = psutil.wait_procs([psutil.Process(pid) for pid in pids if psutil.pid_exists(pid)], timeout=10)
-    assert not [process for process in alive if process.status() != psutil.STATUS_ZOMBIE]
-
-
-def test_a_call_lost_with_its_worker_is_retried_whole(file):
-    assert score([{"fn": f"{file}:obey"}], ["a", "crash once"]) == [[[1, 10]]]
+def test_a_call_lost_with_its_worker_is_retried_whole(score, file):
+    assert score(["obey"], ["a", "crash once"]) == [[[1, 10]]]
     assert [size for _, size in calls(file)] == [2, 2]
 
 
-def test_a_reward_that_compares_within_the_group_fails_whole(file):
-    [[scores]] = score([{"fn": f"{file}:obey", "groupwise": True}], ["a", "raise"])
-    assert all(isinstance(each, Failure) for each in scores)
+def test_a_reward_that_compares_within_the_group_fails_whole(score, file):
+    [[failed]] = score(["obey"], ["a", "raise"], groupwise=True)
+    assert all(isinstance(each, Failure) for each in failed)
     assert len(calls(file)) == 1
 
 
-def test_queueing_does_not_count_towards_the_deadline(file):
-    assert score([{"fn": f"{file}:obey", "timeout_s": 2}], *[["slow"]] * 6, workers=1) == [[[4]]] * 6
+def test_queueing_does_not_count_towards_the_deadline(score):
+    assert score(["obey"], *[["slow"]] * 6) == [[[4]]] * 6
 
 
-def test_a_result_of_the_wrong_length_is_an_error():
+def test_a_result_of_the_wrong_length_is_an_error(score):
     with pytest.raises(RunError, match=r"^reward 'short' returned 1 values for 2 completions"):
-        score([{"fn": lambda completions: [1.0], "name": "short"}], ["a", "b"])
+        score(["short"], ["a", "b"])

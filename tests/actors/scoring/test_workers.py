@@ -93,51 +93,6 @@ def test_a_fast_reward_does_not_queue_behind_a_slow_one():
     assert fast_ends[-1] < slow_ends[1]
 
 
-def test_async_calls_share_one_worker():
-    class Meeting:
-        arrived = 0
-
-        async def __call__(self, completions):
-            self.arrived += 1
-            while self.arrived < 100:
-                await asyncio.sleep(0.05)
-            return [os.getpid()]
-
-    assert len({pid for [[pid]] in score([{"fn": Meeting}], *[["a"]] * 100, max_workers=1)}) == 1
-
-
-def test_an_async_reward_that_queues_behind_its_own_limit_misses_no_deadline():
-    class OneAtATime:
-        def __init__(self):
-            self.turn = asyncio.Lock()
-
-        async def __call__(self, completions):
-            async with self.turn:
-                await asyncio.sleep(0.3)
-            return [1]
-
-    assert score([{"fn": OneAtATime, "timeout_s": 1.5}], *[["a"]] * 8, max_workers=1) == [[[1]]] * 8
-
-
-@pytest.mark.parametrize(
-    ("fault", "cause"), [("wait", "timeout_s"), ("block", "timeout_s"), ("crash", "died"), ("exit", "SystemExit")]
-)
-def test_in_a_shared_worker_only_the_completion_at_fault_fails(fault, cause):
-    async def obey(completions):
-        await asyncio.sleep(60 if "wait" in completions else 0.2)
-        if "block" in completions:
-            re.match("(a+)+$", "a" * 64 + "b")
-        if "crash" in completions:
-            os._exit(1)
-        if "exit" in completions:
-            raise SystemExit
-        return [len(text) for text in completions]
-
-    [faulty], *healthy = score([{"fn": obey, "timeout_s": 1}], ["a", fault], ["bb"], ["ccc"], max_workers=2)
-    assert (faulty[0], healthy) == (1, [[[2]], [[3]]])
-    assert cause in faulty[1].cause
-
-
 def test_a_worker_that_passes_its_memory_cap_is_replaced():
     def greedy(completions):
         if "much" in completions:

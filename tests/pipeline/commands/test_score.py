@@ -47,6 +47,7 @@ def score(project):
 
     def score(rewards, rows, *arguments, code=0):
         config = yaml.safe_load((project / "config.yaml").read_text()) | {"rewards": rewards}
+        config["reward_pool"] = {"max_workers": 1}  # starting workers takes most of a test's time
         (project / "config.yaml").write_text(yaml.safe_dump(config))
         file = [str(write_lines(project / "rows.jsonl", rows))] if rows else []
         result = CliRunner().invoke(app, ["score", "config.yaml", *file, *arguments], catch_exceptions=False)
@@ -63,7 +64,8 @@ def row(question, completion, answer="4"):
 def test_rows_come_out_in_order_and_neighbours_with_one_prompt_are_a_group(score):
     rewards = [{"fn": "correctness", "weight": 2}, {"fn": "mine.py:group_size"}, {"fn": "integer", "eval_only": True}]
     rows = [row("a", "slow 4"), row("a", 5, "5"), row("a", "4", "skip"), row("b", "<answer>3</answer>"), row("a", "")]
-    lines, messages = score(rewards, [*rows, row(None, "4"), row(None, "4"), row("c", "raise"), row("c", "4")])
+    rows += [row(None, "4"), row(None, "4"), row("c", "raise"), row("c", "4")]
+    lines, messages = score(rewards, rows, "reward_pool.max_workers=2")
     assert [line["reward"] for line in lines] == [5, 5, 0, 1, 1, 3, 3, None, 3]
     assert lines[2]["rewards"] == {"correctness": 0, "group_size": None, "integer": 0}
     assert lines[3] == {"reward": 1, "rewards": {"correctness": 0, "group_size": 1, "integer": 1}}
@@ -86,16 +88,19 @@ def test_finish_reasons_come_from_the_file_and_a_skipped_row_is_no_better_than_a
     assert "holds 'paused'" in messages
 
 
-def test_the_command_prints_only_results_and_needs_neither_the_model_nor_the_training_data(project):
+def test_the_command_prints_only_results_and_needs_no_model_training_data_torch_or_trl(project):
     (project / "mine.py").write_text(REWARDS)
     (project / "rows.csv").write_text('question,completion,answer\nq,"It is 1,000",1000\nq,,7\n')
     config = {"model": "./gone", "data": {"train": "gone.jsonl", "prompt_column": "question", "chat": True}}
     config["rewards"] = ["correctness", "mine.py:group_size", "mine.py:takes_anything"]
     (project / "config.yaml").write_text(yaml.safe_dump(config))
-    command = [sys.executable, "-m", "pipeline", "score", "config.yaml", "rows.csv", "rewards.1.weight=10"]
+    command = [sys.executable, "-X", "importtime", "-m", "pipeline", "score", "config.yaml", "rows.csv"]
+    command += ["rewards.1.weight=10", "reward_pool.max_workers=1"]
     result = subprocess.run(command, capture_output=True, text=True, check=True)
     assert [json.loads(line)["reward"] for line in result.stdout.splitlines()] == [21, 20]
     assert "no completion_ids" in result.stderr
+    imported = {line.rpartition("|")[2].strip() for line in result.stderr.splitlines() if "import time:" in line}
+    assert imported & {"ray", "torch", "trl"} == {"ray"}
     assert not (project / "runs").exists()
 
 
@@ -108,7 +113,7 @@ def test_a_worker_that_starts_late_runs_the_code_as_it_was_at_the_start(score, p
         "        pathlib.Path(__file__).write_text('half an edit'), os._exit(1)\n"
         "    return [value.VALUE]"
     )
-    assert score(["edits.py:f"], [row("a", "")], "reward_pool.max_workers=1")[0][0]["reward"] == 1
+    assert score(["edits.py:f"], [row("a", "")])[0][0]["reward"] == 1
 
 
 def test_a_column_named_prompt_stands_in_for_the_configs_and_having_neither_is_said(score):
@@ -135,7 +140,7 @@ def test_code_and_a_reward_model_run_in_the_pool(score, project, tiny_model):
     tokenizer.save_pretrained(project / "rm")
     rewards = ["code", {"fn": "reward_model", "timeout_s": 5, "args": {"model": "rm"}}]
     rows = [{"question": "one", "completion": "f = abs", "tests": ["assert f(-1) == 1", "assert f(1) == 2"]}]
-    (line,), _ = score(rewards, rows, "data.chat=false", "reward_pool.max_workers=1")
+    (line,), _ = score(rewards, rows, "data.chat=false")
     logit = classifier(**tokenizer("onef = abs", add_special_tokens=False, return_tensors="pt")).logits.item()
     assert line["rewards"] == {"code": 0.5, "reward_model": pytest.approx(logit, abs=1e-4)}
 
@@ -224,7 +229,12 @@ def test_the_audit_finds_a_checker_that_takes_any_mention_and_a_judge_that_obeys
         (["correctness"], None, ["--audit", "--gold", "answers"], "Did you mean 'answer'"),
         (["thinking"], [row("a", "4")], ["model=./gone"], "a reward needs its tokenizer"),
         ([{"fn": "judge", "args": {"model": "./gone", "rubric": "r"}}], [row("a", "4")], [], "has no base_url"),
-        (["integer"], [row("a", "4")], ["reward_pool={min_workers: 500, cpus_per_worker: 1}"], "does not fit"),
+        (
+            ["integer"],
+            [row("a", "4")],
+            ["reward_pool={min_workers: 500, max_workers: 500, cpus_per_worker: 1}"],
+            "does not fit",
+        ),
     ],
 )
 def test_bad_input_is_refused(score, rewards, rows, arguments, message):
