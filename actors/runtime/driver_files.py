@@ -84,7 +84,7 @@ class DriverFiles:
             fcntl.flock(lock, fcntl.LOCK_EX)
             if not root.exists():
                 shutil.rmtree(partial, ignore_errors=True)
-                read = _read_chunk.options(**on_node(str(self.node)))
+                read = ray.remote(_read_chunk).options(num_cpus=0, **on_node(str(self.node)))
                 for name, size in bundle.sizes.items():
                     target = Path(f"{partial}{name}")
                     target.parent.mkdir(parents=True, exist_ok=True)
@@ -115,7 +115,6 @@ def on_node(node: str) -> dict[str, Any]:
     return {"scheduling_strategy": NodeAffinitySchedulingStrategy(node, soft=False)}
 
 
-@ray.remote(num_cpus=0)
 def _read_chunk(name: str, offset: int) -> bytes:
     with open(name, "rb") as file:
         return os.pread(file.fileno(), _CHUNK, offset)
