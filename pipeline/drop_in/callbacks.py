@@ -91,7 +91,7 @@ def trl_logs(metrics: Metrics, records: Sequence[Mapping[str, Any]]) -> Logs:
     logs = {name: value for name, value in metrics.items() if value is not None}
     logs |= {name.removeprefix("logged/"): logs[name] for name in logs if name.startswith("logged/")}
     for name in records[0]["rewards"] if records else ():
-        scores = [score for record in records if (score := record["rewards"][name]) is not None]
+        scores = [record["rewards"][name] for record in records if record["rewards"][name] is not None]
         logs[f"rewards/{name}/mean"] = statistics.fmean(scores) if scores else math.nan
         logs[f"rewards/{name}/std"] = statistics.stdev(scores) if len(scores) > 1 else math.nan
     ended = [record for record in records if record["finish_reason"] != "length"]
@@ -99,7 +99,7 @@ def trl_logs(metrics: Metrics, records: Sequence[Mapping[str, Any]]) -> Logs:
         lengths = [float(record["tokens"]) for record in some] or [0.0]
         summaries = {"mean": statistics.fmean(lengths), "min": min(lengths), "max": max(lengths)}
         logs |= {f"completions/{name}_{kind}": value for name, value in summaries.items()}
-    return logs | {"completion_length": logs["completions/mean_length"]}  # its name in older TRL
+    return logs | {"completion_length": logs["completions/mean_length"]}  # Older TRL uses this name.
 
 
 def averaged(steps: Sequence[Logs]) -> Logs:

@@ -1,4 +1,4 @@
-"""The model card, and pushing a model to the Hugging Face Hub."""
+"""Writes the model card, and pushes a model to the Hugging Face Hub."""
 
 from http import HTTPStatus
 from pathlib import Path
@@ -12,8 +12,9 @@ from pipeline.report.model_card import markdown_text, model_card, public_name
 
 
 def open_repo(args: Any, token: str | None = None) -> str:
-    """Create the repository if need be, as TRL does at the start, and make sure that the token can write to it."""
-    if not (token := token or args.hub_token or get_token()):
+    """Creates the repository if need be, as TRL does at the start, and checks that the token can write to it."""
+    token = token or args.hub_token or get_token()
+    if not token:
         raise InputError("push_to_hub needs a Hugging Face token. Run `hf auth login`, or remove push_to_hub.")
     api, name = HfApi(token=token), args.hub_model_id or Path(args.output_dir).resolve().name
     try:
@@ -28,11 +29,11 @@ def open_repo(args: Any, token: str | None = None) -> str:
 
 
 def _check_write_access(api: HfApi, repo: str) -> None:
-    """Creating a repository that exists succeeds with any token that can read it."""
+    """This is a separate check because creating an existing repository succeeds with any token that can read it."""
     try:
         api.auth_check(repo, write=True)
     except HfHubHTTPError as error:
-        if error.response.status_code != HTTPStatus.NOT_FOUND:  # the repository exists, so the server has no such check
+        if error.response.status_code != HTTPStatus.NOT_FOUND:  # A 404 means that the server has no such check.
             raise
 
 
@@ -45,6 +46,7 @@ def write_card(folder: Path, name: str, base: str, dataset: str | None, tags: li
 
 def push(folder: Path, repo: str, args: Any, message: str | None, token: str | None, revision: str | None) -> Any:
     api = HfApi(token=token or args.hub_token)
-    if revision := revision or args.hub_revision:
+    revision = revision or args.hub_revision
+    if revision:
         api.create_branch(repo, branch=revision, exist_ok=True)
     return api.upload_folder(repo_id=repo, folder_path=folder, commit_message=message, revision=revision)

@@ -39,7 +39,8 @@ def warn_slow_rewards(config: Config, step_seconds: float) -> None:
 def _in_script(reward: RewardConfig, state_for: Callable[[Any], Any] | None) -> RewardConfig:
     """Built-ins stay in the pool, which gives them their deadlines, limits and caches."""
     named = by_name(reward)
-    if traits(named.fn).weighting and _is_user_reward(wrapped := named.args.get("reward")):
+    wrapped = named.args.get("reward")
+    if traits(named.fn).weighting and _is_user_reward(wrapped):
         own = InScript(RewardConfig(fn=wrapped).function_name, wrapped, state_for)
         return named.model_copy(update={"args": named.args | {"reward": own}})
     if _is_user_reward(reward.fn):

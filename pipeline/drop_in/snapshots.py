@@ -34,7 +34,8 @@ def snapshot(parent: Path, *writers: Callable[[Path], Any]) -> str:
     """Writes a folder that is named by its hash, so nothing is overwritten and each model is kept once."""
     parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=parent, prefix=".") as scratch:
-        (written := Path(scratch, "model")).mkdir()
+        written = Path(scratch, "model")
+        written.mkdir()
         for write in writers:
             write(written)
         digest = hashlib.sha256()

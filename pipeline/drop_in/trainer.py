@@ -88,7 +88,7 @@ class GRPOTrainer:
 
     @property
     def model(self) -> Any:
-        """After `train`, it has the trained weights. So has a model object that was passed in."""
+        """The model in this process. After `train` it has the trained weights, as does a model that was passed in."""
         return self._user_model.get()
 
     @model.setter
@@ -223,7 +223,7 @@ class GRPOTrainer:
 
     @contextmanager
     def _busy(self) -> Iterator[None]:
-        """Shows notices. The arguments are read anew each time, since a script may change them, but told of once."""
+        """Wraps each public call. The arguments are read again every time, but each notice is shown only once."""
         if self._is_busy:
             raise InputError("a callback cannot call train() or evaluate(). Set control.should_evaluate instead.")
 

@@ -90,6 +90,7 @@ class SweepState:
             record.error = masked(record.error)
         self._known = {identity([record.values, record.seed, record.repeats]): record for record in self.trials}
 
+        # If no trial has a result, the failures probably share a cause that the user has now fixed.
         has_result = any(record.status in ("completed", "stopped") for record in self.trials)
         for record in self.trials:
             if record.status == "running" or (record.status == "failed" and (tune.retry_failed or not has_result)):
@@ -141,11 +142,11 @@ class SweepState:
     def _read(self) -> dict[str, Any]:
         try:
             saved = json.loads(self._file.read_bytes())
-            if (version := saved["format_version"]) == FORMAT_VERSION:
+            version = saved["format_version"]
+            if version == FORMAT_VERSION:
                 saved = _OPTIONAL | saved
-                return {key: saved[key] for key in ("id", *self._definition)} | {
-                    "trials": [TrialRecord(**record) for record in saved["trials"]]
-                }
+                trials = [TrialRecord(**record) for record in saved["trials"]]
+                return {key: saved[key] for key in ("id", *self._definition)} | {"trials": trials}
         except FileNotFoundError:
             return {}
         except (ValueError, KeyError, TypeError):
