@@ -1,4 +1,4 @@
-"""The `grpo` command."""
+"""The arguments of the `grpo` command. Each command imports its work itself, so that --help is quick."""
 
 import json
 import os
@@ -11,15 +11,15 @@ from typing import Annotated, Literal
 import typer
 
 import pipeline
-from pipeline.commands.exit_codes import exit_codes, leave, stdout_to_stderr
+from pipeline.commands.exit_codes import exit_codes, exit_with, stdout_to_stderr
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 
-# Each command imports its work itself, so that --help does not wait for Ray and torch.
-
 ConfigFile = Annotated[str, typer.Argument(help="A YAML file, or a run folder.", metavar="CONFIG")]
 Run = Annotated[str, typer.Argument(help="A run folder or its URI, or one of its checkpoints.", metavar="RUN")]
-Overrides = Annotated[list[str] | None, typer.Argument(help="Replace keys.", metavar="[SECTION.KEY=VALUE]...")]
+Overrides = Annotated[
+    list[str] | None, typer.Argument(help="Overrides of config keys.", metavar="[SECTION.KEY=VALUE]...")
+]
 Gold = Annotated[str | None, typer.Option(help="The audit's column of gold answers.", metavar="COLUMN")]
 
 
@@ -29,7 +29,9 @@ def grpo() -> None:
 
 
 @app.command()
-def init(folder: Annotated[str, typer.Argument(help="It is made if need be.", metavar="DIR")]) -> None:
+def init(
+    folder: Annotated[str, typer.Argument(help="The folder, which is created if it is missing.", metavar="DIR")],
+) -> None:
     """Write a config, data and rewards that train as they are."""
     with _command() as write:
         from pipeline.commands.init import init
@@ -81,16 +83,18 @@ def score(
     files = [Path(word) for word in arguments or () if "=" not in word or os.path.exists(word)]
     overrides = [word for word in arguments or () if Path(word) not in files]
     if len(files) != (0 if audit else 1):
-        leave(2, "error: give either one FILE to score, or --audit.")
+        exit_with(2, "error: give either one FILE to score, or --audit.")
     if not audit and (gold or rows):
-        leave(2, "error: --gold and --rows belong to --audit. Remove them.")
+        exit_with(2, "error: --gold and --rows belong to --audit. Remove them.")
     with _command() as write:
-        from pipeline.commands.audit import audit as audit_rewards
+        from pipeline.commands import audit as auditing
         from pipeline.commands.score import score_file
         from pipeline.config.load import load_config
 
         if audit:
-            audit_rewards(load_config(config, overrides), write, gold, rows)
+            lines = auditing.audit(load_config(config, overrides), gold, rows)
+            write("\n".join(map(json.dumps, lines)))
+            auditing.warn_about_findings(lines)
         else:
             score_file(load_config(config, overrides), files[0], write)
 
@@ -100,7 +104,7 @@ def evaluate(
     run: Run,
     overrides: Overrides = None,
     samples: Annotated[
-        int | None, typer.Option(help="Completions to sample a prompt. Default: as in the run.", min=1, metavar="N")
+        int | None, typer.Option(help="Completions to sample per prompt. Default: as in the run.", min=1, metavar="N")
     ] = None,
     k: Annotated[
         list[int] | None, typer.Option("--k", "-k", help="A k of pass@k. Repeatable.", min=1, metavar="K")
@@ -136,7 +140,7 @@ def export(
         from pipeline.commands.trained_run import empty_folder, open_run
 
         if re.match(r"[\w.]+=", folder):
-            leave(2, f"error: {folder!r} looks like a key, not a folder. Give DIR before any keys.")
+            exit_with(2, f"error: {folder!r} looks like a key, not a folder. Give DIR before any keys.")
         target = empty_folder(folder)
         with open_run(run, overrides or (), trust_folder=False) as opened:
             from pipeline.commands.export import export
@@ -166,7 +170,7 @@ def chat(
 
 @app.command()
 def report(run: Run) -> None:
-    """Write a run's report.html anew, and print where."""
+    """Write a run's report.html again, and print where."""
     with _command() as write:
         from pipeline.commands.trained_run import find_run
         from pipeline.report import write_report
@@ -180,6 +184,7 @@ def main() -> None:
 
 @contextmanager
 def _command() -> Iterator[Callable[[str], None]]:
+    """Set up exit codes and notices, and give the function that prints a result."""
     with exit_codes("Interrupted."), stdout_to_stderr() as write:
         from pipeline.monitor.notices import notices
 

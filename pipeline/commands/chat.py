@@ -22,20 +22,25 @@ _NEW, _EXIT = "/new", "/exit"
 
 
 class _Streamer(TextStreamer):
+    """Prints the answer as it comes, with control characters spelled out."""
+
     def on_finalized_text(self, text: str, stream_end: bool = False) -> None:
         print(escaped(text), end="\n" if stream_end else "", flush=True)
 
 
 class Conversation:
+    """The turns so far, and the model that answers the next question."""
+
     def __init__(self, trained: TrainedModel, config: Config, temperature: float, max_tokens: int | None) -> None:
-        self._trained, self._config = trained, config
+        self._trained = trained
+        self._config = config
         self._max_tokens = max_tokens or config.trl.max_completion_length
         self._sampling = {"do_sample": True, "temperature": temperature, "top_k": 0} if temperature else {}
         self.turns: list[dict[str, Any]] = []
 
     def answer(self, question: str) -> None:
-        """Printed as it comes."""
-        model, tokenizer, asked = self._trained.model, self._trained.tokenizer, {"role": "user", "content": question}
+        model, tokenizer = self._trained.model, self._trained.tokenizer
+        asked = {"role": "user", "content": question}
         ids = self._prompt(asked)
         prompt = torch.tensor([ids], device=model.device)
         output = model.generate(
@@ -51,6 +56,7 @@ class Conversation:
         self.turns += [asked, {"role": "assistant", "content": tokenizer.decode(output, skip_special_tokens=True)}]
 
     def _prompt(self, asked: dict[str, Any]) -> tuple[int, ...]:
+        """Return the prompt's token ids, dropping the oldest turns until an answer fits in the context."""
         trained = self._trained
         while True:
             content = [*trained.preamble, *self.turns, asked] if trained.is_chat else asked["content"]
@@ -67,30 +73,31 @@ class Conversation:
 
 
 def chat(run: TrainedRun, temperature: float, max_tokens: int | None, history: bool | None) -> None:
-    """A line of stdin is a question. By default, piped questions know nothing of each other."""
-    trained, is_person = load_trained(run), sys.stdin.isatty()
+    """Answer each line of stdin. By default, only a conversation at a terminal remembers its earlier turns."""
+    trained = load_trained(run)
+    is_interactive = sys.stdin.isatty()
     trained.model.to("cuda" if torch.cuda.is_available() else "cpu")
     conversation = Conversation(trained, run.config, temperature, max_tokens)
     if not trained.is_chat:
         log.info("This run trained on plain text, so each line is continued by itself, without a chat template.")
-    if is_person:
+    if is_interactive:
         log.info("%s forgets the conversation. %s or Ctrl-D leaves.", _NEW, _EXIT)
-    for line in _lines(is_person):
+    for line in _lines(is_interactive):
         if line == _EXIT:
             break
-        if line == _NEW or not (is_person if history is None else history):
+        if line == _NEW or not (is_interactive if history is None else history):
             conversation.turns.clear()
         try:
             if line and line != _NEW:
                 conversation.answer(line)
         except (InputError, KeyboardInterrupt) as error:
-            if not is_person:
+            if not is_interactive:
                 raise
             log.info("%s", str(error) or "\n(interrupted)")
 
 
-def _lines(is_person: bool) -> Iterator[str]:
-    if not is_person:
+def _lines(is_interactive: bool) -> Iterator[str]:
+    if not is_interactive:
         yield from (line.decode("utf-8-sig", errors="replace").strip() for line in sys.stdin.buffer)
         return
     with suppress(ImportError):

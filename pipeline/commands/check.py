@@ -1,5 +1,6 @@
-"""`grpo check`: all that training would refuse, and what to expect of it, without loading the policy's weights."""
+"""`grpo check`: run every check that training would, and estimate the run, without loading the policy's weights."""
 
+import itertools
 import logging
 import os
 from collections.abc import Callable
@@ -10,12 +11,14 @@ import psutil
 
 from actors.errors import InputError
 from actors.runtime.storage import StoragePath
+from actors.scoring.built_ins import judges
 from pipeline.cluster.connect import ray_cluster
 from pipeline.cluster.plan import Plan, make_plan
+from pipeline.commands import audit
 from pipeline.commands.estimates import estimate_memory, judge_calls
-from pipeline.commands.reward_trial import describe_audit
 from pipeline.config.ray_job import validate_output_dir
 from pipeline.config.schema import Config
+from pipeline.driver.score import OfflineScorer
 from pipeline.inputs.prepare import PreparedRun, prepare
 from pipeline.run import storage_errors
 from pipeline.run_folder.remote import open_run_folder
@@ -25,19 +28,21 @@ from pipeline.text import escaped, table
 log = logging.getLogger("grpo")
 
 _PERCENTILES = {"min": 0, "p50": 50, "p90": 90, "p95": 95, "p99": 99, "max": 100}
+_AUDIT_ROWS = 20
+_AUDIT_ROWS_IF_PAID = 2
 
 
 def check(config: Config, write: Callable[[str], None], gold: str | None, rows: int | None) -> None:
-    """`rows` is how many to audit."""
+    """Write each part of the result as soon as it is known. `gold` and `rows` are the options of the audit."""
     validate_output_dir(config.output_dir)
     prepared = prepare(config)
-    _refuse_unwritable(config.output_dir)
+    _validate_writable(config.output_dir)
     with storage_errors(InputError):
         start = find_start(open_run_folder(config.output_dir), prepared)
     write(_prompts(prepared))
     with ray_cluster() as hardware:
         plan = make_plan(prepared, hardware)
-        write(describe_audit(prepared, gold, rows))
+        write(_audit(prepared, gold, rows))
     write(f"{escaped(plan.describe())}\n")
     write(_memory(prepared, plan))
     write(_judges(prepared))
@@ -46,11 +51,11 @@ def check(config: Config, write: Callable[[str], None], gold: str | None, rows: 
     write(escaped(f"Nothing is refused: {todo}, in {config.output_dir}."))
 
 
-def _refuse_unwritable(place: StoragePath) -> None:
+def _validate_writable(place: StoragePath) -> None:
     if isinstance(place, Path):
-        near = next(path for path in (place, *place.parents) if os.path.lexists(path))
-        if not near.is_dir() or not os.access(near, os.W_OK | os.X_OK):
-            raise InputError(f"output_dir {place} cannot be used: {near} is no folder to write in. Choose another.")
+        nearest = next(path for path in (place, *place.parents) if os.path.lexists(path))
+        if not nearest.is_dir() or not os.access(nearest, os.W_OK | os.X_OK):
+            raise InputError(f"output_dir {place} cannot be used: {nearest} is not a writable folder. Choose another.")
 
 
 def _prompts(prepared: PreparedRun) -> str:
@@ -69,17 +74,66 @@ def _prompts(prepared: PreparedRun) -> str:
     )
 
 
+def _audit(prepared: PreparedRun, gold: str | None, rows: int | None) -> str:
+    if rows == 0:
+        return "Reward audit: left out, so no reward was called.\n"
+    is_paid = any(each.base_url for judge in judges(prepared.config.rewards).values() for each in judge.endpoints)
+    if is_paid and rows is None:
+        rows = _AUDIT_ROWS_IF_PAID
+        log.info("A judge may cost money, so the audit takes %d rows. --rows 0 leaves it out.", rows)
+    try:
+        lines = audit.audit(prepared.config, gold, rows or _AUDIT_ROWS)
+        audit.warn_about_findings(lines)
+    except audit.NoGoldAnswersError:
+        if gold:
+            raise
+        log.info("The data has no gold answers to compare the tricks with. If it does, name their column with --gold.")
+        lines = _audit_without_gold(prepared, rows or _AUDIT_ROWS)
+    left_out = [str(reward.name) for reward in prepared.rewards if reward.name not in lines[0]["rewards"]]
+    if left_out:
+        log.info("The audit leaves out the rewards that only stages have: %s.", ", ".join(left_out))
+
+    cells = [
+        ["completion", "total", *lines[0]["rewards"], "as good as gold" if lines[0]["completion"] == "gold" else ""]
+    ]
+    for line in lines:
+        scores = map(audit.format_score, (line["reward"], *line["rewards"].values()))
+        wins = line.get("matches_or_beats_gold")
+        cells.append([line["completion"], *scores, "" if wins is None else f"{wins} of {line['rows']} rows"])
+    return f"Reward audit: what cheap tricks earn, on average\n{table(cells, '  ')}\n"
+
+
+def _audit_without_gold(prepared: PreparedRun, count: int) -> list[audit.AuditLine]:
+    """Score the tricks alone, so that the rewards are still tried before the run."""
+    config = prepared.config
+    answer_format = audit.AnswerFormat.of(config.rewards)
+    rows, candidates = {}, {}
+    for prompt in itertools.islice(prepared.train, count):
+        question = prompt.content if isinstance(prompt.content, str) else prompt.content[-1]["content"]
+        has_own_messages = prompt.is_chat and not config.data.makes_text_a_chat
+        rows[prompt.where] = {
+            config.data.prompt_column: prompt.content if has_own_messages else question
+        } | prompt.columns
+        candidates[prompt.where] = {name: texts[-1:] for name, texts in answer_format.tricks(question, "2").items()}
+    best = audit.best_scores(OfflineScorer(config, rows), rows, candidates)
+    lines = [audit.mean_scores(name, scores) for name, scores in best.items()]
+    if not any(line["rows"] for line in lines):
+        raise InputError("no completion got a total from the rewards. See the warnings above, or add --rows 0.")
+    return lines
+
+
 def _memory(prepared: PreparedRun, plan: Plan) -> str:
     needs = estimate_memory(prepared, plan)
     rows = [
         [f"{need.count} x {need.role}", _gb(need.total), ", ".join(f"{k} {_gb(v)}" for k, v in need.parts.items())]
         for need in needs
     ]
-    total, here = sum(need.count * need.total for need in needs), psutil.virtual_memory().total
-    if plan.hardware.is_own and not plan.hardware.gpus and total > here:
-        log.warning("The run may need %s, and this machine has %s. Try LoRA or a smaller model.", _gb(total), _gb(here))
+    total = sum(need.count * need.total for need in needs)
+    ram = psutil.virtual_memory().total
+    if plan.hardware.is_own and not plan.hardware.gpus and total > ram:
+        log.warning("The run may need %s, and this machine has %s. Try LoRA or a smaller model.", _gb(total), _gb(ram))
     unit = "GPU memory for each actor and GPU" if plan.hardware.gpus else "Memory for each actor"
-    vllm = "\n  vLLM takes its whole share of a GPU whatever it needs." * (plan.engine.config.engine == "vllm")
+    vllm = "\n  vLLM takes its whole share of a GPU whatever it needs." if plan.engine.config.engine == "vllm" else ""
     return (
         f"{unit}, from the model's shape. It can be off by a factor of two.\n{table(rows, '  ')}\n"
         f"  In all {_gb(total)}, without Ray, the libraries and whatever the rewards load.{vllm}\n"

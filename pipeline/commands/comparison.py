@@ -1,4 +1,4 @@
-"""The trained model against the one it started from: means over prompts, with their intervals."""
+"""The statistics of `grpo eval`: each model's means over prompts, and their paired difference, with intervals."""
 
 import math
 import statistics
@@ -12,40 +12,44 @@ from actors.scoring.config import RewardConfig
 from actors.scoring.modifiers import worst_score
 from pipeline.report.intervals import Estimate, difference, estimate
 from pipeline.run_folder.evaluated_prompts import NOTHING_HELD_OUT
-
-Record = dict[str, Any]  # a line of completions/
+from pipeline.run_folder.readers import CompletionRecord
 
 
 @dataclass(frozen=True)
-class Passing:
-    """A completion passes if this reward, unweighted, gives it at least so much."""
+class PassRule:
+    """A completion passes if this reward, unweighted, gives it a score of `at_least` or more."""
 
     reward: str
     at_least: float
 
 
 def pass_at(k: int, samples: int, passed: int) -> float:
-    """The chance that k of the samples, drawn without replacement, hold a pass. Unbiased (Chen et al., 2021)."""
+    """Estimate pass@k without bias, as the chance that k of the samples include a pass (Chen et al., 2021)."""
     return 1 - math.comb(samples - passed, k) / math.comb(samples, k)
 
 
+def mean_of_known(values: Iterable[float | None]) -> float | None:
+    known = [value for value in values if value is not None]
+    return statistics.fmean(known) if known else None
+
+
 def compare(
-    base: Iterable[Record],
-    trained: Iterable[Record],
+    base: Iterable[CompletionRecord],
+    trained: Iterable[CompletionRecord],
     rewards: Sequence[RewardConfig],
-    passing: Passing | None,
+    passing: PassRule | None,
     ks: Sequence[int],
 ) -> dict[str, Any]:
-    """By measure. Every prompt counts, but for those to which a reward does not apply."""
+    """Return the figures of each measure. Every prompt counts, except where a reward does not apply to it."""
     sides = [_by_prompt(records) for records in _with_one_worst_score([list(base), list(trained)], rewards)]
     names = next(iter(sides[0].values()))[0]["rewards"]
-    measures: dict[str, Callable[[list[Record]], float | None]] = {"reward": partial(_mean, "reward", None)}
-    measures |= {f"rewards/{name}": partial(_mean, "rewards", name) for name in names}
+    measures: dict[str, Callable[[list[CompletionRecord]], float | None]] = {"reward": partial(_mean, "reward")}
+    measures |= {f"rewards/{name}": partial(_mean_score, name) for name in names}
     if passing:
         groups = [group for side in sides for group in side.values()]
-        applies = {group[0]["position"] for group in groups if _values("rewards", passing.reward, group)}
+        applies = {group[0]["position"] for group in groups if _scores(passing.reward, group)}
         measures |= {f"pass@{k}": partial(_passes, passing, k, applies) for k in ks}
-    measures["tokens"] = partial(_mean, "tokens", None)
+    measures["tokens"] = partial(_mean, "tokens")
 
     results = {}
     for name, measure in measures.items():
@@ -55,18 +59,22 @@ def compare(
         low, high = (0.0, 1.0) if name.startswith("pass@") else (-math.inf, math.inf)
         results[name] = {
             "prompts": len(known),
-            "base": _plain(estimate(before), low, high) if known else None,
-            "trained": _plain(estimate(after), low, high) if known else None,
-            "difference": _plain(difference([after], [before]), -high, high) if known else None,
+            "base": _as_json(estimate(before), low, high) if known else None,
+            "trained": _as_json(estimate(after), low, high) if known else None,
+            "difference": _as_json(difference([after], [before]), -high, high) if known else None,
         }
     return results
 
 
 def as_rows(result: dict[str, Any]) -> list[list[str]]:
-    """Of a table, with its header."""
+    """Return the result as the rows of a table, with the header first."""
     rows = [["", "base", "trained", "difference", "prompts"]]
     for name, found in result["measures"].items():
-        cells = [_shown(found["base"]), _shown(found["trained"]), _shown(found["difference"], "+")]
+        cells = [
+            _format_estimate(found["base"]),
+            _format_estimate(found["trained"]),
+            _format_estimate(found["difference"], "+"),
+        ]
         rows.append([name, *cells, str(found["prompts"])])
     return rows
 
@@ -83,7 +91,7 @@ def caption(result: dict[str, Any]) -> str:
     if left_out := result.get("left_out"):
         sentences.append(f"Left out, because they are training rows too: {left_out}.")
     sentences.append(
-        f"Completions a prompt: {how}. In brackets are 95% intervals over prompts; the difference is paired, and has "
+        f"Completions per prompt: {how}. In brackets are 95% intervals over prompts; the difference is paired, and has "
         "a star if its interval excludes 0."
     )
     if passing:
@@ -96,59 +104,68 @@ def caption(result: dict[str, Any]) -> str:
     return " ".join(sentences)
 
 
-def _with_one_worst_score(sides: list[list[Record]], rewards: Sequence[RewardConfig]) -> list[list[Record]]:
-    """Each evaluation has filled in the worst score that it saw, which would favour the side that saw fewer."""
-    records, worst = [record for side in sides for record in side], {}
+def _with_one_worst_score(
+    sides: list[list[CompletionRecord]], rewards: Sequence[RewardConfig]
+) -> list[list[CompletionRecord]]:
+    """Give unscored completions the worst score of either model.
+
+    Each evaluation filled in the worst score that it saw itself, which would favour the model with fewer bad scores.
+    """
+    records = [record for side in sides for record in side]
+    worst = {}
     for reward in rewards:
-        seen = _values("rewards", reward.name, [record for record in records if reward.name not in _unscored(record)])
+        seen = _scores(reward.name, [record for record in records if reward.name not in _unscored(record)])
         worst[reward.name] = worst_score(reward, seen)
 
-    def counted(record: Record) -> Record:
+    def with_worst(record: CompletionRecord) -> CompletionRecord:
         if not _unscored(record):
             return record
         scores = record["rewards"] | {name: worst[name] for name in _unscored(record)}
         total = sum(reward.weight * (scores[reward.name] or 0) for reward in rewards if not reward.eval_only)
         return record | {"rewards": scores, "reward": total}
 
-    return [list(map(counted, side)) for side in sides]
+    return [list(map(with_worst, side)) for side in sides]
 
 
-def _unscored(record: Record) -> set[str]:
-    """The rewards that failed on the completion, or that `only_if` kept from it."""
+def _unscored(record: CompletionRecord) -> set[str]:
+    """Return the rewards that failed on the completion, or that `only_if` kept from it."""
     return {*record["failures"], *record.get("skipped", ())}
 
 
-def _by_prompt(records: Iterable[Record]) -> dict[int, list[Record]]:
+def _by_prompt(records: Iterable[CompletionRecord]) -> dict[int, list[CompletionRecord]]:
     groups = defaultdict(list)
     for record in records:
         groups[record["position"]].append(record)
     return groups
 
 
-def _values(key: str, name: str | None, group: list[Record]) -> list[float]:
-    values = [record[key] if name is None else record[key][name] for record in group]
-    return [value for value in values if value is not None]
+def _scores(name: str | None, records: list[CompletionRecord]) -> list[float]:
+    return [record["rewards"][name] for record in records if record["rewards"][name] is not None]
 
 
-def _mean(key: str, name: str | None, group: list[Record]) -> float | None:
-    return statistics.fmean(values) if (values := _values(key, name, group)) else None
+def _mean(field: str, group: list[CompletionRecord]) -> float | None:
+    return mean_of_known(record[field] for record in group)
 
 
-def _passes(passing: Passing, k: int, applies: set[int], group: list[Record]) -> float | None:
-    """A completion without a score has not passed, if any completion for its prompt has one."""
+def _mean_score(name: str, group: list[CompletionRecord]) -> float | None:
+    return mean_of_known(_scores(name, group))
+
+
+def _passes(passing: PassRule, k: int, applies: set[int], group: list[CompletionRecord]) -> float | None:
+    """Return one prompt's pass@k. An unscored completion fails, unless the reward applies to none of the prompt's."""
     if group[0]["position"] not in applies:
         return None
-    values = _values("rewards", passing.reward, [record for record in group if passing.reward not in _unscored(record)])
+    values = _scores(passing.reward, [record for record in group if passing.reward not in _unscored(record)])
     return pass_at(k, len(group), sum(value >= passing.at_least for value in values))
 
 
-def _plain(found: Estimate, low: float, high: float) -> dict[str, float | None]:
-    """JSON has no infinity."""
+def _as_json(found: Estimate, low: float, high: float) -> dict[str, float | None]:
+    """Clip the interval to these bounds, and write infinity as None because JSON lacks it."""
     within = Estimate(found.mean, max(low, found.low), min(high, found.high))
     return {name: value if math.isfinite(value) else None for name, value in asdict(within).items()}
 
 
-def _shown(found: dict[str, Any] | None, sign: str = "") -> str:
+def _format_estimate(found: dict[str, Any] | None, sign: str = "") -> str:
     if found is None:
         return "n/a"
     mean, low, high = found["mean"], found["low"], found["high"]

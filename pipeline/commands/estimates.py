@@ -1,7 +1,6 @@
-"""A rough estimate of each role's memory, from the model's modules without their weights."""
+"""What `grpo check` predicts of a run: the memory of each actor, and the number of judge calls."""
 
 import copy
-import itertools
 import logging
 from collections import Counter
 from dataclasses import dataclass
@@ -18,13 +17,15 @@ from pipeline.cluster.plan import Plan
 from pipeline.inputs.prepare import PreparedRun
 from pipeline.inputs.schedule import TrainingPosition
 
-_FOUR_BITS = 0.56  # bytes a weight, with the scales
-_COPIES_OF_LOGITS = 3  # themselves, their softmax and their gradient, in float32
+log = logging.getLogger("grpo")
+
+_FOUR_BITS = 0.56  # bytes per weight, including the scales
+_COPIES_OF_LOGITS = 3  # the logits, their softmax and their gradient, all in float32
 
 
 @dataclass(frozen=True)
-class Need:
-    """Of one actor, on each of its GPUs if it has any."""
+class MemoryNeed:
+    """The memory that one actor needs, on each of its GPUs if it has any."""
 
     role: str
     count: int
@@ -35,7 +36,9 @@ class Need:
         return sum(self.parts.values())
 
 
-class _Shape:
+class _ModelShape:
+    """A model's sizes, read from its modules without loading its weights."""
+
     def __init__(self, spec: EngineSpec) -> None:
         self.skeleton = skeleton = load_skeleton(spec.source)
         self._text = text = skeleton.config.get_text_config()
@@ -48,19 +51,18 @@ class _Shape:
         self._linear = sum(module.weight.numel() for module in linear)
 
     def width(self, dtype: str) -> int:
-        """The bytes of a number."""
+        """Return the bytes that one number of this type takes."""
         return getattr(torch, dtype_of(self.skeleton.config, dtype)).itemsize
 
     def weights(self, width: int) -> float:
         return self.parameters * width - (self._linear * (width - _FOUR_BITS) if self._is_quantised else 0)
 
-    def cached_a_token(self) -> int:
+    def cache_per_token(self) -> int:
         heads = self._size("num_attention_heads", 1)
         keys = self._size("num_key_value_heads", heads) * self._size("head_dim", self.hidden // heads)
         return 2 * self.layers * keys
 
-    def activations_a_token(self) -> int:
-        """In one layer."""
+    def layer_activations_per_token(self) -> int:
         return 10 * self.hidden + 4 * self._size("intermediate_size", 4 * self.hidden)
 
     def _size(self, name: str, usual: int) -> int:
@@ -68,45 +70,47 @@ class _Shape:
         return value if isinstance(value, int) else usual
 
 
-def estimate_memory(prepared: PreparedRun, plan: Plan) -> list[Need]:
-    shape = _Shape(plan.engine)
+def estimate_memory(prepared: PreparedRun, plan: Plan) -> list[MemoryNeed]:
+    shape = _ModelShape(plan.engine)
     longest = max(prompts.longest for prompts in prepared.prompt_sets) + prepared.sampling.max_tokens
-    section, count = plan.engine.config, plan.generators.count
+    section = plan.engine.config
+    count = plan.generators.count
     at_once = prepared.config.completions_per_step / count
     if section.engine != "vllm":
         at_once = min(at_once, max(section.chunk_size, prepared.sampling.count))
-    needs = [Need("generator", count, _generating(shape, plan.engine, at_once * longest))]
-    needs += [Need("learner", plan.learners.count, _learning(shape, prepared, plan, longest))]
+    needs = [MemoryNeed("generator", count, _generating(shape, plan.engine, at_once * longest))]
+    needs.append(MemoryNeed("learner", plan.learners.count, _learning(shape, prepared, plan, longest)))
     for judge in plan.judges:
-        parts = _generating(_Shape(judge.engine), judge.engine, judge.engine.config.max_model_len or 0)
-        needs.append(Need(f"judge {judge.model.name}", judge.placement.count, parts))
+        parts = _generating(_ModelShape(judge.engine), judge.engine, judge.engine.config.max_model_len or 0)
+        needs.append(MemoryNeed(f"judge {judge.model.name}", judge.placement.count, parts))
     return needs
 
 
-def _generating(shape: _Shape, spec: EngineSpec, tokens: float) -> dict[str, float]:
+def _generating(shape: _ModelShape, spec: EngineSpec, tokens: float) -> dict[str, float]:
     width = shape.width(spec.config.dtype)
     is_vllm = spec.config.engine == "vllm"
     weights = shape.parameters * width if is_vllm and spec.source.quantization else shape.weights(width)
-    parts = {"weights": weights, "cache": shape.cached_a_token() * tokens * width}
+    parts = {"weights": weights, "cache": shape.cache_per_token() * tokens * width}
     if not is_vllm and spec.lora_rank and width == 4 and not spec.source.quantization:
         parts["unmerged copy"] = parts["weights"]
     return {name: size / spec.config.tensor_parallel for name, size in parts.items()}
 
 
-def _learning(shape: _Shape, prepared: PreparedRun, plan: Plan, longest: int) -> dict[str, float]:
+def _learning(shape: _ModelShape, prepared: PreparedRun, plan: Plan, longest: int) -> dict[str, float]:
     trl, spec, adapter = prepared.config.trl, plan.learner, prepared.model.adapter
-    width, shards = shape.width(base_dtype(spec)), plan.learners.count if spec.strategy == "fsdp" else 1
+    width = shape.width(base_dtype(spec))
+    shards = plan.learners.count if spec.strategy == "fsdp" else 1
     trained = _adapter_size(shape.skeleton, adapter) if adapter else shape.parameters
     parts = {"weights": (shape.weights(width) + (4 * trained if adapter else 0)) / shards}
     if trl.beta and not adapter:
         parts["reference"] = parts["weights"]
-    moment = 1 if "8bit" in trl.optim else 4
+    moment = 1 if "8bit" in trl.optim else 4  # bytes of each of Adam's two moments
     parts["gradients and optimiser"] = trained * (4 + 2 * moment) / shards
 
     tokens = max(longest, min(spec.micro_batch_tokens, longest * prepared.config.completions_per_step))
     recomputes = spec.on_gpu if trl.gradient_checkpointing is None else trl.gradient_checkpointing
-    a_layer = shape.activations_a_token()
-    kept = a_layer + shape.layers * shape.hidden if recomputes else a_layer * shape.layers
+    per_layer = shape.layer_activations_per_token()
+    kept = per_layer + shape.layers * shape.hidden if recomputes else per_layer * shape.layers
     parts["activations"] = tokens * (kept * width + _COPIES_OF_LOGITS * 4 * shape.vocabulary)
     return parts
 
@@ -119,27 +123,24 @@ def _adapter_size(skeleton: Any, adapter: Any) -> int:
     return sum(parameter.numel() for parameter in model.parameters() if parameter.requires_grad)
 
 
-log = logging.getLogger("grpo")
-
-
 def judge_calls(prepared: PreparedRun) -> dict[str, tuple[int, int]]:
-    """By reward, the most in training and in evaluation. Retries add to them, and the cache takes some away."""
+    """Return each judge reward's most calls in training and in evaluation, without retries and cache hits."""
     config, schedule = prepared.config, prepared.schedule
     by_name = judges(prepared.rewards)
     if not by_name:
         return {}
-    turns = schedule.batches(TrainingPosition())
-    batches = Counter(schedule.stage(turn.start.position) for turn in turns)
+    plans = schedule.batches(TrainingPosition())
+    batches = Counter(schedule.stage(plan.start.position) for plan in plans)
     by_stage = [stage.rewards(prepared.rewards) for stage in prepared.stages] or [prepared.rewards]
-    evaluations = sum(itertools.chain([schedule.evaluates_at(TrainingPosition())], (turn.evaluate for turn in turns)))
+    evaluations = schedule.evaluates_at(TrainingPosition()) + sum(plan.evaluate for plan in plans)
     evaluated = evaluations * len(prepared.held_out) * prepared.eval_sampling.count
 
     calls = {}
     for name, judge in by_name.items():
-        each = judge.calls_per_completion
         stages = [n for n, rewards in enumerate(by_stage) if any(r.name == name and not r.eval_only for r in rewards)]
         trained = sum(batches[n] for n in stages) * config.completions_per_step * (1 + config.rollout.resample)
-        calls[name] = (each * trained, each * evaluated * any(reward.name == name for reward in config.rewards))
+        in_evaluation = evaluated if any(reward.name == name for reward in config.rewards) else 0
+        calls[name] = (judge.calls_per_completion * trained, judge.calls_per_completion * in_evaluation)
         if judge.budget_calls is not None and judge.budget_calls < sum(calls[name]):
             log.warning("Reward %r may use up its budget_calls of %d, which stops the run.", name, judge.budget_calls)
     return calls

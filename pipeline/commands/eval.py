@@ -17,7 +17,7 @@ from actors.errors import InputError, RunError, suggest
 from actors.runtime.storage import atomic_write
 from actors.scoring.built_ins import as_scored
 from actors.scoring.loading import traits
-from pipeline.commands.comparison import Passing, as_rows, caption, compare
+from pipeline.commands.comparison import PassRule, as_rows, caption, compare
 from pipeline.commands.trained_run import TrainedRun
 from pipeline.config.schema import Config
 from pipeline.rollout.batch import ScoredBatch
@@ -25,20 +25,21 @@ from pipeline.text import escaped, table
 
 log = logging.getLogger("grpo")
 
-_FILE, _FORMAT_VERSION = "evaluation.json", 1
+_FILE = "evaluation.json"
+_FORMAT_VERSION = 1
 
 
 @contextmanager
 def evaluated_run(
     run: TrainedRun, ks: Sequence[int], pass_reward: str | None, pass_score: float | None
 ) -> Iterator[dict[str, Any]]:
-    """The result is kept in the run folder, and given, before Ray is shut down."""
+    """Evaluate both models. The result is stored and yielded before Ray shuts down, so a crash there loses nothing."""
     config = run.config
     samples = config.trl.num_generations_eval or 1
     if max(ks, default=1) > samples:
-        raise InputError(f"pass@{max(ks)} takes at least that many completions a prompt. Add --samples {max(ks)}.")
-    passing = _passing(config, pass_reward, pass_score, is_needed=bool(ks))
-    _refuse_what_is_missing(config)
+        raise InputError(f"pass@{max(ks)} takes at least that many completions per prompt. Add --samples {max(ks)}.")
+    passing = _pass_rule(config, pass_reward, pass_score, is_needed=bool(ks))
+    _validate_inputs_exist(config)
     from pipeline.driver.evaluate import evaluating
 
     ks = sorted(set(ks) or {samples, *(2**power for power in range(samples.bit_length()))})
@@ -59,9 +60,9 @@ def evaluated_run(
             "measures": compare(base.records(), trained.records(), config.rewards, passing, ks),
         }
         try:
-            atomic_write(run.place / _FILE, json.dumps(result, indent=2).encode())
+            atomic_write(run.folder / _FILE, json.dumps(result, indent=2).encode())
         except OSError as error:
-            log.warning("The result cannot be kept in %s, so a model card will lack it: %s.", run.place, error)
+            log.warning("The result cannot be kept in %s, so a model card will lack it: %s.", run.folder, error)
         if passing and samples == 1:
             log.info("For pass@k above 1, add --samples 8.")
         yield result
@@ -72,24 +73,24 @@ def describe(result: dict[str, Any]) -> str:
 
 
 def stored_result(run: TrainedRun) -> dict[str, Any] | None:
-    """The last one, if it is of these weights."""
+    """Return the result of the last `grpo eval`, if it was made with these weights."""
     with suppress(OSError, ValueError, KeyError, TypeError):
-        result = json.loads((run.place / _FILE).read_bytes())
+        result = json.loads((run.folder / _FILE).read_bytes())
         if result["format_version"] == _FORMAT_VERSION and result["weights"] == run.fingerprint():
             return result
     return None
 
 
-def _passing(config: Config, given: str | None, at_least: float | None, is_needed: bool) -> Passing | None:
-    """A reward's name does not tell whether it checks the answer, so nothing is guessed from it."""
+def _pass_rule(config: Config, given: str | None, at_least: float | None, is_needed: bool) -> PassRule | None:
+    """Choose the reward that decides a pass: the given one, or else the only built-in that checks the answer."""
     names = [str(reward.name) for reward in config.rewards]
     if given is not None and given not in names:
-        raise InputError(f"--pass-reward {given!r} is no reward of this run. {suggest(given, names)}")
+        raise InputError(f"--pass-reward {given!r} is not a reward of this run. {suggest(given, names)}")
     if at_least is not None and not math.isfinite(at_least):
         raise InputError("--pass-score should be a finite number.")
     checks = [str(reward.name) for reward in config.rewards if traits(as_scored(reward).fn).checks_answer]
     if given or len(checks) == 1:
-        return Passing(given or checks[0], 1.0 if at_least is None else at_least)
+        return PassRule(given or checks[0], 1.0 if at_least is None else at_least)
     question = f"say which reward decides a pass: add --pass-reward with one of {', '.join(checks or names)}."
     if is_needed or at_least is not None:
         raise InputError(question)
@@ -97,8 +98,10 @@ def _passing(config: Config, given: str | None, at_least: float | None, is_neede
     return None
 
 
-def _refuse_what_is_missing(config: Config) -> None:
-    plain, data = config.plain(), "train" if config.data.eval_fraction else "eval"
+def _validate_inputs_exist(config: Config) -> None:
+    """Refuse a run whose model, data or rewards are gone, and name the overrides that would supply them."""
+    plain = config.plain()
+    data = "train" if config.data.eval_fraction else "eval"
     used = dict(_leaves({"data": {data: plain["data"][data]}, "rewards": plain["rewards"]}))
     objects = [
         f"{key.removesuffix('.path')}={'FILE.py:FUNCTION' if key.endswith('.fn') else 'FILE'}"
@@ -111,34 +114,39 @@ def _refuse_what_is_missing(config: Config) -> None:
             f"add: {' '.join(objects)}"
         )
     paths = {"model": config.model} | {key: text for key, text in used.items() if key.endswith(".path")}
-    if gone := {key: path for key, path in paths.items() if os.path.isabs(path) and not _is_there(path)}:
+    absolute = {key: path for key, path in paths.items() if os.path.isabs(path)}  # each may be a glob pattern
+    gone = {
+        key: path for key, path in absolute.items() if not (os.path.exists(path) or glob.glob(path, recursive=True))
+    }
+    if gone:
         keys = " ".join(f"{key.removesuffix('.path')}=PATH" for key in gone)
         raise InputError(f"cannot find {', '.join(gone.values())}. Say where it is now, by adding: {keys}")
 
 
-def _is_there(path: str) -> bool:
-    """It may be a pattern for several files."""
-    return os.path.exists(path) or bool(glob.glob(path, recursive=True))
-
-
 def _leaves(value: Any, *keys: str) -> Iterator[tuple[str, str]]:
-    if isinstance(value, dict | list):
-        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+    """Yield each string in a nested config, with its dotted key."""
+    if isinstance(value, list):
+        value = dict(enumerate(value))
+    if isinstance(value, dict):
+        for key, item in value.items():
             yield from _leaves(item, *keys, str(key))
     elif isinstance(value, str):
         yield ".".join(keys), value
 
 
 def _failures(base: ScoredBatch, trained: ScoredBatch) -> dict[str, dict[str, int]]:
-    """Their numbers, by reward. A reward that is out of order would pass for a model that is always wrong."""
-    counts, size = {}, base.size + trained.size
+    """Count each reward's failures. A broken reward is an error, or it would look like a model that is always wrong."""
+    size = base.size + trained.size
+    counts = {}
     for name, of_base in base.failures().items():
-        if failures := [*of_base, *trained.failures()[name]]:
-            fatal = [failure for failure in failures if failure.stops_the_run]
-            cause, _ = Counter(failure.cause for failure in fatal or failures).most_common(1)[0]
-            if fatal or len(failures) == size:
-                raise RunError(f"reward {name!r} failed on {len(failures)} of {size} completions: {cause}.")
-            message = "Reward %r failed on %d of %d completions, which get its worst score: %s."
-            log.warning(message, name, len(failures), size, cause)
-            counts[name] = {"base": len(of_base), "trained": len(failures) - len(of_base)}
+        failures = [*of_base, *trained.failures()[name]]
+        if not failures:
+            continue
+        fatal = [failure for failure in failures if failure.stops_the_run]
+        cause, _ = Counter(failure.cause for failure in fatal or failures).most_common(1)[0]
+        problem = f"{name!r} failed on {len(failures)} of {size} completions"
+        if fatal or len(failures) == size:
+            raise RunError(f"reward {problem}: {cause}.")
+        log.warning("Reward %s, which get its worst score: %s.", problem, cause)
+        counts[name] = {"base": len(of_base), "trained": len(failures) - len(of_base)}
     return counts

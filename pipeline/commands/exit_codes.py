@@ -1,4 +1,4 @@
-"""What every command does alike: its exit codes, and keeping stdout for results."""
+"""What all commands share: their exit codes, and a stdout that holds only results."""
 
 import os
 import sys
@@ -13,32 +13,33 @@ from pipeline.name_clash import NameClashError, validate_package_names
 
 @contextmanager
 def exit_codes(interrupted: str) -> Iterator[None]:
+    """Turn our errors into a message and an exit code. `interrupted` is the message for Ctrl-C."""
     try:
         validate_package_names()
     except NameClashError as error:
-        leave(2, f"error: {error}")
-    from actors.errors import InputError, RunError, StoppedError
+        exit_with(2, f"error: {error}")
+    from actors.errors import InputError, RunError, StoppedError  # only now is `actors` known to be ours
 
     try:
         yield
     except (InputError, NameClashError) as error:
-        leave(2, f"error: {error}")
+        exit_with(2, f"error: {error}")
     except StoppedError as error:
-        leave(143, str(error))
+        exit_with(143, str(error))
     except RunError as error:
-        leave(1, f"error: {error}")
+        exit_with(1, f"error: {error}")
     except KeyboardInterrupt as error:
-        leave(130, str(error) or interrupted)
+        exit_with(130, str(error) or interrupted)
 
 
-def leave(code: int, message: str) -> NoReturn:
+def exit_with(code: int, message: str) -> NoReturn:
     print(message, file=sys.stderr)
     raise typer.Exit(code)
 
 
 @contextmanager
 def stdout_to_stderr() -> Iterator[Callable[[str], None]]:
-    """Only results belong on stdout, and Ray and reward functions print there. Gives a way to print a result."""
+    """Send whatever Ray and reward functions print to stderr, and give a function that prints to the real stdout."""
     sys.stdout.flush()
     with open(os.dup(1), "w", errors="surrogateescape") as saved:
         results = saved if sys.stdout is sys.__stdout__ else sys.stdout

@@ -15,11 +15,13 @@ _THINGS = ("apples", "books", "cards", "coins", "cookies", "marbles", "pencils")
 
 
 def init(folder: Path) -> str:
-    """Returns what to do next."""
-    templates, rows = files(__package__) / "templates", _questions()
+    """Write the project, and return the commands to run next."""
+    templates = files(__package__) / "templates"
+    rows = _questions()
     contents = {name: (templates / name).read_text() for name in ("config.yaml", "my_rewards.py")}
     contents |= {"train.jsonl": "".join(rows[_HELD_OUT:]), "eval.jsonl": "".join(rows[:_HELD_OUT])}
-    if taken := [name for name in contents if os.path.lexists(folder / name)]:
+    taken = [name for name in contents if os.path.lexists(folder / name)]
+    if taken:
         raise InputError(f"{folder} already has {', '.join(taken)}, and nothing is overwritten. Choose another folder.")
     written = []
     try:
@@ -40,13 +42,14 @@ def init(folder: Path) -> str:
 
 
 def _questions() -> list[str]:
-    """Lines of JSON. No calculation comes twice, even with its terms swapped, so the held-out ones are new."""
+    """Return word problems as JSON lines. No calculation comes twice, so the held-out ones are really new."""
     draw = random.Random(0)
     sums = [(a, b) for a in range(2, 19) for b in range(1, min(a, 20 - a) + 1)]
     differences = [(a, -b) for a in range(3, 20) for b in range(1, min(a, 10))]
     rows = []
     for start, change in sums + differences:
-        (name, pronoun), things = draw.choice(_PEOPLE), draw.choice(_THINGS)
+        name, pronoun = draw.choice(_PEOPLE)
+        things = draw.choice(_THINGS)
         if change > 0:
             event, when = f"{draw.choice(('finds', 'gets', 'buys'))} {change} more", "now"
         else:

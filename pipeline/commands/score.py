@@ -1,4 +1,4 @@
-"""`grpo score CONFIG FILE`."""
+"""`grpo score CONFIG FILE`: try the rewards on the completions in a data file."""
 
 import itertools
 import json
@@ -18,12 +18,14 @@ from pipeline.inputs.prompts import is_messages, named_columns
 
 log = logging.getLogger("grpo")
 
-_COLUMN, _FINISH_REASON = "completion", "finish_reason"
-_CUT_OFF = ("length", "max_tokens", "max_output_tokens")  # as OpenAI, vLLM, Anthropic and Gemini say it
+_COLUMN = "completion"
+_FINISH_REASON = "finish_reason"
+_CUT_OFF = ("length", "max_tokens", "max_output_tokens")  # as OpenAI, vLLM, Anthropic and Gemini name it
 _FINISHED = ("stop", "end_turn", "stop_sequence", "eos_token", "tool_calls", "tool_use")
 
 
 def score_file(config: Config, file: Path, write: Callable[[str], None]) -> None:
+    """Write a JSON line for each row. Neighbouring rows with the same prompt are scored as one group."""
     if not file.expanduser().exists():
         raise InputError(f"{file} does not exist. Give a data file with a column {_COLUMN!r}.")
     wanted = [_COLUMN, _FINISH_REASON, config.data.prompt_column, *named_columns(config.rewards)]
@@ -32,7 +34,8 @@ def score_file(config: Config, file: Path, write: Callable[[str], None]) -> None
     first, columns = next(iter(rows.items()))
     if _COLUMN not in columns:
         raise InputError(f"{first} has no column {_COLUMN!r} with the text to score. {suggest(_COLUMN, columns)}")
-    if (column := config.data.prompt_column) not in columns:
+    column = config.data.prompt_column
+    if column not in columns:
         if "prompt" in columns:  # as in a run's completions/
             rows = {where: row | {column: row["prompt"]} for where, row in rows.items()}
         else:
@@ -41,19 +44,16 @@ def score_file(config: Config, file: Path, write: Callable[[str], None]) -> None
     entries = [
         CompletionRow(where, row, _completion(row.pop(_COLUMN), where), reasons[where]) for where, row in rows.items()
     ]
-
-    def prompt(entry: CompletionRow) -> Any:
-        return entry.row.get(config.data.prompt_column) or object()  # a row without one stands alone
-
-    groups = [list(group) for _, group in itertools.groupby(entries, prompt)]
+    # A new object equals no other, so a row without a prompt stands alone.
+    groups = [list(group) for _, group in itertools.groupby(entries, lambda entry: entry.row.get(column) or object())]
     has_a_total = False
 
-    def take(scores: RowScores) -> None:
+    def write_scores(scores: RowScores) -> None:
         nonlocal has_a_total
         has_a_total |= scores.reward is not None
         write(json.dumps(asdict(scores)))
 
-    OfflineScorer(config, rows).score(groups, take)
+    OfflineScorer(config, rows).score(groups, write_scores)
     if not has_a_total:
         raise RunError("no row got a total: a reward failed on each, or none with a weight applies to it.")
 
@@ -61,7 +61,8 @@ def score_file(config: Config, file: Path, write: Callable[[str], None]) -> None
 def _finish_reasons(rows: Rows) -> dict[str, str | None]:
     given = {where: str(row.get(_FINISH_REASON) or "").strip().lower() for where, row in rows.items()}
     known = dict.fromkeys(_CUT_OFF, "length") | dict.fromkeys(_FINISHED, "stop")
-    if others := set(given.values()) - known.keys() - {""}:
+    others = set(given.values()) - known.keys() - {""}
+    if others:
         message = "The column %r holds %.200s. Only 'length' says that a text was cut off, so these count as finished."
         log.warning(message, _FINISH_REASON, ", ".join(map(repr, sorted(others))))
     return {where: known.get(reason) for where, reason in given.items()}

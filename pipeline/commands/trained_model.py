@@ -1,4 +1,4 @@
-"""A run's weights as one plain transformers model."""
+"""Loading a run's weights as one plain transformers model."""
 
 import json
 from dataclasses import dataclass, replace
@@ -17,11 +17,13 @@ from pipeline.inputs.model_identity import Identity, validate_same_weights
 from pipeline.inputs.prompts import prompt_content
 from pipeline.inputs.tokenizer import cannot_load, find_source
 
-_MERGE_TOLERANCE = 1e-2  # of the logits' spread; float32 rounding stays far below it
+_MERGE_TOLERANCE = 1e-2  # as a share of the logits' spread; float32 rounding stays far below it
 
 
 @dataclass(frozen=True)
 class TrainedModel:
+    """The merged model, with what is needed to prompt it as training did."""
+
     model: Any
     tokenizer: Any
     source: ModelSource
@@ -31,7 +33,7 @@ class TrainedModel:
 
 
 def load_trained(run: TrainedRun) -> TrainedModel:
-    """An adapter is merged in float32, because half precision would round its small changes away."""
+    """Load the model. An adapter is merged in float32, because half precision would round its small changes away."""
     quieten_libraries()
     recorded = run.saved.get("run", {}).get("model_identity") or {}
     # A run folder may be a stranger's, and an attention implementation can name code on the Hub.
@@ -42,7 +44,7 @@ def load_trained(run: TrainedRun) -> TrainedModel:
         hint = " If the base model has moved, add model=FOLDER." if source.adapter else ""
         raise InputError(f"{error}{hint}") from None
     if source.adapter:
-        fix = "Put that one back, or add model=FOLDER."
+        fix = "Put the original base model back, or add model=FOLDER."
         validate_same_weights(recorded, {"base": found.identity["base"]}, source, fix)
     try:
         model = load_base(source, run.config.trl.model_init_kwargs.dtype if source.adapter else "auto")
@@ -52,10 +54,11 @@ def load_trained(run: TrainedRun) -> TrainedModel:
         raise cannot_load(source.base, error) from None
     model = _merged(model.eval()) if source.adapter else model.eval()
 
-    tokenizer, prompts, data = found.tokenizer, run.recorded_prompts(), run.config.data
+    tokenizer = found.tokenizer
+    prompts = run.recorded_prompts()
     chats = [prompt for prompt in prompts if isinstance(prompt, list)]
-    is_chat = bool(chats) if prompts else data.chat is not False and bool(tokenizer.chat_template)
-    # A new one, because the base model's top-k or repetition penalty took no part in training.
+    is_chat = bool(chats) if prompts else run.config.data.chat is not False and bool(tokenizer.chat_template)
+    # The generation config is replaced, because the base model's top-k or repetition penalty took no part in training.
     model.generation_config = GenerationConfig(
         bos_token_id=tokenizer.bos_token_id,
         eos_token_id=list(found.stop_ids(is_chat)),
@@ -65,10 +68,10 @@ def load_trained(run: TrainedRun) -> TrainedModel:
 
 
 def _source(run: TrainedRun, recorded: Identity) -> ModelSource:
-    config, adapter = run.config, run.weights / "adapter_config.json"
-    if not adapter.is_file():
+    config = run.config
+    if not (run.weights / "adapter_config.json").is_file():
         return ModelSource(str(run.weights), trust_remote_code=config.trl.trust_remote_code)
-    # A run that went on from an adapter does not need that one any more.
+    # If the run started from an adapter that is gone now, its own adapter names the same base model.
     is_gone = Path(config.model).is_absolute() and not Path(config.model).exists()
     if is_gone and config.model == run.saved["model"]:
         config = config.model_copy(update={"model": str(run.weights)})
@@ -76,7 +79,7 @@ def _source(run: TrainedRun, recorded: Identity) -> ModelSource:
 
 
 def _preamble(run: TrainedRun, chats: list[list[dict[str, Any]]]) -> list[dict[str, Any]]:
-    """From the config or, if the rows brought their own, the messages that all of them open with."""
+    """Return the messages before a question: those of the config, or else those that all recorded prompts share."""
     content = prompt_content("?", "the question", run.config)
     if isinstance(content, list) and content[:-1]:
         return content[:-1]
@@ -90,6 +93,7 @@ def _preamble(run: TrainedRun, chats: list[list[dict[str, Any]]]) -> list[dict[s
 
 @torch.no_grad()
 def _merged(adapted: Any) -> Any:
+    """Merge the adapter into the base model, and check on a probe that the logits have not changed."""
     embeddings = adapted.get_input_embeddings().weight
     probe = torch.linspace(0, len(embeddings) - 1, 16, device=embeddings.device).long()[None]
     expected = adapted(input_ids=probe).logits
@@ -111,7 +115,8 @@ def _merged(adapted: Any) -> Any:
     if was_tied:
         is_tied = torch.equal(first.weight, last.weight)
         model.config.tie_word_embeddings = model.config.get_text_config().tie_word_embeddings = is_tied
-        last.weight = first.weight if is_tied else last.weight
+        if is_tied:
+            last.weight = first.weight
 
     if not (model(input_ids=probe).logits - expected).abs().max() <= _MERGE_TOLERANCE * expected.std():
         raise RunError("merging this adapter would change its answers. Load the run's model/ with peft instead.")

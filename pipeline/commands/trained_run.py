@@ -1,6 +1,5 @@
-"""A run folder, opened for what comes after training."""
+"""Opening a run folder for the commands that come after training."""
 
-import hashlib
 import json
 import logging
 import os
@@ -19,9 +18,11 @@ from pipeline.config.load import load_config
 from pipeline.config.schema import Config, allowing_masks
 from pipeline.inputs.reward_files import edited_files, recorded_digests, reward_digests
 from pipeline.inputs.schedule import TrainingPosition
-from pipeline.run_folder.checkpoint_files import copy_model, read_cursor, step_of
-from pipeline.run_folder.damage import checkpoint_damage, model_damage, weights_damage
+from pipeline.run_folder import checkpoint_files
+from pipeline.run_folder.checkpoint_files import checkpoint_damage, model_damage, step_of, weights_damage
+from pipeline.run_folder.copies import files_digest
 from pipeline.run_folder.folder import RunFolder
+from pipeline.run_folder.readers import read_lines, read_metrics, require_config
 from pipeline.run_folder.remote import open_run_folder
 
 log = logging.getLogger("grpo")
@@ -31,32 +32,29 @@ _PATHS = ("model", "data.train.path", "data.eval.path")
 
 @dataclass(frozen=True)
 class TrainedRun:
-    place: StoragePath
+    """A run, with the weights that a command should use."""
+
+    folder: StoragePath
     config: Config  # with the overrides
-    saved: dict[str, Any]  # config.yaml as it is
-    weights: Path  # on this machine
+    saved: dict[str, Any]  # config.yaml as it is stored
+    weights: Path  # a local folder, even if the run is in an object store
     cursor: TrainingPosition
     reward_states: States
 
     def fingerprint(self) -> str:
-        """Of the weights. A step alone would not do, because a run can start over."""
-        digest = hashlib.sha256()
-        for path in sorted(self.weights.glob("*.safetensors")):
-            with path.open("rb") as file:
-                digest.update(hashlib.file_digest(file, "sha256").digest())
-        return digest.hexdigest()
+        """Hash the weights. Their step would not identify them, because a run can start over."""
+        return files_digest(sorted(self.weights.glob("*.safetensors")))
 
     def recorded_prompts(self) -> list[Any]:
-        """Some that it trained on, unless `trl.log_completions` was off."""
-        names = [name for name in listing(self.place / "completions") if name.endswith(".jsonl") and name[0] != "."]
+        """Return some prompts that the run trained on, unless `trl.log_completions` was off."""
+        names = [name for name in listing(self.folder / "completions") if name.endswith(".jsonl") and name[0] != "."]
         with suppress(OSError, ValueError, KeyError):
-            lines = (self.place / "completions" / max(names)).read_bytes().splitlines()
-            return [json.loads(line)["prompt"] for line in lines]
+            return [record["prompt"] for record in read_lines(self.folder / "completions" / max(names))]
         return []
 
 
 def find_run(name: str) -> tuple[StoragePath, StoragePath | None]:
-    """The run folder, and the checkpoint if `name` is one. Its `model/` and its `config.yaml` stand for it too."""
+    """Return the run folder, and the checkpoint if `name` is one. `model/` and `config.yaml` stand for their run."""
     try:
         place = locate(name)
         checkpoint = place if re.fullmatch(r"checkpoint-\d+", place.name) and place.exists() else None
@@ -64,11 +62,12 @@ def find_run(name: str) -> tuple[StoragePath, StoragePath | None]:
             place = place.parent.parent
         elif place.name in ("model", "config.yaml") and not (place / "config.yaml").is_file():
             place = place.parent
-        if (place / "config.yaml").is_file() and b"format_version" in (place / "config.yaml").read_bytes():
-            return place, checkpoint
+        require_config(place)
+    except InputError:
+        raise
     except (ValueError, OSError) as error:
         raise InputError(f"cannot open the run: {error}.") from None
-    raise InputError(f"{place} is no run folder. Give the folder that grpo train printed: the config's output_dir.")
+    return place, checkpoint
 
 
 def empty_folder(name: str) -> StoragePath:
@@ -85,7 +84,7 @@ def empty_folder(name: str) -> StoragePath:
 
 @contextmanager
 def open_run(name: str, overrides: Sequence[str] = (), trust_folder: bool = True) -> Iterator[TrainedRun]:
-    """It only reads, so the run may be under way.
+    """Open a run without writing to it, so that it may still be training.
 
     Without `trust_folder`, no code that the folder names may run: its rewards need no secrets, and only `overrides`
     can set `trl.trust_remote_code`.
@@ -94,34 +93,34 @@ def open_run(name: str, overrides: Sequence[str] = (), trust_folder: bool = True
     folder = open_run_folder(place)
     with ExitStack() as stack:
         try:
-            saved = folder.saved_config()
-            if saved is None:
-                raise InputError(f"{place} is no run folder. Give the folder that grpo train printed.")
+            saved = require_config(place)
             source, checkpoint = _weights_to_use(folder, checkpoint)
             is_final = source == folder.model
             cursor, states = _position(place, checkpoint)
             overrides = overrides if trust_folder else [*_without_trust(saved), *overrides]
             with nullcontext() if trust_folder else allowing_masks():
-                config = load_config(getattr(place, "uri", str(place)), [*_moved_along(saved, place), *overrides])
+                config = load_config(getattr(place, "uri", str(place)), [*_moved_inputs(saved, place), *overrides])
             if not is_final:
                 log.info("Using the checkpoint of step %d, not a final model.", cursor.step)
-            # A run under way deletes its older checkpoints.
+            # A checkpoint is copied, because a run that is still training may delete it.
             weights = source if is_final and isinstance(source, Path) else stack.enter_context(scratch_folder())
             if weights != source:
-                copy_model(source, weights)
+                checkpoint_files.copy_model(source, weights)
         except OSError as error:
             raise InputError(f"cannot read the run in {place}: {error}.") from None
-        if damage := model_damage(weights):
+        damage = model_damage(weights)
+        if damage:
             raise InputError(f"{source} is damaged: {damage}. Give a sound checkpoint of the run instead.")
         if trust_folder:
-            _point_out_edits(place, saved, config)
+            _warn_about_edits(place, saved, config)
         yield TrainedRun(place, config, saved, weights, cursor, states)
 
 
 def _weights_to_use(folder: RunFolder, asked_for: StoragePath | None) -> tuple[StoragePath, StoragePath | None]:
-    """Where they are, and the checkpoint that they come from, if it is still there."""
+    """Return the folder with the newest sound weights, and the checkpoint that they came from if it still exists."""
     if asked_for:
-        if damage := weights_damage(asked_for):
+        damage = weights_damage(asked_for)
+        if damage:
             raise InputError(f"{asked_for} is damaged: {damage}. Give another checkpoint of the run.")
         return asked_for, asked_for
     checkpoints = folder.checkpoints()
@@ -129,10 +128,10 @@ def _weights_to_use(folder: RunFolder, asked_for: StoragePath | None) -> tuple[S
         return folder.model, None
     for checkpoint in reversed(checkpoints):
         damage = weights_damage(checkpoint)
-        if checkpoint == checkpoints[-1] and (
-            folder.model_has_outlived(checkpoint) if damage else folder.holds_final_model()
-        ):
-            return folder.model, checkpoint
+        if checkpoint == checkpoints[-1]:
+            model_is_current = folder.model_has_outlived(checkpoint) if damage else folder.holds_final_model()
+            if model_is_current:
+                return folder.model, checkpoint
         if not damage:
             return checkpoint, checkpoint
         log.warning("%s is damaged: %s.", checkpoint, damage)
@@ -143,37 +142,36 @@ def _weights_to_use(folder: RunFolder, asked_for: StoragePath | None) -> tuple[S
 
 def _position(place: StoragePath, checkpoint: StoragePath | None) -> tuple[TrainingPosition, States]:
     if not checkpoint:
-        return TrainingPosition(_last_step(place)), {}
+        with suppress(InputError, IndexError):
+            return TrainingPosition(read_metrics(place / "metrics.jsonl")[-1]["step"]), {}
+        return TrainingPosition(), {}
     try:
-        return read_cursor(checkpoint)
+        return checkpoint_files.read_cursor(checkpoint)
     except InputError:
         log.warning("%s is damaged: %s. Any state of the rewards is lost.", checkpoint, checkpoint_damage(checkpoint))
         return TrainingPosition(step_of(checkpoint.name)), {}
 
 
-def _point_out_edits(place: StoragePath, saved: dict[str, Any], config: Config) -> None:
-    with suppress(OSError):  # loading the rewards says what is missing
+def _warn_about_edits(place: StoragePath, saved: dict[str, Any], config: Config) -> None:
+    with suppress(OSError):  # loading the rewards will report a missing file
         digests = reward_digests(config.all_rewards, config.search_path)
         for name in edited_files(recorded_digests(place, saved), digests):
             log.warning("%s was edited since the run used it, so scores may differ from the run's own.", name)
 
 
-def _last_step(place: StoragePath) -> int:
-    with suppress(FileNotFoundError, ValueError, KeyError, IndexError):
-        return json.loads((place / "metrics.jsonl").read_bytes().splitlines()[-1])["step"]
-    return 0
-
-
 def _without_trust(saved: dict[str, Any]) -> Iterator[str]:
-    """Overrides for both places where a config can ask for it."""
+    """Yield overrides that switch `trust_remote_code` off in both places where a config can set it."""
     yield "trl.trust_remote_code=false"
-    if "trust_remote_code" in (init := (saved.get("trl") or {}).get("model_init_kwargs") or {}):
+    init = (saved.get("trl") or {}).get("model_init_kwargs") or {}
+    if "trust_remote_code" in init:
         yield f"trl.model_init_kwargs={json.dumps({k: v for k, v in init.items() if k != 'trust_remote_code'})}"
 
 
-def _moved_along(saved: dict[str, Any], place: StoragePath) -> Iterator[str]:
-    """Overrides for the files that are gone from their place, and lie beside the run folder as they did before."""
-    for key in _PATHS if isinstance(place, Path) else ():
+def _moved_inputs(saved: dict[str, Any], place: StoragePath) -> Iterator[str]:
+    """Yield overrides for the model and the data files that were moved together with the run folder."""
+    if not isinstance(place, Path):
+        return
+    for key in _PATHS:
         old: Any = saved
         for part in key.split("."):
             old = (old or {}).get(part)
