@@ -10,8 +10,8 @@ from pipeline.rollout.batch import ScoredBatch
 
 log = logging.getLogger("grpo")
 
-PATIENCE = 3  # batches
-MOSTLY = 0.9
+PATIENCE = 3  # how many batches in a row must show a problem
+MOSTLY = 0.9  # the share at which nearly all completions count as all
 
 
 def warn_or_stop(config: HealthConfig, rule: str, step: int, message: str) -> Control:
@@ -24,6 +24,8 @@ def warn_or_stop(config: HealthConfig, rule: str, step: int, message: str) -> Co
 
 
 class Health:
+    """Finds rewards that keep failing, and batches that give the model nothing to learn from."""
+
     def __init__(self, batches: int, config: HealthConfig | None = None) -> None:
         self._config = config or HealthConfig()
         self._patience = min(PATIENCE, batches)  # a short run must not end well on nothing but failures
@@ -39,7 +41,7 @@ class Health:
         self._without_signal = self._without_signal + 1 if cause else 0
         if self._config.reward_std == "stop":
             due = self._patience
-        else:  # Said at once on the first batch. Later, one such batch is normal for a model that has learned the task.
+        else:  # The first batch warns at once. Later, one such batch is normal for a model that has learned the task.
             due = 1 if self._without_signal == self._seen else PATIENCE
         if self._without_signal != due:
             return Control()
@@ -51,7 +53,7 @@ class Health:
             if self._failing[name] != self._patience:
                 continue
             cause, _ = Counter(failure.cause for failure in failures).most_common(1)[0]
-            fix = "Correct it, or raise its timeout_s" if "timeout_s" in cause else "Correct it"
+            fix = "Correct it, or raise its timeout_s if it is too slow"
             problem = f"{name!r} keeps failing, on {len(failures)} of {batch.size} completions at step {step}: {cause}"
             if self._config.failing_reward == "stop" and name in batch.trained_on:
                 return Control(fail=FailingRewardError(f"reward {problem}. {fix}."))
@@ -61,9 +63,10 @@ class Health:
 
     def _why_no_signal(self, batch: ScoredBatch) -> str | None:
         samples, metrics = batch.samples(), batch.metrics()
-        spread, varied = metrics["reward_std"], 1 - (metrics["frac_reward_zero_std"] or 0)
+        spread = metrics["reward_std"]
+        varied = 1 - (metrics["frac_reward_zero_std"] or 0)
         if any(sample.advantage and sample.loss_tokens for sample in samples):
-            # Among the groups that vary at all, or a model that gets most groups all right would be blamed.
+            # Only groups that vary count, or a model that solves most prompts every time would draw the warning.
             if spread and spread < self._config.min_reward_std * varied:
                 return (
                     f"reward_std is {spread:.2g}, so the rewards hardly tell a group's completions apart. "
@@ -78,7 +81,7 @@ class Health:
 
 
 def unavailable(batch: ScoredBatch, in_training: bool = True) -> str | None:
-    """Why a reward can score nothing more, if that is so. Training goes on without one of weight 0."""
+    """Say why a reward can score nothing more, or return None. Training goes on without a reward of weight 0."""
     for reward, failures in zip(batch.rewards, batch.failures().values(), strict=True):
         for failure in failures:
             if failure.stops_the_run and (reward.weight or reward.name in batch.trained_on or not in_training):

@@ -1,4 +1,4 @@
-"""What a person sees, on stderr: notices, and a progress bar or, without a terminal, a line a step."""
+"""A run's progress on stderr: a bar in a terminal, and otherwise one line per step."""
 
 import logging
 import time
@@ -10,15 +10,18 @@ import rich.progress
 
 from actors.types import Metrics
 from pipeline.monitor.notices import console
+from pipeline.run_folder.evaluated_prompts import evaluation_label
 from pipeline.run_folder.readers import CompletionRecord, groups_of, scores_of, text_of
 from pipeline.text import printable, shortened
 
 log = logging.getLogger("grpo")
 
-_MOST_CHARACTERS = 160  # of a sample
+_MAX_CHARACTERS = 160  # per sample
 
 
 class Progress:
+    """Shows one attempt's steps, evaluations and sample completions."""
+
     def __init__(self, first_step: int, max_steps: int, bar: bool) -> None:
         self._first_step, self._max_steps = first_step, max_steps
         self._began: float | None = None
@@ -42,47 +45,50 @@ class Progress:
 
     def step(self, step: int, metrics: Metrics, print_line: bool) -> None:
         self._began = self._began or time.monotonic() - (metrics["step_time"] or 0)
-        pace = (time.monotonic() - self._began) / (step - self._first_step)
-        left = timedelta(seconds=round(pace * (self._max_steps - step)))
-        reward, kl = _shown(metrics["reward"]), _shown(metrics["kl"], digits=4)
+        seconds_per_step = (time.monotonic() - self._began) / (step - self._first_step)
+        left = timedelta(seconds=round(seconds_per_step * (self._max_steps - step)))
+        reward, kl = _format(metrics["reward"]), _format(metrics["kl"], digits=4)
         status = f"step {step}/{self._max_steps}  reward {reward}  KL {kl}  {left} left"
-        if throughput := metrics.get("time/throughput"):
-            status += f"  {metrics['step_time']:.1f} s a step  {throughput:,.0f} tokens/s"
+        if metrics.get("time/throughput"):
+            status += f"  {metrics['step_time']:.1f} s/step  {metrics['time/throughput']:,.0f} tokens/s"
         self._bar.update(self._task, completed=step, description=status)
         if self._bar.disable and print_line:
             log.info("%s", status)
         if metrics.get("skipped"):
             self._skipped += 1
-            message = "Step %d was skipped: its gradient was not finite. That makes %d."
+            message = "Step %d was skipped: its gradient was not finite. Skipped so far: %d."
             log.warning(message, step, self._skipped, extra={"step": step})
 
     def evaluation(self, step: int, metrics: Metrics) -> None:
         prefix = "eval/rewards/"
-        scores = [f"{name.removeprefix(prefix)} {_shown(v)}" for name, v in metrics.items() if name.startswith(prefix)]
-        label = "on training prompts" if metrics.get("eval/on_training_prompts") else "held out"
-        log.info("%s at step %d: %s", label, step, "  ".join(scores))
+        scores = [f"{name.removeprefix(prefix)} {_format(v)}" for name, v in metrics.items() if name.startswith(prefix)]
+        log.info("%s at step %d: %s", evaluation_label(metrics), step, "  ".join(scores))
 
     def samples(self, step: int, records: Sequence[CompletionRecord], count: int) -> None:
-        """Each group from its best completion to its worst, beginning with the groups that teach something."""
+        """Show `count` completions, from the best to the worst of each group. Groups with an advantage come first."""
         lines = [f"samples at step {step}:"]
         for group in sorted(groups_of(records), key=lambda group: not any(record["advantage"] for record in group)):
-            if (shown := min(count, len(group))) <= 0:
+            shown = min(count, len(group))
+            if shown <= 0:
                 break
             count -= shown
             ranked = sorted(group, key=lambda record: (record["reward"] is None, -(record["reward"] or 0)))
             lines.append(f"  prompt: {_one_line(text_of(group[0]['prompt']))}")
-            for record in (ranked[round(n * (len(group) - 1) / max(shown - 1, 1))] for n in range(shown)):
-                scores = ", ".join(f"{name} {_shown(score, 2)}" for name, score in scores_of(record).items())
+            for n in range(shown):
+                record = ranked[round(n * (len(group) - 1) / max(shown - 1, 1))]
+                scores = ", ".join(f"{name} {_format(score, 2)}" for name, score in scores_of(record).items())
                 cut_off = ", cut off" if record["finish_reason"] == "length" else ""
                 text = _one_line(text_of(record["completion"]))
-                lines.append(f"    {_shown(record['reward'], 2):>6} ({scores}{cut_off})  {text}")
+                lines.append(f"    {_format(record['reward'], 2):>6} ({scores}{cut_off})  {text}")
         log.info("%s", "\n".join(lines))
 
 
 def _one_line(text: str) -> str:
-    """So that a completion cannot pass for a line of ours."""
-    return printable(shortened(text, _MOST_CHARACTERS), keep="")
+    """Spell out line breaks, so that a completion cannot pass for a notice."""
+    return printable(shortened(text, _MAX_CHARACTERS), keep="")
 
 
-def _shown(value: float | str | None, digits: int = 3) -> str:
-    return "n/a" if value is None else value if isinstance(value, str) else f"{value:.{digits}f}"
+def _format(value: float | str | None, digits: int = 3) -> str:
+    if value is None:
+        return "n/a"
+    return value if isinstance(value, str) else f"{value:.{digits}f}"

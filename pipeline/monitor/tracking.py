@@ -1,4 +1,4 @@
-"""Weights & Biases."""
+"""Sending a run's metrics and completions to Weights & Biases."""
 
 import logging
 import os
@@ -15,7 +15,8 @@ from pipeline.text import shortened
 
 log = logging.getLogger("grpo")
 
-_MOST_ROWS, _MOST_CHARACTERS = 256, 8000  # of the table, and of a cell
+_MAX_ROWS = 256
+_MAX_CHARACTERS = 8000  # per cell
 
 
 class Tracker(Protocol):
@@ -24,7 +25,7 @@ class Tracker(Protocol):
 
 @contextmanager
 def tracking(config: Config, run_id: str, group: str | None = None) -> Iterator[Tracker]:
-    """A resumed run has the same id, and so goes on in the same wandb run."""
+    """Give the function that records a step. A resumed run has the same id, so it continues the same wandb run."""
     if config.trl.report_to != "wandb":
         yield lambda step, metrics, records=(): None
         return
@@ -46,11 +47,12 @@ def tracking(config: Config, run_id: str, group: str | None = None) -> Iterator[
         raise InputError(
             f"wandb cannot start ({summary(error)}). Run `wandb login`, or set WANDB_MODE=offline."
         ) from None
-    is_lost, reached = False, run.step
+    is_lost = False
+    reached = run.step
 
     @contextmanager
-    def at_no_cost_to_the_run() -> Iterator[None]:
-        """wandb works through a process of its own, which `ray job stop` ends before the checkpoint is saved."""
+    def ignoring_errors() -> Iterator[None]:
+        """Let the run go on if wandb fails. `ray job stop` ends wandb's process before the checkpoint is saved."""
         nonlocal is_lost
         try:
             yield
@@ -61,10 +63,11 @@ def tracking(config: Config, run_id: str, group: str | None = None) -> Iterator[
 
     def track(step: int, metrics: Metrics, records: Sequence[CompletionRecord] = ()) -> None:
         nonlocal reached
-        with at_no_cost_to_the_run():
-            if not is_lost and step >= reached:  # wandb cannot rewind, so a step that is made again keeps its values
+        with ignoring_errors():
+            if not is_lost and step >= reached:  # wandb cannot rewind, so a repeated step keeps its old values
                 values: dict[str, Any] = {name: value for name, value in metrics.items() if value is not None}
-                if rows := [_row(step, record) for record in records[:_MOST_ROWS]]:
+                rows = [_row(step, record) for record in records[:_MAX_ROWS]]
+                if rows:
                     values["completions"] = wandb.Table(list(rows[0]), [list(row.values()) for row in rows])
                 run.log(values, step=step)
                 reached = step
@@ -75,10 +78,10 @@ def tracking(config: Config, run_id: str, group: str | None = None) -> Iterator[
         yield track
         exit_code = 0
     finally:
-        with at_no_cost_to_the_run():
+        with ignoring_errors():
             run.finish(exit_code=exit_code)
         if is_lost:
-            with at_no_cost_to_the_run():
+            with ignoring_errors():
                 wandb.teardown()  # or it would try again at exit, with a traceback
 
 
@@ -86,7 +89,7 @@ def _row(step: int, record: CompletionRecord) -> dict[str, Any]:
     texts = {"prompt": text_of(record["prompt"], roles=True), "completion": text_of(record["completion"])}
     return (
         {"step": step, "group": record["position"]}
-        | {key: shortened(text, _MOST_CHARACTERS).encode(errors="replace").decode() for key, text in texts.items()}
+        | {key: shortened(text, _MAX_CHARACTERS).encode(errors="replace").decode() for key, text in texts.items()}
         | {key: record[key] for key in ("reward", "advantage", "finish_reason")}
         | {f"rewards/{name}": score for name, score in record["rewards"].items()}
     )

@@ -1,4 +1,10 @@
-"""`report.html`: one file that works offline."""
+"""What people read about a run afterwards: `report.html`, which is one file that works offline, and the model card.
+
+- `run_report`: the sections of a run's report. `completions` and `bottleneck` supply two of them.
+- `page`, `charts`: HTML blocks and SVG charts, which a sweep's report uses too.
+- `intervals`: confidence intervals for means over prompts.
+- `model_card`: the README of a trained model.
+"""
 
 from pipeline.report.run_report import write_report
 

@@ -1,13 +1,13 @@
-"""What limits a run, from the lines of its `metrics.jsonl`."""
+"""What limits a run's speed, judged from the lines of its `metrics.jsonl`."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Sequence
 
-from pipeline.report.axes import is_number
+from pipeline.report.page import is_number
+from pipeline.run_folder.readers import MetricsLine
 
-Lines = Sequence[Mapping[str, Any]]
+Lines = Sequence[MetricsLine]
 
-# These add up to the whole. Generation and scoring overlap each other, and above staleness 0 all the rest.
+# The phases add up to the run's time. Generation and scoring overlap each other and the phases.
 PHASES = {
     "waiting": "Waiting for a batch",
     "training": "Training",
@@ -24,8 +24,8 @@ _REMEDIES = {
     "evaluation": "Raise trl.eval_steps, or lower data.max_eval_prompts.",
 }
 _ACTORS = {"generator": "generators", "scoring": "reward pool", "learner": "learners"}
-_UNDERUSED = 0.5  # of the time in which groups are awaited
-_MUCH_REFERENCE = 0.15  # of the learners' time
+_UNDERUSED = 0.5  # as a share of the time spent waiting for groups
+_MUCH_REFERENCE = 0.15  # as a share of the learners' time
 
 
 def seconds(lines: Lines, key: str) -> float:
@@ -33,7 +33,7 @@ def seconds(lines: Lines, key: str) -> float:
 
 
 def verdict(lines: Lines) -> str | None:
-    """The bottleneck and the key to raise. None for a run that recorded only the time of whole steps."""
+    """Name the bottleneck and the setting to raise. Return None if the run has not trained yet."""
     spent = {name: seconds(lines, f"time/{name}") for name in (*PHASES, *OVERLAPPING, *_ACTORS, "reference")}
     if not spent["training"]:
         return None
@@ -56,21 +56,21 @@ def verdict(lines: Lines) -> str | None:
 
 
 def busy_shares(lines: Lines) -> dict[str, float]:
-    """The share of the steps' time in which each stage works. A resumed run's early steps may not say."""
-    steps = [line for line in lines if "time/generator" in line]
-    whole = seconds(steps, "step_time")
-    return {label: min(1, seconds(steps, f"time/{name}") / whole) for name, label in _ACTORS.items()} if whole else {}
+    """Return the share of the steps' time in which each kind of actor was working."""
+    total = seconds(lines, "step_time")
+    return {label: min(1, seconds(lines, f"time/{name}") / total) for name, label in _ACTORS.items()} if total else {}
 
 
 def summary(lines: Lines) -> str | None:
-    """For the terminal, at the end of a run."""
-    steps = [line for line in lines if "time/throughput" in line]
-    if not steps or not (whole := seconds(steps, "step_time")):
+    """Return the lines that the terminal shows at the end of a run."""
+    steps = [line for line in lines if "time/throughput" in line]  # the line of step 0 has only an evaluation
+    total = seconds(steps, "step_time")
+    if not total:
         return None
     tokens = sum(line["time/throughput"] * line["step_time"] for line in steps)
     busy = ", ".join(f"{label} {share:.0%}" for label, share in busy_shares(steps).items())
     return (
-        f"A step took {whole / len(steps):.2f} s, at {tokens / whole:,.0f} tokens a second and a mean staleness of "
+        f"A step took {total / len(steps):.2f} s, at {tokens / total:,.0f} tokens per second and a mean staleness of "
         f"{seconds(steps, 'staleness') / len(steps):.1f}. Moving weights took "
         f"{seconds(steps, 'time/weights') / len(steps):.2f} s of that.\nBusy: {busy}.\n{verdict(lines)}"
     )

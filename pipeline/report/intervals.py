@@ -13,7 +13,7 @@ _UPPER = 0.975
 @dataclass(frozen=True)
 class Estimate:
     mean: float
-    low: float  # both are infinite if there is too little to go by
+    low: float  # both are infinite if there are too few values
     high: float
 
     @property
@@ -22,7 +22,7 @@ class Estimate:
 
 
 def estimate(values: Sequence[float]) -> Estimate:
-    """From a value a prompt. Wilson's interval if each is 0 or 1, and otherwise Student's."""
+    """Estimate the mean from one value per prompt, with Wilson's interval if each is 0 or 1, or else Student's."""
     count, mean = len(values), float(np.mean(values))
     if not set(values) <= {0, 1}:
         return _student(mean, [_error(values)])
@@ -33,7 +33,7 @@ def estimate(values: Sequence[float]) -> Estimate:
 
 
 def estimate_over_runs(runs: Sequence[Sequence[float]]) -> Estimate:
-    """From several seeds' values on the same prompts. Both the prompts and the seeds count as samples."""
+    """Estimate the mean from several seeds' values on the same prompts. Both prompts and seeds count as samples."""
     if len(runs) == 1:
         return estimate(runs[0])
     values = np.array(runs, dtype=float)  # (runs, prompts)
@@ -46,12 +46,12 @@ def estimate_over_runs(runs: Sequence[Sequence[float]]) -> Estimate:
 
 
 def difference(first: Sequence[Sequence[float]], second: Sequence[Sequence[float]]) -> Estimate:
-    """The first less the second, paired by prompt. Each holds one run or more, on the same prompts."""
+    """Estimate `first` minus `second`, paired by prompt. Each holds one or more runs on the same prompts."""
     sides = [np.array(side, dtype=float) for side in (first, second)]  # (runs, prompts)
     paired = sides[0].mean(axis=0) - sides[1].mean(axis=0)
     between_seeds = [_error(side.mean(axis=1)) for side in sides if len(side) > 1]
     if all(np.isin(side, (0, 1)).all() for side in sides):
-        # As Agresti and Min do, so that three wins in three prompts prove nothing.
+        # One win and one loss are added, as Agresti and Min do, so that three wins in three prompts prove nothing.
         padded = _student(float(paired.sum()) / (len(paired) + 2), [_error([*paired, 1, -1]), *between_seeds])
         mean = float(paired.mean())
         return Estimate(mean, max(-1.0, min(mean, padded.low)), min(1.0, max(mean, padded.high)))
@@ -59,7 +59,7 @@ def difference(first: Sequence[Sequence[float]], second: Sequence[Sequence[float
 
 
 def _error(values: Sequence[float] | np.ndarray) -> tuple[float, int]:
-    """The variance of the mean, and its degrees of freedom."""
+    """Return the variance of the mean, and its degrees of freedom."""
     return (float(np.var(values, ddof=1)) / len(values) if len(values) > 1 else math.inf), len(values) - 1
 
 

@@ -1,4 +1,4 @@
-"""A page and its blocks. Whatever is not `Markup` is escaped."""
+"""An HTML page and its blocks. Whatever is not `Markup` is masked and escaped."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -8,8 +8,7 @@ import jinja2
 from markupsafe import Markup
 
 from actors.masking import masked
-from pipeline.report.axes import is_number, number
-from pipeline.text import printable
+from pipeline.text import escaped
 
 Block = Markup | str  # text makes a paragraph
 
@@ -22,27 +21,36 @@ class Section:
 
 @dataclass(frozen=True)
 class Link:
-    """A table's cell that leads to a file beside the page."""
+    """A table cell that links to a file beside the page."""
 
     text: str
     path: str
 
 
-def _shown(value: Any) -> Any:
-    if isinstance(value, Markup):
-        return value
-    return printable(masked(value), keep="\n\t") if isinstance(value, str) else value
+def is_number(value: object) -> bool:
+    """Whether the value can be drawn, which NaN and huge numbers cannot."""
+    return isinstance(value, int | float) and not isinstance(value, bool) and abs(value) < 1e300
+
+
+def number(value: float) -> str:
+    return f"{value:,.0f}" if 1000 <= abs(value) < 1e9 else f"{value + 0:.4g}"
+
+
+def _sanitised(value: Any) -> Any:
+    return escaped(masked(value)) if isinstance(value, str) and not isinstance(value, Markup) else value
 
 
 def _cell(value: Any) -> str:
-    return "n/a" if value is None else number(value) if is_number(value) and isinstance(value, float) else str(value)
+    if value is None:
+        return "n/a"
+    return number(value) if isinstance(value, float) and is_number(value) else str(value)
 
 
 _templates = jinja2.Environment(
     loader=jinja2.PackageLoader("pipeline.report"),
     autoescape=True,
     undefined=jinja2.StrictUndefined,
-    finalize=_shown,
+    finalize=_sanitised,
     trim_blocks=True,
     lstrip_blocks=True,
 )
@@ -51,23 +59,19 @@ _templates.tests["link"] = lambda value: isinstance(value, Link)
 
 
 def render(title: str, sections: Sequence[Section], subtitle: str = "") -> str:
-    """The whole file. A section without blocks is left out."""
+    """Return the whole file. A section without blocks is left out."""
     sections = [section for section in sections if section.blocks]
     return _templates.get_template("page.html").render(title=title, subtitle=subtitle, sections=sections)
 
 
 def macro(name: str, *arguments: Any) -> Markup:
-    """A macro of `parts.html` or `charts.html`."""
+    """Call a macro of `parts.html` or `charts.html`."""
     module = _templates.get_template("charts.html" if name.endswith("_chart") else "parts.html").module
     return getattr(module, name)(*arguments)
 
 
-def paragraph(text: Block) -> Markup:
-    return macro("paragraph", text)
-
-
 def table(header: Sequence[str], rows: Iterable[Sequence[Any]], highlight: int | None = None) -> Markup:
-    """Floats are rounded, and None is shown as n/a. `highlight` is a row's index."""
+    """Return a table, with floats rounded and None shown as n/a. `highlight` is a row's index."""
     return macro("table", header, list(rows), highlight)
 
 
@@ -76,7 +80,7 @@ def grid(charts: Iterable[Markup]) -> Markup:
 
 
 def figures(values: Mapping[str, Any]) -> Markup:
-    """A row of headline figures, by their labels."""
+    """Return a row of headline figures with their labels."""
     return macro("figures", values)
 
 

@@ -11,16 +11,13 @@ from actors.errors import InputError
 from actors.masking import masked_values, remember_secrets
 from actors.runtime.storage import StoragePath, atomic_write
 from pipeline.config import yaml_text
-from pipeline.report.axes import is_number, number
-from pipeline.report.bottleneck import OVERLAPPING, PHASES, busy_shares, seconds, verdict
+from pipeline.report.bottleneck import OVERLAPPING, PHASES, Lines, busy_shares, seconds, verdict
 from pipeline.report.charts import Pair, Series, line_chart
 from pipeline.report.completions import completions
-from pipeline.report.page import Block, Section, figures, folded, grid, macro, preformatted, render, table
+from pipeline.report.page import Block, Section, figures, folded, grid, is_number, macro, preformatted, render, table
 from pipeline.run_folder import readers
 from pipeline.run_folder.evaluated_prompts import NOTHING_HELD_OUT, ON_TRAINING_PROMPTS, PROMPTS_ID, evaluation_label
 from pipeline.run_folder.readers import MetricsLine, WarningEntry
-
-Lines = Sequence[MetricsLine]
 
 # Each chart's title, with a pattern for the metrics that it draws.
 _MAIN_CHARTS = {
@@ -67,8 +64,8 @@ def write_report(folder: StoragePath, metrics_file: StoragePath | None = None) -
             Section("Config", [folded("config.yaml", [preformatted(yaml_text.dump(config))])]),
         ]
         method = "LoRA" if config.get("lora") else "every weight"
-        page = render(folder.name, sections, f"GRPO on {config.get('model')}, training {method}")
-        atomic_write(folder / "report.html", page.encode())
+        html = render(folder.name, sections, f"GRPO on {config.get('model')}, training {method}")
+        atomic_write(folder / "report.html", html.encode())
     except OSError as error:
         raise InputError(f"cannot write the report of {folder}: {error}. Check the path and its permissions.") from None
     return folder / "report.html"
@@ -206,7 +203,7 @@ def _points(lines: Lines, key: str) -> list[Pair]:
 
 
 def _change(values: Sequence[float]) -> str:
-    return " → ".join(f"{value:.3g}" if abs(value) < 1000 else number(value) for value in values)
+    return " → ".join(f"{value:.3g}" if abs(value) < 1000 else f"{value:,.0f}" for value in values)
 
 
 def _duration(total: float) -> str:

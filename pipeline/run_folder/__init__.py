@@ -1,0 +1,9 @@
+"""The run folder: everything that a run stores, written so that a crash at any moment loses no checkpoint.
+
+- `folder`, `remote`: the folder on a file system, and in an object store.
+- `resume`: where an attempt starts, and which changes to the config it accepts.
+- `lease`: keeps a second job out of the folder.
+- `checkpoint_files`: the files of a checkpoint, and how damage to them is found.
+- `metrics_file`, `evaluated_prompts`, `copies`: `metrics.jsonl`, its marks on evaluations, and copies of inputs.
+- `readers`: reads the folder back, for reports, sweeps and the commands that follow training.
+"""

@@ -1,53 +1,66 @@
-"""What the pipeline reads and writes in a checkpoint. The rest is the learner's."""
+"""The files of a checkpoint, and how to find damage to them without loading the model.
+
+The learner writes the model and the training state. The driver then adds `cursor.json`, which commits the checkpoint.
+Each `*_damage` check returns a clause that says what is wrong, or None. A storage error is not damage, so it is raised.
+"""
 
 import base64
+import io
 import json
 import re
+import zipfile
 import zlib
 from contextlib import suppress
 from dataclasses import asdict
 from fnmatch import fnmatch
+from pathlib import Path
 from typing import Any
 
 from pydantic import BaseModel, NonNegativeInt
 
 from actors.errors import InputError, RunError
-from actors.runtime.storage import StoragePath, atomic_write, copy_files, files_in
+from actors.runtime.storage import StoragePath, atomic_write, copy_files, files_in, read_start
 from actors.scoring.states import States
 from pipeline.inputs.schedule import TrainingPosition
 
 FORMAT_VERSION = 1
 CURSOR = "cursor.json"
 MODEL_CONFIGS = ("config.json", "adapter_config.json")
-MOST_BYTES_READ = 2**28  # of one file, to check it; a whole model's files would take minutes
+_MAX_CHECKSUM_BYTES = 2**28  # a larger file gets no checksum, because reading a whole model would take minutes
 
 WEIGHTS = re.compile(r"(adapter_model|model)(-\d+-of-\d+)?\.safetensors(\.index\.json)?")
 
 _NEEDED = ("*.safetensors", "optimizer.pt", "scheduler.pt", "trainer_state.json")
 _TRAINING_STATE = (CURSOR, "trainer_state.json", "optimizer.pt", "scheduler.pt", "scaler.pt", "rng_state*")
+_LONGEST_HEADER = 10**8  # the limit of safetensors
+_TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json")
 _NOT_COMPARED = ("base_model_name_or_path", "dtype", "peft_version", "transformers_version")
 
 
 class FileRecord(BaseModel):
+    """The size and checksum that a file had when its checkpoint was committed."""
+
     size: int
     crc32: int | None = None
 
     @classmethod
     def of(cls, file: StoragePath, size: int) -> "FileRecord":
-        return cls(size=size, crc32=zlib.crc32(file.read_bytes()) if size <= MOST_BYTES_READ else None)
+        return cls(size=size, crc32=zlib.crc32(file.read_bytes()) if size <= _MAX_CHECKSUM_BYTES else None)
 
 
 class CursorFile(BaseModel, strict=True):
+    """The contents of `cursor.json`."""
+
     step: NonNegativeInt
     version: NonNegativeInt
     position: NonNegativeInt
     reward_states: dict[str, str] = {}
-    interim: bool = False  # it was written only because time had passed
-    files: dict[str, FileRecord] = {}  # as they were when it was committed
+    interim: bool = False  # the checkpoint was saved only because time had passed
+    files: dict[str, FileRecord] = {}
 
     @classmethod
     def read(cls, checkpoint: StoragePath) -> "CursorFile":
-        """Raises ValueError or FileNotFoundError if it is damaged, and InputError if it is of a newer format."""
+        """Read the file. Damage raises ValueError or FileNotFoundError, and a newer format raises InputError."""
         saved = json.loads((checkpoint / CURSOR).read_bytes())
         if not isinstance(saved, dict) or type(saved.get("format_version")) is not int:
             raise ValueError("it has no format version")
@@ -59,17 +72,18 @@ class CursorFile(BaseModel, strict=True):
 
 
 def write_cursor(
-    checkpoint: StoragePath, cursor: TrainingPosition, reward_states: States, is_interim: bool = False
+    checkpoint: StoragePath, cursor: TrainingPosition, reward_states: States, interim: bool = False
 ) -> None:
     sizes = files_in(checkpoint)
-    if missing := first_missing(sizes):
+    missing = _first_missing(sizes)
+    if missing:
         raise RunError(
-            f"the learner's {missing} is not in {checkpoint}. Do the driver and the learners see one storage?"
+            f"the learner's {missing} is not in {checkpoint}. Do the driver and the learners see the same storage?"
         )
     saved = CursorFile(
         **asdict(cursor),
         reward_states={name: base64.b64encode(state).decode() for name, state in reward_states.items() if state},
-        interim=is_interim,
+        interim=interim,
         files={name: FileRecord.of(checkpoint / name, size) for name, size in sorted(sizes.items()) if name != CURSOR},
     )
     record = {"format_version": FORMAT_VERSION, **saved.model_dump(exclude_defaults=True)}
@@ -86,7 +100,13 @@ def read_cursor(checkpoint: StoragePath) -> tuple[TrainingPosition, States]:
         raise InputError(f"{checkpoint} is damaged: {CURSOR} is unreadable. Use another checkpoint.") from None
 
 
-def first_missing(sizes: dict[str, int]) -> str | None:
+def is_interim(checkpoint: StoragePath) -> bool:
+    with suppress(FileNotFoundError, ValueError):
+        return CursorFile.read(checkpoint).interim
+    return False
+
+
+def _first_missing(sizes: dict[str, int]) -> str | None:
     names = [name for name, size in sizes.items() if size]
     return next((needed for needed in _NEEDED if not any(fnmatch(name, needed) for name in names)), None)
 
@@ -96,25 +116,25 @@ def is_training_state(name: str) -> bool:
 
 
 def model_files(checkpoint: StoragePath) -> list[str]:
-    """Its config comes last, so that half a copy does not load."""
-    names = [name for name in files_in(checkpoint, recursive=True) if not is_training_state(name)]
-    return sorted(names, key=lambda name: (name in MODEL_CONFIGS, name))
+    """Return the names of a checkpoint's files without the training state."""
+    return sorted(name for name in files_in(checkpoint, recursive=True) if not is_training_state(name))
 
 
 def copy_model(checkpoint: StoragePath, target: StoragePath, names: list[str] | None = None) -> None:
+    """Copy the model's files. Its config goes last, so that half a copy does not load."""
     wanted = set(model_files(checkpoint) if names is None else names)
     copy_files(checkpoint, target, wanted - set(MODEL_CONFIGS))
     copy_files(checkpoint, target, wanted & set(MODEL_CONFIGS))
 
 
 def own_model_files(folder: StoragePath, newer: StoragePath) -> list[str]:
-    """Those in `folder` that the run wrote, as a newer checkpoint shows. The user has added or edited the others.
+    """Return the files in `folder` that the run wrote, as opposed to those that the user added or edited.
 
-    From one step to another, a run changes nothing but the weights, which it may also cut into other shards.
+    They are found by comparison with a newer checkpoint: between steps, only the weights and their shards change.
     """
     present, new = files_in(folder), model_files(newer)
-    kinds = {found[1] for name in new if (found := WEIGHTS.fullmatch(name))}
-    own = [name for name in present if (found := WEIGHTS.fullmatch(name)) and found[1] in kinds]
+    kinds = {match[1] for match in map(WEIGHTS.fullmatch, new) if match}  # "model" or "adapter_model"
+    own = [match[0] for match in map(WEIGHTS.fullmatch, present) if match and match[1] in kinds]
     for name in new:
         is_there = name in present or ("/" in name and (folder / name).is_file())
         if is_there and name not in own and (name.endswith(".safetensors") or _alike(folder / name, newer / name)):
@@ -131,7 +151,7 @@ def _alike(one: StoragePath, other: StoragePath) -> bool:
 
 
 def _settings(config: bytes) -> dict[str, Any]:
-    """peft writes its sets in any order."""
+    """Parse a model's config for comparison. Lists are sorted, because peft writes its sets in any order."""
     values = {key: value for key, value in json.loads(config).items() if key not in _NOT_COMPARED}
     return {key: sorted(value, key=str) if isinstance(value, list) else value for key, value in values.items()}
 
@@ -146,3 +166,107 @@ def check_version(saved: dict[str, Any], file: StoragePath) -> None:
             f"{file} has format version {saved.get('format_version')}, and this release reads {FORMAT_VERSION}. "
             "Upgrade ray-grpo, or choose another output_dir."
         )
+
+
+def checkpoint_damage(checkpoint: StoragePath) -> str | None:
+    """Check everything that is needed to resume from the checkpoint."""
+    sizes = files_in(checkpoint)
+    try:
+        saved = CursorFile.read(checkpoint)
+        saved.states()
+    except InputError:
+        raise
+    except (FileNotFoundError, ValueError):
+        return f"{CURSOR} is unreadable"
+    if saved.step != step_of(checkpoint.name):
+        return f"its {CURSOR} is of step {saved.step}"
+    missing = _first_missing(sizes)
+    if missing:
+        return f"it has no {missing}"
+    if not saved.files:  # release 0.1.0 recorded no checksums
+        return model_damage(checkpoint) or _first_unreadable(checkpoint, sizes, list(filter(is_training_state, sizes)))
+    for name in saved.files:
+        if name not in sizes and name != "README.md":
+            return f"it has no {name}"
+    return _first_changed(checkpoint, sizes, saved.files)
+
+
+def weights_damage(checkpoint: StoragePath) -> str | None:
+    """Check only what is needed to use the checkpoint's model."""
+    return _first_changed(checkpoint, files_in(checkpoint), _recorded_weights(checkpoint)) or model_damage(checkpoint)
+
+
+def has_recorded_weights(model: StoragePath, checkpoint: StoragePath) -> bool:
+    """Whether a model's weights match all that the checkpoint's cursor recorded of its own."""
+    sizes = files_in(model)
+    records = _recorded_weights(checkpoint).items()
+    return all(name in sizes and FileRecord.of(model / name, sizes[name]) == record for name, record in records)
+
+
+def _recorded_weights(checkpoint: StoragePath) -> dict[str, FileRecord]:
+    """Return the cursor's records of the weight files. There are none if the cursor is damaged or lists no files."""
+    with suppress(FileNotFoundError, ValueError):
+        return {name: record for name, record in CursorFile.read(checkpoint).files.items() if WEIGHTS.fullmatch(name)}
+    return {}
+
+
+def model_damage(folder: StoragePath) -> str | None:
+    """Check any folder that holds a model, by the structure of its files alone."""
+    sizes = files_in(folder)
+    weights = [name for name in sizes if WEIGHTS.fullmatch(name)]
+    if not weights:
+        return "it holds no weights"
+    if not any(name in sizes for name in MODEL_CONFIGS):
+        return f"it has no {'adapter_' if weights[0].startswith('adapter') else ''}config.json"
+    others = [name for name in (*MODEL_CONFIGS, *_TOKENIZER_FILES) if name in sizes]
+    fault = _first_unreadable(folder, sizes, [*weights, *others])
+    if fault:
+        return fault
+    needed = ["model.safetensors.index.json"] if any("-of-" in name for name in weights) else []
+    if needed and needed[0] in sizes:
+        needed = list(json.loads((folder / needed[0]).read_bytes()).get("weight_map", {}).values())
+    return next((f"it has no {name}" for name in needed if name not in sizes), None)
+
+
+def _first_changed(folder: StoragePath, sizes: dict[str, int], records: dict[str, FileRecord]) -> str | None:
+    """Compare the files with their records. The user may edit a config, but not the weights or the training state."""
+    for name, record in records.items():
+        if name not in sizes:
+            continue
+        is_unchanged = FileRecord.of(folder / name, sizes[name]) == record
+        if not is_unchanged and (WEIGHTS.fullmatch(name) or is_training_state(name)):
+            return f"{name} is cut short" if sizes[name] < record.size else f"{name} is not as it was written"
+        if not (is_unchanged and record.crc32 is not None) and not _is_readable(folder / name, sizes[name]):
+            return f"{name} is unreadable"
+    return None
+
+
+def _first_unreadable(folder: StoragePath, sizes: dict[str, int], names: list[str]) -> str | None:
+    return next((f"{name} is unreadable" for name in names if not _is_readable(folder / name, sizes[name])), None)
+
+
+def _is_readable(file: StoragePath, size: int) -> bool:
+    try:
+        if file.name.endswith(".safetensors"):
+            return size == _size_by_header(file)
+        if file.name.endswith((".pt", ".pth")):
+            return _is_whole_archive(file, size)
+        if file.name.endswith(".json"):
+            return isinstance(json.loads(file.read_bytes()), dict)
+    except (ValueError, LookupError, TypeError, AttributeError, EOFError, RuntimeError, zipfile.BadZipFile, zlib.error):
+        return False
+    return size > 0
+
+
+def _size_by_header(file: StoragePath) -> int:
+    length = int.from_bytes(read_start(file, 8), "little")
+    header = json.loads(read_start(file, 8 + min(length, _LONGEST_HEADER))[8:])
+    return 8 + length + max(entry["data_offsets"][1] for name, entry in header.items() if name != "__metadata__")
+
+
+def _is_whole_archive(file: StoragePath, size: int) -> bool:
+    """Check a file that torch saved. It is a zip archive, which ends in a list of its parts with their checksums."""
+    if size <= _MAX_CHECKSUM_BYTES:
+        with zipfile.ZipFile(io.BytesIO(file.read_bytes())) as archive:
+            return archive.testzip() is None
+    return not isinstance(file, Path) or zipfile.is_zipfile(file)  # an object store keeps an object whole

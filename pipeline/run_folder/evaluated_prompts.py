@@ -1,13 +1,14 @@
-"""What an evaluation's line in `metrics.jsonl` says of the prompts that it was made on."""
+"""What an evaluation's line in `metrics.jsonl` records about the prompts that were evaluated."""
 
 from typing import TYPE_CHECKING
 
 from actors.types import Metrics
 
-if TYPE_CHECKING:  # which the report has no other need to import
+if TYPE_CHECKING:  # the report should not have to import the tokenizers
     from pipeline.inputs.prompt_sets import Prompts
 
-PROMPTS_ID, ON_TRAINING_PROMPTS = "eval/prompts_id", "eval/on_training_prompts"
+PROMPTS_ID = "eval/prompts_id"
+ON_TRAINING_PROMPTS = "eval/on_training_prompts"
 NOTHING_HELD_OUT = (
     "Every row of the evaluation data is a training row too, so these figures are on training prompts, and say "
     "nothing of new ones."
@@ -15,7 +16,7 @@ NOTHING_HELD_OUT = (
 
 
 def prompt_marks(held_out: "Prompts") -> Metrics:
-    """Without the `eval/` that all of an evaluation's metrics get. The id is a number, as every metric is."""
+    """Return the marks without their `eval/` prefix. The id is a number because every metric has to be."""
     marks: Metrics = {"prompts_id": int(held_out.digest()[:12], 16)}
     return marks | ({"on_training_prompts": 1} if held_out.is_trained_on else {})
 

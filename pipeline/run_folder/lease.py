@@ -22,15 +22,18 @@ from actors.runtime.storage import StoragePath, atomic_write, listing
 
 log = logging.getLogger("grpo")
 
-PREFIX = ".lease-"
-
-_BEAT_S, _EXPIRY_S = 5.0, 60.0
-_SKEW_S = 300  # clocks are trusted no further than this
+_PREFIX = ".lease-"
+_RENEW_EVERY_S = 5.0
+_EXPIRY_S = 60.0
+_SKEW_S = 300  # how far the clocks of two machines may differ
 
 
 class Lease:
+    """One job's claim on a folder. A thread keeps renewing it, and it expires if the job dies."""
+
     def __init__(self, folder: StoragePath) -> None:
-        self._folder, self._name = folder, f"{PREFIX}{uuid.uuid4().hex}"
+        self._folder = folder
+        self._name = f"{_PREFIX}{uuid.uuid4().hex}"
         self._holder = {
             "host": socket.gethostname(),
             "machine": _machine(),
@@ -38,30 +41,30 @@ class Lease:
             "started": _started(os.getpid()),
         }
         self._renewed = time.monotonic()
-        self._is_held = self._is_taken = False
+        self._is_held = self._is_lost = False
         self._renewing = threading.Lock()
 
     @contextmanager
     def held(self) -> Iterator[None]:
         self._write()
         done = threading.Event()
-        heart = threading.Thread(target=self._beat, args=(done,), daemon=True)
-        heart.start()
+        renewer = threading.Thread(target=self._keep_renewing, args=(done,), daemon=True)
+        renewer.start()
         try:
             for name in self._others():
-                self._outwait(name)
+                self._wait_for(name)
             self._is_held = True
             self._renew()
             yield
         finally:
             done.set()
-            heart.join()
+            renewer.join()
             with suppress(OSError):
                 (self._folder / self._name).unlink(missing_ok=True)
 
     @contextmanager
     def claimed(self) -> Iterator[Self]:
-        """Held, or refused as bad input. A folder that did not exist is removed again if it stays empty."""
+        """Hold the lease, and report an unusable folder as bad input. A new folder is removed if it stays empty."""
         folder = self._folder
         paths = (folder, *folder.parents) if isinstance(folder, Path) else ()
         missing = [path for path in paths if not os.path.lexists(path)]
@@ -79,41 +82,37 @@ class Lease:
                     path.rmdir()
 
     def check(self) -> None:
-        """Before writing. A process that was frozen for a while may have been taken for dead."""
+        """Raise if the lease is lost. Call this before writing, since a frozen process may be taken for dead."""
         if self._is_held and time.monotonic() - self._renewed > _EXPIRY_S / 2:
             self._renew()
-        if self._is_taken:
+        if self._is_lost:
             raise RunError(
                 f"this job's lease on {self._folder} has expired or was removed. Another job may have it now."
             )
 
-    def _outwait(self, name: str) -> None:
-        """Returns when that lease is gone, or has been removed as dead. Refuses if it is alive."""
-        first, since = None, time.monotonic()
+    def _wait_for(self, name: str) -> None:
+        """Wait until another job's lease is gone or has expired, and raise if that job proves to be alive."""
+        previous = None
+        since = time.monotonic()
         while (other := self._read(name)) is not None:
             is_local = other.get("machine") == self._holder["machine"]
             if is_local and _started(other["pid"]) != other["started"]:
                 break
-            if is_local or (first and other != first):
+            is_old = time.time() - other.get("at", time.time()) > _EXPIRY_S + _SKEW_S
+            if is_local or (previous and other != previous):  # its process is running, or it has just been renewed
                 if other.get("held") or name < self._name:  # of two newcomers, one gives way
                     raise InputError(
                         f"another run is using {self._folder} (process {other.get('pid')} on {other.get('host')}). "
                         "Wait for it, or choose another output_dir."
                     )
                 since = time.monotonic()
-            elif (
-                time.time() - other.get("at", time.time()) > _EXPIRY_S + _SKEW_S or time.monotonic() - since > _EXPIRY_S
-            ):
+            elif is_old or time.monotonic() - since > _EXPIRY_S:
                 break
-            elif first is None:
-                log.info(
-                    "A job on %s holds %s. Waiting up to %.0f s to see if it is alive.",
-                    other.get("host"),
-                    self._folder,
-                    _EXPIRY_S,
-                )
-            first = other
-            time.sleep(_BEAT_S / 10)
+            elif previous is None:
+                message = "A job on %s holds %s. Waiting up to %.0f s to see if it is alive."
+                log.info(message, other.get("host"), self._folder, _EXPIRY_S)
+            previous = other
+            time.sleep(_RENEW_EVERY_S / 10)
         (self._folder / name).unlink(missing_ok=True)
 
     def _read(self, name: str) -> dict[str, Any] | None:
@@ -124,22 +123,22 @@ class Lease:
         except (ValueError, TypeError):
             return {"host": "an unknown machine"}
 
-    def _beat(self, done: threading.Event) -> None:
-        while not done.wait(_BEAT_S):
+    def _keep_renewing(self, done: threading.Event) -> None:
+        while not done.wait(_RENEW_EVERY_S):
             with suppress(OSError):  # `check` reports it if it lasts
                 self._renew()
 
     def _renew(self) -> None:
         with self._renewing:
-            self._is_taken = self._is_taken or not (self._folder / self._name).exists()
-            if not self._is_taken:
+            self._is_lost = self._is_lost or not (self._folder / self._name).exists()
+            if not self._is_lost:
                 self._write()
                 if self._is_held and time.monotonic() - self._renewed > _EXPIRY_S / 2:  # it may have expired meanwhile
-                    self._is_taken = any((self._read(name) or {}).get("held") for name in self._others())
+                    self._is_lost = any((self._read(name) or {}).get("held") for name in self._others())
                 self._renewed = time.monotonic()
 
     def _others(self) -> list[str]:
-        return [name for name in listing(self._folder) if name.startswith(PREFIX) and name != self._name]
+        return [name for name in listing(self._folder) if name.startswith(_PREFIX) and name != self._name]
 
     def _write(self) -> None:
         record = self._holder | {"held": self._is_held, "at": time.time()}
@@ -147,7 +146,7 @@ class Lease:
 
 
 def _machine() -> str:
-    """Equal for two processes only if a process id means the same to both."""
+    """Identify the machine, so that two processes get the same result only if they share their process ids."""
     try:
         return f"{Path('/proc/sys/kernel/random/boot_id').read_text().strip()} {os.readlink('/proc/self/ns/pid')}"
     except OSError:
@@ -155,8 +154,9 @@ def _machine() -> str:
 
 
 def _started(pid: int) -> int | None:
-    """Tells a process from a later one with its id. Counted from boot, so that setting the clock changes nothing."""
+    """Return when a process started, counted from boot. That tells it from a later process with the same id."""
     with suppress(psutil.Error):
-        if (process := psutil.Process(pid)).status() != psutil.STATUS_ZOMBIE:
+        process = psutil.Process(pid)
+        if process.status() != psutil.STATUS_ZOMBIE:
             return round(100 * (process.create_time() - psutil.boot_time()))
     return None

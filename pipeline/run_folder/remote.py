@@ -7,7 +7,6 @@ from typing import Any
 
 from actors.runtime.scratch import scratch_folder
 from actors.runtime.storage import RemotePath, StoragePath, copy_files, files_in, remove_tree
-from actors.scoring.states import States
 from actors.types import Metrics
 from pipeline.inputs.reward_files import Copies
 from pipeline.inputs.schedule import TrainingPosition
@@ -15,7 +14,7 @@ from pipeline.run_folder.checkpoint_files import CURSOR, WEIGHTS, copy_model
 from pipeline.run_folder.folder import RunFolder
 
 _UPLOAD_EVERY_S = 10
-_EXPORTED = ".exported"  # in model/: the name of the checkpoint that it is a whole copy of
+_EXPORTED = ".exported"  # a file in model/, written last, that names the checkpoint that was copied
 
 
 def open_run_folder(path: StoragePath) -> RunFolder:
@@ -23,7 +22,7 @@ def open_run_folder(path: StoragePath) -> RunFolder:
 
 
 class RemoteRunFolder(RunFolder):
-    """A checkpoint exists once its cursor does. Metrics are kept in a local file, which is uploaded whole."""
+    """A checkpoint is written in place, and counts once it has a cursor. Metrics are uploaded from a local file."""
 
     def __init__(self, path: RemotePath) -> None:
         self._cleanup = ExitStack()
@@ -44,36 +43,26 @@ class RemoteRunFolder(RunFolder):
     @contextmanager
     def attempt(self, config: dict[str, Any], start: TrainingPosition, files: Copies | None = None) -> Iterator[None]:
         with super().attempt(config, start, files):
-            for torn in set(self._checkpoint_folders()) - set(whole := self.checkpoints()):
-                self.remove(torn, whole[-1] if whole else torn)
+            committed = self.checkpoints()
+            for torn in set(self._checkpoint_folders()) - set(committed):
+                self.remove(torn, committed[-1] if committed else torn)
             try:
                 yield
             except BaseException:
                 with suppress(Exception):
                     if self.has_begun:
-                        self._upload_metrics()
+                        self._save_metrics()
                 raise
 
     def add_metrics(self, step: int, metrics: Metrics) -> None:
         super().add_metrics(step, metrics)
         if time.monotonic() - self._uploaded > _UPLOAD_EVERY_S or "eval/reward" in metrics:
-            self._upload_metrics()
-
-    def commit_checkpoint(
-        self, cursor: TrainingPosition, keep: int | None, reward_states: States | None = None, is_interim: bool = False
-    ) -> None:
-        self.begin()
-        self._upload_metrics()
-        super().commit_checkpoint(cursor, keep, reward_states, is_interim)
+            self._save_metrics()
 
     def _is_exported(self, checkpoint: StoragePath) -> bool:
         ours, theirs = files_in(self.model), files_in(checkpoint)
         is_whole = all(ours.get(name) == size for name, size in theirs.items() if WEIGHTS.fullmatch(name))
         return is_whole and _EXPORTED in ours and (self.model / _EXPORTED).read_bytes() == checkpoint.name.encode()
-
-    def _begin(self, config: dict[str, Any], start: TrainingPosition, files: Copies) -> None:
-        super()._begin(config, start, files)
-        self._upload_metrics()
 
     def _replace_model(self, checkpoint: StoragePath, names: list[str], outdated: list[str]) -> None:
         for name in (_EXPORTED, *outdated):
@@ -86,7 +75,7 @@ class RemoteRunFolder(RunFolder):
         (folder / CURSOR).unlink(missing_ok=True)
         remove_tree(folder)
 
-    def _upload_metrics(self) -> None:
+    def _save_metrics(self) -> None:
         self.check_lease()
         (self.path / "metrics.jsonl").write_bytes(self.metrics.path.read_bytes())
         self._uploaded = time.monotonic()

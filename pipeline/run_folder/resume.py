@@ -1,8 +1,9 @@
-"""Deciding where a run starts, and whether its config may differ from last time's."""
+"""Deciding where a run starts, and which changes to its config a resume accepts."""
 
 import itertools
 import logging
 import uuid
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from datetime import datetime
 from importlib.metadata import PackageNotFoundError, version
@@ -44,6 +45,8 @@ _NOT_COMPARED = ("run", "tune", "output_dir", "data.train")  # the training data
 
 @dataclass(frozen=True)
 class ResumePoint:
+    """Where an attempt starts, and what it records about its inputs."""
+
     cursor: TrainingPosition
     checkpoint: StoragePath | None
     policy: PolicyVersion
@@ -53,12 +56,14 @@ class ResumePoint:
     reward_states: States = field(default_factory=dict)
     stage_hashes: dict[str, str] = field(default_factory=dict)  # by the key of the stage's data
     model_identity: Identity = field(default_factory=dict)
-    digests: dict[str, str] = field(default_factory=dict)  # of the rewards' files
-    edits: list[dict[str, Any]] = field(default_factory=list)  # of those files, each with the last step before it
+    digests: dict[str, str] = field(default_factory=dict)  # the hashes of the rewards' files
+    edits: list[dict[str, Any]] = field(
+        default_factory=list
+    )  # edits to those files, each with the step that it followed
     damaged: tuple[StoragePath, ...] = ()  # newer checkpoints, which are to be set aside
 
     def record(self) -> dict[str, Any]:
-        """The `run` section of the folder's `config.yaml`."""
+        """Return the `run` section of the folder's `config.yaml`."""
         return {
             "format_version": FORMAT_VERSION,
             "id": self.policy.run,
@@ -69,19 +74,20 @@ class ResumePoint:
             "digests": self.digests,
             **({"edits": self.edits} if self.edits else {}),
             **({"stage_hashes": self.stage_hashes} if self.stage_hashes else {}),
-            "packages": {name: found for name in _PACKAGES if (found := _version(name))},
+            "packages": _package_versions(),
         }
 
 
 def recorded_identity(folder: RunFolder) -> Identity | None:
-    """Of the model that the run in the folder started from, unless that run would start over."""
+    """Return the identity of the model that the folder's run started from, unless that run would start over."""
     saved = folder.saved_config()
     return saved["run"].get("model_identity") if saved and (folder.checkpoints() or folder.model.exists()) else None
 
 
 def find_start(folder: RunFolder, prepared: PreparedRun, digests: dict[str, str] | None = None) -> ResumePoint:
-    """Only reads the folder. `digests` are those of the rewards' files, if the run has read them already."""
-    saved, (checkpoint, damaged) = folder.saved_config(), folder.last_sound_checkpoint()
+    """Decide where to start, without writing. Pass the `digests` of the rewards' files if they are known already."""
+    saved = folder.saved_config()
+    checkpoint, damaged = folder.last_sound_checkpoint()
     folder.metrics.read(0)  # to refuse a damaged file now
     start = ResumePoint(
         TrainingPosition(),
@@ -97,12 +103,13 @@ def find_start(folder: RunFolder, prepared: PreparedRun, digests: dict[str, str]
             log.warning("The earlier attempt in %s saved no checkpoint, so this one starts over.", folder.path)
         return replace(start, evaluate=_evaluation_due(prepared, TrainingPosition(), []))
 
-    record, max_steps = saved["run"], prepared.schedule.max_steps
+    record = saved["run"]
+    max_steps = prepared.schedule.max_steps
     changes = _allowed_changes(folder, saved, prepared, step_of(checkpoint.name) if checkpoint else None)
     edited = edited_files(recorded_digests(folder.path, saved), start.digests)
     start = replace(start, policy=PolicyVersion(record["id"], record["attempt"] + 1, 0), edits=record.get("edits", []))
     if not checkpoint:
-        _check_finished(folder, damaged, max_steps, [*changes.values(), *(f"{name} was edited" for name in edited)])
+        _validate_finished(folder, damaged, max_steps, [*changes.values(), *(f"{name} was edited" for name in edited)])
         return replace(start, finished=True)
 
     cursor, reward_states = read_cursor(checkpoint)
@@ -132,23 +139,30 @@ def find_start(folder: RunFolder, prepared: PreparedRun, digests: dict[str, str]
 def _allowed_changes(
     folder: RunFolder, saved: dict[str, Any], prepared: PreparedRun, step: int | None
 ) -> dict[str, str]:
-    """A description of each, by its key. Any other change is refused."""
-    record, changes, stages = saved["run"], config_changes(saved, prepared.config), _stage_prompts(prepared)
+    """Describe each allowed change to the config, by its key, and refuse any other change."""
+    record = saved["run"]
+    changes = config_changes(saved, prepared.config)
     if record.get("model_identity") == prepared.model.identity:
         changes.pop("model", None)  # the same weights are in another place
     to_come = () if step is None else _stage_keys_to_come(saved, prepared, step)
-    file, hashes, explanations = folder.path / "config.yaml", record.get("stage_hashes", {}), []
+    file = folder.path / "config.yaml"
+    explanations = []
     written = datetime.fromtimestamp(file.stat().st_mtime) if isinstance(file, Path) else None
 
     def is_same_data(old: str | None, prompts: Prompts | None) -> bool:
-        if old is None or prompts is None or old == prompts.digest():
-            return old is not None and prompts is not None
+        if old is None or prompts is None:
+            return False
+        if old == prompts.digest():
+            return True
+        # A hash may also differ because this release reads the same file differently.
         cause = prompts.explain(
             old, record.get("data_hash_version", 1), prepared.config, prepared.model.tokenizer, written
         )
-        explanations.extend([cause] if cause else [])
+        if cause:
+            explanations.append(cause)
         return bool(cause)
 
+    hashes, stages = record.get("stage_hashes", {}), _stage_prompts(prepared)
     for key in hashes | stages:
         if not is_same_data(hashes.get(key), stages.get(key)):
             changes[key] = f"the prompts in {key}"
@@ -160,16 +174,17 @@ def _allowed_changes(
             f"{folder.path} holds a run that differs in: {'; '.join(refused)}. Undo that to resume it, or choose "
             "another output_dir for a new run."
         )
-    fix = "Put the first one back to resume the run, or choose another output_dir for a new run."
+    fix = "Put the original model back to resume the run, or choose another output_dir for a new run."
     validate_same_weights(record.get("model_identity", {}), prepared.model.identity, prepared.model.source, fix)
     for cause in dict.fromkeys(explanations):
         log.warning("%s", cause)
     return changes
 
 
-def _check_finished(folder: RunFolder, damaged: dict[StoragePath, str], max_steps: int, changes: list[str]) -> None:
-    """Without a sound checkpoint, a run can only be left as it is."""
-    for last, damage in list(damaged.items())[:1]:
+def _validate_finished(folder: RunFolder, damaged: dict[StoragePath, str], max_steps: int, changes: list[str]) -> None:
+    """Refuse a run without a sound checkpoint, unless it has finished and nothing more is asked of it."""
+    if damaged:
+        last, damage = next(iter(damaged.items()))
         if changes or step_of(last.name) != max_steps or not folder.model_has_outlived(last):
             raise InputError(
                 f"{last} is damaged: {damage}. The run has no sound checkpoint to resume from. Restore it from a "
@@ -193,6 +208,7 @@ def _evaluation_due(prepared: PreparedRun, cursor: TrainingPosition, lines: list
 
 
 def may_change(key: str, prepared: PreparedRun) -> bool:
+    """Whether a config key may change when a run resumes."""
     match key.split("."):
         case ["rewards", index, *_, option]:
             return _may_change_in_reward([r for r in prepared.config.rewards if not r.eval_only], int(index), option)
@@ -207,7 +223,7 @@ def _may_change_in_reward(rewards: list[RewardConfig], index: int, option: str) 
 
 
 def _stage_keys_to_come(saved: dict[str, Any], prepared: PreparedRun, step: int) -> tuple[str, ...]:
-    """The keys under `stages` that nothing up to this step depends on, as they were or as they are."""
+    """Return the keys under `stages` that no step so far depends on, in either the old or the new config."""
     old = [stage["steps"] for stage in saved.get("stages", [])]
     starts = [[0, *itertools.accumulate(old[:-1])], prepared.schedule.stage_starts]
     count = max(map(len, starts))
@@ -216,7 +232,7 @@ def _stage_keys_to_come(saved: dict[str, Any], prepared: PreparedRun, step: int)
 
 
 def config_changes(saved: dict[str, Any], config: Config) -> dict[str, str]:
-    """A description of each key that differs."""
+    """Describe each key in which the config differs from the saved one."""
     old, new = _flat(_comparable(masked_values(with_defaults(saved)))), _flat(_comparable(config.plain()))
     return {
         key: f"{key} (was {old.get(key)!r:.60}, now {new.get(key)!r:.60})"
@@ -226,9 +242,9 @@ def config_changes(saved: dict[str, Any], config: Config) -> dict[str, str]:
 
 
 def _differ(old: Any, new: Any) -> bool:
-    """A path in one job's copy of its folder is the same path in another's, and in the folder itself.
+    """Compare two values of a config key.
 
-    A secret may be replaced by another.
+    One secret may replace another. A path counts as the same in the user's folder and in each Ray job's copy of it.
     """
     if is_masked(old) or is_masked(new):
         return not (could_be(str(old), str(new)) or could_be(str(new), str(old)))
@@ -238,16 +254,19 @@ def _differ(old: Any, new: Any) -> bool:
         was, now = in_working_copy(old), in_working_copy(new)
         if was and now:
             return was != now
-        return not (old.endswith(now) if now else new.endswith(was) if was else old == new)
+        if now:
+            return not old.endswith(now)
+        if was:
+            return not new.endswith(was)
     if isinstance(old, list) and isinstance(new, list) and len(old) == len(new):
         return any(map(_differ, old, new))
     return old != new
 
 
 def _comparable(config: dict[str, Any]) -> dict[str, Any]:
-    """Rewards that are trained on, by their place, apart from those that are only measured."""
+    """Index the rewards by position, and set apart those that are only measured, because they may change."""
     stages = [
-        stage | {"rewards": dict(enumerate(stage["rewards"] or ())), "data": None}  # which is compared by its hash
+        stage | {"rewards": dict(enumerate(stage["rewards"] or ())), "data": None}  # data is compared by its hash
         for stage in config["stages"]
     ]
     return config | {
@@ -258,6 +277,7 @@ def _comparable(config: dict[str, Any]) -> dict[str, Any]:
 
 
 def _flat(value: Any, key: str = "") -> dict[str, Any]:
+    """Flatten a config to dotted keys, and remove differences that have no effect."""
     last = key.rpartition(".")[2]
     if last in declared_options("nested") and isinstance(value, list):
         value = dict(enumerate(value))
@@ -276,8 +296,9 @@ def _within(key: str, sections: tuple[str, ...]) -> bool:
     return any(f"{key}.".startswith(f"{section}.") for section in sections)
 
 
-def _version(package: str) -> str | None:
-    try:
-        return version(package)
-    except PackageNotFoundError:
-        return None
+def _package_versions() -> dict[str, str]:
+    versions = {}
+    for package in _PACKAGES:
+        with suppress(PackageNotFoundError):
+            versions[package] = version(package)
+    return versions
