@@ -36,24 +36,24 @@ def learner_writes(folder, step, base="/project/base"):
 
 
 def start_of(*overrides, config="config.yaml"):
-    job = prepared(load_config(config, overrides))
-    return find_start(open_run_folder(job.config.output_dir), job)
+    inputs = prepared(load_config(config, overrides))
+    return find_start(open_run_folder(inputs.config.output_dir), inputs)
 
 
 def record_steps(steps, *overrides, keep=None, interim=(), export=True):
     """What `grpo train` does to the folder, with a checkpoint at each step."""
-    job = prepared(load_config("config.yaml", ["data.eval=null", *overrides]))
-    folder, rewards = open_run_folder(job.config.output_dir), (job.rewards, job.config.search_path)
+    inputs = prepared(load_config("config.yaml", ["data.eval=null", *overrides]))
+    folder, rewards = open_run_folder(inputs.config.output_dir), (inputs.rewards, inputs.config.search_path)
     with folder.locked():
-        start = find_start(folder, job)
+        start = find_start(folder, inputs)
         for checkpoint in start.damaged:
             folder.set_aside(checkpoint)
-        record = {"files_left_out": files_left_out(*rewards), "model_copies": copies_needed(job.model.source)}
+        record = {"files_left_out": files_left_out(*rewards), "model_copies": copies_needed(inputs.model.source)}
         with folder.attempt(
-            job.config.plain() | {"run": start.record() | record}, start.cursor, files_to_keep(*rewards)
+            inputs.config.plain() | {"run": start.record() | record}, start.cursor, files_to_keep(*rewards)
         ):
             for step in steps:
-                learner_writes(folder, step, job.model.source.base)
+                learner_writes(folder, step, inputs.model.source.base)
                 folder.add_metrics(step, {"reward": step})
                 folder.commit_checkpoint(TrainingPosition(step, step, 4 * step), keep, is_interim=step in interim)
             if export:

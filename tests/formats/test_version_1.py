@@ -21,6 +21,7 @@ from tests.sweeps import trials
 from tune.sweep import sweep
 
 STORED = Path(__file__).parent / "v1"
+ONE_WORKER = "reward_pool.max_workers=1"
 TEXT_FILES = (".json", ".jsonl", ".yaml")
 
 
@@ -83,9 +84,9 @@ class TestOnRay:
         then, lines = json.loads(Path("lora/evaluation.json").read_text()), read_lines(stored / "lora/metrics.jsonl")
         with scripted_server() as server:
             moved = f"rewards.2.args.base_url={server.url}"
-            grpo("eval", "lora", moved)
+            grpo("eval", "lora", moved, ONE_WORKER)
             now = json.loads(Path("lora/evaluation.json").read_text())
-            pipeline.train("lora.yaml", [moved, "trl.max_steps=3"])
+            pipeline.train("lora.yaml", [moved, "trl.max_steps=3", ONE_WORKER])
         for name, measure in then["measures"].items():
             assert now["measures"][name]["trained"]["mean"] == pytest.approx(measure["trained"]["mean"]), name
         *earlier, last = read_lines(stored / "lora/metrics.jsonl")
@@ -97,7 +98,7 @@ class TestOnRay:
             return yaml.safe_load(Path("whole/config.yaml").read_text())["run"]["data_hash"]
 
         old_hash, old_weights = data_hash(), weights(stored / "whole")
-        pipeline.train("whole.yaml", ["trl.max_steps=3"])
+        pipeline.train("whole.yaml", ["trl.max_steps=3", ONE_WORKER])
         said = " ".join(capfd.readouterr().err.split())
         assert "Resuming from step 2" in said
         assert "hash" in said

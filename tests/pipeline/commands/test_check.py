@@ -11,12 +11,12 @@ from tests.tiny import make_model
 JUDGE = "{fn: judge, args: {model: m, rubric: r, base_url: 'http://localhost:9/v1', samples: 3}}"
 
 
-def job_of(*overrides):
+def prepared_with(*overrides):
     return prepare(load_config("config.yaml", overrides))
 
 
 def learner_memory(*overrides):
-    prepared = job_of(*overrides)
+    prepared = prepared_with(*overrides)
     return estimate_memory(prepared, make_plan(prepared, Hardware(((2, 0),), False)))[1].parts
 
 
@@ -36,17 +36,19 @@ def test_memory_follows_the_weights_that_train(project):
 
 
 def test_judge_calls_count_samples_batches_evaluations_and_stages(project):
-    assert judge_calls(job_of()) == {}
-    assert judge_calls(job_of(f"rewards.1={JUDGE}", "trl.eval_steps=2")) == {"judge": (3 * 4 * 16, 3 * 3 * 3)}
-    assert judge_calls(job_of(f"rewards.1={JUDGE}", "trl.num_iterations=2")) == {"judge": (3 * 2 * 16, 3 * 2 * 3)}
-    assert judge_calls(job_of(f"stages=[{{steps: 1, rewards: [{JUDGE}]}}, {{}}]")) == {"judge": (3 * 16, 0)}
+    assert judge_calls(prepared_with()) == {}
+    assert judge_calls(prepared_with(f"rewards.1={JUDGE}", "trl.eval_steps=2")) == {"judge": (3 * 4 * 16, 3 * 3 * 3)}
+    assert judge_calls(prepared_with(f"rewards.1={JUDGE}", "trl.num_iterations=2")) == {
+        "judge": (3 * 2 * 16, 3 * 2 * 3)
+    }
+    assert judge_calls(prepared_with(f"stages=[{{steps: 1, rewards: [{JUDGE}]}}, {{}}]")) == {"judge": (3 * 16, 0)}
 
 
 def test_what_training_would_refuse_is_refused(grpo, make_run):
     assert "trl.beta" in grpo("check", "config.yaml", "trl.beta=-1", code=2).stderr
     assert "cannot be used" in grpo("check", "config.yaml", "output_dir=train.jsonl/run", code=2).stderr
     make_run()
-    assert "holds a run that differs" in grpo("check", "config.yaml", "trl.seed=1", code=2).stderr
+    assert "trl.seed (was 42, now 1)" in grpo("check", "config.yaml", "trl.seed=1", code=2).stderr
 
 
 @pytest.mark.slow

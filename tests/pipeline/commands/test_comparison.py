@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from actors.scoring.calls import Failure
 from actors.scoring.config import RewardConfig
-from pipeline.commands.comparison import Passing, as_rows, compare, pass_at
+from pipeline.commands.comparison import PassRule, as_rows, compare, pass_at
 from tests.scored import scored_batch
 
 FAILED = Failure("it raised")
@@ -20,7 +20,7 @@ def compared(base, trained, ks=(1,), at_least=1.0, weight=1.0):
         scored_batch([[scores] for scores in side], weights=[weight], evaluation=True) for side in (base, trained)
     ]
     rewards = [RewardConfig(fn="length", name="r0", weight=weight)]
-    return compare(*(batch.records() for batch in batches), rewards, Passing("r0", at_least), ks)
+    return compare(*(batch.records() for batch in batches), rewards, PassRule("r0", at_least), ks)
 
 
 def means(found):

@@ -2,18 +2,20 @@ import json
 import shutil
 import statistics
 from contextlib import contextmanager
+from types import SimpleNamespace
 
 import pytest
 import yaml
 from transformers import AutoModelForCausalLM
 
-from pipeline.commands.eval import _passing
+from pipeline.commands.eval import _pass_rule
 from pipeline.config.load import load_config
 from pipeline.driver import evaluate as evaluation
 from pipeline.driver.evaluate import evaluate
 from tests.answers import greedy_answer
 from tests.projects import read_lines, write_lines
 from tests.recordings import config_for
+from tests.scored import scored_batch
 
 
 def answers(model, project):
@@ -43,7 +45,7 @@ def test_options_that_cannot_work_are_refused(grpo, make_run):
 )
 def test_pass_at_k_follows_the_built_in_check_or_asks(caplog, others, chosen):
     config = config_for(rewards=[{"fn": "mine.py:correct_format", "weight": 9}, *others])
-    passing = _passing(config, None, None, is_needed=False)
+    passing = _pass_rule(config, None, None, is_needed=False)
     assert (passing and passing.reward, "--pass-reward" in caplog.text) == (chosen, not chosen)
 
 
@@ -73,24 +75,18 @@ def test_a_secret_in_a_stored_config_reaches_neither_the_card_nor_the_report(grp
         assert ("Call the service with" in text, "plum" in text) == (True, False)
 
 
-@pytest.mark.slow
-def test_figures_on_training_prompts_say_so_and_outlive_a_crash_in_teardown(
-    grpo, make_run, project, local_ray, monkeypatch
-):
-    real = evaluation.ray_cluster
-
+def test_figures_on_training_prompts_say_so(grpo, make_run, project, monkeypatch):
     @contextmanager
-    def crashing():
-        with real() as hardware:
-            yield hardware
-        raise KeyboardInterrupt
+    def evaluating(*_):
+        batch = scored_batch([[[1.0]], [[0.0]]], evaluation=True)
+        yield SimpleNamespace(left_out=0, is_trained_on=True), (batch, batch)
 
-    monkeypatch.setattr(evaluation, "ray_cluster", crashing)
-    run, _ = make_run("reward_pool.max_workers=1", "data.eval=train.jsonl")
-    assert "on 8 training prompts" in grpo("eval", run, code=130).stdout
+    monkeypatch.setattr(evaluation, "evaluating", evaluating)
+    run, _ = make_run("rewards=[{fn: correctness, name: r0}]")
+    assert "on 2 training prompts" in grpo("eval", run).stdout
     assert json.loads((run / "evaluation.json").read_text())["on_training_prompts"] is True
     grpo("export", run, "out")
-    assert "on 8 training prompts" in (project / "out/README.md").read_text()
+    assert "on 2 training prompts" in (project / "out/README.md").read_text()
 
 
 def test_a_run_from_python_says_how_to_give_its_objects(grpo, make_run, project):
@@ -106,11 +102,22 @@ def test_a_run_from_python_says_how_to_give_its_objects(grpo, make_run, project)
 
 
 @pytest.mark.slow
-def test_a_moved_run_is_compared_with_its_base_and_the_card_says_so(grpo, make_run, project, tiny_model, local_ray):
+def test_a_moved_run_is_compared_with_its_base_and_the_result_outlives_a_crash_in_teardown(
+    grpo, make_run, project, tiny_model, local_ray, monkeypatch
+):
+    real = evaluation.ray_cluster
+
+    @contextmanager
+    def crashing():
+        with real() as hardware:
+            yield hardware
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(evaluation, "ray_cluster", crashing)
     run, model = make_run("reward_pool.max_workers=1", finished=False)
     run = run.rename(project / "moved")
     write_lines(project / "mixed.jsonl", read_lines(project / "train.jsonl")[:2] + read_lines(project / "eval.jsonl"))
-    result = json.loads(grpo("eval", run, "data.eval=mixed.jsonl", "--json").stdout)
+    result = json.loads(grpo("eval", run, "data.eval=mixed.jsonl", "--json", code=130).stdout)
     assert (result["prompts"], result["left_out"], result["on_training_prompts"]) == (3, 2, False)
     for side, each in {"base": AutoModelForCausalLM.from_pretrained(tiny_model), "trained": model}.items():
         expected = statistics.fmean(sum(map(str.isalpha, text)) / 10 for text in answers(each, project))
@@ -130,14 +137,17 @@ def test_a_moved_run_is_compared_with_its_base_and_the_card_says_so(grpo, make_r
 @pytest.mark.long
 def test_whole_models_and_continued_adapters_are_what_they_claim(make_run, project, local_ray):
     (first, adapted), (second, whole) = make_run("output_dir=first"), make_run("output_dir=second", "lora=null")
-    batches = evaluate(load_config("config.yaml", ["model=./first/model", "lora=null"]), [second / "model", None])
+    batches = evaluate(
+        load_config("config.yaml", ["model=./first/model", "lora=null", "reward_pool.max_workers=1"]),
+        [second / "model", None],
+    )
     assert list(map(texts, batches)) == [answers(whole, project), answers(adapted, project)]
     assert (first / "model").exists()
 
 
 @pytest.mark.long
 def test_the_same_weights_get_the_same_samples(grpo, make_run, project, local_ray):
-    run, _ = make_run()
+    run, _ = make_run("reward_pool.max_workers=1")
     (project / "train.jsonl").unlink()
     shown = grpo("eval", run, "model=./run/model", "--samples", 6, "--pass-reward", "letters", "--pass-score", 0.5)
     measures = json.loads((run / "evaluation.json").read_text())["measures"]

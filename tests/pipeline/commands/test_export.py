@@ -9,8 +9,6 @@ from transformers import AutoModelForCausalLM
 
 from actors.model.loading import ModelSource
 from pipeline.inputs.model_identity import identify
-from pipeline.inputs.schedule import TrainingPosition
-from pipeline.run_folder.checkpoint_files import write_cursor
 from pipeline.text import escaped
 from tests.answers import greedy_answer
 from tests.projects import snapshot, write_lines
@@ -108,7 +106,6 @@ def test_the_export_keeps_mxfp4_experts_and_the_files_that_the_base_came_with(gr
 def test_the_export_has_an_adapters_added_tokens(grpo, make_run, tiny_model):
     run, _ = make_run(finished=False)
     model = save_adapter_with_added_tokens(run / "checkpoints/checkpoint-4", tiny_model)
-    write_cursor(run / "checkpoints/checkpoint-4", TrainingPosition(4, 4, 16), {})
     grpo("export", run, "out")
     assert_answers_alike("out", model)
 

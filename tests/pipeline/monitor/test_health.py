@@ -24,16 +24,16 @@ def held_out(right, of=64):
 
 
 def follow(steps, evaluations=None, earlier=(), **health):
-    """`steps` are metrics, with `records` among them. Returns the orders to stop, by step."""
+    """`steps` are metrics, with `records` among them. Returns the reasons to stop, by step."""
     config = config_for(health=health, trl={"beta": 0.04, "eval_steps": 5})
     trends, stops = Trends(config, History(earlier, len(steps))), {}
     for step, metrics in enumerate([None, *steps], len(earlier)):
-        orders = []
+        controls = []
         if metrics is not None:
-            orders.append(trends.trained(STEP | metrics | {"step": step}, metrics.get("records", VARIED)))
+            controls.append(trends.trained(STEP | metrics | {"step": step}, metrics.get("records", VARIED)))
         if step in (evaluations or {}):
-            orders.append(trends.evaluated(evaluations[step][0] | {"step": step}, evaluations[step][1]))
-        if reason := "".join(str(order.fail) for order in orders if order.fail):
+            controls.append(trends.evaluated(evaluations[step][0] | {"step": step}, evaluations[step][1]))
+        if reason := "".join(str(control.fail) for control in controls if control.fail):
             stops[step] = reason
     assert trends.may_stop == ("stop" in health.values())
     return stops
@@ -45,7 +45,7 @@ def noisy(means, noise=0.05):
 
 
 RISING = noisy([step / 10 for step in range(10)])
-SICK = {
+UNHEALTHY = {
     "kl": ("kl", [{"kl": kl} for kl in (0, 0.1, 0.6, 0.9, 1, 2)], None, 4, "KL is 0.6, above 0.5.*learning_rate"),
     "flat": ("flat_reward", noisy([0.5] * 60), None, 50, "is flat.*Raise trl.learning_rate"),
     "flat and short": ("flat_reward", [{}] * 20, None, 20, "is flat"),
@@ -67,7 +67,7 @@ SICK = {
 }
 
 
-@pytest.mark.parametrize(("rule", "steps", "evaluations", "step", "words"), SICK.values(), ids=SICK)
+@pytest.mark.parametrize(("rule", "steps", "evaluations", "step", "words"), UNHEALTHY.values(), ids=UNHEALTHY)
 def test_a_rule_warns_once_or_stops_or_is_off(caplog, rule, steps, evaluations, step, words):
     assert follow(steps, evaluations, **{rule: "off"}) == {}
     stops = follow(steps, evaluations, **{rule: "stop"})

@@ -105,12 +105,12 @@ def test_the_key_to_raise_follows_from_who_is_busy(seconds, said, unsaid):
     assert unsaid not in text
 
 
-def test_the_summary_weighs_steps_by_their_time_and_passes_over_those_of_an_earlier_release():
-    earlier = {"step_time": 50, "staleness": 0}
-    text = summary([{"time/evaluation": 1}, earlier, timed(), timed(training=26, learner=25, throughput=50)])
-    assert "A step took 20.00 s, at 75 tokens a second and a mean staleness of 1.0." in text
+def test_the_summary_weighs_steps_by_their_time():
+    step_0 = {"time/evaluation": 1}
+    text = summary([step_0, timed(), timed(training=26, learner=25, throughput=50)])
+    assert "A step took 20.00 s, at 75 tokens per second and a mean staleness of 1.0." in text
     assert "Busy: generators 10%, reward pool 5%, learners 75%." in text
-    assert summary([earlier]) is None
+    assert summary([step_0]) is None
 
 
 @pytest.mark.parametrize("quiet", [False, True])
@@ -120,5 +120,5 @@ def test_a_run_ends_by_naming_its_bottleneck_unless_it_is_a_trial(tmp_path, caps
         made.train(timed())
     said = capsys.readouterr().err
     assert said.count("The bottleneck is training") == said.count("step 2/2") == (not quiet)
-    assert ("10.0 s a step  150 tokens/s" in said) != quiet
+    assert ("10.0 s/step  150 tokens/s" in said) != quiet
     assert "Reward pool" in (tmp_path / "report.html").read_text()

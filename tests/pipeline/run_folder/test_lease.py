@@ -6,6 +6,7 @@ import threading
 import time
 from contextlib import suppress
 
+import psutil
 import pytest
 
 from actors.errors import InputError, RunError
@@ -23,7 +24,7 @@ with Lease(pathlib.Path(sys.argv[1])).held():
 
 @pytest.fixture(autouse=True)
 def _quickly(monkeypatch):
-    monkeypatch.setattr(lease, "_BEAT_S", 0.1)
+    monkeypatch.setattr(lease, "_RENEW_EVERY_S", 0.1)
 
 
 @pytest.fixture
@@ -40,20 +41,20 @@ def test_the_lease_of_a_killed_process_on_this_machine_expires_at_once(tmp_path,
         with pytest.raises(InputError, match=f"process {holder.pid} on"), Lease(tmp_path).held():
             pass
         holder.send_signal(signal.SIGKILL)
-        holder.stdout.read()
-        time.sleep(0.2)
+        while psutil.Process(holder.pid).status() != psutil.STATUS_ZOMBIE:
+            time.sleep(0.01)
         with Lease(tmp_path).held():  # the holder is still a zombie
             assert len(list(tmp_path.iterdir())) == 1
     assert not list(tmp_path.iterdir())
 
 
-def test_a_lease_from_another_machine_is_refused_while_its_heart_beats(tmp_path, elsewhere):
+def test_a_lease_from_another_machine_is_refused_while_it_is_renewed(tmp_path, elsewhere):
     with Lease(tmp_path).held(), pytest.raises(InputError, match="another run is using"), Lease(tmp_path).held():
         pass
 
 
 @pytest.mark.parametrize(("age_s", "expiry_s"), [(0, 0.5), (1e6, 1e5)])
-def test_a_lease_from_another_machine_expires_without_a_heartbeat(tmp_path, monkeypatch, age_s, expiry_s):
+def test_a_lease_from_another_machine_expires_without_renewal(tmp_path, monkeypatch, age_s, expiry_s):
     monkeypatch.setattr(lease, "_EXPIRY_S", expiry_s)
     (old := tmp_path / ".lease-old").write_text(json.dumps({"held": True, "at": time.time() - age_s}))
     began = time.monotonic()
@@ -63,7 +64,7 @@ def test_a_lease_from_another_machine_expires_without_a_heartbeat(tmp_path, monk
 
 
 def test_a_holder_that_was_taken_for_dead_writes_no_more(tmp_path, monkeypatch):
-    monkeypatch.setattr(lease, "_BEAT_S", 1e3)
+    monkeypatch.setattr(lease, "_RENEW_EVERY_S", 1e3)
     monkeypatch.setattr(lease, "_EXPIRY_S", 0)
     with (mine := Lease(tmp_path)).held():
         mine.check()
@@ -74,7 +75,7 @@ def test_a_holder_that_was_taken_for_dead_writes_no_more(tmp_path, monkeypatch):
 
 
 def test_a_renewal_that_lands_after_another_job_took_over_does_not_win_the_lease_back(tmp_path, monkeypatch):
-    monkeypatch.setattr(lease, "_BEAT_S", 1e3)
+    monkeypatch.setattr(lease, "_RENEW_EVERY_S", 1e3)
     monkeypatch.setattr(lease, "_EXPIRY_S", 0)
     with (mine := Lease(tmp_path)).held():
         (tmp_path / ".lease-successor").write_text(json.dumps({"held": True}))

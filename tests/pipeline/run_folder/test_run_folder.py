@@ -17,8 +17,8 @@ from actors.runtime import storage
 from actors.runtime.storage import files_in, listing, locate
 from pipeline.commands.trained_run import open_run
 from pipeline.config.load import load_config
-from pipeline.run_folder import checkpoint_files, damage
-from pipeline.run_folder.damage import checkpoint_damage, model_damage
+from pipeline.run_folder import checkpoint_files
+from pipeline.run_folder.checkpoint_files import checkpoint_damage, model_damage
 from tests.projects import snapshot
 from tests.stored_runs import RELEASED, WEIGHTS, gcs_server, record_steps, start_of
 from tests.tiny import nudge
@@ -86,8 +86,7 @@ def test_damage_is_found_and_named(tmp_path, written_by, name, change):
 
 
 def test_files_too_large_to_read_are_checked_by_size_and_structure(tmp_path, monkeypatch):
-    for module in (checkpoint_files, damage):
-        monkeypatch.setattr(module, "MOST_BYTES_READ", 0)
+    monkeypatch.setattr(checkpoint_files, "_MAX_CHECKSUM_BYTES", 0)
     checkpoint = shutil.copytree(RELEASED, tmp_path / RELEASED.name)
     checkpoint_files.write_cursor(checkpoint, *checkpoint_files.read_cursor(checkpoint))
     assert checkpoint_damage(checkpoint) is None
