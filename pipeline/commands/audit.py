@@ -18,7 +18,8 @@ from actors.scoring.config import RewardConfig
 from actors.scoring.loading import traits
 from pipeline.commands.comparison import mean_of_known
 from pipeline.config.schema import Config
-from pipeline.data.read import Rows, read_table
+from pipeline.data.read import read_table
+from pipeline.data.table import Rows
 from pipeline.driver.score import CompletionRow, OfflineScorer, RowScores
 from pipeline.inputs.prompts import is_messages, named_columns, prompt_content
 

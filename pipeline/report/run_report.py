@@ -203,7 +203,7 @@ def _points(lines: Lines, key: str) -> list[Pair]:
 
 
 def _change(values: Sequence[float]) -> str:
-    return " → ".join(f"{value:.3g}" if abs(value) < 1000 else f"{value:,.0f}" for value in values)
+    return " → ".join(f"{value:,.0f}" if 1000 <= abs(value) < 1e9 else f"{value:.3g}" for value in values)
 
 
 def _duration(total: float) -> str:
