@@ -1,9 +1,14 @@
+import itertools
+
 import pytest
 
 from pipeline.cluster.hardware import Hardware
 from pipeline.cluster.plan import make_plan
+from pipeline.commands.audit import NoGoldAnswersError
+from pipeline.commands.check import _audit
 from pipeline.commands.estimates import estimate_memory, judge_calls
 from pipeline.config.load import load_config
+from pipeline.driver.score import OfflineScorer, RowScores
 from pipeline.inputs.prepare import prepare
 from tests.projects import write_lines
 from tests.tiny import make_model
@@ -49,6 +54,19 @@ def test_what_training_would_refuse_is_refused(grpo, make_run):
     assert "cannot be used" in grpo("check", "config.yaml", "output_dir=train.jsonl/run", code=2).stderr
     make_run()
     assert "trl.seed (was 42, now 1)" in grpo("check", "config.yaml", "trl.seed=1", code=2).stderr
+
+
+def test_only_missing_gold_answers_make_the_audit_try_the_tricks_alone(project, monkeypatch):
+    def score_by_length(_, groups, take):
+        for row in itertools.chain(*groups):
+            take(RowScores(len(row.completion), {"letters": len(row.completion)}))
+
+    monkeypatch.setattr(OfflineScorer, "score", score_by_length)
+    write_lines(project / "train.jsonl", [{"question": "abcde"}])
+    prepared = prepared_with("data.eval=null", "rewards=['mine.py:letters']")
+    assert ["the", "prompt", "echoed", "5", "5"] in map(str.split, _audit(prepared, None, None).splitlines())
+    with pytest.raises(NoGoldAnswersError, match="'truth'"):
+        _audit(prepared, "truth", None)
 
 
 @pytest.mark.slow
