@@ -1,11 +1,16 @@
-"""What passes between generators, the reward pool and learners."""
+"""What passes between generators, the reward pool and learners.
+
+A `Request` asks a generator for a `Group` of completions. Once the group is scored, each `Completion` gets an advantage
+and becomes a `Sample`. The learners train on a `Batch` of samples.
+"""
 
 from array import array
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 Content = str | list[dict[str, Any]]  # text, or chat messages
+Metrics = dict[str, float | None]
 
 
 @dataclass(frozen=True)
@@ -21,14 +26,6 @@ class PolicyVersion:
 
 
 @dataclass(frozen=True)
-class WeightShard:
-    """One file of a policy's weights, as `save_pretrained` writes them."""
-
-    name: str
-    data: bytes
-
-
-@dataclass(frozen=True)
 class Prompt:
     """What the model continues."""
 
@@ -38,9 +35,9 @@ class Prompt:
 
 @dataclass(frozen=True)
 class Sampling:
-    """How to decode. There is no top-p or top-k: the learner must be able to reproduce the distribution."""
+    """How to decode. There is no top-p or top-k, because the learner must be able to reproduce the distribution."""
 
-    count: int
+    count: int  # completions per prompt
     max_tokens: int
     temperature: float  # 0 is greedy
     stop_ids: tuple[int, ...]
@@ -49,55 +46,66 @@ class Sampling:
 
 @dataclass(frozen=True)
 class Request:
-    """Asks for one group."""
+    """Asks for one group. Requests that are sent together may differ in every field."""
 
-    position: int  # in the run's stream of prompts
-    prompt_ids: tuple[int, ...]
+    id: int  # in a run, the prompt's position in the stream of prompts
+    prompt: Prompt
+    sampling: Sampling
     seed: int
+    oldest_version: int = 0  # older weights must not serve it
 
 
 @dataclass(frozen=True)
 class Completion:
-    """Sampled tokens, with the stop token if there was one. Engines and learners see tuples."""
+    """Sampled tokens, which end with the stop token if there was one."""
 
+    prompt: Prompt
     ids: Sequence[int]
     logprobs: Sequence[float]  # the sampler's, at its temperature
     loss_mask: Sequence[int]  # true for the tokens to train on
     finish_reason: Literal["stop", "length"]
+    first_version: int = 0  # of the weights that sampled its first token
+    last_version: int = 0  # and of those that sampled its last
 
     @classmethod
-    def sampled(cls, ids: list[int], logprobs: list[float], sampling: Sampling) -> "Completion":
-        reason: Literal["stop", "length"] = "stop" if ids[-1] in sampling.stop_ids else "length"
-        return cls(tuple(ids), tuple(logprobs), (True,) * len(ids), reason)
+    def sampled(cls, request: Request, ids: list[int], logprobs: list[float], version: int) -> "Completion":
+        """A completion that one version sampled from start to end."""
+        reason: Literal["stop", "length"] = "stop" if ids[-1] in request.sampling.stop_ids else "length"
+        return cls(request.prompt, tuple(ids), tuple(logprobs), (True,) * len(ids), reason, version, version)
 
     def packed(self) -> "Completion":
-        """For the way between them: a ninth of the memory, and no work for each token when it is pickled."""
-        return Completion(
-            array("i", self.ids), array("f", self.logprobs), bytearray(self.loss_mask), self.finish_reason
-        )
+        """The form for travel between processes. Arrays take a ninth of the memory of tuples, and pickle at once."""
+        ids, logprobs = array("i", self.ids), array("f", self.logprobs)
+        return replace(self, ids=ids, logprobs=logprobs, loss_mask=bytearray(self.loss_mask))
 
     def unpacked(self) -> "Completion":
-        return Completion(tuple(self.ids), tuple(self.logprobs), tuple(map(bool, self.loss_mask)), self.finish_reason)
+        """The form that engines and learners compute with."""
+        loss_mask = tuple(map(bool, self.loss_mask))
+        return replace(self, ids=tuple(self.ids), logprobs=tuple(self.logprobs), loss_mask=loss_mask)
 
 
 @dataclass(frozen=True)
 class Group:
-    """One prompt and its completions: the unit of work."""
+    """The completions of one request: the unit of work. An engine gives the tokens, and its generator adds the rest."""
 
-    position: int
-    prompt_ids: tuple[int, ...]
+    id: int  # the request's
     completions: tuple[Completion, ...]
-    policy: PolicyVersion
-    busy_s: float = field(default=0.0, compare=False)  # its generator's, since the group before
+    contents: tuple[Content, ...] = ()  # each completion as reward functions read it
+    prompt_text: str = ""  # the prompt's ids, decoded
+    warnings: tuple[str, ...] = ()  # about the decoding, for the user
+    busy_s: float = field(default=0.0, compare=False)  # how long its generator has worked since its previous group
 
 
 @dataclass(frozen=True)
 class Sample:
     """One row for the learner."""
 
-    prompt_ids: tuple[int, ...]
     completion: Completion
     advantage: float
+
+    @property
+    def prompt_ids(self) -> tuple[int, ...]:
+        return self.completion.prompt.ids
 
     @property
     def loss_tokens(self) -> int:
@@ -106,18 +114,14 @@ class Sample:
 
 @dataclass(frozen=True)
 class Batch:
-    """Samples to train on, for all learners or for one, with the whole batch's denominators."""
+    """Samples to train on. One learner's share of a batch keeps the `rows` and `tokens` of the whole."""
 
     samples: tuple[Sample, ...]
-    rows: int
-    tokens: int
-    steps: int  # optimiser updates to make from it
-    save: bool  # write a checkpoint after the last of them
-    measure_kl: bool = False  # report `sampled_kl`, where there is a reference
+    rows: int  # the denominator of losses that are a mean over completions
+    tokens: int  # the denominator of losses that are a mean over tokens
+    steps: int  # how many optimiser updates to make from it
+    measure_kl: bool = False  # also report `sampled_kl`, if there is a reference model
 
     @classmethod
-    def of(cls, samples: list[Sample], steps: int = 1, save: bool = False, measure_kl: bool = False) -> "Batch":
-        return cls(tuple(samples), len(samples), sum(sample.loss_tokens for sample in samples), steps, save, measure_kl)
-
-
-Metrics = dict[str, float | None]
+    def of(cls, samples: Sequence[Sample], steps: int = 1, measure_kl: bool = False) -> "Batch":
+        return cls(tuple(samples), len(samples), sum(sample.loss_tokens for sample in samples), steps, measure_kl)

@@ -2,10 +2,9 @@
 
     python benchmarks/scale.py [--generators 8 64 512]
 
-Real: the coordinator, in an actor that is held to one core; the router; the reward pool, with the reward `length` and
-a worker for every 128 generators; the tokenizer; the learners' mailboxes; the driver, which writes metrics and every
-completion; and every call and payload between them, through Ray: ids, log-probabilities, each learner's share, and an
-80 MB adapter.
+Real: the driver, held to one core, which runs the coordinator and the router and writes metrics and every completion;
+the reward pool, with the reward `length` and a worker for every 128 generators; the learners' queues; and every call
+and payload between them, through Ray: ids, text, log-probabilities, each learner's share, and an 80 MB adapter.
 
 Simulated, by timers:
 - A generator makes 2,500 tokens a second: 8 sequences at a time (--sequences) at 312 each, first come first served.
@@ -20,33 +19,31 @@ of the sequences and of the batch, so that it can be measured in minutes: calls 
 weights move eight times as often. With a smaller batch, the longest completion sets the pace on any coordinator.
 
 What one machine cannot show: there is no network, and 128 generators share a process, its connection and one fetch
-of each adapter. The stand-ins, the reward workers, the driver and Ray itself compete with the coordinator for cores.
+of each adapter. The stand-ins, the reward workers and Ray itself compete with the driver for cores.
 
-The sizes run side by side. Rates are taken over whole steps after the first three, whose batches all start at once.
+The sizes run in turn. Rates are taken over whole steps after the first three, whose batches all start at once.
 `of_linear` compares tokens a second for each generator with the smallest size's, and `of_capacity` with 2,500. The
 last line is JSON. It needs Linux, and about 8 GB of memory.
 """
 
 import argparse
 import json
+import os
 import sys
 import tempfile
 import threading
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
-from unittest.mock import patch
 
-import ray
-from scale_stand_ins import CAP, GENERATORS_A_LEARNER, MEDIAN, TOKENS_A_SECOND, Reading, SimulatedCoordinator
+import psutil
+from scale_stand_ins import CAP, GENERATORS_A_LEARNER, MEDIAN, TOKENS_A_SECOND, Reading, Simulation
 
 from pipeline.cluster.connect import private_ray, survey
 from pipeline.cluster.plan import make_plan
 from pipeline.cluster.shipping import pack, sent_from_here
 from pipeline.config.load import load_config
-from pipeline.driver import supervisor
 from pipeline.events import Event, Trained
 from pipeline.inputs.prepare import PreparedRun, prepare
 from pipeline.run import RunContext, run_prepared
@@ -60,22 +57,7 @@ class _MeasuredError(Exception):
     pass
 
 
-class _MeasuringHost(supervisor.RemoteCoordinator):
-    """Takes a reading after each step, and ends the run while it is still in full flow."""
-
-    def __init__(self, steps: int) -> None:
-        self.readings: list[Reading] = []
-        self._steps = steps
-
-    def events(self) -> list[Event]:
-        if len(self.readings) >= WARM_UP + self._steps:
-            raise _MeasuredError
-        events = super().events()
-        self.readings += [ray.get(self._actor.reading.remote()) for event in events if isinstance(event, Trained)]
-        return events
-
-
-def job_for(generators: int, options: argparse.Namespace, folder: Path) -> PreparedRun:
+def prepare_size(generators: int, options: argparse.Namespace, folder: Path) -> PreparedRun:
     config = {
         "model": options.model,
         "output_dir": folder / str(generators),
@@ -92,8 +74,14 @@ def job_for(generators: int, options: argparse.Namespace, folder: Path) -> Prepa
     return replace(prepared, sampling=replace(prepared.sampling, max_tokens=CAP))
 
 
-def measure(prepared: PreparedRun, options: argparse.Namespace, stop: threading.Event) -> dict[str, float]:
-    host = _MeasuringHost(options.steps)
+def measure(prepared: PreparedRun, options: argparse.Namespace) -> dict[str, float]:
+    simulation, readings = Simulation(), list[Reading]()
+
+    def read_after_each_step(event: Event) -> None:
+        if isinstance(event, Trained):
+            readings.append(simulation.reading())
+        if len(readings) == WARM_UP + options.steps:
+            raise _MeasuredError  # while the run is still in full flow
 
     @contextmanager
     def context(prepared: PreparedRun) -> Iterator[RunContext]:
@@ -102,18 +90,18 @@ def measure(prepared: PreparedRun, options: argparse.Namespace, stop: threading.
         as_vllm = plan.engine.config.model_copy(update={"engine": "vllm", "vllm_args": arguments})
         plan = replace(plan, engine=replace(plan.engine, config=as_vllm))
         with sent_from_here(pack(prepared.config, prepared.rewards)) as reward_spec:
-            yield RunContext(plan, reward_spec, stop, lambda _: host, sweep="scale")  # which keeps it quiet
+            yield RunContext(plan, reward_spec, threading.Event(), sweep="scale")  # which keeps it quiet
 
     with suppress(_MeasuredError):
-        run_prepared(prepared, context, None)
-    first, last = host.readings[WARM_UP - 1], host.readings[-1]
+        run_prepared(prepared, read_after_each_step, context)
+    first, last = readings[WARM_UP - 1], readings[-1]
     seconds, cpu_s, tokens = last.at - first.at, last.cpu_s - first.cpu_s, last.tokens - first.tokens
     return {
         "generators": prepared.config.generators.count,
         "tokens_per_second": round(tokens / seconds),
         "of_capacity": round(tokens / seconds / prepared.config.generators.count / TOKENS_A_SECOND, 3),
-        "step_s": round(seconds / (len(host.readings) - WARM_UP), 1),
-        "coordinator_cpu": round(cpu_s / seconds, 3),
+        "step_s": round(seconds / (len(readings) - WARM_UP), 1),
+        "driver_cpu": round(cpu_s / seconds, 3),
         "tokens_per_cpu_second": round(tokens / cpu_s),
     }
 
@@ -125,16 +113,14 @@ def main() -> None:
     parser.add_argument("--sequences", type=int, default=8, help="that a generator decodes at a time")
     parser.add_argument("--steps", type=int, default=3, help="to measure; the pace repeats itself every 3")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="only its tokenizer is used")
-    options, stop = parser.parse_args(), threading.Event()
+    options = parser.parse_args()
 
     with tempfile.TemporaryDirectory() as folder:
-        jobs = [job_for(count, options, Path(folder)) for count in sorted(set(options.generators))]
-        simulating = patch.object(supervisor, "CoordinatorActor", SimulatedCoordinator)
-        with private_ray(gpus=0), simulating, ThreadPoolExecutor(len(jobs)) as threads:
-            try:
-                sizes = list(threads.map(lambda prepared: measure(prepared, options, stop), jobs))
-            finally:
-                stop.set()
+        runs = [prepare_size(count, options, Path(folder)) for count in sorted(set(options.generators))]
+        with private_ray(gpus=0):
+            for thread in psutil.Process().threads():  # after Ray has started, so that its processes keep every core
+                os.sched_setaffinity(thread.id, {max(os.sched_getaffinity(0))})
+            sizes = [measure(prepared, options) for prepared in runs]
     for size in sizes:
         size["of_linear"] = round(size["of_capacity"] / sizes[0]["of_capacity"], 3)
     for row in (sizes[0].keys(), *(size.values() for size in sizes)):

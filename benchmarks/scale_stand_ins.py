@@ -14,25 +14,24 @@ from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
-import psutil
 import ray
 
-from actors.generation import handle as member
-from actors.generation import pool as roster
+from actors.generation import handle, pool
 from actors.generation.config import EngineSpec
 from actors.generation.handle import start_actor as _start_actor
 from actors.learning import learners
 from actors.learning.actor import LearnerGroup
-from actors.learning.worker import send_weights
+from actors.learning.commands import Done, SendWeights, Sent, Train
 from actors.runtime.placement import Placement
-from actors.types import Batch, Completion, Group, PolicyVersion, Request, Sampling
-from pipeline.driver.coordinator_runner import CoordinatorActor
+from actors.types import Batch, Completion, Group, PolicyVersion, Request
+from actors.weights.files import put_shards
 
 TOKENS_A_SECOND = 2500  # of a generator
 MEDIAN, SIGMA, CAP = 500, 1, 8192
 GENERATORS_A_LEARNER, LEARNER_TOKENS_A_SECOND = 4, 20_000
 
 _GENERATORS_A_PROCESS = 128
+_TOKEN_TEXT = " word"  # what a token decodes to
 _ADAPTER = {"adapter_config.json": 1000, "adapter_model.safetensors": 80_000_000}  # bytes
 _BYTES_A_SECOND, _COPY_SIGMA, _LOAD_S = 250e6, 0.5, 0.2
 
@@ -40,20 +39,17 @@ _BYTES_A_SECOND, _COPY_SIGMA, _LOAD_S = 250e6, 0.5, 0.2
 @dataclass(frozen=True)
 class Reading:
     at: float
-    cpu_s: float  # the coordinator's, over all its threads
+    cpu_s: float  # the driver's, over all its threads
     tokens: float  # generated so far
 
 
-class SimulatedCoordinator(CoordinatorActor):
-    """The real one, on one core, in a process where the GPUs' actors are exchanged for stand-ins."""
+class Simulation:
+    """Exchanges the GPUs' actors for stand-ins in this process, which is the driver with its coordinator."""
 
     def __init__(self) -> None:
-        for thread in psutil.Process().threads():
-            os.sched_setaffinity(thread.id, {max(os.sched_getaffinity(0))})
-        super().__init__()
         self._hosts: list[Any] = []
         self._numbers = itertools.count()
-        member.start_actor, roster.end_actors, learners.LearnerGroup = self._start_generator, len, TimedLearners
+        handle.start_actor, pool.end_actors, learners.LearnerGroup = self._start_generator, len, TimedLearners
 
     def reading(self) -> Reading:
         at, cpu_s = time.monotonic(), time.process_time()
@@ -65,9 +61,9 @@ class SimulatedCoordinator(CoordinatorActor):
         if number % _GENERATORS_A_PROCESS == 0:
             self._hosts.append(_start_actor(TimedGenerators, Placement(1, cpus=0)))
         host = self._hosts[-1]
-        names = ("start", "progress", "load", "generate_one", "release")
+        names = ("start", "progress", "load_files", "generate_one", "release")
         calls = {name: partial(getattr(host, name).remote, number) for name in names}
-        calls["stage"] = lambda policy, bucket: host.stage.remote(number, policy, [bucket])  # in a list, unfetched
+        calls["receive_file"] = lambda policy, shard: host.receive_file.remote(number, policy, [shard])  # unfetched
         return SimpleNamespace(**{name: SimpleNamespace(remote=call) for name, call in calls.items()})
 
 
@@ -92,22 +88,23 @@ class TimedGenerators:
     async def progress(self, number: int) -> int:
         return time.monotonic_ns()
 
-    async def stage(self, number: int, policy: PolicyVersion, bucket: list[ray.ObjectRef]) -> None:
+    async def receive_file(self, number: int, policy: PolicyVersion, shard: list[ray.ObjectRef]) -> None:
         async def fetch() -> int:
-            return len((await bucket[0]).data)
+            return len((await shard[0]).data)
 
-        if (key := bucket[0].hex()) not in self._sizes:
+        if (key := shard[0].hex()) not in self._sizes:
             self._sizes[key] = asyncio.create_task(fetch())
         await asyncio.sleep(await self._sizes[key] / _BYTES_A_SECOND * self._random.lognormal(0, _COPY_SIGMA))
 
-    async def load(self, number: int, policy: PolicyVersion) -> None:
+    async def load_files(self, number: int, policy: PolicyVersion) -> None:
         await asyncio.sleep(_LOAD_S)
         self._loaded.add((number, policy))
 
-    async def generate_one(self, number: int, policy: PolicyVersion, request: Request, sampling: Sampling) -> Group:
+    async def generate_one(self, number: int, policy: PolicyVersion, request: Request) -> Group:
         assert (number, policy) in self._loaded
         random, free_at = np.random.default_rng(request.seed), self._free_at[number]
-        lengths = np.ceil(random.lognormal(np.log(MEDIAN), SIGMA, sampling.count)).clip(max=CAP).astype(int).tolist()
+        lengths = random.lognormal(np.log(MEDIAN), SIGMA, request.sampling.count)
+        lengths = np.ceil(lengths).clip(max=CAP).astype(int).tolist()
         completions, ends = [], []
         for length in lengths:
             start = max(time.monotonic(), free_at[0])
@@ -116,9 +113,11 @@ class TimedGenerators:
             self._spans.append((start, length))
             part = slice(first := random.integers(len(self._ids) - CAP), first + length)
             reason = "length" if length == CAP else "stop"
-            completions.append(Completion(self._ids[part], self._logprobs[part], bytearray(b"\1") * length, reason))
+            tokens = (self._ids[part], self._logprobs[part], bytearray(b"\1") * length)
+            completions.append(Completion(request.prompt, *tokens, reason, policy.version, policy.version))
         await asyncio.sleep(max(ends) - time.monotonic())
-        return Group(request.position, request.prompt_ids, tuple(completions), policy)
+        contents = tuple([{"role": "assistant", "content": _TOKEN_TEXT * length}] for length in lengths)
+        return Group(request.id, tuple(completions), contents, _TOKEN_TEXT * len(request.prompt.ids))
 
     async def release(self, number: int, policy: PolicyVersion) -> None:
         self._loaded.discard((number, policy))
@@ -129,7 +128,7 @@ class TimedGenerators:
 
 
 class TimedLearners(LearnerGroup):
-    """The real mailboxes, with `_ranks` in place of Ray Train."""
+    """The real queues, with `_ranks` in place of Ray Train."""
 
     async def run(self, _: Any, placement: Placement) -> None:
         self._placed.set()
@@ -139,15 +138,20 @@ class TimedLearners(LearnerGroup):
 
 class _Ranks:
     async def work(self, group: Any, count: int) -> None:
-        async def train(rank: int) -> None:
-            share: Batch = await (await group.next_for.remote(rank))
-            await asyncio.sleep(sum(len(sample.completion.ids) for sample in share.samples) / LEARNER_TOKENS_A_SECOND)
+        async def carry_out(rank: int) -> Any:
+            command = await group.next_command.remote(rank)
+            if isinstance(command, Train):
+                share: Batch = await command.share
+                tokens = sum(len(sample.completion.ids) for sample in share.samples)
+                await asyncio.sleep(tokens / LEARNER_TOKENS_A_SECOND)
+            return command
 
         with tempfile.TemporaryDirectory(dir=ray._private.worker._global_node.get_session_dir_path()) as folder:
             for name, size in _ADAPTER.items():
                 Path(folder, name).write_bytes(os.urandom(size))
-            await asyncio.gather(*(group.next_for.remote(rank) for rank in range(count)))  # the assignment
-            await asyncio.to_thread(send_weights, group, Path(folder), [])
             while True:
-                await asyncio.gather(*map(train, range(count)))
-                await asyncio.to_thread(send_weights, group, Path(folder), [{}])
+                command, *_ = await asyncio.gather(*map(carry_out, range(count)))
+                if isinstance(command, SendWeights):
+                    for shard in put_shards(Path(folder).iterdir()):
+                        await group.reply.remote(Sent(shard))
+                await group.reply.remote(Done([{}]))

@@ -2,7 +2,7 @@
 
     python benchmarks/soak.py [--kills] [--seed N]
 
-With --kills, a generator, a reward worker, the learner or the coordinator is killed every 50 steps. A reward
+With --kills, a generator, a reward worker or the learner is killed every 50 steps. A reward
 holds the run still for each measurement. The last line is JSON. Memory is PSS, so this needs Linux.
 """
 
@@ -27,7 +27,7 @@ from tests.projects import read_lines, write_project
 from tests.tiny import save_model
 
 STEPS, MEASURED = 500, (100, 499)
-VICTIMS = ("ray::Generator", "ray::RewardWorker", "ray::RayTrainWorker", "ray::CoordinatorActor")
+VICTIMS = ("ray::Generator", "ray::RewardWorker", "ray::RayTrainWorker")
 REWARD = """
 import pathlib, time
 

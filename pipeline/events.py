@@ -1,34 +1,40 @@
-"""What the coordinator tells the driver, in order. Only the driver writes the run folder."""
+"""What the coordinator tells the driver, and what the driver answers.
+
+Both are in one process. The coordinator runs on an event loop in its own thread. The driver is the thread that started
+the run: it alone writes the run folder and calls a script's callbacks and rewards.
+"""
 
 import asyncio
-import itertools
 import queue
 import time
 from collections.abc import Callable
-from dataclasses import astuple, dataclass
+from concurrent.futures import Future
+from dataclasses import dataclass, field
 from typing import Any
 
-from actors.errors import RunError, TrainingError
+from actors.errors import TrainingError
 from actors.scoring.calls import Failure, RewardRequest, RewardResult
 from actors.scoring.states import States
 from actors.types import Metrics
 from pipeline.inputs.schedule import BatchPlan, TrainingPosition
+
+_STALLED_S = 15
 
 
 @dataclass(frozen=True)
 class Trained:
     plan: BatchPlan
     steps: list[Metrics]
-    records: list[dict[str, Any]]
+    records: list[dict[str, Any]]  # the lines for `completions/`
 
 
 @dataclass(frozen=True)
 class Saved:
-    """The learner has written its part of a checkpoint."""
+    """The learners have written their part of a checkpoint. It counts once the driver has committed it."""
 
     cursor: TrainingPosition
     reward_states: States
-    is_interim: bool = False  # written only because of the time, and kept only until the next one
+    is_interim: bool = False  # written only because so much time had passed, and kept only until the next one
 
 
 @dataclass(frozen=True)
@@ -39,84 +45,68 @@ class Evaluated:
 
 
 @dataclass(frozen=True)
-class Asking:
-    """The coordinator waits for `Control`."""
-
-
-@dataclass(frozen=True)
-class Scoring:
-    """The coordinator waits for a reward that runs in the driver, and its answer has to bear this `number`."""
-
-    number: int
-    reward: str
-    call: RewardRequest
-
-
-@dataclass(frozen=True)
-class Notice:
-    level: int
-    text: str
-
-
-@dataclass(frozen=True)
-class Ended:
-    error: Exception | None
-
-
-@dataclass(frozen=True)
 class Control:
     """What the driver wants done before the next batch."""
 
     evaluate: bool = False
     save: bool = False
-    finish: bool = False  # save, and end well
-    fail: TrainingError | None = None  # save, and end with this error
+    finish: bool = False  # save, and end the run successfully
+    fail: TrainingError | None = None  # save, and end the run with this error
 
     def __or__(self, other: "Control") -> "Control":
-        return Control(*(mine or theirs for mine, theirs in zip(astuple(self), astuple(other), strict=True)))
+        return Control(**{name: value or getattr(other, name) for name, value in vars(self).items()})
 
 
-Event = Trained | Saved | Evaluated | Asking | Scoring | Notice | Ended
-Callback = Callable[[Event], Control | None]  # in the driver, sees each Trained, Saved and Evaluated
+Event = Trained | Saved | Evaluated
+Callback = Callable[[Event], Control | None]
 
 
-_SILENCE_S, _POLL_S = 15, 0.2
+@dataclass(frozen=True)
+class ControlRequest:
+    """Asks what the callbacks have wanted since the last request."""
+
+    answer: Future[Control] = field(default_factory=Future)
+
+
+@dataclass(frozen=True)
+class ScriptRewardCall:
+    """Asks the driver to call a reward that runs in the script's own process."""
+
+    reward: str
+    request: RewardRequest
+    answer: Future[RewardResult | Failure] = field(default_factory=Future)
 
 
 class DriverChannel:
-    """`events` and `polled` are the driver's to use, from its own thread. The rest belongs to the loop."""
+    """The coordinator puts messages in, and the driver takes them out in the same order."""
 
-    def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
-        self.events: queue.SimpleQueue[Event] = queue.SimpleQueue()
-        self.polled = time.monotonic()
+    def __init__(self, loop: asyncio.AbstractEventLoop, has_callbacks: bool = False) -> None:
         self.stop: asyncio.Future[None] = loop.create_future()  # resolves when the run is asked to stop
-        self.orders: asyncio.Queue[Control] = asyncio.Queue()
-        self._numbers = itertools.count()
-        self._unanswered: dict[int, asyncio.Future[RewardResult | Failure]] = {}
+        self._has_callbacks = has_callbacks
+        self._messages: queue.SimpleQueue[Event | ControlRequest | ScriptRewardCall | None] = queue.SimpleQueue()
+        self._last_receive = time.monotonic()
 
-    def tell(self, event: Event) -> None:
-        self.events.put(event)
+    def emit(self, event: Event) -> None:
+        self._messages.put(event)
 
-    async def ask(self) -> Control:
-        self.tell(Asking())
-        return await self.orders.get()
+    async def control(self) -> Control:
+        """Waits for the driver only if a callback may answer, or if the driver has stalled and events would pile up."""
+        if not self._has_callbacks and time.monotonic() - self._last_receive < _STALLED_S:
+            return Control()
+        message = ControlRequest()
+        self._messages.put(message)
+        return await asyncio.wrap_future(message.answer)
 
-    async def score(self, reward: str, call: RewardRequest) -> RewardResult | Failure:
-        """Has the driver call one of the script's own rewards. There is no deadline, as in TRL."""
-        number = next(self._numbers)
-        outcome = self._unanswered[number] = asyncio.get_running_loop().create_future()
-        self.tell(Scoring(number, reward, call))
-        return await outcome
+    async def call_script_reward(self, reward: str, request: RewardRequest) -> RewardResult | Failure:
+        """There is no deadline, as in TRL."""
+        message = ScriptRewardCall(reward, request)
+        self._messages.put(message)
+        return await asyncio.wrap_future(message.answer)
 
-    def answer(self, number: int, answer: RewardResult | Failure | RunError) -> None:
-        if (outcome := self._unanswered.pop(number)).cancelled():
-            return
-        if isinstance(answer, RunError):
-            outcome.set_exception(answer)
-        else:
-            outcome.set_result(answer)
+    def close(self) -> None:
+        self._messages.put(None)
 
-    async def in_touch(self) -> None:
-        """Waits while the driver, which holds the lease, is silent."""
-        while time.monotonic() - self.polled > _SILENCE_S:
-            await asyncio.sleep(_POLL_S)
+    def receive(self, timeout_s: float) -> Event | ControlRequest | ScriptRewardCall | None:
+        """For the driver's thread. Returns None after `close`, and raises `queue.Empty` if nothing comes in time."""
+        self._last_receive = time.monotonic()
+        return self._messages.get(timeout=timeout_s)

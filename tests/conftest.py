@@ -2,6 +2,7 @@ import os
 import secrets
 import shutil
 import tempfile
+from contextlib import ExitStack
 
 import pytest
 from hypothesis import settings
@@ -43,11 +44,35 @@ def tiny_model(tmp_path_factory):
     return save_model(tmp_path_factory.mktemp("tiny"))
 
 
+@pytest.fixture(scope="session")
+def _shared_ray():
+    with ExitStack() as running:
+        yield running
+
+
 @pytest.fixture(scope="module")
-def local_ray():
+def local_ray(_shared_ray):
+    """A private Ray that stays up for later tests, which then use it whether they ask for it or not."""
+    import ray
+
     from pipeline.cluster.connect import private_ray
 
-    with private_ray(gpus=0):
+    if not ray.is_initialized():
+        _shared_ray.enter_context(private_ray(gpus=0))
+
+
+@pytest.fixture(scope="module")
+def no_ray(_shared_ray):
+    """For a module whose tests start or join a Ray by themselves."""
+    _shared_ray.close()
+
+
+@pytest.fixture(scope="module")
+def in_process(local_ray):
+    """The generators and a single learner run in this process, which spares each run half a minute of imports."""
+    from tests.in_process import models_in_this_process
+
+    with models_in_this_process():
         yield
 
 

@@ -1,7 +1,6 @@
 """Running a real learner without Ray."""
 
 import random
-import shutil
 from dataclasses import dataclass, field, replace
 
 import torch
@@ -10,7 +9,7 @@ from transformers import TrainerCallback
 from actors.learning.config import LearnerOptions, LearnerSpec, LoraSection
 from actors.learning.trainer import Learner
 from actors.model.loading import ModelSource
-from actors.types import Completion, Sample
+from actors.types import Completion, Prompt, Sample
 from tests.tiny import BOS, EOS, VOCABULARY, make_tokenizer, plain_logprobs
 
 LORA = {"r": 4, "lora_alpha": 8, "target_modules": "all-linear"}
@@ -46,33 +45,49 @@ def assert_same_gradient(actual, expected, tolerance=1e-4):
 
 
 class Harness:
-    """Keeps each step's metrics and, unless sharded, its gradient, and a copy of each set of published weights."""
+    """Keeps each step's metrics and, unless sharded, its gradient, and the weights before and after each batch."""
 
     def __init__(
         self, model, folder, lora=None, adapter=None, steps=1, tokens=40, resume_from=None, strategy="ddp", **options
     ):
-        self.folder, self.metrics, self.seconds, self.published = folder, [], [], []
+        self.folder, self.metrics, self.seconds, self.published, self.gradients = folder, [], [], [], []
+        self._saves, self._strategy = options.pop("save", False), strategy
         source, on_gpu = ModelSource(str(model), adapter and str(adapter)), options.pop("on_gpu", False)
         section = lora and LoraSection(**lora)
         spec = LearnerSpec(
             source, section, LearnerOptions(**OPTIONS | options), steps, folder, tokens, on_gpu, resume_from, strategy
         )
-        self.learner = Learner(spec, make_tokenizer(), lambda: next(self._batches), self._publish)
+        self.learner = Learner(spec, make_tokenizer())
         self.model = self.learner.model
-        recorder = Gradients()
-        if strategy == "ddp":
-            self.learner.add_callback(recorder)
-        self.gradients = recorder.steps
 
     def run(self, *batches):
-        self._batches = iter(batches)
-        self.learner.run()
+        if not self.published:
+            self.learner.start()
+            if self._strategy == "ddp":
+                self.before_each_update(lambda: self.gradients.append(flat_gradient(self.model)))
+            self._publish()
+        for batch in batches:
+            for step in self.learner.train_on(batch):
+                self.seconds.append({name: step[name] for name in TIMES})
+                self.metrics.append({name: value for name, value in step.items() if name not in TIMES})
+            if self._saves:
+                self.learner.save()
+            self._publish()
         return self
 
-    def _publish(self, folder, metrics):
-        self.seconds += [{name: step[name] for name in TIMES} for step in metrics]
-        self.metrics += [{name: value for name, value in step.items() if name not in TIMES} for step in metrics]
-        self.published.append(shutil.copytree(folder, self.folder / f"published-{len(self.published)}"))
+    def before_each_update(self, action):
+        self.learner.optimizer.optimizer.register_step_pre_hook(lambda *_: action())
+
+    def _publish(self):
+        folder = self.folder / f"published-{len(self.published)}"
+        folder.mkdir(parents=True)
+        self.learner.write_weights(folder)
+        self.published.append(folder)
+
+
+def sample_of(prompt, ids, advantage=1.0):
+    reason = "stop" if ids[-1] == EOS else "length"
+    return Sample(Completion(Prompt(prompt), ids, (0.0,) * len(ids), (True,) * len(ids), reason), advantage)
 
 
 def random_samples(groups=3, size=4, seed=0):
@@ -86,8 +101,7 @@ def random_samples(groups=3, size=4, seed=0):
         prompt = (BOS, *tokens(4 + 5 * group))
         for number in range(size):
             ids = tokens(MAX_TOKENS) if number == group else (*tokens(rng.randrange(MAX_TOKENS - 1)), EOS)
-            completion = Completion(ids, (0.0,) * len(ids), (True,) * len(ids), "stop" if ids[-1] == EOS else "length")
-            samples.append(Sample(prompt, completion, rng.uniform(-1.5, 1.5)))
+            samples.append(sample_of(prompt, ids, rng.uniform(-1.5, 1.5)))
     return samples
 
 

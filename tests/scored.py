@@ -2,11 +2,11 @@
 
 from actors.scoring.calls import RewardRequest, RewardResult
 from actors.scoring.config import RewardConfig
-from actors.types import Completion, Group, PolicyVersion
+from actors.types import Completion, Group, Prompt
 from pipeline.config.schema import TrlConfig
 from pipeline.rollout.batch import ScoredBatch, ScoredGroup
 
-FINISHED = Completion((5, 1), (-1.0, -1.0), (True, True), "stop")
+FINISHED = Completion(Prompt((0,)), (5, 1), (-1.0, -1.0), (True, True), "stop")
 
 
 def scored_batch(table, samples=None, weights=None, evaluation=False, **trl):
@@ -16,7 +16,7 @@ def scored_batch(table, samples=None, weights=None, evaluation=False, **trl):
         size = len(by_reward[0])
         members = samples[index * size : (index + 1) * size] if samples else None
         completions = tuple(s.completion for s in members) if members else (FINISHED,) * size
-        group = Group(index, members[0].prompt_ids if members else (0, index), completions, PolicyVersion("run", 1, 0))
+        group = Group(index, completions)
         call = RewardRequest(
             f"row {index}", "prompt", {}, ["text"] * size, [list(c.ids) for c in completions], evaluation=evaluation
         )

@@ -14,7 +14,7 @@ from actors.runtime.storage import copy_files
 from pipeline.config.load import load_config
 from pipeline.inputs.reward_files import files_left_out, files_to_keep
 from pipeline.inputs.schedule import TrainingPosition
-from pipeline.run import prepared
+from pipeline.run import prepare_to_resume
 from pipeline.run_folder.copies import copies_needed
 from pipeline.run_folder.remote import open_run_folder
 from pipeline.run_folder.resume import find_start
@@ -36,13 +36,13 @@ def learner_writes(folder, step, base="/project/base"):
 
 
 def start_of(*overrides, config="config.yaml"):
-    inputs = prepared(load_config(config, overrides))
+    inputs = prepare_to_resume(load_config(config, overrides))
     return find_start(open_run_folder(inputs.config.output_dir), inputs)
 
 
 def record_steps(steps, *overrides, keep=None, interim=(), export=True):
     """What `grpo train` does to the folder, with a checkpoint at each step."""
-    inputs = prepared(load_config("config.yaml", ["data.eval=null", *overrides]))
+    inputs = prepare_to_resume(load_config("config.yaml", ["data.eval=null", *overrides]))
     folder, rewards = open_run_folder(inputs.config.output_dir), (inputs.rewards, inputs.config.search_path)
     with folder.locked():
         start = find_start(folder, inputs)

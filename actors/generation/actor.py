@@ -1,91 +1,97 @@
 """The Ray actor around an engine."""
 
 import asyncio
-import shutil
+import pickle
 from collections import Counter
 from collections.abc import AsyncIterator, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
-from pathlib import Path
 
+from actors.generation.completion_reader import CompletionReader
 from actors.generation.config import EngineSpec
 from actors.generation.engine import Engine, build_engine
 from actors.runtime.scratch import scratch_folder
-from actors.runtime.stopwatch import BusyClock
-from actors.types import Group, PolicyVersion, Request, Sampling, WeightShard
+from actors.runtime.stopwatch import Stopwatch
+from actors.types import Group, PolicyVersion, Request
+from actors.weights.files import FileReceiver, WeightShard
 
 _POLL_S = 0.05
 
 
 class Generator:
-    """Collects each policy's buckets in a folder on its own node and hands that to the engine."""
+    """Receives weights, has the engine sample, and decodes. Decoding here scales with the number of generators."""
 
     def __init__(self) -> None:
         self._cleanup = ExitStack()
-        self._folder = self._cleanup.enter_context(scratch_folder())
-        self._calls_ended = 0
-        self._busy = BusyClock()
-        self._users: Counter[PolicyVersion] = Counter()
+        self._files = FileReceiver(self._cleanup.enter_context(scratch_folder()))
+        self._clock = Stopwatch()
         self._engine: Engine | None = None
+        self._open_calls: Counter[PolicyVersion] = Counter()
+        self._ended_calls = 0
+        self._warnings: list[str] = []
 
     async def start(self, spec: EngineSpec) -> None:
-        self._engine = build_engine(replace(spec, source=await asyncio.to_thread(spec.source.on_this_node)))
+        source = await asyncio.to_thread(spec.source.on_this_node)
+        self._engine = build_engine(replace(spec, source=source))
+        self._cleanup.callback(self._engine.close)
+        self._reader = CompletionReader(pickle.loads(spec.tokenizer), self._warnings.append)
 
     async def progress(self) -> int:
-        """A number that keeps rising unless the generator is idle or hung."""
-        return self._calls_ended + (self._engine.progress if self._engine else 0)
+        """A number that keeps rising unless the generator is idle or hangs."""
+        return self._ended_calls + (self._engine.progress if self._engine else 0)
 
-    async def stage(self, policy: PolicyVersion, bucket: WeightShard) -> None:
+    async def receive_file(self, policy: PolicyVersion, shard: WeightShard) -> None:
         with self._using(policy):
-            self._path(policy).mkdir(exist_ok=True)
-            await asyncio.to_thread((self._path(policy) / bucket.name).write_bytes, bucket.data)
-        self._calls_ended += 1
+            await self._files.receive(policy, shard)
 
-    async def load(self, policy: PolicyVersion) -> None:
+    async def load_files(self, policy: PolicyVersion) -> None:
         assert self._engine
-        with self._using(policy), self._busy.working():
-            await self._engine.load(policy, folder if (folder := self._path(policy)).exists() else None)
-        self._calls_ended += 1
+        with self._using(policy), self._clock.timing("busy"):
+            await self._files.load(policy, self._engine)
 
-    async def generate(
-        self, policy: PolicyVersion, requests: list[Request], sampling: Sampling
-    ) -> AsyncIterator[Group]:
+    async def generate(self, policy: PolicyVersion, requests: list[Request]) -> AsyncIterator[Group]:
         assert self._engine
         with self._using(policy):
-            groups = self._engine.generate(policy, requests, sampling)
+            groups = self._engine.generate(policy, requests)
             while True:
-                with self._busy.working():  # but not while Ray takes a group away
-                    if (group := await anext(groups, None)) is None:
-                        return
-                packed = tuple(completion.packed() for completion in group.completions)
-                yield replace(group, completions=packed, busy_s=self._busy.take())
+                with self._clock.timing("busy"):  # which leaves out the time that Ray takes to fetch a group
+                    group = await anext(groups, None)
+                if group is None:
+                    return
+                yield self._decoded(group)
 
-    async def generate_one(self, policy: PolicyVersion, request: Request, sampling: Sampling) -> Group:
-        """A plain call costs the caller less than a stream does."""
-        (group,) = [group async for group in self.generate(policy, [request], sampling)]
+    async def generate_one(self, policy: PolicyVersion, request: Request) -> Group:
+        (group,) = [group async for group in self.generate(policy, [request])]
         return group
 
     async def release(self, policy: PolicyVersion) -> None:
-        """A run that has ended early may have left calls behind."""
+        """Forget a policy. A run that ended early may have left calls behind, which have to end first."""
         assert self._engine
-        while self._users[policy]:
+        while self._open_calls[policy]:
             await asyncio.sleep(_POLL_S)
-        del self._users[policy]
+        del self._open_calls[policy]
         await self._engine.release(policy)
-        await asyncio.to_thread(shutil.rmtree, self._path(policy), ignore_errors=True)
+        await self._files.delete(policy)
 
     async def close(self) -> None:
         self._cleanup.close()
-        if self._engine:
-            self._engine.close()
+
+    def _decoded(self, group: Group) -> Group:
+        contents = tuple(self._reader.content(completion.prompt, completion.ids) for completion in group.completions)
+        return replace(
+            group,
+            completions=tuple(completion.packed() for completion in group.completions),
+            contents=contents,
+            prompt_text=self._reader.decode(group.completions[0].prompt.ids),
+            warnings=tuple(self._warnings),
+            busy_s=self._clock.take()["busy"],
+        )
 
     @contextmanager
     def _using(self, policy: PolicyVersion) -> Iterator[None]:
-        self._users[policy] += 1
+        self._open_calls[policy] += 1
         try:
             yield
         finally:
-            self._users[policy] -= 1
-
-    def _path(self, policy: PolicyVersion) -> Path:
-        return self._folder / str(policy)
+            self._open_calls[policy] -= 1
+            self._ended_calls += 1

@@ -1,11 +1,11 @@
 """From a completion's ids to what rewards read.
 
-Decoding drops special tokens. For some models those are all that sets the reasoning, or the answer, apart.
+Decoding drops special tokens, but some models mark their reasoning or their answer with nothing else.
 """
 
 import logging
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -55,8 +55,9 @@ class CompletionReader:
     a response parser would put it, or between `<think>` tags where the prompt is no chat.
     """
 
-    def __init__(self, tokenizer: Any) -> None:
+    def __init__(self, tokenizer: Any, warn: Callable[[str], None] = log.warning) -> None:
         self._tokenizer = tokenizer
+        self._warn = warn
         self._has_parser = any(getattr(tokenizer, name, None) for name in ("response_template", "response_schema"))
         special = _special_tokens(tokenizer)
         tags = _tags(special.values())
@@ -64,28 +65,28 @@ class CompletionReader:
         markers = self._style.tokens if self._style else ()
         self._kept = {index for index, token in special.items() if token in tags or token in markers}
         self._dropped = special.keys() - self._kept
-        self._to_point_out = {index: special[index] for index in self._dropped if _MAY_MATTER.search(special[index])}
+        self._to_warn_of = {index: special[index] for index in self._dropped if _MAY_MATTER.search(special[index])}
 
     def decode(self, ids: Sequence[int], skip_special_tokens: bool = False) -> str:
         return self._tokenizer.decode(list(ids), skip_special_tokens=skip_special_tokens)
 
     def content(self, prompt: Prompt, ids: Sequence[int], text: str | None = None) -> Content:
-        """`text` is what the ids were made from, if they were not sampled."""
+        """The completion as text or messages. If the ids were encoded from a text, pass that `text` too."""
         if prompt.is_chat and self._has_parser:
             from trl.chat_template_utils import parse_response
 
             return [parse_response(self._tokenizer, list(ids), prefix=list(prompt.ids))]
-        self._point_out_dropped(ids)
+        self._warn_of_dropped_markup(ids)
         if text is None:
             has_markup = self._kept and not self._kept.isdisjoint(ids)
             text = self.decode([i for i in ids if i not in self._dropped]) if has_markup else self.decode(ids, True)
-        reasoning, text = self._apart(self._style, prompt, text) if self._style else ("", text)
+        reasoning, text = self._split_reasoning(self._style, prompt, text) if self._style else ("", text)
         if prompt.is_chat:
             return [{"role": "assistant", "content": text} | ({"reasoning_content": reasoning} if reasoning else {})]
         return f"<think>{reasoning}{'</think>' if text else ''}{text}" if reasoning else text
 
-    def _apart(self, style: _Style, prompt: Prompt, text: str) -> tuple[str, str]:
-        """The reasoning, and the rest."""
+    def _split_reasoning(self, style: _Style, prompt: Prompt, text: str) -> tuple[str, str]:
+        """Returns the reasoning and the rest. The prompt may already have opened the reasoning."""
         if opened := re.search(rf"(?:{style.opening})\s*\Z", self.decode(prompt.ids[-_LONGEST_OPENING:])):
             text = opened[0] + text
         if not any(token in text for token in style.tokens):
@@ -93,12 +94,14 @@ class CompletionReader:
         parts = re.split(rf"(?s)(?:{style.opening})(.*?)(?:{style.closing}|\Z)", text)
         return _without_markup(parts[1::2], style), _without_markup(parts[::2], style)
 
-    def _point_out_dropped(self, ids: Sequence[int]) -> None:
-        for index in self._to_point_out.keys() & ids if self._to_point_out else ():
-            log.warning(
-                "Completions hold the special token %s, which decoding drops, so rewards cannot see what it marks. "
-                "Give the tokenizer a response_template, or let your reward read completion_ids.",
-                self._to_point_out.pop(index),
+    def _warn_of_dropped_markup(self, ids: Sequence[int]) -> None:
+        if not self._to_warn_of:  # the usual case, which spares a pass over the ids
+            return
+        for index in self._to_warn_of.keys() & ids:
+            self._warn(
+                f"Completions hold the special token {self._to_warn_of.pop(index)}, which decoding drops, so rewards "
+                "cannot see what it marks. Give the tokenizer a response_template, or let your reward read "
+                "completion_ids."
             )
 
 
@@ -110,7 +113,7 @@ def _special_tokens(tokenizer: Any) -> dict[int, str]:
 
 
 def _tags(special: Collection[str]) -> set[str]:
-    """Those that are closed by a tag, unlike `<pad>` and `<image>`."""
+    """The special tokens that come in pairs such as `<answer>` and `</answer>`, unlike `<pad>` and `<image>`."""
     closed = {tag[1] for token in special if token.startswith("</") and (tag := _TAG.fullmatch(token))}
     return {tag for name in closed for tag in (f"<{name}>", f"</{name}>")}
 
@@ -128,7 +131,7 @@ def _style_of(special: set[str]) -> _Style | None:
 
 
 def _without_markup(parts: list[str], style: _Style) -> str:
-    """A line break stands for it, so that the messages "1" and "8" do not read as 18."""
+    """A line break replaces the markup, so that the messages "1" and "8" do not read as 18."""
     markup = "|".join([style.headers, *map(re.escape, style.tokens)])
     pieces = (piece for part in parts for piece in re.split(markup, part))
     return "\n".join(piece for piece in pieces if piece.strip())

@@ -1,6 +1,6 @@
 """The `generators` section of the config."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from pydantic import Field, PositiveFloat, PositiveInt, field_validator
@@ -8,6 +8,7 @@ from pydantic import Field, PositiveFloat, PositiveInt, field_validator
 from actors.model.loading import ModelSource
 from actors.runtime.placement import PlacementConfig
 
+# Arguments of vLLM that follow from other settings, and arguments that training depends on.
 _OWN_KEYS = {
     "dtype": "generators.dtype",
     "gpu_memory_utilization": "generators.gpu_memory_utilization",
@@ -37,7 +38,7 @@ class GeneratorsConfig(PlacementConfig):
 
     @field_validator("vllm_args")
     @classmethod
-    def _refuse_keys_set_elsewhere(cls, args: dict[str, Any]) -> dict[str, Any]:
+    def _validate_vllm_args(cls, args: dict[str, Any]) -> dict[str, Any]:
         for key in args:
             if key in _OWN_KEYS:
                 raise ValueError(f"{key} follows from {_OWN_KEYS[key]}; set that instead")
@@ -53,4 +54,5 @@ class EngineSpec:
     source: ModelSource
     config: GeneratorsConfig
     lora_rank: int | None  # None when whole weights are published
-    live_versions: int = 2  # adapters that can be in use at once
+    live_versions: int = 2  # how many adapters can be in use at once
+    tokenizer: bytes = field(default=b"", repr=False, compare=False)  # pickled once, for any number of generators

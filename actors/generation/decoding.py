@@ -14,7 +14,7 @@ import torch
 
 from actors.errors import summary
 from actors.kernels.shared_kv_cache import SharedPromptBatch, can_share
-from actors.types import Completion, Request, Sampling
+from actors.types import Completion, Group, Request, Sampling
 
 log = logging.getLogger("grpo")
 
@@ -22,22 +22,26 @@ _CACHE_TOLERANCE = 1e-2  # of the logits' spread
 _CACHE_WORKS: dict[type, bool] = {}  # by the class of a model's config
 
 
-@torch.no_grad()
 def decode(
-    model: Any, requests: Sequence[Request], sampling: Sampling, on_step: Callable[[], None] = lambda: None
-) -> Iterator[tuple[Request, list[Completion]]]:
-    """Decode the requests as one batch, and yield each one's completions when the last of them ends."""
+    model: Any, requests: Sequence[Request], version: int = 0, on_step: Callable[[], None] = lambda: None
+) -> Iterator[Group]:
+    """Yield each request's group when its last completion ends. Requests that sample alike form one batch."""
+    for sampling in dict.fromkeys(request.sampling for request in requests):
+        alike = [request for request in requests if request.sampling == sampling]
+        yield from _decode_batch(model, alike, sampling, version, on_step)
+
+
+@torch.no_grad()
+def _decode_batch(
+    model: Any, requests: Sequence[Request], sampling: Sampling, version: int, on_step: Callable[[], None]
+) -> Iterator[Group]:
     count = sampling.count
-    draws = torch.cat([_draws(request, sampling) for request in requests]).to(model.device)  # (rows, max_tokens)
+    draws = torch.cat([_draws(request) for request in requests]).to(model.device)  # (rows, max_tokens)
     ids: list[list[int]] = [[] for _ in draws]
     logprobs: list[list[float]] = [[] for _ in draws]
     unfinished = [count] * len(requests)
 
-    prompts = [request.prompt_ids for request in requests]
-    shares = can_share(model, max(map(len, prompts)) + sampling.max_tokens)
-    batch = (SharedPromptBatch if shares else _CachedBatch if _cache_works(model) else _UncachedBatch)(
-        model, prompts, count
-    )
+    batch = _prefill(model, [request.prompt.ids for request in requests], sampling)
     rows = list(range(len(draws)))
     for step in range(sampling.max_tokens):
         tokens, scores = pick(_among(batch.logits, sampling.choices), draws[rows, step], sampling.temperature)
@@ -52,8 +56,9 @@ def decode(
             group = row // count
             unfinished[group] -= 1
             if not unfinished[group]:
-                members = range(group * count, (group + 1) * count)
-                yield requests[group], [Completion.sampled(ids[m], logprobs[m], sampling) for m in members]
+                request, its_rows = requests[group], range(group * count, (group + 1) * count)
+                completions = [Completion.sampled(request, ids[n], logprobs[n], version) for n in its_rows]
+                yield Group(request.id, tuple(completions))
         if not going_on:
             return
         if len(going_on) < len(rows):
@@ -62,8 +67,16 @@ def decode(
         batch.append(tokens)
 
 
+def _prefill(model: Any, prompts: list[tuple[int, ...]], sampling: Sampling) -> Any:
+    """Run the prompts through the model, in the fastest kind of batch that is exact for its architecture."""
+    if can_share(model, max(map(len, prompts)) + sampling.max_tokens):
+        return SharedPromptBatch(model, prompts, sampling.count)
+    kind = _CachedBatch if _cache_works(model) else _UncachedBatch
+    return kind(model, prompts, sampling.count)
+
+
 def pick(logits: torch.Tensor, draws: torch.Tensor, temperature: float) -> tuple[torch.Tensor, torch.Tensor]:
-    """A token a row and its log-probability, by inverting the cumulative distribution at a draw from [0, 1)."""
+    """One token per row, and its log-probability. It inverts the cumulative distribution at a draw from [0, 1)."""
     logprobs = torch.log_softmax(logits.float() / (temperature or 1.0), dim=-1)  # (rows, vocabulary)
     if temperature:
         cumulative = logprobs.exp().cumsum(dim=-1, dtype=torch.float64)
@@ -85,15 +98,18 @@ def _among(logits: torch.Tensor, choices: tuple[int, ...]) -> torch.Tensor:
     return allowed
 
 
-def _draws(request: Request, sampling: Sampling) -> torch.Tensor:
+def _draws(request: Request) -> torch.Tensor:
     """A group's own random numbers, so that its samples do not depend on what it is batched with."""
-    return torch.from_numpy(np.random.default_rng(request.seed).random((sampling.count, sampling.max_tokens)))
+    shape = (request.sampling.count, request.sampling.max_tokens)
+    return torch.from_numpy(np.random.default_rng(request.seed).random(shape))
 
 
 def _cache_works(model: Any) -> bool:
-    """Some architectures keep a state beside transformers' cache, or count padding as positions, and none says so."""
-    if (kind := type(model.config)) not in _CACHE_WORKS:
-        if problem := _try_cache(model):
+    """Some architectures keep a state beside transformers' cache, or count padding as positions, without saying so."""
+    kind = type(model.config)
+    if kind not in _CACHE_WORKS:
+        problem = _try_cache(model)
+        if problem:
             message = "The cache of %s cannot be batched (%s), so sampling goes without it, which is slow."
             log.warning(message, model.config.model_type, problem)
         _CACHE_WORKS[kind] = not problem
@@ -113,7 +129,7 @@ def _try_cache(model: Any) -> str | None:
         raise
     except Exception as error:
         return summary(error)
-    # In fewer bits rounding could pass for a fault. There, the learner's check of the first batch has to tell.
+    # In lower precision, rounding would look like a fault. The learner's check of the first batch covers that case.
     is_exact = model.dtype == torch.float32 and not getattr(model, "is_quantized", False)
     if is_exact and (cached - logits_of(_UncachedBatch)).abs().mean() > _CACHE_TOLERANCE * cached.std():
         return "it changes the result"
@@ -121,7 +137,7 @@ def _try_cache(model: Any) -> str | None:
 
 
 class _UncachedBatch:
-    """Computes each row whole for every token, and alone, so that no padding can reach a state."""
+    """Computes each row alone and from its start for every token, so that padding cannot affect a hidden state."""
 
     logits: torch.Tensor  # (rows, vocabulary)
 

@@ -1,24 +1,19 @@
 """The contract that both engines keep."""
 
 from collections.abc import AsyncIterator, Sequence
-from pathlib import Path
 from typing import Protocol
 
 from actors.generation.config import EngineSpec
-from actors.types import Group, PolicyVersion, Request, Sampling
+from actors.types import Group, PolicyVersion, Request
+from actors.weights.files import LoadsFiles
 
 
-class Engine(Protocol):
-    progress: int  # rises as it works
+class Engine(LoadsFiles, Protocol):
+    """Samples from the policies that it has been given. Each weight transport adds a base that says how."""
 
-    async def load(self, policy: PolicyVersion, folder: Path | None) -> None:
-        """Serve the weights in `folder`, which stays in place until they are released.
+    progress: int  # rises as the engine works, which tells a slow engine from one that hangs
 
-        An adapter is served beside earlier ones. Whole weights replace the earlier policy, whose requests must
-        have ended. None is for an engine without adapters that only ever serves the model as it is.
-        """
-
-    def generate(self, policy: PolicyVersion, requests: Sequence[Request], sampling: Sampling) -> AsyncIterator[Group]:
+    def generate(self, policy: PolicyVersion, requests: Sequence[Request]) -> AsyncIterator[Group]:
         """Yield each group as its last completion ends. Raises KeyError if the policy is not being served."""
 
     async def release(self, policy: PolicyVersion) -> None:
@@ -28,6 +23,7 @@ class Engine(Protocol):
 
 
 def build_engine(spec: EngineSpec) -> Engine:
+    """Imports only the engine that was chosen, because each takes seconds."""
     if spec.config.engine == "vllm":
         from actors.generation.vllm_engine import VllmEngine
 

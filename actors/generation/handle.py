@@ -1,10 +1,9 @@
-"""One generator, as its fleet sees it: the weights that it holds, and whether it still works."""
+"""One generator as the coordinator sees it: calls to it, and whether it still works."""
 
 import asyncio
 import time
 from collections.abc import AsyncIterator, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field
 from typing import Any
 
 import ray
@@ -15,43 +14,32 @@ from actors.generation.actor import Generator
 from actors.generation.config import EngineSpec
 from actors.runtime.deadline import within
 from actors.runtime.placement import Placement, cannot_start
-from actors.types import Group, PolicyVersion, Request, Sampling
+from actors.types import Group, PolicyVersion, Request
+from actors.weights.transfer import GeneratorLostError
 
-_PING_EVERY_S, _PING_WAIT_S = 2, 60
-_PINGS_A_SECOND = 8  # to a whole fleet. A call under way learns of a death without one.
+_PING_EVERY_S = 2
+_PING_WAIT_S = 60
+_PINGS_PER_SECOND = 8  # to all generators together; a call that is under way notices a death without any ping
 _CLOSE_WAIT_S = 5
 _MEMORY_FIX = "Lower generators.gpu_memory_utilization, max_model_len or chunk_size, or raise tensor_parallel"
 
 
-class GeneratorLostError(Exception):
-    pass
-
-
-@dataclass(eq=False)
-class Version:
-    """Its buckets are kept while it is in use, for a replacement to load."""
-
-    policy: PolicyVersion
-    buckets: list[ray.ObjectRef] = field(default_factory=list)
-    copies: list[asyncio.Task[None]] = field(default_factory=list)  # of each bucket, to all generators
-
-
 class GeneratorHandle:
+    """Starts an actor. Every call turns Ray's errors into `GeneratorLostError`, or into an error for the user."""
+
     def __init__(self, spec: EngineSpec, placement: Placement) -> None:
         self._timeout_s, self._start_timeout_s = spec.config.timeout_s, spec.config.start_timeout_s
-        self._ping_every_s = min(max(_PING_EVERY_S, placement.count / _PINGS_A_SECOND), self._timeout_s / 4)
+        self._ping_every_s = min(max(_PING_EVERY_S, placement.count / _PINGS_PER_SECOND), self._timeout_s / 4)
         self.actor = start_actor(Generator, placement)
         self.placed = self.actor.progress.remote()
         self._starting = self.actor.start.remote(spec)
         self.is_ready = False
         self.lost_because: str | None = None
-        self.load = 0  # groups in flight
+        self.groups_in_flight = 0
         self._calls = 0
-        self._staged: dict[PolicyVersion, int] = {}  # buckets
-        self._served: set[PolicyVersion] = set()
-        self._copying, self._loading = asyncio.Lock(), asyncio.Lock()
 
-    async def start(self, errors_may_pass: bool) -> None:
+    async def start(self, is_replacement: bool) -> None:
+        """Wait until the engine is up."""
         try:
             with self._calling():
                 await self.placed  # the wait for a node is not the generator's doing
@@ -59,8 +47,9 @@ class GeneratorHandle:
         except TimeoutError:
             raise self._lose(f"it did not start in generators.start_timeout_s ({self._start_timeout_s:g} s)") from None
         except RunError as error:
-            if not errors_may_pass:  # or the same settings have worked before
+            if not is_replacement:
                 raise
+            # The same settings have worked before, so the cause is more likely this node, and worth another try.
             raise self._lose(str(error).partition("\n")[0].rstrip(".")) from None
         self.is_ready = True
 
@@ -71,8 +60,7 @@ class GeneratorHandle:
             await asyncio.sleep(self._ping_every_s)
             is_busy = self._calls > 0
             try:
-                with self._calling():
-                    progress = await within(self.actor.progress.remote(), min(_PING_WAIT_S, self._timeout_s))
+                progress = await within(self.call("progress"), min(_PING_WAIT_S, self._timeout_s))
             except TimeoutError:
                 raise self._lose("it does not answer") from None
             if progress != last or not is_busy:
@@ -80,35 +68,22 @@ class GeneratorHandle:
             elif time.monotonic() - since > self._timeout_s:
                 raise self._lose(f"it made no progress for generators.timeout_s ({self._timeout_s:g} s)")
 
-    async def stage(self, version: Version) -> None:
-        """Copy whichever of its buckets have not been yet."""
-        async with self._copying:
-            while (done := self._staged.setdefault(version.policy, 0)) < len(version.buckets):
-                with self._calling():
-                    await self.actor.stage.remote(version.policy, version.buckets[done])
-                self._staged[version.policy] = done + 1
-
-    async def generate(self, version: Version, chunk: list[Request], sampling: Sampling) -> AsyncIterator[Group]:
-        """It never serves before it has loaded that version."""
-        if version.policy not in self._served:
-            async with self._loading:
-                if version.policy not in self._served:
-                    await self.stage(version)
-                    with self._calling():
-                        await self.actor.load.remote(version.policy)
-                    self._served.add(version.policy)
+    async def call(self, method: str, *arguments: Any) -> Any:
         with self._calling():
-            if len(chunk) == 1:
-                yield await self.actor.generate_one.remote(version.policy, chunk[0], sampling)
-                return
-            async for reference in self.actor.generate.remote(version.policy, chunk, sampling):
+            return await getattr(self.actor, method).remote(*arguments)
+
+    async def generate(self, policy: PolicyVersion, requests: list[Request]) -> AsyncIterator[Group]:
+        if len(requests) == 1:  # a plain call costs the coordinator less than a stream does
+            yield await self.call("generate_one", policy, requests[0])
+            return
+        with self._calling():
+            async for reference in self.actor.generate.remote(policy, requests):
                 yield await reference
 
-    async def release(self, version: Version) -> None:
-        self._served.discard(version.policy)
-        if self._staged.pop(version.policy, None) is not None:
-            with suppress(GeneratorLostError), self._calling():
-                await self.actor.release.remote(version.policy)
+    async def release(self, policy: PolicyVersion) -> None:
+        if self.is_ready:  # a generator that is still starting holds no weights
+            with suppress(GeneratorLostError):
+                await self.call("release", policy)
 
     @contextmanager
     def _calling(self) -> Iterator[None]:

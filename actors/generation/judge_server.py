@@ -3,7 +3,6 @@
 import asyncio
 import logging
 import math
-from collections import defaultdict
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
@@ -17,7 +16,7 @@ from actors.generation.engine import build_engine
 from actors.generation.handle import end_actors, start_actor
 from actors.runtime.deadline import within
 from actors.runtime.placement import Placement
-from actors.types import Completion, PolicyVersion, Request, Sampling
+from actors.types import Completion, PolicyVersion, Prompt, Request, Sampling
 
 log = logging.getLogger("grpo")
 
@@ -30,23 +29,23 @@ _POLL_S = 1
 
 
 class JudgeGenerator:
-    """A request for log-probabilities gets those of Yes and No as the first token, given that it is one of them."""
+    """The actor. A request for log-probabilities may only answer Yes or No, and gets the probabilities of both."""
 
-    def __init__(self, spec: EngineSpec, tokenizer: bytes, stop_ids: tuple[int, ...]) -> None:
+    def __init__(self, spec: EngineSpec, stop_ids: tuple[int, ...]) -> None:
         self._spec, self._config, self._stop_ids = spec, spec.config, stop_ids
         self._starting: asyncio.Task[None] | None = None
         self._unanswered = 0
-        self._tokenizer = ray.cloudpickle.loads(tokenizer)
+        self._tokenizer = ray.cloudpickle.loads(spec.tokenizer)
         self._answer_ids = tuple(self._tokenizer.encode(word, add_special_tokens=False)[0] for word in _ANSWERS)
-        self._waiting: defaultdict[Sampling, list[tuple[Request, asyncio.Future[Completion]]]] = defaultdict(list)
-        self._turn = asyncio.Semaphore(100_000 if spec.config.engine == "vllm" else 1)  # vLLM batches by itself
+        self._waiting: list[tuple[Request, asyncio.Future[Completion]]] = []
+        self._decoding = asyncio.Semaphore(100_000 if spec.config.engine == "vllm" else 1)  # vLLM batches by itself
 
     async def start(self) -> None:
         self._starting = self._starting or asyncio.create_task(self._load())
         await self._starting
 
     async def progress(self) -> int | None:
-        """None if it has no work."""
+        """A number that rises as the engine works, or None if it has no work."""
         await self.start()
         return self._engine.progress if self._unanswered else None
 
@@ -60,7 +59,7 @@ class JudgeGenerator:
         sampling = Sampling(1, body["max_tokens"], body["temperature"], self._stop_ids, choices)
         self._unanswered += 1
         try:
-            completion = await self._generate(Request(0, ids, body.get("seed", 0)), sampling)
+            completion = await self._generate(Request(0, Prompt(ids), sampling, body.get("seed", 0)))
         finally:
             self._unanswered -= 1
         text = self._tokenizer.decode(list(completion.ids), skip_special_tokens=True)
@@ -80,7 +79,7 @@ class JudgeGenerator:
 
     async def _load(self) -> None:
         self._engine = build_engine(replace(self._spec, source=await asyncio.to_thread(self._spec.source.on_this_node)))
-        await self._engine.load(_UNCHANGED, None)
+        await self._engine.serve_base(_UNCHANGED)
 
     def _encode(self, messages: list[Body]) -> tuple[int, ...]:
         for token in self._tokenizer.added_tokens_decoder.values():
@@ -92,31 +91,33 @@ class JudgeGenerator:
         )
         return tuple(self._tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"])
 
-    async def _generate(self, request: Request, sampling: Sampling) -> Completion:
-        """Whoever gets the turn decodes a chunk of the requests that have queued meanwhile."""
-        mine, queue = asyncio.get_running_loop().create_future(), self._waiting[sampling]
-        queue.append((request, mine))
-        async with self._turn:
-            while not mine.done() and queue:
-                chunk, queue[:] = queue[: self._config.chunk_size], queue[self._config.chunk_size :]
-                requests = [Request(n, each.prompt_ids, each.seed) for n, (each, _) in enumerate(chunk)]
+    async def _generate(self, request: Request) -> Completion:
+        """Whichever call gets the engine next decodes a chunk of all the requests that have queued meanwhile."""
+        answer = asyncio.get_running_loop().create_future()
+        self._waiting.append((request, answer))
+        async with self._decoding:
+            while self._waiting and not answer.done():
+                chunk = self._waiting[: self._config.chunk_size]
+                del self._waiting[: self._config.chunk_size]
+                requests = [replace(queued, id=index) for index, (queued, _) in enumerate(chunk)]
                 try:
-                    async for group in self._engine.generate(_UNCHANGED, requests, sampling):
-                        chunk[group.position][1].set_result(group.completions[0])
+                    async for group in self._engine.generate(_UNCHANGED, requests):
+                        chunk[group.id][1].set_result(group.completions[0])
                 except Exception as error:
                     for _, result in chunk:
                         if not result.done():
                             result.set_exception(error)
-        return await mine
+        return await answer
 
 
 class JudgeServer:
-    """All the generators of one model. A copy of it in a reward worker is called with a request."""
+    """All the generators of one judge model. Reward workers get a copy, and call it with the body of a request."""
 
-    def __init__(self, spec: EngineSpec, tokenizer: Any, stop_ids: tuple[int, ...], placement: Placement) -> None:
+    def __init__(self, spec: EngineSpec, stop_ids: tuple[int, ...], placement: Placement) -> None:
         self._model, self._config = spec.source.base, spec.config
-        arguments = (spec, ray.cloudpickle.dumps(tokenizer), stop_ids)
-        self._actors = [start_actor(JudgeGenerator, placement, *arguments, **_RECOVERY) for _ in range(placement.count)]
+        self._actors = [
+            start_actor(JudgeGenerator, placement, spec, stop_ids, **_RECOVERY) for _ in range(placement.count)
+        ]
         self._placed = [actor.__ray_ready__.remote() for actor in self._actors]
         self._starting = [actor.start.remote() for actor in self._actors]
         self._load = [0] * placement.count
@@ -131,7 +132,7 @@ class JudgeServer:
             raise _JudgeLostError(f"the judge {self._model} cannot be served: {summary(_cause(error))}") from None
 
     async def watch(self) -> None:
-        """Has Ray start anew any generator that is frozen or stuck. Its requests are then sent again."""
+        """Make Ray restart any generator that is frozen or stuck. Ray then sends its requests again."""
         await asyncio.gather(*map(self._watch, self._actors, self._placed))
 
     async def __call__(self, body: Body) -> Body:
@@ -164,7 +165,7 @@ class JudgeServer:
 
 
 async def _made_progress(actor: Any) -> None:
-    """It waits here and not in the actor, because Ray prints an error for any call that is open when that is ended."""
+    """Polls from outside, because Ray prints an error for any call that is open when its actor is killed."""
     before = await actor.progress.remote()
     await asyncio.sleep(_POLL_S)
     while before is not None and await actor.progress.remote() == before:

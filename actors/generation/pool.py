@@ -1,19 +1,20 @@
-"""A set of generators, kept at its size. It can outlive a run, and serve several at once."""
+"""A set of generators, kept at its size. It can outlive a run, and serve several runs at once."""
 
 import asyncio
 import logging
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import replace
-from operator import attrgetter
 
 from actors.errors import RunError
 from actors.generation.config import EngineSpec
-from actors.generation.handle import GeneratorHandle, GeneratorLostError, Version, end_actors
+from actors.generation.handle import GeneratorHandle, end_actors
 from actors.runtime.placement import Placement
+from actors.types import PolicyVersion
+from actors.weights.transfer import GeneratorLostError
 
 log = logging.getLogger("grpo")
 
-TRIES = 3  # at starting a generator, and at a chunk
+TRIES = 3  # at starting a generator, and at sampling a chunk
 IF_IT_RECURS = "If the node is short of memory, lower generators.count or chunk_size"
 
 _ROOM_WAIT_S = 60
@@ -21,69 +22,82 @@ _ROOM_WAIT_S = 60
 
 class GeneratorPool:
     def __init__(self, spec: EngineSpec, placement: Placement) -> None:
-        self.spec, self._placement = spec, placement
-        self.members = [GeneratorHandle(spec, placement) for _ in range(placement.count)]
-        self.error: Exception | None = None
-        self.stranded: asyncio.Future[None] = asyncio.get_running_loop().create_future()  # none is left, or can be had
-        self._changed, self._routing = asyncio.Event(), asyncio.Lock()
-        self._chores = {asyncio.create_task(self._tend(slot)) for slot in range(placement.count)}
+        self.spec = spec
+        self.generators = [GeneratorHandle(spec, placement) for _ in range(placement.count)]
+        self.error: Exception | None = None  # why the pool can serve nothing more
+        # Resolves when every generator is lost and the cluster has no room for a replacement.
+        self.none_left: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+        self._placement = placement
+        self._changed = asyncio.Event()
+        self._routing = asyncio.Lock()
+        self._tasks = {asyncio.create_task(self._keep_running(slot)) for slot in range(placement.count)}
 
     async def placed(self) -> None:
-        await asyncio.gather(*(member.placed for member in self.members), return_exceptions=True)
+        await asyncio.gather(*(generator.placed for generator in self.generators), return_exceptions=True)
 
     async def started(self) -> None:
-        await self.until(lambda: all(member.is_ready for member in self.members))
+        await self._until(lambda: all(generator.is_ready for generator in self.generators))
+
+    def ready(self) -> list[GeneratorHandle]:
+        return [generator for generator in self.generators if generator.is_ready]
 
     async def least_loaded(self) -> GeneratorHandle:
-        """For one caller at a time, so that sending out a large batch does not hold up the groups that come back."""
+        """Serves one caller at a time, so that sending out a large batch does not delay the groups that come back."""
         async with self._routing:
             await asyncio.sleep(0)
-            await self.until(lambda: any(member.is_ready for member in self.members))
-            return min(filter(attrgetter("is_ready"), self.members), key=attrgetter("load"))
+            await self._until(lambda: any(generator.is_ready for generator in self.generators))
+            return min(self.ready(), key=lambda generator: generator.groups_in_flight)
 
-    async def release(self, version: Version) -> None:
-        await asyncio.gather(*(member.release(version) for member in self.members))
+    async def release(self, policy: PolicyVersion) -> None:
+        await asyncio.gather(*(generator.release(policy) for generator in self.generators))
 
-    def release_soon(self, versions: Iterable[Version]) -> None:
-        for version in versions:
-            self._chores.add(chore := asyncio.create_task(self.release(version)))
-            chore.add_done_callback(self._chores.discard)
+    def release_soon(self, policy: PolicyVersion) -> None:
+        task = asyncio.create_task(self.release(policy))
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
 
     def close(self) -> None:
-        for chore in self._chores:
-            chore.cancel()
-        end_actors([member.actor for member in self.members])
+        for task in self._tasks:
+            task.cancel()
+        end_actors([generator.actor for generator in self.generators])
 
-    async def _tend(self, slot: int) -> None:
-        failed_starts, has_served = 0, False
+    async def _keep_running(self, slot: int) -> None:
+        """Watch one generator, and replace it whenever it is lost."""
+        failed_starts = 0
+        has_served = False
         while not self.error:
+            generator = self.generators[slot]
             try:
                 failed_starts += 1
                 if has_served:
-                    await self._wait_for_room(self.members[slot])
-                await self.members[slot].start(errors_may_pass=has_served)
-                failed_starts, has_served = 0, True
+                    await self._wait_for_room(generator)
+                await generator.start(is_replacement=has_served)
+                failed_starts = 0
+                has_served = True
                 self._changed.set()
-                await self.members[slot].watch()
+                await generator.watch()
             except GeneratorLostError as error:
                 if failed_starts >= TRIES:
                     self.error = RunError(f"a generator keeps failing to start: {error}. {IF_IT_RECURS}.")
                 else:
                     log.warning("A generator was lost: %s. It is being replaced, and its groups are redone.", error)
-                    self.members[slot] = GeneratorHandle(self.spec, self._placement)
+                    self.generators[slot] = GeneratorHandle(self.spec, self._placement)
             except Exception as error:
                 self.error = error
         self._changed.set()
 
     async def _wait_for_room(self, replacement: GeneratorHandle) -> None:
-        """Another job may have taken the lost one's GPU, and be waiting for this job's others."""
+        """Another job may have taken the lost generator's GPU, and may itself be waiting for this job's other GPUs."""
         placed = asyncio.gather(replacement.placed, return_exceptions=True)
-        while not (await asyncio.wait([placed], timeout=_ROOM_WAIT_S))[0]:
+        while True:
+            await asyncio.wait([placed], timeout=_ROOM_WAIT_S)
+            if placed.done():
+                return
             log.info("Waiting for the cluster to provide a generator: %s.", replace(self._placement, count=1))
-            if not any(member.is_ready for member in self.members) and not self.stranded.done():
-                self.stranded.set_result(None)
+            if not self.ready() and not self.none_left.done():
+                self.none_left.set_result(None)
 
-    async def until(self, condition: Callable[[], bool]) -> None:
+    async def _until(self, condition: Callable[[], bool]) -> None:
         while not self.error and not condition():
             self._changed.clear()
             await self._changed.wait()

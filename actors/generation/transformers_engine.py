@@ -14,13 +14,13 @@ from actors.generation.config import EngineSpec
 from actors.generation.decoding import decode
 from actors.kernels.cpu_linear import use_onednn
 from actors.model.loading import dtype_of, load_base, load_config, quieten_libraries
-from actors.types import Group, PolicyVersion, Request, Sampling
+from actors.types import Group, PolicyVersion, Request
 
 T = TypeVar("T")
 
 
 class TransformersEngine:
-    """Decodes one call's requests as one batch, and calls one after another, so results do not depend on timing."""
+    """Decodes each call's requests as one batch, and one call at a time, so results do not depend on timing."""
 
     def __init__(self, spec: EngineSpec) -> None:
         quieten_libraries()
@@ -29,32 +29,33 @@ class TransformersEngine:
         self._device = "cuda" if torch.cuda.is_available() else "cpu"
         self._folders: dict[PolicyVersion, Path | None] = {}
         self._active: PolicyVersion | None = None
-        self._turn = asyncio.Lock()
-        # One thread does all the computing, which leaves the event loop free to receive weights. Loading is part
-        # of that: once a second thread has used OpenMP, its workers sleep between operations, at half the speed.
+        self._decoding = asyncio.Lock()
+        # One thread does all the computing, which leaves the event loop free to receive weights. It also loads the
+        # model: once a second thread has used OpenMP, OpenMP's workers sleep between operations, at half the speed.
         self._thread = ThreadPoolExecutor(1)
         self._adapters = self._thread.submit(lambda: Adapters(self._load())).result() if spec.lora_rank else None
         self._model: Any = None
         self.progress = 0
 
-    async def load(self, policy: PolicyVersion, folder: Path | None) -> None:
+    async def load_files(self, policy: PolicyVersion, folder: Path | None) -> None:
+        """The weights are read only when a request needs them, because one policy is active at a time."""
         if not self._adapters:
             self._folders.clear()
         self._folders[policy] = folder
 
-    async def generate(
-        self, policy: PolicyVersion, requests: Sequence[Request], sampling: Sampling
-    ) -> AsyncIterator[Group]:
+    async def serve_base(self, policy: PolicyVersion) -> None:
+        await self.load_files(policy, None)
+
+    async def generate(self, policy: PolicyVersion, requests: Sequence[Request]) -> AsyncIterator[Group]:
         folder = self._folders[policy]
-        async with self._turn:
+        async with self._decoding:
             if policy != self._active:
-                self._active = None
+                self._active = None  # in case loading fails
                 await self._compute(lambda: self._activate(folder))
                 self._active = policy
-            groups = decode(self._model, requests, sampling, self._advance)
-            while finished := await self._compute(lambda: next(groups, None)):
-                request, completions = finished
-                yield Group(request.position, request.prompt_ids, tuple(completions), policy)
+            groups = decode(self._model, requests, policy.version, self._advance)
+            while group := await self._compute(lambda: next(groups, None)):
+                yield group
 
     async def release(self, policy: PolicyVersion) -> None:
         self._folders.pop(policy, None)
@@ -73,7 +74,8 @@ class TransformersEngine:
         if self._adapters:
             model = self._adapters.apply(folder)
         else:
-            use_onednn(model := self._load(folder))
+            model = self._load(folder)
+            use_onednn(model)
         self._model = model.eval().requires_grad_(False)
 
     def _load(self, folder: Path | None = None) -> Any:

@@ -17,7 +17,7 @@ from actors.model.loading import load_base, quieten_libraries
 from actors.model.saving import copy_side_files, side_files
 from actors.model.weight_files import ADAPTER_FILES, stored_tensors
 from actors.runtime.scratch import scratch_folder
-from actors.types import Completion, Group, PolicyVersion, Request, Sampling
+from actors.types import Completion, Group, PolicyVersion, Request
 
 LORA_RANKS = (1, 8, 16, 32, 64, 128, 256, 320, 512)  # the values that max_lora_rank takes
 
@@ -58,6 +58,8 @@ def check_extra_arguments(names: Iterable[str], section: str = "generators") -> 
 
 
 class VllmEngine:
+    """Hands each request to vLLM at once, which batches and schedules them by itself."""
+
     def __init__(self, spec: EngineSpec) -> None:
         os.environ.setdefault("VLLM_NO_USAGE_STATS", "1")
         os.environ.setdefault("VLLM_LOGGING_LEVEL", "WARNING")
@@ -84,10 +86,10 @@ class VllmEngine:
         self._ids = itertools.count(1)
         self.progress = 0
 
-    async def load(self, policy: PolicyVersion, folder: Path | None) -> None:
-        if folder is None:
-            self._adapters[policy] = None
-            return
+    async def serve_base(self, policy: PolicyVersion) -> None:
+        self._adapters[policy] = None
+
+    async def load_files(self, policy: PolicyVersion, folder: Path) -> None:
         if self._uses_adapters:
             from vllm.lora.request import LoRARequest
 
@@ -106,11 +108,9 @@ class VllmEngine:
         await self._llm.resume_generation()
         self._adapters[policy] = None
 
-    async def generate(
-        self, policy: PolicyVersion, requests: Sequence[Request], sampling: Sampling
-    ) -> AsyncIterator[Group]:
+    async def generate(self, policy: PolicyVersion, requests: Sequence[Request]) -> AsyncIterator[Group]:
         adapter = self._adapters[policy]
-        tasks = [asyncio.create_task(self._group(policy, adapter, request, sampling)) for request in requests]
+        tasks = [asyncio.create_task(self._group(policy, adapter, request)) for request in requests]
         try:
             for task in asyncio.as_completed(tasks):
                 yield await task
@@ -127,7 +127,7 @@ class VllmEngine:
         self._cleanup.close()
 
     def _without_embeddings(self, adapter: Path) -> Path:
-        """vLLM refuses the embeddings in a checkpoint that is evaluated, and its base has them already."""
+        """A checkpoint's adapter may hold embeddings. vLLM refuses those, and its base model has them already."""
         from safetensors.torch import load_file, save_file
 
         file = adapter / ADAPTER_FILES[0]
@@ -140,10 +140,11 @@ class VllmEngine:
         shutil.copy(adapter / "adapter_config.json", copy)
         return copy
 
-    async def _group(self, policy: PolicyVersion, adapter: Any, request: Request, sampling: Sampling) -> Group:
+    async def _group(self, policy: PolicyVersion, adapter: Any, request: Request) -> Group:
         from vllm import SamplingParams, TokensPrompt
         from vllm.sampling_params import RequestOutputKind
 
+        sampling = request.sampling
         parameters = SamplingParams(
             n=sampling.count if sampling.temperature else 1,  # vLLM refuses several greedy completions
             seed=request.seed,
@@ -156,18 +157,19 @@ class VllmEngine:
             detokenize=False,
             output_kind=RequestOutputKind.FINAL_ONLY,
         )
-        prompt = TokensPrompt(prompt_token_ids=list(request.prompt_ids))
+        prompt = TokensPrompt(prompt_token_ids=list(request.prompt.ids))
         stream = self._llm.generate(prompt, parameters, f"group-{next(self._ids)}", lora_request=adapter)
         (result,) = [result async for result in stream]
         self.progress += 1
-        completions = tuple(_completion(output, sampling) for output in sorted(result.outputs, key=lambda o: o.index))
-        return Group(request.position, request.prompt_ids, completions * (sampling.count // parameters.n), policy)
+        outputs = sorted(result.outputs, key=lambda output: output.index)
+        completions = tuple(_completion(request, output, policy.version) for output in outputs)
+        return Group(request.id, completions * (sampling.count // parameters.n))
 
 
 def _with_learners_base(spec: EngineSpec, folder: Path) -> EngineSpec:
-    """vLLM gets the learner's weights as an ordinary model.
+    """Save the base as the learner loads it, and give that to vLLM as an ordinary model.
 
-    It has bitsandbytes only as a plugin, cannot update weights in MXFP4 or FP8, and ignores an adapter's embeddings.
+    vLLM has bitsandbytes only as a plugin, cannot update weights in MXFP4 or FP8, and ignores an adapter's embeddings.
     """
     quieten_libraries()
     load_base(spec.source, spec.config.dtype).save_pretrained(folder)
@@ -175,8 +177,8 @@ def _with_learners_base(spec: EngineSpec, folder: Path) -> EngineSpec:
     return dataclasses.replace(spec, source=dataclasses.replace(spec.source, base=str(folder), revision=None))
 
 
-def _completion(output: Any, sampling: Sampling) -> Completion:
+def _completion(request: Request, output: Any, version: int) -> Completion:
     if output.finish_reason not in ("stop", "length"):
         raise RuntimeError(f"vLLM ended a completion early, with the reason {output.finish_reason!r}")
     logprobs = [candidates[token].logprob for token, candidates in zip(output.token_ids, output.logprobs, strict=True)]
-    return Completion.sampled(list(output.token_ids), logprobs, sampling)
+    return Completion.sampled(request, list(output.token_ids), logprobs, version)

@@ -1,1 +1,13 @@
-"""Learners: TRL's GRPOTrainer under Ray Train, fed with batches from outside."""
+"""Learners: TRL's `GRPOTrainer` under Ray Train, fed with batches from outside.
+
+A command travels from the coordinator down this list:
+- `learners.py`: all learners seen as one, with `assign`, `train`, `send_weights` and `save`.
+- `commands.py`: those four commands, and the replies.
+- `actor.py` and `ray_train.py`: the actor that runs Ray Train and relays the commands to its workers.
+- `worker.py`: the loop on each rank that carries them out.
+- `trainer.py`: the `Learner`, a subclass of TRL's trainer that runs without Ray.
+
+The parts of a step are `micro_batches.py`, `forward.py`, `sharding.py` (FSDP), `step_metrics.py` and `first_batch.py`.
+Before a run, `config.py` has the settings, `checks.py` and `model_checks.py` validate them, and `build.py` makes the
+model and TRL's arguments.
+"""

@@ -1,39 +1,40 @@
-"""The Ray side of learning: an actor that runs Ray Train and passes messages to and from its workers."""
+"""The actor that runs Ray Train, and relays commands and replies between the coordinator and its workers."""
 
 import asyncio
-from typing import Any, TypeAlias
+from typing import Any
 
 import ray
 
-from actors.errors import LostError, RunError, advice
+from actors.errors import LostError, advice
+from actors.learning.commands import Command, Reply
 from actors.learning.config import LearnerSpec
-from actors.learning.worker import MEMORY_FIX, Assignment, BucketReady, Published, Working, work
+from actors.learning.worker import MEMORY_FIX, serve
 from actors.runtime.placement import Placement
-from actors.runtime.scratch import scratch_folder
 
 _STOP_WAIT_S = 5
 
-Message = Working | BucketReady | Published | RunError
-Delivery: TypeAlias = ray.ObjectRef | Assignment  # the first is of a rank's share of a batch
-
 
 class LearnerGroup:
+    """Ray Train calls one function on each worker and offers no way to talk to it, so the workers call this actor."""
+
     def __init__(self, ranks: int) -> None:
-        self._inboxes: list[asyncio.Queue[Delivery]] = [asyncio.Queue() for _ in range(ranks)]
-        self._outbox: asyncio.Queue[tuple[Message, asyncio.Event]] = asyncio.Queue()
-        self._handled = asyncio.Event()
+        self._commands: list[asyncio.Queue[Command]] = [asyncio.Queue() for _ in range(ranks)]
+        self._replies: asyncio.Queue[Reply] = asyncio.Queue()
         self._workers: list[Any] = []
-        self._placed, self._stopped = asyncio.Event(), asyncio.Event()
+        self._placed = asyncio.Event()
+        self._stopped = asyncio.Event()
 
     # Called by the coordinator
 
     async def run(self, spec: LearnerSpec, placement: Placement) -> None:
+        from actors.learning.ray_train import run_on_workers  # here, so that the coordinator does not import Ray Train
+
         myself = ray.get_runtime_context().current_actor
         try:
-            await asyncio.to_thread(_fit, lambda: work(myself), spec, placement)
-        except Exception as error:  # a worker that could still speak has given its own cause first
+            await asyncio.to_thread(run_on_workers, lambda: serve(myself, spec), placement, spec.on_gpu)
+        except Exception as error:  # a worker that was able to has already replied with its own cause
             cause = "a learner's process or node died" if self._workers else f"the learners could not start: {error}"
-            await self.send(LostError(f"{cause}.{advice(error, MEMORY_FIX)}".removesuffix(".")))
+            await self.reply(LostError(f"{cause}.{advice(error, MEMORY_FIX)}".removesuffix(".")))
         finally:
             self._placed.set()
             self._stopped.set()
@@ -41,15 +42,12 @@ class LearnerGroup:
     async def placed(self) -> None:
         await self._placed.wait()
 
-    async def deliver(self, shares: list[Delivery]) -> None:
-        for inbox, share in zip(self._inboxes, shares, strict=True):
-            inbox.put_nowait(share)
+    async def deliver(self, commands: list[Command]) -> None:
+        for queue, command in zip(self._commands, commands, strict=True):
+            queue.put_nowait(command)
 
-    async def receive(self) -> Message:
-        """The next message. Asking for it acknowledges the one before."""
-        self._handled.set()
-        message, self._handled = await self._outbox.get()
-        return message
+    async def receive(self) -> Reply:
+        return await self._replies.get()
 
     async def stop(self) -> None:
         """End the workers, and let Ray Train notice, so that it gives back their resources."""
@@ -62,36 +60,10 @@ class LearnerGroup:
 
     async def register(self, worker: Any) -> None:
         self._workers.append(worker)
-        self._placed.set()  # they are placed together or not at all
+        self._placed.set()  # the workers are placed together or not at all
 
-    async def next_for(self, rank: int) -> Delivery:
-        return await self._inboxes[rank].get()
+    async def next_command(self, rank: int) -> Command:
+        return await self._commands[rank].get()
 
-    async def send(self, message: Message) -> None:
-        """For a bucket, returns when the coordinator has dealt with it."""
-        handled = asyncio.Event()
-        self._outbox.put_nowait((message, handled))
-        if isinstance(message, BucketReady):
-            await handled.wait()
-
-
-def _fit(train: Any, spec: LearnerSpec, placement: Placement) -> None:
-    from ray.train import FailureConfig, LoggingConfig, RunConfig, ScalingConfig
-
-    from actors.learning.ray_train import NodeBoundTorchConfig, Trainer
-
-    resources = {"CPU": placement.cpus} | ({"GPU": placement.gpus} if spec.on_gpu else {})
-    with scratch_folder() as storage:  # only Ray Train's controller uses it, and that runs on this node
-        Trainer(
-            train,
-            torch_config=NodeBoundTorchConfig("nccl" if spec.on_gpu else "gloo", timeout_s=spec.options.ddp_timeout),
-            scaling_config=ScalingConfig(
-                num_workers=placement.count, use_gpu=spec.on_gpu, resources_per_worker=resources, **placement.nodes()
-            ),
-            run_config=RunConfig(
-                name=storage.name,
-                storage_path=str(storage),
-                failure_config=FailureConfig(max_failures=0, controller_failure_limit=0, max_preemption_failures=0),
-                logging_config=LoggingConfig(log_level="CRITICAL"),  # errors reach the user through the coordinator
-            ),
-        ).fit()
+    async def reply(self, reply: Reply) -> None:
+        self._replies.put_nowait(reply)

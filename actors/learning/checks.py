@@ -80,7 +80,8 @@ def _check_adapter(model: Any, adapter: LoraConfig) -> None:
     weighted = {
         name.rpartition(".")[2] for name, module in model.named_modules() if getattr(module, "weight", None) is not None
     }
-    for target in () if isinstance(adapter.target_modules, str) else adapter.target_modules or ():
+    listed = () if isinstance(adapter.target_modules, str) else adapter.target_modules or ()
+    for target in listed:
         if not any(name == target or name.endswith(f".{target}") for name, _ in model.named_modules()):
             raise InputError(f"lora.target_modules: the model has no {target!r}. {suggest(target, weighted)}")
     tied = getattr(model.config, "tie_word_embeddings", False)

@@ -25,6 +25,8 @@ class Scores:
 
 
 class Forward:
+    """Computes the log-probabilities of completions, as a prefix tree where it can and as padded rows otherwise."""
+
     def __init__(self, config: Any, temperature: float = 1.0, fused_head: bool = True) -> None:
         self._longest_shared, self._temperature, self._fused_head = longest_shareable(config), temperature, fused_head
 
@@ -78,7 +80,7 @@ class Forward:
 
 
 def fits_fused_head(model: Any) -> bool:
-    """TRL's knows the usual scales of logits, but not these, nor layers between the backbone and the vocabulary."""
+    """Whether TRL's fused head is exact. It misses some scales of the logits, and any layer after the backbone."""
     config = model.config.get_text_config()
     is_scaled = any(getattr(config, name, None) for name in _UNKNOWN_TO_TRL)
     with_weights = {part for part in _holder_of_head(model).children() if list(part.parameters())}

@@ -1,24 +1,26 @@
 """All the learners of a run, seen as one."""
 
-import asyncio
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, TypeVar
 
 import ray
 
 from actors.errors import LostError, RunError
 from actors.learning.actor import LearnerGroup
+from actors.learning.commands import Assign, Command, Done, Reply, Save, SendWeights, Sent, Train
 from actors.learning.config import LearnerSpec
-from actors.learning.worker import Assignment, Checkpoints, Published, Working
 from actors.runtime.deadline import within
 from actors.runtime.driver_files import on_node, this_node
 from actors.runtime.placement import Placement
 from actors.types import Batch, Metrics, Sample
 
+T = TypeVar("T")
+
 _STOP_WAIT_S = 10
-_HURRIED_S, _HURRIED_FACTOR = 30, 10  # the second multiplies the longest pass so far
+_HURRIED_S = 30
+_HURRIED_FACTOR = 10  # times the longest silence so far
 _RAY_TRAIN_SETTINGS = {
     "RAY_CHDIR_TO_TRIAL_DIR": "0",
     "RAY_TRAIN_ENABLE_PREEMPTION_WATCHER": "0",
@@ -31,65 +33,72 @@ _FEW_KERNELS = {"ONEDNN_PRIMITIVE_CACHE_CAPACITY": "64", "LRU_CACHE_CAPACITY": "
 
 
 class Learners:
-    def __init__(self, spec: LearnerSpec, placement: Placement) -> None:
-        """`spec` only says how the ranks are connected, and how long they may take."""
-        self._count, self._timeout_s, self._start_timeout_s = placement.count, spec.timeout_s, spec.start_timeout_s
-        self._is_loading_or_saving = True
-        self._longest_wait_s = 0.0
-        variables = placement.env_vars(_RAY_TRAIN_SETTINGS | _FEW_KERNELS)  # the workers inherit them
-        variables["RAY_ADDRESS"] = ray.get_runtime_context().gcs_address  # Ray Train's cleaner would otherwise guess
-        actor = ray.remote(LearnerGroup).options(
-            num_cpus=0, runtime_env={"env_vars": variables}, **on_node(this_node())
-        )
-        self._group = actor.remote(placement.count)
-        self._group.run.remote(spec, placement)
+    """Each method sends one command to every rank and waits for it. Only one may be under way at a time."""
 
-    def assign(self, spec: LearnerSpec, tokenizer: Any, checkpoints: Checkpoints) -> None:
-        """Begin a run: at first, or after a `publication` of the one before. Its first `publication` follows."""
-        self._is_loading_or_saving = True
-        self._group.deliver.remote([Assignment(spec, ray.cloudpickle.dumps(tokenizer), checkpoints)] * self._count)
+    def __init__(self, spec: LearnerSpec, placement: Placement) -> None:
+        """Starts the processes. `spec` only says how the ranks are connected, and how long they may take."""
+        self._count = placement.count
+        self._timeouts = {"timeout_s": spec.timeout_s, "start_timeout_s": spec.start_timeout_s}
+        self._longest_silence_s = 0.0
+        self._group = start_group(spec, placement)
 
     async def placed(self) -> None:
         await _answer(self._group.placed.remote())
 
-    async def train(self, batch: Batch) -> None:
-        """Hand each learner its share. `publication` follows."""
-        # By reference, so that the actor in between does not unpack and pack every sample.
-        await self._in_time(self._group.deliver.remote([ray.put(share) for share in shares(batch, self._count)]))
+    async def assign(self, assignment: Assign) -> None:
+        await self._run([assignment] * self._count, "start_timeout_s")
 
-    async def publication(self, take: Callable[[ray.ObjectRef], Awaitable[None]]) -> list[Metrics]:
-        """Pass each bucket of the next weights to `take`, and return the metrics of the steps that made them."""
-        while not isinstance(message := await self._in_time(self._group.receive.remote()), Published):
-            if isinstance(message, RunError):
-                raise message
-            self._is_loading_or_saving = isinstance(message, Working) and message.is_saving
-            if not isinstance(message, Working):
-                await take(message.reference)
-        return message.steps
+    async def train(self, batch: Batch) -> list[Metrics]:
+        """Returns the metrics of each optimiser step."""
+        return await self._run([Train(ray.put(share)) for share in shares(batch, self._count)], "timeout_s")
+
+    async def send_weights(self, sender: Callable[[Any], Iterator[T]]) -> AsyncIterator[T]:
+        """Call `sender` with the `Learner` on every rank, and pass on what it yields on rank 0."""
+        self._group.deliver.remote([SendWeights(sender)] * self._count)
+        while isinstance(reply := await self._next_reply("timeout_s"), Sent):
+            yield reply.item
 
     async def save(self) -> None:
-        """Write a checkpoint now, between two batches."""
-        await self.train(Batch.of([], steps=0, save=True))
-        await self.publication(lambda _: asyncio.sleep(0))
+        await self._run([Save()] * self._count, "start_timeout_s")
 
     def hurry(self) -> None:
-        """Somebody waits for the run to stop, so a learner that hangs gets little more time than it ever needed."""
-        self._timeout_s = min(self._timeout_s, max(_HURRIED_S, _HURRIED_FACTOR * self._longest_wait_s))
+        """Somebody is waiting for the run to stop, so a learner that hangs gets little more time than it has needed."""
+        limit = max(_HURRIED_S, _HURRIED_FACTOR * self._longest_silence_s)
+        self._timeouts["timeout_s"] = min(self._timeouts["timeout_s"], limit)
 
     def close(self) -> None:
         ray.wait([self._group.stop.remote()], timeout=_STOP_WAIT_S)
         ray.kill(self._group)
 
-    async def _in_time(self, call: ray.ObjectRef) -> Any:
-        began, is_slow = time.monotonic(), self._is_loading_or_saving
+    async def _run(self, commands: Sequence[Command], timeout: str) -> Any:
+        self._group.deliver.remote(commands)
+        while True:
+            reply = await self._next_reply(timeout)
+            if isinstance(reply, Done):
+                return reply.result
+
+    async def _next_reply(self, timeout: str) -> Reply:
+        """`timeout` names the setting that limits the wait. Loading and saving may take far longer than a pass."""
+        began = time.monotonic()
         try:
-            answer = await within(_answer(call), lambda: self._start_timeout_s if is_slow else self._timeout_s)
+            reply = await within(_answer(self._group.receive.remote()), lambda: self._timeouts[timeout])
         except TimeoutError:
-            key, seconds = ("start_timeout_s", self._start_timeout_s) if is_slow else ("timeout_s", self._timeout_s)
-            raise LostError(f"the learners made no progress for {seconds:g} s (learners.{key})") from None
-        if not is_slow:
-            self._longest_wait_s = max(self._longest_wait_s, time.monotonic() - began)
-        return answer
+            seconds = self._timeouts[timeout]
+            raise LostError(f"the learners made no progress for {seconds:g} s (learners.{timeout})") from None
+        if isinstance(reply, RunError):
+            raise reply
+        if timeout == "timeout_s":
+            self._longest_silence_s = max(self._longest_silence_s, time.monotonic() - began)
+        return reply
+
+
+def start_group(spec: LearnerSpec, placement: Placement) -> Any:
+    variables = placement.env_vars(_RAY_TRAIN_SETTINGS | _FEW_KERNELS)  # Ray Train's workers inherit them
+    variables["RAY_ADDRESS"] = ray.get_runtime_context().gcs_address  # Ray Train's cleaner would otherwise guess
+    options = {"num_cpus": 0, "runtime_env": {"env_vars": variables}, **on_node(this_node())}
+    group = ray.remote(LearnerGroup).options(**options).remote(placement.count)
+    group.run.remote(spec, placement)
+    return group
 
 
 async def _answer(call: ray.ObjectRef) -> Any:
@@ -100,7 +109,7 @@ async def _answer(call: ray.ObjectRef) -> Any:
 
 
 def shares(batch: Batch, learners: int) -> list[Batch]:
-    """Neighbouring samples with about equal numbers of tokens. Nothing has to divide, and a share may be empty."""
+    """Cut a batch into runs of neighbouring samples, with about equal numbers of tokens. A share may be empty."""
     sizes = [len(sample.prompt_ids) + len(sample.completion.ids) for sample in batch.samples]
     parts: list[list[Sample]] = [[] for _ in range(learners)]
     total, before = sum(sizes), 0

@@ -33,7 +33,7 @@ def checked_skeleton(source: ModelSource, trains_every_weight: bool) -> Any:
         raise InputError(f"model: a {type(model).__name__} is not a causal language model. Choose one that is.")
     if quantization_of(model.config):
         _check_saved_quantization(source, model.config, trains_every_weight)
-    elif (stored := _stored_shapes(source)) and (problem := weight_mismatch(model, stored)):
+    elif problem := _mismatch_of_files(source, model):
         raise InputError(
             f"model: the weights of {source.base} do not fit the {type(model).__name__} that its config.json "
             f"describes: {problem}. Correct that file. If it is right, load the model with transformers, save it to a "
@@ -64,8 +64,13 @@ def _check_saved_quantization(source: ModelSource, config: Any, trains_every_wei
         raise InputError(f"model: {saved_as}, which transformers cannot train through. Give the unquantised model.")
 
 
+def _mismatch_of_files(source: ModelSource, model: Any) -> str | None:
+    stored = _stored_shapes(source)
+    return weight_mismatch(model, stored) if stored else None
+
+
 def _stored_shapes(source: ModelSource) -> Shapes | None:
-    """None if only a download would tell. Loading compares them again."""
+    """None if they cannot be known without a download. Loading the model compares them again."""
     config = find_file(ModelSource(source.base, revision=source.revision), "config.json")
     if config and (files := weight_files(config.parent)) and all(map(Path.exists, files)):
         return shapes(files)
@@ -78,7 +83,8 @@ def _stored_shapes(source: ModelSource) -> Shapes | None:
 def _check_saved_adapter(source: ModelSource, adapter: str) -> None:
     try:
         with warnings.catch_warnings(action="ignore"):  # that copying into a skeleton does nothing
-            load_embeddings(model := load_skeleton(source), base_tensors(source))
+            model = load_skeleton(source)
+            load_embeddings(model, base_tensors(source))
             load_adapter(model, adapter, source.adapter_revision)
     except Exception as error:
         raise InputError(

@@ -18,7 +18,7 @@ class StepMetrics:
         self._values: list[tuple[str, float, int]] = []  # with the number of things that each is a mean of
 
     def add(self, logged: Mapping[str, list[float]], gaps: torch.Tensor, rows: int) -> None:
-        """One micro-batch: what TRL's loss logged, and each token's log-probability less the sampler's."""
+        """One micro-batch: what TRL's loss logged, and each token's log-probability minus the sampler's."""
         tokens = len(gaps)
         if not tokens:
             return
@@ -37,12 +37,12 @@ class StepMetrics:
         self._values += [(f"sampling/{name}", value.item(), tokens) for name, value in sampling.items()]
 
     def add_sampled_kl(self, gaps: torch.Tensor) -> None:
-        """`gaps` are the reference's log-probabilities less the sampler's. The estimator is that of TRL's loss."""
+        """`gaps` are the reference's log-probabilities minus the sampler's. The estimator is that of TRL's loss."""
         if len(gaps):
             self._values.append(("sampled_kl", (gaps.exp() - gaps - 1).mean().item(), len(gaps)))
 
     def reduce(self) -> Metrics:
-        """A collective: every rank calls it, once a step."""
+        """Every rank must call this, once per step."""
         by_name = defaultdict(list)
         for name, value, count in gather_object(self._values):
             by_name[name].append((value, count))

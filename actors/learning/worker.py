@@ -1,4 +1,4 @@
-"""What each of Ray Train's workers runs: a learner, with its files brought to it and taken away."""
+"""What each of Ray Train's workers runs: a loop that carries out the coordinator's commands on one `Learner`."""
 
 import gc
 import os
@@ -6,146 +6,127 @@ import pickle
 import shutil
 import tempfile
 import traceback
-from collections import deque
-from dataclasses import dataclass, replace
+from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import ray
 
 from actors.errors import LostError, RunError, advice, kind_of, summary
+from actors.learning.commands import Assign, Command, Done, Reply, Save, SendWeights, Sent, Train, Working
 from actors.learning.config import LearnerSpec
 from actors.model.loading import quieten_libraries
 from actors.runtime.scratch import scratch_folder
-from actors.runtime.storage import RemotePath, StoragePath, copy_files
-from actors.types import Batch, Metrics, WeightShard
+from actors.runtime.storage import RemotePath, copy_files
+from actors.types import Batch, Metrics
 
-_BUCKETS_IN_FLIGHT = 2
 _LOST_A_PEER = ("gloo", "NCCL", "Connection closed", "Connection reset")
 MEMORY_FIX = "Lower learners.micro_batch_tokens, or use lora, trl.gradient_checkpointing or learners.strategy=fsdp"
 
 
-@dataclass(frozen=True)
-class BucketReady:
-    reference: ray.ObjectRef  # inside a dataclass, so that Ray passes it on without fetching it
+def serve(group: Any, spec: LearnerSpec) -> None:
+    """Take commands from the `LearnerGroup` until this process fails or is killed."""
+    from actors.learning.ray_train import join_process_group
 
+    def reply(message: Reply) -> None:
+        if rank == 0:  # it speaks for all ranks, because it soon waits for any other rank that hangs
+            sending = group.reply.remote(message)
+            if not isinstance(message, Working):
+                ray.get(sending)
 
-@dataclass(frozen=True)
-class Working:
-    """The ranks are making progress."""
-
-    is_saving: bool
-
-
-@dataclass(frozen=True)
-class Published:
-    """Follows the last bucket of a policy, and any checkpoint."""
-
-    steps: list[Metrics]
-
-
-@dataclass(frozen=True)
-class Checkpoints:
-    destination: StoragePath  # `checkpoint-N` is written in it
-    resume_from: StoragePath | None = None
-
-
-@dataclass(frozen=True)
-class Assignment:
-    """A run to learn. It ends any earlier one, and spares the start of new processes."""
-
-    spec: LearnerSpec
-    tokenizer: bytes
-    checkpoints: Checkpoints
-
-
-class _ReassignedError(Exception):
-    pass
-
-
-def work(group: Any) -> None:
-    """Until it fails or is killed."""
     ray.get(group.register.remote(ray.get_runtime_context().current_actor))
-    rank = ray.train.get_context().get_world_rank()
     try:
         with scratch_folder() as scratch:
             tempfile.tempdir = str(scratch)  # so that a kill leaves no weights behind for good
-            assignment = ray.get(group.next_for.remote(rank))
+            rank = join_process_group(spec.on_gpu, spec.options.ddp_timeout)
+            worker = LearnerWorker(rank, scratch, reply)
             while True:
-                try:
-                    _learn(group, assignment, rank, scratch)
-                    assignment = ray.get(group.next_for.remote(rank))
-                except _ReassignedError as news:
-                    (assignment,) = news.args
-                gc.collect()  # a trainer refers to itself, and holds its model
+                worker.carry_out(ray.get(group.next_command.remote(rank)))
     except Exception as error:
-        ray.get(group.send.remote(_explained(error)))
+        ray.get(group.reply.remote(explained(error)))
         raise
 
 
-def _learn(group: Any, assignment: Assignment, rank: int, scratch: Path) -> None:
-    spec, checkpoints = assignment.spec, assignment.checkpoints
-    source = spec.source.on_this_node()
-    import torch
+class LearnerWorker:
+    """One rank. It brings the learner's files to this node, and takes its checkpoints to the run folder."""
 
-    from actors.learning.trainer import Learner
+    def __init__(self, rank: int, scratch: Path, reply: Callable[[Reply], None]) -> None:
+        self._rank = rank
+        self._scratch = scratch
+        self._reply = reply
+        self._learner: Any = None
 
-    quieten_libraries()
-    destination, resume_from = checkpoints.destination, checkpoints.resume_from
-    if spec.on_gpu and not torch.cuda.is_available():
-        print("warning: Ray gave this learner a GPU that torch cannot use, so it computes on the CPU.")
-        os.environ["ACCELERATE_TORCH_DEVICE"] = "cpu"
-    for place in (destination if rank == 0 else None, resume_from):
-        if isinstance(place, Path) and not place.is_dir():
-            raise RunError(
-                f"a learner's node cannot see {place}. Put output_dir on storage that every node mounts, or give an "
-                "s3:// or gs:// URI."
-            )
-    if isinstance(destination, RemotePath) and rank == 0:
-        _try_writing(destination)
-    if isinstance(resume_from, RemotePath):
-        copy_files(resume_from, resume_from := scratch / "resumed" / resume_from.name)
-    output_dir = destination if isinstance(destination, Path) and rank == 0 else scratch / "checkpoints"
+    def carry_out(self, command: Command) -> None:
+        result = None
+        match command:
+            case Assign():
+                self._assign(command)
+            case Train(share):
+                result = self._train(ray.get(share))
+            case SendWeights(sender):
+                for item in sender(self._learner):
+                    self._reply(Sent(item))
+            case Save():
+                self._save()
+        self._reply(Done(result))
 
-    def next_batch() -> Batch:
-        for done_with in ("resumed", "checkpoints"):  # other ranks leave their random state in the second
-            shutil.rmtree(scratch / done_with, ignore_errors=True)
-        if isinstance(given := ray.get(group.next_for.remote(rank)), Assignment):
-            raise _ReassignedError(given)
-        share = ray.get(given)
-        return replace(share, samples=tuple(replace(s, completion=s.completion.unpacked()) for s in share.samples))
+    def _assign(self, assignment: Assign) -> None:
+        import torch
 
-    def publish(folder: Path, steps: list[Metrics]) -> None:
-        for written in output_dir.glob("checkpoint-*") if output_dir != destination else ():
-            copy_files(written, destination / written.name, outlast_outage=True)
+        from actors.learning.trainer import Learner
+
+        self._learner = None
+        gc.collect()  # a trainer refers to itself, so only this frees the earlier run's model
+        quieten_libraries()
+        spec, resume_from = assignment.spec, assignment.resume_from
+        if spec.on_gpu and not torch.cuda.is_available():
+            print("warning: Ray gave this learner a GPU that torch cannot use, so it computes on the CPU.")
+            os.environ["ACCELERATE_TORCH_DEVICE"] = "cpu"
+            spec = replace(spec, on_gpu=False)
+        self._validate_storage(assignment)
+        if isinstance(resume_from, RemotePath):
+            download = self._scratch / "resumed" / resume_from.name
+            copy_files(resume_from, download)
+            resume_from = download
+
+        # Rank 0 writes straight into a run folder on a disk. Anything else is written here first.
+        self._checkpoint_folder = assignment.checkpoint_folder
+        is_direct = isinstance(self._checkpoint_folder, Path) and self._rank == 0
+        output_dir = Path(str(self._checkpoint_folder)) if is_direct else self._scratch / "checkpoints"
+        local = replace(spec, source=spec.source.on_this_node(), output_dir=output_dir, resume_from=resume_from)
+        self._learner = Learner(local, pickle.loads(assignment.tokenizer), lambda: self._reply(Working()))
+        if local.source.base != spec.source.base:  # an adapter must not name this node's copy as its base
+            for config in getattr(self._learner.model, "peft_config", {}).values():
+                config.base_model_name_or_path = spec.source.base
+        self._learner.start()
+        shutil.rmtree(self._scratch / "resumed", ignore_errors=True)
+
+    def _train(self, share: Batch) -> list[Metrics]:
+        samples = tuple(replace(sample, completion=sample.completion.unpacked()) for sample in share.samples)
+        return self._learner.train_on(replace(share, samples=samples))
+
+    def _save(self) -> None:
+        self._learner.save()
+        for written in (self._scratch / "checkpoints").glob("checkpoint-*"):
+            if self._rank == 0:  # other ranks write only their random state, which no step uses
+                copy_files(written, self._checkpoint_folder / written.name, outlast_outage=True)
             shutil.rmtree(written)
-        send_weights(group, folder, steps)
 
-    def progress(is_saving: bool) -> None:
-        if rank == 0:  # which soon waits for any other rank that hangs
-            group.send.remote(Working(is_saving))
-
-    on_gpu = spec.on_gpu and torch.cuda.is_available()
-    here = replace(spec, source=source, output_dir=output_dir, resume_from=resume_from, on_gpu=on_gpu)
-    learner = Learner(here, pickle.loads(assignment.tokenizer), next_batch, publish, progress)
-    if source.base != spec.source.base:  # an adapter must not name this node's copy as its base
-        for config in getattr(learner.model, "peft_config", {}).values():
-            config.base_model_name_or_path = spec.source.base
-    learner.run()
-
-
-def send_weights(group: Any, folder: Path, steps: list[Metrics]) -> None:
-    in_flight: deque[ray.ObjectRef] = deque()
-    for file in sorted(folder.iterdir()):
-        if len(in_flight) == _BUCKETS_IN_FLIGHT:
-            ray.get(in_flight.popleft())
-        in_flight.append(group.send.remote(BucketReady(ray.put(WeightShard(file.name, file.read_bytes())))))
-    ray.get(list(in_flight))
-    ray.get(group.send.remote(Published(steps)))
+    def _validate_storage(self, assignment: Assign) -> None:
+        """Find out now, and not at the first checkpoint, that this node cannot reach the run folder."""
+        destination = assignment.checkpoint_folder if self._rank == 0 else None
+        for folder in (destination, assignment.resume_from):
+            if isinstance(folder, Path) and not folder.is_dir():
+                raise RunError(
+                    f"a learner's node cannot see {folder}. Put output_dir on storage that every node mounts, or give "
+                    "an s3:// or gs:// URI."
+                )
+        if isinstance(destination, RemotePath):
+            _try_writing(destination)
 
 
 def _try_writing(destination: RemotePath) -> None:
-    """Now, and not at the first checkpoint."""
     try:
         (destination / ".trial").write_bytes(b"")
         (destination / ".trial").unlink()
@@ -156,8 +137,8 @@ def _try_writing(destination: RemotePath) -> None:
         ) from None
 
 
-def _explained(error: Exception) -> RunError:
-    """A fault of the learner's own would recur, so only the loss of something else is worth a restart."""
+def explained(error: Exception) -> RunError:
+    """A fault of the learner's own would recur, so only the loss of a peer or of the storage is worth a restart."""
     if isinstance(error, RunError):
         return error
     if fix := advice(error, MEMORY_FIX):

@@ -1,4 +1,4 @@
-"""Where the time goes."""
+"""Measuring where the time goes."""
 
 import time
 from collections import Counter, defaultdict
@@ -9,47 +9,31 @@ from contextlib import contextmanager
 class Stopwatch:
     """Wall time by activity. Time in which several tasks do the same thing counts once."""
 
-    def __init__(self) -> None:
-        self.seconds: defaultdict[str, float] = defaultdict(float)
-        self._busy: Counter[str] = Counter()
-        self._since: dict[str, float] = {}
+    def __init__(self, now: Callable[[], float] = time.monotonic) -> None:
+        self._now = now
+        self._counted_until = now()
+        self._running: Counter[str] = Counter()
+        self._seconds: defaultdict[str, float] = defaultdict(float)
 
     @contextmanager
     def timing(self, activity: str) -> Iterator[None]:
-        self._since.setdefault(activity, time.monotonic())
-        self._busy[activity] += 1
-        try:
-            yield
-        finally:
-            self._busy[activity] -= 1
-            if not self._busy[activity]:
-                self.seconds[activity] += time.monotonic() - self._since.pop(activity)
-
-
-class BusyClock:
-    """Time in which several calls are at work counts once."""
-
-    def __init__(self, now: Callable[[], float] = time.monotonic) -> None:
-        self._now, self._calls = now, 0
-        self._since = self._seconds = 0.0
-
-    @contextmanager
-    def working(self) -> Iterator[None]:
         self._advance()
-        self._calls += 1
+        self._running[activity] += 1
         try:
             yield
         finally:
             self._advance()
-            self._calls -= 1
+            self._running[activity] -= 1
 
-    def take(self) -> float:
-        """The busy seconds since the last call."""
+    def take(self) -> defaultdict[str, float]:
+        """The seconds of each activity since the last call."""
         self._advance()
-        seconds, self._seconds = self._seconds, 0.0
+        seconds, self._seconds = self._seconds, defaultdict(float)
         return seconds
 
     def _advance(self) -> None:
         now = self._now()
-        self._seconds += now - self._since if self._calls else 0
-        self._since = now
+        for activity, tasks in self._running.items():
+            if tasks:
+                self._seconds[activity] += now - self._counted_until
+        self._counted_until = now

@@ -21,7 +21,7 @@ _MOST_NODES = 2000  # of one type
 
 
 def autoscaler_config() -> dict[str, Any]:
-    """Empty if the cluster has a fixed size."""
+    """The autoscaler's config, which is empty if the cluster has a fixed size."""
     head = next(node for node in ray.nodes() if node["Alive"] and "node:__internal_head__" in node["Resources"])
     port = ray.get_runtime_context().gcs_address.rpartition(":")[2]
     try:
@@ -39,7 +39,8 @@ def nodes_to_come(config: dict[str, Any], up: Sequence[Node]) -> list[Node]:
         node = Node.of(kind.get("resources") or {}, kind.get("labels"), is_up=False)
         limit = min(kind.get("max_workers", _MOST_NODES), config.get("max_workers", _MOST_NODES), _MOST_NODES)
         for _ in range(1 if name == config.get("head_node_type") else limit):
-            if (shape := (node.cpus, node.gpus, node.accelerators)) in unmatched:
+            shape = (node.cpus, node.gpus, node.accelerators)
+            if shape in unmatched:
                 unmatched.remove(shape)  # this one is up already
             elif name != config.get("head_node_type"):
                 coming.append(node)
@@ -47,6 +48,7 @@ def nodes_to_come(config: dict[str, Any], up: Sequence[Node]) -> list[Node]:
 
 
 def most_gpus(config: dict[str, Any], nodes: Sequence[Node]) -> int | None:
+    """The most GPUs that can be up at once, given the autoscaler's limit on the number of nodes."""
     if not config:
         return None
     head = config["available_node_types"].get(config.get("head_node_type"), {})
@@ -57,7 +59,7 @@ def most_gpus(config: dict[str, Any], nodes: Sequence[Node]) -> int | None:
 
 
 def _read(gcs_port: str) -> dict[str, Any]:
-    """On the head."""
+    """Runs on the head node, where the autoscaler's process names its config file."""
     for process in psutil.process_iter():
         with suppress(psutil.Error):
             options = dict(word.partition("=")[::2] for word in process.cmdline() if word.startswith("--"))

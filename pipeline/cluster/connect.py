@@ -25,8 +25,6 @@ from pipeline.cluster.autoscaler import autoscaler_config, most_gpus, nodes_to_c
 from pipeline.cluster.hardware import Hardware, Node
 from pipeline.config.ray_job import in_working_copy
 
-__all__ = ["Hardware", "private_ray", "ray_cluster", "survey"]
-
 log = logging.getLogger("grpo")
 
 _LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
@@ -60,8 +58,7 @@ def survey() -> Hardware:
     is_own = len(nodes) == 1 and ray._private.worker._global_node.head
     config = {} if is_own else autoscaler_config()
     nodes += nodes_to_come(config, nodes)
-    sizes = tuple((int(node.cpus), node.gpus) for node in nodes)
-    return Hardware(sizes, importlib.util.find_spec("vllm") is not None, tuple(nodes), is_own, most_gpus(config, nodes))
+    return Hardware(tuple(nodes), importlib.util.find_spec("vllm") is not None, is_own, most_gpus(config, nodes))
 
 
 @contextmanager
@@ -95,14 +92,14 @@ def _joined(address: str) -> Iterator[None]:
         raise InputError(f"cannot join the Ray cluster at {address} ({summary(error)}). Check RAY_ADDRESS.") from None
     try:
         if in_working_copy(working_folder) is not None:
-            _settle(working_folder)
+            _unpack_job_folder(working_folder)
         yield
     finally:
         _shut_down()
 
 
-def _settle(working_copy: str) -> None:
-    """Each node on this machine deletes a job's folder and unpacks it anew on first use. Get that over with."""
+def _unpack_job_folder(working_copy: str) -> None:
+    """Each node on this machine deletes a job's folder and unpacks it again on first use. Make that happen now."""
     touch = ray.remote(num_cpus=0)(lambda: None)
     for node in ray.nodes():
         if node["Alive"] and node["NodeManagerHostname"] == socket.gethostname():

@@ -1,21 +1,53 @@
-"""Deciding each `auto` in a section that describes generators."""
+"""Choosing the engine and its settings, for the policy's generators and for the judges that the run serves."""
 
 import logging
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from ray import cloudpickle
 
 from actors.errors import InputError
-from actors.generation.config import GeneratorsConfig
+from actors.generation.config import EngineSpec, GeneratorsConfig
 from actors.generation.vllm_engine import check_extra_arguments
+from actors.model.loading import ModelSource
+from actors.runtime.placement import Placement
 from pipeline.cluster.hardware import Hardware
+from pipeline.cluster.secrets import with_driver_files
+from pipeline.inputs.judges import JudgeModel
 
 log = logging.getLogger("grpo")
 
 _VLLM_ONLY = ("gpu_memory_utilization", "vllm_args")
+_JUDGE_CONTEXT = 8192  # tokens by default, because vLLM will not start without memory for one whole context
+
+
+@dataclass(frozen=True)
+class ServedJudge:
+    """A judge that has no URL, so the run starts generators for it."""
+
+    model: JudgeModel
+    engine: EngineSpec
+    placement: Placement
+
+
+def plan_judges(
+    models: Sequence[JudgeModel], section: GeneratorsConfig, hardware: Hardware, placement: Placement, memory: float
+) -> list[ServedJudge]:
+    served = []
+    for model in models:
+        longest = section.max_model_len or min(model.context_length or _JUDGE_CONTEXT, _JUDGE_CONTEXT)
+        config = decide_engine(section, "judge_generators", hardware, memory, longest)
+        config = config.model_copy(update={"max_model_len": longest})
+        source = with_driver_files(ModelSource(model.name))
+        engine = EngineSpec(source, config, lora_rank=None, tokenizer=cloudpickle.dumps(model.tokenizer))
+        served.append(ServedJudge(model, engine, placement))
+    return served
 
 
 def decide_engine(
     section: GeneratorsConfig, key: str, hardware: Hardware, memory: float, longest: int
 ) -> GeneratorsConfig:
-    """`key` is the section's name. `memory` and `longest` are vLLM's share of a GPU and its context, by default."""
+    """Replace each `auto` in the section named `key`. `memory` and `longest` are the defaults for vLLM."""
     engine, on_gpu = section.engine, hardware.gpus > 0
     if engine == "auto":
         engine = "vllm" if on_gpu and hardware.has_vllm else "transformers"

@@ -15,7 +15,7 @@ class Node:
     gpus: int
     accelerators: frozenset[str] = frozenset()
     labels: Mapping[str, str] = field(default_factory=dict)
-    is_up: bool = True  # or else the autoscaler can start it
+    is_up: bool = True  # if not, the autoscaler can start it
 
     @classmethod
     def of(cls, resources: Mapping[str, float], labels: Mapping[str, str] | None, is_up: bool) -> "Node":
@@ -31,37 +31,39 @@ class Node:
 
 @dataclass(frozen=True)
 class Hardware:
-    nodes: tuple[tuple[int, int], ...]  # the CPUs and GPUs of each, with those that the autoscaler can add
+    nodes: tuple[Node, ...]  # including those that the autoscaler can add
     has_vllm: bool
-    details: tuple[Node, ...] = ()  # the same nodes
     is_own: bool = True  # one node, which this process started
     most_gpus: int | None = None  # under the autoscaler's limit on all nodes; None without an autoscaler
 
     @property
     def cpus(self) -> int:
-        return sum(cpus for cpus, _ in self.nodes)
+        return sum(int(node.cpus) for node in self.nodes)
 
     @property
     def gpus(self) -> int:
-        return sum(gpus for _, gpus in self.nodes) if self.most_gpus is None else self.most_gpus
+        return sum(node.gpus for node in self.nodes) if self.most_gpus is None else self.most_gpus
 
     @property
-    def possible(self) -> tuple[Node, ...]:
-        return self.details or tuple(Node(cpus, gpus) for cpus, gpus in self.nodes)
+    def has_contested_gpus(self) -> bool:
+        """Whether other jobs may be waiting for the same GPUs."""
+        return not self.is_own and self.gpus > 0
 
     def offers(self, role: Placement) -> bool:
-        return any(node.suits(role) and node.cpus >= role.cpus for node in self.possible)
+        return any(node.suits(role) and node.cpus >= role.cpus for node in self.nodes)
 
 
 def misfit(roles: Mapping[str, Placement], nodes: Sequence[Node]) -> str | None:
-    """What does not fit, if anything. The roles that ask for most go first, each on the tightest node."""
-    free = [[node.gpus + 1e-6, node.cpus + 1e-6] for node in nodes]
+    """Describe what does not fit, if anything. The most demanding roles are placed first, on the tightest nodes."""
+    free = [[node.gpus + 1e-6, node.cpus + 1e-6] for node in nodes]  # with slack for rounded fractions
     suited = {name: [index for index, node in enumerate(nodes) if node.suits(role)] for name, role in roles.items()}
     for name, role in sorted(roles.items(), key=lambda item: (-item[1].gpus, len(suited[item[0]]), -item[1].cpus)):
         left = role.count
         for room in sorted(free[index] for index in suited[name]):
             taken = int(min(left, room[0] // role.gpus if role.gpus else left, room[1] // role.cpus))
-            room[0], room[1], left = room[0] - taken * role.gpus, room[1] - taken * role.cpus, left - taken
+            room[0] -= taken * role.gpus
+            room[1] -= taken * role.cpus
+            left -= taken
         if left:
             return f"{name} {role}, and beside the rest there is room for {role.count - left}"
     return None
@@ -69,7 +71,7 @@ def misfit(roles: Mapping[str, Placement], nodes: Sequence[Node]) -> str | None:
 
 def _selects(selector: str, value: str | None) -> bool:
     """Ray's syntax: `value` or `in(a,b)`, and either after `!`."""
-    listed = re.fullmatch(r"in\((.*)\)", wanted := selector.removeprefix("!"))
-    return (value in ([word.strip() for word in listed[1].split(",")] if listed else [wanted])) != selector.startswith(
-        "!"
-    )
+    wanted = selector.removeprefix("!")
+    listed = re.fullmatch(r"in\((.*)\)", wanted)
+    values = [word.strip() for word in listed[1].split(",")] if listed else [wanted]
+    return (value in values) != selector.startswith("!")

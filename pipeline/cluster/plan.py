@@ -4,20 +4,21 @@ import logging
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
+from ray import cloudpickle
+
 from actors.errors import InputError
 from actors.generation.config import EngineSpec, GeneratorsConfig
 from actors.generation.vllm_engine import LORA_RANKS
 from actors.learning.config import LearnerSpec
 from actors.runtime.placement import Placement
 from actors.scoring.script_calls import needs_workers
-from pipeline.cluster.engines import decide_engine
+from pipeline.cluster.engines import ServedJudge, decide_engine, plan_judges
 from pipeline.cluster.hardware import Hardware
 from pipeline.cluster.resources import VLLM_MEMORY_ALONE, ResourceAllocator, check_room, fraction, judge_roles
-from pipeline.cluster.secrets import STORAGE_KEYS, supplied
-from pipeline.cluster.served_judges import ServedJudge, plan_judges
-from pipeline.config.schema import Config, CoordinatorConfig
+from pipeline.cluster.secrets import STORAGE_KEYS, with_driver_files
+from pipeline.config.schema import Config
 
-if TYPE_CHECKING:  # a coordinator reads a plan, and need not import TRL for that
+if TYPE_CHECKING:  # it imports TRL, which the coordinator does not need
     from pipeline.inputs.prepare import PreparedRun
 
 log = logging.getLogger("grpo")
@@ -38,11 +39,10 @@ class Plan:
     learners: Placement
     judges: list[ServedJudge]
     most_reward_workers: int
-    recovery: CoordinatorConfig
 
     @property
     def roles(self) -> dict[str, Placement]:
-        """By the section of the config that describes each."""
+        """Each role's placement, by the section of the config that describes it."""
         roles = {"generators": self.generators, "learners": self.learners, "reward_pool": self.reward_workers}
         return roles | judge_roles(self.judges)
 
@@ -81,7 +81,7 @@ class Plan:
 
 
 def _micro_batch_tokens(prepared: "PreparedRun", on_gpu: bool) -> int:
-    """A prompt that filled a pass would be computed again for each completion."""
+    """Leave room after the longest prompt, or that prompt would be computed again for each completion."""
     least = _MICRO_BATCH_TOKENS_GPU if on_gpu else _MICRO_BATCH_TOKENS_CPU
     prompt = max(prompts.longest for prompts in [prepared.train, *prepared.stage_data.values()])
     return max(least, prompt + min(2 * prompt, _ROOM_AFTER_PROMPT))
@@ -95,36 +95,42 @@ def make_plan(prepared: "PreparedRun", hardware: Hardware) -> Plan:
     if staleness is None:
         staleness = 1 if hardware.gpus > 1 else 0
     actors = config.generators.count + config.learners.count + config.reward_pool.size + judge_count
-    shares = ResourceAllocator(hardware, actors, overlap=bool(staleness) or on_gpu)
+    allocator = ResourceAllocator(hardware, actors, overlap=bool(staleness) or on_gpu)
 
     if not on_gpu and (config.trl.bf16 or config.trl.fp16 or config.trl.tf32):
         log.warning("There is no GPU, so trl.bf16, trl.fp16 and trl.tf32 are read as false.")
     tokens = config.learners.micro_batch_tokens or _micro_batch_tokens(prepared, on_gpu)
     judge_memory = _JUDGES_MEMORY_SHARED / max(1, judge_count) if hardware.gpus == 1 else VLLM_MEMORY_ALONE
-    judge_placement = shares.placement(config.judge_generators, config.judge_generators.count, judge_gpus)
+    judge_placement = allocator.placement(config.judge_generators, config.judge_generators.count, judge_gpus)
     generators = _generators(prepared, hardware)
     learner = replace(
         prepared.learner,
-        source=supplied(prepared.model.source, STORAGE_KEYS),
+        source=with_driver_files(prepared.model.source, STORAGE_KEYS),
         on_gpu=on_gpu,
         micro_batch_tokens=tokens,
         generator_dtype=generators.dtype,
         timeout_s=config.learners.timeout_s,
         start_timeout_s=config.learners.start_timeout_s,
     )
+    engine = EngineSpec(
+        with_driver_files(prepared.model.source),
+        generators,
+        prepared.model.lora_rank,
+        live_versions=staleness + 1,
+        tokenizer=cloudpickle.dumps(prepared.model.tokenizer),
+    )
     plan = Plan(
         hardware,
         staleness,
-        EngineSpec(supplied(prepared.model.source), generators, prepared.model.lora_rank, live_versions=staleness + 1),
+        engine,
         learner,
-        shares.placement(config.generators, config.generators.count, generator_gpus),
-        shares.reward_workers(config.reward_pool),
-        shares.placement(config.learners, config.learners.count, learner_gpus),
+        allocator.placement(config.generators, config.generators.count, generator_gpus),
+        allocator.reward_workers(config.reward_pool),
+        allocator.placement(config.learners, config.learners.count, learner_gpus),
         plan_judges(prepared.judges, config.judge_generators, hardware, judge_placement, judge_memory),
         config.reward_pool.largest_size if needs_workers(prepared.rewards) else 0,
-        config.coordinator,
     )
-    shares.check(plan.roles)
+    allocator.check(plan.roles)
     return plan
 
 

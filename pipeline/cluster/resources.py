@@ -8,8 +8,8 @@ from dataclasses import dataclass, replace
 from actors.errors import InputError
 from actors.runtime.placement import Placement, PlacementConfig
 from actors.scoring.config import RewardPoolConfig
+from pipeline.cluster.engines import ServedJudge, plan_judges
 from pipeline.cluster.hardware import Hardware, misfit
-from pipeline.cluster.served_judges import ServedJudge, plan_judges
 from pipeline.config.ray_job import users_variable
 from pipeline.config.schema import Config
 from pipeline.inputs.judges import JudgeModel
@@ -39,12 +39,12 @@ class ResourceAllocator:
         if self.hardware.is_own:
             return share
         # So small that labels, a lost node or another job do not leave an actor without room.
-        smallest = min(node.cpus for node in self.hardware.possible if node.cpus)
+        smallest = min(node.cpus for node in self.hardware.nodes if node.cpus)
         return min(share, max(0.001, round(smallest / min(32, 2 * self.actors), 3)))
 
     def placement(self, section: PlacementConfig, count: int, gpus: float) -> Placement:
         role = Placement(count, self.cpus, gpus, 1, section.accelerator_type, section.labels)
-        suited = [node.cpus for node in self.hardware.possible if node.suits(role) and node.gpus >= gpus]
+        suited = [node.cpus for node in self.hardware.nodes if node.suits(role) and node.gpus >= gpus]
         cores = int(max(suited, default=1)) // (2 if self.overlap else 1)
         threads = users_variable("OMP_NUM_THREADS")
         return replace(role, threads=(int(threads) if threads.isdecimal() else 0) or max(1, cores // count))
@@ -55,7 +55,7 @@ class ResourceAllocator:
         return self._preferring(role, _FOR_REWARDS)
 
     def check(self, roles: Mapping[str, Placement]) -> None:
-        nodes = self.hardware.possible
+        nodes = self.hardware.nodes
         if problem := misfit(roles, nodes):
             gpus, cpus = (sum(r.count * getattr(r, kind) for r in roles.values()) for kind in ("gpus", "cpus"))
             raise InputError(
@@ -66,9 +66,9 @@ class ResourceAllocator:
             log.info("Waiting for the autoscaler to add nodes: this run needs %s.", problem)
 
     def _preferring(self, role: Placement, labels: dict[str, str]) -> Placement:
-        """Unless the user has chosen, or the cluster has no such node, or only such nodes."""
+        """Add the labels, unless the user has chosen nodes, or none or all of the nodes have those labels."""
         preferred = replace(role, labels=labels)
-        makes_a_difference = not all(node.suits(preferred) for node in self.hardware.possible)
+        makes_a_difference = not all(node.suits(preferred) for node in self.hardware.nodes)
         is_free = not role.labels and not role.accelerator_type
         return preferred if is_free and makes_a_difference and self.hardware.offers(preferred) else role
 
@@ -76,7 +76,7 @@ class ResourceAllocator:
 def plan_scoring(
     config: Config, judges: Sequence[JudgeModel], hardware: Hardware
 ) -> tuple[Placement, list[ServedJudge]]:
-    """For the reward pool and its judges alone."""
+    """The placement of the reward pool and its judges, for a command that trains nothing."""
     section = config.judge_generators
     count, gpus, memory = len(judges) * section.count, 0.0, VLLM_MEMORY_ALONE
     if count and hardware.gpus == section.tensor_parallel == 1:
@@ -85,10 +85,10 @@ def plan_scoring(
         check_room(hardware, "judge_generators", count, section.tensor_parallel)
         gpus = section.tensor_parallel
     # Counted as a run's actors are, which leaves room for the pool to grow.
-    shares = ResourceAllocator(hardware, config.reward_pool.size + max(count, 2), overlap=False)
-    served = plan_judges(judges, section, hardware, shares.placement(section, section.count, gpus), memory)
-    workers = shares.reward_workers(config.reward_pool)
-    shares.check({"reward_pool": workers} | judge_roles(served))
+    allocator = ResourceAllocator(hardware, config.reward_pool.size + max(count, 2), overlap=False)
+    served = plan_judges(judges, section, hardware, allocator.placement(section, section.count, gpus), memory)
+    workers = allocator.reward_workers(config.reward_pool)
+    allocator.check({"reward_pool": workers} | judge_roles(served))
     return workers, served
 
 
@@ -97,7 +97,8 @@ def judge_roles(served: Sequence[ServedJudge]) -> dict[str, Placement]:
 
 
 def check_room(hardware: Hardware, key: str, count: int, parallel: int) -> None:
-    if (room := sum(gpus // parallel for _, gpus in hardware.nodes)) < count:
+    room = sum(node.gpus // parallel for node in hardware.nodes)
+    if room < count:
         raise InputError(
             f"{key}.tensor_parallel needs {parallel} GPUs on one node for each generator, and the nodes have "
             f"room for {room} of the {count}. Lower it or {key}.count."

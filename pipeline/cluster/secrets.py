@@ -1,4 +1,4 @@
-"""What an actor that loads a model needs from the driver."""
+"""The secrets and model folders that actors need from the driver. They travel as arguments."""
 
 import os
 import re
@@ -19,7 +19,8 @@ def keys(*patterns: str) -> dict[str, str]:
     from huggingface_hub import get_token
 
     found = {name: value for name, value in os.environ.items() if any(re.fullmatch(p, name) for p in patterns)}
-    return found | ({"HF_TOKEN": token} if (token := get_token()) else {})
+    token = get_token()
+    return found | ({"HF_TOKEN": token} if token else {})
 
 
 def model_bundles(names: Iterable[object]) -> tuple[FileBundle, ...]:
@@ -27,7 +28,7 @@ def model_bundles(names: Iterable[object]) -> tuple[FileBundle, ...]:
     return tuple(FileBundle.of_model(folder) for folder in sorted(folders) if folder.is_dir())
 
 
-def supplied(source: ModelSource, *key_patterns: str) -> ModelSource:
+def with_driver_files(source: ModelSource, *key_patterns: str) -> ModelSource:
     node = this_node() if ray.is_initialized() else None
     return replace(
         source, driver_files=DriverFiles(node, keys(*key_patterns), model_bundles([source.base, source.adapter]))

@@ -1,22 +1,18 @@
-"""Getting the rewards, with their files, keys and variables, to workers on any node."""
+"""Getting the rewards, with their files, API keys and variables, to workers on any node."""
 
 import os
 import re
 import sys
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
 from actors.runtime.driver_files import DriverFiles, FileBundle, this_node
-from actors.runtime.placement import Placement
 from actors.scoring.built_ins import as_scored, judges
 from actors.scoring.code_snapshot import CodeSnapshot
 from actors.scoring.config import RewardConfig, RewardPoolConfig
 from actors.scoring.loading import traits
-from actors.scoring.pool import RewardPool
-from actors.scoring.script_calls import AskScript
 from pipeline.cluster.judge_storage import judge_storage
 from pipeline.cluster.reward_variables import named_variables
 from pipeline.cluster.secrets import keys, model_bundles
@@ -34,14 +30,9 @@ class RewardPoolSpec:
     driver_files: DriverFiles
     code: CodeSnapshot
 
-    def start_pool(self, workers: Placement, servers: Mapping[str, Any], script: AskScript | None = None) -> RewardPool:
-        return RewardPool(
-            self.rewards, self.search_path, workers, self.pool, servers, self.driver_files, self.code, script
-        )
-
 
 def pack(config: Config, rewards: Sequence[RewardConfig]) -> RewardPoolSpec:
-    """Reads the files as they are now."""
+    """Take a snapshot of the rewards' files, so that a worker which starts later cannot read a later edit."""
     code = sources(rewards, [*config.search_path, str(Path(sys.argv[0]).absolute().parent)])
     remember_secrets_of(rewards, code)
     files = FileBundle.of({*code, *named_data(code, Path.cwd()), *option_files(rewards)})

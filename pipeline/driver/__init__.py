@@ -1,0 +1,9 @@
+"""The driver: the thread that starts the coordinator and records what it reports.
+
+- `supervisor.py`: runs one attempt in the background, and passes its events to the callbacks.
+- `attempt.py`: what that attempt does. It starts the actors and hands them to the coordinator.
+- `recorder.py`: the callback that writes the run folder, the terminal and wandb.
+- `script_rewards.py`: calls the rewards that stay in a TRL script's process.
+- `evaluate.py` and `score.py`: the same actors without learners, for `grpo eval` and `grpo score`.
+- `event_loop.py`: runs coroutines from plain code.
+"""

@@ -1,66 +1,65 @@
-"""One attempt at a run: start the actors, train, and take them down again."""
+"""One attempt at a run: start the actors, train, and end the actors again."""
 
 import asyncio
-from collections.abc import AsyncIterator, Awaitable
-from contextlib import ExitStack, asynccontextmanager, closing, nullcontext, suppress
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager, closing, suppress
 
-from actors.errors import LostError, RunError
+from ray import cloudpickle
+
+from actors.errors import RunError
+from actors.generation.pool import GeneratorPool
 from actors.generation.router import GeneratorRouter
+from actors.learning.commands import Assign
 from actors.learning.learners import Learners
-from actors.runtime.deadline import within
-from actors.runtime.placement import Placement
-from pipeline.cluster.served_judges import serve
-from pipeline.cluster.startup import turn_to_take_gpus, waiting_for
-from pipeline.coordinator import Coordinator, until_finished
+from actors.scoring.pool import RewardPool
+from actors.weights.sync import WeightSync
+from pipeline.cluster.actors import Actors, gpu_admission
+from pipeline.coordinator import Coordinator, FinishedEarlyError
 from pipeline.events import DriverChannel
 from pipeline.rollout.rollouts import Rollouts
 from pipeline.rollout.spec import RunSpec
 
-_RAY_TRAIN_START_S = 45
 
-
-async def attempt(spec: RunSpec, link: DriverChannel) -> None:
-    plan, is_shared = spec.plan, not spec.plan.hardware.is_own
-
-    async def placed(role: str, placement: Placement, arrival: Awaitable[None], quiet_s: float = 15) -> None:
-        if is_shared:
-            return await waiting_for(f"the cluster to provide {role}: {placement}", arrival, quiet_s)
-        try:  # A Ray of the run's own has room for everything, so only a process that hangs is late.
-            await within(arrival, plan.learner.start_timeout_s)
-        except TimeoutError:
-            raise LostError(f"Ray did not start {role} in learners.start_timeout_s") from None
-
-    @asynccontextmanager
-    async def saving_on_errors() -> AsyncIterator[None]:
-        try:
-            yield
-        except Exception:
-            if coordinator:
-                with suppress(RunError):  # the first error is the one to report
-                    await coordinator.save_after_error()
-            raise
-
-    coordinator: Coordinator | None = None
-    with ExitStack() as stack, until_finished():
-        async with saving_on_errors(), asyncio.TaskGroup() as tasks:
-            async with turn_to_take_gpus() if is_shared and plan.hardware.gpus else nullcontext():
-                servers = await serve(plan.judges, stack)
-                pool = stack.enter_context(
-                    closing(spec.reward_spec.start_pool(plan.reward_workers, servers, link.score))
-                )
-                tasks.create_task(placed("reward workers", plan.reward_workers, pool.started()))
-                generators = stack.enter_context(closing(GeneratorRouter(plan.engine, plan.generators, tasks)))
-                arrivals = [tasks.create_task(placed("generators", plan.generators, generators.placed()))]
-                for judge, server in zip(plan.judges, servers.values(), strict=True):
-                    arrivals.append(tasks.create_task(placed("a judge's generators", judge.placement, server.placed())))
-                    tasks.create_task(server.started())
-                if plan.shares_a_gpu:
-                    await generators.started()  # vLLM sizes its cache from the memory that it finds free
-                learners = stack.enter_context(closing(Learners(plan.learner, plan.learners)))
-                learners.assign(plan.learner, spec.tokenizer, spec.checkpoints)
-                await asyncio.gather(
-                    *arrivals, placed("learners", plan.learners, learners.placed(), _RAY_TRAIN_START_S)
-                )
-            await generators.started()
-            coordinator = Coordinator(spec, generators, Rollouts(spec, generators, pool, tasks), learners, link)
+async def attempt(spec: RunSpec, driver: DriverChannel) -> None:
+    plan = spec.plan
+    with closing(Actors(plan.hardware, plan.learner.start_timeout_s)) as actors:
+        async with gpu_admission(plan.hardware):
+            rewards = await actors.start_reward_pool(
+                spec.reward_spec, plan.reward_workers, plan.judges, driver.call_script_reward
+            )
+            generators = actors.start_generators(plan.engine, plan.generators)
+            learners = await actors.start_learners(plan, generators)
+            await actors.placed()
+        await actors.started(learners.assign(assignment(spec)))
+        async with coordinating(spec, driver, generators, rewards, learners) as coordinator:
             await coordinator.run()
+
+
+def assignment(spec: RunSpec) -> Assign:
+    tokenizer = cloudpickle.dumps(spec.prepared.model.tokenizer)
+    return Assign(spec.plan.learner, tokenizer, spec.checkpoint_folder, spec.start.checkpoint)
+
+
+@asynccontextmanager
+async def coordinating(
+    spec: RunSpec,
+    driver: DriverChannel,
+    generators: GeneratorPool,
+    rewards: RewardPool,
+    learners: Learners,
+    make_rollouts: Callable[[RunSpec, GeneratorRouter, RewardPool, asyncio.TaskGroup], Rollouts] = Rollouts,
+) -> AsyncIterator[Coordinator]:
+    """A coordinator over actors that are running. An error in any of its background work cancels the body."""
+    tasks = asyncio.TaskGroup()
+    with closing(GeneratorRouter(generators, tasks)) as router:
+        weights = WeightSync(learners, router, spec.start.policy, tasks, waits_for_copies=not spec.plan.max_staleness)
+        coordinator = Coordinator(spec, make_rollouts(spec, router, rewards, tasks), learners, weights, driver)
+        try:
+            async with tasks:
+                yield coordinator
+        except* FinishedEarlyError:
+            pass
+        except* Exception:
+            with suppress(RunError):  # the first error is the one to report
+                await coordinator.save_after_error()
+            raise

@@ -2,14 +2,12 @@
 
 import asyncio
 import logging
-import threading
 import uuid
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import closing, contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-import ray
 from peft import PeftConfig
 
 from actors.errors import InputError
@@ -19,15 +17,14 @@ from actors.learning.config import LearnersConfig
 from actors.scoring.built_ins import for_this_run
 from actors.scoring.checks import check_rewards
 from actors.scoring.states import States
-from actors.types import PolicyVersion, WeightShard
+from actors.types import PolicyVersion
+from actors.weights.files import FileTransfer, put_shards
+from pipeline.cluster.actors import Actors
 from pipeline.cluster.connect import ray_cluster
 from pipeline.cluster.plan import make_plan
-from pipeline.cluster.secrets import supplied
-from pipeline.cluster.served_judges import serve
+from pipeline.cluster.secrets import with_driver_files
 from pipeline.cluster.shipping import pack, sent_from_here
-from pipeline.cluster.startup import waiting_for
 from pipeline.config.schema import Config
-from pipeline.driver.coordinator_runner import LocalCoordinator
 from pipeline.driver.supervisor import supervise
 from pipeline.events import DriverChannel
 from pipeline.inputs.judges import inspect_judges
@@ -92,20 +89,20 @@ def evaluating(
     )
     batches: list[ScoredBatch] = []
 
-    async def attempt(spec: RunSpec, link: DriverChannel) -> None:
-        batches.extend(await _evaluate(spec, candidates, link))
+    async def attempt(spec: RunSpec, driver: DriverChannel) -> None:
+        batches.extend(await _evaluate(spec, candidates, driver))
 
     with ray_cluster() as hardware, sent_from_here(packed) as reward_spec:
-        spec = RunSpec.of(prepared, make_plan(prepared, hardware), reward_spec, start, config.output_dir)
+        spec = RunSpec(prepared, make_plan(prepared, hardware), reward_spec, start, config.output_dir)
         kind = "training" if prepared.held_out.is_trained_on else "held-out"
         log.info("Evaluating on %d %s prompts.", len(prepared.held_out), kind)
         # As in a run, this thread stays free to call the rewards that live in a script's process.
-        supervise(LocalCoordinator(attempt=attempt), spec, [], threading.Event())
+        supervise(attempt, spec)
         yield prepared.held_out, batches
 
 
 def _prepare(config: Config, recorded: Identity) -> PreparedRun:
-    """The job has the held-out prompts in place of its training prompts, which are not tokenised."""
+    """A run whose held-out prompts also stand in for its training prompts, so that those are not tokenised."""
     model = inspect_model(config, recorded)
     validate_same_weights(recorded, model.identity, model.source, "Put it back, or say where it is with model=FOLDER.")
     held_out = held_out_prompts(config, model.tokenizer, model.context_length)
@@ -133,36 +130,32 @@ def _candidate(folder: Path | None, prepared: PreparedRun) -> _Candidate:
     return _Candidate(folder.resolve())
 
 
-async def _evaluate(spec: RunSpec, candidates: list[_Candidate], link: DriverChannel) -> list[ScoredBatch]:
-    plan, batches = spec.plan, dict[_Candidate, ScoredBatch]()
-    with ExitStack() as stack:
-        servers = await serve(plan.judges, stack)
-        pool = stack.enter_context(closing(spec.reward_spec.start_pool(plan.reward_workers, servers, link.score)))
-        # Adapters take turns on one base model. A whole model gets generators of its own.
+async def _evaluate(spec: RunSpec, candidates: list[_Candidate], driver: DriverChannel) -> list[ScoredBatch]:
+    plan, cursor = spec.plan, spec.start.cursor
+    batches: dict[_Candidate, ScoredBatch] = {}
+    with closing(Actors(plan.hardware)) as scoring:
+        pool = await scoring.start_reward_pool(
+            spec.reward_spec, plan.reward_workers, plan.judges, driver.call_script_reward
+        )
+        # Adapters share one base model. A whole model gets generators of its own.
         for whole in dict.fromkeys(candidate.whole for candidate in candidates):
-            ours = [candidate for candidate in dict.fromkeys(candidates) if candidate.whole == whole]
-            with ExitStack() as fleet:
+            sharing = [candidate for candidate in dict.fromkeys(candidates) if candidate.whole == whole]
+            with closing(Actors(plan.hardware)) as sampling:
+                generators = sampling.start_generators(_engine(plan.engine, sharing), plan.generators)
+                await sampling.started(scoring.started())
                 async with asyncio.TaskGroup() as tasks:
-                    engine = _engine(plan.engine, ours)
-                    generators = fleet.enter_context(closing(GeneratorRouter(engine, plan.generators, tasks)))
-                    if not plan.hardware.is_own:
-                        await waiting_for(f"the cluster to provide generators: {plan.generators}", generators.placed())
-                    await asyncio.gather(generators.started(), pool.started(), *(s.started() for s in servers.values()))
-                    rollouts = Rollouts(spec, generators, pool, tasks)
-                    for candidate in ours:
-                        await _switch(generators, replace(spec.policy, version=len(batches)), candidate.adapter)
-                        batches[candidate] = await rollouts.evaluation(spec.cursor, spec.reward_states)
+                    router = GeneratorRouter(generators, tasks)
+                    rollouts = Rollouts(spec, router, pool, tasks)
+                    for candidate in sharing:
+                        policy = replace(spec.start.policy, version=cursor.version + len(batches))
+                        files = candidate.adapter.glob("adapter_*") if candidate.adapter else ()
+                        router.switch_to(FileTransfer(policy, put_shards(files)))
+                        batches[candidate] = await rollouts.evaluation(cursor, spec.start.reward_states)
     return [batches[candidate] for candidate in candidates]
 
 
 def _engine(planned: EngineSpec, candidates: list[_Candidate]) -> EngineSpec:
     source, whole = planned.source, candidates[0].whole
     if whole:
-        source = supplied(replace(source, base=str(whole), adapter=None, revision=None, quantization=None))
+        source = with_driver_files(replace(source, base=str(whole), adapter=None, revision=None, quantization=None))
     return replace(planned, source=source, lora_rank=max(candidate.rank for candidate in candidates) or None)
-
-
-async def _switch(generators: GeneratorRouter, policy: PolicyVersion, adapter: Path | None) -> None:
-    for file in sorted(adapter.glob("adapter_*")) if adapter else ():
-        await generators.stage(policy, ray.put(WeightShard(file.name, file.read_bytes())))
-    generators.switch_to(policy)

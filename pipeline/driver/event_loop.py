@@ -11,7 +11,7 @@ T = TypeVar("T")
 
 
 class LoopThread:
-    """In a thread, so that it works where a loop is already running and Ctrl-C never lands in the middle of it."""
+    """An event loop in a thread of its own. It works in a notebook, which has a loop, and Ctrl-C never lands in it."""
 
     def __init__(self) -> None:
         self.loop = asyncio.new_event_loop()
@@ -25,7 +25,7 @@ class LoopThread:
 
     def close(self) -> None:
         self.call(self._closing.set)
-        _outwait(self._closed)
+        _wait_through_ctrl_c(self._closed)
 
     def _run(self) -> None:
         try:
@@ -44,9 +44,9 @@ class Background(Generic[T]):
         thread.call(lambda: self._begin(work))
 
     def end(self) -> None:
-        """Returns once it has cleaned up after itself."""
+        """Cancel the coroutine, and wait until it has cleaned up after itself."""
         self._thread.call(lambda: self._task.cancel())
-        _outwait(self.outcome)
+        _wait_through_ctrl_c(self.outcome)
 
     def _begin(self, work: Coroutine[Any, Any, T]) -> None:
         self._task = asyncio.create_task(work)
@@ -68,7 +68,7 @@ def run_to_end(work: Coroutine[Any, Any, T]) -> T:
             running.end()
 
 
-def _outwait(future: Future[Any]) -> None:
+def _wait_through_ctrl_c(future: Future[Any]) -> None:
     while not future.done():
         with suppress(KeyboardInterrupt):  # taking the actors down has its own time limits
             wait([future])

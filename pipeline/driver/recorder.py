@@ -26,12 +26,16 @@ if TYPE_CHECKING:  # which would import TRL
 
 log = logging.getLogger("grpo")
 
-_REPORT_EVERY_S, _REPORT_SHARE = 60, 0.01  # the second is the most of the driver's time that it may take
-_SAMPLES, _SAMPLES_EVERY = 4, (5, 50)  # completions; the fewest and most steps between them
+_REPORT_EVERY_S = 60
+_REPORT_SHARE = 0.01  # the most of the driver's time that writing the report may take
+_SAMPLES = 4  # completions shown at a time
+_SAMPLES_EVERY = (5, 50)  # the fewest and the most steps between two showings
 
 
 @dataclass
 class Recorder:
+    """The callback that every run has."""
+
     prepared: "PreparedRun"
     folder: RunFolder
     progress: Progress
@@ -41,22 +45,22 @@ class Recorder:
     quiet: bool
 
     def __post_init__(self) -> None:
-        self.gives_orders = self.trends.may_stop  # so the run has to wait for it
+        self.may_stop_the_run = self.trends.may_stop  # if so, the run has to wait for its answer
         self._report_due = time.monotonic() + _REPORT_EVERY_S
 
     def __call__(self, event: Event) -> Control | None:
         self.folder.check_lease()
         self.folder.begin()
-        orders = None
+        control = None
         match event:
-            case Trained(turn, steps, records):
+            case Trained(plan, steps, records):
                 records = masked_values(records)
-                self._completions("train", turn.start.step + 1, records)
-                for step, metrics in enumerate(steps, turn.start.step + 1):
+                self._completions("train", plan.start.step + 1, records)
+                for step, metrics in enumerate(steps, plan.start.step + 1):
                     metrics = self._step(step, metrics)
-                self._samples(turn, records)
-                orders = self.trends.trained({"step": turn.end.step} | metrics, records)
-                self.warnings.step = turn.end.step + 1
+                self._samples(plan, records)
+                control = self.trends.trained({"step": plan.end.step} | metrics, records)
+                self.warnings.step = plan.end.step + 1
             case Saved(cursor, reward_states):  # after the metrics that lead up to it
                 keep = self.prepared.config.trl.save_total_limit
                 self.folder.commit_checkpoint(cursor, keep, reward_states, event.is_interim)
@@ -68,14 +72,14 @@ class Recorder:
                 if not self.quiet:
                     self.progress.evaluation(step, metrics)
                 self.track(step, metrics)
-                orders = self.trends.evaluated({"step": step} | metrics, records)
+                control = self.trends.evaluated({"step": step} | metrics, records)
         self.warnings.save()
         if time.monotonic() > self._report_due:
             self.report()
-        return orders
+        return control
 
     def report(self) -> None:
-        """Never at the cost of the run, nor of the error that ended it."""
+        """Write `report.html`. A failure here must neither end the run nor hide the error that ended it."""
         if not self.folder.has_begun:
             return
         began = time.monotonic()
@@ -97,18 +101,18 @@ class Recorder:
             self.track(step, metrics)
         return metrics
 
-    def _samples(self, turn: BatchPlan, records: list[CompletionRecord]) -> None:
-        """Now and then, or as TRL does at every logging step if their number is set."""
+    def _samples(self, plan: BatchPlan, records: list[CompletionRecord]) -> None:
+        """Show completions now and then. If their number is set, show them at every logging step, as TRL does."""
         trl, (fewest, most) = self.prepared.config.trl, _SAMPLES_EVERY
         every = self._logging_steps
         if not trl.num_completions_to_print:
             every = max(every, min(max(fewest, self.prepared.schedule.max_steps // 10), most))
-        is_due = turn.start.step == 0 or self._is_due(turn.start.step, turn.end.step, every)
+        is_due = plan.start.step == 0 or self._is_due(plan.start.step, plan.end.step, every)
         if is_due and trl.log_completions is not False:
             if trl.log_completions:
-                self.track(turn.end.step, {}, records)
+                self.track(plan.end.step, {}, records)
             if not self.quiet and trl.num_completions_to_print != 0:
-                self.progress.samples(turn.end.step, records, trl.num_completions_to_print or _SAMPLES)
+                self.progress.samples(plan.end.step, records, trl.num_completions_to_print or _SAMPLES)
 
     @property
     def _logging_steps(self) -> int:
@@ -131,7 +135,7 @@ class Recorder:
 def recording(
     prepared: "PreparedRun", folder: RunFolder, track: Tracker, start: TrainingPosition, quiet: bool
 ) -> Iterator[Recorder]:
-    """For one attempt. A `quiet` one leaves the terminal to others, but for its notices."""
+    """The recorder of one attempt. A `quiet` one prints only notices, because a sweep's trials share a terminal."""
     bar = not (quiet or prepared.config.trl.disable_tqdm)
     warnings = WarningsFile(folder.path, start.step, label=folder.path.name if quiet else "")
     if folder.has_begun:

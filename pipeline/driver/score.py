@@ -12,16 +12,16 @@ import numpy as np
 
 from actors.errors import InputError, RunError
 from actors.generation.completion_reader import CompletionReader
-from actors.runtime.placement import Placement
 from actors.scoring.built_ins import for_this_run
 from actors.scoring.calls import Failure, RewardRequest, RewardResult, Row, Score
 from actors.scoring.checks import check_rewards
 from actors.scoring.config import RewardConfig, trained_on
 from actors.scoring.modifiers import worst_score
 from actors.scoring.states import RewardStateChain
+from pipeline.cluster.actors import Actors
 from pipeline.cluster.connect import ray_cluster
+from pipeline.cluster.hardware import Hardware
 from pipeline.cluster.resources import plan_scoring
-from pipeline.cluster.served_judges import ServedJudge, serve
 from pipeline.cluster.shipping import RewardPoolSpec, pack, sent_from_here
 from pipeline.config.schema import Config
 from pipeline.data.table import Rows
@@ -76,29 +76,25 @@ class OfflineScorer:
         """Pass each completion's scores to `take`, in order. If one reward becomes unavailable, the others go on."""
         calls = [self._call(group) for group in groups]
         packed = pack(self._config, self.rewards)
-        with ray_cluster(gpus=None if self._judges else 0) as hardware:
-            workers, served = plan_scoring(self._config, self._judges, hardware)
-            with sent_from_here(packed) as reward_spec:
-                run_to_end(self._score(calls, take, reward_spec, workers, served))
+        with ray_cluster(gpus=None if self._judges else 0) as hardware, sent_from_here(packed) as reward_spec:
+            run_to_end(self._score(calls, take, reward_spec, hardware))
 
     async def _score(
         self,
         calls: list[RewardRequest],
         take: Callable[[RowScores], None],
         reward_spec: RewardPoolSpec,
-        workers: Placement,
-        served: list[ServedJudge],
+        hardware: Hardware,
     ) -> None:
+        workers, served = plan_scoring(self._config, self._judges, hardware)
         counts = [Counter[str]() for _ in self.rewards]
         stops: dict[str | None, str] = {}
         # A skipped row may get the lowest score of all rows, which is only known at the end.
         waits_for_all = any(r.only_if and r.weight >= 0 and (r.clip or [None])[0] is None for r in self.rewards)
         held: list[list[RewardResult]] = []
-        with ExitStack() as stack:
-            servers = await serve(served, stack)
-            pool = reward_spec.start_pool(workers, servers)
-            stack.enter_context(closing(pool))
-            await asyncio.gather(pool.started(), *(server.started() for server in servers.values()))
+        with closing(Actors(hardware)) as actors, ExitStack() as stack:
+            pool = await actors.start_reward_pool(reward_spec, workers, served)
+            await actors.started()
             state_chain = RewardStateChain(self.rewards, {})
             ahead: deque[asyncio.Task[list[RewardResult]]] = deque()
             stack.callback(lambda: [task.cancel() for task in ahead])

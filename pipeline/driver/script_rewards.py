@@ -6,19 +6,18 @@ import functools
 import os
 import signal
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from concurrent.futures import Future
 from dataclasses import replace
 
 from actors.errors import RunError
 from actors.scoring.built_ins import as_scored
-from actors.scoring.calls import Failure, RewardRequest, RewardResult
+from actors.scoring.calls import Failure, RewardResult
 from actors.scoring.config import RewardConfig
 from actors.scoring.loading import InScript
 from actors.scoring.scorer import Scorer
 from pipeline.driver.event_loop import LoopThread
-
-Answer = RewardResult | Failure | RunError
+from pipeline.events import ScriptRewardCall
 
 
 class ScriptRewards:
@@ -32,32 +31,36 @@ class ScriptRewards:
         if self._configs:
             _let_signals_end_forks()
 
-    def score(self, name: str, call: RewardRequest, answer: Callable[[Answer], None]) -> None:
-        """`answer` may be called later, from another thread."""
-        index = [reward.name for reward in self._configs].index(name)
-        own: InScript = self._configs[index].fn
-        # On a laptop the coordinator holds these very messages, and a reward may change what it is given.
-        call = replace(call, completions=copy.deepcopy(call.completions))
-        if own.state_for:
-            call = replace(call, state=own.state_for(call))
+    def score(self, call: ScriptRewardCall) -> None:
+        """An async reward's answer is set later, from another thread."""
+        if not call.answer.set_running_or_notify_cancel():
+            return
+        index = [reward.name for reward in self._configs].index(call.reward)
+        reward: InScript = self._configs[index].fn
+        # The coordinator holds these very messages, and a reward may change what it is given.
+        request = replace(call.request, completions=copy.deepcopy(call.request.completions))
+        if reward.state_for:
+            request = replace(request, state=reward.state_for(request))
         began = time.monotonic()
 
-        def finish(outcome: Answer) -> None:
-            if not call.evaluation:
-                own.seconds += time.monotonic() - began
-            answer(outcome)
+        def finish(outcome: RewardResult | Failure) -> None:
+            if not request.evaluation:
+                reward.seconds += time.monotonic() - began
+            call.answer.set_result(outcome)
 
         async def score_async() -> None:
             try:
-                finish(await self._scorer.score_async(index, call))
+                finish(await self._scorer.score_async(index, request))
+            except RunError as error:
+                call.answer.set_exception(error)
             except Exception as error:
-                finish(error if isinstance(error, RunError) else RunError(f"reward {name!r}: {error!r}"))
+                call.answer.set_exception(RunError(f"reward {call.reward!r}: {error!r}"))
 
         if self._scorer.rewards[index].is_async:
             self._running = [running for running in self._running if not running.done()]
             self._running.append(asyncio.run_coroutine_threadsafe(score_async(), _loop_thread().loop))
         else:
-            finish(self._scorer.score(index, call))
+            finish(self._scorer.score(index, request))
 
     def close(self) -> None:
         for running in self._running:
@@ -66,7 +69,7 @@ class ScriptRewards:
 
 @functools.cache
 def _loop_thread() -> LoopThread:
-    """One for good: an async client is tied to the loop that it first ran on, and outlives a call of `train`."""
+    """One for the whole process, because an async client is tied to its first loop and outlives a call of `train`."""
     return LoopThread()
 
 

@@ -1,78 +1,115 @@
-"""The driver's side of an attempt: start its coordinator, and follow it to the end."""
+"""The driver's side of an attempt: run it in the background, and handle its messages until it ends."""
 
 import logging
+import queue
 import signal
 import threading
 import time
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from functools import partial
+import traceback
+from collections.abc import Callable, Coroutine, Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager
 from typing import Any
 
-from actors.errors import RunError, StoppedError
+from actors.errors import RunError, StoppedError, summary
 from pipeline.cluster.connect import survey
 from pipeline.cluster.hardware import misfit
-from pipeline.driver.coordinator_runner import LocalCoordinator
+from pipeline.cluster.plan import Plan
+from pipeline.driver.event_loop import Background, LoopThread
 from pipeline.driver.script_rewards import ScriptRewards
-from pipeline.events import Asking, Callback, Control, Ended, Notice, Scoring, Trained
+from pipeline.events import Callback, Control, ControlRequest, DriverChannel, ScriptRewardCall, Trained
 from pipeline.rollout.spec import RunSpec
 
 log = logging.getLogger("grpo")
 
-_POLL_S = 0.5
-_END_WAIT_S = 30
-_QUIET_S = 60  # without an event, before the cluster is looked at
-_START_S = 900  # for a coordinator to import its libraries and fetch the rewards' files
-_GRACE_S = 600  # for a lost node to be put back by hand
+Attempt = Callable[[RunSpec, DriverChannel], Coroutine[Any, Any, None]]
+
+_POLL_S = 0.2
+_QUIET_S = 60  # without an event, before the driver looks whether the cluster has shrunk
+_GRACE_S = 600  # for someone to put a lost node back
 
 
-def new_host(spec: RunSpec) -> Any:
-    return LocalCoordinator()
-
-
-def supervise(host: Any, spec: RunSpec, watchers: Sequence[Callback], stop: threading.Event) -> None:
-    """Raises what the attempt ended with."""
-    orders, is_stopping = Control(), False
-    has_trained, quiet_since, short_for_s = False, time.monotonic(), 0
-    is_fixed = not spec.plan.hardware.is_own and spec.plan.hardware.most_gpus is None
-    script = ScriptRewards(spec.reward_spec.rewards)
-    try:
-        host.begin(spec)
+def supervise(
+    attempt: Attempt,
+    spec: RunSpec,
+    callbacks: Sequence[Callback] = (),
+    waits_for_callbacks: bool = False,
+    stop: threading.Event | None = None,
+    thread: LoopThread | None = None,
+) -> None:
+    """Raises the error that the attempt ended with. It runs in `thread` if that is given, or else in a new one."""
+    with ExitStack() as stack:
+        thread = thread or stack.enter_context(closing(LoopThread()))
+        channel = DriverChannel(thread.loop, waits_for_callbacks)
+        running = Background(thread, attempt(spec, channel))
+        stack.callback(running.end)
+        running.outcome.add_done_callback(lambda _: channel.close())
+        script_rewards = stack.enter_context(closing(ScriptRewards(spec.reward_spec.rewards)))
+        cluster = _ShrinkWatch(spec.plan)
+        control = Control()
+        has_trained = is_stopping = False
         while True:
-            if stop.is_set() and not is_stopping:
+            if stop and stop.is_set() and not is_stopping:
                 if not has_trained:
                     raise StoppedError("Stopped, with nothing new to save. The same command resumes the run.")
                 log.info("Saving a checkpoint, and then stopping. Ctrl-C now stops at once, without it.")
-                host.ask_to_stop()
+                thread.call(lambda: channel.stop.set_result(None))
                 is_stopping = True
-            for event in host.events():
-                if isinstance(event, Notice):
-                    log.log(event.level, "%s", event.text)
-                elif isinstance(event, Ended):
-                    if event.error:
-                        raise event.error
-                    return
-                elif isinstance(event, Asking):
-                    host.order(orders)
-                    orders = Control()
-                elif isinstance(event, Scoring):
-                    script.score(event.reward, event.call, partial(host.answer, event.number))
-                else:
-                    for watch in watchers:
-                        orders |= watch(event) or Control()
-                    has_trained, quiet_since, short_for_s = (
-                        has_trained or isinstance(event, Trained),
-                        time.monotonic(),
-                        0,
-                    )
-            if is_fixed and time.monotonic() - quiet_since > _QUIET_S:
-                quiet_since, short_for_s = (
-                    time.monotonic(),
-                    short_for_s + _QUIET_S if _has_shrunk(spec, short_for_s) else 0,
-                )
-    finally:
-        script.close()
-        host.end()
+            try:
+                message = channel.receive(_POLL_S)
+            except queue.Empty:
+                cluster.check()
+                continue
+            match message:
+                case None:
+                    break
+                case ControlRequest(answer):
+                    if answer.set_running_or_notify_cancel():
+                        answer.set_result(control)
+                    control = Control()
+                case ScriptRewardCall():
+                    script_rewards.score(message)
+                case event:
+                    for callback in callbacks:
+                        control |= callback(event) or Control()
+                    has_trained |= isinstance(event, Trained)
+                    cluster.reset()
+        if error := as_run_error(running.outcome.exception()):
+            raise error
+
+
+def as_run_error(error: BaseException | None) -> RunError | None:
+    """The first error of a task group, in the form that the user sees."""
+    while isinstance(error, BaseExceptionGroup):
+        error = error.exceptions[0]
+    if error is None or isinstance(error, RunError):
+        return error
+    return RunError(f"the coordinator failed: {summary(error)}\n{''.join(traceback.format_exception(error))}")
+
+
+class _ShrinkWatch:
+    """Ray waits for ever for a lost node. Without an autoscaler, nothing will replace it, so the run has to give up."""
+
+    def __init__(self, plan: Plan) -> None:
+        self._plan = plan
+        self._is_fixed = not plan.hardware.is_own and plan.hardware.most_gpus is None
+        self.reset()
+
+    def reset(self) -> None:
+        self._checked_at = time.monotonic()
+        self._too_small_for_s = 0
+
+    def check(self) -> None:
+        if not self._is_fixed or time.monotonic() - self._checked_at < _QUIET_S:
+            return
+        problem = misfit(self._plan.roles, survey().nodes)
+        if not problem:
+            return self.reset()
+        message = f"the cluster has shrunk, and has no autoscaler to mend that. This run needs {problem}"
+        if self._too_small_for_s >= _GRACE_S:
+            raise RunError(f"{message}. Add a node, and the same command resumes the run.")
+        log.warning("Waiting for a node: %s.", message)
+        self._checked_at = time.monotonic()
+        self._too_small_for_s += _QUIET_S
 
 
 @contextmanager
@@ -94,7 +131,7 @@ def stop_requests() -> Iterator[threading.Event]:
         yield stop
         return
     before = {signal.SIGTERM: signal.signal(signal.SIGTERM, lambda *_: stop.set())}
-    if signal.getsignal(signal.SIGINT) is signal.default_int_handler:  # or the caller ignores or handles it
+    if signal.getsignal(signal.SIGINT) is signal.default_int_handler:  # otherwise the caller ignores or handles it
         before[signal.SIGINT] = signal.signal(signal.SIGINT, interrupt)
     try:
         yield stop
@@ -105,12 +142,3 @@ def stop_requests() -> Iterator[threading.Event]:
     finally:
         for number, handler in before.items():
             signal.signal(number, handler or signal.SIG_DFL)
-
-
-def _has_shrunk(spec: RunSpec, for_s: float) -> bool:
-    if problem := misfit(spec.plan.roles, survey().possible):
-        message = f"the cluster has shrunk, and has no autoscaler to mend that. This run needs {problem}"
-        if for_s >= _GRACE_S:
-            raise RunError(f"{message}. Add a node, and the same command resumes the run.")
-        log.warning("Waiting for a node: %s.", message)
-    return bool(problem)

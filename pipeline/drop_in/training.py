@@ -19,7 +19,7 @@ from pipeline.drop_in.own_rewards import warn_slow_rewards
 from pipeline.drop_in.to_config import ScriptInputs, with_fitting_prompts
 from pipeline.drop_in.user_model import UserModel
 from pipeline.inputs.prepare import prepare
-from pipeline.run import own_context, run_prepared
+from pipeline.run import run_prepared
 from pipeline.run_folder.checkpoint_files import step_of
 from pipeline.run_folder.folder import RunFolder
 
@@ -52,7 +52,7 @@ def train(trainer: Any, script: ScriptInputs, user_model: UserModel, resume: Any
     bridge.call("on_train_begin")
     with user_model.offloaded_to_cpu():
         try:
-            run_prepared(prepared, own_context, bridge)
+            run_prepared(prepared, bridge)
         finally:
             link_checkpoints(folder)
         warn_slow_rewards(prepared.config, bridge.seconds)

@@ -32,6 +32,10 @@ class BatchPlan:
     evaluate: bool
     save: bool
 
+    @property
+    def steps(self) -> int:
+        return self.end.step - self.start.step
+
 
 @dataclass(frozen=True)
 class StageSpan:

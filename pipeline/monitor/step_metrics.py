@@ -1,39 +1,46 @@
-"""What the driver is told of a batch that has been trained on."""
+"""The metrics and records that the driver is given for each trained batch and each evaluation."""
 
 from collections.abc import Mapping
 
 from actors.types import Metrics
-from pipeline.events import Trained
+from pipeline.events import Evaluated, Trained
 from pipeline.inputs.schedule import BatchPlan
-from pipeline.rollout.batch import DrawnBatch
+from pipeline.rollout.batch import ScoredBatch, TrainingBatch
 from pipeline.rollout.spec import RunSpec
+from pipeline.run_folder.evaluated_prompts import prompt_marks
 
 
 def trained(
-    spec: RunSpec, turn: BatchPlan, batch: DrawnBatch, steps: list[Metrics], seconds: Mapping[str, float]
+    spec: RunSpec, plan: BatchPlan, batch: TrainingBatch, steps: list[Metrics], seconds: Mapping[str, float]
 ) -> Trained:
-    """`seconds` are the coordinator's, which add up to the turn. A batch's time is divided among its steps."""
+    """`seconds` is how the coordinator spent the batch's time, which is divided equally among its steps."""
+    total_s, generating_s = sum(seconds.values()), batch.seconds["generation"]
+    oldest = min(completion.first_version for scored in batch.groups for completion in scored.group.completions)
     shared = batch.metrics() | {
-        "kl": None,  # there is no reference to measure it against unless beta is above 0
-        "epoch": spec.schedule.epoch(turn.end.position),
-        "staleness": turn.start.version - min(scored.group.policy.version for scored in batch.groups),
-        "step_time": sum(seconds.values()) / len(steps),
+        "kl": None,  # the learners report it only if beta is above 0
+        "epoch": spec.schedule.epoch(plan.end.position),
+        "staleness": plan.start.version - oldest,
+        "step_time": total_s / len(steps),
+        "time/tokens_per_second": batch.tokens / generating_s if generating_s else None,
     }
     shared |= {f"time/{activity}": spent / len(steps) for activity, spent in {**batch.seconds, **seconds}.items()}
-    generating = batch.seconds["generation"]
-    shared["time/tokens_per_second"] = batch.tokens / generating if generating else None
-    shared |= _busy_and_waiting(batch, spec.plan.generators.count, steps, sum(seconds.values()))
-    if spec.stages:
-        shared["stage"] = spec.schedule.stage(turn.start.position) + 1
-    return Trained(turn, [shared | learned for learned in steps], list(batch.records()))
+    shared |= busy_and_waiting(batch, spec.plan.generators.count, steps, total_s)
+    if spec.prepared.stages:
+        shared["stage"] = spec.schedule.stage(plan.start.position) + 1
+    return Trained(plan, [shared | step for step in steps], list(batch.records()))
 
 
-def _busy_and_waiting(batch: DrawnBatch, generators: int, steps: list[Metrics], turn_s: float) -> Metrics:
-    """Above staleness 0 a batch is made during earlier turns, so only sums over several steps add up."""
+def evaluated(spec: RunSpec, step: int, batch: ScoredBatch, seconds: float) -> Evaluated:
+    metrics = batch.metrics() | prompt_marks(spec.prepared.held_out) | {"time/evaluation": seconds}
+    return Evaluated(step, metrics, list(batch.records()))
+
+
+def busy_and_waiting(batch: TrainingBatch, generators: int, steps: list[Metrics], total_s: float) -> Metrics:
+    """Above staleness 0 a batch is sampled during earlier steps, so these add up only over several steps."""
     busy = {
         "generator": batch.generator_seconds / generators,
         "scoring": batch.seconds["scoring"],
         "learner": sum(step.get("time/learner") or 0 for step in steps),
     }
-    times: Metrics = {f"time/{stage}_waiting": max(0, turn_s - spent) / len(steps) for stage, spent in busy.items()}
-    return times | {"time/generator": busy["generator"] / len(steps), "time/throughput": batch.tokens / turn_s}
+    times: Metrics = {f"time/{role}_waiting": max(0, total_s - spent) / len(steps) for role, spent in busy.items()}
+    return times | {"time/generator": busy["generator"] / len(steps), "time/throughput": batch.tokens / total_s}

@@ -18,6 +18,7 @@ from pipeline.rollout.advantages import Mask, advantages, bounded, ranked_last, 
 
 # Unscaled advantages can overflow the learner's float32. Shrinking a whole batch keeps its gradient's direction.
 _LARGEST_ADVANTAGE = 1e9
+_COUNTS = ("judges/", "reward_failures/")  # metrics that are sums, not means
 
 
 @dataclass(frozen=True)
@@ -27,7 +28,22 @@ class ScoredGroup:
     results: list[RewardResult]  # one for each reward
 
 
+@dataclass(frozen=True)
+class ScoredRounds:
+    """The groups of one training batch. With `rollout.resample`, later rounds redraw the flat groups."""
+
+    rounds: Sequence[Sequence[ScoredGroup]]  # a run that resamples has more than one, even if they are empty
+    rewards: Sequence[RewardConfig]
+    reward_states: States  # after the last group
+    seconds: Mapping[str, float]  # in which some group was being sampled, or scored
+
+
 class ScoredBatch:
+    """Groups with their total rewards and advantages.
+
+    A failure that a completion's own text caused ranks it last in its group. Any other failure leaves it out.
+    """
+
     def __init__(
         self,
         groups: Sequence[ScoredGroup],
@@ -49,7 +65,7 @@ class ScoredBatch:
 
         self.trained_on = trained_on(rewards)
         counted = [reward.name in self.trained_on for reward in rewards]
-        if groups[0].call.evaluation:  # where every prompt counts, and groups are compared with each other
+        if groups[0].call.evaluation:  # every prompt counts there, so a missing score is the worst
             self._give_the_worst(self._failed | self._skipped)
             self._has_failed = self._by_text = np.zeros(self._failed.shape[:2], dtype=bool)
         else:  # A group that is skipped whole has no score of its own to stay below.
@@ -66,11 +82,11 @@ class ScoredBatch:
 
     @property
     def has_failures(self) -> bool:
-        """Of the rewards that are trained on."""
+        """Whether a reward that is trained on has failed."""
         return bool(self._has_failed.any())
 
     def samples(self) -> list[Sample]:
-        """A failure that its text did not cause takes a completion out of the loss and its denominator."""
+        """The rows for the learners. A completion that is left out is not in the loss's denominator either."""
         samples, left_out = [], (self._has_failed & ~self._by_text).tolist()
         advantage = (self._advantages / max(1.0, np.abs(self._advantages).max() / _LARGEST_ADVANTAGE)).tolist()
         for index, scored in enumerate(self.groups):
@@ -79,7 +95,7 @@ class ScoredBatch:
                     continue
                 if self._trl.mask_truncated_completions and completion.finish_reason == "length":
                     completion = replace(completion, loss_mask=bytearray(len(completion.ids)))
-                samples.append(Sample(scored.group.prompt_ids, completion, advantage[index][number]))
+                samples.append(Sample(completion, advantage[index][number]))
         return samples
 
     def failures(self) -> dict[str, list[Failure]]:
@@ -116,9 +132,9 @@ class ScoredBatch:
             for number, (row, scores, total, advantage) in enumerate(zip(*of_group, strict=True)):
                 completion, cells = scored.group.completions[number], dict(zip(self._names, row, strict=True))
                 yield {
-                    "position": scored.group.position,
+                    "position": scored.group.id,
                     "row": scored.call.where,
-                    "version": scored.group.policy.version,
+                    "version": completion.last_version,
                     "prompt": scored.call.prompt,
                     "completion": scored.call.completions[number],
                     "tokens": len(completion.ids),
@@ -150,39 +166,37 @@ def _mean(values: Iterable[Any]) -> float | None:
     return sum(known) / len(known) if known else None
 
 
-_COUNTS = ("judges/", "reward_failures/")
-
-
 def is_flat(group: ScoredGroup, rewards: Sequence[RewardConfig], trl: TrlConfig) -> bool:
-    """A group that a reward in training failed on is not flat, so that resampling hides no failing reward."""
+    """Whether all its advantages are 0. A group with failures is not flat, or resampling would hide them."""
     alone = ScoredBatch([group], rewards, trl)
     return not alone.has_failures and not any(sample.advantage for sample in alone.samples())
 
 
-class DrawnBatch(ScoredBatch):
-    """Trains on the first round, with each flat group replaced by a later one at its position that is not flat."""
+def with_advantages(scored: ScoredRounds, trl: TrlConfig) -> "TrainingBatch":
+    """The first round, in which each flat group is replaced by a later one at its position that is not flat."""
+    first, *later = scored.rounds
+    better = {group.group.id: group for groups in later for group in groups if not is_flat(group, scored.rewards, trl)}
+    return TrainingBatch([better.get(group.group.id, group) for group in first], scored, len(better), trl)
 
-    def __init__(
-        self,
-        rounds: Sequence[Sequence[ScoredGroup]],
-        rewards: Sequence[RewardConfig],
-        trl: TrlConfig,
-        reward_states: States,
-        seconds: Mapping[str, float],
-    ) -> None:
-        """A run that resamples gives more than one round, even if they are empty."""
-        first, extra = rounds[0], [scored for later in rounds[1:] for scored in later]
-        better = {scored.group.position: scored for scored in extra if not is_flat(scored, rewards, trl)}
-        super().__init__([better.get(scored.group.position, scored) for scored in first], rewards, trl, reward_states)
-        self.seconds = seconds
-        self.tokens = sum(len(each.ids) for scored in (*first, *extra) for each in scored.group.completions)
-        self.generator_seconds = sum(scored.group.busy_s for scored in (*first, *extra))  # over all generators
+
+class TrainingBatch(ScoredBatch):
+    """The groups that are trained on, with the cost of all that were sampled for them."""
+
+    def __init__(self, groups: Sequence[ScoredGroup], scored: ScoredRounds, replaced: int, trl: TrlConfig) -> None:
+        super().__init__(groups, scored.rewards, trl, scored.reward_states)
+        first = scored.rounds[0]
+        sampled = [group for groups in scored.rounds for group in groups]
+        self.seconds = scored.seconds
+        self.tokens = sum(len(completion.ids) for each in sampled for completion in each.group.completions)
+        self.generator_seconds = sum(each.group.busy_s for each in sampled)  # summed over all generators
         self._resampling: Metrics = {}
-        self._first_and_all = [ScoredBatch(groups, rewards, trl) for groups in (first, [*first, *extra]) if extra]
-        if len(rounds) > 1:
+        self._first_and_all = []
+        if len(sampled) > len(first):
+            self._first_and_all = [ScoredBatch(first, self.rewards, trl), ScoredBatch(sampled, self.rewards, trl)]
+        if len(scored.rounds) > 1:
             self._resampling = {
-                "resample/groups": len(extra),
-                "resample/replaced": len(better),
+                "resample/groups": len(sampled) - len(first),
+                "resample/replaced": replaced,
                 "resample/frac_zero_std": super().metrics()["frac_reward_zero_std"],
             }
 

@@ -1,12 +1,17 @@
-"""Streaming groups from the generators to the reward pool."""
+"""Streaming groups from the generators to the reward pool.
+
+A group is scored the moment its last completion ends. Its prompt, its seed and its place among the stateful rewards
+follow from its position alone, so the result does not depend on the order in which groups arrive.
+"""
 
 import asyncio
-from collections.abc import Awaitable, Sequence
+import logging
+from collections import deque
+from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
 
-from actors.generation.completion_reader import CompletionReader
 from actors.generation.router import GeneratorRouter
 from actors.runtime.stopwatch import Stopwatch
 from actors.scoring.calls import BatchPart, RewardRequest, TrainerState
@@ -18,18 +23,21 @@ from actors.types import Group, Request
 from pipeline.inputs.prompt_sets import Prompts
 from pipeline.inputs.prompts import PromptRow
 from pipeline.inputs.schedule import BatchPlan, TrainingPosition
-from pipeline.rollout.batch import DrawnBatch, ScoredBatch, ScoredGroup, is_flat
+from pipeline.inputs.stages import only_in_stages
+from pipeline.rollout.batch import ScoredBatch, ScoredGroup, ScoredRounds, is_flat
 from pipeline.rollout.spec import RunSpec
+
+log = logging.getLogger("grpo")
 
 
 @dataclass(frozen=True)
 class _Task:
-    """Prompts, and how their completions are scored."""
+    """A set of prompts, and the rewards that score their completions."""
 
     prompts: Prompts
     rewards: list[RewardConfig]
     pool: RewardPool
-    training: bool
+    is_training: bool
 
 
 @dataclass(frozen=True)
@@ -43,102 +51,142 @@ class _Draw:
 
 
 class Rollouts:
-    """Each method starts its work at once, with the generators' current policy, and returns a task."""
+    """Work starts as soon as it is asked for, with the weights that the generators serve at that moment."""
 
     def __init__(self, spec: RunSpec, generators: GeneratorRouter, pool: RewardPool, tasks: asyncio.TaskGroup) -> None:
-        self._spec, self._generators, self._tasks = spec, generators, tasks
-        self._state_chain = RewardStateChain(spec.reward_spec.rewards, spec.reward_states)
-        self._reader = CompletionReader(spec.tokenizer)
+        self.no_generator_left = generators.none_left
+        self._spec = spec
+        self._generators = generators
+        self._tasks = tasks
+        self._unstarted = deque(spec.schedule.batches(spec.start.cursor))
+        self._started: deque[asyncio.Task[ScoredRounds]] = deque()
+        self._warned: set[str] = set()
+        prepared, rewards = spec.prepared, spec.reward_spec.rewards
+        self._state_chain = RewardStateChain(rewards, spec.start.reward_states)
+        self._extra_rounds = prepared.config.rollout.resample
 
-        def task(prompts: Prompts, rewards: list[RewardConfig], training: bool) -> _Task:
-            rewards = [reward for reward in rewards if not (training and reward.eval_only)]
-            return _Task(prompts, rewards, pool.view(rewards) if spec.stages else pool, training)
+        def task(prompts: Prompts, rewards: list[RewardConfig], is_training: bool) -> _Task:
+            rewards = [reward for reward in rewards if not (is_training and reward.eval_only)]
+            return _Task(prompts, rewards, pool.view(rewards) if prepared.stages else pool, is_training)
 
-        rewards = spec.reward_spec.rewards
-        self._held_out = task(spec.held_out, [r for r in rewards if r.name not in spec.not_evaluated], False)
-        self._stages = [task(stage.train, stage.rewards(rewards), True) for stage in spec.stages]
-        self._stages = self._stages or [task(spec.train, rewards, True)]
+        evaluated = [reward for reward in rewards if reward.name not in only_in_stages(prepared.config)]
+        self._held_out = task(prepared.held_out, evaluated, is_training=False)
+        self._stages = [task(stage.train, stage.rewards(rewards), is_training=True) for stage in prepared.stages]
+        self._stages = self._stages or [task(prepared.train, rewards, is_training=True)]
 
-    def training(self, turn: BatchPlan) -> asyncio.Task[DrawnBatch]:
-        """With `resample`, the policy has to stay until the task is done."""
-        spec, schedule, positions = self._spec, self._spec.schedule, range(turn.start.position, turn.end.position)
-        task, clock = self._stages[schedule.stage(turn.start.position)], Stopwatch()
-        start = partial(self._round, task, turn.start, clock)
-        first = start([_Draw(n, schedule.row(n), schedule.seed(n), self._state_chain.next()) for n in positions])
-        # Every group that might be drawn takes its turn with the states now, ahead of any later batch.
-        spares = [{n: self._state_chain.next() for n in positions} for _ in range(spec.resample)]
-        last = self._state_chain.next()
+    def start_ahead(self, version: int) -> None:
+        """Start every batch for which this version of the weights is fresh enough."""
+        while self._unstarted and self._oldest_version(self._unstarted[0]) <= version:
+            self._started.append(self._start_batch(self._unstarted.popleft()))
 
-        async def draw() -> DrawnBatch:
-            rounds = [await first]
-            for number, state_slots in enumerate(spares):
-                flat = [scored.group.position for scored in rounds[-1] if is_flat(scored, task.rewards, spec.trl)]
-                draws = [_Draw(n, *schedule.redraw(n, number), state_slots.pop(n)) for n in flat]
-                for unused in state_slots.values():
-                    _skip(unused, but=())
-                rounds.append(await start(draws))
-            _skip(last, but=())
-            return DrawnBatch(rounds, task.rewards, spec.trl, await last.states_after(), clock.seconds)
+    def next_scored(self) -> asyncio.Task[ScoredRounds]:
+        """The oldest batch that has been started."""
+        return self._started.popleft()
 
-        return self._tasks.create_task(draw())
+    def resampling(self) -> list[asyncio.Task[ScoredRounds]]:
+        """The started batches that may still make requests, because they resample their flat groups."""
+        return list(self._started) if self._extra_rounds else []
 
     def evaluation(self, cursor: TrainingPosition, states: States) -> asyncio.Task[ScoredBatch]:
-        """The seeds are the same at every step. Every group gets `states`, and what it makes of them is dropped."""
-        spec, task = self._spec, self._held_out
+        """The seeds are the same at every step. Every group gets `states`, and its changes to them are dropped."""
+        task, schedule = self._held_out, self._spec.schedule
         draws = [
-            _Draw(n, n, spec.schedule.seed(n, evaluation=True), RewardStateChain(task.rewards, states).next())
-            for n in range(len(task.prompts))
+            _Draw(row, row, schedule.seed(row, evaluation=True), RewardStateChain(task.rewards, states).next())
+            for row in range(len(task.prompts))
         ]
-        groups = self._round(task, cursor, Stopwatch(), draws)
+        groups = self._start_round(task, cursor, cursor.version, Stopwatch(), draws)
 
         async def collect() -> ScoredBatch:
-            return ScoredBatch(await groups, task.rewards, spec.trl, states)
+            return ScoredBatch(await groups, task.rewards, self._spec.trl, states)
 
         return self._tasks.create_task(collect())
 
-    def _round(
-        self, task: _Task, cursor: TrainingPosition, clock: Stopwatch, draws: Sequence[_Draw]
-    ) -> asyncio.Task[list[ScoredGroup]]:
-        spec, schedule = self._spec, self._spec.schedule
-        state = TrainerState(cursor.step, schedule.max_steps, schedule.epoch(cursor.position), schedule.epochs)
-        prompts = [task.prompts[draw.row] for draw in draws]
-        requests = [Request(draw.position, p.ids, draw.seed) for draw, p in zip(draws, prompts, strict=True)]
-        sampling = spec.sampling if task.training else spec.eval_sampling
-        groups = self._generators.generate(requests, sampling)
-        parts = parts_for(task.rewards, len(draws), spec.completions_per_step // sampling.count)
+    def _oldest_version(self, plan: BatchPlan) -> int:
+        return plan.start.version - self._spec.plan.max_staleness
 
-        async def score(
-            prompt: PromptRow, coming: Awaitable[Group], draw: _Draw, part: BatchPart | None
-        ) -> ScoredGroup:
-            _skip(draw.state_slot, but=task.rewards)
+    def _start_batch(self, plan: BatchPlan) -> asyncio.Task[ScoredRounds]:
+        schedule, clock = self._spec.schedule, Stopwatch()
+        task = self._stages[schedule.stage(plan.start.position)]
+        positions = range(plan.start.position, plan.end.position)
+        start_round = partial(self._start_round, task, plan.start, self._oldest_version(plan), clock)
+        first = start_round([_Draw(n, schedule.row(n), schedule.seed(n), self._state_chain.next()) for n in positions])
+        # Every group that might be resampled takes its place in the chain of states now, ahead of any later batch.
+        spare_slots = [{n: self._state_chain.next() for n in positions} for _ in range(self._extra_rounds)]
+        last_slot = self._state_chain.next()
+
+        async def all_rounds() -> ScoredRounds:
+            rounds = [await first]
+            for number, slots in enumerate(spare_slots):
+                flat = [scored.group.id for scored in rounds[-1] if is_flat(scored, task.rewards, self._spec.trl)]
+                draws = [_Draw(n, *schedule.redraw(n, number), slots.pop(n)) for n in flat]
+                for unused in slots.values():
+                    _pass_states_on(unused)
+                rounds.append(await start_round(draws))
+            _pass_states_on(last_slot)
+            return ScoredRounds(rounds, task.rewards, await last_slot.states_after(), clock.take())
+
+        return self._tasks.create_task(all_rounds())
+
+    def _start_round(
+        self, task: _Task, cursor: TrainingPosition, oldest_version: int, clock: Stopwatch, draws: Sequence[_Draw]
+    ) -> asyncio.Task[list[ScoredGroup]]:
+        prepared, schedule = self._spec.prepared, self._spec.schedule
+        state = TrainerState(cursor.step, schedule.max_steps, schedule.epoch(cursor.position), schedule.epochs)
+        sampling = prepared.sampling if task.is_training else prepared.eval_sampling
+        rows = [task.prompts[draw.row] for draw in draws]
+        requests = [
+            Request(draw.position, row.prompt, sampling, draw.seed, oldest_version)
+            for draw, row in zip(draws, rows, strict=True)
+        ]
+        groups = self._generators.generate(requests)
+        parts = parts_for(task.rewards, len(draws), prepared.config.completions_per_step // sampling.count)
+
+        async def score(index: int) -> ScoredGroup:
+            slot, part = draws[index].state_slot, parts[index]
+            _pass_states_on(slot, scored_by=task.rewards)
             with clock.timing("generation"):
-                group = await coming
-            # A group that waits for the rest of its batch is waiting for generation.
-            is_early = part and not all(each.done() for each in groups)
+                group = await groups[index]
+            self._log_warnings(group)
+            # A script's reward takes the whole batch, and waiting for the batch's other groups is not scoring.
+            is_early = part and not all(other.done() for other in groups)
             with nullcontext() if is_early else clock.timing("scoring"):
-                ids = [completion.ids for completion in group.completions]
-                completions = [self._reader.content(prompt.prompt, each) for each in ids]
-                text = self._reader.decode(prompt.ids)
-                call = RewardRequest(
-                    *(prompt.where, prompt.content, prompt.columns, completions, ids, state, text),
-                    finish_reasons=[completion.finish_reason for completion in group.completions],
-                    evaluation=not task.training,
-                    part=part,
-                    run=spec.policy.run,
-                )
-                return ScoredGroup(group, call, await task.pool.score(call, draw.state_slot, task.training))
+                request = self._reward_request(task, rows[index], group, state, part)
+                return ScoredGroup(group, request, await task.pool.score(request, slot, task.is_training))
 
         async def score_all() -> list[ScoredGroup]:
-            return await asyncio.gather(*map(score, prompts, groups, draws, parts))
+            return await asyncio.gather(*map(score, range(len(draws))))
 
         return self._tasks.create_task(score_all())
 
+    def _reward_request(
+        self, task: _Task, row: PromptRow, group: Group, state: TrainerState, part: BatchPart | None
+    ) -> RewardRequest:
+        return RewardRequest(
+            row.where,
+            row.content,
+            row.columns,
+            list(group.contents),
+            [completion.ids for completion in group.completions],
+            state,
+            group.prompt_text,
+            finish_reasons=[completion.finish_reason for completion in group.completions],
+            evaluation=not task.is_training,
+            part=part,
+            run=self._spec.start.policy.run,
+        )
 
-def _skip(state_slot: RewardStateSlot, but: Sequence[RewardConfig]) -> None:
-    """Pass on, unchanged, the states of the rewards that do not score this group."""
+    def _log_warnings(self, group: Group) -> None:
+        for warning in group.warnings:
+            if warning not in self._warned:
+                self._warned.add(warning)
+                log.warning("%s", warning)
+
+
+def _pass_states_on(slot: RewardStateSlot, scored_by: Sequence[RewardConfig] = ()) -> None:
+    """Hand the next group, unchanged, the states of the rewards that do not score this group."""
 
     def pass_on(after: asyncio.Future[bytes | None], before: asyncio.Future[bytes | None]) -> None:
         after.set_result(before.result())
 
-    for name in state_slot.before.keys() - {reward.name for reward in but}:
-        state_slot.before[name].add_done_callback(partial(pass_on, state_slot.after[name]))
+    for name in slot.before.keys() - {reward.name for reward in scored_by}:
+        slot.before[name].add_done_callback(partial(pass_on, slot.after[name]))

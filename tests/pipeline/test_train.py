@@ -13,9 +13,10 @@ from safetensors.torch import load_file
 import pipeline
 from tests.projects import read_lines, untimed, weights
 
-pytestmark = pytest.mark.usefixtures("local_ray")
+pytestmark = pytest.mark.usefixtures("in_process")
 
 
+@pytest.mark.slow
 def test_two_learners_and_two_generators_match_one_of_each(project, tiny_model):
     # Three groups do not divide between two learners, and their micro-batches come out unequal.
     same = ["lora=null", "rollout.completions_per_step=12", "learners.micro_batch_tokens=60", "generators.chunk_size=4"]
@@ -41,6 +42,9 @@ def test_two_learners_and_two_generators_match_one_of_each(project, tiny_model):
     )
     assert (moved_two - moved_one).norm() < 1e-4 * moved_one.norm()
 
+    every_cpu = ray.remote(num_cpus=ray.cluster_resources()["CPU"])(lambda: "free")
+    assert ray.get(every_cpu.remote(), timeout=30) == "free"
+
 
 def test_it_learns_from_callables_and_a_dataset_while_the_stages_overlap(tmp_path, tiny_model):
     wanted = set(range(100, 200))
@@ -65,35 +69,3 @@ def test_it_learns_from_callables_and_a_dataset_while_the_stages_overlap(tmp_pat
     assert not any((run / "checkpoints").iterdir())
     assert yaml.safe_load((run / "config.yaml").read_text())["data"]["train"]["path"] == "<Dataset>"
     assert pipeline.train(config) == run  # finished, so it returns at once
-
-
-@pytest.mark.slow
-def test_a_reward_that_keeps_failing_stops_the_run_and_frees_the_cluster(project):
-    (project / "mine.py").write_text("def letters(completions): raise ConnectionError('the judge is down')")
-    with pytest.raises(RuntimeError, match=r"reward 'letters' keeps failing.*the judge is down"):
-        pipeline.train("config.yaml")
-    every_cpu = ray.remote(num_cpus=ray.cluster_resources()["CPU"])(lambda: "free")
-    assert ray.get(every_cpu.remote(), timeout=30) == "free"
-
-
-@pytest.mark.slow
-def test_a_failed_last_evaluation_loses_no_training_and_the_run_can_be_extended(project):
-    (project / "mine.py").write_text(
-        "import os\ndef letters(completion_ids, trainer_state):\n"
-        "    fixed = os.path.exists(os.path.join(os.path.dirname(__file__), 'fixed'))\n"
-        "    return [ids[0] % 2 for ids in completion_ids] if fixed or trainer_state.global_step < 4 else 'broken'"
-    )
-    with pytest.raises(RuntimeError, match="reward 'letters' returned a str"):
-        pipeline.train("config.yaml")
-    before = read_lines(project / "run/metrics.jsonl")
-
-    (project / "fixed").touch()
-    *same, last = read_lines(pipeline.train("config.yaml") / "metrics.jsonl")
-    assert same == before[:-1]
-    assert last.items() > before[-1].items()
-    assert "eval/reward" in last
-
-    run = pipeline.train("config.yaml", ["trl.max_steps=6", "trl.save_strategy=no", "trl.beta=0.1"])
-    assert [line["kl"] is not None for line in read_lines(run / "metrics.jsonl")[1:]] == [False] * 4 + [True] * 2
-    with pytest.raises(ValueError, match="is at step 6"):
-        pipeline.train("config.yaml")

@@ -5,7 +5,7 @@ import pytest
 import pipeline
 from tests.projects import assert_same_run, read_lines, write_lines, write_project
 
-pytestmark = pytest.mark.usefixtures("local_ray")
+pytestmark = pytest.mark.usefixtures("in_process")
 
 REWARDS = """
 def calls(completions, state):
@@ -33,7 +33,6 @@ def staged(tmp_path, tiny_model, monkeypatch):
     return write_project(tmp_path, tiny_model, rewards=rewards, stages=STAGES, trl=trl, rollout=rollout)
 
 
-@pytest.mark.slow
 def test_each_stage_trains_on_its_own_while_batches_overlap(staged):
     run = pipeline.train("config.yaml", ["rollout.max_staleness=2"])
     before, *lines = read_lines(run / "metrics.jsonl")
@@ -60,7 +59,6 @@ def test_each_stage_trains_on_its_own_while_batches_overlap(staged):
     assert (run / "reward_files/more.py").exists()
 
 
-@pytest.mark.long
 def test_a_resume_at_the_edge_of_a_stage_or_inside_it_makes_the_same_run(staged):
     same = ["trl.eval_strategy=no", "trl.optim=adamw_8bit"]
     same += ["trl.model_init_kwargs.quantization_config.load_in_4bit=true"]

@@ -9,7 +9,7 @@ import pipeline
 from tests.judges import by_length, error, scripted_server
 from tests.projects import read_lines, untimed, weights, write_project
 
-pytestmark = [pytest.mark.usefixtures("local_ray"), pytest.mark.slow]
+pytestmark = [pytest.mark.usefixtures("in_process"), pytest.mark.slow]
 
 KEY = "sk-only-for-this-test"
 COUNTER = """
@@ -19,7 +19,6 @@ def calls(completions, state):
 """
 
 
-@pytest.mark.long
 def test_a_run_stops_at_a_checkpoint_for_its_budget_and_for_an_outage_and_ends_as_an_unbroken_one(
     project, tiny_model, monkeypatch, capfd
 ):

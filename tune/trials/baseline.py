@@ -18,6 +18,8 @@ from tune.trials.outages import OutageCheck
 
 @dataclass
 class Baseline:
+    """The starting model's scored groups, which the first trial to need them samples."""
+
     outages: OutageCheck
     lock: asyncio.Lock = field(default_factory=asyncio.Lock)
     groups: Sequence[ScoredGroup] = ()
@@ -25,6 +27,8 @@ class Baseline:
 
 
 class TrialRollouts(Rollouts):
+    """Reuses the baseline for step 0, and scores it again only if this trial's rewards differ."""
+
     def __init__(
         self, spec: RunSpec, generators: GeneratorRouter, pool: RewardPool, tasks: asyncio.TaskGroup, baseline: Baseline
     ) -> None:
@@ -35,13 +39,13 @@ class TrialRollouts(Rollouts):
         lora = self._spec.plan.learner.lora
         if cursor.step or getattr(lora, "init_lora_weights", True) is False:  # such an adapter changes the model
             return self._tasks.create_task(self._checked(super().evaluation(cursor, states)))
-        return self._tasks.create_task(self._of_the_start(cursor, states))
+        return self._tasks.create_task(self._evaluate_starting_model(cursor, states))
 
     async def _checked(self, evaluation: asyncio.Task[ScoredBatch]) -> ScoredBatch:
         await self._baseline.outages.check_evaluation(batch := await evaluation, self._pool)
         return batch
 
-    async def _of_the_start(self, cursor: TrainingPosition, states: States) -> ScoredBatch:
+    async def _evaluate_starting_model(self, cursor: TrainingPosition, states: States) -> ScoredBatch:
         baseline, rewards = self._baseline, self._spec.reward_spec.rewards
         async with baseline.lock:
             if not baseline.groups:

@@ -62,9 +62,9 @@ class OutageCheck:
         if self._has_example():
             return
         failed = {record["position"] for record in batch.records() if self._checked_rewards & set(record["failures"])}
-        if scored := next((each for each in batch.groups if each.group.position not in failed), None):
+        if scored := next((each for each in batch.groups if each.group.id not in failed), None):
             example = {key: getattr(scored.call, key) for key in _COMPLETION_FIELDS}
-            example |= {"prompts": self._held_out.digest(), "position": scored.group.position}
+            example |= {"prompts": self._held_out.digest(), "position": scored.group.id}
             text = json.dumps(masked_values(example), default=list)
             atomic_write(self._file, text.encode())
             self._example = json.loads(text)

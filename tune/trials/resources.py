@@ -29,7 +29,11 @@ class SweepPlan:
         shared = self.run.learner
         staleness = prepared.config.rollout.max_staleness
         learner = replace(
-            prepared.learner, source=shared.source, on_gpu=shared.on_gpu, micro_batch_tokens=shared.micro_batch_tokens
+            prepared.learner,
+            source=shared.source,
+            on_gpu=shared.on_gpu,
+            micro_batch_tokens=shared.micro_batch_tokens,
+            generator_dtype=shared.generator_dtype,
         )
         return replace(
             self.run, learner=learner, max_staleness=self.run.max_staleness if staleness is None else staleness
@@ -62,7 +66,7 @@ def plan_sweep(widest: PreparedRun, tune: TuneConfig, trials: int, hardware: Har
         per_trial = ["learners"] if plan.shares_generators else ["learners", "generators"]
         for name in per_trial:
             roles[name] = replace(roles[name], count=roles[name].count * concurrent_trials)
-        if not misfit(roles, allowed.possible):
+        if not misfit(roles, allowed.nodes):
             return plan
     return SweepPlan(alone, 1)
 
@@ -71,7 +75,7 @@ def _most_at_once(alone: Plan, tune: TuneConfig) -> int:
     hardware, learners = alone.hardware, alone.learners
     if not hardware.gpus:
         cores = 1 if tune.max_concurrent else _CORES_PER_LEARNER
-        return int(sum(node.cpus // cores for node in hardware.possible if node.suits(learners))) // learners.count
+        return int(sum(node.cpus // cores for node in hardware.nodes if node.suits(learners))) // learners.count
     if alone.shares_a_gpu:
         return 1
     used = sum(role.count * role.gpus for role in alone.roles.values())
@@ -82,7 +86,7 @@ def _most_at_once(alone: Plan, tune: TuneConfig) -> int:
 def _divided(alone: Plan, trials: int) -> SweepPlan:
     """Divides the cores that one trial would have among the trials that run at once."""
     shares_generators = alone.engine.lora_rank is not None
-    nodes = max(1, sum(node.suits(alone.learners) and node.cpus > 0 for node in alone.hardware.possible))
+    nodes = max(1, sum(node.suits(alone.learners) and node.cpus > 0 for node in alone.hardware.nodes))
     per_node = math.ceil(trials / nodes) + (1 if shares_generators else 0)
 
     def share(role: Placement) -> Placement:

@@ -8,8 +8,8 @@ from typing import Any
 
 from actors.errors import RunError, TrainingError
 from pipeline.cluster.shipping import RewardPoolSpec
-from pipeline.driver.coordinator_runner import LocalCoordinator, explained
 from pipeline.driver.event_loop import Background, LoopThread
+from pipeline.driver.supervisor import as_run_error
 from pipeline.inputs.prepare import PreparedRun
 from pipeline.run import RunContext
 from pipeline.run_folder.lease import Lease
@@ -47,7 +47,7 @@ class SweepRunner:
         self._lease = lease
         self._plan = plan
         self._reward_spec = reward_spec
-        self._context = TrialContext(spec, self._venue, closing, self._changed, self._is_fatal)
+        self._context = TrialContext(spec, self._run_context, closing, self._changed, self._is_fatal)
         self._lock = threading.RLock()
         self._trials = {record.name: Trial(record, self._context) for record in state.trials}
         self._announced: dict[str, str] = {}
@@ -66,7 +66,7 @@ class SweepRunner:
 
         def tick() -> None:
             if self._serving.outcome.done():
-                self.error = self.error or explained(self._serving.outcome.exception())
+                self.error = self.error or as_run_error(self._serving.outcome.exception())
             if time.monotonic() > self._rewards_checked + _CHECK_REWARDS_EVERY_S:
                 self.error = self.error or self._edit_to_rewards()
                 self._rewards_checked = time.monotonic()
@@ -115,7 +115,7 @@ class SweepRunner:
             )
         return None
 
-    def _venue(self, prepared: PreparedRun) -> RunContext:
+    def _run_context(self, prepared: PreparedRun) -> RunContext:
         if error := self._edit_to_rewards():
             raise error
         rewards = for_trial(prepared.rewards, self._spec.widest.rewards, self._reward_spec.rewards)
@@ -123,7 +123,8 @@ class SweepRunner:
             self._plan.for_trial(prepared),
             replace(self._reward_spec, rewards=rewards),
             self._context.closing,
-            lambda _: LocalCoordinator(self._thread, self._actors.attempt),
+            self._actors.attempt,
+            self._thread,
             f"{self._spec.folder.name}-{self._state.id}",
         )
 

@@ -2,169 +2,157 @@
 
 import asyncio
 from collections.abc import AsyncIterator
-from contextlib import ExitStack, asynccontextmanager, closing, nullcontext
+from contextlib import asynccontextmanager, closing
 from dataclasses import dataclass
+from functools import partial
 
 from actors.errors import FailingRewardError, LostError
 from actors.generation.pool import GeneratorPool
-from actors.generation.router import GeneratorRouter
 from actors.learning.learners import Learners
 from actors.scoring.pool import RewardPool
-from pipeline.cluster.served_judges import serve
+from pipeline.cluster.actors import Actors, gpu_admission
 from pipeline.cluster.shipping import RewardPoolSpec
-from pipeline.cluster.startup import turn_to_take_gpus, waiting_for
-from pipeline.coordinator import Coordinator, until_finished
-from pipeline.driver.coordinator_runner import explained
+from pipeline.driver.attempt import assignment, coordinating
+from pipeline.driver.supervisor import as_run_error
 from pipeline.events import DriverChannel
 from pipeline.rollout.spec import RunSpec
 from tune.trials.baseline import Baseline, TrialRollouts
 from tune.trials.outages import OutageCheck
 from tune.trials.resources import SweepPlan
 
-_QUIET_S = 60
 
+@dataclass(eq=False)
+class _Slot:
+    """The actors of one running trial. The learners are its own, and without LoRA so are the generators."""
 
-@dataclass
-class _Seat:
-    pool: RewardPool
-    roster: GeneratorPool
+    rewards: RewardPool
+    generators: GeneratorPool
     learners: Learners
-    is_sound: bool = True
+    has_failed: bool = False
     is_taken: bool = False
+
+    @property
+    def is_usable(self) -> bool:
+        return not self.has_failed and not self.generators.none_left.done()
 
 
 class SharedActors:
-    """Keeps the reward pool and the seats running, and lends a seat to each attempt at a trial."""
+    """Keeps the reward pool and a slot for each concurrent trial running, and lends a slot to each attempt."""
 
     def __init__(self, plan: SweepPlan, reward_spec: RewardPoolSpec, outages: OutageCheck) -> None:
-        self._plan, self._kit = plan, reward_spec
-        self._seats: list[_Seat] = []
-        self._changed = asyncio.Condition()
+        self.error: Exception | None = None  # of generators that can serve no trial
+        self._plan = plan
+        self._reward_spec = reward_spec
         self._baseline = Baseline(outages)
+        self._slots: list[_Slot] = []
         self._wanted = plan.concurrent_trials
-        self.error: Exception | None = None  # of generators that could serve no trial
+        self._changed = asyncio.Condition()
 
     async def serve(self) -> None:
-        """Until it is cancelled."""
+        """Runs until it is cancelled."""
         while True:
             try:
                 await self._hold_actors()
             except* LostError:
                 pass
 
-    async def need(self, seats: int) -> None:
-        """Idle seats beyond so many are given back to the cluster."""
+    async def need(self, slots: int) -> None:
+        """Give idle slots beyond this number back to the cluster."""
         async with self._changed:
-            self._wanted = max(1, seats)
+            self._wanted = max(1, slots)
             self._changed.notify_all()
 
-    async def attempt(self, spec: RunSpec, link: DriverChannel) -> None:
-        plan = spec.plan
-        async with self._seat() as seat, self._telling_outages(seat.pool):
-            with ExitStack() as stack, until_finished():
-                async with asyncio.TaskGroup() as tasks:
-                    generators = GeneratorRouter(plan.engine, plan.generators, tasks, seat.roster)
-                    stack.enter_context(closing(generators))
-                    seat.learners.assign(plan.learner, spec.tokenizer, spec.checkpoints)
-                    await seat.roster.least_loaded()
-                    rollouts = TrialRollouts(
-                        spec, generators, seat.pool.view(spec.reward_spec.rewards), tasks, self._baseline
-                    )
-                    await Coordinator(spec, generators, rollouts, seat.learners, link).run()
+    async def attempt(self, spec: RunSpec, driver: DriverChannel) -> None:
+        async with self._free_slot() as slot:
+            rewards = slot.rewards.view(spec.reward_spec.rewards)
+            rollouts = partial(TrialRollouts, baseline=self._baseline)
+            await slot.learners.assign(assignment(spec))
+            await slot.generators.least_loaded()  # the first weights are sent to the generators that are up
+            try:
+                async with coordinating(spec, driver, slot.generators, rewards, slot.learners, rollouts) as coordinator:
+                    await coordinator.run()
+            except Exception as error:
+                # A reward may keep failing because of what this trial writes, or because its service is down.
+                if isinstance(as_run_error(error), FailingRewardError):
+                    await self._baseline.outages.check(slot.rewards)
+                raise
 
     @asynccontextmanager
-    async def _telling_outages(self, pool: RewardPool) -> AsyncIterator[None]:
-        """A reward may keep failing because of what this trial writes, or because its service is down."""
-        try:
-            yield
-        except Exception as error:
-            if isinstance(explained(error), FailingRewardError):
-                await self._baseline.outages.check(pool)
-            raise
-
-    @asynccontextmanager
-    async def _seat(self) -> AsyncIterator[_Seat]:
-        def free() -> _Seat | None:
-            usable = (s for s in self._seats if s.is_sound and not s.roster.stranded.done())
-            return next((seat for seat in usable if not seat.is_taken), None)
+    async def _free_slot(self) -> AsyncIterator[_Slot]:
+        def free() -> list[_Slot]:
+            return [slot for slot in self._slots if slot.is_usable and not slot.is_taken]
 
         async with self._changed:
-            seat = await self._changed.wait_for(free)
-            assert seat
-            seat.is_taken = True
+            slot, *_ = await self._changed.wait_for(free)
+            slot.is_taken = True
         try:
-            yield seat
-        except BaseException:  # its learners may be anywhere in a step
-            seat.is_sound, self.error = False, self.error or seat.roster.error
+            yield slot
+        except BaseException:
+            slot.has_failed = True  # its learners may be in the middle of a step
+            self.error = self.error or slot.generators.error
             raise
         finally:
-            seat.is_taken = False
+            slot.is_taken = False
             async with self._changed:
                 self._changed.notify_all()
 
     async def _hold_actors(self) -> None:
-        """Raises LostError to give everything back, so that another job which waits for it can finish."""
+        """Raises LostError to give everything back, so that another job which waits for these GPUs can finish."""
         plan = self._plan.run
-        contested = not plan.hardware.is_own and plan.hardware.gpus > 0
-        with ExitStack() as stack:
-            async with asyncio.TaskGroup() as tasks, turn_to_take_gpus() if contested else nullcontext():
-                servers = await serve(plan.judges, stack)
-                pool = stack.enter_context(closing(self._kit.start_pool(plan.reward_workers, servers)))
-                starting = [
-                    tasks.create_task(pool.started()),
-                    *(tasks.create_task(s.started()) for s in servers.values()),
-                ]
-                shared = None
+        with closing(Actors(plan.hardware)) as scoring, closing(Actors(plan.hardware)) as sampling:
+            async with asyncio.TaskGroup() as tasks, gpu_admission(plan.hardware):
+                rewards = await scoring.start_reward_pool(self._reward_spec, plan.reward_workers, plan.judges)
+                generators = None
                 if self._plan.shares_generators:
-                    shared = stack.enter_context(closing(GeneratorPool(plan.engine, plan.generators)))
-                # Only the first seat is waited for. With that one the sweep can end, whatever other jobs hold.
-                first = asyncio.Event()
-                tasks.create_task(self._keep_seat(pool, shared, starting, contested, first))
-                await waiting_for("the cluster to provide a trial's generators and learners", first.wait(), _QUIET_S)
-                await asyncio.gather(*(server.placed() for server in servers.values()))
+                    generators = sampling.start_generators(plan.engine, plan.generators)
+                tasks.create_task(scoring.started())
+                keep_slot = partial(self._keep_slot, scoring, rewards, generators)
+                # Only the first slot is waited for. With that one the sweep can end, whatever other jobs hold.
+                first_is_placed = asyncio.Event()
+                tasks.create_task(keep_slot(first_is_placed))
+                await first_is_placed.wait()
+                await asyncio.gather(scoring.placed(), sampling.placed())
                 for _ in range(self._plan.concurrent_trials - 1):
-                    tasks.create_task(self._keep_seat(pool, shared, starting, contested, asyncio.Event()))
+                    tasks.create_task(keep_slot(None))
 
-    async def _keep_seat(
+    async def _keep_slot(
         self,
-        pool: RewardPool,
-        shared: GeneratorPool | None,
-        starting: list[asyncio.Task[None]],
-        contested: bool,
-        placed: asyncio.Event,
+        scoring: Actors,
+        rewards: RewardPool,
+        shared_generators: GeneratorPool | None,
+        placed: asyncio.Event | None,
     ) -> None:
+        """Start one slot's actors, and start them again whenever they have failed and are still needed."""
         plan = self._plan.run
         while True:
             async with self._changed:
-                await self._changed.wait_for(lambda: len(self._seats) < self._wanted)
-            with ExitStack() as stack:
-                roster = shared or stack.enter_context(closing(GeneratorPool(plan.engine, plan.generators)))
-                if plan.shares_a_gpu:
-                    await roster.started()  # vLLM sizes its cache from the memory that it finds free
-                learners = stack.enter_context(closing(Learners(plan.learner, plan.learners)))
-                await asyncio.gather(roster.placed(), learners.placed())
-                placed.set()
-                await asyncio.gather(*map(asyncio.shield, starting))
-                await self._lend(_Seat(pool, roster, learners))
-            if contested and not self._seats:
+                await self._changed.wait_for(lambda: len(self._slots) < self._wanted)
+            with closing(Actors(plan.hardware, quiet=placed is None)) as own:
+                generators = shared_generators or own.start_generators(plan.engine, plan.generators)
+                learners = await own.start_learners(plan, generators)
+                await own.placed()
+                if placed:
+                    placed.set()
+                await asyncio.shield(scoring.started())
+                await self._lend(_Slot(rewards, generators, learners))
+            if plan.hardware.has_contested_gpus and not self._slots:
                 raise LostError
-            if shared and shared.stranded.done():
+            if shared_generators and shared_generators.none_left.done():
                 async with self._changed:
-                    await self._changed.wait_for(lambda: not any(other.is_taken for other in self._seats))
+                    await self._changed.wait_for(lambda: not any(slot.is_taken for slot in self._slots))
                 raise LostError
 
-    async def _lend(self, seat: _Seat) -> None:
-        """Until it is of no more use."""
+    async def _lend(self, slot: _Slot) -> None:
+        """Offer the slot to trials, until it has failed or is no longer needed."""
 
-        def is_spent() -> bool:
-            is_needed = len(self._seats) <= self._wanted
-            return not seat.is_taken and not (seat.is_sound and is_needed and not seat.roster.stranded.done())
+        def is_done_with() -> bool:
+            return not slot.is_taken and (not slot.is_usable or len(self._slots) > self._wanted)
 
         async with self._changed:
-            self._seats.append(seat)
+            self._slots.append(slot)
             self._changed.notify_all()
             try:
-                await self._changed.wait_for(is_spent)
+                await self._changed.wait_for(is_done_with)
             finally:
-                self._seats[:] = [other for other in self._seats if other is not seat]
+                self._slots.remove(slot)
                 self._changed.notify_all()

@@ -97,7 +97,7 @@ class Trial:
         sweep = self._sweep
         try:
             self._prepared = self._prepare()
-            run_prepared(self._prepared, lambda prepared: nullcontext(sweep.context(prepared)), self._on_event)
+            run_prepared(self._prepared, self._on_event, lambda prepared: nullcontext(sweep.context(prepared)))
         except Exception as error:
             if isinstance(error, StoppedError) or sweep.fatal(error):
                 return "interrupted", ""

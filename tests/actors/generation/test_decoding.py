@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import pytest
 import torch
 from hypothesis import given
@@ -6,11 +8,11 @@ from hypothesis import strategies as st
 from actors.generation.decoding import decode, pick
 from actors.kernels.prefix_tree import SHAREABLE
 from actors.kernels.shared_kv_cache import can_share
-from actors.types import Request, Sampling
+from actors.types import Prompt, Request, Sampling
 from tests.tiny import BOS, VOCABULARY, make_model, plain_logprobs
 
-REQUESTS = [Request(n, (BOS, *range(5, 5 + length)), seed=n) for n, length in enumerate([2, 14, 7])]
 SAMPLING = Sampling(3, 12, 0.8, tuple(range(3, VOCABULARY, 8)))
+REQUESTS = [Request(n, Prompt((BOS, *range(5, 5 + length))), SAMPLING, seed=n) for n, length in enumerate([2, 14, 7])]
 
 
 @pytest.mark.parametrize(
@@ -27,19 +29,19 @@ SAMPLING = Sampling(3, 12, 0.8, tuple(range(3, VOCABULARY, 8)))
 )
 def test_padding_copying_and_dropping_rows_keep_logprobs_exact(model_type, options):
     model = make_model(model_type, **options)
-    groups = list(decode(model, REQUESTS, SAMPLING))
-    assert len({len(c.ids) for _, completions in groups for c in completions}) > 1, "no row left the batch early"
-    for request, completions in groups:
+    groups = [group.completions for group in decode(model, REQUESTS)]
+    assert len({len(c.ids) for completions in groups for c in completions}) > 1, "no row left the batch early"
+    for completions in groups:
         for completion in completions:
-            expected = plain_logprobs(model, request.prompt_ids, completion.ids, SAMPLING.temperature)
+            expected = plain_logprobs(model, completion.prompt.ids, completion.ids, SAMPLING.temperature)
             torch.testing.assert_close(torch.tensor(completion.logprobs), expected.detach(), rtol=1e-3, atol=1e-3)
 
 
 def test_a_group_is_yielded_as_soon_as_it_ends():
     model, passes = make_model(), []
     model.register_forward_hook(lambda *_: passes.append(1))
-    sampling = Sampling(2, 50, 1.0, SAMPLING.stop_ids)
-    seen = [(len(passes), max(len(c.ids) for c in completions)) for _, completions in decode(model, REQUESTS, sampling)]
+    requests = [replace(request, sampling=Sampling(2, 50, 1.0, SAMPLING.stop_ids)) for request in REQUESTS]
+    seen = [(len(passes), max(len(c.ids) for c in group.completions)) for group in decode(model, requests)]
     assert all(done == longest for done, longest in seen)
     assert seen[0] < seen[-1]
 
@@ -61,12 +63,14 @@ def test_a_model_that_has_diverged_is_an_error_and_not_a_sample():
 
 def test_what_prompts_begin_with_is_computed_once_and_long_completions_stay_exact():
     model, widths = make_model(), []
-    requests = [Request(n, (BOS, *range(5, 105), 200 + n % 2), seed=n) for n in range(3)]
+    requests = [
+        Request(n, Prompt((BOS, *range(5, 105), 200 + n % 2)), Sampling(2, 70, 1.0, ()), seed=n) for n in range(3)
+    ]
     with model.get_input_embeddings().register_forward_pre_hook(lambda _, inputs: widths.append(inputs[0].numel())):
-        groups = list(decode(model, requests, Sampling(2, 70, 1.0, ())))
+        groups = list(decode(model, requests))
     assert widths[0] == 101 + 2
-    for request, (completion, _) in groups:
-        expected = plain_logprobs(model, request.prompt_ids, completion.ids).detach()
+    for completion in (group.completions[0] for group in groups):
+        expected = plain_logprobs(model, completion.prompt.ids, completion.ids).detach()
         torch.testing.assert_close(torch.tensor(completion.logprobs), expected, rtol=1e-3, atol=1e-3)
 
 

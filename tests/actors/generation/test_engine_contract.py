@@ -9,13 +9,17 @@ import torch
 from actors.generation.config import EngineSpec, GeneratorsConfig
 from actors.generation.engine import build_engine
 from actors.model.loading import ModelSource
-from actors.types import Batch, PolicyVersion, Request, Sample, Sampling
+from actors.types import Batch, PolicyVersion, Prompt, Request, Sample, Sampling
 from tests.learners import LORA, Harness
 from tests.tiny import BOS, EOS, VOCABULARY, nudge, plain_logprobs
 
 PROMPT = (BOS, *range(10, 170))  # longer than a block of vLLM's prefix cache
 SAMPLING = Sampling(count=4, max_tokens=8, temperature=1.0, stop_ids=(EOS,))
 VERSIONS = itertools.count()
+
+
+def asking(id=0, prompt=PROMPT, seed=0, sampling=SAMPLING):
+    return Request(id, Prompt(prompt), sampling, seed)
 
 
 class Served:
@@ -38,19 +42,19 @@ class Served:
 
     def load(self, folder):
         policy = PolicyVersion("test", 1, next(VERSIONS))
-        self.run(self.engine.load(policy, folder))
+        self.run(self.engine.load_files(policy, folder))
         return policy
 
-    async def groups(self, policy, requests, sampling=SAMPLING):
-        groups = [group async for group in self.engine.generate(policy, requests, sampling)]
-        return sorted(groups, key=lambda group: group.position)
+    async def groups(self, policy, requests):
+        groups = [group async for group in self.engine.generate(policy, requests)]
+        return sorted(groups, key=lambda group: group.id)
 
     def sample(self, policy, sampling=SAMPLING, seed=0):
-        return self.run(self.groups(policy, [Request(0, PROMPT, seed)], sampling))[0]
+        return self.run(self.groups(policy, [asking(seed=seed, sampling=sampling)]))[0]
 
     def serve(self, folder, **options):
         """A learner that has published its weights, and the policy that serves them."""
-        harness = self.learner(folder, **options).run(Batch.of([]))
+        harness = self.learner(folder, **options).run()
         return harness, self.load(harness.published[-1])
 
 
@@ -79,24 +83,24 @@ def gap(model, group, temperature=1.0):
     """The largest difference between the sampler's log-probabilities and the model's."""
     with torch.no_grad():
         return max(
-            (plain_logprobs(model, group.prompt_ids, c.ids, temperature) - torch.tensor(c.logprobs)).abs().max()
+            (plain_logprobs(model, c.prompt.ids, c.ids, temperature) - torch.tensor(c.logprobs)).abs().max()
             for c in group.completions
         )
 
 
 def test_each_request_gets_its_group_of_ids_logprobs_and_reasons(served, tmp_path):
     harness, policy = served.serve(tmp_path)
-    requests = [Request(position, PROMPT[:length], position) for position, length in [(7, 1), (8, 30), (9, 5)]]
+    shorter = Sampling(count=2, max_tokens=3, temperature=1.0, stop_ids=(EOS,))
+    requests = [asking(7, PROMPT[:1], 7), asking(8, PROMPT[:30], 20, shorter), asking(9, PROMPT[:5], 30)]
     groups = served.run(served.groups(policy, requests))
-    assert [(g.position, g.prompt_ids, g.policy) for g in groups] == [
-        (r.position, r.prompt_ids, policy) for r in requests
-    ]
-    for group in groups:
-        assert len(group.completions) == SAMPLING.count
+    for asked, group in zip(requests, groups, strict=True):
+        assert (group.id, len(group.completions)) == (asked.id, asked.sampling.count)
         assert gap(harness.model, group) < served.tolerance
         for completion in group.completions:
+            assert completion.prompt == asked.prompt
+            assert completion.first_version == completion.last_version == policy.version
             assert len(completion.ids) == len(completion.logprobs) == sum(completion.loss_mask)
-            assert completion.finish_reason == "stop" or len(completion.ids) == SAMPLING.max_tokens
+            assert completion.finish_reason == "stop" or len(completion.ids) == asked.sampling.max_tokens
 
 
 def test_the_same_prompt_follows_each_weight_update(served, tmp_path):
@@ -114,7 +118,7 @@ def test_the_same_prompt_follows_each_weight_update(served, tmp_path):
 def test_importance_ratios_are_one_at_any_temperature(served, tmp_path, temperature):
     _, policy = served.serve(tmp_path / "first")
     group = served.sample(policy, Sampling(4, 8, temperature, (EOS,)))
-    samples = [Sample(group.prompt_ids, completion, 1.0) for completion in group.completions]
+    samples = [Sample(completion, 1.0) for completion in group.completions]
     (metrics,) = served.learner(tmp_path / "same", temperature=temperature).run(Batch.of(samples)).metrics
     assert metrics["sampling/importance_sampling_ratio/min"] == pytest.approx(1, abs=served.tolerance)
     assert metrics["sampling/importance_sampling_ratio/max"] == pytest.approx(1, abs=served.tolerance)
@@ -141,7 +145,7 @@ def test_samples_follow_the_seed_and_not_the_models_top_k_of_one(served, tmp_pat
 
 def test_a_groups_samples_do_not_depend_on_its_neighbours(served, tmp_path):
     _, policy = served.serve(tmp_path)
-    together, _ = served.run(served.groups(policy, [Request(0, PROMPT, 0), Request(1, PROMPT[:9], 50)]))
+    together, _ = served.run(served.groups(policy, [asking(0, PROMPT, 0), asking(1, PROMPT[:9], 50)]))
     assert [c.ids for c in together.completions] == [c.ids for c in served.sample(policy).completions]
 
 
@@ -157,7 +161,7 @@ def test_adapters_are_served_side_by_side_and_whole_weights_replace_each_other(s
     if served.lora:
 
         async def both():
-            return await asyncio.gather(*(served.groups(p, [Request(0, PROMPT, 0)]) for p in (old_policy, new_policy)))
+            return await asyncio.gather(*(served.groups(p, [asking(0, PROMPT, 0)]) for p in (old_policy, new_policy)))
 
         (from_old,), (from_new,) = served.run(both())
         assert max(gap(old.model, from_old), gap(new.model, from_new)) < served.tolerance
@@ -170,13 +174,13 @@ def test_adapters_are_served_side_by_side_and_whole_weights_replace_each_other(s
 def test_the_adapters_of_two_runs_in_one_batch_each_match_their_own_learner(served, tmp_path):
     if not served.lora:
         pytest.skip("whole weights are served one at a time")
-    learners = [served.learner(tmp_path / run, seed=seed).run(Batch.of([])) for seed, run in enumerate("ab", 5)]
+    learners = [served.learner(tmp_path / run, seed=seed).run() for seed, run in enumerate("ab", 5)]
     policies = [PolicyVersion(run, 1, 0) for run in "ab"]
     for policy, learner in zip(policies, learners, strict=True):
-        served.run(served.engine.load(policy, learner.published[-1]))
+        served.run(served.engine.load_files(policy, learner.published[-1]))
 
     async def together():
-        requests = [Request(position, PROMPT, position) for position in range(2)]
+        requests = [asking(position, PROMPT, position) for position in range(2)]
         return await asyncio.gather(*(served.groups(policy, requests) for policy in policies))
 
     for groups, own, other in zip(served.run(together()), learners, reversed(learners), strict=True):

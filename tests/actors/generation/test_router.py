@@ -1,10 +1,11 @@
 import asyncio
+import pickle
 import threading
 import time
 from contextlib import closing
+from dataclasses import replace
 
 import pytest
-import ray
 import torch
 
 from actors.errors import RunError
@@ -14,33 +15,44 @@ from actors.generation.router import GeneratorRouter
 from actors.generation.vllm_engine import engine_arguments
 from actors.model.loading import ModelSource
 from actors.runtime.placement import Placement
-from actors.types import PolicyVersion, Request, Sampling, WeightShard
-from tests.tiny import BOS, EOS, make_model, nudge, plain_logprobs
+from actors.types import PolicyVersion, Prompt, Request, Sampling
+from actors.weights.files import FileTransfer, put_shards
+from tests.tiny import BOS, EOS, make_model, make_tokenizer, nudge, plain_logprobs
+
+SAMPLING = Sampling(4, 8, 1.0, (EOS,))
+
+
+def engine_spec(model, config, rank=None):
+    return EngineSpec(ModelSource(str(model)), config, rank, tokenizer=pickle.dumps(make_tokenizer()))
+
+
+def weights_of(model, folder, version):
+    model.save_pretrained(folder, max_shard_size="300KB")
+    return FileTransfer(PolicyVersion("run", 1, version), put_shards(folder.iterdir()))
 
 
 def test_two_generators_sample_differently_with_the_policy_current_at_the_request(local_ray, tiny_model, tmp_path):
     models = [nudge(make_model(), seed=version) for version in range(3)]
     config = GeneratorsConfig(engine="transformers", dtype="float32", chunk_size=4)
-    requests = [Request(position, (BOS, 7, 8), seed=position) for position in range(4)]
+    requests = [Request(n, Prompt((BOS, 7, 8)), SAMPLING, seed=n) for n in range(4)]
 
     async def run():
-        async with asyncio.TaskGroup() as tasks:
-            fleet = GeneratorRouter(EngineSpec(ModelSource(str(tiny_model)), config, None), Placement(2, 0.1), tasks)
-            await fleet.started()
-            for version, model in enumerate(models):
-                model.save_pretrained(tmp_path / str(version), max_shard_size="300KB")
-                for file in (tmp_path / str(version)).iterdir():
-                    fleet.stage(PolicyVersion("run", 1, version), ray.put(WeightShard(file.name, file.read_bytes())))
-            coming = []
-            for version in range(3):  # all before any of them is copied or served
-                fleet.switch_to(PolicyVersion("run", 1, version))
-                coming.append(asyncio.gather(*fleet.generate(requests, Sampling(4, 8, 1.0, (EOS,)))))
-        with closing(fleet):
+        with closing(GeneratorPool(engine_spec(tiny_model, config), Placement(2, 0.1))) as pool:
+            await pool.started()
+            async with asyncio.TaskGroup() as tasks:
+                router, coming = GeneratorRouter(pool, tasks), []
+                for version, model in enumerate(models):  # all before any of them is copied or served
+                    router.switch_to(weights_of(model, tmp_path / str(version), version))
+                    coming.append(asyncio.gather(*router.generate(requests)))
+                with pytest.raises(RuntimeError, match="newer weights"):
+                    router.generate([replace(requests[0], oldest_version=3)])
             return await asyncio.gather(*coming)
 
     for version, groups in enumerate(asyncio.run(run())):
-        assert [(group.position, group.policy.version) for group in groups] == [(n, version) for n in range(4)]
+        assert [(group.id, group.completions[0].last_version) for group in groups] == [(n, version) for n in range(4)]
         completions = [completion for group in groups for completion in group.completions]
+        texts = [make_tokenizer().decode(list(completion.ids), skip_special_tokens=True) for completion in completions]
+        assert [content for group in groups for content in group.contents] == texts
         assert len({tuple(completion.ids) for completion in completions}) == 16
         for completion in completions:
             expected = plain_logprobs(models[version], (BOS, 7, 8), completion.ids).detach()
@@ -51,8 +63,8 @@ def test_a_generator_that_does_not_start_in_time_is_replaced_and_then_given_up(l
     config = GeneratorsConfig(engine="transformers", dtype="float32", start_timeout_s=0.5)  # less than its imports
 
     async def run():
-        with closing(GeneratorPool(EngineSpec(ModelSource(str(tiny_model)), config, 4), Placement(1, 0.1))) as roster:
-            await roster.started()
+        with closing(GeneratorPool(engine_spec(tiny_model, config, 4), Placement(1, 0.1))) as pool:
+            await pool.started()
 
     with pytest.raises(RunError, match=r"keeps failing to start.*generators.start_timeout_s \(0.5 s\)"):
         asyncio.run(run())
@@ -92,17 +104,14 @@ def test_a_generator_that_hangs_in_its_work_is_replaced_and_its_groups_come_out_
             return super().__len__()
 
     config = GeneratorsConfig(engine="transformers", dtype="float32", timeout_s=3)
-    make_model().save_pretrained(tmp_path / "weights")
 
     async def run():
-        async with asyncio.TaskGroup() as tasks:
-            spec = EngineSpec(ModelSource(str(tiny_model)), config, None)
-            with closing(GeneratorRouter(spec, Placement(1, 0.1), tasks)) as fleet:
-                for file in (tmp_path / "weights").iterdir():
-                    await fleet.stage(PolicyVersion("run", 1, 0), ray.put(WeightShard(file.name, file.read_bytes())))
-                fleet.switch_to(PolicyVersion("run", 1, 0))
-                sampling = Sampling(4, 8, 1.0, (EOS,))
-                return [await fleet.generate([Request(0, kind((BOS, 7)), 0)], sampling)[0] for kind in (Stuck, tuple)]
+        with closing(GeneratorPool(engine_spec(tiny_model, config), Placement(1, 0.1))) as pool:
+            async with asyncio.TaskGroup() as tasks:
+                router = GeneratorRouter(pool, tasks)
+                router.switch_to(weights_of(make_model(), tmp_path / "weights", 0))
+                requests = [Request(0, Prompt(kind((BOS, 7))), SAMPLING, 0) for kind in (Stuck, tuple)]
+                return [await router.generate([request])[0] for request in requests]
 
     redone, undisturbed = asyncio.run(run())
     assert redone.completions == undisturbed.completions

@@ -1,5 +1,3 @@
-from dataclasses import replace
-
 import pytest
 import torch
 from peft import LoraConfig, get_peft_model
@@ -12,12 +10,12 @@ from actors.kernels.cpu_linear import use_onednn
 from actors.kernels.cpu_lora import fuse_lora
 from actors.kernels.prefix_tree import SHAREABLE
 from actors.learning.forward import Forward
-from tests.learners import assert_same_gradient, flat_gradient, random_samples
+from tests.learners import assert_same_gradient, flat_gradient, random_samples, sample_of
 from tests.tiny import make_model, nudge, plain_logprobs
 
 SAMPLES = random_samples()
-SAMPLES += [SAMPLES[1], replace(SAMPLES[0], completion=SAMPLES[5].completion)]
-SAMPLES += [replace(SAMPLES[2], prompt_ids=(*SAMPLES[0].prompt_ids, *SAMPLES[0].completion.ids[:3]))]
+SAMPLES += [SAMPLES[1], sample_of(SAMPLES[0].prompt_ids, SAMPLES[5].completion.ids)]
+SAMPLES += [sample_of((*SAMPLES[0].prompt_ids, *SAMPLES[0].completion.ids[:3]), SAMPLES[2].completion.ids)]
 
 
 def assert_exact(model, rows):

@@ -18,7 +18,6 @@ import torch.distributed as dist
 from peft import LoraConfig, get_peft_model
 from safetensors.torch import load_file
 from torch.distributed.tensor import DTensor
-from transformers import TrainerCallback
 
 from actors.errors import InputError
 from actors.learning.build import trl_arguments
@@ -115,7 +114,7 @@ def train(model, folder, batches, cuts=(3, 8, 0), strategy="fsdp", resume_from=N
     if resume_from:
         resume_from = shutil.copytree(resume_from, folder / "resumed-from")
     with in_precision(precision):
-        harness = Harness(model, folder, tokens=70, strategy=strategy, resume_from=resume_from, **options)
+        harness = Harness(model, folder, tokens=70, strategy=strategy, resume_from=resume_from, save=True, **options)
         if precision == "fp16":  # accelerate scales the loss on a GPU only
             harness.learner.accelerator.native_amp = True
             harness.learner.accelerator.scaler = torch.amp.GradScaler("cpu", init_scale=64.0)
@@ -137,9 +136,7 @@ def in_precision(precision):
 
 def make_batches(count, steps=1):
     model = make_model()
-    return [
-        Batch.of(as_sampled_by(model, random_samples(groups=2, seed=seed)), steps, save=True) for seed in range(count)
-    ]
+    return [Batch.of(as_sampled_by(model, random_samples(groups=2, seed=seed)), steps) for seed in range(count)]
 
 
 def weights(folder):
@@ -164,9 +161,10 @@ def assert_same_metrics(ours, theirs):
 def assert_matches_one_learner(on_two_ranks, model, folder, batches, **options):
     options["steps"] = sum(batch.steps for batch in batches)
     expected = train(model, folder / "one", batches, strategy="ddp", **options)
-    metrics, unpublished = on_two_ranks(train, model, folder / "two", batches, **options)
+    metrics, of_rank_1 = on_two_ranks(train, model, folder / "two", batches, **options)
     assert_same_metrics(metrics, expected)
-    assert not unpublished
+    assert of_rank_1 == metrics
+    assert not list(folder.glob("two-rank-1/published-*/*"))
     first, last = "published-0", f"published-{len(batches)}"
     assert_same_files(folder / "two" / first, folder / "one" / first)
     assert_same_update(folder / "two" / last, folder / "one" / last, folder / "one" / first)
@@ -236,15 +234,22 @@ def test_every_accepted_optimiser_goes_on_from_one_learners_state(on_two_ranks, 
     torch.testing.assert_close(ours, theirs, rtol=1e-3, atol=1e-5)
 
 
-def test_a_batch_of_no_steps_only_saves(on_two_ranks, tiny_model, tmp_path):
-    save, batch = Batch.of([], steps=0, save=True), replace(make_batches(1)[0], save=False)
-    metrics, _ = on_two_ranks(train, tiny_model, tmp_path / "run", [save, batch], **ADAM)
-    assert len(metrics) == 1
+def save_and_train(model, folder, batch):
+    harness = Harness(
+        model, folder.with_name("other") if dist.get_rank() else folder, tokens=70, strategy="fsdp", **ADAM
+    )
+    harness.run().learner.save()
+    harness.run(share(batch, 8))
+
+
+def test_saving_before_the_first_step_changes_nothing(on_two_ranks, tiny_model, tmp_path):
+    (batch,) = make_batches(1)
+    on_two_ranks(save_and_train, tiny_model, tmp_path / "run", batch)
     torch.testing.assert_close(weights(tmp_path / "run/checkpoint-0"), weights(tiny_model), rtol=0, atol=0)
     on_two_ranks(
         train, tiny_model, tmp_path / "again", [batch], (8,), resume_from=tmp_path / "run/checkpoint-0", **ADAM
     )
-    assert contents(tmp_path / "again/published-1") == contents(tmp_path / "run/published-2")
+    assert contents(tmp_path / "again/published-1") == contents(tmp_path / "run/published-1")
 
 
 @pytest.mark.parametrize("precision", [None, "fp16"])
@@ -298,18 +303,17 @@ def measure_memory(model, folder, batch):
         if (gradient := blocks[0].mlp.up_proj.weight.grad) is not None:
             seen["gradients between passes"].add(held([gradient]))
 
-    class AfterStep(TrainerCallback):
-        def on_optimizer_step(self, args, state, control, model, optimizer, **kwargs):
-            seen["weights"] = held(model.parameters())
-            seen["reference"] = held(learner.ref_model.parameters())
-            seen["gradients"] = held(parameter.grad for parameter in model.parameters())
-            seen["optimiser"] = held(state["exp_avg"] for state in optimizer.state.values())
+    def before_update():
+        seen["weights"] = held(harness.model.parameters())
+        seen["reference"] = held(learner.ref_model.parameters())
+        seen["gradients"] = held(parameter.grad for parameter in harness.model.parameters())
 
     harness.model.register_forward_pre_hook(before_pass)
     for block in blocks:
         block.mlp.register_forward_pre_hook(lambda *_: seen["whole layers"].add(sum(map(whole, blocks))))
-    learner.add_callback(AfterStep())
+    harness.run().before_each_update(before_update)
     harness.run(share(batch, 4))
+    seen["optimiser"] = held(state["exp_avg"] for state in learner.optimizer.state.values())
     gc.collect()
     seen["passes remembered"] = len(learner.ref_model._get_fsdp_state()._comm_ctx.post_forward_order)
     return seen | {"originals": sum(original() is not None for original in originals)}

@@ -13,7 +13,7 @@ from actors.learning.config import LearnerOptions, LearnerSpec, LoraSection, Mod
 from actors.learning.trainer import Learner
 from actors.model.loading import ModelSource, load_base
 from actors.model.quantization import Quantization
-from actors.types import Batch, PolicyVersion, Request, Sample, Sampling
+from actors.types import Batch, PolicyVersion, Prompt, Request, Sample, Sampling
 from tests.learners import LORA, OPTIONS, Harness, as_sampled_by, random_samples
 from tests.tiny import BOS, EOS, make_model, make_tokenizer, plain_logprobs
 
@@ -28,8 +28,10 @@ def sample(source, adapter, engine):
         config = GeneratorsConfig(engine=engine, dtype="float32", max_model_len=64)
         running, policy = build_engine(EngineSpec(source, config, LORA["r"])), PolicyVersion("run", 1, 0)
         try:
-            await running.load(policy, adapter)
-            return [g async for g in running.generate(policy, [Request(0, PROMPT, 1)], Sampling(4, 8, 1.0, (EOS,)))]
+            await running.load_files(policy, adapter)
+            return [
+                g async for g in running.generate(policy, [Request(0, Prompt(PROMPT), Sampling(4, 8, 1.0, (EOS,)), 1)])
+            ]
         finally:
             running.close()
 
@@ -43,18 +45,15 @@ def gap(model, completions):
 
 @pytest.mark.parametrize("engine", ["transformers", pytest.param("vllm", marks=[pytest.mark.vllm, pytest.mark.long])])
 def test_the_sampler_the_learner_and_a_merged_model_share_the_rounded_base(tiny_model, tmp_path, engine):
-    source, steps, adapter = ModelSource(str(tiny_model), quantization=NF4), [], tmp_path / "checkpoint-1"
-
-    def batches():
-        yield Batch.of(as_sampled_by(make_model(), random_samples()), save=True)
-        completions.extend(sample(source, adapter, engine))
-        yield Batch.of([Sample(PROMPT, completion, 1.0) for completion in completions])
-
-    completions, coming = [], batches()
+    source, adapter = ModelSource(str(tiny_model), quantization=NF4), tmp_path / "checkpoint-1"
     options = LearnerOptions(**OPTIONS | {"beta": 0.1, "learning_rate": 0.5, "gradient_checkpointing": True})
     spec = LearnerSpec(source, LoraSection(**LORA), options, 2, tmp_path)
-    learner = Learner(spec, make_tokenizer(), lambda: next(coming), lambda _, metrics: steps.extend(metrics))
-    learner.run()
+    learner = Learner(spec, make_tokenizer())
+    learner.start()
+    steps = learner.train_on(Batch.of(as_sampled_by(make_model(), random_samples())))
+    learner.save()
+    completions = sample(source, adapter, engine)
+    steps += learner.train_on(Batch.of([Sample(completion, 1.0) for completion in completions]))
 
     assert any(parameter.dtype == torch.uint8 for parameter in learner.model.parameters())
     assert steps[1]["sampling/sampling_logp_difference/max"] < 1e-3
@@ -80,8 +79,8 @@ def test_a_config_object_is_read_as_its_options():
 
 @pytest.mark.parametrize("optim", ["adamw_8bit", "paged_adamw_8bit"])
 def test_an_8_bit_optimiser_resumes_to_the_same_weights(tiny_model, tmp_path, optim):
-    batch = Batch.of(as_sampled_by(make_model(), random_samples()), save=True)
-    options = {"optim": optim, "learning_rate": 1e-3, "steps": 2}
+    batch = Batch.of(as_sampled_by(make_model(), random_samples()))
+    options = {"optim": optim, "learning_rate": 1e-3, "steps": 2, "save": True}
     whole = Harness(tiny_model, tmp_path / "whole", **options).run(batch, batch)
     checkpoint = tmp_path / "whole/checkpoint-1"
     resumed = Harness(tiny_model, tmp_path / "resumed", resume_from=checkpoint, **options).run(batch)

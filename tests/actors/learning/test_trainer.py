@@ -5,8 +5,8 @@ import torch
 from peft import LoraConfig, get_peft_model
 from safetensors.torch import load_file
 
-from actors.types import Batch, Completion, Sample
-from tests.learners import LORA, Harness, as_sampled_by, assert_same_gradient, flat_gradient, random_samples
+from actors.types import Batch
+from tests.learners import LORA, Harness, as_sampled_by, assert_same_gradient, flat_gradient, random_samples, sample_of
 from tests.tiny import BOS, EOS, make_model, make_tokenizer, nudge, plain_logprobs, save_model
 
 BOTH = pytest.mark.parametrize("lora", [LORA, None], ids=["lora", "full"])
@@ -53,7 +53,7 @@ def test_it_trains_on_sampled_ids_that_would_encode_differently(tiny_model, tmp_
     ids = tuple(tokenizer.convert_tokens_to_ids(list("what")))
     assert tuple(tokenizer.encode(tokenizer.decode(ids), add_special_tokens=False)) != ids
     harness = Harness(tiny_model, tmp_path)
-    samples = as_sampled_by(harness.model, [Sample((BOS, 9), Completion(ids, (), (True,) * 4, "length"), 1.0)])
+    samples = as_sampled_by(harness.model, [sample_of((BOS, 9), ids)])
     expected = expected_gradient(harness.model, samples)
     assert_same_gradient(harness.run(Batch.of(samples)).gradients[0], expected)
 
@@ -61,16 +61,16 @@ def test_it_trains_on_sampled_ids_that_would_encode_differently(tiny_model, tmp_
 def test_the_final_eos_is_trained_on_though_it_is_also_the_padding(tiny_model, tmp_path):
     assert make_tokenizer().pad_token_id == EOS
     harness = Harness(tiny_model, tmp_path, learning_rate=0.001)
-    samples = as_sampled_by(harness.model, [Sample((BOS, 9), Completion((EOS,), (), (True,), "stop"), 1.0)])
+    samples = as_sampled_by(harness.model, [sample_of((BOS, 9), (EOS,))])
     harness.run(Batch.of(samples))
     assert plain_logprobs(harness.model, (BOS, 9), (EOS,)).item() > samples[0].completion.logprobs[0] + 0.01
 
 
 def test_kl_starts_at_zero_from_an_existing_adapter_and_resumes_with_it(tiny_model, tmp_path):
     nudge(get_peft_model(make_model(), LoraConfig(**LORA)), scale=0.1).save_pretrained(tmp_path / "adapter")
-    options = {"adapter": tmp_path / "adapter", "steps": 2, "beta": 0.1}
+    options = {"adapter": tmp_path / "adapter", "steps": 2, "beta": 0.1, "save": True}
     whole = Harness(tiny_model, tmp_path / "whole", **options)
-    batch = Batch.of(as_sampled_by(whole.model, random_samples()), save=True)
+    batch = Batch.of(as_sampled_by(whole.model, random_samples()))
     whole.run(batch, batch)
     assert whole.metrics[0]["kl"] == pytest.approx(0, abs=1e-9)
     assert whole.metrics[1]["kl"] > 1e-3
@@ -85,13 +85,14 @@ def test_kl_starts_at_zero_from_an_existing_adapter_and_resumes_with_it(tiny_mod
 def test_resuming_gives_the_same_bits_and_publishes_the_checkpoint_first(tiny_model, tmp_path, lora):
     options = {
         "steps": 3,
+        "save": True,
         "beta": 0.1,
         "optim": "adamw_torch_fused",
         "lr_scheduler_type": "cosine",
         "learning_rate": 1e-3,
     }
     whole = Harness(tiny_model, tmp_path / "whole", lora, **options)
-    batches = [Batch.of(as_sampled_by(whole.model, random_samples(seed=seed)), save=True) for seed in range(3)]
+    batches = [Batch.of(as_sampled_by(whole.model, random_samples(seed=seed))) for seed in range(3)]
     whole.run(*batches)
     resumed = Harness(tiny_model, tmp_path / "resumed", lora, resume_from=tmp_path / "whole/checkpoint-1", **options)
     resumed.run(*batches[1:])
@@ -100,8 +101,8 @@ def test_resuming_gives_the_same_bits_and_publishes_the_checkpoint_first(tiny_mo
 
 
 def test_more_steps_and_a_new_rate_apply_from_the_first_resumed_step(tiny_model, tmp_path):
-    first = Harness(tiny_model, tmp_path / "first", LORA, lr_scheduler_type="linear")
-    batch = Batch.of(as_sampled_by(first.model, random_samples()), save=True)
+    first = Harness(tiny_model, tmp_path / "first", LORA, lr_scheduler_type="linear", save=True)
+    batch = Batch.of(as_sampled_by(first.model, random_samples()))
     first.run(batch)
     options = {"steps": 4, "learning_rate": 0.02, "lr_scheduler_type": "linear"}
     more = Harness(tiny_model, tmp_path / "more", LORA, resume_from=tmp_path / "first/checkpoint-1", **options)
@@ -132,8 +133,8 @@ def test_a_gradient_that_is_not_finite_skips_the_step(tiny_model, tmp_path):
 
 def test_a_mixture_of_experts_trains_its_router_and_resumes(tmp_path):
     model = save_model(tmp_path / "model", "mixtral", num_local_experts=4, router_aux_loss_coef=0.1)
-    batch = Batch.of([replace(sample, advantage=0.0) for sample in random_samples()], save=True)
-    whole = Harness(model, tmp_path / "whole", steps=2).run(batch, batch)
+    batch = Batch.of([replace(sample, advantage=0.0) for sample in random_samples()])
+    whole = Harness(model, tmp_path / "whole", steps=2, save=True).run(batch, batch)
     assert whole.metrics[0]["loss"] == pytest.approx(0.1 * whole.metrics[0]["aux_loss"])
     assert whole.metrics[0]["grad_norm"] > 0
     resumed = Harness(model, tmp_path / "resumed", steps=2, resume_from=tmp_path / "whole/checkpoint-1").run(batch)

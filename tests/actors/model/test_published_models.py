@@ -22,14 +22,15 @@ from actors.learning.trainer import Learner
 from actors.model.loading import ModelSource, load_base
 from actors.model.quantization import Quantization
 from actors.model.saving import check_saved
-from actors.types import Batch, PolicyVersion, Request, Sample, Sampling
+from actors.types import Batch, PolicyVersion, Prompt, Request, Sample, Sampling
 from pipeline.inputs.model import inspect_source
 from tests import tiny
 from tests.learners import LORA, Harness, as_sampled_by, random_samples
 from tests.tiny import BOS, EOS, VOCABULARY, make_model, make_tokenizer, save_model
 
 GAP = "sampling/sampling_logp_difference/max"
-REQUESTS = [Request(0, (BOS, 5, 6, 7, 8, 9, 10), 1), Request(1, (BOS, 11, 12), 2)]
+SAMPLING = Sampling(4, 5, 0.8, (EOS,))
+REQUESTS = [Request(0, Prompt((BOS, 5, 6, 7, 8, 9, 10)), SAMPLING, 1), Request(1, Prompt((BOS, 11, 12)), SAMPLING, 2)]
 OPTIONS = {"num_generations": 4, "temperature": 0.8, "learning_rate": 1e-3, "beta": 0.1}
 EXPERTS = {"num_local_experts": 4, "num_experts_per_tok": 2}
 WITH_VLLM = ["transformers", pytest.param("vllm", marks=[pytest.mark.vllm, pytest.mark.long])]
@@ -42,7 +43,7 @@ class Loop:
         section, self.tokenizer = lora and LoraSection(**lora), tokenizer or make_tokenizer()
         self.spec = LearnerSpec(source, section, LearnerOptions(**OPTIONS | options), 2, folder)
         self.spec = replace(self.spec, generator_dtype=dtype, max_sampler_gap=0.1)
-        self.checkpoint, self.metrics, self._batches = folder / "checkpoint-2", [], []
+        self.checkpoint, self.metrics = folder / "checkpoint-2", []
         rank = LORA["r"] if lora or source.adapter else None
         self.engine_spec = EngineSpec(source, GeneratorsConfig(engine=engine, dtype=dtype, max_model_len=64), rank)
 
@@ -50,10 +51,16 @@ class Loop:
         with asyncio.Runner() as self._runner:
             self._runner.run(self._start())
             try:
-                self.learner = Learner(self.spec, self.tokenizer, lambda: self._batches[-1], self._publish)
-                self.learner.run()
+                self.learner = Learner(self.spec, self.tokenizer)
+                self.learner.start()
+                for version in range(2):
+                    self.published = self.spec.output_dir / f"published-{version}"
+                    self.published.mkdir(parents=True)
+                    self.learner.write_weights(self.published)
+                    self.metrics += self.learner.train_on(Batch.of(self._runner.run(self._sample(version))))
+                self.learner.save()
                 if self.engine_spec.lora_rank:  # as grpo eval does
-                    self._runner.run(self._engine.load(PolicyVersion("run", 2, 0), self.checkpoint))
+                    self._runner.run(self._engine.load_files(PolicyVersion("run", 2, 0), self.checkpoint))
             finally:
                 self._engine.close()
         return self
@@ -65,16 +72,10 @@ class Loop:
     async def _start(self):
         self._engine = build_engine(self.engine_spec)
 
-    def _publish(self, folder, metrics):
-        self.metrics += metrics
-        if len(self._batches) < 2:
-            self.published = shutil.copytree(folder, self.spec.output_dir / f"published-{len(self._batches)}")
-            self._batches.append(Batch.of(self._runner.run(self._sample()), save=bool(self._batches)))
-
-    async def _sample(self):
-        await self._engine.load(policy := PolicyVersion("run", 1, len(self._batches)), self.published)
-        groups = [group async for group in self._engine.generate(policy, REQUESTS, Sampling(4, 5, 0.8, (EOS,)))]
-        return [Sample(g.prompt_ids, each, n - 1.5) for g in groups for n, each in enumerate(g.completions)]
+    async def _sample(self, version):
+        await self._engine.load_files(policy := PolicyVersion("run", 1, version), self.published)
+        groups = [group async for group in self._engine.generate(policy, REQUESTS)]
+        return [Sample(each, n - 1.5) for group in groups for n, each in enumerate(group.completions)]
 
 
 def dtypes(file):
@@ -88,9 +89,9 @@ def dtypes(file):
 def test_small_updates_survive_in_a_model_given_in_16_bits(tmp_path, dtype):
     model = make_model().bfloat16()
     model.save_pretrained(tmp_path / "model")
-    batch = Batch.of(as_sampled_by(model.float(), random_samples()), save=True)
+    batch = Batch.of(as_sampled_by(model.float(), random_samples()))
     options = {"optim": "adamw_torch", "learning_rate": 1e-6, "model_init_kwargs": {"dtype": dtype}}
-    Harness(tmp_path / "model", tmp_path, **options).run(batch)
+    Harness(tmp_path / "model", tmp_path, save=True, **options).run(batch)
 
     name = "model.layers.0.mlp.up_proj.weight"
     change = load_file(tmp_path / "checkpoint-1/model.safetensors")[name] - model.get_parameter(name)
@@ -239,5 +240,7 @@ def test_a_sampler_with_another_model_stops_the_run_before_any_update(tiny_model
 def test_the_first_batch_is_checked_even_if_it_teaches_nothing(tiny_model, tmp_path):
     flat = [replace(sample, advantage=0.0) for sample in as_sampled_by(make_model(), random_samples(), noise=0.3)]
     spec = LearnerSpec(ModelSource(str(tiny_model)), None, LearnerOptions(), 1, tmp_path, max_sampler_gap=0.1)
-    with pytest.raises(RunError, match=r"differ by 0\.2\d* a token"):
-        Learner(spec, make_tokenizer(), lambda: Batch.of(flat), lambda *_: None).run()
+    learner = Learner(spec, make_tokenizer())
+    learner.start()
+    with pytest.raises(RunError, match=r"differ by 0\.2\d* or more per token"):
+        learner.train_on(Batch.of(flat))

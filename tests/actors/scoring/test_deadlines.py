@@ -99,7 +99,7 @@ def test_a_frozen_generator_of_a_served_judge_is_replaced(tiny_model, caplog):
     from actors.generation.config import GeneratorsConfig
     from actors.runtime.placement import Placement
     from pipeline.cluster.connect import survey
-    from pipeline.cluster.served_judges import plan_judges, serve
+    from pipeline.cluster.engines import plan_judges, serve
     from pipeline.inputs.judges import inspect_judges
     from tests.pools import configs
 

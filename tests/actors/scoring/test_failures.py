@@ -11,7 +11,7 @@ import pytest
 
 from actors.scoring.calls import Failure
 from actors.scoring.states import RewardStateChain
-from actors.types import Group, PolicyVersion
+from actors.types import Group
 from pipeline.config.schema import TrlConfig
 from pipeline.rollout.batch import ScoredBatch, ScoredGroup
 from tests.judges import by_length, error, scripted_server
@@ -80,7 +80,7 @@ async def scored(pool, rewards, groups, evaluation=False):
     state_chain = RewardStateChain(configs(rewards), {})
     all_results = await asyncio.gather(*(pool.score(call, state_chain.next(), not evaluation) for call in calls))
     scored_groups = [
-        ScoredGroup(Group(n, (0,), (FINISHED,) * len(call.completions), PolicyVersion("run", 1, 0)), call, results)
+        ScoredGroup(Group(n, (FINISHED,) * len(call.completions)), call, results)
         for n, (call, results) in enumerate(zip(calls, all_results, strict=True))
     ]
     return ScoredBatch(scored_groups, configs(rewards), TrlConfig(scale_rewards="none"))

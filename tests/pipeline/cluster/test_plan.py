@@ -1,7 +1,7 @@
 import pytest
 
 from actors.errors import InputError
-from pipeline.cluster.connect import Hardware
+from pipeline.cluster.hardware import Hardware, Node
 from pipeline.cluster.plan import make_plan
 from pipeline.config.load import load_config
 from pipeline.inputs.prepare import prepare
@@ -12,7 +12,9 @@ def plan(project, monkeypatch):
     monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
 
     def plan(nodes, *overrides, vllm=True):
-        return make_plan(prepare(load_config("config.yaml", overrides)), Hardware(tuple(nodes), vllm))
+        return make_plan(
+            prepare(load_config("config.yaml", overrides)), Hardware(tuple(Node(*size) for size in nodes), vllm)
+        )
 
     return plan
 

@@ -2,7 +2,7 @@ import itertools
 
 import pytest
 
-from pipeline.cluster.hardware import Hardware
+from pipeline.cluster.hardware import Hardware, Node
 from pipeline.cluster.plan import make_plan
 from pipeline.commands.audit import NoGoldAnswersError
 from pipeline.commands.check import _audit
@@ -22,7 +22,7 @@ def prepared_with(*overrides):
 
 def learner_memory(*overrides):
     prepared = prepared_with(*overrides)
-    return estimate_memory(prepared, make_plan(prepared, Hardware(((2, 0),), False)))[1].parts
+    return estimate_memory(prepared, make_plan(prepared, Hardware((Node(2, 0),), False)))[1].parts
 
 
 def test_memory_follows_the_weights_that_train(project):

@@ -10,10 +10,10 @@ import threading
 import time
 from collections import Counter
 from concurrent.futures import ProcessPoolExecutor
+from types import SimpleNamespace
 
 import pytest
 from peft import LoraConfig
-from ray import cloudpickle
 from transformers import TrainerCallback
 
 from actors.errors import RunError
@@ -43,12 +43,9 @@ def score(functions, *groups, most=100):
     script = ScriptRewards(rewards)
 
     async def run():
-        loop = asyncio.get_running_loop()
-        link = DriverChannel(loop)
-        link.tell = lambda event: script.score(
-            event.reward, event.call, functools.partial(loop.call_soon_threadsafe, link.answer, event.number)
-        )
-        pool = RewardPool(cloudpickle.loads(cloudpickle.dumps(rewards)), [], Placement(1, 0.1), ask_script=link.score)
+        channel = DriverChannel(asyncio.get_running_loop())
+        channel._messages = SimpleNamespace(put=script.score)
+        pool = RewardPool(rewards, [], Placement(1, 0.1), ask_script=channel.call_script_reward)
         parts = parts_for(rewards, len(groups), most)
         calls = [
             RewardRequest(f"line {n}", f"prompt {n}", {"number": n}, list(texts), [[0]] * len(texts), part=parts[n])

@@ -15,7 +15,7 @@ from pipeline.config.schema import TrlConfig
 from pipeline.inputs.prepare import prepare
 from pipeline.inputs.reward_files import files_to_keep
 from pipeline.inputs.schedule import Schedule, StageSpan, TrainingPosition
-from pipeline.rollout.batch import DrawnBatch, is_flat
+from pipeline.rollout.batch import ScoredRounds, is_flat, with_advantages
 from pipeline.run_folder.folder import RunFolder
 from pipeline.run_folder.resume import find_start
 from tests.projects import write_lines
@@ -152,7 +152,7 @@ def test_resampling_changes_what_is_trained_on_and_not_the_rewards_reported():
     first = scored_batch([[[1.0, 1.0]], [[0.0, 0.0]], [[0.0, 2.0]]])
     second = scored_batch([[[5.0, 5.0]], [[8.0, 9.0]]]).groups
     third = [replace(second[0], results=scored_batch([[[7.0, 7.0]]]).groups[0].results)]
-    batch = DrawnBatch([first.groups, second, third], rewards, trl, {}, {})
+    batch = with_advantages(ScoredRounds([first.groups, second, third], rewards, {}, {}), trl)
     assert [record["reward"] for record in batch.records()] == [1, 1, 8, 9, 0, 2]
     counts = {"resample/groups": 3, "resample/replaced": 1, "resample/frac_zero_std": 1 / 3}
     assert batch.metrics() == first.metrics() | counts

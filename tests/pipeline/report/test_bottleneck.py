@@ -7,15 +7,17 @@ from types import SimpleNamespace
 import pytest
 
 from actors.generation import actor
-from actors.runtime.stopwatch import BusyClock
+from actors.generation.completion_reader import CompletionReader
+from actors.runtime.stopwatch import Stopwatch
 from actors.types import Group, PolicyVersion
 from pipeline.inputs.schedule import BatchPlan, TrainingPosition
 from pipeline.monitor.notices import notices
 from pipeline.monitor.step_metrics import trained
 from pipeline.report.bottleneck import summary, verdict
-from pipeline.rollout.batch import DrawnBatch
+from pipeline.rollout.batch import ScoredRounds, with_advantages
 from tests.recordings import attempt, config_for
-from tests.scored import scored_batch
+from tests.scored import FINISHED, scored_batch
+from tests.tiny import make_tokenizer
 
 POLICY = PolicyVersion("run", 1, 0)
 
@@ -29,44 +31,44 @@ def timed(**seconds):
 
 def test_calls_that_overlap_count_once_and_idle_time_not_at_all():
     now = [0.0]
-    clock = BusyClock(lambda: now[0])
+    clock = Stopwatch(lambda: now[0])
     now[0] += 100
-    with clock.working():
+    with clock.timing("busy"):
         now[0] += 1
-        with clock.working():
+        with clock.timing("busy"):
             now[0] += 2
-            assert clock.take() == 3
+            assert clock.take()["busy"] == 3
         now[0] += 4
     now[0] += 100
-    assert (clock.take(), clock.take()) == (4, 0)
+    assert (clock.take()["busy"], clock.take()["busy"]) == (4, 0)
 
 
 def test_a_group_carries_its_engines_time_and_not_that_of_whoever_takes_it(monkeypatch):
     now = [0.0]
 
     class Engine:
-        async def load(self, policy, folder):
+        async def serve_base(self, policy):
             now[0] += 0.5
 
-        async def generate(self, policy, requests, sampling):
+        async def generate(self, policy, requests):
             for position in requests:
                 now[0] += position
-                yield Group(position, (0,), (), policy)
+                yield Group(position, (FINISHED,))
 
         def close(self):
             pass
 
     async def run():
         generator, groups = actor.Generator(), []
-        generator._engine = Engine()
-        await generator.load(POLICY)
-        async for group in generator.generate(POLICY, [2, 3], None):
+        generator._engine, generator._reader = Engine(), CompletionReader(make_tokenizer())
+        await generator.load_files(POLICY)
+        async for group in generator.generate(POLICY, [2, 3]):
             groups.append(group)
             now[0] += 100
         await generator.close()
         return groups
 
-    monkeypatch.setattr(actor, "BusyClock", lambda: BusyClock(lambda: now[0]))
+    monkeypatch.setattr(actor, "Stopwatch", lambda: Stopwatch(lambda: now[0]))
     assert [group.busy_s for group in asyncio.run(run())] == [2.5, 3]
 
 
@@ -75,9 +77,11 @@ def test_a_batchs_times_are_divided_among_its_steps_and_generators():
     for scored in made.groups:
         object.__setattr__(scored.group, "busy_s", 6.0)
     config = config_for(rewards=[{"fn": "length"}])
-    batch = DrawnBatch([made.groups], config.rewards, config.trl, {}, {"generation": 4.0, "scoring": 1.0})
+    batch = with_advantages(
+        ScoredRounds([made.groups], config.rewards, {}, {"generation": 4.0, "scoring": 1.0}), config.trl
+    )
     plan = SimpleNamespace(generators=SimpleNamespace(count=4))
-    spec = SimpleNamespace(schedule=SimpleNamespace(epoch=float), stages=[], plan=plan)
+    spec = SimpleNamespace(schedule=SimpleNamespace(epoch=float), prepared=SimpleNamespace(stages=[]), plan=plan)
     turn = BatchPlan(TrainingPosition(), TrainingPosition(2, 1, 2), evaluate=False, save=False)
     learned = [{"time/learner": 3.0}, {"time/learner": 2.0}]
 

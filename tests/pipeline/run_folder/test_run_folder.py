@@ -252,7 +252,7 @@ def test_a_try_that_makes_no_step_changes_nothing(project, local_ray, monkeypatc
 
 
 def test_a_run_that_trained_and_has_no_model_fails(project, local_ray, monkeypatch):
-    monkeypatch.setattr("pipeline.run._train", lambda run, *_: run.folder.add_metrics(1, {}))
+    monkeypatch.setattr("pipeline.run._train", lambda prepared, context, start, folder, *_: folder.add_metrics(1, {}))
     with pytest.raises(RunError, match="has trained, but"):
         pipeline.train("config.yaml")
 

@@ -3,7 +3,7 @@ from typer.testing import CliRunner
 
 import tune.sweep
 from actors.errors import InputError
-from pipeline.cluster.hardware import Hardware
+from pipeline.cluster.hardware import Hardware, Node
 from pipeline.inputs.schedule import TrainingPosition
 from tests.projects import write_project
 from tune.cli import app
@@ -114,7 +114,7 @@ def test_an_eval_only_reward_ranks_a_sweep_of_weights(project, tiny_model):
 )
 def test_trials_run_at_once_as_far_as_they_all_fit(project, nodes, overrides, concurrent_trials):
     sweep = spec("{beta: [0, 1]}", *overrides)
-    plan = plan_sweep(sweep.widest, sweep.tune, 8, Hardware(tuple(nodes), has_vllm=True))
+    plan = plan_sweep(sweep.widest, sweep.tune, 8, Hardware(tuple(Node(*size) for size in nodes), has_vllm=True))
     assert plan.concurrent_trials == concurrent_trials
     fleets = 1 if sweep.base.lora else concurrent_trials
     run = plan.run
@@ -128,7 +128,7 @@ def test_trials_run_at_once_as_far_as_they_all_fit(project, nodes, overrides, co
 def test_a_trial_that_can_never_fit_is_refused_with_the_sum(project):
     sweep = spec("{beta: [0, 1]}", "learners.count=2", "tune.max_gpus=2")
     with pytest.raises(InputError, match=r"needs 3 GPUs.*tune.max_gpus \(2\)"):
-        plan_sweep(sweep.widest, sweep.tune, 8, Hardware(((32, 8),), has_vllm=True))
+        plan_sweep(sweep.widest, sweep.tune, 8, Hardware((Node(32, 8),), has_vllm=True))
 
 
 def test_a_sweep_folder_is_resumed_only_by_the_same_sweep(project):

@@ -1,0 +1,115 @@
+"""The file transport: weights travel through Ray's object store as the files that `save_pretrained` writes.
+
+It needs no shared disk. `write_shards` runs on the learners, `FileTransfer` in the coordinator, and `FileReceiver` in
+each generator.
+"""
+
+import asyncio
+import shutil
+import tempfile
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Protocol
+
+import ray
+
+from actors.types import PolicyVersion
+from actors.weights.transfer import GeneratorLostError, GeneratorSide, LearnerSide, Receiver
+
+
+@dataclass(frozen=True)
+class WeightShard:
+    """One file of a policy's weights."""
+
+    name: str
+    data: bytes
+
+
+def put_shards(files: Iterable[Path]) -> Iterator[ray.ObjectRef]:
+    for file in sorted(files):
+        yield ray.put(WeightShard(file.name, file.read_bytes()))
+
+
+def write_shards(learner: Any) -> Iterator[ray.ObjectRef]:
+    """Every rank takes part in gathering the weights, but only rank 0 writes files."""
+    with tempfile.TemporaryDirectory(prefix="grpo-publish-") as folder:
+        learner.write_weights(Path(folder))
+        yield from put_shards(Path(folder).iterdir())
+
+
+class FileTransfer:
+    """Holds references to one version's shards, so the coordinator never fetches the weights themselves.
+
+    With no shards, it stands for the base model. Shards that are given at the start are copied by `catch_up`.
+    """
+
+    def __init__(self, policy: PolicyVersion, shards: Iterable[ray.ObjectRef] = ()) -> None:
+        self.policy = policy
+        self._shards = list(shards)
+        self._copies: list[asyncio.Task[None]] = []
+        self._copied: Counter[Receiver] = Counter()  # how many of the shards each generator has
+        self._loaded: set[Receiver] = set()
+        self._locks: defaultdict[Receiver, asyncio.Lock] = defaultdict(asyncio.Lock)
+
+    async def send(self, learners: LearnerSide, generators: GeneratorSide, tasks: asyncio.TaskGroup) -> None:
+        async for shard in learners.send_weights(write_shards):
+            self._shards.append(shard)
+            self._copies += [tasks.create_task(self._copy_ahead(generator)) for generator in generators.ready()]
+
+    async def delivered(self) -> None:
+        await asyncio.gather(*self._copies)
+
+    async def catch_up(self, generator: Receiver) -> None:
+        async with self._locks[generator]:
+            if generator not in self._loaded:
+                await self._copy_missing(generator)
+                await generator.call("load_files", self.policy)
+                self._loaded.add(generator)
+
+    async def _copy_ahead(self, generator: Receiver) -> None:
+        with suppress(GeneratorLostError):  # its replacement catches up before it serves a request
+            async with self._locks[generator]:
+                await self._copy_missing(generator)
+
+    async def _copy_missing(self, generator: Receiver) -> None:
+        while self._copied[generator] < len(self._shards):
+            await generator.call("receive_file", self.policy, self._shards[self._copied[generator]])
+            self._copied[generator] += 1
+
+
+class LoadsFiles(Protocol):
+    """What this transport needs of an engine."""
+
+    async def load_files(self, policy: PolicyVersion, folder: Path) -> None:
+        """Serve the weights in `folder`, which stays in place until the policy is released.
+
+        An adapter is served beside earlier ones. Whole weights replace the earlier policy, whose requests have ended.
+        """
+
+    async def serve_base(self, policy: PolicyVersion) -> None:
+        """Serve the model that the engine started with, without an adapter."""
+
+
+class FileReceiver:
+    """Collects each version's shards in a folder on the generator's own node."""
+
+    def __init__(self, root: Path) -> None:
+        self._root = root
+
+    async def receive(self, policy: PolicyVersion, shard: WeightShard) -> None:
+        folder = self._root / str(policy)
+        folder.mkdir(exist_ok=True)
+        await asyncio.to_thread((folder / shard.name).write_bytes, shard.data)
+
+    async def load(self, policy: PolicyVersion, engine: LoadsFiles) -> None:
+        folder = self._root / str(policy)
+        if folder.exists():
+            await engine.load_files(policy, folder)
+        else:
+            await engine.serve_base(policy)
+
+    async def delete(self, policy: PolicyVersion) -> None:
+        await asyncio.to_thread(shutil.rmtree, self._root / str(policy), ignore_errors=True)

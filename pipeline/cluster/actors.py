@@ -1,0 +1,157 @@
+"""Starting a run's actors, waiting for the cluster to place them, and ending them.
+
+Training, evaluation, scoring and sweeps all start their actors here.
+"""
+
+import asyncio
+import logging
+import math
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from contextlib import ExitStack, asynccontextmanager, closing
+from typing import Any
+
+import ray
+
+from actors.errors import LostError
+from actors.generation.config import EngineSpec
+from actors.generation.judge_server import JudgeServer
+from actors.generation.pool import GeneratorPool
+from actors.learning.learners import Learners
+from actors.runtime.deadline import within
+from actors.runtime.driver_files import on_node, this_node
+from actors.runtime.placement import Placement
+from actors.scoring.pool import RewardPool
+from actors.scoring.script_calls import AskScript
+from pipeline.cluster.engines import ServedJudge
+from pipeline.cluster.hardware import Hardware
+from pipeline.cluster.plan import Plan
+from pipeline.cluster.shipping import RewardPoolSpec
+
+log = logging.getLogger("grpo")
+
+_QUIET_S = 15  # before the user is told of a wait
+_QUIET_FOR_LEARNERS_S = 45  # Ray Train takes that long even when there is room
+_REPEAT_S = 60
+
+
+class Actors:
+    """The `start_` methods return as soon as they can, so the actors load side by side. `close` ends them all."""
+
+    def __init__(self, hardware: Hardware, start_timeout_s: float = math.inf, quiet: bool = False) -> None:
+        self._hardware = hardware
+        self._start_timeout_s = start_timeout_s
+        self._quiet = quiet
+        self._stack = ExitStack()
+        self._placing: list[asyncio.Future[Any]] = []
+        self._starting: list[asyncio.Future[Any]] = []
+
+    async def start_reward_pool(
+        self, spec: RewardPoolSpec, workers: Placement, judges: Sequence[ServedJudge], script: AskScript | None = None
+    ) -> RewardPool:
+        """Also starts the judges that the run serves itself, because the workers call them."""
+        servers = {}
+        for judge in judges:
+            server = self._stack.enter_context(
+                closing(JudgeServer(judge.engine, judge.model.stop_ids, judge.placement))
+            )
+            servers[judge.model.name] = server
+            self._in_background(server.watch())
+            self._placing.append(self._wait_for_room("a judge's generators", judge.placement, server.placed))
+            self._starting.append(self._in_background(server.started()))
+            if 0 < judge.placement.gpus < 1:
+                await server.started()  # vLLM sizes its cache from the free memory, so a shared GPU is filled in turn
+        pool = RewardPool(
+            spec.rewards, spec.search_path, workers, spec.pool, servers, spec.driver_files, spec.code, script
+        )
+        self._stack.callback(pool.close)
+        self._starting.append(self._wait_for_room("reward workers", workers, pool.started))
+        return pool
+
+    def start_generators(self, engine: EngineSpec, placement: Placement) -> GeneratorPool:
+        pool = self._stack.enter_context(closing(GeneratorPool(engine, placement)))
+        self._placing.append(self._wait_for_room("generators", placement, pool.placed))
+        self._starting.append(self._in_background(pool.started()))
+        return pool
+
+    async def start_learners(self, plan: Plan, generators: GeneratorPool) -> Learners:
+        if plan.shares_a_gpu:
+            await generators.started()  # vLLM sizes its cache from the memory that it finds free
+        learners = self._stack.enter_context(closing(Learners(plan.learner, plan.learners)))
+        self._placing.append(self._wait_for_room("learners", plan.learners, learners.placed, _QUIET_FOR_LEARNERS_S))
+        return learners
+
+    async def placed(self) -> None:
+        """Wait until every actor that holds a model has its resources. An actor that fails to start ends the wait."""
+        waiting = {*self._placing, *self._starting}
+        while any(task in waiting for task in self._placing):
+            done, waiting = await asyncio.wait(waiting, return_when=asyncio.FIRST_COMPLETED)
+            for task in done:
+                task.result()
+
+    async def started(self, *other_work: Awaitable[None]) -> None:
+        """Wait until every actor is ready for work. The first error ends the wait."""
+        await asyncio.gather(*self._placing, *self._starting, *map(self._in_background, other_work))
+
+    def close(self) -> None:
+        self._stack.close()
+
+    def _in_background(self, work: Awaitable[None]) -> asyncio.Future[None]:
+        task = asyncio.ensure_future(work)
+        task.add_done_callback(lambda _: task.cancelled() or task.exception())  # only the first error is reported
+        self._stack.callback(task.cancel)
+        return task
+
+    def _wait_for_room(
+        self, role: str, placement: Placement, placed: Callable[[], Awaitable[None]], quiet_s: float = _QUIET_S
+    ) -> asyncio.Future[None]:
+        async def wait() -> None:
+            if not self._hardware.is_own:
+                what = f"the cluster to provide {role}: {placement}"
+                return await (placed() if self._quiet else _announcing_wait(what, placed(), quiet_s))
+            try:  # The run's own Ray has room for everything, so only a process that hangs is late.
+                await within(placed(), self._start_timeout_s)
+            except TimeoutError:
+                raise LostError(f"Ray did not start {role} in learners.start_timeout_s") from None
+
+        return self._in_background(wait())
+
+
+class GpuAdmissionLock:
+    """An actor that exists under one name in the whole cluster. It ends with the job that made it."""
+
+
+@asynccontextmanager
+async def gpu_admission(hardware: Hardware) -> AsyncIterator[None]:
+    """Let one job at a time gather its GPUs, so that two jobs never each hold half of what both need."""
+    if not hardware.has_contested_gpus:
+        yield
+        return
+    options = {"name": "taking-gpus", "namespace": "ray-grpo", "num_cpus": 0, **on_node(this_node())}
+    lock = ray.remote(GpuAdmissionLock).options(**options)
+
+    async def acquire() -> ray.actor.ActorHandle:
+        while True:
+            try:
+                return lock.remote()
+            except ValueError:  # the name is taken
+                await asyncio.sleep(1)
+
+    acquiring = asyncio.create_task(acquire())
+    try:
+        await _announcing_wait("another job to get its GPUs first", acquiring, quiet_s=10)
+        yield
+    finally:
+        if not acquiring.cancel():
+            ray.kill(acquiring.result())
+
+
+async def _announcing_wait(what: str, work: Awaitable[object], quiet_s: float) -> None:
+    task = asyncio.ensure_future(work)
+    try:
+        await asyncio.wait([task], timeout=quiet_s)
+        while not task.done():
+            log.info("Waiting for %s.", what)
+            await asyncio.wait([task], timeout=_REPEAT_S)
+        task.result()
+    finally:
+        task.cancel()
