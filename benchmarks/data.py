@@ -20,8 +20,8 @@ from itertools import accumulate, islice
 from pathlib import Path
 
 from pipeline.config.load import load_config
+from pipeline.inputs.model_source import find_source, load_tokenizer
 from pipeline.inputs.prompt_sets import check_rewards_on, read_tables, tokenise
-from pipeline.inputs.tokenizer import find_source, load_tokenizer
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 

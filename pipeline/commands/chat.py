@@ -13,7 +13,7 @@ from actors.errors import InputError
 from pipeline.commands.trained_model import TrainedModel, load_trained
 from pipeline.commands.trained_run import TrainedRun
 from pipeline.config.schema import Config
-from pipeline.inputs.prompts import prompt_ids
+from pipeline.inputs.encoding import prompt_ids
 from pipeline.text import escaped
 
 log = logging.getLogger("grpo")

@@ -11,8 +11,7 @@ from typing import Any
 from actors.scoring.config import RewardConfig
 from actors.scoring.modifiers import worst_score
 from pipeline.report.intervals import Estimate, difference, estimate
-from pipeline.run_folder.evaluated_prompts import NOTHING_HELD_OUT
-from pipeline.run_folder.readers import CompletionRecord
+from pipeline.run_folder.readers import NOTHING_HELD_OUT, CompletionRecord
 
 
 @dataclass(frozen=True)

@@ -13,9 +13,8 @@ from actors.model.adapter import load_adapter
 from actors.model.loading import ModelSource, load_base, quieten_libraries
 from pipeline.commands.trained_run import TrainedRun
 from pipeline.inputs.model import inspect_source
-from pipeline.inputs.model_identity import Identity, validate_same_weights
+from pipeline.inputs.model_source import Identity, cannot_load, find_source, validate_same_weights
 from pipeline.inputs.prompts import prompt_content
-from pipeline.inputs.tokenizer import cannot_load, find_source
 
 _MERGE_TOLERANCE = 1e-2  # as a share of the logits' spread; float32 rounding stays far below it
 

@@ -2,7 +2,7 @@
 
 config      The `data` section of the config.
 read        The entry point, `read_table`. A new file format gets a line in its `READERS`.
-table       `Table`, which every reader returns, and the limits on a row's size.
+table       `Table`, which every reader returns, the nested values in its cells, and the limits on a row's size.
 splits      Splits and slices, such as `train[:10%]`.
 json_files  JSON and JSON Lines.
 delimited   CSV and TSV.
@@ -10,8 +10,6 @@ workbook    Excel workbooks.
 arrow       Parquet files, Hugging Face datasets and data frames.
 encodings   Finds a text file's encoding.
 grid        Finds the header of a CSV file or a sheet, and names the cells under it.
-cells       Formats a workbook's numbers and dates as a spreadsheet shows them.
-nested      Parses lists and objects inside a cell.
 messages    Reads chat messages in their many stored forms.
 held_out    Keeps the held-out rows apart from the training rows.
 """

@@ -9,9 +9,8 @@ from typing import Any
 
 from actors.errors import InputError, summary
 from pipeline.data.config import DataSource
-from pipeline.data.nested import without_arrays
 from pipeline.data.splits import Slice, read_splits
-from pipeline.data.table import Table
+from pipeline.data.table import Table, without_arrays
 
 _BATCH = 4096
 _FEATURES = re.compile(rb"^[ -]+features:", re.MULTILINE)

@@ -11,8 +11,7 @@ from typing import Any
 
 from actors.errors import InputError
 from pipeline.data.messages import Messages, read_messages, with_text
-from pipeline.data.nested import without_none
-from pipeline.data.table import Columns, Table, folded
+from pipeline.data.table import Columns, Table, folded, without_none
 
 log = logging.getLogger("grpo")
 

@@ -5,7 +5,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from pipeline.data.nested import parse_nested, without_arrays, without_none
+from pipeline.data.table import parse_nested, without_arrays, without_none
 
 Messages = list[dict[str, Any]]
 

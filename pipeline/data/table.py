@@ -1,5 +1,9 @@
-"""The table that every reader returns, and the limits on a row's size."""
+"""The table that every reader returns, the lists and objects inside its cells, and the limits on a row's size."""
 
+import ast
+import json
+import re
+import warnings
 from array import array
 from bisect import bisect_left
 from collections import defaultdict
@@ -9,7 +13,6 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from actors.errors import InputError, suggest
-from pipeline.data.nested import parse_nested
 
 Columns = dict[str, list[Any]]
 Rows = Mapping[str, dict[str, Any]]  # each row, by where it stands, such as "a.csv line 3"
@@ -19,6 +22,10 @@ MAX_DEPTH = 64
 MAX_COLUMNS = 4096
 _PER_PLACE = 2**40  # more than any file has lines
 _ABSENT = object()
+# Matches what NumPy prints and Python cannot parse. Strings are matched first, so that nothing inside them changes.
+_NUMPY = re.compile(
+    r"""("(?:[^"\\]|\\.)*+"|'(?:[^'\\]|\\.)*+')|(\})(?=\s+\{)|\barray(?=\()|,\s*dtype=object(?=\))""", re.DOTALL
+)
 
 
 def folded(name: object) -> str:
@@ -209,4 +216,37 @@ def _value_at(value: Any, keys: Iterable[str]) -> Any:
             value = value[int(key)]
         else:
             return _ABSENT
+    return value
+
+
+def parse_nested(text: str) -> Any:
+    """Parse JSON, or the Python or NumPy text that pandas and datasets write to a CSV file. Raises ValueError."""
+    try:
+        try:
+            return json.loads(text, strict=False)
+        except ValueError:
+            python = _NUMPY.sub(lambda found: found[1] or ("}," if found[2] else ""), text.strip())
+            with warnings.catch_warnings(action="ignore"):  # Python warns of unknown backslash escapes.
+                return ast.literal_eval(python)
+    except (SyntaxError, TypeError, RecursionError, MemoryError) as error:
+        raise ValueError(str(error)) from None
+
+
+def without_arrays(value: Any) -> Any:
+    """Replace NumPy's arrays and numbers with Python's lists and numbers."""
+    if hasattr(value, "tolist"):
+        value = value.tolist()
+    if isinstance(value, list):
+        return list(map(without_arrays, value))
+    if isinstance(value, dict):
+        return {key: without_arrays(item) for key, item in value.items()}
+    return value
+
+
+def without_none(value: Any) -> Any:
+    """Drop the keys that hold None, at any depth."""
+    if isinstance(value, list):
+        return list(map(without_none, value))
+    if isinstance(value, Mapping):
+        return {key: without_none(item) for key, item in value.items() if item is not None}
     return value

@@ -29,7 +29,7 @@ from pipeline.driver.supervisor import supervise
 from pipeline.events import DriverChannel
 from pipeline.inputs.judges import inspect_judges
 from pipeline.inputs.model import inspect_model
-from pipeline.inputs.model_identity import Identity, validate_same_weights
+from pipeline.inputs.model_source import Identity, validate_same_weights
 from pipeline.inputs.prepare import PreparedRun, assemble
 from pipeline.inputs.prompt_sets import Prompts, held_out_prompts
 from pipeline.inputs.schedule import TrainingPosition

@@ -26,10 +26,10 @@ from pipeline.cluster.shipping import RewardPoolSpec, pack, sent_from_here
 from pipeline.config.schema import Config
 from pipeline.data.table import Rows
 from pipeline.driver.event_loop import run_to_end
+from pipeline.inputs.encoding import prompt_ids, row_options
 from pipeline.inputs.judges import inspect_judges
-from pipeline.inputs.prompts import PromptRow, prompt_content, prompt_ids, reward_columns
-from pipeline.inputs.templating import row_options
-from pipeline.inputs.tokenizer import find_source, load_tokenizer
+from pipeline.inputs.model_source import find_source, load_tokenizer
+from pipeline.inputs.prompts import PromptRow, prompt_content, reward_columns
 from pipeline.rollout.advantages import totals
 
 log = logging.getLogger("grpo")

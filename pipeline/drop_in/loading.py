@@ -16,7 +16,7 @@ from actors.errors import InputError
 from actors.model.quantization import Quantization, four_bit_options
 from pipeline.config.load import parse_section
 from pipeline.drop_in.snapshots import base_of, location
-from pipeline.inputs.tokenizer import cannot_load
+from pipeline.inputs.model_source import cannot_load
 
 log = logging.getLogger("grpo")
 

@@ -1,16 +1,13 @@
 """Turns a config into a `PreparedRun`, and refuses what cannot work before Ray starts or any weights load.
 
-prepare         The entry point, which calls the other modules in order.
-tokenizer       Finds the model's files and loads its tokenizer.
-model_identity  Records which weights a model's name stood for.
-model           Reads the model's limits, and checks the run against them.
-judges          Inspects the judge models that the run serves itself.
-prompt_sets     Reads the training and held-out prompts, and computes their digest.
-prompts         Turns one row into messages and token ids.
-templating      Applies the chat template, with the options of the config and of each row.
-encoding        Tokenises a whole table in batches, and stores the ids compactly.
-stages          Gives each stage its prompts and rewards.
-schedule        Decides which prompts and seeds make each batch, and when to evaluate and save.
-reward_files    Finds the user's files that the rewards need.
-source_secrets  Finds the secrets that are written in those files.
+prepare       The entry point, which calls the other modules in order.
+model_source  Finds the model's files, loads its tokenizer, and records which weights its name stood for.
+model         Reads the model's limits, and checks the run against them.
+judges        Inspects the judge models that the run serves itself.
+prompt_sets   Reads the training and held-out prompts, and computes their digest.
+prompts       Turns one row into messages, and into the columns that reward functions get.
+encoding      Applies the chat template, tokenises, and stores the ids compactly.
+stages        Gives each stage its prompts and rewards.
+schedule      Decides which prompts and seeds make each batch, and when to evaluate and save.
+reward_files  Finds the user's files that the rewards need, and the secrets in them.
 """

@@ -15,9 +15,8 @@ from actors.model.adapter import base_tensors
 from actors.model.loading import DEQUANTIZED, ModelSource, find_file, load_config, quantization_of, saved_quantization
 from actors.model.quantization import Quantization
 from pipeline.config.schema import Config
-from pipeline.inputs.model_identity import Identity, identify
+from pipeline.inputs.model_source import Identity, cannot_load, find_source, identify, load_tokenizer
 from pipeline.inputs.prompt_sets import Prompts
-from pipeline.inputs.tokenizer import cannot_load, find_source, load_tokenizer
 
 log = logging.getLogger("grpo")
 

@@ -16,7 +16,7 @@ from actors.types import Sampling
 from pipeline.config.schema import Config, HealthConfig
 from pipeline.inputs.judges import JudgeModel, inspect_judges
 from pipeline.inputs.model import StartingModel, inspect_model, validate_rope_lengths, validate_token_ids
-from pipeline.inputs.model_identity import Identity
+from pipeline.inputs.model_source import Identity
 from pipeline.inputs.prompt_sets import Prompts, check_rewards_on, read_tables, tokenise
 from pipeline.inputs.schedule import Schedule, StageSpan
 from pipeline.inputs.stages import Stage, StagePrompts, stages_of, tokenise_stages, validate_stage_rewards, warn_unused

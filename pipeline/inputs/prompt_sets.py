@@ -22,9 +22,15 @@ from pipeline.data.held_out import HeldOutRows, PromptTable, split, without_copi
 from pipeline.data.messages import read_messages
 from pipeline.data.read import read_table
 from pipeline.data.table import Rows, Table
-from pipeline.inputs.encoding import TokenIds, encode
+from pipeline.inputs.encoding import (
+    RowOptions,
+    TokenIds,
+    encode,
+    options_by_row,
+    template_uses,
+    validate_template_options,
+)
 from pipeline.inputs.prompts import PromptRow, for_rewards, is_text, named_columns, reward_columns, template_input
-from pipeline.inputs.templating import RowOptions, options_by_row, template_uses, validate_template_options
 
 log = logging.getLogger("grpo")
 

@@ -1,4 +1,4 @@
-"""Turns one row of data into messages, token ids and the columns that reward functions get."""
+"""Turns one row of data into messages, and into the columns that reward functions get."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from actors.errors import InputError, summary
+from actors.errors import InputError
 from actors.scoring.built_ins import as_scored
 from actors.scoring.calls import KEYWORDS
 from actors.scoring.config import RewardConfig
@@ -16,7 +16,6 @@ from actors.types import Content, Prompt
 from pipeline.config.schema import Config
 from pipeline.data.config import DataConfig
 from pipeline.data.messages import looks_like_messages, read_messages, with_text
-from pipeline.inputs.templating import render
 
 _DOTTED_PLACEHOLDER = re.compile(r"\{([^\W\d][\w -]*(?:\.\w+)+)\}")
 
@@ -101,27 +100,3 @@ def template_input(value: Any, where: str, data: DataConfig) -> Content:
     if data.system_prompt:
         raise InputError(f"{where} has a system message, and data.system_prompt gives another. Remove one.")
     return [messages[0], *data.leading_messages, *messages[1:]]
-
-
-def prompt_ids(
-    content: Content, where: str, config: Config, tokenizer: Any, options: Mapping[str, Any] | None = None
-) -> tuple[int, ...]:
-    """Tokenise one prompt. `options` go to the chat template, on top of `trl.chat_template_kwargs`."""
-    if not isinstance(content, str) and not tokenizer.chat_template:
-        raise InputError(
-            "the model has no chat template. Use an instruct model, or text without data.chat, system_prompt and "
-            "few_shot."
-        )
-    try:
-        text = render(content, tokenizer, {**(config.trl.chat_template_kwargs or {}), **(options or {})})
-        ids = tokenizer(text, add_special_tokens=adds_special_tokens(content, tokenizer), verbose=False)["input_ids"]
-    except Exception as error:
-        raise InputError(f"{where}: the model's template or tokenizer refuses it ({summary(error)}).") from None
-    if not ids:
-        raise InputError(f"{where}: the prompt has no tokens. Check that the model's folder holds its tokenizer.")
-    return tuple(ids)
-
-
-def adds_special_tokens(content: Content, tokenizer: Any) -> bool:
-    """Only plain text gets special tokens. Templated text starts with BOS already, and must not get a second."""
-    return isinstance(content, str) and not (tokenizer.bos_token and content.startswith(tokenizer.bos_token))

@@ -1,4 +1,4 @@
-"""Finds the user's files that the rewards need, by reading the rewards' source."""
+"""Reads the rewards' source, to find the user's files that they need and the secrets that are written in those."""
 
 import ast
 import functools
@@ -6,6 +6,7 @@ import hashlib
 import inspect
 import itertools
 import os
+import re
 import sys
 import textwrap
 from collections.abc import Iterator, Mapping, Sequence
@@ -13,12 +14,11 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from actors.masking import remember_secrets
+from actors.masking import is_secret, masked, remember_secrets, shaped_secrets
 from actors.runtime.storage import StoragePath
 from actors.scoring.built_ins import as_scored
 from actors.scoring.config import RewardConfig
 from actors.scoring.loading import InScript, comes_from_library, traits
-from pipeline.inputs.source_secrets import holds_secret, secrets_in
 
 Copies = Mapping[str, tuple[str, bytes]]  # each file's name in the run folder and its contents, by its path
 
@@ -26,6 +26,7 @@ _OWN_ROOT = Path(__file__).resolve().parents[2]
 _OWN_PACKAGES = ("actors", "pipeline", "rewards", "tune")
 _MAX_FILES, _MAX_BYTES = 1000, 10**8  # for each folder or file that a source names
 _MAX_SECRET_FILE_BYTES = 2**14
+_ASSIGNMENT = re.compile(r"""([\w-]{1,80})["']?[ \t]*[:=][ \t]*["']?(\w[^\s"',]{5,})""")
 
 
 def sources(rewards: Sequence[RewardConfig], search_path: Sequence[str]) -> list[Path]:
@@ -223,4 +224,66 @@ def _imported_modules(file: Path) -> Iterator[str]:
 def _nodes(file: Path) -> list[ast.AST]:
     with suppress(SyntaxError, ValueError):
         return list(ast.walk(ast.parse(file.read_bytes())))
+    return []
+
+
+def secrets_in(name: str, data: bytes) -> set[str]:
+    """Return the texts in a file that look like secrets, by their shape or by the name that they are assigned to."""
+    text = data.decode(errors="replace")
+    if name.endswith(".py"):
+        named = list(_named_constants(data))
+    else:  # The file may be .env, JSON or YAML. Plain words are skipped, because they follow "secret:" in prose too.
+        named = [(label, value) for label, value in _ASSIGNMENT.findall(text) if not value.rstrip(".").isalpha()]
+        if len(text.split()) == 1:  # The file's name describes its only word, as in key.txt.
+            named.append((Path(name).stem, text.strip()))
+    return {value for label, value in named if is_secret(label, value)} | shaped_secrets(text)
+
+
+def holds_secret(name: str, data: bytes) -> bool:
+    """Whether a file holds text that looks like a secret, or a secret that is already known from elsewhere."""
+    text = data.decode(errors="replace")
+    return bool(secrets_in(name, data)) or masked(text) != text
+
+
+def _named_constants(source: bytes) -> Iterator[tuple[str, str]]:
+    with suppress(SyntaxError, ValueError):
+        for node in ast.walk(ast.parse(source)):
+            for name, value in _bindings(node):
+                yield from ((_name(name), text) for text in _texts(value))
+
+
+def _bindings(node: ast.AST) -> list[tuple[ast.AST | None, ast.AST | None]]:
+    """Return the pairs of name and value in an assignment, a call, a dict or a function's defaults."""
+    match node:
+        case ast.Assign(targets, value):
+            return [(target, value) for target in targets]
+        case ast.AnnAssign(target, _, value):
+            return [(target, value)]
+        case ast.keyword():
+            return [(node, node.value)]
+        case ast.Dict(keys, values):
+            return list(zip(keys, values, strict=True))
+        case ast.arguments():
+            positional = zip(reversed([*node.posonlyargs, *node.args]), reversed(node.defaults), strict=False)
+            return [*positional, *zip(node.kwonlyargs, node.kw_defaults, strict=True)]
+        case ast.Call(function, [name, default]) if _name(function) in ("get", "getenv", "setdefault"):
+            return [(name, default)]
+    return []
+
+
+def _name(node: ast.AST | None) -> str:
+    match node:
+        case ast.Name(name) | ast.Attribute(_, name) | ast.arg(name) | ast.keyword(str(name)) | ast.Constant(str(name)):
+            return name
+        case ast.Subscript(_, key):
+            return _name(key)
+    return ""
+
+
+def _texts(node: ast.AST | None) -> list[str]:
+    match node:
+        case ast.Constant(str(text)):
+            return [text]
+        case ast.List(items) | ast.Tuple(items) | ast.BoolOp(_, items):
+            return [text for item in items for text in _texts(item)]
     return []

@@ -10,8 +10,7 @@ import rich.progress
 
 from actors.types import Metrics
 from pipeline.monitor.notices import console
-from pipeline.run_folder.evaluated_prompts import evaluation_label
-from pipeline.run_folder.readers import CompletionRecord, groups_of, scores_of, text_of
+from pipeline.run_folder.readers import CompletionRecord, evaluation_label, groups_of, scores_of, text_of
 from pipeline.text import printable, shortened
 
 log = logging.getLogger("grpo")

@@ -7,7 +7,6 @@ from pipeline.events import Evaluated, Trained
 from pipeline.inputs.schedule import BatchPlan
 from pipeline.rollout.batch import ScoredBatch, TrainingBatch
 from pipeline.rollout.spec import RunSpec
-from pipeline.run_folder.evaluated_prompts import prompt_marks
 
 
 def trained(
@@ -31,7 +30,11 @@ def trained(
 
 
 def evaluated(spec: RunSpec, step: int, batch: ScoredBatch, seconds: float) -> Evaluated:
-    metrics = batch.metrics() | prompt_marks(spec.prepared.held_out) | {"time/evaluation": seconds}
+    held_out = spec.prepared.held_out
+    metrics = batch.metrics() | {"prompts_id": int(held_out.digest()[:12], 16)}  # Every metric has to be a number.
+    if held_out.is_trained_on:
+        metrics["on_training_prompts"] = 1
+    metrics["time/evaluation"] = seconds
     return Evaluated(step, metrics, list(batch.records()))
 
 

@@ -12,8 +12,7 @@ from actors.scoring.config import trained_on
 from pipeline.config.schema import Config
 from pipeline.events import Control
 from pipeline.monitor.health import MOSTLY, PATIENCE, warn_or_stop
-from pipeline.run_folder.evaluated_prompts import PROMPTS_ID
-from pipeline.run_folder.readers import CompletionRecord, MetricsLine, groups_of, text_of
+from pipeline.run_folder.readers import PROMPTS_ID, CompletionRecord, MetricsLine, groups_of, text_of
 
 log = logging.getLogger("grpo")
 

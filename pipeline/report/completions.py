@@ -8,8 +8,15 @@ from actors.masking import masked
 from actors.runtime.storage import StoragePath, listing
 from pipeline.report.page import Block, folded, preformatted, table
 from pipeline.run_folder.checkpoint_files import step_of
-from pipeline.run_folder.evaluated_prompts import evaluation_label
-from pipeline.run_folder.readers import CompletionRecord, MetricsLine, groups_of, read_completions, scores_of, text_of
+from pipeline.run_folder.readers import (
+    CompletionRecord,
+    MetricsLine,
+    evaluation_label,
+    groups_of,
+    read_completions,
+    scores_of,
+    text_of,
+)
 from pipeline.text import shortened
 
 # These limits keep the page small, however large the run is.

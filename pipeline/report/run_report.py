@@ -16,8 +16,14 @@ from pipeline.report.charts import Pair, Series, line_chart
 from pipeline.report.completions import completions
 from pipeline.report.page import Block, Section, figures, folded, grid, is_number, macro, preformatted, render, table
 from pipeline.run_folder import readers
-from pipeline.run_folder.evaluated_prompts import NOTHING_HELD_OUT, ON_TRAINING_PROMPTS, PROMPTS_ID, evaluation_label
-from pipeline.run_folder.readers import MetricsLine, WarningEntry
+from pipeline.run_folder.readers import (
+    NOTHING_HELD_OUT,
+    ON_TRAINING_PROMPTS,
+    PROMPTS_ID,
+    MetricsLine,
+    WarningEntry,
+    evaluation_label,
+)
 
 # Each chart's title, with a pattern for the metrics that it draws.
 _MAIN_CHARTS = {

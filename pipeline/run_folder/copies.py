@@ -16,8 +16,7 @@ from typing import Any
 from actors.model.loading import ModelSource
 from actors.runtime.storage import StoragePath, atomic_write, copy_files, files_in
 from pipeline.config.ray_job import in_working_copy
-from pipeline.inputs.reward_files import Copies, copy_names
-from pipeline.inputs.source_secrets import holds_secret
+from pipeline.inputs.reward_files import Copies, copy_names, holds_secret
 
 _MODEL_FILE = re.compile(
     r".*\.(safetensors|bin|index\.json|jinja|model|tiktoken)|(vocab|merges)\.txt|(\w*processor|tokenizer|generation"

@@ -16,6 +16,14 @@ from pipeline.run_folder.checkpoint_files import check_version
 MetricsLine = dict[str, Any]  # one step in metrics.jsonl
 CompletionRecord = dict[str, Any]  # one line of a file in completions/
 
+# What an evaluation's line in metrics.jsonl records about the prompts that were evaluated.
+PROMPTS_ID = "eval/prompts_id"
+ON_TRAINING_PROMPTS = "eval/on_training_prompts"
+NOTHING_HELD_OUT = (
+    "Every row of the evaluation data is a training row too, so these figures are on training prompts, and say "
+    "nothing of new ones."
+)
+
 
 @dataclass(frozen=True)
 class WarningEntry:
@@ -82,6 +90,10 @@ def read_warnings(folder: StoragePath) -> list[WarningEntry]:
                 values = json.loads(line)
                 entries.append(WarningEntry(int(values["step"]), str(values["level"]), masked(str(values["text"]))))
     return entries
+
+
+def evaluation_label(line: MetricsLine) -> str:
+    return "on training prompts" if line.get(ON_TRAINING_PROMPTS) else "held out"
 
 
 def groups_of(records: Iterable[CompletionRecord]) -> list[list[CompletionRecord]]:

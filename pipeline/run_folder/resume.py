@@ -20,7 +20,7 @@ from actors.scoring.states import States
 from actors.types import PolicyVersion
 from pipeline.config.ray_job import in_working_copy
 from pipeline.config.schema import Config, with_defaults
-from pipeline.inputs.model_identity import Identity, validate_same_weights
+from pipeline.inputs.model_source import Identity, validate_same_weights
 from pipeline.inputs.prepare import PreparedRun
 from pipeline.inputs.prompt_sets import DIGEST_VERSION, Prompts
 from pipeline.inputs.reward_files import edited_files, recorded_digests, reward_digests

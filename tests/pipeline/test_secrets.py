@@ -17,8 +17,7 @@ from actors.scoring.config import RewardConfig
 from pipeline.cluster.shipping import pack
 from pipeline.commands.trained_run import open_run
 from pipeline.config.load import load_config
-from pipeline.inputs.reward_files import edited_files, files_to_keep, reward_digests
-from pipeline.inputs.source_secrets import secrets_in
+from pipeline.inputs.reward_files import edited_files, files_to_keep, reward_digests, secrets_in
 from tests.projects import write_project
 from tests.stored_runs import WEIGHTS, gcs_server, record_steps, start_of
 

@@ -13,7 +13,7 @@ from actors.scoring.built_ins import options_not_swept
 from pipeline.config.load import Draft, parse_section, read_draft
 from pipeline.config.ray_job import validate_output_dir
 from pipeline.config.schema import Config
-from pipeline.inputs.model_identity import Identity
+from pipeline.inputs.model_source import Identity
 from pipeline.inputs.prepare import PreparedRun, prepare
 from pipeline.inputs.prompt_sets import check_rewards_on
 from tune.definition.budget import CompletionBudget, common_batch

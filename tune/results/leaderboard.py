@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from pipeline.report.intervals import Estimate, difference, estimate_over_runs
-from pipeline.run_folder.evaluated_prompts import NOTHING_HELD_OUT
+from pipeline.run_folder.readers import NOTHING_HELD_OUT
 from tune.definition.config import TuneConfig
 from tune.definition.spec import SweepSpec
 from tune.results.outcome import Outcome, comparable_outcomes

@@ -12,8 +12,7 @@ from actors.runtime.storage import StoragePath, atomic_write
 from actors.scoring.loading import traits
 from pipeline.config import yaml_text
 from pipeline.events import Evaluated
-from pipeline.run_folder.evaluated_prompts import PROMPTS_ID
-from pipeline.run_folder.readers import CompletionRecord, MetricsLine, read_lines, read_metrics
+from pipeline.run_folder.readers import PROMPTS_ID, CompletionRecord, MetricsLine, read_lines, read_metrics
 from tune.definition.metric import EvaluationScores, Metric
 from tune.definition.spec import SweepSpec
 

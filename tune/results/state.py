@@ -15,7 +15,7 @@ from typing import Any, Literal
 from actors.errors import InputError
 from actors.masking import MASK, masked, masked_values
 from actors.runtime.storage import atomic_write, listing
-from pipeline.inputs.model_identity import validate_same_weights
+from pipeline.inputs.model_source import validate_same_weights
 from pipeline.inputs.prompt_sets import DIGEST_VERSION
 from pipeline.inputs.reward_files import edited_files, recorded_digests, reward_digests
 from pipeline.run_folder.remote import open_run_folder

@@ -10,7 +10,7 @@ from typer.testing import CliRunner
 from actors.model.loading import load_base
 from pipeline.cli import app
 from pipeline.config.load import load_config
-from pipeline.inputs.tokenizer import find_source
+from pipeline.inputs.model_source import find_source
 from tests.tiny import make_tokenizer, nudge
 
 RELEASED = Path(__file__).parents[2] / "formats/v1/lora"

@@ -8,7 +8,7 @@ import yaml
 from transformers import AutoModelForCausalLM
 
 from actors.model.loading import ModelSource
-from pipeline.inputs.model_identity import identify
+from pipeline.inputs.model_source import identify
 from pipeline.text import escaped
 from tests.answers import greedy_answer
 from tests.projects import snapshot, write_lines

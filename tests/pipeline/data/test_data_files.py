@@ -14,11 +14,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from actors.errors import InputError
-from pipeline.data.cells import cell_text
 from pipeline.data.config import DataSource
 from pipeline.data.encodings import encoding_of
 from pipeline.data.read import read_table
 from pipeline.data.table import MAX_COLUMNS, MAX_DEPTH, MAX_ROW
+from pipeline.data.workbook import cell_text
 from tests.saved_files import HEADER, ROWS, save_every_way, write_workbook
 
 

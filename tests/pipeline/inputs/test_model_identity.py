@@ -8,7 +8,7 @@ from actors.errors import InputError
 from actors.model.loading import ModelSource, load_base
 from pipeline.config.load import load_config
 from pipeline.inputs.model import inspect_model
-from pipeline.inputs.model_identity import identify, validate_same_weights
+from pipeline.inputs.model_source import identify, validate_same_weights
 from tests.hub import OfflineHub
 from tests.tiny import make_model, make_tokenizer, save_model
 
