@@ -1,9 +1,8 @@
 """The `stages` section of the config. A stage inherits from the top level whatever it does not set."""
 
-from collections.abc import Sequence
 from typing import Any
 
-from pydantic import Field, PositiveInt, field_validator
+from pydantic import Field, PositiveInt
 
 from actors.config import Section
 from actors.errors import suggest
@@ -17,11 +16,6 @@ class StageData(Section):
     train: DataSource
     prompt_column: str | None = None
 
-    @field_validator("train", mode="before")
-    @classmethod
-    def _expand_path(cls, source: Any) -> Any:
-        return source if type(source) is dict else {"path": source}
-
 
 class StageConfig(Section):
     steps: PositiveInt | None = None
@@ -29,38 +23,31 @@ class StageConfig(Section):
     weights: dict[str, float] = Field(default_factory=dict)
     data: StageData | None = None
 
-    def trains_on(self, inherited: Sequence[RewardConfig]) -> list[RewardConfig]:
+    def trains_on(self, inherited: list[RewardConfig]) -> list[RewardConfig]:
         """Return the rewards that this stage trains on, with this stage's weights."""
         rewards = self.rewards or [reward for reward in inherited if not reward.eval_only]
         return [r.model_copy(update={"weight": self.weights.get(str(r.name), r.weight)}) for r in rewards]
 
 
-def resolve_stages(
-    stages: Sequence[StageConfig], inherited: Sequence[RewardConfig], iterations: int
-) -> list[StageConfig]:
+def resolve_stages(stages: list[StageConfig], inherited: list[RewardConfig], iterations: int) -> list[StageConfig]:
     """Validate the stages, and name their rewards so that a name means one function and args throughout the run."""
     known = {str(reward.name): reward for reward in inherited}
     result = []
     for index, stage in enumerate(stages):
         try:
             if index < len(stages) - 1:
-                _validate_steps(stage.steps, iterations)
+                if stage.steps is None:
+                    raise ValueError("only the last stage can go without steps. Add them")
+                if stage.steps % iterations:
+                    fix = "Make them a multiple of trl.num_iterations"
+                    raise ValueError(f"its {stage.steps} steps end inside a batch. {fix}")
             result.append(_resolve_stage(stage, inherited, known))
         except ValueError as error:
             raise ValueError(f"in stages.{index}, {error}") from None
     return result
 
 
-def _validate_steps(steps: int | None, iterations: int) -> None:
-    if steps is None:
-        raise ValueError("only the last stage can go without steps. Add them")
-    if steps % iterations:
-        raise ValueError(f"its {steps} steps end inside a batch. Make them a multiple of trl.num_iterations")
-
-
-def _resolve_stage(
-    stage: StageConfig, inherited: Sequence[RewardConfig], known: dict[str, RewardConfig]
-) -> StageConfig:
+def _resolve_stage(stage: StageConfig, inherited: list[RewardConfig], known: dict[str, RewardConfig]) -> StageConfig:
     given = [_look_up_reward(entry, inherited) for entry in stage.rewards or ()]
     stage = stage.model_copy(update={"rewards": with_names(given) or None})
     rewards = stage.trains_on(inherited)
@@ -89,7 +76,7 @@ def _resolve_stage(
     return stage.model_copy(update={"rewards": renamed, "weights": {names[n]: w for n, w in stage.weights.items()}})
 
 
-def _look_up_reward(entry: RewardConfig, inherited: Sequence[RewardConfig]) -> RewardConfig:
+def _look_up_reward(entry: RewardConfig, inherited: list[RewardConfig]) -> RewardConfig:
     """Replace an entry that only names a top-level reward with that reward."""
     changes = {key: getattr(entry, key) for key in entry.model_fields_set - {"fn"}}
     named = [reward for reward in inherited if isinstance(entry.fn, str) and reward.name == entry.fn]

@@ -30,6 +30,11 @@ class DataSource(Section):
         names = [str(RemotePath(name)) if "://" in name else name for name in self.names]  # This drops credentials.
         return f"{', '.join(names) or f'the {type(self.path).__name__}':.200}"
 
+    @model_validator(mode="before")
+    @classmethod
+    def _expand_path(cls, source: Any) -> Any:
+        return source if type(source) is dict else {"path": source}
+
     @field_validator("encoding")
     @classmethod
     def _validate_encoding(cls, encoding: str | None) -> str | None:
@@ -61,11 +66,6 @@ class DataConfig(Section):
     chat: bool | None = None
     max_prompt_tokens: PositiveInt | None = None
     max_eval_prompts: PositiveInt | None = None
-
-    @field_validator("train", "eval", mode="before")
-    @classmethod
-    def _expand_path(cls, source: Any) -> Any:
-        return source if source is None or type(source) is dict else {"path": source}
 
     @field_validator("few_shot")
     @classmethod

@@ -187,7 +187,7 @@ class _Sheet:
         if value is None or isinstance(value, str):
             return cell_text(value, None)
         number_format = ReadOnlyCell(self._sheet, **cell).number_format
-        if not is_simple(value, number_format):
+        if not _is_simple(value, number_format):
             self.corrections.append("numbers and times are read as shown, unless that rounds them")
         return cell_text(value, number_format)
 
@@ -197,6 +197,7 @@ def _as_list(cells: Cells) -> list[str]:
 
 
 def cell_text(value: Any, number_format: str | None) -> str:
+    """Format a cell as the text that its author sees, unless that would round it."""
     number_format = number_format or ""
     if value is None or isinstance(value, str):
         return (value or "").replace("_x000D_", "\r")
@@ -219,7 +220,7 @@ def cell_text(value: Any, number_format: str | None) -> str:
     return str(value)
 
 
-def is_simple(value: Any, number_format: str) -> bool:
+def _is_simple(value: Any, number_format: str) -> bool:
     """Whether the cell is a date, a time of day, or a number whose format has room for all its decimals."""
     if type(value) in (int, float):
         return number_format in ("General", "@") or bool(_with_decimals(_decimal(value), number_format))

@@ -3,6 +3,7 @@
 The template gets the config's options, and on top of them each row's `tools` and `chat_template_kwargs`.
 """
 
+import datetime
 import functools
 import logging
 import os
@@ -30,10 +31,11 @@ _SET_BY_THE_RUN = ("conversation", "messages", "tokenize", "add_generation_promp
 # These are arguments of `apply_chat_template`, which no template would see.
 _NOT_FOR_A_ROW = (*_SET_BY_THE_RUN, "chat_template", "padding", "truncation", "max_length", "return_tensors")
 _PROBE = "\ue000"  # a character that no template writes, and that Python escapes when it prints a list
+CLOCK = "strftime_now"  # the function with which a chat template writes the date
 BLOCK_SIZE = 4096  # prompts that are tokenised and stored together
 
 
-def render(content: Content, tokenizer: Any, options: dict[str, Any]) -> str:
+def _render(content: Content, tokenizer: Any, options: dict[str, Any]) -> str:
     """Return the text to tokenise. A list of text parts is joined, unless the template can read such lists."""
     if isinstance(content, str):
         return content
@@ -148,8 +150,8 @@ def prompt_ids(
             "few_shot."
         )
     try:
-        text = render(content, tokenizer, {**(config.trl.chat_template_kwargs or {}), **(options or {})})
-        ids = tokenizer(text, add_special_tokens=adds_special_tokens(content, tokenizer), verbose=False)["input_ids"]
+        text = _render(content, tokenizer, {**(config.trl.chat_template_kwargs or {}), **(options or {})})
+        ids = tokenizer(text, add_special_tokens=_adds_special_tokens(content, tokenizer), verbose=False)["input_ids"]
     except Exception as error:
         raise InputError(f"{where}: the model's template or tokenizer refuses it ({summary(error)}).") from None
     if not ids:
@@ -157,7 +159,7 @@ def prompt_ids(
     return tuple(ids)
 
 
-def adds_special_tokens(content: Content, tokenizer: Any) -> bool:
+def _adds_special_tokens(content: Content, tokenizer: Any) -> bool:
     """Only plain text gets special tokens. Templated text starts with BOS already, and must not get a second."""
     return isinstance(content, str) and not (tokenizer.bos_token and content.startswith(tokenizer.bos_token))
 
@@ -184,8 +186,9 @@ class TokenIds:
         return (*prefix, *joined[bounds[index] : bounds[index + 1]].tolist())
 
 
-def encode(table: Table, options: dict[str, Any], by_row: RowOptions, config: Config, tokenizer: Any) -> TokenIds:
-    """Tokenise every row. The chat template gets `options`, and on top of them each row's own."""
+def encode(day: datetime.datetime, table: Table, by_row: RowOptions, config: Config, tokenizer: Any) -> TokenIds:
+    """Tokenise every row. A chat template that writes the date writes `day`."""
+    options = {CLOCK: day.strftime} | (config.trl.chat_template_kwargs or {})
     values = table.columns[config.data.prompt_column]
     token_ids = TokenIds()
     for start in range(0, len(values), BLOCK_SIZE):
@@ -193,15 +196,15 @@ def encode(table: Table, options: dict[str, Any], by_row: RowOptions, config: Co
         contents = {row: template_input(values[row], table.where(row), config.data) for row in rows}
         ids: dict[int, list[int]] = {}
         with suppress(Exception):  # The rows are then tokenised singly below, which names the one at fault.
-            texts = {row: render(contents[row], tokenizer, options | by_row.get(row, {})) for row in rows}
+            texts = {row: _render(contents[row], tokenizer, options | by_row.get(row, {})) for row in rows}
             for add_special in (True, False):
-                batch = [row for row in rows if adds_special_tokens(contents[row], tokenizer) == add_special]
+                batch = [row for row in rows if _adds_special_tokens(contents[row], tokenizer) == add_special]
                 if batch:
                     encoded = tokenizer([texts[row] for row in batch], add_special_tokens=add_special, verbose=False)
                     ids.update(zip(batch, encoded["input_ids"], strict=True))
         for row in rows:
             if not ids.get(row):
-                row_options = options | by_row.get(row, {})
-                ids[row] = list(prompt_ids(contents[row], table.where(row), config, tokenizer, row_options))
+                own = options | by_row.get(row, {})
+                ids[row] = list(prompt_ids(contents[row], table.where(row), config, tokenizer, own))
         token_ids.add_block([ids[row] for row in rows])
     return token_ids

@@ -134,9 +134,8 @@ def _identify(name: str, commit: str | None, file_names: tuple[str, ...]) -> str
         files = weight_files(Path(name), file_names)
         digest = fingerprint(files)
     except (OSError, ValueError, KeyError) as error:
-        raise InputError(
-            f"the weights in {name} are damaged ({summary(error)}). Copy or download them again."
-        ) from None
+        problem = f"the weights in {name} are damaged ({summary(error)})"
+        raise InputError(f"{problem}. Copy or download them again.") from None
     if not files:
         raise InputError(f"{name} holds no weights. Give the folder that save_pretrained wrote.")
     return f"{_FOLDER_PREFIX}{digest}"

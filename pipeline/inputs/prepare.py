@@ -48,9 +48,6 @@ class PreparedRun:
     def prompt_sets(self) -> list[Prompts]:
         return [self.train, self.held_out, *self.stage_data.values()]
 
-    def data_hash(self) -> str:
-        return self.train.digest()
-
 
 def prepare(config: Config, recorded: Identity | None = None) -> PreparedRun:
     """Read and check a run's inputs. `recorded` identifies the model that the run started from, if it has started."""

@@ -22,21 +22,13 @@ from pipeline.data.held_out import HeldOutRows, PromptTable, split, without_copi
 from pipeline.data.messages import read_messages
 from pipeline.data.read import read_table
 from pipeline.data.table import Rows, Table
-from pipeline.inputs.encoding import (
-    RowOptions,
-    TokenIds,
-    encode,
-    options_by_row,
-    template_uses,
-    validate_template_options,
-)
+from pipeline.inputs.encoding import CLOCK, TokenIds, encode, options_by_row, template_uses, validate_template_options
 from pipeline.inputs.prompts import PromptRow, for_rewards, is_text, named_columns, reward_columns, template_input
 
 log = logging.getLogger("grpo")
 
 DIGEST_VERSION = 2  # It is stored beside each digest. A digest without a version is of version 1.
 
-_CLOCK = "strftime_now"  # the function with which a chat template writes the date
 # If the template writes the date, this day decides the digest and which prompts fit. No date is longer in words.
 _FIXED_DAY = datetime.datetime(2026, 9, 30, 23, 59, 59)
 
@@ -72,9 +64,9 @@ class Prompts:
         self = cls()
         self._table = table.corrected("the template gets each row's tools and options") if by_row else table
         self._data = data.model_copy(update={"train": self._data.train, "eval": None})  # without rows given in memory
-        self._ids = _encode_on(datetime.datetime.now(), table, by_row, config, tokenizer)
-        self._has_date = _has_chat(values, data) and template_uses(_CLOCK, tokenizer, options)
-        stable_ids = _encode_on(_FIXED_DAY, table, by_row, config, tokenizer) if self._has_date else self._ids
+        self._ids = encode(datetime.datetime.now(), table, by_row, config, tokenizer)
+        self._has_date = _has_chat(values, data) and template_uses(CLOCK, tokenizer, options)
+        stable_ids = encode(_FIXED_DAY, table, by_row, config, tokenizer) if self._has_date else self._ids
         cause, self._max_tokens = _length_limit(config, context_length)
         self._kept = _rows_that_fit(stable_ids.lengths, table, cause, self._max_tokens)
         self.lengths = [self._ids.lengths[row] for row in self._kept]
@@ -123,7 +115,7 @@ class Prompts:
         # The days before and after are tried too, because the run may have been in another time zone.
         for day in dict.fromkeys(time.date() + datetime.timedelta(shift) for shift in (0, -1, 1) for time in times):
             midnight = datetime.datetime.combine(day, datetime.time())
-            if self._hash(_encode_on(midnight, self._table, {}, config, tokenizer)) == digest:
+            if self._hash(encode(midnight, self._table, {}, config, tokenizer)) == digest:
                 return f"The data is the same. Its old hash covered the date that the chat template wrote, {day}."
         return None
 
@@ -202,9 +194,7 @@ def held_out_prompts(config: Config, tokenizer: Any, context_length: int | None)
     return _tokenise_held_out(rows, config, tokenizer, context_length)
 
 
-def check_rewards_on(
-    train: Prompts, held_out: Prompts, rewards: Sequence[RewardConfig], search_path: Sequence[str]
-) -> None:
+def check_rewards_on(train: Prompts, held_out: Prompts, rewards: list[RewardConfig], search_path: list[str]) -> None:
     """Check each reward against the rows that it will score."""
     datasets = [prompts.reward_rows() for prompts in (train, held_out) if prompts]
     check_rewards([reward for reward in rewards if not reward.eval_only], search_path, datasets)
@@ -242,10 +232,6 @@ def _tokenise_held_out(rows: HeldOutRows | None, config: Config, tokenizer: Any,
     prompts = Prompts.of(rows.table, config, tokenizer, context_length)
     prompts.left_out, prompts.is_trained_on = rows.left_out, rows.is_trained_on
     return prompts
-
-
-def _encode_on(day: datetime.datetime, table: Table, by_row: RowOptions, config: Config, tokenizer: Any) -> TokenIds:
-    return encode(table, {_CLOCK: day.strftime} | (config.trl.chat_template_kwargs or {}), by_row, config, tokenizer)
 
 
 def _length_limit(config: Config, context_length: int | None) -> tuple[str, float]:

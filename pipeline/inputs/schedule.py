@@ -49,12 +49,10 @@ class StageSpan:
 class Schedule:
     """A run's batches, prompt order and seeds. A position counts the prompts that the run has used so far."""
 
-    def __init__(
-        self, trl: TrlConfig, prompts: int, completions_per_step: int, spans: Sequence[StageSpan] = ()
-    ) -> None:
+    def __init__(self, trl: TrlConfig, prompts: int, batch_size: int, spans: Sequence[StageSpan] = ()) -> None:
         self._trl = trl
         self._spans = spans or [StageSpan(None, prompts)]
-        self._groups_per_batch = groups = completions_per_step // trl.num_generations
+        self._groups_per_batch = groups = batch_size // trl.num_generations
         *earlier, last = self._spans
         self.stage_starts = [0, *itertools.accumulate(span.steps or 0 for span in earlier)]  # in steps
         self._start_positions = [step // trl.num_iterations * groups for step in self.stage_starts]

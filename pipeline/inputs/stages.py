@@ -56,9 +56,7 @@ def tokenise_stages(tables: RunTables, config: Config, tokenizer: Any, context_l
     return {index: tokenised[rows] for index, rows in tables.stages.items()}
 
 
-def validate_stage_rewards(
-    config: Config, stages: Sequence[Stage], held_out: Prompts, rewards: Sequence[RewardConfig]
-) -> None:
+def validate_stage_rewards(config: Config, stages: list[Stage], held_out: Prompts, rewards: list[RewardConfig]) -> None:
     """Check each reward against the data that it will score, and against no other data."""
     for index, stage in enumerate(stages):
         try:

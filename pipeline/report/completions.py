@@ -7,16 +7,9 @@ from typing import Any
 from actors.masking import masked
 from actors.runtime.storage import StoragePath, listing
 from pipeline.report.page import Block, folded, preformatted, table
+from pipeline.run_folder import readers
 from pipeline.run_folder.checkpoint_files import step_of
-from pipeline.run_folder.readers import (
-    CompletionRecord,
-    MetricsLine,
-    evaluation_label,
-    groups_of,
-    read_completions,
-    scores_of,
-    text_of,
-)
+from pipeline.run_folder.readers import CompletionRecord, MetricsLine, groups_of, scores_of, text_of
 from pipeline.text import shortened
 
 # These limits keep the page small, however large the run is.
@@ -31,7 +24,7 @@ def completions(folder: StoragePath, lines: Sequence[MetricsLine]) -> list[Block
     blocks: list[Block] = []
     by_step = {line["step"]: line for line in lines}
     for kind, step in _files_to_show(folder):
-        records = read_completions(folder, kind, step)
+        records = readers.read_completions(folder, kind, step)
         groups = groups_of(records)
         if len(groups) == len(records):  # as in a greedy evaluation
             count = min(len(groups), _MAX_UNGROUPED_ROWS)
@@ -39,7 +32,7 @@ def completions(folder: StoragePath, lines: Sequence[MetricsLine]) -> list[Block
         else:
             count = min(len(groups), _MAX_GROUPS)
             body = [_group(group, is_open=number == 0) for number, group in enumerate(groups[:count])]
-        label = evaluation_label(by_step.get(step, {})).capitalize() if kind == "eval" else "Training"
+        label = readers.evaluation_label(by_step.get(step, {})).capitalize() if kind == "eval" else "Training"
         blocks.append(folded(f"{label}, step {step}: {count} of {len(groups)} prompts", body, is_open=not blocks))
     if not blocks:
         return ["There are none in the run folder. They are kept while trl.log_completions is true."]

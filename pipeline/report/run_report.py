@@ -16,14 +16,7 @@ from pipeline.report.charts import Pair, Series, line_chart
 from pipeline.report.completions import completions
 from pipeline.report.page import Block, Section, figures, folded, grid, is_number, macro, preformatted, render, table
 from pipeline.run_folder import readers
-from pipeline.run_folder.readers import (
-    NOTHING_HELD_OUT,
-    ON_TRAINING_PROMPTS,
-    PROMPTS_ID,
-    MetricsLine,
-    WarningEntry,
-    evaluation_label,
-)
+from pipeline.run_folder.readers import ON_TRAINING_PROMPTS, PROMPTS_ID, MetricsLine, WarningEntry
 
 # Each chart's title, with a pattern for the metrics that it draws.
 _MAIN_CHARTS = {
@@ -123,7 +116,7 @@ def _summary(
     blocks: list[Block] = [figures(headline)]
     blocks += [f"The run ended early: {entry.text}" for entry in warnings if entry.level == "error"]
     if is_trained_on:
-        blocks.append(NOTHING_HELD_OUT)
+        blocks.append(readers.NOTHING_HELD_OUT)
     if len(evaluations) > 1:
         blocks.append(
             f"The held-out prompts changed before step {latest[0]['step']}, so earlier evaluations are left out here. "
@@ -134,7 +127,7 @@ def _summary(
 
 def _rewards_table(lines: Lines, evaluations: Lines, has_trained: bool) -> list[Block]:
     header = ["Training, first tenth", "Training, last tenth"] if has_trained else []
-    header += [f"{evaluation_label(line).capitalize()}, step {line['step']}" for line in evaluations]
+    header += [f"{readers.evaluation_label(line).capitalize()}, step {line['step']}" for line in evaluations]
     rows = []
     for key in dict.fromkeys(key.removeprefix("eval/") for line in lines for key in line):
         if key.startswith("rewards/"):
@@ -176,7 +169,7 @@ def _series(lines: Lines, evaluations: Sequence[Lines], keys: list[str]) -> list
             series.append(Series("training" if is_one_metric else key, _points(lines, key)))
             continue
         for same_prompts in evaluations:
-            name = evaluation_label(same_prompts[-1]) if is_one_metric else key
+            name = readers.evaluation_label(same_prompts[-1]) if is_one_metric else key
             since = f", from step {same_prompts[0]['step']}" if len(evaluations) > 1 else ""
             series.append(Series(name + since, _points(same_prompts, key), dashed=True))
     return series

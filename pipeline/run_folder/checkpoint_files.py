@@ -71,9 +71,7 @@ class CursorFile(BaseModel, strict=True):
         return {name: base64.b64decode(state, validate=True) for name, state in self.reward_states.items()}
 
 
-def write_cursor(
-    checkpoint: StoragePath, cursor: TrainingPosition, reward_states: States, interim: bool = False
-) -> None:
+def write_cursor(checkpoint: StoragePath, cursor: TrainingPosition, states: States, interim: bool = False) -> None:
     sizes = files_in(checkpoint)
     missing = _first_missing(sizes)
     if missing:
@@ -82,7 +80,7 @@ def write_cursor(
         )
     saved = CursorFile(
         **asdict(cursor),
-        reward_states={name: base64.b64encode(state).decode() for name, state in reward_states.items() if state},
+        reward_states={name: base64.b64encode(state).decode() for name, state in states.items() if state},
         interim=interim,
         files={name: FileRecord.of(checkpoint / name, size) for name, size in sorted(sizes.items()) if name != CURSOR},
     )

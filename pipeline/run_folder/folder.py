@@ -8,7 +8,7 @@ import re
 import shutil
 import stat
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -62,11 +62,8 @@ class RunFolder:
 
     def checkpoints(self) -> list[StoragePath]:
         """Return the checkpoints, oldest first. A removed one whose folder still holds the user's files is left out."""
-        return [
-            folder
-            for folder in self._checkpoint_folders()
-            if any(map(checkpoint_files.is_training_state, listing(folder)))
-        ]
+        folders = self._checkpoint_folders()
+        return [folder for folder in folders if any(map(checkpoint_files.is_training_state, listing(folder)))]
 
     def last_sound_checkpoint(self) -> tuple[StoragePath | None, dict[StoragePath, str]]:
         """Return the newest sound checkpoint, and the damage of each newer one, newest first."""
@@ -103,10 +100,8 @@ class RunFolder:
 
     # Writing
 
-    @contextmanager
-    def locked(self) -> Iterator[None]:
-        with self._lease.claimed():
-            yield
+    def locked(self) -> AbstractContextManager[object]:
+        return self._lease.claimed()
 
     def check_lease(self) -> None:
         self._lease.check()
@@ -182,11 +177,9 @@ class RunFolder:
         if damage:
             raise RunError(f"{last} is damaged: {damage}. {self.model} is left as it was. The same command resumes.")
         own, present = checkpoint_files.own_model_files(self.model, last), files_in(self.model)
-        names = [
-            name
-            for name in checkpoint_files.model_files(last)
-            if name != "README.md" or name in own or name not in present
-        ]
+        names = checkpoint_files.model_files(last)
+        if "README.md" in names and "README.md" in present and "README.md" not in own:
+            names.remove("README.md")  # The user has edited the model card.
         for name in names:
             if name not in own and (self.model / name).is_file():
                 kept = self.model / f"{name}.before-step-{step_of(last.name)}"
@@ -214,9 +207,8 @@ class RunFolder:
         if paths:
             config = config | {"run": record | {"files": paths}}
         atomic_write(self.path / "config.yaml", yaml_text.dump(config).encode())
-        copies.write_reward_copies(
-            self.path, files, copy_names(saved), in_use=[*files, *record.get("files_left_out", ())]
-        )
+        in_use = [*files, *record.get("files_left_out", ())]
+        copies.write_reward_copies(self.path, files, copy_names(saved), in_use)
         last_kept = start.step or -1  # without a checkpoint, step 0 is evaluated again
         self.metrics.rewind(last_kept, self.scratch)
         for name in listing(self.path / "completions"):
@@ -264,7 +256,7 @@ def _copy_mode_to_siblings(file: Path) -> None:
 
 
 class MetricsFile:
-    """The local file. It remembers where its last line starts, so that the line can be extended."""
+    """Writes `metrics.jsonl`. It remembers where its last line starts, so that the line can be extended."""
 
     def __init__(self, path: Path) -> None:
         self.path = path

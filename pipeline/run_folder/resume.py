@@ -57,9 +57,7 @@ class ResumePoint:
     stage_hashes: dict[str, str] = field(default_factory=dict)  # by the key of the stage's data
     model_identity: Identity = field(default_factory=dict)
     digests: dict[str, str] = field(default_factory=dict)  # the hashes of the rewards' files
-    edits: list[dict[str, Any]] = field(
-        default_factory=list
-    )  # edits to those files, each with the step that it followed
+    edits: list[dict[str, Any]] = field(default_factory=list)  # the edits to those files, each with its step
     damaged: tuple[StoragePath, ...] = ()  # newer checkpoints, which are to be set aside
 
     def record(self) -> dict[str, Any]:
@@ -93,7 +91,7 @@ def find_start(folder: RunFolder, prepared: PreparedRun, digests: dict[str, str]
         TrainingPosition(),
         None,
         PolicyVersion(uuid.uuid4().hex[:12], 1, 0),
-        prepared.data_hash(),
+        prepared.train.digest(),
         stage_hashes={key: prompts.digest() for key, prompts in _stage_prompts(prepared).items()},
         model_identity=prepared.model.identity,
         digests=reward_digests(prepared.rewards, prepared.config.search_path) if digests is None else digests,
@@ -146,6 +144,7 @@ def _allowed_changes(
         changes.pop("model", None)  # the same weights are in another place
     to_come = () if step is None else _stage_keys_to_come(saved, prepared, step)
     file = folder.path / "config.yaml"
+    hash_version = record.get("data_hash_version", 1)
     explanations = []
     written = datetime.fromtimestamp(file.stat().st_mtime) if isinstance(file, Path) else None
 
@@ -155,9 +154,7 @@ def _allowed_changes(
         if old == prompts.digest():
             return True
         # A hash may also differ because this release reads the same file differently.
-        cause = prompts.explain(
-            old, record.get("data_hash_version", 1), prepared.config, prepared.model.tokenizer, written
-        )
+        cause = prompts.explain(old, hash_version, prepared.config, prepared.model.tokenizer, written)
         if cause:
             explanations.append(cause)
         return bool(cause)

@@ -68,7 +68,7 @@ class SweepState:
             "space": masked_values(spec.space.plain()),
             "metric": tune.metric,
             "mode": tune.mode,
-            "data_hashes": [prepared.data_hash(), prepared.held_out.digest()],
+            "data_hashes": [prepared.train.digest(), prepared.held_out.digest()],
             "digest_version": DIGEST_VERSION,
             "reward_digests": reward_digests(prepared.rewards, prepared.config.search_path),
             "model_identity": dict(prepared.model.identity),
