@@ -10,7 +10,7 @@ In each generator:
 - `completion_reader.py`: from a completion's ids to the text or messages that rewards read.
 - `engine.py`: the contract of the two engines.
 - `vllm_engine.py` and `vllm_worker.py`: the engine for GPUs.
-- `transformers_engine.py`, `decoding.py` and `adapters.py`: the engine for machines without vLLM.
+- `transformers_engine.py` and `decoding.py`: the engine for machines without vLLM.
 
 `judge_server.py` serves a judge's model on the same engines, and `config.py` is the `generators` section.
 """

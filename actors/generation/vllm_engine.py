@@ -134,9 +134,8 @@ class VllmEngine:
         if not file.exists() or all(map(is_adapter_tensor, stored_tensors(file))):
             return adapter
         copy = self._cleanup.enter_context(scratch_folder())
-        save_file(
-            {name: tensor for name, tensor in load_file(file).items() if is_adapter_tensor(name)}, copy / file.name
-        )
+        tensors = {name: tensor for name, tensor in load_file(file).items() if is_adapter_tensor(name)}
+        save_file(tensors, copy / file.name)
         shutil.copy(adapter / "adapter_config.json", copy)
         return copy
 

@@ -7,7 +7,6 @@ A command travels from the coordinator down this list:
 - `worker.py`: the loop on each rank that carries them out.
 - `trainer.py`: the `Learner`, a subclass of TRL's trainer that runs without Ray.
 
-The parts of a step are `micro_batches.py`, `forward.py`, `sharding.py` (FSDP), `step_metrics.py` and `first_batch.py`.
-Before a run, `config.py` has the settings, `checks.py` and `model_checks.py` validate them, and `build.py` makes the
-model and TRL's arguments.
+The parts of a step are `forward.py`, `sharding.py` (FSDP), `step_metrics.py` and `first_batch.py`.
+`config.py` has the settings, `checks.py` validates them, and `build.py` makes the model and TRL's arguments.
 """

@@ -1,4 +1,4 @@
-"""The model, tokenizer and TRL arguments that a learner is made from."""
+"""The model and TRL arguments that a learner is made from."""
 
 from typing import Any
 
@@ -26,19 +26,17 @@ def trl_arguments(spec: LearnerSpec) -> GRPOConfig:
     if options["gradient_checkpointing"] is None:
         options["gradient_checkpointing"] = spec.on_gpu
     if options["ddp_find_unused_parameters"] is None:  # only a vision tower or an expert can go unused
-        options["ddp_find_unused_parameters"] = config.get_text_config() is not config or hasattr(
-            config, "output_router_logits"
-        )
+        is_multimodal = config.get_text_config() is not config
+        options["ddp_find_unused_parameters"] = is_multimodal or hasattr(config, "output_router_logits")
     return GRPOConfig(
         **options,
         output_dir=str(spec.output_dir),
         max_steps=spec.max_steps,
         use_cpu=not spec.on_gpu,  # without it, CPU ranks never synchronise
-        # One `training_step` is one optimiser step; the batch size only has to pass TRL's own check.
+        # The learner makes its own steps, so the batch size only has to pass TRL's check.
         per_device_train_batch_size=spec.options.num_generations,
         gradient_accumulation_steps=1,
         logging_steps=1,
-        logging_nan_inf_filter=False,
         save_strategy="no",
         report_to="none",
         disable_tqdm=True,

@@ -1,23 +1,37 @@
-"""Finding out before a run that the learner's options cannot work. No weights are loaded."""
+"""Finding out before a run that the model's files or the learner's options cannot work. No weights are loaded."""
 
 import dataclasses
 import logging
 import warnings
+from contextlib import suppress
 from importlib.util import find_spec
+from pathlib import Path
 from typing import Any
 
 import torch
+from huggingface_hub import get_safetensors_metadata
+from huggingface_hub.errors import NotASafetensorsRepoError
 from peft import LoraConfig, get_peft_model
 from peft.tuners import lora
 from peft.tuners.tuners_utils import BaseTunerLayer
-from pydantic import TypeAdapter, ValidationError
 from transformers import Trainer, get_scheduler
+from transformers.quantizers import AutoHfQuantizer
 
 from actors.errors import InputError, suggest, summary
 from actors.learning.build import lora_config, trl_arguments
 from actors.learning.config import LearnerSpec, LoraSection
-from actors.learning.model_checks import checked_skeleton
 from actors.learning.sharding import OPTIMISERS, layers
+from actors.model.adapter import base_tensors, load_adapter, load_embeddings
+from actors.model.loading import (
+    DEQUANTIZED,
+    ModelSource,
+    find_file,
+    load_skeleton,
+    quantization_of,
+    saved_quantization,
+    weight_mismatch,
+)
+from actors.model.weight_files import Shapes, shapes, weight_files
 
 log = logging.getLogger("grpo")
 
@@ -32,7 +46,7 @@ _BOOKKEEPING = {"peft_type", "peft_version", "auto_mapping", "base_model_name_or
 
 def check_learner(spec: LearnerSpec, adapter: LoraConfig | None) -> None:
     """`adapter` is the new or existing adapter that will train, if any."""
-    model = checked_skeleton(spec.source, trains_every_weight=adapter is None)
+    model = _checked_skeleton(spec.source, trains_every_weight=adapter is None)
     if spec.source.quantization:
         _check_quantization(spec, adapter)
     if spec.options.gradient_checkpointing and not model.supports_gradient_checkpointing:
@@ -49,11 +63,8 @@ def checked_lora_config(section: LoraSection) -> LoraConfig:
     for key, value in (section.model_extra or {}).items():
         if key not in fields:
             raise InputError(f"lora.{key}: unknown key. {suggest(key, fields)}")
-        if fields[key] in ("bool", bool):
-            try:
-                TypeAdapter(bool).validate_python(value, strict=True)
-            except ValidationError:
-                raise InputError(f"lora.{key}: should be true or false, not {value!r}.") from None
+        if fields[key] in ("bool", bool) and not isinstance(value, bool):
+            raise InputError(f"lora.{key}: should be true or false, not {value!r}.")
     try:
         return lora_config(section)
     except Exception as error:
@@ -104,9 +115,7 @@ def _check_adapter(model: Any, adapter: LoraConfig) -> None:
 
 def _check_quantization(spec: LearnerSpec, adapter: LoraConfig | None) -> None:
     if adapter is None:
-        raise InputError(
-            "quantization_config: weights in 4 bits cannot train. Add a lora section, as in lora: {r: 16}."
-        )
+        raise InputError("quantization_config: 4-bit weights cannot train. Add a lora section, as in lora: {r: 16}.")
     if spec.strategy == "fsdp":
         raise InputError("quantization_config: learners.strategy fsdp cannot shard weights in 4 bits. Use ddp.")
     if not find_spec("bitsandbytes"):
@@ -146,3 +155,70 @@ def _check_optimiser(spec: LearnerSpec, model: Any) -> None:
     except (ValueError, TypeError, ImportError) as error:
         chosen = f"optim {options.optim}, lr_scheduler_type {options.lr_scheduler_type}"
         raise InputError(f"trl: TRL refuses these options ({chosen}): {' '.join(str(error).split())}") from None
+
+
+def _checked_skeleton(source: ModelSource, trains_every_weight: bool) -> Any:
+    """The base model's modules with no weights, once it is known that its files fill them."""
+    try:
+        model = load_skeleton(source)
+    except Exception as error:
+        raise InputError(f"model: {source.base} cannot be built ({summary(error)}).") from None
+    if model.config.is_encoder_decoder or not model.can_generate():
+        raise InputError(f"model: a {type(model).__name__} is not a causal language model. Choose one that is.")
+    if quantization_of(model.config):
+        _check_saved_quantization(source, model.config, trains_every_weight)
+    elif problem := _mismatch_of_files(source, model):
+        raise InputError(
+            f"model: the weights of {source.base} do not fit the {type(model).__name__} that its config.json "
+            f"describes: {problem}. Correct that file. If it is right, load the model with transformers, save it to a "
+            "new folder, and give that."
+        )
+    if source.adapter:
+        _check_saved_adapter(source, source.adapter)
+    return model
+
+
+def _check_saved_quantization(source: ModelSource, config: Any, trains_every_weight: bool) -> None:
+    if saved_quantization(config):
+        return
+    options = quantization_of(config)
+    saved_as = f"{source.base} is quantised with {options.get('quant_method', 'bitsandbytes')}"
+    if source.quantization:
+        raise InputError(f"quantization_config: {saved_as} already. Remove it, or give the unquantised model.")
+    if options.get("quant_method") in DEQUANTIZED:
+        return
+    if trains_every_weight:
+        raise InputError(f"model: {saved_as}, and such weights cannot train. Give the unquantised model.")
+    try:
+        quantizer = AutoHfQuantizer.from_config(options, pre_quantized=True)
+        quantizer.validate_environment(device_map=None, weights_only=True)
+    except Exception as error:
+        raise InputError(f"model: {saved_as} ({summary(error)}). Give the unquantised model.") from None
+    if not quantizer.is_trainable:
+        raise InputError(f"model: {saved_as}, which transformers cannot train through. Give the unquantised model.")
+
+
+def _mismatch_of_files(source: ModelSource, model: Any) -> str | None:
+    """Also None if the shapes cannot be known without a download. Loading the model compares them again."""
+    stored: Shapes = {}
+    config = find_file(ModelSource(source.base, revision=source.revision), "config.json")
+    if config and (files := weight_files(config.parent)) and all(map(Path.exists, files)):
+        stored = shapes(files)
+    else:
+        with suppress(OSError, NotASafetensorsRepoError):
+            headers = get_safetensors_metadata(source.base, revision=source.revision).files_metadata.values()
+            stored = {name: tuple(tensor.shape) for header in headers for name, tensor in header.tensors.items()}
+    return weight_mismatch(model, stored) if stored else None
+
+
+def _check_saved_adapter(source: ModelSource, adapter: str) -> None:
+    try:
+        with warnings.catch_warnings(action="ignore"):  # that copying into a skeleton does nothing
+            model = load_skeleton(source)
+            load_embeddings(model, base_tensors(source))
+            load_adapter(model, adapter, source.adapter_revision)
+    except Exception as error:
+        raise InputError(
+            f"model: the adapter in {adapter} does not fit {source.base} ({summary(error)}). Merge it into the model "
+            "that it was trained on, with peft, and give the result."
+        ) from None

@@ -3,13 +3,13 @@
 import math
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
-from pydantic import ConfigDict, Field, NonNegativeFloat, PositiveFloat, PositiveInt, field_validator
+from pydantic import BeforeValidator, ConfigDict, Field, NonNegativeFloat, PositiveFloat, PositiveInt
 
 from actors.config import Section
 from actors.model.loading import ModelSource
-from actors.model.quantization import Quantization, four_bit_options
+from actors.model.quantization import DTYPE_BY_NAME, Quantization, four_bit_options
 from actors.runtime.placement import PlacementConfig
 
 
@@ -35,20 +35,10 @@ class LoraSection(Section):
 class ModelInit(Section):
     """The part of `model_init_kwargs` that generators can follow too."""
 
-    dtype: Literal["auto", "float32", "bfloat16", "float16"] = "float32"
+    dtype: Annotated[Literal["auto", "float32", "bfloat16", "float16"], DTYPE_BY_NAME] = "float32"
     attn_implementation: str | None = None
     revision: str | None = None
-    quantization_config: Quantization | None = None
-
-    @field_validator("quantization_config", mode="before")
-    @classmethod
-    def _four_bits(cls, given: Any) -> Any:
-        return four_bit_options(given)
-
-    @field_validator("dtype", mode="before")
-    @classmethod
-    def _by_name(cls, dtype: Any) -> str:
-        return str(dtype).removeprefix("torch.")
+    quantization_config: Annotated[Quantization | None, BeforeValidator(four_bit_options)] = None
 
 
 class LearnerOptions(Section):

@@ -24,9 +24,8 @@ class StepMetrics:
             return
         for name in ("kl", "entropy", "aux_loss", *_CLIPPING):
             if name in logged:
-                self._values.append(
-                    (name, logged[name][0], rows if self._sequence_level and name in _CLIPPING else tokens)
-                )
+                count = rows if self._sequence_level and name in _CLIPPING else tokens
+                self._values.append((name, logged[name][0], count))
         sampling = {
             "sampling_logp_difference/mean": gaps.abs().mean(),
             "sampling_logp_difference/max": gaps.abs().max(),

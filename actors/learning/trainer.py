@@ -20,7 +20,7 @@ from transformers.trainer import OPTIMIZER_NAME, SCHEDULER_NAME
 from trl import GRPOTrainer
 from trl.trainer.utils import use_adapter
 
-from actors.kernels.cpu_lora import fuse_lora
+from actors.kernels.cpu_linear import fuse_lora
 from actors.learning.build import load_policy, lora_config, trl_arguments
 from actors.learning.config import LearnerSpec
 from actors.learning.first_batch import check_agreement

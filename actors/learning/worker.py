@@ -123,18 +123,14 @@ class LearnerWorker:
                     "an s3:// or gs:// URI."
                 )
         if isinstance(destination, RemotePath):
-            _try_writing(destination)
-
-
-def _try_writing(destination: RemotePath) -> None:
-    try:
-        (destination / ".trial").write_bytes(b"")
-        (destination / ".trial").unlink()
-    except OSError as error:
-        raise RunError(
-            f"a learner's node cannot write to {destination} ({summary(error)}). Give the learners' nodes a role "
-            "that can, or set the AWS_ variables where the driver runs."
-        ) from None
+            try:
+                (destination / ".trial").write_bytes(b"")
+                (destination / ".trial").unlink()
+            except OSError as error:
+                raise RunError(
+                    f"a learner's node cannot write to {destination} ({summary(error)}). Give the learners' nodes a "
+                    "role that can, or set the AWS_ variables where the driver runs."
+                ) from None
 
 
 def explained(error: Exception) -> RunError:

@@ -1,11 +1,12 @@
 """A base model in 4 bits, for QLoRA."""
 
-from typing import Any, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import field_validator, model_validator
+from pydantic import BeforeValidator, model_validator
 
 from actors.config import Section
 
+DTYPE_BY_NAME = BeforeValidator(lambda dtype: str(dtype).removeprefix("torch."))  # scripts give torch's own objects
 _Float = Literal["float32", "bfloat16", "float16"]
 # `BitsAndBytesConfig.to_dict` also returns these keys, which do not matter in 4 bits.
 _BOOKKEEPING = {"quant_method", "_load_in_4bit", "_load_in_8bit"}
@@ -22,15 +23,10 @@ class Quantization(Section):
 
     load_in_4bit: bool = False
     bnb_4bit_quant_type: Literal["fp4", "nf4"] = "fp4"
-    bnb_4bit_compute_dtype: _Float = "float32"
+    bnb_4bit_compute_dtype: Annotated[_Float, DTYPE_BY_NAME] = "float32"
     bnb_4bit_use_double_quant: bool = False
-    bnb_4bit_quant_storage: Literal["uint8", _Float] = "uint8"
+    bnb_4bit_quant_storage: Annotated[Literal["uint8", _Float], DTYPE_BY_NAME] = "uint8"
     llm_int8_skip_modules: list[str] | None = None  # despite its name, this applies in 4 bits too
-
-    @field_validator("bnb_4bit_compute_dtype", "bnb_4bit_quant_storage", mode="before")
-    @classmethod
-    def _by_name(cls, dtype: Any) -> str:
-        return str(dtype).removeprefix("torch.")
 
     @model_validator(mode="after")
     def _four_bits(self) -> Self:

@@ -93,23 +93,23 @@ class LoadsFiles(Protocol):
         """Serve the model that the engine started with, without an adapter."""
 
 
+@dataclass(frozen=True)
 class FileReceiver:
     """Collects each version's shards in a folder on the generator's own node."""
 
-    def __init__(self, root: Path) -> None:
-        self._root = root
+    root: Path
 
     async def receive(self, policy: PolicyVersion, shard: WeightShard) -> None:
-        folder = self._root / str(policy)
+        folder = self.root / str(policy)
         folder.mkdir(exist_ok=True)
         await asyncio.to_thread((folder / shard.name).write_bytes, shard.data)
 
     async def load(self, policy: PolicyVersion, engine: LoadsFiles) -> None:
-        folder = self._root / str(policy)
+        folder = self.root / str(policy)
         if folder.exists():
             await engine.load_files(policy, folder)
         else:
             await engine.serve_base(policy)
 
     async def delete(self, policy: PolicyVersion) -> None:
-        await asyncio.to_thread(shutil.rmtree, self._root / str(policy), ignore_errors=True)
+        await asyncio.to_thread(shutil.rmtree, self.root / str(policy), ignore_errors=True)

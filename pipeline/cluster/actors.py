@@ -51,9 +51,8 @@ class Actors:
         """Also starts the judges that the run serves itself, because the workers call them."""
         servers = {}
         for judge in judges:
-            server = self._stack.enter_context(
-                closing(JudgeServer(judge.engine, judge.model.stop_ids, judge.placement))
-            )
+            server = JudgeServer(judge.engine, judge.model.stop_ids, judge.placement)
+            self._stack.callback(server.close)
             servers[judge.model.name] = server
             self._in_background(server.watch())
             self._placing.append(self._wait_for_room("a judge's generators", judge.placement, server.placed))

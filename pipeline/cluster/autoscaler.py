@@ -53,9 +53,8 @@ def most_gpus(config: dict[str, Any], nodes: Sequence[Node]) -> int | None:
         return None
     head = config["available_node_types"].get(config.get("head_node_type"), {})
     room = config.get("max_workers", len(nodes)) + bool((head.get("resources") or {}).get("GPU"))
-    return sum(
-        sorted((node.gpus for node in nodes), reverse=True)[: max(room, sum(n.is_up and n.gpus > 0 for n in nodes))]
-    )
+    already_up = sum(node.is_up and node.gpus > 0 for node in nodes)
+    return sum(sorted((node.gpus for node in nodes), reverse=True)[: max(room, already_up)])
 
 
 def _read(gcs_port: str) -> dict[str, Any]:
@@ -64,9 +63,8 @@ def _read(gcs_port: str) -> dict[str, Any]:
         with suppress(psutil.Error):
             options = dict(word.partition("=")[::2] for word in process.cmdline() if word.startswith("--"))
             if "--autoscaling-config" in options and options.get("--gcs-address", "").endswith(f":{gcs_port}"):
-                return yaml.safe_load(
-                    Path(process.cwd(), os.path.expanduser(options["--autoscaling-config"])).read_text()
-                )
+                file = Path(process.cwd(), os.path.expanduser(options["--autoscaling-config"]))
+                return yaml.safe_load(file.read_text())
     # KubeRay turns Ray's own monitor off when it runs the autoscaler in another container.
     if "--no-monitor" in os.environ.get("KUBERAY_GEN_RAY_START_CMD", ""):
         from ray.autoscaler._private.kuberay.autoscaling_config import AutoscalingConfigProducer

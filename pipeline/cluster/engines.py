@@ -53,7 +53,8 @@ def decide_engine(
         engine = "vllm" if on_gpu and hardware.has_vllm else "transformers"
         if on_gpu and not hardware.has_vllm:
             log.warning("vLLM is not installed, so generation will be slow. Install this package's extra 'vllm'.")
-    decided = {"engine": engine, "dtype": "float32" if section.dtype == "auto" and not on_gpu else section.dtype}
+    dtype = "float32" if section.dtype == "auto" and not on_gpu else section.dtype
+    decided: dict[str, object] = {"engine": engine, "dtype": dtype}
     if engine == "transformers":
         if section.tensor_parallel > 1:
             raise InputError(f"{key}.tensor_parallel needs vLLM. Install it and use engine vllm, or set this to 1.")
@@ -68,10 +69,6 @@ def decide_engine(
             f"{key}.engine=transformers."
         )
     check_extra_arguments(section.vllm_args, key)
-    return section.model_copy(
-        update={
-            **decided,
-            "max_model_len": section.max_model_len or longest,
-            "gpu_memory_utilization": section.gpu_memory_utilization or (memory if on_gpu else None),
-        }
-    )
+    decided["max_model_len"] = section.max_model_len or longest
+    decided["gpu_memory_utilization"] = section.gpu_memory_utilization or (memory if on_gpu else None)
+    return section.model_copy(update=decided)

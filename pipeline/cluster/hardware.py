@@ -24,9 +24,7 @@ class Node:
 
     def suits(self, role: Placement) -> bool:
         has_accelerator = role.accelerator_type is None or role.accelerator_type in self.accelerators
-        return has_accelerator and all(
-            _selects(selector, self.labels.get(key)) for key, selector in role.labels.items()
-        )
+        return has_accelerator and all(_selects(wanted, self.labels.get(key)) for key, wanted in role.labels.items())
 
 
 @dataclass(frozen=True)

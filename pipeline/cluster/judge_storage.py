@@ -1,4 +1,4 @@
-"""Judges' files at a URI. SQLite needs a disk, so they work on a local one that is kept in step with it."""
+"""Keeping judges' files at a URI. SQLite needs a disk, so judges use a local copy that is synchronised with the URI."""
 
 import hashlib
 import json
@@ -40,7 +40,8 @@ def judge_storage(rewards: Sequence[RewardConfig]) -> Iterator[list[RewardConfig
             if not traits(as_scored(reward).fn).is_judge:
                 return reward
             if "://" in args["folder"]:
-                (own := mirror(args["folder"], "judge")).accounts[args["name"]] = None
+                own = mirror(args["folder"], "judge")
+                own.accounts[args["name"]] = None
                 args["folder"] = str(own.file.parent)
             if "://" in str(args.get("cache")):
                 args["cache"] = str(mirror(args["cache"]).file)

@@ -30,6 +30,5 @@ def model_bundles(names: Iterable[object]) -> tuple[FileBundle, ...]:
 
 def with_driver_files(source: ModelSource, *key_patterns: str) -> ModelSource:
     node = this_node() if ray.is_initialized() else None
-    return replace(
-        source, driver_files=DriverFiles(node, keys(*key_patterns), model_bundles([source.base, source.adapter]))
-    )
+    files = DriverFiles(node, keys(*key_patterns), model_bundles([source.base, source.adapter]))
+    return replace(source, driver_files=files)

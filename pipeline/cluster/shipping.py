@@ -1,23 +1,35 @@
 """Getting the rewards, with their files, API keys and variables, to workers on any node."""
 
+import importlib.util
 import os
+import pickletools
 import re
 import sys
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
+
+from ray import cloudpickle
 
 from actors.runtime.driver_files import DriverFiles, FileBundle, this_node
 from actors.scoring.built_ins import as_scored, judges
 from actors.scoring.code_snapshot import CodeSnapshot
 from actors.scoring.config import RewardConfig, RewardPoolConfig
-from actors.scoring.loading import traits
+from actors.scoring.loading import is_built_in, traits
 from pipeline.cluster.judge_storage import judge_storage
-from pipeline.cluster.reward_variables import named_variables
 from pipeline.cluster.secrets import keys, model_bundles
 from pipeline.config.schema import Config
-from pipeline.inputs.reward_files import named_data, option_files, remember_secrets_of, sources
+from pipeline.inputs.reward_files import module_of, named_data, option_files, quoted_texts, remember_secrets_of, sources
+
+# These describe a machine or a process, so the driver's would be wrong on another.
+_A_NODES_OWN = re.compile(
+    r"_|PATH|HOME|USER|LOGNAME|SHELL|SHLVL|TERM|DISPLAY|PWD|OLDPWD|HOSTNAME|TMPDIR|TE?MP|VIRTUAL_ENV|JAVA_HOME"
+    r"|PYTHON(PATH|HOME|EXECUTABLE)|(LOCAL_|NODE_)?RANK|(LOCAL_)?WORLD_SIZE|MASTER_(ADDR|PORT)|(TORCH|HF)_HOME"
+    r"|(HF_\w+|TRANSFORMERS|TRITON)_CACHE(_DIR)?|\w+_(VISIBLE_DEVICES|NUM_THREADS)"
+    r"|(LD|DYLD|CONDA|CUDA|NVIDIA|NCCL|GLOO|RAY|SLURM|KUBERNETES|XDG|SSH)_\w+"
+)
 
 
 @dataclass(frozen=True)
@@ -50,7 +62,35 @@ def pack(config: Config, rewards: Sequence[RewardConfig]) -> RewardPoolSpec:
 @contextmanager
 def sent_from_here(reward_spec: RewardPoolSpec) -> Iterator[RewardPoolSpec]:
     """Ray must be running. While it is open, judges' files are kept in step with any URI that they live at."""
+    driver_files = replace(reward_spec.driver_files, node=this_node())
     with judge_storage(reward_spec.rewards) as with_local_files:
-        yield replace(
-            reward_spec, rewards=with_local_files, driver_files=replace(reward_spec.driver_files, node=this_node())
-        )
+        yield replace(reward_spec, rewards=with_local_files, driver_files=driver_files)
+
+
+def named_variables(rewards: Sequence[RewardConfig], source_files: Sequence[Path]) -> dict[str, str]:
+    """The variables that the rewards' source or `args` name, in quotes or as `$NAME`. `"APP_"` counts as a prefix."""
+    own = [reward for reward in map(as_scored, rewards) if not is_built_in(reward.fn)]
+    files = {*source_files, *(file for reward in own for file in _installed_source(reward.fn))}
+    texts = {text for file in files for text in quoted_texts(file)}
+    texts |= {text for reward in own for text in _pickled_texts((reward.fn, reward.args))}
+    texts |= {name for text in texts for name in re.findall(r"\$\{?(\w+)", text)}
+    beginnings = tuple(text for text in texts if re.fullmatch(r"[A-Z]\w+_", text))
+    return {
+        name: value
+        for name, value in os.environ.items()
+        if (name in texts or name.startswith(beginnings)) and not _A_NODES_OWN.fullmatch(name)
+    }
+
+
+def _installed_source(fn: Any) -> list[Path]:
+    """The reward's module, even if it is not beside the config."""
+    with suppress(ImportError, ValueError, AttributeError):
+        spec = importlib.util.find_spec(module_of(fn))
+        if spec and spec.origin and spec.origin.endswith(".py"):
+            return [Path(spec.origin)]
+    return []
+
+
+def _pickled_texts(value: Any) -> Iterator[str]:
+    """A function from a notebook has no file, but its constants are pickled with it."""
+    return (text for _, text, _ in pickletools.genops(cloudpickle.dumps(value)) if isinstance(text, str))

@@ -54,16 +54,13 @@ class _Candidate:
 
 
 def evaluate(
-    config: Config,
-    weights: Sequence[Path | None],
-    cursor: TrainingPosition | None = None,
-    reward_states: States | None = None,
+    config: Config, weights: Sequence[Path | None], cursor: TrainingPosition | None = None
 ) -> list[ScoredBatch]:
     """A batch for each folder of an adapter or a whole model, all with the same seeds. None is `config.model`.
 
     Sampling follows `trl.num_generations_eval`. The rewards see `cursor` as the run's progress.
     """
-    with evaluating(config, weights, cursor, reward_states) as (_, batches):
+    with evaluating(config, weights, cursor) as (_, batches):
         return batches
 
 
@@ -80,13 +77,8 @@ def evaluating(
     candidates = [_candidate(folder, prepared) for folder in weights]
     rewards = for_this_run(prepared.config.rewards, config.output_dir, prepared.model.tokenizer.name_or_path, _ACCOUNT)
     packed = pack(prepared.config, rewards)
-    start = ResumePoint(
-        cursor or TrainingPosition(),
-        None,
-        PolicyVersion(uuid.uuid4().hex[:12], 1, 0),
-        "",
-        reward_states=reward_states or {},
-    )
+    policy = PolicyVersion(uuid.uuid4().hex[:12], 1, 0)
+    start = ResumePoint(cursor or TrainingPosition(), None, policy, "", reward_states=reward_states or {})
     batches: list[ScoredBatch] = []
 
     async def attempt(spec: RunSpec, driver: DriverChannel) -> None:

@@ -141,10 +141,8 @@ def recording(
     if folder.has_begun:
         warnings.save()
     with warnings.listening(), Progress(start.step, prepared.schedule.max_steps, bar) as progress:
-        trends = Trends(
-            prepared.config, History(folder.metrics.read(start.step), len(prepared.schedule.batches(start)))
-        )
-        recorder = Recorder(prepared, folder, progress, track, trends, warnings, quiet)
+        history = History(folder.metrics.read(start.step), len(prepared.schedule.batches(start)))
+        recorder = Recorder(prepared, folder, progress, track, Trends(prepared.config, history), warnings, quiet)
         try:
             yield recorder
             if not quiet and (limits := bottleneck.summary(folder.metrics.read(prepared.schedule.max_steps))):

@@ -80,11 +80,7 @@ class OfflineScorer:
             run_to_end(self._score(calls, take, reward_spec, hardware))
 
     async def _score(
-        self,
-        calls: list[RewardRequest],
-        take: Callable[[RowScores], None],
-        reward_spec: RewardPoolSpec,
-        hardware: Hardware,
+        self, calls: list[RewardRequest], take: Callable[[RowScores], None], spec: RewardPoolSpec, hardware: Hardware
     ) -> None:
         workers, served = plan_scoring(self._config, self._judges, hardware)
         counts = [Counter[str]() for _ in self.rewards]
@@ -93,7 +89,7 @@ class OfflineScorer:
         waits_for_all = any(r.only_if and r.weight >= 0 and (r.clip or [None])[0] is None for r in self.rewards)
         held: list[list[RewardResult]] = []
         with closing(Actors(hardware)) as actors, ExitStack() as stack:
-            pool = await actors.start_reward_pool(reward_spec, workers, served)
+            pool = await actors.start_reward_pool(spec, workers, served)
             await actors.started()
             state_chain = RewardStateChain(self.rewards, {})
             ahead: deque[asyncio.Task[list[RewardResult]]] = deque()

@@ -131,6 +131,7 @@ class ScoredBatch:
         for scored, *of_group in zip(self.groups, *columns, strict=True):
             for number, (row, scores, total, advantage) in enumerate(zip(*of_group, strict=True)):
                 completion, cells = scored.group.completions[number], dict(zip(self._names, row, strict=True))
+                results = dict(zip(self._names, scored.results, strict=True))
                 yield {
                     "position": scored.group.id,
                     "row": scored.call.where,
@@ -143,9 +144,7 @@ class ScoredBatch:
                     "advantage": advantage,
                     "rewards": dict(zip(self._names, map(_or_none, scores), strict=True)),
                     "failures": {name: cell.cause for name, cell in cells.items() if isinstance(cell, Failure)},
-                    "skipped": [
-                        n for n, result in zip(self._names, scored.results, strict=True) if number in result.skipped
-                    ],
+                    "skipped": [name for name, result in results.items() if number in result.skipped],
                     "extra": {key: text for result in scored.results for key, text in result.extras[number].items()},
                 }
 

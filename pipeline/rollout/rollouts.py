@@ -14,14 +14,13 @@ from functools import partial
 
 from actors.generation.router import GeneratorRouter
 from actors.runtime.stopwatch import Stopwatch
-from actors.scoring.calls import BatchPart, RewardRequest, TrainerState
+from actors.scoring.calls import RewardRequest, TrainerState
 from actors.scoring.config import RewardConfig
 from actors.scoring.pool import RewardPool
 from actors.scoring.script_calls import parts_for
 from actors.scoring.states import RewardStateChain, RewardStateSlot, States
 from actors.types import Group, Request
 from pipeline.inputs.prompt_sets import Prompts
-from pipeline.inputs.prompts import PromptRow
 from pipeline.inputs.schedule import BatchPlan, TrainingPosition
 from pipeline.inputs.stages import only_in_stages
 from pipeline.rollout.batch import ScoredBatch, ScoredGroup, ScoredRounds, is_flat
@@ -142,7 +141,7 @@ class Rollouts:
         parts = parts_for(task.rewards, len(draws), prepared.config.completions_per_step // sampling.count)
 
         async def score(index: int) -> ScoredGroup:
-            slot, part = draws[index].state_slot, parts[index]
+            row, slot, part = rows[index], draws[index].state_slot, parts[index]
             _pass_states_on(slot, scored_by=task.rewards)
             with clock.timing("generation"):
                 group = await groups[index]
@@ -150,30 +149,25 @@ class Rollouts:
             # A script's reward takes the whole batch, and waiting for the batch's other groups is not scoring.
             is_early = part and not all(other.done() for other in groups)
             with nullcontext() if is_early else clock.timing("scoring"):
-                request = self._reward_request(task, rows[index], group, state, part)
+                request = RewardRequest(
+                    row.where,
+                    row.content,
+                    row.columns,
+                    list(group.contents),
+                    [completion.ids for completion in group.completions],
+                    state,
+                    group.prompt_text,
+                    finish_reasons=[completion.finish_reason for completion in group.completions],
+                    evaluation=not task.is_training,
+                    part=part,
+                    run=self._spec.start.policy.run,
+                )
                 return ScoredGroup(group, request, await task.pool.score(request, slot, task.is_training))
 
         async def score_all() -> list[ScoredGroup]:
             return await asyncio.gather(*map(score, range(len(draws))))
 
         return self._tasks.create_task(score_all())
-
-    def _reward_request(
-        self, task: _Task, row: PromptRow, group: Group, state: TrainerState, part: BatchPart | None
-    ) -> RewardRequest:
-        return RewardRequest(
-            row.where,
-            row.content,
-            row.columns,
-            list(group.contents),
-            [completion.ids for completion in group.completions],
-            state,
-            group.prompt_text,
-            finish_reasons=[completion.finish_reason for completion in group.completions],
-            evaluation=not task.is_training,
-            part=part,
-            run=self._spec.start.policy.run,
-        )
 
     def _log_warnings(self, group: Group) -> None:
         for warning in group.warnings:

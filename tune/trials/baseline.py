@@ -42,7 +42,8 @@ class TrialRollouts(Rollouts):
         return self._tasks.create_task(self._evaluate_starting_model(cursor, states))
 
     async def _checked(self, evaluation: asyncio.Task[ScoredBatch]) -> ScoredBatch:
-        await self._baseline.outages.check_evaluation(batch := await evaluation, self._pool)
+        batch = await evaluation
+        await self._baseline.outages.check_evaluation(batch, self._pool)
         return batch
 
     async def _evaluate_starting_model(self, cursor: TrainingPosition, states: States) -> ScoredBatch:

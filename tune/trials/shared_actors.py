@@ -116,11 +116,7 @@ class SharedActors:
                     tasks.create_task(keep_slot(None))
 
     async def _keep_slot(
-        self,
-        scoring: Actors,
-        rewards: RewardPool,
-        shared_generators: GeneratorPool | None,
-        placed: asyncio.Event | None,
+        self, scoring: Actors, rewards: RewardPool, shared: GeneratorPool | None, placed: asyncio.Event | None
     ) -> None:
         """Start one slot's actors, and start them again whenever they have failed and are still needed."""
         plan = self._plan.run
@@ -128,7 +124,7 @@ class SharedActors:
             async with self._changed:
                 await self._changed.wait_for(lambda: len(self._slots) < self._wanted)
             with closing(Actors(plan.hardware, quiet=placed is None)) as own:
-                generators = shared_generators or own.start_generators(plan.engine, plan.generators)
+                generators = shared or own.start_generators(plan.engine, plan.generators)
                 learners = await own.start_learners(plan, generators)
                 await own.placed()
                 if placed:
@@ -137,7 +133,7 @@ class SharedActors:
                 await self._lend(_Slot(rewards, generators, learners))
             if plan.hardware.has_contested_gpus and not self._slots:
                 raise LostError
-            if shared_generators and shared_generators.none_left.done():
+            if shared and shared.none_left.done():
                 async with self._changed:
                     await self._changed.wait_for(lambda: not any(slot.is_taken for slot in self._slots))
                 raise LostError

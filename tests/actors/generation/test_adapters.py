@@ -1,7 +1,7 @@
 import torch
 from peft import LoraConfig, get_peft_model
 
-from actors.generation.adapters import Adapters
+from actors.generation.transformers_engine import Adapters
 from tests.tiny import make_model, nudge
 
 IDS = torch.tensor([[0, 7, 99, 12, 250]])

@@ -6,8 +6,7 @@ from trl.trainer import utils
 from trl.trainer.utils import add_fused_lm_head
 
 from actors.kernels.cpu_head import faster_head
-from actors.kernels.cpu_linear import use_onednn
-from actors.kernels.cpu_lora import fuse_lora
+from actors.kernels.cpu_linear import fuse_lora, use_onednn
 from actors.kernels.prefix_tree import SHAREABLE
 from actors.learning.forward import Forward
 from tests.learners import assert_same_gradient, flat_gradient, random_samples, sample_of

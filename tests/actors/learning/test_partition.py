@@ -5,8 +5,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from actors.learning.forward import padded_batches, tokens_read, tree_batches
 from actors.learning.learners import shares
-from actors.learning.micro_batches import padded_batches, tokens_read, tree_batches
 from actors.types import Batch
 from tests.learners import random_samples
 
