@@ -18,7 +18,7 @@ from actors.scoring.states import States
 from actors.types import Metrics
 from pipeline.inputs.schedule import BatchPlan, TrainingPosition
 
-_STALLED_S = 15
+_MOST_LAG_S = 15
 
 
 @dataclass(frozen=True)
@@ -84,14 +84,14 @@ class DriverChannel:
         self.stop: asyncio.Future[None] = loop.create_future()  # resolves when the run is asked to stop
         self._has_callbacks = has_callbacks
         self._messages: queue.SimpleQueue[Event | ControlRequest | ScriptRewardCall | None] = queue.SimpleQueue()
-        self._last_receive = time.monotonic()
+        self._caught_up_at = time.monotonic()
 
     def emit(self, event: Event) -> None:
         self._messages.put(event)
 
     async def control(self) -> Control:
-        """Waits for the driver only if a callback may answer, or if the driver has stalled and events would pile up."""
-        if not self._has_callbacks and time.monotonic() - self._last_receive < _STALLED_S:
+        """Waits for the driver only if a callback may answer, or if the driver lags and events would pile up."""
+        if not self._has_callbacks and time.monotonic() - self._caught_up_at < _MOST_LAG_S:
             return Control()
         message = ControlRequest()
         self._messages.put(message)
@@ -108,5 +108,6 @@ class DriverChannel:
 
     def receive(self, timeout_s: float) -> Event | ControlRequest | ScriptRewardCall | None:
         """For the driver's thread. Returns None after `close`, and raises `queue.Empty` if nothing comes in time."""
-        self._last_receive = time.monotonic()
+        if self._messages.empty():
+            self._caught_up_at = time.monotonic()
         return self._messages.get(timeout=timeout_s)

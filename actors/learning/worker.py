@@ -72,6 +72,7 @@ class LearnerWorker:
         self._reply(Done(result))
 
     def _assign(self, assignment: Assign) -> None:
+        source = assignment.spec.source.on_this_node()  # first, because it also sets the storage's credentials
         import torch
 
         from actors.learning.trainer import Learner
@@ -94,9 +95,9 @@ class LearnerWorker:
         self._checkpoint_folder = assignment.checkpoint_folder
         is_direct = isinstance(self._checkpoint_folder, Path) and self._rank == 0
         output_dir = Path(str(self._checkpoint_folder)) if is_direct else self._scratch / "checkpoints"
-        local = replace(spec, source=spec.source.on_this_node(), output_dir=output_dir, resume_from=resume_from)
+        local = replace(spec, source=source, output_dir=output_dir, resume_from=resume_from)
         self._learner = Learner(local, pickle.loads(assignment.tokenizer), lambda: self._reply(Working()))
-        if local.source.base != spec.source.base:  # an adapter must not name this node's copy as its base
+        if source.base != spec.source.base:  # an adapter must not name this node's copy as its base
             for config in getattr(self._learner.model, "peft_config", {}).values():
                 config.base_model_name_or_path = spec.source.base
         self._learner.start()

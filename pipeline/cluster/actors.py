@@ -74,7 +74,8 @@ class Actors:
 
     async def start_learners(self, plan: Plan, generators: GeneratorPool) -> Learners:
         if plan.shares_a_gpu:
-            await generators.started()  # vLLM sizes its cache from the memory that it finds free
+            # vLLM sizes its cache from the memory that it finds free. The tasks in `_placing` keep the deadline.
+            await asyncio.gather(*self._placing, self._in_background(generators.started()))
         learners = self._stack.enter_context(closing(Learners(plan.learner, plan.learners)))
         self._placing.append(self._wait_for_room("learners", plan.learners, learners.placed, _QUIET_FOR_LEARNERS_S))
         return learners
