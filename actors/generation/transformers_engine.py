@@ -15,8 +15,7 @@ from peft.tuners import lora
 from actors.generation.config import EngineSpec
 from actors.generation.decoding import decode
 from actors.kernels.cpu_linear import linear, packed, use_onednn
-from actors.model.adapter import load_adapter
-from actors.model.loading import dtype_of, load_base, load_config, quieten_libraries
+from actors.model.loading import dtype_of, load_adapter, load_base, load_config, quieten_libraries
 from actors.types import Group, PolicyVersion, Request
 
 T = TypeVar("T")

@@ -12,8 +12,7 @@ from typing import Any
 
 from actors.errors import InputError, suggest
 from actors.generation.config import EngineSpec
-from actors.model.adapter import is_adapter_tensor
-from actors.model.loading import load_base, quieten_libraries
+from actors.model.loading import is_adapter_tensor, load_base, quieten_libraries
 from actors.model.saving import copy_side_files, side_files
 from actors.model.weight_files import ADAPTER_FILES, stored_tensors
 from actors.runtime.scratch import scratch_folder

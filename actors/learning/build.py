@@ -8,8 +8,7 @@ from trl import GRPOConfig
 
 from actors.kernels.cpu_linear import use_onednn
 from actors.learning.config import LearnerOptions, LearnerSpec, LoraSection
-from actors.model.adapter import load_adapter
-from actors.model.loading import dtype_of, load_base, load_config
+from actors.model.loading import dtype_of, load_adapter, load_base, load_config
 
 
 def trl_arguments(spec: LearnerSpec) -> GRPOConfig:

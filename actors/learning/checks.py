@@ -1,4 +1,4 @@
-"""Finding out before a run that the model's files or the learner's options cannot work. No weights are loaded."""
+"""Finding out that the model or the learner's options cannot work: before any weights load, and on the first batch."""
 
 import dataclasses
 import logging
@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from accelerate.utils import gather_object
 from huggingface_hub import get_safetensors_metadata
 from huggingface_hub.errors import NotASafetensorsRepoError
 from peft import LoraConfig, get_peft_model
@@ -17,15 +18,17 @@ from peft.tuners.tuners_utils import BaseTunerLayer
 from transformers import Trainer, get_scheduler
 from transformers.quantizers import AutoHfQuantizer
 
-from actors.errors import InputError, suggest, summary
+from actors.errors import InputError, RunError, suggest, summary
 from actors.learning.build import lora_config, trl_arguments
 from actors.learning.config import LearnerSpec, LoraSection
 from actors.learning.sharding import OPTIMISERS, layers
-from actors.model.adapter import base_tensors, load_adapter, load_embeddings
 from actors.model.loading import (
     DEQUANTIZED,
     ModelSource,
+    base_tensors,
     find_file,
+    load_adapter,
+    load_embeddings,
     load_skeleton,
     quantization_of,
     saved_quantization,
@@ -42,6 +45,8 @@ _PLAIN_LORA = {
 }
 _TRANSFORMERS_ENGINE_ONLY = {"use_dora"}
 _BOOKKEEPING = {"peft_type", "peft_version", "auto_mapping", "base_model_name_or_path", "revision", "inference_mode"}
+_ROUNDING = 3  # times the gap that is allowed in float32
+_LARGEST_GAP = 2.0  # rounding can send a token to other experts, and a few such tokens must not decide
 
 
 def check_learner(spec: LearnerSpec, adapter: LoraConfig | None) -> None:
@@ -222,3 +227,21 @@ def _check_saved_adapter(source: ModelSource, adapter: str) -> None:
             f"model: the adapter in {adapter} does not fit {source.base} ({summary(error)}). Merge it into the model "
             "that it was trained on, with peft, and give the result."
         ) from None
+
+
+def check_agreement(gaps: torch.Tensor, spec: LearnerSpec) -> None:
+    """The first batch was sampled with the learner's own weights, so the two must give it the same probabilities.
+
+    Every rank must call this. `gaps` are this rank's log-probabilities minus the sampler's.
+    """
+    assert spec.max_sampler_gap is not None
+    parts = gather_object([(gaps.abs().clamp(max=_LARGEST_GAP).sum().item(), len(gaps))])
+    gap = sum(total for total, _ in parts) / max(1, sum(tokens for _, tokens in parts))
+    dtypes = {spec.generator_dtype, spec.options.model_init_kwargs.dtype}
+    rounds = spec.on_gpu or spec.source.quantization or dtypes != {"float32"}
+    if gap > spec.max_sampler_gap * (_ROUNDING if rounds else 1):
+        raise RunError(
+            f"the sampler and the learner compute different models: with the same weights, their log-probabilities "
+            f"differ by {gap:.2g} or more per token. No update was made. Try generators.engine=transformers, or "
+            "trl.model_init_kwargs.attn_implementation=eager. To train all the same, raise health.max_sampler_gap."
+        )

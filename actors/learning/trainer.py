@@ -22,13 +22,12 @@ from trl.trainer.utils import use_adapter
 
 from actors.kernels.cpu_linear import fuse_lora
 from actors.learning.build import load_policy, lora_config, trl_arguments
+from actors.learning.checks import check_agreement
 from actors.learning.config import LearnerSpec
-from actors.learning.first_batch import check_agreement
 from actors.learning.forward import Forward, Scores, backbone_of, fits_fused_head
 from actors.learning.sharding import Sharded, gather_optimiser, gather_weights, load_optimiser
 from actors.learning.step_metrics import StepMetrics
-from actors.model.adapter import base_tensors
-from actors.model.loading import dtype_of, load_base, load_config
+from actors.model.loading import base_tensors, dtype_of, load_base, load_config
 from actors.model.saving import check_saved, copy_side_files, narrowed, side_files
 from actors.model.weight_files import ADAPTER_FILES
 from actors.types import Batch, Completion, Metrics, Prompt, Sample

@@ -1,4 +1,7 @@
-"""Loading the policy. Generators and learners both do it here, so their weights have the same names."""
+"""Loading the policy: its base, and any adapter that was saved earlier.
+
+Generators and learners both load it here, so their weights have the same names.
+"""
 
 import logging
 from dataclasses import dataclass, field, replace
@@ -6,7 +9,6 @@ from pathlib import Path
 from typing import Any
 
 from actors.errors import RunError
-from actors.model.adapter import base_tensors, load_embeddings
 from actors.model.quantization import Quantization
 from actors.model.weight_files import Shapes
 from actors.runtime.driver_files import DriverFiles
@@ -17,6 +19,7 @@ logging.getLogger("bitsandbytes.backends.cpu.ops").addFilter(lambda record: "gem
 # These formats cannot be trained, so they are dequantised on loading, as in TRL. The values name transformers' classes.
 DEQUANTIZED = {"mxfp4": "Mxfp4Config", "fp8": "FineGrainedFP8Config"}
 _SAMPLING_OPTIONS = ("temperature", "top_k", "top_p", "min_p", "typical_p")
+_PEFT_PREFIX = "base_model.model."
 
 
 @dataclass(frozen=True)
@@ -191,3 +194,59 @@ def _model_class(config: Any) -> Any:
     if "AutoModelForImageTextToText" in (getattr(config, "auto_map", None) or ()):
         return transformers.AutoModelForImageTextToText
     return transformers.AutoModelForCausalLM
+
+
+def load_adapter(base: Any, name: str, revision: str | None = None, trains: bool = False) -> Any:
+    """Load an adapter strictly. By default peft only warns of a tensor without a layer, or a layer without one."""
+    from peft import PeftModel
+
+    return PeftModel.from_pretrained(base, name, revision=revision, is_trainable=trains, strict_adapter_check="error")
+
+
+def base_tensors(source: ModelSource) -> dict[str, Any]:
+    """The tensors in the adapter's file that replace weights of the base, by their names in that file."""
+    if not source.adapter:
+        return {}
+    from peft import PeftConfig
+
+    config = PeftConfig.from_pretrained(source.adapter, revision=source.adapter_revision)
+    trained = getattr(config, "modules_to_save", None) or ()
+    return {
+        name: tensor
+        for name, tensor in _adapter_tensors(source).items()
+        if not is_adapter_tensor(name) and not any(f".{module}." in name for module in trained)
+    }
+
+
+def is_blank(source: ModelSource) -> bool:
+    """Whether the adapter is untrained, like a new one that a TRL script hands over as a folder."""
+    tensors = _adapter_tensors(source)
+    return not any(tensors[name].any() for name in tensors if ".lora_B" in name or ".lora_embedding_A" in name)
+
+
+def _adapter_tensors(source: ModelSource) -> dict[str, Any]:
+    from peft import load_peft_weights
+
+    return load_peft_weights(str(source.adapter), "cpu", revision=source.adapter_revision)
+
+
+def is_adapter_tensor(name: str) -> bool:
+    return ".lora_" in name or ".trainable_tokens_" in name
+
+
+def load_embeddings(model: Any, tensors: dict[str, Any]) -> None:
+    """Give the base the embeddings that an earlier fine-tune resized or changed. They stay frozen, as in peft."""
+    if not tensors:
+        return
+    import torch
+
+    given = {name.removeprefix(_PEFT_PREFIX).replace(".base_layer.", "."): tensor for name, tensor in tensors.items()}
+    layers = (model.get_input_embeddings(), model.get_output_embeddings())
+    modules = {name for name, module in model.named_modules() if module in layers}
+    strays = [name for name in given if name.rpartition(".")[0] not in modules]
+    if strays:
+        raise RunError(f"it holds {strays[0]}, which is neither an adapter's weight nor this model's embeddings")
+    model.resize_token_embeddings(len(next(iter(given.values()))), mean_resizing=False)
+    with torch.no_grad():
+        for name, tensor in given.items():
+            model.get_parameter(name).copy_(tensor)

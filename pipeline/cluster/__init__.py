@@ -4,6 +4,6 @@
 - `hardware.py` and `autoscaler.py`: the nodes that the cluster has or can get.
 - `plan.py`: decides what runs where, with `resources.py` for CPUs and GPUs and `engines.py` for each `auto`.
 - `actors.py`: starts the actors of a plan, and ends them.
-- `shipping.py`: sends the rewards to workers on any node, with `secrets.py` for their API keys and `judge_storage.py`
-  for the judges' files.
+- `shipping.py`: sends the rewards, models and secrets to actors on any node.
+- `judge_storage.py`: keeps the judges' files at a URI.
 """

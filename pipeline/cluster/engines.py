@@ -12,7 +12,7 @@ from actors.generation.vllm_engine import check_extra_arguments
 from actors.model.loading import ModelSource
 from actors.runtime.placement import Placement
 from pipeline.cluster.hardware import Hardware
-from pipeline.cluster.secrets import with_driver_files
+from pipeline.cluster.shipping import with_driver_files
 from pipeline.inputs.judges import JudgeModel
 
 log = logging.getLogger("grpo")

@@ -15,7 +15,7 @@ from actors.scoring.script_calls import needs_workers
 from pipeline.cluster.engines import ServedJudge, decide_engine, plan_judges
 from pipeline.cluster.hardware import Hardware
 from pipeline.cluster.resources import VLLM_MEMORY_ALONE, ResourceAllocator, check_room, fraction, judge_roles
-from pipeline.cluster.secrets import STORAGE_KEYS, with_driver_files
+from pipeline.cluster.shipping import STORAGE_SECRETS, with_driver_files
 from pipeline.config.schema import Config
 
 if TYPE_CHECKING:  # it imports TRL, which the coordinator does not need
@@ -105,7 +105,7 @@ def make_plan(prepared: "PreparedRun", hardware: Hardware) -> Plan:
     generators = _generators(prepared, hardware)
     learner = replace(
         prepared.learner,
-        source=with_driver_files(prepared.model.source, STORAGE_KEYS),
+        source=with_driver_files(prepared.model.source, STORAGE_SECRETS),
         on_gpu=on_gpu,
         micro_batch_tokens=tokens,
         generator_dtype=generators.dtype,

@@ -1,25 +1,26 @@
-"""Getting the rewards, with their files, API keys and variables, to workers on any node."""
+"""Getting the driver's rewards, models, secrets and variables to actors on any node. They travel as arguments."""
 
 import importlib.util
 import os
 import pickletools
 import re
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+import ray
 from ray import cloudpickle
 
+from actors.model.loading import ModelSource
 from actors.runtime.driver_files import DriverFiles, FileBundle, this_node
 from actors.scoring.built_ins import as_scored, judges
 from actors.scoring.code_snapshot import CodeSnapshot
 from actors.scoring.config import RewardConfig, RewardPoolConfig
 from actors.scoring.loading import is_built_in, traits
 from pipeline.cluster.judge_storage import judge_storage
-from pipeline.cluster.secrets import keys, model_bundles
 from pipeline.config.schema import Config
 from pipeline.inputs.reward_files import module_of, named_data, option_files, quoted_texts, remember_secrets_of, sources
 
@@ -30,6 +31,7 @@ _A_NODES_OWN = re.compile(
     r"|(HF_\w+|TRANSFORMERS|TRITON)_CACHE(_DIR)?|\w+_(VISIBLE_DEVICES|NUM_THREADS)"
     r"|(LD|DYLD|CONDA|CUDA|NVIDIA|NCCL|GLOO|RAY|SLURM|KUBERNETES|XDG|SSH)_\w+"
 )
+STORAGE_SECRETS = r"AWS_(ACCESS_KEY_ID|SECRET_ACCESS_KEY|SESSION_TOKEN|REGION|DEFAULT_REGION|ENDPOINT_URL(_S3)?)"
 
 
 @dataclass(frozen=True)
@@ -53,8 +55,8 @@ def pack(config: Config, rewards: Sequence[RewardConfig]) -> RewardPoolSpec:
     named = [reward.args.get(traits(reward.fn).model or "") for reward in in_workers]
     folders = [name for value in named for name in (value if isinstance(value, list) else [value])]
     variables = [str(endpoint.key_variable) for judge in judges(rewards).values() for endpoint in judge.endpoints]
-    environment = keys(r".*_API_KEY", *map(re.escape, variables)) | named_variables(rewards, code)
-    driver_files = DriverFiles(None, environment, (files, *model_bundles(folders)))
+    environment = _secrets(r".*_API_KEY", *map(re.escape, variables)) | named_variables(rewards, code)
+    driver_files = DriverFiles(None, environment, (files, *_model_bundles(folders)))
     snapshot = CodeSnapshot({str(file): file.read_bytes() for file in code}, os.getcwd())
     return RewardPoolSpec(list(rewards), config.reward_pool, config.search_path, driver_files, snapshot)
 
@@ -94,3 +96,23 @@ def _installed_source(fn: Any) -> list[Path]:
 def _pickled_texts(value: Any) -> Iterator[str]:
     """A function from a notebook has no file, but its constants are pickled with it."""
     return (text for _, text, _ in pickletools.genops(cloudpickle.dumps(value)) if isinstance(text, str))
+
+
+def _secrets(*patterns: str) -> dict[str, str]:
+    """The driver's variables that match, and its Hub token wherever that is kept."""
+    from huggingface_hub import get_token
+
+    found = {name: value for name, value in os.environ.items() if any(re.fullmatch(p, name) for p in patterns)}
+    token = get_token()
+    return found | ({"HF_TOKEN": token} if token else {})
+
+
+def _model_bundles(names: Iterable[object]) -> tuple[FileBundle, ...]:
+    folders = {Path(name) for name in names if isinstance(name, str) and name.startswith("/")}
+    return tuple(FileBundle.of_model(folder) for folder in sorted(folders) if folder.is_dir())
+
+
+def with_driver_files(source: ModelSource, *secret_patterns: str) -> ModelSource:
+    node = this_node() if ray.is_initialized() else None
+    files = DriverFiles(node, _secrets(*secret_patterns), _model_bundles([source.base, source.adapter]))
+    return replace(source, driver_files=files)

@@ -9,8 +9,7 @@ import torch
 from transformers import GenerationConfig
 
 from actors.errors import InputError, RunError
-from actors.model.adapter import load_adapter
-from actors.model.loading import ModelSource, load_base, quieten_libraries
+from actors.model.loading import ModelSource, load_adapter, load_base, quieten_libraries
 from pipeline.commands.trained_run import TrainedRun
 from pipeline.inputs.model import inspect_source
 from pipeline.inputs.model_source import Identity, cannot_load, find_source, validate_same_weights

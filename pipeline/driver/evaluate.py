@@ -22,8 +22,7 @@ from actors.weights.files import FileTransfer, put_shards
 from pipeline.cluster.actors import Actors
 from pipeline.cluster.connect import ray_cluster
 from pipeline.cluster.plan import make_plan
-from pipeline.cluster.secrets import with_driver_files
-from pipeline.cluster.shipping import pack, sent_from_here
+from pipeline.cluster.shipping import pack, sent_from_here, with_driver_files
 from pipeline.config.schema import Config
 from pipeline.driver.supervisor import supervise
 from pipeline.events import DriverChannel

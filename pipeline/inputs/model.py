@@ -11,8 +11,15 @@ from trl.chat_template_utils import get_chat_template_end_of_turn_token_id
 
 from actors.errors import InputError
 from actors.learning.checks import checked_lora_config
-from actors.model.adapter import base_tensors
-from actors.model.loading import DEQUANTIZED, ModelSource, find_file, load_config, quantization_of, saved_quantization
+from actors.model.loading import (
+    DEQUANTIZED,
+    ModelSource,
+    base_tensors,
+    find_file,
+    load_config,
+    quantization_of,
+    saved_quantization,
+)
 from actors.model.quantization import Quantization
 from pipeline.config.schema import Config
 from pipeline.inputs.model_source import Identity, cannot_load, find_source, identify, load_tokenizer

@@ -8,7 +8,7 @@ from actors.errors import InputError
 from actors.generation.config import GeneratorsConfig
 from actors.learning.checks import check_learner
 from actors.learning.config import LearnerOptions, LearnerSpec
-from actors.model.adapter import is_blank
+from actors.model.loading import is_blank
 from actors.runtime.storage import StoragePath
 from actors.scoring.built_ins import for_this_run
 from actors.scoring.config import RewardConfig
