@@ -19,7 +19,7 @@ from actors.scoring.config import RewardConfig
 from actors.scoring.pool import RewardPool
 from actors.scoring.script_calls import parts_for
 from actors.scoring.states import RewardStateChain, RewardStateSlot, States
-from actors.types import Group, Request
+from actors.types import Request
 from pipeline.inputs.prompt_sets import Prompts
 from pipeline.inputs.schedule import BatchPlan, TrainingPosition
 from pipeline.inputs.stages import only_in_stages
@@ -145,7 +145,9 @@ class Rollouts:
             _pass_states_on(slot, scored_by=task.rewards)
             with clock.timing("generation"):
                 group = await groups[index]
-            self._log_warnings(group)
+            for warning in sorted(set(group.warnings) - self._warned):
+                log.warning("%s", warning)
+            self._warned.update(group.warnings)
             # A script's reward takes the whole batch, and waiting for the batch's other groups is not scoring.
             is_early = part and not all(other.done() for other in groups)
             with nullcontext() if is_early else clock.timing("scoring"):
@@ -168,12 +170,6 @@ class Rollouts:
             return await asyncio.gather(*map(score, range(len(draws))))
 
         return self._tasks.create_task(score_all())
-
-    def _log_warnings(self, group: Group) -> None:
-        for warning in group.warnings:
-            if warning not in self._warned:
-                self._warned.add(warning)
-                log.warning("%s", warning)
 
 
 def _pass_states_on(slot: RewardStateSlot, scored_by: Sequence[RewardConfig] = ()) -> None:
