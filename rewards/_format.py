@@ -39,17 +39,15 @@ def _format_reward(score: Callable[[str, list[str]], float]) -> Callable[..., li
     # functools.wraps would also copy the signature, from which the reward pool reads the options.
     reward.__name__ = reward.__qualname__ = score.__name__
     reward.__doc__ = score.__doc__
-    return reward
+    return Traits(reasoning_tag="reasoning_tag", answer_tag="answer_tag")(reward)
 
 
-@Traits(reasoning_tag="reasoning_tag", answer_tag="answer_tag")
 @_format_reward
 def strict_format(text: str, tags: list[str]) -> float:
     """1 if the completion is a reasoning section, then an answer section, and nothing else."""
     return float(_is_strict(text, tags))
 
 
-@Traits(reasoning_tag="reasoning_tag", answer_tag="answer_tag")
 @_format_reward
 def soft_format(text: str, tags: list[str]) -> float:
     """1 if a reasoning section is followed by an answer section, whatever stands around them."""
@@ -57,7 +55,6 @@ def soft_format(text: str, tags: list[str]) -> float:
     return float(pieces is not None and bool(pieces[1] and pieces[3]))
 
 
-@Traits(reasoning_tag="reasoning_tag", answer_tag="answer_tag")
 @_format_reward
 def incremental_format(text: str, tags: list[str]) -> float:
     """0.2 for each of the four tags that appears once and in order, and 0.2 more for the strict format."""

@@ -3,17 +3,15 @@
 import os
 from bisect import bisect_left
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
-from functools import cache
-from typing import Any
+from functools import cache, partial
+from typing import Any, NamedTuple
 
 from ._length import band
 from ._reasoning import Prompts, PromptTexts, opened_by_prompts
 from ._traits import Traits
 
 
-@dataclass(frozen=True)
-class Vocabulary:
+class Vocabulary(NamedTuple):
     """As much of a tokenizer as is needed to read ids."""
 
     decode: Callable[..., str]
@@ -42,7 +40,7 @@ def thinking(
     if not (start_marker.strip() and end_marker.strip()):
         raise ValueError("start_marker and end_marker must not be empty; give the text that the model writes")
     score = band(min_tokens, max_tokens, margin)
-    vocabulary = vocabulary_of(tokenizer)
+    vocabulary = _vocabulary_of(tokenizer)
     opened = opened_by_prompts(start_marker, len(completion_ids), prompts, prompt_texts, template_opens)
     scores = []
     for ids, is_open in zip(completion_ids, opened, strict=True):
@@ -52,11 +50,7 @@ def thinking(
     return scores
 
 
-def _warm_up(*, tokenizer: Any = None, **_: Any) -> None:
-    vocabulary_of(tokenizer)
-
-
-thinking.warm_up = _warm_up  # type: ignore[attr-defined]
+thinking.warm_up = partial(thinking, [])  # type: ignore[attr-defined]
 
 
 def _section(ids: list[int], start: str, end: str, opened: bool | None, vocabulary: Vocabulary) -> list[int]:
@@ -89,7 +83,7 @@ def _find(marker: str, ids: list[int], vocabulary: Vocabulary) -> range | None:
     return range(bisect_left(range(stop), True, key=lambda first: not contains_marker(first, stop)) - 1, stop)
 
 
-def vocabulary_of(tokenizer: Any) -> Vocabulary:
+def _vocabulary_of(tokenizer: Any) -> Vocabulary:
     """Accept a Hub id, a folder, a tokenizer of `transformers` or `tokenizers`, or a processor."""
     if isinstance(tokenizer, str | os.PathLike):
         tokenizer = _load(os.fspath(tokenizer))

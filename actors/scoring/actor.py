@@ -16,7 +16,7 @@ import psutil
 
 from actors.runtime.driver_files import DriverFiles, this_node
 from actors.scoring.calls import Failure, RewardRequest, RewardResult
-from actors.scoring.code_snapshot import CodeSnapshot
+from actors.scoring.loading import CodeSnapshot
 from actors.scoring.scorer import Scorer
 from actors.scoring.usage import own_memory
 
@@ -109,14 +109,11 @@ class AsyncRewardWorker(_Worker):
         self, index: int, call: RewardRequest, timeout_s: float | None
     ) -> tuple[RewardResult | Failure | None, bool]:
         """Return the outcome, or None after a missed deadline, and whether the reward's attributes have changed."""
-        return await self._in_time(index, call, timeout_s), self._scorer.has_changed(index, call)
-
-    async def _in_time(self, index: int, call: RewardRequest, timeout_s: float | None) -> RewardResult | Failure | None:
         began = time.monotonic()
         scoring = asyncio.create_task(self._scorer.score_async(index, call))
         await asyncio.wait([scoring], timeout=timeout_s)
         if scoring.done() and time.monotonic() - began < (timeout_s or math.inf):
-            return scoring.result()
+            return scoring.result(), self._scorer.has_changed(index, call)
         scoring.cancel()
         await asyncio.wait([scoring])  # if the call ignores cancellation, the pool times out and ends this worker
-        return None
+        return None, self._scorer.has_changed(index, call)

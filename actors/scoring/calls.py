@@ -102,6 +102,11 @@ class Failure:
 Score = float | Failure | None  # None means that the reward does not apply
 
 
+def passes(condition: Score) -> bool:
+    """Whether a completion passes an `only_if`. A condition that does not apply to it counts as passed."""
+    return condition is None or (not isinstance(condition, Failure) and condition > 0)
+
+
 @dataclass(frozen=True)
 class RewardResult:
     """One reward's answer to one request."""

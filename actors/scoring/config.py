@@ -1,7 +1,7 @@
 """The `rewards` and `reward_pool` sections of the config."""
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Self
 
 from pydantic import Field, PositiveFloat, PositiveInt, field_validator, model_validator
@@ -120,6 +120,14 @@ def trained_on(rewards: Sequence[RewardConfig]) -> set[str | None]:
     while more := {conditions.get(name) for name in names} - names - {None}:
         names |= more
     return names
+
+
+def worst_score(reward: RewardConfig, seen: Iterable[float]) -> float:
+    """The worse bound of `clip`, or else the worst of 0 and the scores seen. Under a negative weight, high is bad."""
+    low, high = reward.clip or (None, None)
+    if reward.weight < 0:
+        return max([0.0, low or 0.0, *seen]) if high is None else high
+    return min([0.0, high or 0.0, *seen]) if low is None else low
 
 
 class RewardPoolConfig(PlacementConfig):

@@ -1,21 +1,25 @@
-"""Turning a reward's `fn` into a callable."""
+"""Turning a reward's `fn` into a callable, from the user's code as it was when the run started."""
 
 import functools
 import hashlib
 import importlib
 import importlib.util
+import os
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass, field
+from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from pathlib import Path
-from types import ModuleType
+from types import CodeType, ModuleType
 from typing import TYPE_CHECKING, Any
 
 from actors.errors import InputError, suggest
-from actors.scoring.code_snapshot import Loader
+from actors.runtime.driver_files import DriverFiles
 
 if TYPE_CHECKING:
     from rewards._traits import Traits
+_sources: dict[str, bytes] = {}  # by real path
 
 
 class InScript:
@@ -128,8 +132,41 @@ def _load_file(path: Path) -> ModuleType:
 
 
 def _execute(name: str, path: Path) -> ModuleType:
-    spec = importlib.util.spec_from_file_location(name, path, loader=Loader(name, str(path)))
+    spec = importlib.util.spec_from_file_location(name, path, loader=_Loader(name, str(path)))
     assert spec and spec.loader
     module = sys.modules[name] = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
     return module
+
+
+@dataclass(frozen=True)
+class CodeSnapshot:
+    """The user's code at the start of the run. A worker that starts later must not read a later edit."""
+
+    sources: Mapping[str, bytes] = field(default_factory=dict, repr=False)  # by the driver's path
+    working_folder: str = ""
+
+    def install(self, driver_files: DriverFiles) -> None:
+        """Make this process import these sources instead of the files on disk, for as long as it lives."""
+        for path, source in self.sources.items():
+            _sources[os.path.realpath(driver_files.local_path(path))] = source
+        sys.meta_path.insert(sys.meta_path.index(PathFinder), _Finder())
+        folder = self.working_folder and driver_files.local_folder(self.working_folder)
+        if os.path.isdir(folder):
+            os.chdir(folder)
+
+
+class _Loader(SourceFileLoader):
+    """Loads a module from the installed snapshot if the module is in it, and otherwise from its file."""
+
+    def get_code(self, fullname: str) -> CodeType | None:
+        source = _sources.get(os.path.realpath(self.path))
+        return super().get_code(fullname) if source is None else compile(source, self.path, "exec", dont_inherit=True)
+
+
+class _Finder:
+    def find_spec(self, name: str, path: Sequence[str] | None, target: object = None) -> ModuleSpec | None:
+        spec = PathFinder.find_spec(name, path)
+        if spec and spec.origin and spec.origin.endswith(".py") and os.path.realpath(spec.origin) in _sources:
+            spec.loader = _Loader(name, spec.origin)
+        return spec

@@ -1,11 +1,13 @@
-"""The reward pool, which runs every reward on a group and applies their conditions and their state."""
+"""The reward pool, which runs every reward on a group and applies `only_if`, `clip`, adaptive weights and state."""
 
 import asyncio
 import copy
+import json
 import logging
+import statistics
 import sys
 from collections import Counter
-from collections.abc import Awaitable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Self
@@ -16,11 +18,9 @@ from actors.runtime.driver_files import DriverFiles
 from actors.runtime.placement import Placement
 from actors.scoring.actor import WorkerSetup
 from actors.scoring.built_ins import as_scored, weighting
-from actors.scoring.calls import Failure, Outcome, RewardRequest, RewardResult, Score
-from actors.scoring.code_snapshot import CodeSnapshot
-from actors.scoring.config import RewardConfig, RewardPoolConfig, trained_on
-from actors.scoring.loading import InScript
-from actors.scoring.modifiers import clipped, passes, weighted, with_skipped
+from actors.scoring.calls import Failure, Outcome, RewardRequest, RewardResult, Score, passes
+from actors.scoring.config import RewardConfig, RewardPoolConfig, trained_on, worst_score
+from actors.scoring.loading import CodeSnapshot, InScript
 from actors.scoring.script_calls import AskScript, ScriptCalls, needs_workers
 from actors.scoring.search import FailureSearch, all_of, is_unexplained
 from actors.scoring.states import RewardStateChain, RewardStateSlot
@@ -40,6 +40,9 @@ class _Modified:
     as_condition: list[Score]  # before `clip`; a completion that this reward skipped does not pass
 
 
+_Tasks = dict[str | None, asyncio.Task[_Modified]]  # by reward name
+
+
 class RewardPool:
     """Scores groups on a pool of workers. `placement` describes the workers that always run."""
 
@@ -48,7 +51,7 @@ class RewardPool:
         rewards: Sequence[RewardConfig],
         search_path: Sequence[str],
         placement: Placement,
-        config: RewardPoolConfig | None = None,
+        config: RewardPoolConfig,
         servers: Mapping[str, Any] | None = None,
         driver_files: DriverFiles | None = None,
         code: CodeSnapshot | None = None,
@@ -57,7 +60,6 @@ class RewardPool:
         self._set_rewards(rewards)
         # The workers' own list, which stays the same in every view.
         self._loaded = {reward.name: (index, reward) for index, reward in enumerate(self._scored)}
-        config = config or RewardPoolConfig(min_workers=placement.count, max_workers=placement.count)
         path = [*search_path, *filter(None, sys.path)]
         setup = WorkerSetup(
             cloudpickle.dumps(self._scored), path, driver_files or DriverFiles(), code or CodeSnapshot(), servers or {}
@@ -80,21 +82,17 @@ class RewardPool:
             await self._workers.started()
 
     async def score(
-        self,
-        call: RewardRequest,
-        state_slot: RewardStateSlot | None = None,
-        training: bool = False,
-        ranked: bool = True,
+        self, call: RewardRequest, slot: RewardStateSlot | None = None, training: bool = False, ranked: bool = True
     ) -> list[RewardResult]:
         """Every reward's scores for one group, in the order of the config.
 
         If the completions will not be `ranked`, no call is spent on finding out whether their text causes a NaN.
         """
-        state_slot = state_slot or RewardStateChain(self._rewards, {}).next()
-        tasks: dict[str | None, asyncio.Task[_Modified]] = {}
+        slot = slot or RewardStateChain(self._rewards, {}).next()
+        tasks: _Tasks = {}
         for index, reward in enumerate(self._rewards):
             if not (training and reward.eval_only):
-                tasks[reward.name] = asyncio.create_task(self._modified(index, call, state_slot, tasks, ranked))
+                tasks[reward.name] = asyncio.create_task(self._modified(index, call, slot, tasks, ranked))
         return [modified.result for modified in await all_of(list(tasks.values()))]
 
     def close(self) -> None:
@@ -108,12 +106,7 @@ class RewardPool:
         self._failures: Counter[str | None] = Counter()
 
     async def _modified(
-        self,
-        index: int,
-        call: RewardRequest,
-        state_slot: RewardStateSlot,
-        others: Mapping[Any, Awaitable[_Modified]],
-        ranked: bool,
+        self, index: int, call: RewardRequest, slot: RewardStateSlot, others: _Tasks, ranked: bool
     ) -> _Modified:
         """Run one reward on the completions that pass its `only_if`, then apply its weighting and its `clip`."""
         reward, rule = self._rewards[index], self._rules[index]
@@ -122,17 +115,17 @@ class RewardPool:
         if conditions:
             call = call.only(*(number for number, condition in enumerate(conditions) if passes(condition)))
         if self._scored[index].stateful:
-            call = replace(call, reward_state=await asyncio.shield(state_slot.before[name]))
+            call = replace(call, reward_state=await asyncio.shield(slot.before[name]))
         result = await self._score(index, call, ranked) if call.completions else RewardResult.of([])
-        if name in state_slot.before:
-            state = await asyncio.shield(state_slot.before[name])
-            result = weighted(result, name, rule, state, call.evaluation) if rule else result
-            state_slot.after[name].set_result(result.reward_state or state)  # a failed call changes nothing
+        if name in slot.before:
+            state = await asyncio.shield(slot.before[name])
+            result = _weighted(result, name, rule, state, call.evaluation) if rule else result
+            slot.after[name].set_result(result.reward_state or state)  # a failed call changes nothing
         if not conditions:
-            return _Modified(clipped(result, reward), result.scores)
+            return _Modified(_clipped(result, reward), result.scores)
         own = iter(result.scores)
         as_condition = [next(own) if passes(condition) else condition for condition in conditions]
-        return _Modified(with_skipped(clipped(result, reward), conditions, reward), as_condition)
+        return _Modified(_with_skipped(_clipped(result, reward), conditions, reward), as_condition)
 
     async def _score(self, index: int, call: RewardRequest, ranked: bool) -> RewardResult:
         """Get one reward's raw scores. An evaluation needs every score, so it retries after a pause."""
@@ -140,8 +133,10 @@ class RewardPool:
         index, loaded = self._loaded[reward.name]
         if reward.args is not loaded.args and cloudpickle.dumps(reward.args) != cloudpickle.dumps(loaded.args):
             call = replace(call, args=reward.args)
-        send = partial(self._send, index, loaded)
-        keeps_whole = bool(reward.groupwise or reward.stateful) or await self._says_it_is_groupwise(index, loaded)
+        send = partial(self._send, reward.name)
+        keeps_whole = bool(reward.groupwise or reward.stateful)
+        if not keeps_whole and self._workers and not isinstance(loaded.fn, InScript):
+            keeps_whole = (await self._workers.loaded()).groupwise[index]  # the function itself may say so
         needs_causes = call.evaluation or (ranked and reward.name in self._trained_on)
         result = await FailureSearch(send, call, keeps_whole).result(needs_causes)
         for pause_s in _EVALUATION_PAUSES_S:
@@ -154,16 +149,10 @@ class RewardPool:
                 self._log_failure(reward, call.row(number).where, score)
         return result
 
-    async def _says_it_is_groupwise(self, index: int, loaded: RewardConfig) -> bool:
-        if self._workers is None or isinstance(loaded.fn, InScript):
-            return False
-        return (await self._workers.loaded()).groupwise[index]
-
-    async def _send(
-        self, index: int, loaded: RewardConfig, call: RewardRequest, alone: bool, deadlines: int
-    ) -> Outcome:
+    async def _send(self, name: str | None, call: RewardRequest, alone: bool, deadlines: int) -> Outcome:
+        index, loaded = self._loaded[name]
         if self._script and isinstance(loaded.fn, InScript):
-            return await self._script.call(str(loaded.name), call)
+            return await self._script.call(str(name), call)
         assert self._workers
         return await self._workers.call(index, call, alone, deadlines)
 
@@ -185,3 +174,42 @@ def _mended(earlier: RewardResult, later: RewardResult) -> RewardResult:
         metrics=earlier.metrics or later.metrics,
         counts=[*earlier.counts, *later.counts],
     )
+
+
+def _clipped(result: RewardResult, reward: RewardConfig) -> RewardResult:
+    low, high = reward.clip or (None, None)
+    result = result if low is None else _mapped(result, lambda score: max(score, low))
+    return result if high is None else _mapped(result, lambda score: min(score, high))
+
+
+def _with_skipped(result: RewardResult, conditions: list[Score], reward: RewardConfig) -> RewardResult:
+    """Put back the completions that did not pass. Being skipped is never better than being scored."""
+    worst = worst_score(reward, _numbers(result))
+    scores: list[Score] = [None if isinstance(condition, Failure) else worst for condition in conditions]
+    extras: list[dict[str, str]] = [{} for _ in conditions]
+    passed = [number for number, condition in enumerate(conditions) if passes(condition)]
+    for number, score, extra in zip(passed, result.scores, result.extras, strict=True):
+        scores[number], extras[number] = score, extra
+    return replace(result, scores=scores, extras=extras, skipped=frozenset(range(len(conditions))).difference(passed))
+
+
+def _weighted(result: RewardResult, name: str, rule: Any, state: bytes | None, evaluation: bool) -> RewardResult:
+    """Apply and update an adaptive weight. An evaluation is left unweighted, as the worst policy weighs the most."""
+    weight = json.loads(state)["weight"] if state else rule.initial
+    numbers = _numbers(result)
+    logged = [(f"{name}/weight", weight)]
+    if numbers:
+        logged.append((f"{name}/score", statistics.fmean(numbers)))
+    return replace(
+        result if evaluation else _mapped(result, lambda score: weight * score),
+        metrics=[*result.metrics, *logged],
+        reward_state=json.dumps({"weight": rule.after(weight, numbers)}).encode(),
+    )
+
+
+def _numbers(result: RewardResult) -> list[float]:
+    return [score for score in result.scores if isinstance(score, float)]
+
+
+def _mapped(result: RewardResult, change: Callable[[float], float]) -> RewardResult:
+    return replace(result, scores=[change(score) if isinstance(score, float) else score for score in result.scores])

@@ -8,7 +8,7 @@ import math
 import sys
 import traceback
 from collections import defaultdict
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from decimal import Decimal
 from numbers import Real
 from typing import Any
@@ -67,7 +67,7 @@ class Scorer:
         try:
             returned = invocation.start()
             if inspect.isawaitable(returned):
-                returned = self._loop.run(_wait_for(returned))
+                returned = self._loop.run(asyncio.wait_for(returned, timeout=None))  # `run` takes only coroutines
         except _RAISED as error:
             return invocation.failure(error)
         return invocation.result(returned)
@@ -159,10 +159,6 @@ class _Invocation:
             _expect(self._count, values, f"reward {self._reward.name!r} gave log_extra({column!r})")
         extras = [{column: str(values[i]) for column, values in self._extras.items()} for i in range(self._count)]
         return RewardResult(scores, self._metrics, extras, self._counts, state)
-
-
-async def _wait_for(awaitable: Awaitable[Any]) -> Any:
-    return await awaitable
 
 
 def _read_scores(name: str, returned: Any, count: int) -> list[Score]:

@@ -10,10 +10,6 @@ from actors.scoring.loading import traits
 States = Mapping[str, bytes | None]  # by reward name; None means the initial state
 
 
-def stateful_names(rewards: Sequence[RewardConfig]) -> list[str]:
-    return [str(reward.name) for reward in rewards if reward.stateful or traits(reward.fn).weighting]
-
-
 @dataclass(frozen=True)
 class RewardStateSlot:
     """The states before and after one group is scored, by reward name."""
@@ -29,7 +25,8 @@ class RewardStateChain:
     """Links slots so that each group starts from the states that the group before it left."""
 
     def __init__(self, rewards: Sequence[RewardConfig], states: States) -> None:
-        self._latest = {name: asyncio.get_running_loop().create_future() for name in stateful_names(rewards)}
+        names = [str(reward.name) for reward in rewards if reward.stateful or traits(reward.fn).weighting]
+        self._latest = {name: asyncio.get_running_loop().create_future() for name in names}
         for name, state in self._latest.items():
             state.set_result(states.get(name))
 

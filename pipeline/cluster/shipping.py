@@ -17,9 +17,8 @@ from ray import cloudpickle
 from actors.model.loading import ModelSource
 from actors.runtime.driver_files import DriverFiles, FileBundle, this_node
 from actors.scoring.built_ins import as_scored, judges
-from actors.scoring.code_snapshot import CodeSnapshot
 from actors.scoring.config import RewardConfig, RewardPoolConfig
-from actors.scoring.loading import is_built_in, traits
+from actors.scoring.loading import CodeSnapshot, is_built_in, traits
 from pipeline.cluster.judge_storage import judge_storage
 from pipeline.config.schema import Config
 from pipeline.inputs.reward_files import module_of, named_data, option_files, quoted_texts, remember_secrets_of, sources

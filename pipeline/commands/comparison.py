@@ -8,8 +8,7 @@ from dataclasses import asdict, dataclass
 from functools import partial
 from typing import Any
 
-from actors.scoring.config import RewardConfig
-from actors.scoring.modifiers import worst_score
+from actors.scoring.config import RewardConfig, worst_score
 from pipeline.report.intervals import Estimate, difference, estimate
 from pipeline.run_folder.readers import NOTHING_HELD_OUT, CompletionRecord
 

@@ -15,8 +15,7 @@ from actors.generation.completion_reader import CompletionReader
 from actors.scoring.built_ins import for_this_run
 from actors.scoring.calls import Failure, RewardRequest, RewardResult, Row, Score
 from actors.scoring.checks import check_rewards
-from actors.scoring.config import RewardConfig, trained_on
-from actors.scoring.modifiers import worst_score
+from actors.scoring.config import RewardConfig, trained_on, worst_score
 from actors.scoring.states import RewardStateChain
 from pipeline.cluster.actors import Actors
 from pipeline.cluster.connect import ray_cluster

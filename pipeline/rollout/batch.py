@@ -9,8 +9,7 @@ from typing import Any
 import numpy as np
 
 from actors.scoring.calls import Failure, RewardRequest, RewardResult
-from actors.scoring.config import RewardConfig, trained_on
-from actors.scoring.modifiers import worst_score
+from actors.scoring.config import RewardConfig, trained_on, worst_score
 from actors.scoring.states import States
 from actors.types import Group, Metrics, Sample
 from pipeline.config.schema import TrlConfig

@@ -1,11 +1,9 @@
 """A reward for Python code that passes a row's tests.
 
 cases       reads a row's tests from the shapes that data sets use, and splits them into steps
-solution    finds the code in a completion
-source      parses Python and Markdown without running anything
+source      finds the code in a completion, and parses Python without running it
 runner      runs the tests, keeps the time limits and computes the score
-sandbox     starts and stops one sandboxed process
-bubblewrap  builds the command that isolates the process
+sandbox     starts one process, isolated by bubblewrap, and stops it
 seccomp     lists the system calls that the process may not make
 _harness    is the code that runs inside the sandbox
 """
@@ -19,11 +17,10 @@ from typing import Any
 from .._failure import Failed, Unavailable
 from .._text import Completion, FinishReasons, cut_off, text_of
 from .._traits import Traits
-from . import bubblewrap
 from .cases import SETUP_COLUMNS, RowTests, read_tests
 from .runner import score_pairs, score_script
-from .sandbox import NotRunError, Sandbox, SandboxLimits
-from .solution import extract_answer, module_pieces, program_pieces
+from .sandbox import NotRunError, Sandbox, SandboxLimits, no_sandbox_error, start_command
+from .source import extract_answer, module_pieces, program_pieces
 
 _LIMIT_OPTIONS = ("test_time_s", "total_time_s", "memory_mb", "output_mb", "unsafe_no_sandbox")
 _START_S = 1.0  # No cap counts the time to start and stop a test's sandboxes, so the deadline allows for it.
@@ -54,7 +51,7 @@ def code(
     """
     _require_columns(list(columns), column, setup_column, entry_point_column)
     limits = _limits(test_time_s, total_time_s, memory_mb, output_mb, unsafe_no_sandbox)
-    _require_sandbox(limits)
+    _require_sandbox(limits, tuple(start_command(limits.sandboxed)))
     used = [name for name in (column, setup_column, entry_point_column, *SETUP_COLUMNS) if name in columns]
     score = functools.cache(functools.partial(_score, answer_tag=answer_tag, limits=limits))
     scores: list[float | None] = []
@@ -111,27 +108,24 @@ def _limits(
     return SandboxLimits(test_time_s, total_time_s or math.inf, memory_mb, output_mb, sandboxed=unsafe is not True)
 
 
-def _require_sandbox(limits: SandboxLimits) -> None:
-    _probe_sandbox(tuple(bubblewrap.command(limits.sandboxed)), limits)
-
-
 @functools.cache
-def _probe_sandbox(command: tuple[str, ...], limits: SandboxLimits) -> None:
+def _require_sandbox(limits: SandboxLimits, command: tuple[str, ...]) -> None:
     """Start an empty sandbox. `command` is only part of the cache key, so that another bwrap is probed again."""
     try:
         with Sandbox("program", _for_row(limits, RowTests())) as sandbox:
             sandbox.wait_until_ready()
     except (NotRunError, OSError) as error:
         if limits.sandboxed:
-            raise bubblewrap.no_sandbox_error(str(error)) from error
+            raise no_sandbox_error(str(error)) from error
         raise Unavailable(f"code cannot run Python: {error}") from error
 
 
 def _check(columns: list[str], **args: Any) -> None:
     options = (code.__kwdefaults__ or {}) | args
     _require_columns(columns, options["column"], options["setup_column"], options["entry_point_column"])
+    limits = _limits(*(options[name] for name in _LIMIT_OPTIONS))
     try:
-        _require_sandbox(_limits(*(options[name] for name in _LIMIT_OPTIONS)))
+        _require_sandbox(limits, tuple(start_command(limits.sandboxed)))
     except Unavailable as error:
         raise ValueError(str(error)) from error
 

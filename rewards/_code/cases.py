@@ -102,9 +102,8 @@ def _input_and_output(test: Any) -> tuple[Any, Any]:
     if isinstance(test, Mapping):
         if test.get("fn_name") or test.get("testtype") == "functional":
             raise ValueError("they hold a function's arguments, not a program's input; write them as asserts")
-        test = [
-            next((test[key] for key in keys if test.get(key) is not None), None) for keys in (_INPUT_KEYS, _OUTPUT_KEYS)
-        ]
+        filled = {key: value for key, value in test.items() if value is not None}
+        test = [next((filled[key] for key in keys if key in filled), None) for keys in (_INPUT_KEYS, _OUTPUT_KEYS)]
     if not isinstance(test, list | tuple) or len(test) != 2 or test[1] is None:
         raise ValueError("each must be Python source, or a pair with the keys `input` and `output`")
     return test[0], test[1]

@@ -12,7 +12,7 @@ import psutil
 from ._harness.start import FAILED, PASSED
 from .cases import ScriptStep, TestScript
 from .sandbox import NotRunError, Sandbox, SandboxLimits
-from .solution import Piece
+from .source import Piece
 
 _TICK_S = 0.02
 _MAX_THREADS = 64
@@ -100,9 +100,8 @@ def score_pairs(pieces: list[Piece], pairs: tuple[tuple[str, str], ...], limits:
         with Sandbox("program", limits, stdin=given.encode(errors="replace")) as program:
             program.wait_until_ready()
             output = program.output() if limiter.run(program, (pieces,)) == b"" else None
-        passed += output is not None and _normalize_output(output) == _normalize_output(
-            expected.encode(errors="replace")
-        )
+        if output is not None:
+            passed += _normalize_output(output) == _normalize_output(expected.encode(errors="replace"))
     return passed / len(pairs)
 
 

@@ -1,26 +1,37 @@
-"""Starting and stopping one process of the harness in a sandbox of its own."""
+"""Starting and stopping one process of the harness in a bubblewrap sandbox of its own."""
 
+import functools
 import marshal
 import math
 import os
 import platform
+import shutil
 import signal
+import site
 import socket
 import subprocess
 import sys
+import sysconfig
 import tempfile
 from collections.abc import Sequence
-from contextlib import ExitStack, suppress
+from contextlib import AbstractContextManager, ExitStack, suppress
 from dataclasses import dataclass
-from typing import IO, Self
+from pathlib import Path
+from typing import IO
 
 import psutil
 
-from . import bubblewrap
+from .._failure import Unavailable
 from ._harness.start import READY
-from .seccomp import syscall_filter
+from .seccomp import MACHINES, syscall_filter
 
 _HARNESS_TIMEOUT_S = 20  # This applies only to steps that run none of a completion's code.
+_SCRATCH_BYTES = 64 << 20
+_HARNESS = Path(__file__).resolve().parent / "_harness"
+_INTERPRETER = os.path.realpath(getattr(sys, "_base_executable", sys.executable))
+_PYTHON_LIBRARIES = os.path.dirname(os.path.realpath(sysconfig.get_path("stdlib")))
+_SYSTEM_LIBRARIES = ("/usr/lib", "/usr/lib64", "/lib", "/lib64", "/etc/ld.so.cache", "/nix/store")
+_START = "import sys; sys.path.insert(0, {!r}); from _harness.start import main; main()"
 
 
 @dataclass(frozen=True)
@@ -38,13 +49,13 @@ class NotRunError(Exception):
     """The tests could not run because of the machine or the row, and not because of the completion."""
 
 
-class Sandbox:
+class Sandbox(AbstractContextManager["Sandbox"]):
     """A process that runs the harness module `role`. It starts at once, and is usable after `wait_until_ready`."""
 
     process: psutil.Process  # This is the innermost process, which runs the job.
 
     def __init__(self, role: str, limits: SandboxLimits, stdin: bytes = b"", share: Sequence[int] = ()) -> None:
-        command = bubblewrap.command(limits.sandboxed)
+        command = start_command(limits.sandboxed)
         self._limits = limits
         with ExitStack() as stack:
             source, self._stdout, self._stderr = (stack.enter_context(_anonymous_file()) for _ in range(3))
@@ -59,18 +70,15 @@ class Sandbox:
                 stdout=self._stdout,
                 stderr=self._stderr,
                 pass_fds=[child_end.fileno(), *share],
-                env=bubblewrap.environment(home or "/tmp"),
+                env=_environment(home or "/tmp"),
                 cwd=home or "/",
                 start_new_session=True,
             )
             stack.callback(self._stop)
             child_end.close()
             rules = syscall_filter(platform.machine()) if limits.sandboxed else b""
-            self.send((role, _resource_limits(limits), rules, bubblewrap.packages()))
+            self.send((role, _resource_limits(limits), rules, _packages()))
             self._stack = stack.pop_all()
-
-    def __enter__(self) -> Self:
-        return self
 
     def __exit__(self, *_: object) -> None:
         self._stack.close()
@@ -131,3 +139,58 @@ def _anonymous_file() -> IO[bytes]:
 def _contents(file: IO[bytes]) -> bytes:
     file.seek(0)
     return file.read()
+
+
+def no_sandbox_error(cause: str) -> Unavailable:
+    return Unavailable(
+        f"code has no working sandbox: {cause}. It needs Linux and bubblewrap (`apt install bubblewrap`) on every "
+        "node, with user namespaces allowed; Docker's default profiles and Ubuntu's AppArmor rules can forbid them. "
+        "To let completions run with your files and network instead, set `unsafe_no_sandbox: true` in its args"
+    )
+
+
+def start_command(sandboxed: bool) -> list[str]:
+    # -S leaves out .pth files, which lead to the user's own projects.
+    python = [_INTERPRETER, "-S", "-P", "-B", "-X", "utf8", "-c"]
+    if not sandboxed:
+        return [*python, _START.format(str(_HARNESS.parent))]
+    bwrap = shutil.which("bwrap")
+    if bwrap is None:
+        raise no_sandbox_error("bwrap is not on PATH")
+    if platform.machine() not in MACHINES:
+        raise no_sandbox_error(f"its system call filter is for {' and '.join(MACHINES)}, not {platform.machine()}")
+    visible = dict.fromkeys([*_SYSTEM_LIBRARIES, _INTERPRETER, _PYTHON_LIBRARIES, *_packages()])
+    return [
+        *(bwrap, "--unshare-all", "--hostname", "sandbox", "--cap-drop", "ALL"),
+        *("--die-with-parent", "--new-session", "--as-pid-1"),
+        *(("--size", str(_SCRATCH_BYTES), "--tmpfs", "/tmp") if _can_cap_scratch(bwrap) else ("--dir", "/tmp")),
+        *(argument for path in visible for argument in ("--ro-bind-try", path, path)),
+        *("--ro-bind", str(_HARNESS), "/harness/_harness"),
+        # The host's /proc and devices stay out, because root owns them and could change them without a capability.
+        *("--symlink", "/tmp/.null", "/dev/null", "--remount-ro", "/", "--chdir", "/tmp"),
+        *(*python, _START.format("/harness")),
+    ]
+
+
+def _environment(home: str) -> dict[str, str]:
+    return {
+        "HOME": home,
+        "TMPDIR": home,
+        "PYTHONHASHSEED": "0",  # The same code must always get the same score.
+        "LD_LIBRARY_PATH": _PYTHON_LIBRARIES,  # Without /proc, the loader cannot expand $ORIGIN.
+        # Threads and their arenas reserve address space, which is what the memory cap counts.
+        "MALLOC_ARENA_MAX": "1",
+        "OMP_NUM_THREADS": "1",
+        "OPENBLAS_NUM_THREADS": "1",
+    }
+
+
+def _packages() -> list[str]:
+    """Return the folders of installed packages. The environment around them may be the user's project."""
+    return [os.path.realpath(path) for path in site.getsitepackages() if os.path.isdir(path)]
+
+
+@functools.cache
+def _can_cap_scratch(bwrap: str) -> bool:
+    """Whether bwrap can limit the size of /tmp. Before version 0.7 it cannot, so /tmp is left read-only."""
+    return b"--size" in subprocess.run([bwrap, "--help"], capture_output=True, check=False).stdout

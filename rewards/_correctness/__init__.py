@@ -1,18 +1,16 @@
-"""A reward for the right final answer.
+"""A reward for a final answer that is right, and that the completion does not take back.
 
 gold         reads the gold answer, whose kind decides how a completion is read
 answers      finds the answers that a completion marks, with tags, a box or a label
-retractions  detects an answer that the completion goes on to take back
 claims       picks the number that a sentence gives as its result
-mentions     classifies a number by the words and symbols around it
 numerals     parses numbers and their units
 expressions  extracts and normalises mathematical expressions
 check_maths  compares two expressions, in a subprocess
-letters      reads choice letters
-words        compares short texts
+words        compares short texts, and reads choice letters
 wording      holds the patterns for hedges, sentences and markup that the others share
 """
 
+import re
 import string
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -21,11 +19,35 @@ from .._checker import CpuBudget, seconds_needed
 from .._reasoning import Prompts, PromptTexts, opened_by_prompts, outside_reasoning, parsed_reasoning
 from .._text import Completion, FinishReasons, cut_off, tagged, text_of, validate_tags
 from .._traits import Traits
-from .answers import AnswerSpan, closed_answers, stated_answers
-from .gold import ExpressionGold, Gold, NumberGold, read_gold
-from .retractions import is_retracted
+from .answers import AnswerSpan, closed_answers, phrase_answers, stated_answers
+from .gold import ChoiceGold, ExpressionGold, Gold, NumberGold, read_gold
+from .wording import ALSO_POSSIBLE, sentences
+from .words import stated_letter
 
 _MAX_WORDINGS = 8  # Each different wording of the answer in a completion may need a check of its own.
+_NEAR = 200  # Beyond this many characters, everyday words such as "actually" are about something else.
+_MAX_RESTATEMENTS = 8
+_NEXT_QUESTION = re.compile(r"\n[#* ]{0,6}(?:Q|Question|Problem)(?: \d{1,3})?\*{0,2}:")
+_OPENING = r"(?<=[-.,;!?(}\n—])[ *_$]{0,4}+(?:(?:hm+|oh|but|no)[,.]{0,3} ){0,3}"
+_WRONG = r"(?:that|this|it)(?: answer)?(?:'s| is| was)(?: wrong| incorrect|(?: not|n't) (?:right|correct))"
+_DISOWNED = (
+    r"(?<!if )(?<!whether )\b(?:i(?:'ve| have)? made an? (?:mistake|error)|i was wrong|i take (?:that|it) back"
+    r"|just kidding|scratch that|my mistake)\b"
+)
+_DOUBT = re.compile(rf"{_OPENING}(?:wait(?! for| until)|oops|correction|on second thoughts?)\b|{_DISOWNED}", re.I)
+_NEAR_DOUBT = re.compile(
+    rf"{_OPENING}(?:actually\b|(?:sorry|no)[,:]|i meant?\b)|{ALSO_POSSIBLE}"
+    r"|(?<=[.!?\n])[ *]{0,4}+(?:(?:or|maybe|perhaps|alternatively),? |it is |it's ){1,3}"
+    r"\W{0,3}(?-i:[A-Z\d]\w*+(?:[.,]\d++)*+(?![ ']\w))"
+    rf"|\A\s*+[^.\n]*+[.\s]++(?:but |no, )?(?={_WRONG})",
+    re.I,
+)
+_REJECTION = re.compile(rf"(?<!if )(?<!whether )\b{_WRONG}|{_DISOWNED}", re.I)
+_FILLER = re.compile(
+    r"\W*+(?:(?:hm+|oh|but|wait|actually|yes|let(?: me|'s) (?:double.|re-?)?(?:check|verify)(?: that| this| again)?"
+    r"|(?:that|it)(?:'s| is) (?:right|correct)\W*+$)(?!\w)\W*+)*+",
+    re.I,
+)
 
 
 @Traits(checks_answer=True, gold_column="column")
@@ -79,8 +101,8 @@ def _is_right(text: str, gold: Gold, tag: str, budget: CpuBudget) -> bool:
     numeric = isinstance(gold, NumberGold)
     stated = stated_answers(text, tag, numeric)
     if not stated:
-        return gold.is_concluded(text, budget) and (numeric or not is_retracted(text, gold, budget))
-    return _all_match(stated, gold, budget) and not is_retracted(_from_last_answer(text, stated, tag), gold, budget)
+        return gold.is_concluded(text, budget) and (numeric or not _is_retracted(text, gold, budget))
+    return _all_match(stated, gold, budget) and not _is_retracted(_from_last_answer(text, stated, tag), gold, budget)
 
 
 def _is_right_so_far(text: str, gold: Gold, tag: str, budget: CpuBudget) -> bool:
@@ -89,7 +111,7 @@ def _is_right_so_far(text: str, gold: Gold, tag: str, budget: CpuBudget) -> bool
     if not stated:
         return False
     tail = _from_last_answer(text, stated, tag).rstrip(string.ascii_letters + string.digits)
-    return _all_match(stated, gold, budget) and not is_retracted(tail, gold, budget, finished=False)
+    return _all_match(stated, gold, budget) and not _is_retracted(tail, gold, budget, finished=False)
 
 
 def _from_last_answer(text: str, stated: list[AnswerSpan], tag: str) -> str:
@@ -105,3 +127,42 @@ def _all_match(stated: list[AnswerSpan], gold: Gold, budget: CpuBudget) -> bool:
     # The members of a set may be boxed one by one.
     has_members = isinstance(gold, ExpressionGold) and "," in gold.text
     return has_members and len(answers) > 1 and gold.is_stated(", ".join(answers), budget)
+
+
+def _is_retracted(tail: str, gold: Gold, budget: CpuBudget, finished: bool = True) -> bool:
+    """Whether the text from the last answer onward gives another answer, or doubts it without confirming it."""
+    tail = _NEXT_QUESTION.split(tail, maxsplit=1)[0].replace("\u2019", "'")
+    if _answers_again(tail, gold, budget):
+        return True
+    doubts = [doubt.start() for doubt in (_DOUBT.search(tail), _NEAR_DOUBT.search(tail[:_NEAR])) if doubt]
+    if not doubts:
+        return False
+    rest = tail[min(doubts) :]
+    if rejections := list(_REJECTION.finditer(rest)):
+        if not finished:
+            return True
+        rest = rest[rejections[-1].end() :]
+    if isinstance(gold, NumberGold):
+        if re.search(r"\d", rest):
+            return not gold.is_concluded(rest, budget)
+        return bool(rejections or re.search(ALSO_POSSIBLE, rest, re.I))
+    remarks = [part for sentence in sentences(rest) if (part := _without_filler(sentence))]
+    if not remarks:
+        return bool(rejections)
+    last = phrase_answers(remarks[-1], False)
+    return not (gold.is_stated(last[-1].text, budget) if last else gold.is_concluded(remarks[-1], budget))
+
+
+def _without_filler(sentence: str) -> str:
+    filler = _FILLER.match(sentence)
+    return sentence[filler.end() :] if filler and re.search(r"\w", filler[0]) else sentence
+
+
+def _answers_again(tail: str, gold: Gold, budget: CpuBudget) -> bool:
+    """Whether a different answer follows. A text answer cannot be told from a remark, so it is not checked."""
+    if not isinstance(gold, NumberGold | ChoiceGold):
+        return False
+    later = {answer.text for answer in phrase_answers(tail, isinstance(gold, NumberGold))}
+    if isinstance(gold, ChoiceGold):
+        return not {stated_letter(answer) for answer in later} <= {gold.letter, None}
+    return len(later) > _MAX_RESTATEMENTS or not all(gold.is_stated(answer, budget) for answer in later)

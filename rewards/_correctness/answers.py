@@ -65,9 +65,8 @@ def closed_answers(text: str, tag: str, numeric: bool) -> list[AnswerSpan]:
 
 def _tagged(text: str, tag: str) -> list[AnswerSpan]:
     marks = pairwise(re.finditer(f"<(/?){re.escape(tag)}>", text))
-    return [
-        AnswerSpan(text[left.end() : right.start()], left.end()) for left, right in marks if right[1] and not left[1]
-    ]
+    bounds = ((left.end(), right.start()) for left, right in marks if right[1] and not left[1])
+    return [AnswerSpan(text[start:end], start) for start, end in bounds]
 
 
 def _narrowed(answer: AnswerSpan, inside: list[AnswerSpan]) -> list[AnswerSpan]:

@@ -1,16 +1,80 @@
-"""Picking the number that a piece of text gives as its result, if it commits to one."""
+"""Picking the number that a text gives as its result, by the words and symbols on either side of each number."""
 
 import re
+import string
 from itertools import dropwhile, pairwise
 
-from . import mentions
 from .numerals import Number, is_conversion, last_numbers, normalize_numerals, spelled_to_digits, unit_of
-from .wording import CONCLUSION, REASON, SENTENCE_END, has_hedge
+from .wording import ALSO_POSSIBLE, CONCLUSION, HEDGE, REASON, SENTENCE_END, has_hedge
 
 _MAX_NUMBERS, _MAX_LENGTH = 50, 3000
 _CLAUSE = re.compile(r"([,;\n]\s|\n|\. |\b(?:or|and)\b)")
 _CALCULATION = re.compile(r"[-+*/x\xd7÷][ ($]*\.?\d[^=\n]{0,60}=")
 _CONDITION = re.compile(r"\b(?:if|for|with|at|using) [a-z] ?=")
+_ARITHMETIC = re.compile(r"[ ()]*(?:[-+*x/:\xd7÷]|plus|minus|times|(?:divided|multiplied) by)[ ()]*")
+_DENIAL_BEFORE = re.compile(
+    r"(?:(?:\bnot|\bcannot|n't|\bnever)(?: be| equal(?: to)?| exactly| (?:think|believe)[^.,]{0,30})?|≠|!=|不是"
+    r"|\b(?:anything but|except|other than|rather than|instead of|(?:wrong|incorrect) answer is)) ?$"
+)
+_DENIAL_AFTER = re.compile(r" (?:is|was|would be)(?: wrong| incorrect|(?: not|n't) (?:the|it|right|correct))\b")
+_BOUND_BEFORE = re.compile(
+    r"(?:\b(?:more|less|fewer|greater|smaller|larger|higher|lower) than|(?<![-=>])>=?|<=?|[≤≥]"
+    r"|^\W*(?:at least|at most|up to|over|under|above|below)) ?$"
+)
+_BOUND_AFTER = re.compile(r"(?: \w+)? or (?:more|less|fewer|so|greater|higher|lower|above|below)\W*$")
+_CONTEXT = re.compile(  # A number after these words only describes the circumstances, as in `after 3 days`.
+    r"\b(?:for|from|per|after|before|in|on|at|over|with|within|of|by|during|across|among|than|each|every|all|the"
+    r"|step|day|week|selling|buying|using)(?: (?:his|her|their|its|first|last|next|remaining|other|\w+ing))? ?$"
+)
+_ABOUT = r"(?: (?:about|approximately|exactly|only|just))? ?$"
+_NAMED = re.compile(rf"\b(?:total|profit|cost|sum|average|difference|result) (?:of|is|was|will be){_ABOUT}")
+_OUTCOME = re.compile(
+    r"(?:\b(?:is|are|was|were|be|has|have|had|made|got|paid|spent|took|left with"
+    rf"|(?:make|earn|get|give|need|take|cost|pay|spend|save|leave|equal)(?:s|e?d)?)|'s){_ABOUT}"
+)
+_RESTATED = re.compile(rf"\W*(?:it|that|this|the (?:result|value|number))(?: is|'s| equals){_ABOUT}")
+_RANGE = re.compile(r"(?: ?[a-z]+)?? ?(?:to|through|and|[-~&—]|±) ?")
+_LIST = re.compile(r"[\s,;|.*-]*")
+_CORRECTION = re.compile(r"\b(?:no,|wait|actually|sorry|i mean|make that)\W{0,3}(?:it is |it's )?$")
+_ALTERNATIVE = re.compile(rf"(?:{HEDGE})(?: [a-z']+){{0,4}}[ ,=(]*$")
+
+# The remaining patterns recognise a number that is only part of a formula, an interval or a tuple.
+_SIGNS = r"[\xd7·÷^√∛∜±∓]"
+_GREEK = r"(?![μΩ])[\N{GREEK CAPITAL LETTER ALPHA}-\N{GREEK SMALL LETTER OMEGA}](?![\u0370-\u03ff]{2})"
+_ENDS = r"(?![a-zA-Z]|[-' ][a-zA-Z]{2}|\.[a-z])"  # This rules out `a day`, `x-rays` and `p.m.`.
+_CONSTANT = rf"(?:\\(?:infty|pi|sqrt|[dt]?frac)|inf\b|[∞√]|{_GREEK})"
+_VARIABLE = rf"(?:(?:[a-zA-Z]|ab|bc|mn|pq|xy|yz){_ENDS}|{_CONSTANT})"
+_TERMS = r"(?>\\[a-z]+|inf\b|[^\w()\[\]\n.]|[^\W\d](?![a-zA-Z]))*"  # This is mathematics without words.
+_IN_WORDS = r"(?:plus|minus|times|over|mod|modulo|(?:divided|multiplied) by|to the power of)"
+
+_FORMULA_BEFORE = re.compile(
+    rf"(?:{_SIGNS}|[\w)}}] ?[+/]|(?:\b[a-z]|\b(?:ab|xy)|_\w|\\[a-z]+|{_GREEK}|[)}}\]]) ?[-*]"
+    r"|\\(?!(?:to|implies|\w*arrow)\b)[a-z]+(?:\[[^\]]*\]| [a-z](?=$)| \\)?|\}\{|[a-z}]_\{?"
+    r"|\b(?:sqrt|log|ln|exp|abs|(?:arc)?(?:sin|cos|tan))|\b(?:root|square|cube|half|third|quarter) of|\btwice"
+    rf"|\b[b-z] {_IN_WORDS}|{_CONSTANT} +(?:or|and))[ ({{\[]*$"
+    r"|(?<![\w'])[a-z]'*\($|(?<![\w'.\\])[a-qs-z]$|(?<!\w)[b-z]:$"  # `f(2)`, `x2` and `x:2`
+    r"|(?<![\w-])-[({]$"
+    rf"|(?:[(\[⟨]|\\\{{){_TERMS}[,;] *$|matrix\}}{_TERMS}$"
+)
+_FORMULA_AFTER = re.compile(
+    rf"[ )}}]*(?:{_SIGNS}|[+²³⁴-⁹∞]|{_GREEK}|\\(?!end|to\b|implies|\w*arrow|check)[a-z]"
+    r"|(?:pi|squared|cubed|factorial|sqrt|thirds|fourths|fifths)\b|[-*/] ?[abinxyz]\b(?! \w)"
+    rf"|(?:[-*<>≤≥≠]=?|/(?! ?[dghlmsL]\b)) ?{_VARIABLE}|[-/]\()"
+    r"|\([a-z]{1,2}[-+)]|\[[a-z]\]|\*[A-Za-z]{2}|_\{?[a-z]\b|[:!'][b-rt-z]\b|\.\\(?:overline|bar|dot)"
+    rf"| +(?:[abeijknp-ru-z]|ab|bc|mn|pq|xy|yz){_ENDS}"
+    rf"| +(?:{_IN_WORDS}|or|and) +(?:[b-z]{_ENDS}|{_CONSTANT})|[,;] ?[-+]?{_CONSTANT}"
+    rf"|{_TERMS}\\end\{{\w*matrix"
+)
+_OPENS_LIST = re.compile(r"(?:[(\[⟨]|\\\{) *$")
+_LIST_GOES_ON = re.compile(rf" ?[,;]{_TERMS}(?:[)\]}}⟩]|$)")
+_LIST_WENT_ON = re.compile(rf"{_TERMS}[,;] *")
+_CLOSES_LIST = re.compile(r" *(?:[)\]⟩]|\\\})")
+
+# An ordinal's ending, a time of day or a unit may touch a number without multiplying it.
+_SHORT_UNIT = re.compile(
+    r"st|nd|rd|th|[ap]m|[AP]M|in|ft|yd|mi|lb|oz|hr|yr|cc|px|pt|sq|Hz|Pa|eV|Wh|Ah|Nm|dB|BC|AD|[KMGT][Bb]|[hCF]"
+    r"|K[GM]|[CM]M|[kKMGdcmn]?[mgslLAVWJNK]"
+)
 
 
 def stated_number(answer: str) -> Number | None:
@@ -29,10 +93,10 @@ def stated_number(answer: str) -> Number | None:
     # What follows the claim may explain it, but not offer another value.
     everything = last_numbers(_reduce_equations(text), _MAX_NUMBERS)
     later = dropwhile(lambda number: not number.equals(chosen), everything)
-    if any(mentions.is_offered(number) and not number.equals(chosen) for number in later):
+    if any(_is_offered(number) and not number.equals(chosen) for number in later):
         return None
     for one, other in pairwise(everything):
-        is_rival = mentions.is_bare(other) or mentions.is_correction(other) or mentions.is_alternative(one, other)
+        is_rival = _is_bare(other) or _CORRECTION.search(_before(other)) or _is_alternative(one, other)
         if is_rival and not (one.equals(chosen) and other.equals(chosen)):
             return None
     return chosen
@@ -43,17 +107,13 @@ def final_number(text: str) -> Number | None:
     last_digit = re.search(r"[\d¼-¾⅐-⅞]", text[::-1])
     end = len(text) - (last_digit.start() if last_digit else 0)
     numbers = last_numbers(normalize_numerals(text[max(0, end - _MAX_LENGTH) : end + _MAX_LENGTH]), 3)
-    if not numbers or mentions.is_denied(numbers[-1]) or not mentions.stands_alone(numbers[-1]):
+    if not numbers or _is_denied(numbers[-1]) or not _stands_alone(numbers[-1]):
         return None
     last = numbers[-1]
     if len(numbers) > 1 and not last.equals(numbers[-2]):
         previous = numbers[-2]
-        continues = mentions.is_listed(previous) and (len(numbers) == 2 or not previous.equals(numbers[0]))
-        if (
-            (mentions.is_listed(last) and continues)
-            or mentions.is_joined(last)
-            or mentions.is_alternative(previous, last)
-        ):
+        continues = _is_listed(previous) and (len(numbers) == 2 or not previous.equals(numbers[0]))
+        if (_is_listed(last) and continues) or _is_joined(last) or _is_alternative(previous, last):
             return None
     return last
 
@@ -75,9 +135,7 @@ def _from_solution(text: str) -> str:
     numbers = last_numbers(head, _MAX_NUMBERS)
     if not numbers or "=" in value or not re.match(r"[ $*-]*\d", value) or not re.search(r"\b[a-zA-Z]+ ?$", head):
         return text
-    given = _opens_text(numbers[0]) or any(
-        mentions.is_named(number) or mentions.is_outcome(number) for number in numbers
-    )
+    given = _opens_text(numbers[0]) or any(_is_named(number) or _is_outcome(number) for number in numbers)
     return text if given or has_hedge(text) or REASON.search(numbers[-1].after) or _CONDITION.search(text) else value
 
 
@@ -113,7 +171,7 @@ def _reduce_equations(text: str) -> str:
 
     def result(clause: str) -> str:
         sides = re.split(r"(?<![<>!])[=≈]", clause)
-        if len(sides) == 1 or not any(map(mentions.is_calculated, last_numbers(sides[-1], _MAX_NUMBERS)[1:2])):
+        if len(sides) == 1 or not any(map(_is_calculated, last_numbers(sides[-1], _MAX_NUMBERS)[1:2])):
             return sides[-1]
         return next((side for side in reversed(sides) if len(last_numbers(side, 2)) == 1), clause)
 
@@ -122,11 +180,11 @@ def _reduce_equations(text: str) -> str:
 
 def _candidates(numbers: list[Number]) -> list[int]:
     """Return the indices of the numbers that may be the result. Only bold type or wording favours a number."""
-    offered = [i for i, number in enumerate(numbers) if not mentions.is_denied(number)]
+    offered = [i for i, number in enumerate(numbers) if not _is_denied(number)]
     bold = [i for i in offered if numbers[i].before.rstrip("$€£¥").endswith("**") and numbers[i].before.strip("*$ ")]
-    named = [i for i in offered if mentions.is_named(numbers[i])]
-    main = [i for i in offered if i in named or not mentions.is_context(numbers[i])]
-    marked = [i for i in main if i in named or mentions.is_outcome(numbers[i]) or (i == 0 and _opens_text(numbers[0]))]
+    named = [i for i in offered if _is_named(numbers[i])]
+    main = [i for i in offered if i in named or not _CONTEXT.search(_before(numbers[i]))]
+    marked = [i for i in main if i in named or _is_outcome(numbers[i]) or (i == 0 and _opens_text(numbers[0]))]
     if bold or not marked:
         return bold or offered
     return [i for i in main if i >= marked[0]]
@@ -141,7 +199,83 @@ def _choose(numbers: list[Number]) -> Number | None:
     for i in main:
         number = numbers[i]
         converted = has_hedge(number.before) and is_conversion(unit_of(chosen.after), unit_of(number.after))
-        joined = any(mentions.is_joined(numbers[j]) for j in (i, i + 1) if 0 < j < len(numbers))
-        if joined or not (mentions.stands_alone(number) and (converted or number.equals(chosen))):
+        joined = any(_is_joined(numbers[j]) for j in (i, i + 1) if 0 < j < len(numbers))
+        if joined or not (_stands_alone(number) and (converted or number.equals(chosen))):
             return None
     return chosen
+
+
+def _before(number: Number) -> str:
+    return re.sub(r"\*\*|[$€£¥`]", "", number.before[-80:]).lower()
+
+
+def _after(number: Number) -> str:
+    return re.sub(r"\*\*|[$€£¥`]", "", number.after[:80])
+
+
+def _is_denied(number: Number) -> bool:
+    return bool(_DENIAL_BEFORE.search(_before(number)) or _DENIAL_AFTER.match(_after(number)))
+
+
+def _stands_alone(number: Number) -> bool:
+    """Whether the number is neither part of a formula nor a bound, as in `more than 18`."""
+    before, after = _before(number), _after(number)
+    return not (_is_part_of_formula(before, after) or _BOUND_BEFORE.search(before) or _BOUND_AFTER.match(after))
+
+
+def _is_joined(number: Number) -> bool:
+    """Whether the number forms a range or a calculation with the number before it."""
+    return bool(_RANGE.fullmatch(_before(number)) or _is_calculated(number))
+
+
+def _is_alternative(one: Number, other: Number) -> bool:
+    return bool(_ALTERNATIVE.search(_before(other))) and not is_conversion(unit_of(one.after), unit_of(other.after))
+
+
+def _is_named(number: Number) -> bool:
+    """Whether the number is named as a result, as in `a total of 18`."""
+    return _NAMED.search(_before(number)) is not None
+
+
+def _is_outcome(number: Number) -> bool:
+    """Whether the number follows a verb of outcome, as in `she makes 18` and `there are 18`."""
+    return _OUTCOME.search(_before(number)) is not None
+
+
+def _is_offered(number: Number) -> bool:
+    """Whether a sentence only proposes the number, as in `It is 17.` and `17 is also possible`."""
+    *earlier, before = SENTENCE_END.split(_before(number))
+    after = SENTENCE_END.split(_after(number))[0]
+    if re.search(ALSO_POSSIBLE, f"{before} {after}"):
+        return True
+    is_terse = len(before.split()) <= 2 and not re.search(r"\w", after) and not _is_denied(number)
+    return bool(earlier) and (is_terse or (bool(_RESTATED.match(before)) and len(after.split()) == 1))
+
+
+def _is_listed(number: Number) -> bool:
+    """Whether only punctuation separates the number from what came before."""
+    return _LIST.fullmatch(_before(number)) is not None
+
+
+def _is_bare(number: Number) -> bool:
+    return _is_listed(number) and _LIST.fullmatch(_after(number)) is not None
+
+
+def _is_calculated(number: Number) -> bool:
+    """Whether an arithmetic operator joins the number to the number before it."""
+    return _ARITHMETIC.fullmatch(_before(number)) is not None
+
+
+def _is_part_of_formula(before: str, after: str) -> bool:
+    if _FORMULA_BEFORE.search(before) or _FORMULA_AFTER.match(after) or _is_product(after):
+        return True
+    is_first = _OPENS_LIST.search(before) and _LIST_GOES_ON.match(after)
+    return bool(is_first or (_LIST_WENT_ON.fullmatch(before) and _CLOSES_LIST.match(after)))
+
+
+def _is_product(after: str) -> bool:
+    """Whether the letters that touch a number multiply it. `2ab` and `2xyz` are products, but `2kg` is not."""
+    letters = re.match(r"[a-zA-Z]+", after)
+    if not letters or _SHORT_UNIT.fullmatch(letters[0]):
+        return False
+    return len(letters[0]) <= 2 or letters[0].lower() in string.ascii_lowercase

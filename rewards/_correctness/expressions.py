@@ -34,15 +34,12 @@ _SYMBOLS = {"π": r"\pi ", "∞": r"\infty ", "≤": r"\le ", "≥": r"\ge ", "<
 _SYMBOLS |= {"\xd7": r"\times ", "·": r"\cdot ", "÷": "/", "±": r"\pm ", "\N{UNION}": r"\cup ", "°": r"^\circ"}
 _SYMBOLS |= {"\N{MINUS SIGN}": "-", "²": "^2", "³": "^3", "**": "^", "√": "sqrt"}
 _REWRITES = [
-    (re.compile(pattern), replacement)
-    for pattern, replacement in [
-        (r"(?<!\\)sqrt ?(?:\(((?:[^()]|\([^()]*\))*)\)|(\d+|[a-z]))", r"\\sqrt{\1\2}"),
-        (rf"(?<![\\a-zA-Z])({_FUNCTIONS})(?![a-zA-Z])", r"\\\1"),
-        (r"\^(?:\(([^()]*)\)|(-?\d+))", r"^{\1\2}"),
-        (r",? +(?:or|and)\b", ","),
-        (r"(?<![^,])( ?[a-zA-Z](?:_\S+)? ?)(?:\\approx|≈)", r"\1="),  # After a name, ≈ gives the value.
-        (r"(?<=\S) ?(?:\\approx|≈)(?:[^,]|,\d)*", ""),
-    ]
+    (r"(?<!\\)sqrt ?(?:\(((?:[^()]|\([^()]*\))*)\)|(\d+|[a-z]))", r"\\sqrt{\1\2}"),
+    (rf"(?<![\\a-zA-Z])({_FUNCTIONS})(?![a-zA-Z])", r"\\\1"),
+    (r"\^(?:\(([^()]*)\)|(-?\d+))", r"^{\1\2}"),
+    (r",? +(?:or|and)\b", ","),
+    (r"(?<![^,])( ?[a-zA-Z](?:_\S+)? ?)(?:\\approx|≈)", r"\1="),  # After a name, ≈ gives the value.
+    (r"(?<=\S) ?(?:\\approx|≈)(?:[^,]|,\d)*", ""),
 ]
 
 
@@ -135,7 +132,7 @@ def _latex(text: str) -> str:
     for symbol, latex in _SYMBOLS.items():
         text = text.replace(symbol, latex)
     for pattern, replacement in _REWRITES:
-        text = pattern.sub(replacement, text)
+        text = re.sub(pattern, replacement, text)
     text = text.strip()
     is_sequence = _SEQUENCE.fullmatch(text) and not re.fullmatch(r"-?\d{1,3}(?: \d{3})+(?:\.\d+)?", text)
     return f"({', '.join(text.split())})" if is_sequence else text

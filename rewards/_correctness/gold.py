@@ -14,10 +14,9 @@ from .._checker import CpuBudget
 from . import expressions
 from .answers import closed_answers, stated_answers
 from .claims import final_number, stated_number
-from .letters import final_letter, stated_letter
 from .numerals import UNITS, Number, last_numbers, normalize_numerals, unit_of
 from .wording import without_markup, without_spaces
-from .words import concludes_with_text, normalize_text, states_text
+from .words import concludes_with_text, final_letter, normalize_text, stated_letter, states_text
 
 _BLURRED = re.compile(r"[²³]|(?<!\d)\.(?=\d)|(?<=[a-zA-Z])'")
 _CHOICE = re.compile(r"([A-Za-d])\.?|\(?([A-Za-z])\)(?:\.| +([^\W_].*))?")

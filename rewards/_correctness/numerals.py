@@ -49,15 +49,12 @@ _SPELLINGS = {"\N{MINUS SIGN}": "-", "\N{EN DASH}": "-", "{,}": ",", "\\$": "$",
 _SPELLINGS |= {"\\approx": "≈", "\\times": "\xd7", "\\cdot": "\xd7", "^\\circ": "°", "^{\\circ}": "°", "\\degree": "°"}
 _FULL_WIDTH_TO_ASCII = {code: code - 0xFEE0 for code in range(0xFF01, 0xFF5F)}
 _REWRITES = [
-    (re.compile(pattern), replacement)
-    for pattern, replacement in [
-        (r"<<[^<>\n]{0,200}>>|</?[a-z_]{1,20}>", ""),  # Drop GSM8K's calculator notes and stray tags.
-        (r"(?<=\d)\*\*(?=\d)", "^"),
-        (r"\\[dt]?frac ?(?:\{ ?(-?[\d.,]{1,40}) ?\}|(\d))(?:\{ ?([\d.,]{1,40}) ?\}|(\d))", r"\0\1\2/\3\4"),
-        (r"(?<=\d) ?\0", " "),  # A NUL marks a fraction. After a digit, it makes a mixed number.
-        (r"\0", ""),
-        (r"  +", " "),
-    ]
+    (r"<<[^<>\n]{0,200}>>|</?[a-z_]{1,20}>", ""),  # Drop GSM8K's calculator notes and stray tags.
+    (r"(?<=\d)\*\*(?=\d)", "^"),
+    (r"\\[dt]?frac ?(?:\{ ?(-?[\d.,]{1,40}) ?\}|(\d))(?:\{ ?([\d.,]{1,40}) ?\}|(\d))", r"\0\1\2/\3\4"),
+    (r"(?<=\d) ?\0", " "),  # A NUL marks a fraction. After a digit, it makes a mixed number.
+    (r"\0", ""),
+    (r"  +", " "),
 ]
 # Within mathematics, a minus that stands apart from its number is still its sign, and not a bullet or a dash.
 _SPACED_SIGN = re.compile(r"(\\\( ?|= ?)- +(?=\d|\\[dt]?frac)")
@@ -108,7 +105,7 @@ def normalize_numerals(text: str) -> str:
     for spelling, usual in _SPELLINGS.items():
         text = text.replace(spelling, usual)
     for pattern, replacement in _REWRITES:
-        text = pattern.sub(replacement, text)
+        text = re.sub(pattern, replacement, text)
     return _UNIT_POWER.sub(lambda m: m[1] + "²³"[int(m[2] or m[3]) - 2] if m[1] in UNITS else m[0], text)
 
 

@@ -1,12 +1,9 @@
-"""A reward for valid JSON.
-
-schema        reads a JSON schema, and validates the schema itself
-check_schema  checks a completion against the schema, in a subprocess
-"""
+"""A reward for valid JSON. `check_schema` checks a completion against the schema, in a subprocess."""
 
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from functools import lru_cache
 from itertools import accumulate
 from pathlib import Path
 from typing import Any, NoReturn
@@ -15,7 +12,6 @@ from .._checker import Checker, CpuBudget, seconds_needed
 from .._reasoning import Prompts, PromptTexts, opened_by_prompts, with_opening
 from .._text import Completion, FinishReasons, cut_off, tagged, text_of, validate_tags
 from .._traits import Traits
-from .schema import schema_text
 
 _MAX_DEPTH = 100  # The parser recurses in C, so deeper nesting could overflow the stack.
 _STRING = re.compile(r'"(?:[^"\\]|\\.)*+"?', re.DOTALL)
@@ -41,7 +37,7 @@ def json_format(
     """
     if tag is not None:
         validate_tags(tag=tag)
-    schema_json = None if schema is None else schema_text(schema)
+    schema_json = None if schema is None else _schema_text(schema)
 
     def score(completion: Completion, opened: bool | None, is_cut: bool) -> float:
         text = text_of(completion)
@@ -84,3 +80,46 @@ def _is_json(text: str) -> bool:
 
 def _reject_constant(constant: str) -> NoReturn:
     raise ValueError(f"{constant} is not JSON")
+
+
+def _schema_text(schema: Mapping[str, Any] | str) -> str:
+    """Return the schema as JSON text, given a mapping or the path of a file."""
+    try:
+        text = json.dumps(dict(schema)) if isinstance(schema, Mapping) else Path(schema).read_text("utf-8-sig")
+        json.loads(text)
+    except (OSError, TypeError, ValueError) as error:
+        raise ValueError(f"schema cannot be read ({error}); give a mapping, or the path of a JSON file") from None
+    _validate_schema(text)
+    return text
+
+
+@lru_cache(maxsize=16)
+def _validate_schema(text: str) -> None:
+    from jsonschema import Draft202012Validator, SchemaError, validators  # type: ignore[import-untyped, unused-ignore]
+    from jsonschema_specifications import REGISTRY  # type: ignore[import-untyped, unused-ignore]
+    from referencing import Resource
+    from referencing.jsonschema import DRAFT202012
+
+    schema = json.loads(text)
+    if not isinstance(schema, dict) or not isinstance(schema.get("$schema", ""), str):
+        raise ValueError("schema is not a valid JSON schema; it must be an object, and its $schema must be a string")
+    try:
+        validators.validator_for(schema, default=Draft202012Validator).check_schema(schema)
+    except SchemaError as error:
+        raise ValueError(f"schema is not a valid JSON schema; correct {error.json_path}: {error.message}") from None
+    root = Resource.from_contents(schema, default_specification=DRAFT202012)
+    _validate_references(root, REGISTRY.resolver_with_root(root))
+
+
+def _validate_references(resource: Any, resolver: Any) -> None:
+    from referencing.exceptions import Unresolvable
+
+    for key in ("$ref", "$dynamicRef"):
+        if isinstance(resource.contents, dict) and isinstance(target := resource.contents.get(key), str):
+            try:
+                resolver.lookup(target)
+            except Unresolvable:
+                message = f"the schema's {key} {target!r} is not within it, and nothing is fetched; put it under $defs"
+                raise ValueError(message) from None
+    for part in resource.subresources():
+        _validate_references(part, resolver.in_subresource(part))

@@ -3,9 +3,8 @@
 options   defines and validates the options
 rubric    builds the judge's prompt
 verdicts  builds the request, and reads the verdict in the reply
-session   gets each verdict from the cache or from the judge
+session   gets each verdict from the cache or from the judge, and charges each request to the budget
 limiter   paces and retries the requests to one endpoint
-budget    charges each request to the budget
 client    sends one request over HTTP
 store     keeps verdicts and spending in SQLite
 """
@@ -20,7 +19,7 @@ from typing import Any
 from .._failure import Failed, Unavailable
 from .._text import Completion, text_of
 from .._traits import Traits
-from .budget import Send
+from .client import Send
 from .options import JudgeOptions, read_text
 from .rubric import Rubric
 from .session import VerdictRequest, current_session, files
@@ -57,9 +56,8 @@ class judge:
     def __init__(self, **options: Any) -> None:
         self.given = options
         self._options = parsed = JudgeOptions.read(options)
-        self._rubric = Rubric(
-            read_text(parsed.rubric_file, "rubric_file") if parsed.rubric_file else str(parsed.rubric)
-        )
+        rubric = read_text(parsed.rubric_file, "rubric_file") if parsed.rubric_file else str(parsed.rubric)
+        self._rubric = Rubric(rubric)
         self.endpoints = parsed.endpoints()
         self.calls_per_completion = parsed.samples * len(self.endpoints)
         self.budget_calls = parsed.budget_calls
@@ -77,11 +75,10 @@ class judge:
     ) -> list[float | None]:
         self._validate_call(list(columns))
         counts = Counter(calls=0, tokens=0, cache_hits=0, failures=0)
-        rows = [{name: columns[name][i] for name in self._rubric.columns} for i in range(len(completions))]
-        scoring = (
-            self._score(prompts[i] if prompts else "", text_of(completion), row, counts)
-            for i, (completion, row) in enumerate(zip(completions, rows, strict=True))
-        )
+        scoring = []
+        for index, completion in enumerate(completions):
+            row = {name: columns[name][index] for name in self._rubric.columns}
+            scoring.append(self._score(prompts[index] if prompts else "", text_of(completion), row, counts))
         # Let every request finish before raising, so that each verdict that was paid for reaches the cache.
         scores = await asyncio.gather(*scoring, return_exceptions=True)
         for name, count in counts.items():

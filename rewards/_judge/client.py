@@ -5,16 +5,17 @@ import json
 import math
 import re
 import time
-from collections.abc import Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from contextlib import suppress
 from email.utils import parsedate_to_datetime
 from typing import Any
 
 from .._failure import Unavailable
-from .budget import JsonBody
 from .options import Endpoint
 from .verdicts import NoVerdictError
 
+JsonBody = dict[str, Any]
+Send = Callable[[JsonBody], Awaitable[JsonBody]]
 _FIXES = {
     401: "Check the key",
     402: "Check the account's credit",
@@ -113,9 +114,8 @@ class JudgeClient:
 
     def _redact(self, text: str) -> str:
         """Hide the API key, which servers repeat in errors. A very short key is a placeholder, and may be a word."""
-        return (
-            text.replace(self._api_key, "***") if self._api_key and len(self._api_key) >= _MIN_API_KEY_LENGTH else text
-        )
+        api_key = self._api_key or ""
+        return text.replace(api_key, "***") if len(api_key) >= _MIN_API_KEY_LENGTH else text
 
 
 def _headers(endpoint: Endpoint, key: str) -> dict[str, str]:

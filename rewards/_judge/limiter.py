@@ -10,8 +10,7 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
 from .._failure import Unavailable
-from .budget import JsonBody, Send
-from .client import TransientError
+from .client import JsonBody, Send, TransientError
 from .options import Endpoint, JudgeOptions
 from .verdicts import NoVerdictError
 
@@ -62,9 +61,8 @@ class EndpointLimiter:
                     self._record_success()  # Otherwise an error hours later would look like a long outage.
                     cause = f"the judge failed on it {tries} times, last with {error}"
                     raise NoVerdictError(cause, by_text=bool(error.fatal_message)) from None
-                last_try = (
-                    errors >= options.retries or self._outage_wait_left(options) <= 0 or bool(error.fatal_message)
-                )
+                is_out_of_time = self._outage_wait_left(options) <= 0
+                last_try = errors >= options.retries or is_out_of_time or bool(error.fatal_message)
                 if last_try or self._errors_in_a_row >= _ERRORS_BEFORE_PROBE:
                     await self._wait_for_recovery(send, body, options)
                 if error.retry_after_s is None:

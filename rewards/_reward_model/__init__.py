@@ -119,9 +119,5 @@ def _check(columns: list[str], **args: Any) -> None:
         _label_index(name, config, label)
 
 
-def _warm_up(**args: Any) -> None:
-    reward_model([], [], **args)
-
-
 reward_model.check = _check  # type: ignore[attr-defined]
-reward_model.warm_up = _warm_up  # type: ignore[attr-defined]
+reward_model.warm_up = functools.partial(reward_model, [], [])  # type: ignore[attr-defined]

@@ -8,8 +8,8 @@ from statistics import fmean
 from typing import Any, Literal
 
 from actors.errors import InputError, suggest
-from actors.scoring.config import RewardConfig
-from actors.scoring.modifiers import passes, worst_score
+from actors.scoring.calls import passes
+from actors.scoring.config import RewardConfig, worst_score
 from pipeline.run_folder.readers import CompletionRecord
 
 log = logging.getLogger("grpo")

@@ -20,6 +20,7 @@ from actors.errors import RunError
 from actors.runtime.placement import Placement
 from actors.scoring.built_ins import as_scored
 from actors.scoring.calls import Failure, RewardRequest
+from actors.scoring.config import RewardPoolConfig
 from actors.scoring.loading import InScript
 from actors.scoring.pool import RewardPool
 from actors.scoring.script_calls import parts_for
@@ -45,7 +46,7 @@ def score(functions, *groups, most=100):
     async def run():
         channel = DriverChannel(asyncio.get_running_loop())
         channel._messages = SimpleNamespace(put=script.score)
-        pool = RewardPool(rewards, [], Placement(1, 0.1), ask_script=channel.call_script_reward)
+        pool = RewardPool(rewards, [], Placement(1, 0.1), RewardPoolConfig(), ask_script=channel.call_script_reward)
         parts = parts_for(rewards, len(groups), most)
         calls = [
             RewardRequest(f"line {n}", f"prompt {n}", {"number": n}, list(texts), [[0]] * len(texts), part=parts[n])
