@@ -35,6 +35,7 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import psutil
@@ -44,6 +45,7 @@ from pipeline.cluster.connect import private_ray, survey
 from pipeline.cluster.plan import make_plan
 from pipeline.cluster.shipping import pack, sent_from_here
 from pipeline.config.load import load_config
+from pipeline.driver.attempt import attempt
 from pipeline.events import Event, Trained
 from pipeline.inputs.prepare import PreparedRun, prepare
 from pipeline.run import RunContext, run_prepared
@@ -90,7 +92,9 @@ def measure(prepared: PreparedRun, options: argparse.Namespace) -> dict[str, flo
         as_vllm = plan.engine.config.model_copy(update={"engine": "vllm", "vllm_args": arguments})
         plan = replace(plan, engine=replace(plan.engine, config=as_vllm))
         with sent_from_here(pack(prepared.config, prepared.rewards)) as reward_spec:
-            yield RunContext(plan, reward_spec, threading.Event(), sweep="scale")  # which keeps it quiet
+            yield RunContext(
+                plan, reward_spec, threading.Event(), partial(attempt, started_early=iter(())), sweep="scale"
+            )  # which keeps it quiet
 
     with suppress(_MeasuredError):
         run_prepared(prepared, read_after_each_step, context)

@@ -130,7 +130,7 @@ class TimedGenerators:
 class TimedLearners(LearnerGroup):
     """The real queues, with `_ranks` in place of Ray Train."""
 
-    async def run(self, _: Any, placement: Placement) -> None:
+    async def run(self, placement: Placement, ddp_timeout: int) -> None:
         self._placed.set()
         self._ranks = ray.remote(num_cpus=0)(_Ranks).remote()
         await self._ranks.work.remote(ray.get_runtime_context().current_actor, placement.count)

@@ -1,4 +1,18 @@
-"""GRPO fine-tuning on Ray. The public interface of this package is `train`, `GRPOConfig` and `GRPOTrainer`."""
+"""GRPO fine-tuning on Ray. The public interface of this package is `train`, `GRPOConfig` and `GRPOTrainer`.
+
+Imports point down this list:
+- `cli.py`: the arguments of the `grpo` command.
+- `commands/` and `drop_in/`: what the commands do, and the layer that runs TRL scripts.
+- `run.py`: one run, from its config to its model.
+- `driver/`: starts each attempt, and records what it reports.
+- `coordinator.py`: the GRPO loop. Read this first.
+- `monitor/` and `report/`: health rules, progress and tracking, and `report.html`.
+- `rollout/`: from prompts to scored groups with advantages.
+- `cluster/`, `run_folder/` and `events.py`: the hardware, the stored run, and the coordinator's messages.
+- `inputs/`: the model, the prompts and the schedule, checked before anything starts.
+- `config/` and `data/`: the settings, and the readers of data files.
+- `name_clash.py` and `text.py`: a user's file that hides one of our packages, and text for a terminal.
+"""
 
 import importlib
 import os
@@ -34,12 +48,14 @@ def train(config: str | os.PathLike[str] | Mapping[str, Any], overrides: Sequenc
     """
     validate_package_names()
     # Imported here so that `grpo --help` does not wait for Ray and torch.
+    from pipeline.cluster.early_start import starting_while_importing
     from pipeline.config.load import load_config
     from pipeline.monitor.notices import notices
 
     with notices():
         loaded = load_config(config, overrides)
-        from pipeline.run import run
+        with starting_while_importing(loaded, "pipeline.run") as learners:
+            from pipeline.run import run
 
-        folder = run(loaded)
+            folder = run(loaded, learners)
     return folder if isinstance(folder, Path) else str(folder)

@@ -5,10 +5,12 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from actors.errors import InputError, LostError, RunError, StoppedError, advice
+from actors.learning.learners import Learners
 from actors.runtime.storage import StoragePath
 from pipeline.cluster.connect import ray_cluster
 from pipeline.cluster.plan import Plan, make_plan
@@ -39,14 +41,15 @@ class RunContext:
     plan: Plan
     reward_spec: RewardPoolSpec
     stop: threading.Event  # set when the run should save and stop
-    attempt: Attempt = attempt
+    attempt: Attempt
     thread: LoopThread | None = None  # the event loop that shared actors belong to
     sweep: str | None = None  # the name of the sweep whose trial this is
 
 
-def run(config: Config) -> StoragePath:
+def run(config: Config, learners: Learners | None = None) -> StoragePath:
+    """`learners` are those that have been started early, if any."""
     validate_output_dir(config.output_dir)
-    return run_prepared(prepare_to_resume(config))
+    return run_prepared(prepare_to_resume(config), open_context=partial(own_context, learners=learners))
 
 
 def prepare_to_resume(config: Config) -> PreparedRun:
@@ -57,13 +60,13 @@ def prepare_to_resume(config: Config) -> PreparedRun:
 
 
 @contextmanager
-def own_context(prepared: PreparedRun) -> Iterator[RunContext]:
+def own_context(prepared: PreparedRun, learners: Learners | None = None) -> Iterator[RunContext]:
     packed = pack(prepared.config, prepared.rewards)
     with ray_cluster() as hardware:
         plan = make_plan(prepared, hardware)
         with sent_from_here(packed) as reward_spec, stop_requests() as stop:
             log.info("%s", plan.describe())
-            yield RunContext(plan, reward_spec, stop)
+            yield RunContext(plan, reward_spec, stop, partial(attempt, started_early=iter([learners])))
 
 
 def run_prepared(

@@ -54,10 +54,10 @@ class LocalActor:
 
 
 class LocalLearners(Learners):
-    def __init__(self, spec, placement):
+    def __init__(self, placement, ddp_timeout):
         group = LearnerGroup(ranks=1)
         with patch("actors.learning.learners.start_group", lambda *_: LocalActor(group)):
-            super().__init__(spec, placement)
+            super().__init__(placement, ddp_timeout)
         self._cleanup = ExitStack()
         self._serving = asyncio.create_task(self._serve(group, self._cleanup.enter_context(scratch_folder())))
 
@@ -76,8 +76,8 @@ class LocalLearners(Learners):
         _MODEL_THREAD.submit(self._cleanup.close).result()  # after any command that is under way
 
 
-def _learners(spec, placement):
-    return LocalLearners(spec, placement) if placement.count == 1 else Learners(spec, placement)
+def _learners(placement, ddp_timeout):
+    return LocalLearners(placement, ddp_timeout) if placement.count == 1 else Learners(placement, ddp_timeout)
 
 
 def _start_actor(actor_class, *arguments, **options):

@@ -7,7 +7,6 @@ import ray
 
 from actors.errors import LostError, advice
 from actors.learning.commands import Command, Reply
-from actors.learning.config import LearnerSpec
 from actors.learning.worker import MEMORY_FIX, serve
 from actors.runtime.placement import Placement
 
@@ -26,12 +25,12 @@ class LearnerGroup:
 
     # Called by the coordinator
 
-    async def run(self, spec: LearnerSpec, placement: Placement) -> None:
+    async def run(self, placement: Placement, ddp_timeout: int) -> None:
         from actors.learning.ray_train import run_on_workers  # here, so that the coordinator does not import Ray Train
 
         myself = ray.get_runtime_context().current_actor
         try:
-            await asyncio.to_thread(run_on_workers, lambda: serve(myself, spec), placement, spec.on_gpu)
+            await asyncio.to_thread(run_on_workers, lambda: serve(myself, ddp_timeout), placement)
         except Exception as error:  # a worker that was able to has already replied with its own cause
             cause = "a learner's process or node died" if self._workers else f"the learners could not start: {error}"
             await self.reply(LostError(f"{cause}.{advice(error, MEMORY_FIX)}".removesuffix(".")))

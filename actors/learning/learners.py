@@ -10,7 +10,6 @@ import ray
 from actors.errors import LostError, RunError
 from actors.learning.actor import LearnerGroup
 from actors.learning.commands import Assign, Command, Done, Reply, Save, SendWeights, Sent, Train
-from actors.learning.config import LearnerSpec
 from actors.runtime.deadline import within
 from actors.runtime.driver_files import on_node, this_node
 from actors.runtime.placement import Placement
@@ -35,17 +34,17 @@ _FEW_KERNELS = {"ONEDNN_PRIMITIVE_CACHE_CAPACITY": "64", "LRU_CACHE_CAPACITY": "
 class Learners:
     """Each method sends one command to every rank and waits for it. Only one may be under way at a time."""
 
-    def __init__(self, spec: LearnerSpec, placement: Placement) -> None:
-        """Starts the processes. `spec` only says how the ranks are connected, and how long they may take."""
+    def __init__(self, placement: Placement, ddp_timeout: int) -> None:
+        """Starts the processes, which belong to no run until `assign`."""
         self._count = placement.count
-        self._timeouts = {"timeout_s": spec.timeout_s, "start_timeout_s": spec.start_timeout_s}
-        self._longest_silence_s = 0.0
-        self._group = start_group(spec, placement)
+        self._group = start_group(placement, ddp_timeout)
 
     async def placed(self) -> None:
         await _answer(self._group.placed.remote())
 
     async def assign(self, assignment: Assign) -> None:
+        self._timeouts = {"timeout_s": assignment.spec.timeout_s, "start_timeout_s": assignment.spec.start_timeout_s}
+        self._longest_silence_s = 0.0
         await self._run([assignment] * self._count, "start_timeout_s")
 
     async def train(self, batch: Batch) -> list[Metrics]:
@@ -92,12 +91,12 @@ class Learners:
         return reply
 
 
-def start_group(spec: LearnerSpec, placement: Placement) -> Any:
+def start_group(placement: Placement, ddp_timeout: int) -> Any:
     variables = placement.env_vars(_RAY_TRAIN_SETTINGS | _FEW_KERNELS)  # Ray Train's workers inherit them
     variables["RAY_ADDRESS"] = ray.get_runtime_context().gcs_address  # Ray Train's cleaner would otherwise guess
     options = {"num_cpus": 0, "runtime_env": {"env_vars": variables}, **on_node(this_node())}
     group = ray.remote(LearnerGroup).options(**options).remote(placement.count)
-    group.run.remote(spec, placement)
+    group.run.remote(placement, ddp_timeout)
     return group
 
 

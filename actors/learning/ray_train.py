@@ -1,9 +1,10 @@
 """Running a function on Ray Train's workers. Every use of a private part of Ray Train is in this file.
 
-`TorchTrainer` is not used, for two reasons. It imports torch in the controller and in the calling actor, one after the
-other, which delays the first step by many seconds. And its rendezvous listens on every network interface.
+`TorchTrainer` starts four helper processes, one after the other, and most of them import torch. That would delay the
+first step by many seconds, so this runs Ray Train without them. Its rendezvous also listens on every network interface.
 """
 
+import asyncio
 import socket
 from collections.abc import Callable
 from datetime import timedelta
@@ -14,7 +15,10 @@ from ray.experimental.internal_kv import _internal_kv_get
 from ray.train import FailureConfig, LoggingConfig, RunConfig, ScalingConfig
 from ray.train.backend import Backend, BackendConfig
 from ray.train.collective import broadcast_from_rank_zero
+from ray.train.v2._internal.callbacks.datasets import DatasetsCallback
 from ray.train.v2._internal.callbacks.placement_group_callback import PlacementGroupCleanerCallback
+from ray.train.v2._internal.execution.controller import TrainController
+from ray.train.v2._internal.execution.scaling_policy import FixedScalingPolicy
 from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
 
 from actors.runtime.placement import Placement
@@ -31,18 +35,35 @@ class _BackendConfig(BackendConfig):
         return _Backend
 
 
+class _FixedSize(FixedScalingPolicy):
+    """Does not register with Ray Data's autoscaling actor. The autoscaler sees the workers' placement group anyway."""
+
+    def after_controller_start(self, train_run_context: Any) -> None:
+        pass
+
+    def _maybe_send_resource_request(self) -> None:
+        pass
+
+
 class _Trainer(DataParallelTrainer):
     def _create_default_callbacks(self) -> list[Any]:
-        """The cleaner of placement groups asks the dashboard, and crashes where there is none."""
-        has_dashboard = _internal_kv_get("dashboard", namespace="dashboard") is not None
-        callbacks = super()._create_default_callbacks()
-        return [c for c in callbacks if has_dashboard or not isinstance(c, PlacementGroupCleanerCallback)]
+        unwanted: tuple[type, ...] = (DatasetsCallback,)  # batches arrive as commands
+        if _internal_kv_get("dashboard", namespace="dashboard") is None:
+            unwanted += (PlacementGroupCleanerCallback,)  # it asks the dashboard, and crashes where there is none
+        return [callback for callback in super()._create_default_callbacks() if not isinstance(callback, unwanted)]
+
+    def _initialize_and_run_controller(self, **arguments: Any) -> Any:
+        """The caller is an actor already, so the controller needs no other."""
+        controller = TrainController(**arguments | {"scaling_policy": _FixedSize(self.scaling_config)})
+        asyncio.run(controller.run())
+        return controller.get_result()
 
 
-def run_on_workers(function: Callable[[], None], placement: Placement, on_gpu: bool) -> None:
+def run_on_workers(function: Callable[[], None], placement: Placement) -> None:
     """Returns or raises when the workers have ended. Ray Train restarts nothing, because the whole attempt must."""
+    on_gpu = placement.gpus > 0
     resources = {"CPU": placement.cpus} | ({"GPU": placement.gpus} if on_gpu else {})
-    with scratch_folder() as storage:  # only Ray Train's controller uses it, and that runs on this node
+    with scratch_folder() as storage:  # only Ray Train's controller uses it
         _Trainer(
             function,
             backend_config=_BackendConfig(),
@@ -58,7 +79,7 @@ def run_on_workers(function: Callable[[], None], placement: Placement, on_gpu: b
         ).fit()
 
 
-def join_process_group(on_gpu: bool, timeout_s: int) -> int:
+def join_process_group(timeout_s: int) -> int:
     """Connect this worker with the others, through a socket on the address of rank 0's node. Returns its rank."""
     import torch
     import torch.distributed as dist
@@ -66,7 +87,8 @@ def join_process_group(on_gpu: bool, timeout_s: int) -> int:
     from ray.train.torch.config import _set_torch_distributed_env_vars
 
     _set_torch_distributed_env_vars()
-    if get_device().type == "cuda":
+    on_gpu = torch.cuda.is_available() and get_device().type == "cuda"
+    if on_gpu:
         torch.cuda.set_device(get_device())
     context = ray.train.get_context()
     rank, ranks = context.get_world_rank(), context.get_world_size()
@@ -78,6 +100,5 @@ def join_process_group(on_gpu: bool, timeout_s: int) -> int:
     host, port = broadcast_from_rank_zero(address)
     timeout = timedelta(seconds=timeout_s)
     store = dist.TCPStore(host, port, ranks, rank == 0, timeout, master_listen_fd=descriptor)  # type: ignore[attr-defined]
-    backend = "nccl" if on_gpu and torch.cuda.is_available() else "gloo"
-    dist.init_process_group(backend, store=store, rank=rank, world_size=ranks, timeout=timeout)
+    dist.init_process_group("nccl" if on_gpu else "gloo", store=store, rank=rank, world_size=ranks, timeout=timeout)
     return rank

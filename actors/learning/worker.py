@@ -1,6 +1,7 @@
 """What each of Ray Train's workers runs: a loop that carries out the coordinator's commands on one `Learner`."""
 
 import gc
+import importlib
 import os
 import pickle
 import shutil
@@ -15,7 +16,6 @@ import ray
 
 from actors.errors import LostError, RunError, advice, kind_of, summary
 from actors.learning.commands import Assign, Command, Done, Reply, Save, SendWeights, Sent, Train, Working
-from actors.learning.config import LearnerSpec
 from actors.model.loading import quieten_libraries
 from actors.runtime.scratch import scratch_folder
 from actors.runtime.storage import RemotePath, copy_files
@@ -25,7 +25,7 @@ _LOST_A_PEER = ("gloo", "NCCL", "Connection closed", "Connection reset")
 MEMORY_FIX = "Lower learners.micro_batch_tokens, or use lora, trl.gradient_checkpointing or learners.strategy=fsdp"
 
 
-def serve(group: Any, spec: LearnerSpec) -> None:
+def serve(group: Any, ddp_timeout: int) -> None:
     """Take commands from the `LearnerGroup` until this process fails or is killed."""
     from actors.learning.ray_train import join_process_group
 
@@ -39,7 +39,8 @@ def serve(group: Any, spec: LearnerSpec) -> None:
     try:
         with scratch_folder() as scratch:
             tempfile.tempdir = str(scratch)  # so that a kill leaves no weights behind for good
-            rank = join_process_group(spec.on_gpu, spec.options.ddp_timeout)
+            rank = join_process_group(ddp_timeout)
+            importlib.import_module("actors.learning.trainer")  # now, while the driver may still be checking the input
             worker = LearnerWorker(rank, scratch, reply)
             while True:
                 worker.carry_out(ray.get(group.next_command.remote(rank)))

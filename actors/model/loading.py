@@ -181,7 +181,8 @@ def quieten_libraries() -> None:
 
     transformers_logging.disable_progress_bar()
     transformers_logging.set_verbosity_error()
-    logging.getLogger("trl").setLevel(logging.ERROR)
+    for name in ("trl", "httpx", "httpx2"):  # under Ray Train, every request to the Hub would be printed
+        logging.getLogger(name).setLevel(logging.ERROR)
 
 
 def _model_class(config: Any) -> Any:

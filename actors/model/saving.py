@@ -3,6 +3,8 @@
 import json
 import re
 import shutil
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +19,10 @@ _LICENCE_FILES = ("LICENSE", "LICENSE.txt", "LICENSE.md", "NOTICE", "NOTICE.txt"
 
 def side_files(source: ModelSource) -> dict[str, Path]:
     """The model's files other than weights, config and tokenizer, by name. An adapter's files override the base's."""
-    found = {name: file for name in (*_PROCESSOR_FILES, *_LICENCE_FILES) if (file := find_file(source, name))}
+    names = (*_PROCESSOR_FILES, *_LICENCE_FILES)
+    with ThreadPoolExecutor(len(names)) as threads:  # each may be a request to the Hub
+        files = threads.map(partial(find_file, source), names)
+    found = {name: file for name, file in zip(names, files, strict=True) if file}
     for name in set(found) & set(_PROCESSOR_FILES):
         classes = json.dumps(json.loads(found[name].read_bytes()).get("auto_map", {}))
         modules = [f"{module}.py" for module in re.findall(r'"(\w+)\.\w+"', classes)]

@@ -72,11 +72,13 @@ class Actors:
         self._starting.append(self._in_background(pool.started()))
         return pool
 
-    async def start_learners(self, plan: Plan, generators: GeneratorPool) -> Learners:
+    async def start_learners(self, plan: Plan, generators: GeneratorPool, running: Learners | None = None) -> Learners:
+        """Takes over learners that are already `running`, if there are any."""
         if plan.shares_a_gpu:
             # vLLM sizes its cache from the memory that it finds free. The tasks in `_placing` keep the deadline.
             await asyncio.gather(*self._placing, self._in_background(generators.started()))
-        learners = self._stack.enter_context(closing(Learners(plan.learner, plan.learners)))
+        learners = running or Learners(plan.learners, plan.learner.options.ddp_timeout)
+        self._stack.callback(learners.close)
         self._placing.append(self._wait_for_room("learners", plan.learners, learners.placed, _QUIET_FOR_LEARNERS_S))
         return learners
 

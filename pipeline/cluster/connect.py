@@ -16,6 +16,7 @@ from unittest.mock import patch
 import psutil
 import ray
 from ray._private import ray_constants
+from ray._private.accelerators import get_accelerator_manager_for_resource
 from ray._private.node import Node as RayNode
 from ray._private.utils import get_num_cpus, read_ray_address
 
@@ -53,6 +54,10 @@ def ray_cluster(gpus: int | None = None) -> Iterator[Hardware]:
         yield survey()
 
 
+def needs_private_ray() -> bool:
+    return not ray.is_initialized() and not _running_cluster()
+
+
 def survey() -> Hardware:
     nodes = [Node.of(node["Resources"], node["Labels"], is_up=True) for node in ray.nodes() if node["Alive"]]
     is_own = len(nodes) == 1 and ray._private.worker._global_node.head
@@ -64,8 +69,8 @@ def survey() -> Hardware:
 @contextmanager
 def private_ray(gpus: int | None = None) -> Iterator[None]:
     """A Ray that listens on loopback, contacts nobody and leaves no process behind."""
-    if gpus is None and not importlib.import_module("torch").cuda.is_available():
-        gpus = 0  # Ray also counts GPUs that this build of torch cannot use
+    if gpus is None and not _has_usable_gpu():
+        gpus = 0
     with (
         _short_temporary_folders() as folders,
         patch.dict(os.environ, _PRIVATE | folders),
@@ -116,6 +121,12 @@ def _running_cluster() -> str | None:
     with suppress(OSError, ValueError), socket.create_connection((host.strip("[]"), int(port)), timeout=2):
         return address
     return None
+
+
+def _has_usable_gpu() -> bool:
+    """Ray also counts GPUs that this build of torch cannot use. Ray is asked first, because importing torch is slow."""
+    found = get_accelerator_manager_for_resource("GPU").get_current_node_num_accelerators()
+    return found > 0 and importlib.import_module("torch").cuda.is_available()
 
 
 def _cores() -> int:

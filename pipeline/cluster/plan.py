@@ -17,6 +17,7 @@ from pipeline.cluster.hardware import Hardware
 from pipeline.cluster.resources import VLLM_MEMORY_ALONE, ResourceAllocator, check_room, fraction, judge_roles
 from pipeline.cluster.shipping import STORAGE_SECRETS, with_driver_files
 from pipeline.config.schema import Config
+from pipeline.inputs.judges import served_models
 
 if TYPE_CHECKING:  # it imports TRL, which the coordinator does not need
     from pipeline.inputs.prepare import PreparedRun
@@ -87,15 +88,29 @@ def _micro_batch_tokens(prepared: "PreparedRun", on_gpu: bool) -> int:
     return max(least, prompt + min(2 * prompt, _ROOM_AFTER_PROMPT))
 
 
+def place_learners(config: Config, hardware: Hardware) -> Placement:
+    """The learners' part of the plan, which needs only the config."""
+    judge_count = len(served_models(config.all_rewards)) * config.judge_generators.count
+    _, gpus, _ = _gpus_each(config, judge_count, hardware)
+    return _allocator(config, judge_count, hardware).placement(config.learners, config.learners.count, gpus)
+
+
+def _staleness(config: Config, hardware: Hardware) -> int:
+    default = 1 if hardware.gpus > 1 else 0
+    return default if config.rollout.max_staleness is None else config.rollout.max_staleness
+
+
+def _allocator(config: Config, judge_count: int, hardware: Hardware) -> ResourceAllocator:
+    actors = config.generators.count + config.learners.count + config.reward_pool.size + judge_count
+    return ResourceAllocator(hardware, actors, overlap=_staleness(config, hardware) > 0 or hardware.gpus > 0)
+
+
 def make_plan(prepared: "PreparedRun", hardware: Hardware) -> Plan:
     config, on_gpu = prepared.config, hardware.gpus > 0
     judge_count = len(prepared.judges) * config.judge_generators.count
     generator_gpus, learner_gpus, judge_gpus = _gpus_each(config, judge_count, hardware)
-    staleness = config.rollout.max_staleness
-    if staleness is None:
-        staleness = 1 if hardware.gpus > 1 else 0
-    actors = config.generators.count + config.learners.count + config.reward_pool.size + judge_count
-    allocator = ResourceAllocator(hardware, actors, overlap=bool(staleness) or on_gpu)
+    staleness = _staleness(config, hardware)
+    allocator = _allocator(config, judge_count, hardware)
 
     if not on_gpu and (config.trl.bf16 or config.trl.fp16 or config.trl.tf32):
         log.warning("There is no GPU, so trl.bf16, trl.fp16 and trl.tf32 are read as false.")
@@ -109,8 +124,6 @@ def make_plan(prepared: "PreparedRun", hardware: Hardware) -> Plan:
         on_gpu=on_gpu,
         micro_batch_tokens=tokens,
         generator_dtype=generators.dtype,
-        timeout_s=config.learners.timeout_s,
-        start_timeout_s=config.learners.start_timeout_s,
     )
     engine = EngineSpec(
         with_driver_files(prepared.model.source),

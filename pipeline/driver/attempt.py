@@ -1,7 +1,7 @@
 """One attempt at a run: start the actors, train, and end the actors again."""
 
 import asyncio
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import asynccontextmanager, closing, suppress
 
 from ray import cloudpickle
@@ -20,7 +20,8 @@ from pipeline.rollout.rollouts import Rollouts
 from pipeline.rollout.spec import RunSpec
 
 
-async def attempt(spec: RunSpec, driver: DriverChannel) -> None:
+async def attempt(spec: RunSpec, driver: DriverChannel, started_early: Iterator[Learners | None]) -> None:
+    """`started_early` yields the learners that were started ahead of the run, to its first attempt only."""
     plan = spec.plan
     with closing(Actors(plan.hardware, plan.learner.start_timeout_s)) as actors:
         async with gpu_admission(plan.hardware):
@@ -28,7 +29,7 @@ async def attempt(spec: RunSpec, driver: DriverChannel) -> None:
                 spec.reward_spec, plan.reward_workers, plan.judges, driver.call_script_reward
             )
             generators = actors.start_generators(plan.engine, plan.generators)
-            learners = await actors.start_learners(plan, generators)
+            learners = await actors.start_learners(plan, generators, next(started_early, None))
             await actors.placed()
         await actors.started(learners.assign(assignment(spec)))
         async with coordinating(spec, driver, generators, rewards, learners) as coordinator:

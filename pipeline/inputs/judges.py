@@ -20,10 +20,13 @@ class JudgeModel:
     stop_ids: tuple[int, ...]
 
 
-def inspect_judges(rewards: Sequence[RewardConfig]) -> list[JudgeModel]:
+def served_models(rewards: Sequence[RewardConfig]) -> list[str]:
     endpoints = [endpoint for judge in judges(rewards).values() for endpoint in judge.endpoints]
-    names = [endpoint.model for endpoint in endpoints if not endpoint.base_url]
-    return [_inspect(name) for name in dict.fromkeys(names)]
+    return list(dict.fromkeys(endpoint.model for endpoint in endpoints if not endpoint.base_url))
+
+
+def inspect_judges(rewards: Sequence[RewardConfig]) -> list[JudgeModel]:
+    return [_inspect(name) for name in served_models(rewards)]
 
 
 def _inspect(name: str) -> JudgeModel:

@@ -95,6 +95,8 @@ def assemble(
         schedule.max_steps,
         Path(),
         strategy=config.learners.strategy,
+        timeout_s=config.learners.timeout_s,
+        start_timeout_s=config.learners.start_timeout_s,
         max_sampler_gap=_max_sampler_gap(config),
     )
     validate_rope_lengths(model, [train, held_out, *data], config)
