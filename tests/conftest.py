@@ -11,6 +11,7 @@ from hypothesis import settings
 os.environ.update(
     AWS_EC2_METADATA_DISABLED="true",
     HF_HUB_DISABLE_TELEMETRY="1",
+    OMP_NUM_THREADS="1",  # tests run side by side, and a tiny model gains nothing from more
     RAY_AUTH_TOKEN=secrets.token_hex(16),
     RAY_TMPDIR=tempfile.mkdtemp(prefix="ray"),  # short, because it holds Unix sockets
     RAY_USAGE_STATS_ENABLED="0",
@@ -31,6 +32,12 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     if not config.getoption("--gpu"):
         os.environ["CUDA_VISIBLE_DEVICES"] = ""  # most expected values are those of a CPU
+
+
+def pytest_collection_modifyitems(items):
+    """The longest files go first, so that no worker of pytest-xdist is left to run one of them alone at the end."""
+    longest = ("test_quickstart.py", "test_jobs.py", "test_command.py", "test_sweep.py", "test_engine_contract.py")
+    items.sort(key=lambda item: longest.index(item.path.name) if item.path.name in longest else len(longest))
 
 
 def pytest_unconfigure():
@@ -67,9 +74,9 @@ def no_ray(_shared_ray):
     _shared_ray.close()
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture
 def in_process(local_ray):
-    """The generators and a single learner run in this process, which spares each run half a minute of imports."""
+    """The generators and a single learner run in this process, which spares each run 20 seconds of imports."""
     from tests.in_process import models_in_this_process
 
     with models_in_this_process():

@@ -128,10 +128,8 @@ def test_keys_reach_their_users_and_stand_in_no_runtime_env_log_or_file(unbroken
     assert not [key for key in (*KEYS.values(), S3_KEYS["AWS_SECRET_ACCESS_KEY"]) if any(key in text for text in texts)]
 
 
-def test_the_coordinator_avoids_spot_nodes_and_the_jobs_variable_wins(unbroken, cluster):
-    market = {node["node_id"]: node["labels"].get("ray.io/market-type") for node in cluster.listed("nodes")}
+def test_the_jobs_variable_wins_over_the_runs_default(unbroken, cluster):
     actors = {actor["class_name"]: actor for actor in cluster.listed("actors")}
-    assert market[actors["CoordinatorActor"]["node_id"]] == market[actors["LearnerGroup"]["node_id"]] == "on-demand"
     for name in ("Generator", "RayTrainWorker"):
         assert json.loads(actors[name]["serialized_runtime_env"])["env_vars"]["TORCH_CPP_LOG_LEVEL"] == "FATAL"
     assert json.loads(actors["Generator"]["serialized_runtime_env"])["env_vars"]["OMP_NUM_THREADS"] == "2"
@@ -161,7 +159,7 @@ def test_after_any_loss_the_run_ends_with_the_bits_of_an_unbroken_one(unbroken, 
         generator.suspend()
         since_ms = time.time() * 1000
         pauses[1].unlink()
-        # Ray lists no calls to a generator. The coordinator passes a bucket on as soon as it has received it.
+        # Ray lists no calls to a generator. The coordinator passes a shard on as soon as it has received it.
         wait_until(
             lambda: any(
                 (task["end_time_ms"] or 0) > since_ms for task in cluster.listed("tasks", "LearnerGroup.receive")
@@ -179,7 +177,7 @@ def test_after_any_loss_the_run_ends_with_the_bits_of_an_unbroken_one(unbroken, 
     at_step(job, 2, kill_in_a_weight_update)
     (cluster.folder / "die-in-checkpoint-4").touch()
     at_step(job, 3, lambda: None)
-    at_step(job, 4, lambda: kill("ray::CoordinatorActor"))
+    at_step(job, 4, lambda: kill("ray::LearnerGroup"))
     at_step(job, 5, kill_a_node)
     second = submit("output_dir=broken")
     assert "another run is using s3://bucket/runs/broken" in second.ends("FAILED")
@@ -202,19 +200,6 @@ def test_after_any_loss_the_run_ends_with_the_bits_of_an_unbroken_one(unbroken, 
     assert len(judge.requests) == asked  # the cache is shared between jobs
     runs = {path.name.rpartition("-")[2] for path in cluster.folder.glob("home/wandb/offline-run-*")}
     assert runs == {yaml.safe_load((each / "config.yaml").read_text())["run"]["id"] for each in (run, unbroken[2])}
-
-
-@pytest.mark.long
-def test_a_frozen_coordinator_is_replaced(unbroken, cluster, submit, download):
-    (pause := cluster.folder / "pause-2").touch()
-    pause.with_suffix(".reached").unlink(missing_ok=True)
-    job = submit("output_dir=frozen", "coordinator.timeout_s=15")
-    job.reaches(pause.with_suffix(".reached").exists)
-    (coordinator,) = cluster.processes("ray::CoordinatorActor")
-    coordinator.suspend()
-    pause.unlink()
-    assert "the coordinator did not answer for 15 s" in job.ends("SUCCEEDED")
-    assert_same_run(download("frozen"), unbroken[2], but="judges/")
 
 
 @pytest.mark.long

@@ -33,7 +33,6 @@ def test_roles_get_their_own_nodes_and_a_second_job_waits_for_the_gpus(tmp_path,
             "rewards": [{"fn": "held.py:letters", "timeout_s": 900, "args": {"gate": str(gate)}}],
             "generators": {"accelerator_type": "L4"},
             "learners": {"count": 2, "strategy": "fsdp", "labels": {"name": "in(big,bigger)"}},
-            "coordinator": {"labels": {"name": "small"}},
         }
         write_project(folder, tiny_model, **sections)
         (folder / "held.py").write_text(HELD)
@@ -50,7 +49,7 @@ def test_roles_get_their_own_nodes_and_a_second_job_waits_for_the_gpus(tmp_path,
                 where.setdefault(actor["class_name"], []).append((names[actor["node_id"]], actor["required_resources"]))
         assert {node for node, _ in where["RewardWorker"]} == {"cpu"}
         assert [(node, needs["GPU"]) for node, needs in where["Generator"]] == [("small", 1)]
-        assert [node for node, _ in where["RayTrainWorker"] + where["CoordinatorActor"]] == ["big", "big", "small"]
+        assert [node for node, _ in where["RayTrainWorker"]] == ["big", "big"]
 
         too_big, relative = train("never", "generators.count=2"), cluster.submit(folder, "train", "config.yaml")
         assert "needs 4 GPUs" in too_big.ends("FAILED")

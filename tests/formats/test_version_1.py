@@ -78,7 +78,7 @@ def test_runs_export_the_model_that_they_trained(stored, run, kind):
 
 
 @pytest.mark.slow
-@pytest.mark.usefixtures("local_ray")
+@pytest.mark.usefixtures("in_process")
 class TestOnRay:
     def test_a_run_evaluates_as_it_did_and_resumes_with_its_rewards_state(self, stored):
         then, lines = json.loads(Path("lora/evaluation.json").read_text()), read_lines(stored / "lora/metrics.jsonl")

@@ -64,7 +64,7 @@ def write_sweep(folder, model, sections=None, **section):
     (folder / "mine.py").write_text(REWARDS)
 
 
-def in_this_process(*overrides):
+def run_sweep(*overrides):
     printed = []
     sweep("config.yaml", overrides, printed.append)
     return trials(Path(printed[-1]))
@@ -86,14 +86,9 @@ def statuses(project):
 
 
 def ray_usage():
-    actors = {key for key, actor in ray._private.state.actors().items() if _is_a_runs_actor(actor)}
+    actors = {key for key, actor in ray._private.state.actors().items() if actor["State"] != "DEAD"}
     groups = {key for key, group in ray.util.placement_group_table().items() if group["state"] != "REMOVED"}
     return actors | groups
-
-
-def _is_a_runs_actor(actor):
-    # Ray Train keeps one actor of its own for the whole cluster.
-    return actor["State"] != "DEAD" and actor["ActorClassName"] != "_AutoscalingCoordinatorActor"
 
 
 def wandb_records(run):
@@ -160,7 +155,7 @@ def test_wandb_has_one_group_with_a_finished_run_for_each_trial(swept):
 
 
 @pytest.mark.slow
-def test_best_yaml_run_alone_gives_the_same_weights_as_its_trial(swept, local_ray, monkeypatch):
+def test_best_yaml_run_alone_gives_the_same_weights_as_its_trial(swept, in_process, monkeypatch):
     folder, _ = swept
     monkeypatch.chdir(folder / "elsewhere")
     monkeypatch.setenv("OMP_NUM_THREADS", "1")
@@ -196,16 +191,16 @@ class TestOnOneRay:
 
         caplog.set_level(logging.INFO, "grpo")
         first = snapshot(project / "run/trial-001")
-        assert len(in_this_process(*keys)) == 3
+        assert len(run_sweep(*keys)) == 3
         assert snapshot(project / "run/trial-001") == first
         assert "starts over" not in caplog.text
-        in_this_process(*keys, "output_dir=unbroken", "tune.trials=2")
+        run_sweep(*keys, "output_dir=unbroken", "tune.trials=2")
         for name in ("trial-001", "trial-002"):
             ours, expected = (weights(project / folder / name) for folder in ("run", "unbroken"))
             torch.testing.assert_close(ours, expected, rtol=0, atol=0)
 
         last = snapshot(project / "run/trial-003")
-        in_this_process(*keys)
+        run_sweep(*keys)
         assert "This sweep is finished" in caplog.text
         assert snapshot(project / "run/trial-003") == last
 
@@ -213,13 +208,13 @@ class TestOnOneRay:
         monkeypatch.setenv("OMP_NUM_THREADS", "1")
         write_sweep(project, tiny_model, space={"lora.r": [2, 8], "learning_rate": [0.01, 0.03]})
         free, before = ray.available_resources()["CPU"], ray_usage()
-        in_this_process("output_dir=in-turn", "tune.max_concurrent=1")
-        rows = in_this_process("tune.max_concurrent=2", "trl.max_steps=4")
+        run_sweep("output_dir=in-turn", "tune.max_concurrent=1")
+        rows = run_sweep("tune.max_concurrent=2", "trl.max_steps=4")
         for row in rows:
             ours, expected = (weights(project / name / row["trial"]) for name in ("run", "in-turn"))
             torch.testing.assert_close(ours, expected, rtol=0, atol=0)
 
-        rows = in_this_process("output_dir=asha", "tune.early_stopping=asha", "rollout.max_staleness=1")
+        rows = run_sweep("output_dir=asha", "tune.early_stopping=asha", "rollout.max_staleness=1")
         stopped = [row for row in rows if row["status"] == "stopped"]
         assert stopped
         assert all(int(row["completions"]) < 64 for row in stopped)
@@ -231,6 +226,7 @@ class TestOnOneRay:
         adapters = Path(tempfile.gettempdir()).glob("grpo-scratch-*/*-a*-v*")  # Each is named after its run's id.
         assert [path for path in adapters if path.name.rpartition("-a")[0] in configs] == []
 
+    @pytest.mark.usefixtures("in_process")
     def test_a_fault_that_is_not_the_trials_own_stops_the_sweep_and_it_resumes(self, project, tiny_model, monkeypatch):
         write_sweep(project, tiny_model, space={"beta": [0, 0.1]})
         (project / "mine.py").write_text(REWARDS.replace("    if breaks", SERVICE + "    if breaks"))
@@ -244,20 +240,21 @@ class TestOnOneRay:
         keys = ["trl.log_completions=false", "tune.max_concurrent=1", "trl.eval_steps=4"]
         with monkeypatch.context() as patch, pytest.raises(RunError, match="A disk is full"):
             patch.setattr(RunFolder, "commit_checkpoint", on_a_full_disk)
-            in_this_process(*keys)
+            run_sweep(*keys)
         assert statuses(project) == ["completed", "interrupted"]
 
         for step in (1, 4):  # while it trains, and at its evaluation
             (project / f"down-at-{step}").touch()
             with pytest.raises(RunError, match=r"now fails on a completion that it scored before.*service is down"):
-                in_this_process(*keys)
+                run_sweep(*keys)
             assert statuses(project) == ["completed", "interrupted"]
             for file in project.glob("down*"):
                 file.unlink()
 
-        assert [(row["status"], bool(row["ci_low"])) for row in in_this_process(*keys)] == [("completed", True)] * 2
+        assert [(row["status"], bool(row["ci_low"])) for row in run_sweep(*keys)] == [("completed", True)] * 2
         assert not list(project.glob("run/*/completions/*"))
 
+    @pytest.mark.usefixtures("in_process")
     def test_whole_weights_that_diverge_are_recorded_and_the_time_budget_ends_the_sweep(
         self, project, tiny_model, monkeypatch
     ):
@@ -266,9 +263,10 @@ class TestOnOneRay:
         with held(project, "trial-004", 1) as is_waiting:
             clock = SimpleNamespace(monotonic=lambda: time.monotonic() + (3600 if is_waiting() else 0))
             monkeypatch.setattr("tune.trials.runner.time", clock)
-            in_this_process()
+            run_sweep()
         assert statuses(project) == ["diverged", "completed", "completed", "interrupted", "pending"]
 
+    @pytest.mark.usefixtures("in_process")
     def test_trials_share_a_judges_cache_and_budget_and_wait_out_its_outage(self, project, tiny_model):
         began = []
 
@@ -281,10 +279,10 @@ class TestOnOneRay:
             rewards = [{"fn": "judge", "args": args}]
             write_sweep(project, tiny_model, {"rewards": rewards}, space={"beta": [0, 0.1, 0.2]}, metric="eval/reward")
             with pytest.raises(RuntimeError, match=r"budget is spent.*resumes the sweep"):
-                in_this_process()
+                run_sweep()
             assert {row["status"] for row in trials(project / "run")} - {"pending"} == {"completed", "interrupted"}
 
-            rows = in_this_process("rewards.0.args.budget_calls=1000")
+            rows = run_sweep("rewards.0.args.budget_calls=1000")
         assert [row["status"] for row in rows] == ["completed"] * 3
         for name in ("trial-002", "trial-003"):  # every trial's first batch is the same
             first = read_lines(project / "run" / name / "metrics.jsonl")[1]

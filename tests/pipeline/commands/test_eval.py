@@ -103,7 +103,7 @@ def test_a_run_from_python_says_how_to_give_its_objects(grpo, make_run, project)
 
 @pytest.mark.slow
 def test_a_moved_run_is_compared_with_its_base_and_the_result_outlives_a_crash_in_teardown(
-    grpo, make_run, project, tiny_model, local_ray, monkeypatch
+    grpo, make_run, project, tiny_model, in_process, monkeypatch
 ):
     real = evaluation.ray_cluster
 
@@ -134,8 +134,8 @@ def test_a_moved_run_is_compared_with_its_base_and_the_result_outlives_a_crash_i
     assert "pass@1" not in (project / "other/README.md").read_text()
 
 
-@pytest.mark.long
-def test_whole_models_and_continued_adapters_are_what_they_claim(make_run, project, local_ray):
+@pytest.mark.slow
+def test_whole_models_and_continued_adapters_are_what_they_claim(make_run, project, in_process):
     (first, adapted), (second, whole) = make_run("output_dir=first"), make_run("output_dir=second", "lora=null")
     batches = evaluate(
         load_config("config.yaml", ["model=./first/model", "lora=null", "reward_pool.max_workers=1"]),
@@ -145,8 +145,8 @@ def test_whole_models_and_continued_adapters_are_what_they_claim(make_run, proje
     assert (first / "model").exists()
 
 
-@pytest.mark.long
-def test_the_same_weights_get_the_same_samples(grpo, make_run, project, local_ray):
+@pytest.mark.slow
+def test_the_same_weights_get_the_same_samples(grpo, make_run, project, in_process):
     run, _ = make_run("reward_pool.max_workers=1")
     (project / "train.jsonl").unlink()
     shown = grpo("eval", run, "model=./run/model", "--samples", 6, "--pass-reward", "letters", "--pass-score", 0.5)

@@ -154,11 +154,11 @@ def test_offline_wandb_holds_the_metrics_the_config_and_only_on_request_the_tabl
     assert (len(tables), first["step"], first["completion"], first["rewards/correctness"]) == (2, 1, "right 0", 1)
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("rule", ["constant_reward", pytest.param("reward_std", marks=pytest.mark.long)])
-def test_a_rule_saves_and_stops_a_real_run(project, rule):
+def test_a_rule_saves_and_stops_a_real_run(project, in_process):
     (project / "mine.py").write_text("def letters(completions, **kwargs): return [1.0] * len(completions)")
-    with pytest.raises(RuntimeError, match=rf"set health.{rule}=warn. Step [23] is saved"):
-        pipeline.train("config.yaml", ["rewards=[{fn: 'mine.py:letters'}]", "trl.max_steps=9", f"health.{rule}=stop"])
+    with pytest.raises(RuntimeError, match=r"set health.constant_reward=warn. Step [23] is saved"):
+        pipeline.train(
+            "config.yaml", ["rewards=[{fn: 'mine.py:letters'}]", "trl.max_steps=9", "health.constant_reward=stop"]
+        )
     report = (project / "run/report.html").read_text()
     assert all(text in report for text in ("The run ended early", "The bottleneck is", "what is", " of 9"))

@@ -102,9 +102,9 @@ def test_only_the_configs_true_may_find_no_checkpoint(tmp_path):
             wanted_checkpoint(tmp_path, asked, in_config)
 
 
-@pytest.mark.long
+@pytest.mark.slow
 def test_a_crashed_script_resumes_stops_early_on_the_best_model_and_repeats_from_an_older_checkpoint(
-    tmp_path, tiny_model, local_ray
+    tmp_path, tiny_model, in_process
 ):
     steps, run = [], tmp_path / "run"
 

@@ -181,7 +181,7 @@ class Weighted:
 
 
 @pytest.mark.slow
-def test_a_callback_changes_a_reward_that_lives_in_the_script(tiny_model, tmp_path, local_ray):
+def test_a_callback_changes_a_reward_that_lives_in_the_script(tiny_model, tmp_path, in_process):
     weighted = Weighted()
 
     class Raise(TrainerCallback):

@@ -25,7 +25,7 @@ def run_script(tmp_path, tiny_model, monkeypatch):
     return lambda name: runpy.run_path(str(Path(__file__).parents[2] / "tutorials" / name), run_name="__main__")
 
 
-def test_a_script_for_older_trl_trains_and_hears_of_each_translation(run_script, tiny_model, capsys):
+def test_a_script_for_older_trl_trains_and_hears_of_each_translation(run_script, in_process, tiny_model, capsys):
     script, run = run_script("maths.py"), Path("outputs/maths")
     notices = capsys.readouterr().err
     for option in ("max_prompt_length", "warmup_ratio", "max_steps=None", "vllm_device", "use_vllm", "bf16"):
@@ -52,6 +52,7 @@ def test_a_script_for_older_trl_trains_and_hears_of_each_translation(run_script,
 
 @pytest.mark.slow
 def test_a_notebook_trains_its_own_model_object_twice(run_script, capsys):
+    """On real actors, which the script's model and tokenizer have to reach."""
     script, notices = run_script("notebook.py"), capsys.readouterr().err
     plain = re.findall(r"Prompts are plain text, as in TRL: (\d+ of \d+), from data\.(\w+)", notices)
     # The second trainer makes one step, so it reads two rows of its stream.
@@ -70,8 +71,8 @@ def test_a_notebook_trains_its_own_model_object_twice(run_script, capsys):
         assert 0 < (tensor - first[name]).abs().max() < 2e-5
 
 
-@pytest.mark.long
-def test_a_recipe_resumes_from_the_checkpoint_that_it_finds(run_script, tiny_model, tmp_path, monkeypatch):
+@pytest.mark.slow
+def test_a_recipe_resumes_from_the_checkpoint_that_it_finds(run_script, in_process, tiny_model, tmp_path, monkeypatch):
     AutoModelForSequenceClassification.from_pretrained(tiny_model, num_labels=1).save_pretrained(tmp_path / "taste")
     make_tokenizer().save_pretrained(tmp_path / "taste")
     monkeypatch.setenv("REWARD_MODEL", "taste")
@@ -88,8 +89,8 @@ def test_a_recipe_resumes_from_the_checkpoint_that_it_finds(run_script, tiny_mod
     assert "tutorial" in (run / "README.md").read_text()
 
 
-@pytest.mark.long
-def test_a_4_bit_adapter_goes_from_one_trainer_to_the_next(run_script, tiny_model):
+@pytest.mark.slow
+def test_a_4_bit_adapter_goes_from_one_trainer_to_the_next(run_script, in_process, tiny_model):
     script = run_script("qlora.py")
     last = script["first"].state.log_history[1]
     assert last[f"rewards/{tiny_model.name}/std"] > 0
