@@ -87,16 +87,15 @@ def score(
     if not audit and (gold or rows):
         exit_with(2, "error: --gold and --rows belong to --audit. Remove them.")
     with _command() as write:
-        from pipeline.commands import audit as auditing
-        from pipeline.commands.score import score_file
+        from pipeline.commands import score as scoring
         from pipeline.config.load import load_config
 
         if audit:
-            lines = auditing.audit(load_config(config, overrides), gold, rows)
+            lines = scoring.audit(load_config(config, overrides), gold, rows)
             write("\n".join(map(json.dumps, lines)))
-            auditing.warn_about_findings(lines)
+            scoring.warn_about_findings(lines)
         else:
-            score_file(load_config(config, overrides), files[0], write)
+            scoring.score_file(load_config(config, overrides), files[0], write)
 
 
 @app.command("eval")

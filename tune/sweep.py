@@ -21,11 +21,10 @@ from pipeline.run_folder.lease import Lease
 from pipeline.text import table
 from tune.definition.checks import check_points, read_sweep_spec, warn_unused_keys
 from tune.definition.spec import SweepSpec, planned_points, trial_count
-from tune.results.leaderboard import Leaderboard
+from tune.results.leaderboard import Leaderboard, leaderboard_cells, live_table
 from tune.results.outcome import updated_outcome
 from tune.results.report import write_results
 from tune.results.state import SweepState, TrialRecord
-from tune.results.tables import leaderboard_cells, live_table
 from tune.trials.resources import allowed_hardware, plan_sweep
 from tune.trials.runner import SweepRunner
 from tune.trials.shared_rewards import with_long_outage_wait

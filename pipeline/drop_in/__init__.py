@@ -3,9 +3,9 @@
 - `arguments`, `trainer`: the two classes that a script imports.
 - `training`: one call of `train`.
 - `checks`: rejects what the pipeline cannot do.
-- `to_config`, `options`, `own_rewards`: turn the script's datasets, options and rewards into a config.
-- `user_model`, `loading`, `adapters`, `snapshots`: the script's model, and how the workers get it.
-- `callbacks`, `callback_bridge`: transformers' callbacks, and the calls that the run's events become.
-- `output_dir`, `best`: the run folder as TRL scripts expect it, and the best model.
+- `to_config`: turns the script's datasets, options and rewards into a config.
+- `user_model`, `model_io`: the script's model, and how the workers get it.
+- `callbacks`: transformers' callbacks, and the logs that they get.
+- `output_dir`: the run folder as TRL scripts expect it, and the best model.
 - `hub`: pushes the model to the Hugging Face Hub.
 """

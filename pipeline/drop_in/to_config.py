@@ -1,9 +1,10 @@
 """Turns the datasets, rewards and arguments that a script gave its trainer into a config."""
 
+import functools
 import itertools
 import logging
 import math
-from collections.abc import Callable, Mapping, Sized
+from collections.abc import Callable, Mapping, Sequence, Sized
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, TypeVar
@@ -11,18 +12,22 @@ from typing import Any, TypeVar
 from transformers import AutoTokenizer, PreTrainedModel
 
 from actors.errors import InputError, PromptLimitError
+from actors.scoring.built_ins import as_scored, by_name
+from actors.scoring.config import RewardConfig
+from actors.scoring.loading import InScript, comes_from_library, traits
 from pipeline.config.load import load_config
 from pipeline.config.schema import Config
+from pipeline.drop_in.arguments import RunLength, evaluation_options, run_length, trl_section
 from pipeline.drop_in.callbacks import reports_to_wandb
-from pipeline.drop_in.options import RunLength, evaluation_options, run_length, trl_section
-from pipeline.drop_in.own_rewards import keep_rewards_in_script
-from pipeline.drop_in.snapshots import location, snapshot
+from pipeline.drop_in.model_io import location, snapshot
 
 log = logging.getLogger("grpo")
 
 T = TypeVar("T")
 
 _MEDIA = ("image", "images", "video", "videos", "audio")
+
+_WORTH_MOVING = 0.2  # A reward that takes this share of the steps' time gets a notice.
 
 
 @dataclass(frozen=True)
@@ -154,3 +159,42 @@ def _saved(model: Any, source: str, tokenizer: Any, folder: Path, remote_code: b
             "tokenizer in reward_processing_classes."
         ) from None
     return snapshot(folder, model.save_pretrained, tokenizer.save_pretrained)
+
+
+def keep_rewards_in_script(config: Config, overrides: Sequence[str], state_for: Callable[[Any], Any] | None) -> Config:
+    """An override of `reward_pool` moves every reward to the pool, and one of `rewards.N` moves reward N."""
+    keys = [override.partition("=")[0].split(".") for override in overrides]
+    if any(key[0] == "reward_pool" or key == ["rewards"] for key in keys):
+        return config
+    moved = {int(key[1]) for key in keys if key[0] == "rewards"}
+    rewards = [each if index in moved else _in_script(each, state_for) for index, each in enumerate(config.rewards)]
+    return config.model_copy(update={"rewards": rewards})
+
+
+def warn_slow_rewards(config: Config, step_seconds: float) -> None:
+    for index, reward in enumerate(map(as_scored, config.rewards)):
+        if isinstance(reward.fn, InScript) and reward.fn.seconds > _WORTH_MOVING * step_seconds > 0:
+            log.info(
+                "Reward %r ran in this process for %.0f%% of the steps' time. The reward pool would score groups side "
+                "by side, while others are still sampled. If the reward needs nothing live from the script, move it "
+                "there with the override rewards.%d.timeout_s=60, or move all with reward_pool.max_workers=16.",
+                *(reward.name, 100 * min(1, reward.fn.seconds / step_seconds), index),
+            )
+
+
+def _in_script(reward: RewardConfig, state_for: Callable[[Any], Any] | None) -> RewardConfig:
+    """Built-ins stay in the pool, which gives them their deadlines, limits and caches."""
+    named = by_name(reward)
+    wrapped = named.args.get("reward")
+    if traits(named.fn).weighting and _is_user_reward(wrapped):
+        own = InScript(RewardConfig(fn=wrapped).function_name, wrapped, state_for)
+        return named.model_copy(update={"args": named.args | {"reward": own}})
+    if _is_user_reward(reward.fn):
+        return reward.model_copy(update={"fn": InScript(reward.function_name, reward.fn, state_for)})
+    return reward
+
+
+def _is_user_reward(fn: Any) -> bool:
+    while isinstance(fn, functools.partial):
+        fn = fn.func
+    return callable(fn) and not comes_from_library(fn)

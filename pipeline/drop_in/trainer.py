@@ -21,10 +21,9 @@ from actors.scoring.calls import RewardRequest
 from pipeline.driver.evaluate import evaluate
 from pipeline.drop_in import hub, training
 from pipeline.drop_in.arguments import GRPOConfig
-from pipeline.drop_in.callback_bridge import CallbackBridge
 from pipeline.drop_in.callbacks import Logs, default_callbacks, is_user_callback, prefixed, trl_logs
 from pipeline.drop_in.checks import validate_arguments, validate_overrides
-from pipeline.drop_in.loading import tokenizer_for
+from pipeline.drop_in.model_io import tokenizer_for
 from pipeline.drop_in.output_dir import STARTING_MODELS
 from pipeline.drop_in.to_config import ScriptInputs, as_list, resolve_weights, reward_entries, with_fitting_prompts
 from pipeline.drop_in.user_model import UserModel
@@ -71,7 +70,7 @@ class GRPOTrainer:
         self.state, self.control = TrainerState(), TrainerControl()
         self._said: set[str] = set()
         self._is_busy = self.is_in_train = False
-        self._bridge: CallbackBridge | None = None  # during `train`
+        self._bridge: training.CallbackBridge | None = None  # during `train`
         set_seed(self.args.seed)
         with self._busy():
             self._user_model = UserModel(model, self.args, peft_config, quantization_config)

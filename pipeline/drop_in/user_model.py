@@ -1,7 +1,10 @@
-"""The script's model, which a run starts from and which receives the trained weights."""
+"""The script's model and its adapter, which a run starts from and which receive the trained weights."""
 
+import copy
+import dataclasses
 import logging
 import os
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -9,17 +12,20 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from peft import PeftModel, set_peft_model_state_dict
+from peft import LoraConfig, PeftModel, get_peft_model, set_peft_model_state_dict
 from safetensors.torch import load_file
+from transformers import set_seed
 
 from actors.errors import InputError, summary
-from pipeline.drop_in import loading, snapshots
-from pipeline.drop_in.adapters import with_adapter
+from pipeline.drop_in import model_io
 from pipeline.drop_in.checks import validate_model, validate_trainable_weights
+from pipeline.drop_in.model_io import ADAPTER_WEIGHTS, adapter_weights, base_of, location, lora_section, snapshot
 from pipeline.drop_in.output_dir import STARTING_MODELS
-from pipeline.drop_in.snapshots import ADAPTER_WEIGHTS, base_of, location, snapshot
 
 log = logging.getLogger("grpo")
+
+# The layers are compared by their weights' names, since peft rewrites `target_modules`.
+_NOT_COMPARED = {"target_modules", "modules_to_save", "inference_mode", "lora_dropout", "task_type", "peft_version"}
 
 
 class UserModel:
@@ -32,11 +38,11 @@ class UserModel:
         self._seed = args.seed
         self.loaded: Any = None
         if isinstance(model, str):
-            self.name, self._options = location(model), loading.options_for_name(args, quantization_config)
+            self.name, self._options = location(model), model_io.options_for_name(args, quantization_config)
         else:
             if args.model_init_kwargs or quantization_config:
                 log.warning("model_init_kwargs and quantization_config are not used: the model is already loaded.")
-            self.name, self._options = location(base_of(model).name_or_path), loading.options_of_model(model)
+            self.name, self._options = location(base_of(model).name_or_path), model_io.options_of_model(model)
             self.loaded = self._adapted(model)
         self.hub_options: dict[str, Any] = {
             key: self._options[key] for key in ("revision", "trust_remote_code") if key in self._options
@@ -44,19 +50,19 @@ class UserModel:
 
     def get(self) -> Any:
         if self.loaded is None:
-            self.loaded = self._adapted(loading.load_model(self.name, self._options))
+            self.loaded = self._adapted(model_io.load_model(self.name, self._options))
         return self.loaded
 
     def sections(self) -> dict[str, Any]:
         """Returns the config keys for the model that `name` refers to."""
-        lora = loading.lora_section(self._peft_config) if self._peft_config and self.loaded is None else None
+        lora = lora_section(self._peft_config) if self._peft_config and self.loaded is None else None
         return {"model": self.name or "unnamed", "lora": lora, "model_init_kwargs": dict(self._options)}
 
     def is_stored(self, tokenizer: Any, output_dir: Path) -> bool:
         """Whether workers can simply load `name`."""
         if self.loaded is not None or _is_inside(self.name, output_dir):
             return False
-        return snapshots.has_tokenizer(self.name, tokenizer, **self.hub_options)
+        return model_io.has_tokenizer(self.name, tokenizer, **self.hub_options)
 
     def for_workers(self, tokenizer: Any, output_dir: Path, scratch: Path | None = None) -> dict[str, Any]:
         """Returns the config keys for the model as it is in memory, and saves whatever workers cannot load by name.
@@ -66,7 +72,7 @@ class UserModel:
         if self.is_stored(tokenizer, output_dir):
             return self.sections()
         model, lasting = self.get(), output_dir / STARTING_MODELS
-        source, write_base = self._origin(output_dir), partial(snapshots.write_base, model)
+        source, write_base = self._origin(output_dir), partial(model_io.write_base, model)
         if isinstance(model, PeftModel):
             base = source or snapshot(lasting, write_base, tokenizer.save_pretrained)
             if not source:
@@ -74,8 +80,8 @@ class UserModel:
                     "The base model cannot be loaded by name as it is now. The adapter needs its copy in %s.", base
                 )
             model.active_peft_config.base_model_name_or_path = base
-            source = snapshot(scratch or lasting, partial(snapshots.write_adapter, model), tokenizer.save_pretrained)
-        elif not source or not snapshots.has_tokenizer(source, tokenizer, **self.hub_options):
+            source = snapshot(scratch or lasting, partial(model_io.write_adapter, model), tokenizer.save_pretrained)
+        elif not source or not model_io.has_tokenizer(source, tokenizer, **self.hub_options):
             source = snapshot(scratch or lasting, write_base, tokenizer.save_pretrained)
         return self.sections() | {"model": source}
 
@@ -86,7 +92,7 @@ class UserModel:
         try:
             if isinstance(model, PeftModel):
                 weights = load_file(folder / ADAPTER_WEIGHTS)
-                if weights.keys() != snapshots.adapter_weights(model).keys():
+                if weights.keys() != adapter_weights(model).keys():
                     raise ValueError("its adapter is on other layers")
                 _upcast_trained_weights(model)
                 set_peft_model_state_dict(model, weights, adapter_name=model.active_adapter)
@@ -104,7 +110,7 @@ class UserModel:
         folder.mkdir(parents=True, exist_ok=True)
         model = self.get()
         if isinstance(model, PeftModel):
-            snapshots.write_adapter(model, folder)
+            model_io.write_adapter(model, folder)
         else:
             model.save_pretrained(folder)
 
@@ -136,12 +142,12 @@ class UserModel:
             log.info("Workers load %s and quantise it themselves. Of this model, they get the adapter.", name)
             return name
         lasts = name and not _is_inside(name, output_dir)
-        return name if lasts and snapshots.is_unchanged(self.loaded, name, **self.hub_options) else None
+        return name if lasts and model_io.is_unchanged(self.loaded, name, **self.hub_options) else None
 
 
 def _upcast_trained_weights(model: Any) -> None:
     """Casts LoRA's layers to float32. They cast their input, but any other trained layer needs the whole model cast."""
-    only_lora = all(".lora_" in name for name in snapshots.adapter_weights(model))
+    only_lora = all(".lora_" in name for name in adapter_weights(model))
     for name, parameter in model.named_parameters():
         is_packed = hasattr(parameter, "quant_state")
         if (".lora_" in name or not only_lora) and parameter.is_floating_point() and not is_packed:
@@ -151,3 +157,55 @@ def _upcast_trained_weights(model: Any) -> None:
 def _is_inside(name: str, output_dir: Path) -> bool:
     """Whether the model is in `output_dir`, where the next run may move or overwrite it."""
     return Path(name).is_relative_to(output_dir) and not Path(name).is_relative_to(output_dir / STARTING_MODELS)
+
+
+def with_adapter(model: Any, peft_config: LoraConfig | None, seed: int) -> Any:
+    """Returns the model to train. An existing adapter keeps training, unless `peft_config` describes another."""
+    if isinstance(model, PeftModel):
+        return model
+    existing = _as_peft_model(model)
+    if peft_config is None:
+        return existing or model
+    try:
+        if existing and _describes(peft_config, existing):
+            log.warning(
+                "The model already holds an adapter that fits peft_config, so that adapter keeps training. For a blank "
+                "adapter, load the model again."
+            )
+            return existing
+        if existing:
+            log.warning(
+                "The model holds an adapter that differs from peft_config. It is removed, and training starts from "
+                "a blank one. To build on the earlier one, pass the first trainer's model.merge_and_unload()."
+            )
+            model = existing.unload()
+        set_seed(seed)
+        return get_peft_model(model, peft_config)
+    except ValueError as error:
+        raise InputError(f"peft_config: {summary(error)} Try target_modules='all-linear'.") from None
+
+
+def _as_peft_model(model: Any) -> Any:
+    """Wraps a plain model that holds LoRA layers, as an earlier trainer or `from_pretrained` may leave it."""
+    if not any(".lora_" in name for name in model.state_dict()):
+        return None
+    name, config = next(iter(model.peft_config.items()))
+    weights = {key: tensor.clone() for key, tensor in model.state_dict().items() if ".lora_" in key}
+    model._hf_peft_config_loaded = False  # Otherwise save_pretrained writes the adapter in place of the base.
+    with warnings.catch_warnings(action="ignore"):
+        wrapped = get_peft_model(model, dataclasses.replace(config, inference_mode=False), adapter_name=name)
+    model.load_state_dict(weights, strict=False)
+    return wrapped
+
+
+def _describes(peft_config: LoraConfig, existing: Any) -> bool:
+    """Whether `peft_config` would create an adapter with the same options on the same layers."""
+    base = existing.get_base_model()
+    with torch.device("meta"), warnings.catch_warnings(action="ignore"):
+        blank = dataclasses.replace(copy.deepcopy(peft_config), init_lora_weights=True)
+        asked = get_peft_model(type(base)(copy.deepcopy(base.config)), blank)
+    ours, theirs = (
+        {key: value for key, value in lora_section(config).items() if key not in _NOT_COMPARED}
+        for config in (peft_config, existing.active_peft_config)
+    )
+    return ours == theirs and adapter_weights(asked).keys() == adapter_weights(existing).keys()

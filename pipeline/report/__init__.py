@@ -1,6 +1,6 @@
 """What people read about a run afterwards: `report.html`, which is one file that works offline, and the model card.
 
-- `run_report`: the sections of a run's report. `completions` and `bottleneck` supply two of them.
+- `run_report`: the sections of a run's report. `bottleneck` supplies the verdict on its speed.
 - `page`, `charts`: HTML blocks and SVG charts, which a sweep's report uses too.
 - `intervals`: confidence intervals for means over prompts.
 - `model_card`: the README of a trained model.

@@ -1,10 +1,8 @@
 """What a sweep is asked to do. Nothing here starts Ray.
 
 - `config`: the `tune` section.
-- `space`: the search space and its points.
-- `keys`: which config keys may be swept.
-- `budget`: the number of completions that every trial samples.
+- `space`: the keys that may be swept, their ranges, and the points to try.
 - `metric`: the number that ranks the trials.
-- `spec`: all of the above as a `SweepSpec`, which makes each trial's config.
+- `spec`: all of the above as a `SweepSpec`, which makes each trial's config and keeps it to the budget.
 - `checks`: builds the spec from a config file, and rejects bad points.
 """

@@ -16,12 +16,10 @@ from pipeline.config.schema import Config
 from pipeline.inputs.model_source import Identity
 from pipeline.inputs.prepare import PreparedRun, prepare
 from pipeline.inputs.prompt_sets import check_rewards_on
-from tune.definition.budget import CompletionBudget, common_batch
 from tune.definition.config import TuneConfig
-from tune.definition.keys import config_keys
 from tune.definition.metric import Metric, check_metric
-from tune.definition.space import Point, Space, identity
-from tune.definition.spec import STATE_FILE, SweepSpec
+from tune.definition.space import Point, Space, config_keys, identity
+from tune.definition.spec import STATE_FILE, CompletionBudget, SweepSpec, common_batch
 
 log = logging.getLogger("grpo")
 

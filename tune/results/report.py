@@ -13,8 +13,7 @@ from pipeline.report.charts import Point, Series, line_chart, scatter_chart
 from pipeline.report.page import Link, Section, figures, grid, render, table
 from tune.definition.space import Choice, Dimension
 from tune.definition.spec import SweepSpec
-from tune.results.leaderboard import Leaderboard, LeaderboardRow
-from tune.results.tables import as_text, leaderboard_cells, trials_csv
+from tune.results.leaderboard import Leaderboard, LeaderboardRow, as_text, leaderboard_cells, trials_csv
 
 log = logging.getLogger("grpo")
 

@@ -4,7 +4,6 @@
 - `runner`: owns the running sweep, and decides when it has to stop.
 - `trial`: one training run that pauses at each evaluation.
 - `tuner`, `trainable`, `optuna_search`: the bridge to Ray Tune, and Optuna's searcher.
-- `shared_actors`, `shared_rewards`: the actors and the reward settings that the trials share.
+- `shared_actors`, `shared_rewards`: the actors and the rewards that the trials share.
 - `baseline`: evaluates the starting model once for all trials.
-- `outages`: tells a reward's outage from a trial's own failure.
 """

@@ -13,7 +13,7 @@ from pipeline.inputs.schedule import TrainingPosition
 from pipeline.rollout.batch import ScoredBatch, ScoredGroup
 from pipeline.rollout.rollouts import Rollouts
 from pipeline.rollout.spec import RunSpec
-from tune.trials.outages import OutageCheck
+from tune.trials.shared_rewards import OutageCheck
 
 
 @dataclass

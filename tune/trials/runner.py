@@ -14,14 +14,12 @@ from pipeline.inputs.prepare import PreparedRun
 from pipeline.run import RunContext
 from pipeline.run_folder.lease import Lease
 from tune.definition.spec import SweepSpec
-from tune.results.leaderboard import Leaderboard
+from tune.results.leaderboard import Leaderboard, as_text
 from tune.results.report import write_results
 from tune.results.state import SweepState, TrialRecord
-from tune.results.tables import as_text
-from tune.trials.outages import OutageCheck
 from tune.trials.resources import SweepPlan
 from tune.trials.shared_actors import SharedActors
-from tune.trials.shared_rewards import for_trial
+from tune.trials.shared_rewards import OutageCheck, for_trial
 from tune.trials.trial import Trial, TrialContext
 from tune.trials.tuner import SearchPlan, run_search
 

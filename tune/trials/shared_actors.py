@@ -17,8 +17,8 @@ from pipeline.driver.supervisor import as_run_error
 from pipeline.events import DriverChannel
 from pipeline.rollout.spec import RunSpec
 from tune.trials.baseline import Baseline, TrialRollouts
-from tune.trials.outages import OutageCheck
 from tune.trials.resources import SweepPlan
+from tune.trials.shared_rewards import OutageCheck
 
 
 @dataclass(eq=False)

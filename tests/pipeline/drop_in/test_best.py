@@ -10,8 +10,7 @@ from safetensors.torch import load_file
 from transformers import EarlyStoppingCallback, TrainerCallback, TrainerState
 
 from pipeline import GRPOConfig, GRPOTrainer
-from pipeline.drop_in.best import BestModel
-from pipeline.drop_in.output_dir import link_checkpoints, prepare_output_dir, wanted_checkpoint
+from pipeline.drop_in.output_dir import BestModel, link_checkpoints, prepare_output_dir, wanted_checkpoint
 from tests.projects import weights
 
 ARGS = GRPOConfig(load_best_model_at_end=False, metric_for_best_model="reward", greater_is_better=True)

@@ -27,8 +27,7 @@ from actors.scoring.script_calls import parts_for
 from pipeline import GRPOConfig, GRPOTrainer
 from pipeline.driver.script_rewards import ScriptRewards
 from pipeline.driver.supervisor import stop_requests
-from pipeline.drop_in.own_rewards import warn_slow_rewards
-from pipeline.drop_in.to_config import ScriptInputs
+from pipeline.drop_in.to_config import ScriptInputs, warn_slow_rewards
 from pipeline.drop_in.user_model import UserModel
 from pipeline.events import DriverChannel
 from rewards import adaptive, correctness, length

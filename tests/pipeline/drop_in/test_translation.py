@@ -18,7 +18,7 @@ from trl.trainer.utils import RepeatSampler
 
 from pipeline import GRPOConfig, GRPOTrainer
 from pipeline.config.load import load_config
-from pipeline.drop_in.options import run_length
+from pipeline.drop_in.arguments import run_length
 from pipeline.drop_in.output_dir import find_checkpoint, prepare_output_dir
 from pipeline.drop_in.to_config import ScriptInputs
 from pipeline.drop_in.user_model import UserModel

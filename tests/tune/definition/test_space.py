@@ -9,8 +9,7 @@ from actors.errors import InputError
 from actors.scoring.built_ins import options_not_swept
 from actors.scoring.config import RewardConfig
 from tune.definition.config import TuneConfig
-from tune.definition.keys import config_keys
-from tune.definition.space import Space, identity
+from tune.definition.space import Space, config_keys, identity
 from tune.definition.spec import planned_points, trial_count
 from tune.trials.optuna_search import OptunaSearcher
 

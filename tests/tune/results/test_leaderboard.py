@@ -7,10 +7,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tune.definition.config import TuneConfig
-from tune.results.leaderboard import Leaderboard
+from tune.results.leaderboard import Leaderboard, leaderboard_cells, live_table, trials_csv
 from tune.results.outcome import Outcome
 from tune.results.state import TrialRecord
-from tune.results.tables import leaderboard_cells, live_table, trials_csv
 
 
 def trial(name, right, at=96, status="completed", values=None, base=6, of=64, **more):
