@@ -3,23 +3,19 @@
 import json
 import os
 import re
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Annotated, Literal
 
 import typer
 
 import pipeline
-from pipeline.commands.exit_codes import exit_codes, exit_with, stdout_to_stderr
+from pipeline.commands.exit_codes import command, exit_codes, exit_with, stdout_to_stderr
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 
 ConfigFile = Annotated[str, typer.Argument(help="A YAML file, or a run folder.", metavar="CONFIG")]
 Run = Annotated[str, typer.Argument(help="A run folder or its URI, or one of its checkpoints.", metavar="RUN")]
-Overrides = Annotated[
-    list[str] | None, typer.Argument(help="Overrides of config keys.", metavar="[SECTION.KEY=VALUE]...")
-]
+Overrides = Annotated[list[str] | None, typer.Argument(help="Keys to replace.", metavar="[SECTION.KEY=VALUE]...")]
 Gold = Annotated[str | None, typer.Option(help="The audit's column of gold answers.", metavar="COLUMN")]
 
 
@@ -29,11 +25,9 @@ def grpo() -> None:
 
 
 @app.command()
-def init(
-    folder: Annotated[str, typer.Argument(help="The folder, which is created if it is missing.", metavar="DIR")],
-) -> None:
+def init(folder: Annotated[str, typer.Argument(help="It is created if it is missing.", metavar="DIR")]) -> None:
     """Write a config, data and rewards that train as they are."""
-    with _command() as write:
+    with command() as write:
         from pipeline.commands.init import init
 
         write(init(Path(os.path.expanduser(folder))))
@@ -47,7 +41,7 @@ def check(
     rows: Annotated[int | None, typer.Option(help="How many rows to audit; 0 for none.", min=0, metavar="N")] = None,
 ) -> None:
     """Check a config, and estimate its run, without training."""
-    with _command() as write:
+    with command() as write:
         from pipeline.config.load import load_config
 
         loaded = load_config(config, overrides or ())
@@ -73,9 +67,7 @@ def score(
             help="Data with a column 'completion', and keys to replace.", metavar="[FILE] [SECTION.KEY=VALUE]..."
         ),
     ] = None,
-    audit: Annotated[
-        bool, typer.Option("--audit", help="Score gold answers and cheap tricks, instead of FILE.")
-    ] = False,
+    audit: Annotated[bool, typer.Option("--audit", help="Score gold answers and cheap tricks, not FILE.")] = False,
     gold: Gold = None,
     rows: Annotated[int | None, typer.Option(help="How many training rows to audit.", min=1, metavar="N")] = None,
 ) -> None:
@@ -86,7 +78,7 @@ def score(
         exit_with(2, "error: give either one FILE to score, or --audit.")
     if not audit and (gold or rows):
         exit_with(2, "error: --gold and --rows belong to --audit. Remove them.")
-    with _command() as write:
+    with command() as write:
         from pipeline.commands import score as scoring
         from pipeline.config.load import load_config
 
@@ -113,7 +105,7 @@ def evaluate(
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON instead of a table.")] = False,
 ) -> None:
     """Compare a run's model with the one it started from, on held-out prompts."""
-    with _command() as write:
+    with command() as write:
         from pipeline.commands.eval import describe, evaluated_run
         from pipeline.commands.trained_run import open_run
 
@@ -135,7 +127,7 @@ def export(
     ] = None,
 ) -> None:
     """Write a merged model with its tokenizer and a model card, and print where."""
-    with _command() as write:
+    with command() as write:
         from pipeline.commands.trained_run import empty_folder, open_run
 
         if re.match(r"[\w.]+=", folder):
@@ -170,22 +162,12 @@ def chat(
 @app.command()
 def report(run: Run) -> None:
     """Write a run's report.html again, and print where."""
-    with _command() as write:
+    with command() as write:
         from pipeline.commands.trained_run import find_run
-        from pipeline.report import write_report
+        from pipeline.report.run_report import write_report
 
         write(str(write_report(find_run(run)[0])))
 
 
 def main() -> None:
     app(prog_name="grpo")
-
-
-@contextmanager
-def _command() -> Iterator[Callable[[str], None]]:
-    """Set up exit codes and notices, and give the function that prints a result."""
-    with exit_codes("Interrupted."), stdout_to_stderr() as write:
-        from pipeline.monitor.notices import notices
-
-        with notices():
-            yield write

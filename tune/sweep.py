@@ -74,7 +74,7 @@ def _run_trials(
 ) -> None:
     """Starts Ray, searches until `count` trials have ended, and then repeats the leaders with other seeds."""
     tune, shared = spec.tune, spec.widest
-    packed = pack(shared.config, with_long_outage_wait(shared.rewards))
+    packed = pack(shared.config, [with_long_outage_wait(reward) for reward in shared.rewards])
     with ExitStack() as stack:
         hardware = stack.enter_context(ray_cluster())
         with each_notice_once():
@@ -105,10 +105,9 @@ def _run_trials(
             names = [record.name for record in repeats]
             runner.run(SearchPlan(plan.concurrent_trials, names=names), len(state.trials), deadline)
 
-        if runner.error:
-            cause = (
-                str(runner.error) if isinstance(runner.error, InputError | RunError) else f"{summary(runner.error)}."
-            )
+        error = runner.error
+        if error:
+            cause = str(error) if isinstance(error, InputError | RunError) else f"{summary(error)}."
             raise RunError(f"{cause} No trial is blamed for this. Running the command again resumes the sweep.")
         if stop.is_set() and not runner.is_out_of_time:
             raise StoppedError("Stopped, with the running trials saved. The same command resumes the sweep.")

@@ -105,9 +105,8 @@ def _audit(prepared: PreparedRun, gold: str | None, rows: int | None) -> str:
     if left_out:
         log.info("The audit leaves out the rewards that only stages have: %s.", ", ".join(left_out))
 
-    cells = [
-        ["completion", "total", *lines[0]["rewards"], "as good as gold" if lines[0]["completion"] == "gold" else ""]
-    ]
+    has_gold = lines[0]["completion"] == "gold"
+    cells = [["completion", "total", *lines[0]["rewards"], "as good as gold" if has_gold else ""]]
     for line in lines:
         scores = map(score.format_score, (line["reward"], *line["rewards"].values()))
         wins = line.get("matches_or_beats_gold")
@@ -123,9 +122,8 @@ def _audit_without_gold(prepared: PreparedRun, count: int) -> list[score.AuditLi
     for prompt in itertools.islice(prepared.train, count):
         question = prompt.content if isinstance(prompt.content, str) else prompt.content[-1]["content"]
         has_own_messages = prompt.is_chat and not config.data.makes_text_a_chat
-        rows[prompt.where] = {
-            config.data.prompt_column: prompt.content if has_own_messages else question
-        } | prompt.columns
+        content = prompt.content if has_own_messages else question
+        rows[prompt.where] = {config.data.prompt_column: content} | prompt.columns
         candidates[prompt.where] = {name: texts[-1:] for name, texts in answer_format.tricks(question, "2").items()}
     best = score.best_scores(OfflineScorer(config, rows), rows, candidates)
     lines = [score.mean_scores(name, scores) for name, scores in best.items()]

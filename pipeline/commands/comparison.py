@@ -68,12 +68,8 @@ def as_rows(result: dict[str, Any]) -> list[list[str]]:
     """Return the result as the rows of a table, with the header first."""
     rows = [["", "base", "trained", "difference", "prompts"]]
     for name, found in result["measures"].items():
-        cells = [
-            _format_estimate(found["base"]),
-            _format_estimate(found["trained"]),
-            _format_estimate(found["difference"], "+"),
-        ]
-        rows.append([name, *cells, str(found["prompts"])])
+        models = [_format_estimate(found[model]) for model in ("base", "trained")]
+        rows.append([name, *models, _format_estimate(found["difference"], "+"), str(found["prompts"])])
     return rows
 
 
@@ -81,13 +77,12 @@ def caption(result: dict[str, Any]) -> str:
     samples, passing = result["samples"], result["pass"]
     how = f"{samples} sampled at temperature {result['temperature']:g}" if result["temperature"] else "one greedy"
     kind = "training" if result.get("on_training_prompts") else "held-out"
-    sentences = [
-        f"Step {result['step']} against the model that training started from, on {result['prompts']} {kind} prompts."
-    ]
+    prompts = f"{result['prompts']} {kind} prompts"
+    sentences = [f"Step {result['step']} against the model that training started from, on {prompts}."]
     if result.get("on_training_prompts"):
         sentences.append(NOTHING_HELD_OUT)
-    if left_out := result.get("left_out"):
-        sentences.append(f"Left out, because they are training rows too: {left_out}.")
+    if result.get("left_out"):
+        sentences.append(f"Left out, because they are training rows too: {result['left_out']}.")
     sentences.append(
         f"Completions per prompt: {how}. In brackets are 95% intervals over prompts; the difference is paired, and has "
         "a star if its interval excludes 0."

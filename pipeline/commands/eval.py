@@ -114,10 +114,8 @@ def _validate_inputs_exist(config: Config) -> None:
             f"add: {' '.join(objects)}"
         )
     paths = {"model": config.model} | {key: text for key, text in used.items() if key.endswith(".path")}
-    absolute = {key: path for key, path in paths.items() if os.path.isabs(path)}  # each may be a glob pattern
-    gone = {
-        key: path for key, path in absolute.items() if not (os.path.exists(path) or glob.glob(path, recursive=True))
-    }
+    missing = {key: path for key, path in paths.items() if os.path.isabs(path) and not os.path.exists(path)}
+    gone = {key: path for key, path in missing.items() if not glob.glob(path, recursive=True)}  # it may be a pattern
     if gone:
         keys = " ".join(f"{key.removesuffix('.path')}=PATH" for key in gone)
         raise InputError(f"cannot find {', '.join(gone.values())}. Say where it is now, by adding: {keys}")

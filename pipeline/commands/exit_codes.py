@@ -12,6 +12,16 @@ from pipeline.name_clash import NameClashError, validate_package_names
 
 
 @contextmanager
+def command(interrupted: str = "Interrupted.") -> Iterator[Callable[[str], None]]:
+    """Set up exit codes and notices, and give the function that prints a result."""
+    with exit_codes(interrupted), stdout_to_stderr() as write:
+        from pipeline.monitor.notices import notices
+
+        with notices():
+            yield write
+
+
+@contextmanager
 def exit_codes(interrupted: str) -> Iterator[None]:
     """Turn our errors into a message and an exit code. `interrupted` is the message for Ctrl-C."""
     try:

@@ -65,9 +65,7 @@ def score_file(config: Config, file: Path, write: Callable[[str], None]) -> None
         else:
             log.warning("%s has no column %r, so each row stands alone, with an empty prompt.", file.name, column)
     reasons = _finish_reasons(rows)
-    entries = [
-        CompletionRow(where, row, _completion(row.pop(_COLUMN), where), reasons[where]) for where, row in rows.items()
-    ]
+    entries = [CompletionRow(at, row, _completion(row.pop(_COLUMN), at), reasons[at]) for at, row in rows.items()]
     # A new object equals no other, so a row without a prompt stands alone.
     groups = [list(group) for _, group in itertools.groupby(entries, lambda entry: entry.row.get(column) or object())]
     has_a_total = False
@@ -120,10 +118,9 @@ class AnswerFormat:
         thinks = any(traits(reward.fn).needs_thinking for reward in rewards)
         if not tagged:
             return cls(thinks=thinks)
-        declared = traits(tagged[0].fn)
-        return cls(
-            option_value(tagged[0], declared.reasoning_tag), option_value(tagged[0], declared.answer_tag), thinks
-        )
+        first = tagged[0]
+        declared = traits(first.fn)
+        return cls(option_value(first, declared.reasoning_tag), option_value(first, declared.answer_tag), thinks)
 
     def forms(self, answer: str, working: str = "Let me work it out.") -> list[str]:
         """Return the bare answer and, if it differs, the answer in this format."""
@@ -184,11 +181,10 @@ def audit(config: Config, gold_column: str | None = None, limit: int | None = No
         gold = _as_text(rows[where][column])
         candidates[where] = {"gold": answer_format.gold_forms(gold)} | answer_format.tricks(prompt, gold)
     best = best_scores(scorer, rows, candidates)
-    gold_line, *lines = [mean_scores(name, scores) for name, scores in best.items()]
-    return [
-        gold_line,
-        *(line | _against_gold(best[line["completion"]], best["gold"], scorer.rewards) for line in lines),
-    ]
+    lines = [mean_scores(name, scores) for name, scores in best.items()]
+    for line in lines[1:]:
+        line.update(_against_gold(best[line["completion"]], best["gold"], scorer.rewards))
+    return lines
 
 
 def best_scores(scorer: OfflineScorer, rows: Rows, candidates: dict[str, Candidates]) -> dict[str, ScoresByRow]:
@@ -247,10 +243,9 @@ def _against_gold(trick: ScoresByRow, gold: ScoresByRow, rewards: list[RewardCon
     first = {"row": wins[0], "rewards": trick[wins[0]].rewards, "gold": gold[wins[0]].rewards} if wins else None
     by_reward = {}
     for reward in rewards:
-        name, is_penalty = str(reward.name), reward.weight < 0
-        by_reward[name] = sum(
-            _is_as_good(trick[row].rewards[name], gold[row].rewards[name], is_penalty) for row in trick
-        )
+        name = str(reward.name)
+        pairs = [(trick[row].rewards[name], gold[row].rewards[name]) for row in trick]
+        by_reward[name] = sum(_is_as_good(*pair, is_penalty=reward.weight < 0) for pair in pairs)
     return {"matches_or_beats_gold": len(wins), "first": first, "by_reward": by_reward}
 
 

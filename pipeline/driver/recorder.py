@@ -17,7 +17,8 @@ from pipeline.monitor.notices import WarningsFile
 from pipeline.monitor.progress import Progress
 from pipeline.monitor.tracking import Tracker
 from pipeline.monitor.trends import History, Trends
-from pipeline.report import bottleneck, write_report
+from pipeline.report import bottleneck
+from pipeline.report.run_report import write_report
 from pipeline.run_folder.folder import RunFolder
 from pipeline.run_folder.readers import CompletionRecord
 

@@ -103,7 +103,9 @@ def tokenizer_for(name: str, given: Any, hub_options: Mapping[str, Any]) -> Any:
         if not name:
             raise InputError("this model comes from no folder that could hold its tokenizer. Give processing_class.")
         try:
-            given = _stored_tokenizer(name, hub_options)
+            base = base_name(name)
+            folder = name if base == name or has_file(name, "tokenizer_config.json") else base
+            given = AutoTokenizer.from_pretrained(folder, padding_side="left", **hub_options)
         except (OSError, ValueError) as error:
             raise InputError(f"{cannot_load(name, error)} If it has no tokenizer, give processing_class.") from None
     tokenizer = getattr(given, "tokenizer", given)  # A processor holds its tokenizer.
@@ -112,12 +114,6 @@ def tokenizer_for(name: str, given: Any, hub_options: Mapping[str, Any]) -> Any:
     if tokenizer.pad_token is None:
         tokenizer.pad_token = tokenizer.eos_token
     return tokenizer
-
-
-def _stored_tokenizer(name: str, hub_options: Mapping[str, Any]) -> Any:
-    base = base_name(name)
-    folder = name if base == name or has_file(name, "tokenizer_config.json") else base
-    return AutoTokenizer.from_pretrained(folder, padding_side="left", **hub_options)
 
 
 def _with_usable_dtype(options: dict[str, Any]) -> dict[str, Any]:

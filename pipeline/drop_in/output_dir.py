@@ -24,10 +24,7 @@ log = logging.getLogger("grpo")
 STARTING_MODELS = "starting_models"  # This folder never moves, because adapters name their base by its path.
 STATE = "trainer_state.json"
 
-_HISTORY = [
-    STATE,
-    *(name for name in CONTENTS if name not in ("checkpoints", "model", "report.html", "evaluation.json")),
-]
+_HISTORY = [name for name in CONTENTS if name not in ("checkpoints", "model", "report.html", "evaluation.json")]
 
 _RECORD = "checkpoints/best.json"
 
@@ -77,7 +74,7 @@ def prepare_output_dir(output_dir: Path, checkpoint: Path | None) -> Path | None
             if checkpoint and checkpoint.parents[1] == output_dir:
                 checkpoint = kept / checkpoint.relative_to(output_dir)
         if checkpoint:
-            for name in (f"checkpoints/{checkpoint.name}", *_HISTORY):
+            for name in (f"checkpoints/{checkpoint.name}", STATE, *_HISTORY):
                 source = checkpoint.parents[1] / name
                 if source.exists():
                     (shutil.copytree if source.is_dir() else shutil.copy)(source, output_dir / name)

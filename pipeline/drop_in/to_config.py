@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, TypeVar
 
-from transformers import AutoTokenizer, PreTrainedModel
+from transformers import AutoModelForSequenceClassification, AutoTokenizer, PreTrainedModel
 
 from actors.errors import InputError, PromptLimitError
 from actors.scoring.built_ins import as_scored, by_name
@@ -80,11 +80,8 @@ class ScriptInputs:
             data["eval"] = {"path": self.held_out if isinstance(self.held_out, Sized) else []}
             trl |= evaluation_options(args, length)
         values = {"model": model["model"], "lora": model["lora"], "output_dir": self.output_dir, "data": data}
-        values |= {
-            "rewards": self.rewards,
-            "trl": trl,
-            "rollout": {"completions_per_step": length.completions_per_step},
-        }
+        rollout = {"completions_per_step": length.completions_per_step}
+        values |= {"rewards": self.rewards, "trl": trl, "rollout": rollout}
         overrides = getattr(args, "overrides", None) or ()
         return keep_rewards_in_script(load_config(values, overrides), overrides, self.state_for)
 
@@ -142,8 +139,6 @@ def reward_entries(funcs: list[Any], tokenizers: list[Any], folder: Path, remote
 
 
 def _saved(model: Any, source: str, tokenizer: Any, folder: Path, remote_code: bool) -> str:
-    from transformers import AutoModelForSequenceClassification
-
     try:
         if tokenizer is None:
             tokenizer = AutoTokenizer.from_pretrained(source, trust_remote_code=remote_code)

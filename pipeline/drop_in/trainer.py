@@ -68,7 +68,7 @@ class GRPOTrainer:
         self.train_dataset, self.eval_dataset = train_dataset, eval_dataset
         self.reward_funcs, self.reward_processing_classes = as_list(reward_funcs), as_list(reward_processing_classes)
         self.state, self.control = TrainerState(), TrainerControl()
-        self._said: set[str] = set()
+        self._shown_notices: set[str] = set()
         self._is_busy = self.is_in_train = False
         self._bridge: training.CallbackBridge | None = None  # during `train`
         set_seed(self.args.seed)
@@ -136,7 +136,8 @@ class GRPOTrainer:
         if isinstance(rows, Mapping):
             each = [self.evaluate(part, None, f"{metric_key_prefix}_{name}") for name, part in rows.items()]
             return {name: value for logs in each for name, value in logs.items()}
-        began, rows = time.time(), rows if hasattr(rows, "__len__") else list(rows)
+        began = time.time()
+        rows = rows if hasattr(rows, "__len__") else list(rows)
         with self._busy(), tempfile.TemporaryDirectory() as scratch:
             # The training rows only serve to find duplicates among the held-out rows, so a stream is not read.
             script = self._script(self.train_dataset if hasattr(self.train_dataset, "__len__") else [], rows)
@@ -225,10 +226,9 @@ class GRPOTrainer:
         """Wraps each public call. The arguments are read again every time, but each notice is shown only once."""
         if self._is_busy:
             raise InputError("a callback cannot call train() or evaluate(). Set control.should_evaluate instead.")
-
         self._is_busy = True
         try:
-            with notices(self._said), each_notice_once():
+            with notices(self._shown_notices), each_notice_once():
                 yield
         finally:
             self._is_busy = self.is_in_train = False

@@ -64,9 +64,8 @@ class CallbackBridge:
 
     def call(self, hook: str, **values: Any) -> None:
         trainer = self.trainer
-        trainer.control = getattr(trainer.callback_handler, hook)(
-            trainer.args, trainer.state, trainer.control, **values
-        )
+        method = getattr(trainer.callback_handler, hook)
+        trainer.control = method(trainer.args, trainer.state, trainer.control, **values)
 
     def begin_step(self) -> None:
         """Begins a step once. The script's rewards call this early, because a callback may prepare them for it."""
@@ -144,10 +143,8 @@ def train(trainer: Any, script: ScriptInputs, user_model: UserModel, resume: Any
 
     handler = trainer.callback_handler
     wants_model = bool(user_callbacks(handler.callbacks))
-    handler.model, handler.processing_class = (
-        user_model.get() if wants_model else user_model.loaded,
-        trainer.processing_class,
-    )
+    handler.model = user_model.get() if wants_model else user_model.loaded
+    handler.processing_class = trainer.processing_class
     best = BestModel(folder, args)
     checkpoint = prepare_output_dir(folder, checkpoint)
     if checkpoint:

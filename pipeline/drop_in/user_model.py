@@ -24,6 +24,7 @@ from pipeline.drop_in.output_dir import STARTING_MODELS
 
 log = logging.getLogger("grpo")
 
+_HUB_OPTIONS = ("revision", "trust_remote_code")
 # The layers are compared by their weights' names, since peft rewrites `target_modules`.
 _NOT_COMPARED = {"target_modules", "modules_to_save", "inference_mode", "lora_dropout", "task_type", "peft_version"}
 
@@ -44,9 +45,7 @@ class UserModel:
                 log.warning("model_init_kwargs and quantization_config are not used: the model is already loaded.")
             self.name, self._options = location(base_of(model).name_or_path), model_io.options_of_model(model)
             self.loaded = self._adapted(model)
-        self.hub_options: dict[str, Any] = {
-            key: self._options[key] for key in ("revision", "trust_remote_code") if key in self._options
-        }
+        self.hub_options = {key: value for key, value in self._options.items() if key in _HUB_OPTIONS}
 
     def get(self) -> Any:
         if self.loaded is None:
@@ -76,9 +75,8 @@ class UserModel:
         if isinstance(model, PeftModel):
             base = source or snapshot(lasting, write_base, tokenizer.save_pretrained)
             if not source:
-                log.warning(
-                    "The base model cannot be loaded by name as it is now. The adapter needs its copy in %s.", base
-                )
+                message = "The base model cannot be loaded by name as it is now. The adapter needs its copy in %s."
+                log.warning(message, base)
             model.active_peft_config.base_model_name_or_path = base
             source = snapshot(scratch or lasting, partial(model_io.write_adapter, model), tokenizer.save_pretrained)
         elif not source or not model_io.has_tokenizer(source, tokenizer, **self.hub_options):

@@ -44,9 +44,8 @@ def tracking(config: Config, run_id: str, group: str | None = None) -> Iterator[
             settings=wandb.Settings(console="off", quiet=True),
         )
     except wandb.Error as error:
-        raise InputError(
-            f"wandb cannot start ({summary(error)}). Run `wandb login`, or set WANDB_MODE=offline."
-        ) from None
+        fix = "Run `wandb login`, or set WANDB_MODE=offline."
+        raise InputError(f"wandb cannot start ({summary(error)}). {fix}") from None
     is_lost = False
     reached = run.step
 

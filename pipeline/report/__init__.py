@@ -5,7 +5,3 @@
 - `intervals`: confidence intervals for means over prompts.
 - `model_card`: the README of a trained model.
 """
-
-from pipeline.report.run_report import write_report
-
-__all__ = ["write_report"]

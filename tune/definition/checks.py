@@ -109,12 +109,8 @@ def warn_unused_keys(spec: SweepSpec, overrides: Sequence[str]) -> None:
         for key in asha_keys:
             log.warning("tune.%s does not apply: tune.early_stopping is none.", key)
     elif tune.min_evaluations >= evaluations and (asha_keys or "early_stopping" in given or base.trl.eval_steps):
-        log.warning(
-            "No trial can be stopped early: evaluation %d is its last, and tune.min_evaluations is %d. "
-            "Lower trl.eval_steps.",
-            evaluations,
-            tune.min_evaluations,
-        )
+        cause = f"evaluation {evaluations} is its last, and tune.min_evaluations is {tune.min_evaluations}"
+        log.warning("No trial can be stopped early: %s. Lower trl.eval_steps.", cause)
     if "leaders" in given and not tune.other_seeds(base.trl.seed):
         log.warning("tune.leaders does not apply: tune.seeds asks for no repeats.")
 

@@ -119,11 +119,8 @@ class Leaderboard:
         """Sorts by last result. The trial that ran longest is surer, so it leads unless another is clearly better."""
 
         def order(row: LeaderboardRow) -> tuple[float, int, float]:
-            return (
-                self._signed_mean(row),
-                row.outcome.evaluated_at,
-                -(math.inf if row.outcome.kl is None else row.outcome.kl),
-            )
+            kl = math.inf if row.outcome.kl is None else row.outcome.kl
+            return self._signed_mean(row), row.outcome.evaluated_at, -kl
 
         ranked = sorted(rows, key=order, reverse=True)
         best_by_length = {row.outcome.evaluated_at: row for row in reversed(ranked)}
@@ -200,22 +197,15 @@ def leaderboard_cells(
     for row in board.rows:
         record, outcome = row.record, row.outcome
         rank = str(row.rank or "") + ("=" if row.is_tied else "")
-        seeds = f" ({len(row.runs)} seeds)" if len(row.runs) > 1 else ""
+        name = f"{record.name} ({len(row.runs)} seeds)" if len(row.runs) > 1 else record.name
         if record.seed is not None:
-            seeds = f" (seed {record.seed})"
-        rows.append(
-            [
-                rank,
-                record.name + seeds,
-                *(as_text(record.masked_values[key]) for key in keys),
-                record.status,
-                str((used or {}).get(record.name, outcome.used)),
-                f"{row.pooled.mean:.3f}" if row.pooled else "",
-                _interval(row.pooled),
-                "" if outcome.kl is None else f"{outcome.kl:.4f}",
-                "" if outcome.length is None else f"{outcome.length:.1f}",
-            ]
-        )
+            name = f"{record.name} (seed {record.seed})"
+        values = [as_text(record.masked_values[key]) for key in keys]
+        completions = str((used or {}).get(record.name, outcome.used))
+        mean = f"{row.pooled.mean:.3f}" if row.pooled else ""
+        kl = "" if outcome.kl is None else f"{outcome.kl:.4f}"
+        length = "" if outcome.length is None else f"{outcome.length:.1f}"
+        rows.append([rank, name, *values, record.status, completions, mean, _interval(row.pooled), kl, length])
     return ["rank", "trial", *keys, "status", "completions", board.metric, "95% interval", "KL", "length"], rows
 
 

@@ -66,9 +66,8 @@ def comparable_outcomes(outcomes: Sequence[Outcome], metric: Metric) -> list[Out
         own = {used: next(values) for used in outcome.scores}
         means = {used: fmean(by_prompt.values()) if by_prompt else None for used, by_prompt in own.items()}
         last = own.get(outcome.evaluated_at, {}) if outcome.evaluated_at else {}
-        counted.append(
-            replace(outcome, held_out=outcome.held_out | means, base_by_prompt=own.get(0, {}), by_prompt=last)
-        )
+        base = own.get(0, {})
+        counted.append(replace(outcome, held_out=outcome.held_out | means, base_by_prompt=base, by_prompt=last))
     return counted
 
 

@@ -103,9 +103,8 @@ class SweepState:
             if key not in self._known:
                 last = int(self.trials[-1].name.removeprefix("trial-")) if self.trials else 0
                 names = (f"trial-{number:03d}" for number in itertools.count(last + 1))
-                self._known[key] = TrialRecord(
-                    next(n for n in names if n not in self._foreign_names), values, seed, repeats
-                )
+                free = next(name for name in names if name not in self._foreign_names)
+                self._known[key] = TrialRecord(free, values, seed, repeats)
                 self.trials.append(self._known[key])
             return self._known[key]
 
@@ -113,9 +112,8 @@ class SweepState:
         """Returns the reward files that have changed since this state was opened."""
         prepared = self._spec.widest
         with suppress(FileNotFoundError):  # An editor may be replacing a file right now.
-            return edited_files(
-                self._definition["reward_digests"], reward_digests(prepared.rewards, prepared.config.search_path)
-            )
+            digests = reward_digests(prepared.rewards, prepared.config.search_path)
+            return edited_files(self._definition["reward_digests"], digests)
         return []
 
     def write(self) -> None:

@@ -35,9 +35,8 @@ class SweepPlan:
             micro_batch_tokens=shared.micro_batch_tokens,
             generator_dtype=shared.generator_dtype,
         )
-        return replace(
-            self.run, learner=learner, max_staleness=self.run.max_staleness if staleness is None else staleness
-        )
+        plan = replace(self.run, learner=learner)
+        return plan if staleness is None else replace(plan, max_staleness=staleness)
 
     def describe(self) -> str:
         shared = "the generators and the reward pool" if self.shares_generators else "the reward pool"

@@ -3,7 +3,7 @@
 import logging
 import threading
 import time
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 from actors.errors import RunError, TrainingError
@@ -28,26 +28,21 @@ log = logging.getLogger("grpo")
 _CHECK_REWARDS_EVERY_S = 10
 
 
+@dataclass
 class SweepRunner:
     """Runs trials as Ray Tune asks for them, and rewrites the sweep's files whenever a trial changes."""
 
-    def __init__(
-        self,
-        spec: SweepSpec,
-        state: SweepState,
-        lease: Lease,
-        plan: SweepPlan,
-        reward_spec: RewardPoolSpec,
-        closing: threading.Event,
-    ) -> None:
-        self._spec = spec
-        self._state = state
-        self._lease = lease
-        self._plan = plan
-        self._reward_spec = reward_spec
-        self._context = TrialContext(spec, self._run_context, closing, self._changed, self._is_fatal)
+    _spec: SweepSpec
+    _state: SweepState
+    _lease: Lease
+    _plan: SweepPlan
+    _reward_spec: RewardPoolSpec
+    _closing: threading.Event  # set when no trial may continue
+
+    def __post_init__(self) -> None:
+        self._context = TrialContext(self._spec, self._run_context, self._closing, self._changed, self._is_fatal)
         self._lock = threading.RLock()
-        self._trials = {record.name: Trial(record, self._context) for record in state.trials}
+        self._trials = {record.name: Trial(record, self._context) for record in self._state.trials}
         self._announced: dict[str, str] = {}
         self._total = 0
         self._rewards_checked = time.monotonic()
@@ -56,7 +51,7 @@ class SweepRunner:
         self.board = self._board()
 
         self._thread = LoopThread()
-        self._actors = SharedActors(plan, reward_spec, OutageCheck(spec, reward_spec.rewards))
+        self._actors = SharedActors(self._plan, self._reward_spec, OutageCheck(self._spec, self._reward_spec.rewards))
         self._serving = Background(self._thread, self._actors.serve())
 
     def run(self, search: SearchPlan, total: int, deadline: float) -> None:
@@ -68,19 +63,18 @@ class SweepRunner:
             if time.monotonic() > self._rewards_checked + _CHECK_REWARDS_EVERY_S:
                 self.error = self.error or self._edit_to_rewards()
                 self._rewards_checked = time.monotonic()
-            if not closing.is_set() and not self.error and time.monotonic() > deadline:
+            if not self._closing.is_set() and not self.error and time.monotonic() > deadline:
                 log.info("tune.time_budget_s is spent. The running trials save and stop.")
                 self.is_out_of_time = True
             if self.error or self.is_out_of_time:
-                closing.set()
+                self._closing.set()
 
-        closing = self._context.closing
         self._total = total
         self._release_idle_actors()
         try:
-            run_search(search, self._trial_of, closing, tick)
+            run_search(search, self._trial_of, self._closing, tick)
         except BaseException:
-            closing.set()
+            self._closing.set()
             raise
         finally:
             for trial in list(self._trials.values()):
@@ -120,7 +114,7 @@ class SweepRunner:
         return RunContext(
             self._plan.for_trial(prepared),
             replace(self._reward_spec, rewards=rewards),
-            self._context.closing,
+            self._closing,
             self._actors.attempt,
             self._thread,
             f"{self._spec.folder.name}-{self._state.id}",
@@ -130,8 +124,8 @@ class SweepRunner:
         """Ends the sweep on any error that the trial's own settings did not cause. Returns whether it is ending."""
         if not isinstance(error, TrainingError) or self._actors.error:
             self.error = self.error or error
-            self._context.closing.set()
-        return self._context.closing.is_set()
+            self._closing.set()
+        return self._closing.is_set()
 
     def _changed(self, record: TrialRecord) -> None:
         with self._lock:

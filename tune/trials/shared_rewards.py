@@ -25,19 +25,15 @@ _OUTAGE_WAIT_S = 7 * 86_400
 _COMPLETION_FIELDS = ("completions", "completion_ids", "prompt_text", "finish_reasons")
 
 
-def with_long_outage_wait(rewards: Sequence[RewardConfig]) -> list[RewardConfig]:
-    """Makes judges wait out an outage, which would otherwise end one trial after another."""
-
-    def waiting(reward: RewardConfig) -> RewardConfig:
-        scored = as_scored(reward)
-        option = traits(scored.fn).outage_wait
-        if option is None:
-            return reward
-        if option in scored.args:
-            log.warning("Reward %r: in a sweep, an outage pauses the trials beyond %s.", reward.name, option)
-        return with_scored_args(reward, scored.args | {option: _OUTAGE_WAIT_S})
-
-    return [waiting(reward) for reward in rewards]
+def with_long_outage_wait(reward: RewardConfig) -> RewardConfig:
+    """Makes a judge wait out an outage, which would otherwise end one trial after another."""
+    scored = as_scored(reward)
+    option = traits(scored.fn).outage_wait
+    if option is None:
+        return reward
+    if option in scored.args:
+        log.warning("Reward %r: in a sweep, an outage pauses the trials beyond %s.", reward.name, option)
+    return with_scored_args(reward, scored.args | {option: _OUTAGE_WAIT_S})
 
 
 def for_trial(
@@ -71,9 +67,8 @@ class OutageCheck:
 
     async def check_evaluation(self, batch: ScoredBatch, pool: RewardPool) -> None:
         """Rules out an outage before the evaluation's failures count against the trial."""
-        failures = [
-            failure for name, each in batch.failures().items() if name in self._checked_rewards for failure in each
-        ]
+        checked = [each for name, each in batch.failures().items() if name in self._checked_rewards]
+        failures = [failure for each in checked for failure in each]
         if any(not failure.by_text for failure in failures) and not any(each.stops_the_run for each in failures):
             await self.check(pool)
         self._remember(batch)

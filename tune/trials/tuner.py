@@ -7,7 +7,6 @@ import threading
 import warnings
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
-from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any
 from unittest.mock import patch
@@ -121,12 +120,9 @@ def run_search(
 def _fit(search: SearchPlan, mailbox: Any) -> None:
     # A trainable takes no CPU, so it always fits. It runs on the driver's node, where Tune's storage folder is.
     resources = ray_tune.PlacementGroupFactory([{"memory": 1}], bundle_label_selector=[{"ray.io/node-id": this_node()}])
-    kind = type(
-        "GrpoTrial", (trainable.GrpoTrial,), {"mailbox": mailbox, "default_resource_request": lambda *_: resources}
-    )
-    with ExitStack() as stack:
-        storage = stack.enter_context(scratch_folder())
-        stack.enter_context(patch.dict(os.environ, _TUNE_ENVIRONMENT))
+    attributes = {"mailbox": mailbox, "default_resource_request": lambda *_: resources}
+    kind = type("GrpoTrial", (trainable.GrpoTrial,), attributes)
+    with scratch_folder() as storage, patch.dict(os.environ, _TUNE_ENVIRONMENT):
         logging.getLogger("ray.tune").setLevel(logging.ERROR)
         warnings.filterwarnings("ignore", module=r"ray\.tune")
         results = ray_tune.Tuner(

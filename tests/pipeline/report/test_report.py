@@ -12,10 +12,9 @@ from hypothesis import strategies as st
 
 from actors.errors import InputError
 from actors.runtime.storage import locate
-from pipeline.report import write_report
 from pipeline.report.charts import Point, Series, line_chart, scatter_chart
 from pipeline.report.page import Link, Section, figures, folded, render, table
-from pipeline.report.run_report import timing
+from pipeline.report.run_report import timing, write_report
 from tests.recordings import VARIED, attempt, config_for, records_of
 
 SCRIPT = "</pre><script>document.title = 'ran'</script><img src=x onerror=\"document.title = 'ran'\">"
