@@ -12,6 +12,8 @@ from actors.scoring.config import RewardConfig, worst_score
 from pipeline.report.intervals import Estimate, difference, estimate
 from pipeline.run_folder.readers import NOTHING_HELD_OUT, CompletionRecord
 
+Records = list[CompletionRecord]
+
 
 @dataclass(frozen=True)
 class PassRule:
@@ -32,16 +34,12 @@ def mean_of_known(values: Iterable[float | None]) -> float | None:
 
 
 def compare(
-    base: Iterable[CompletionRecord],
-    trained: Iterable[CompletionRecord],
-    rewards: Sequence[RewardConfig],
-    passing: PassRule | None,
-    ks: Sequence[int],
+    base: Records, trained: Records, rewards: Sequence[RewardConfig], passing: PassRule | None, ks: Sequence[int]
 ) -> dict[str, Any]:
     """Return the figures of each measure. Every prompt counts, except where a reward does not apply to it."""
-    sides = [_by_prompt(records) for records in _with_one_worst_score([list(base), list(trained)], rewards)]
+    sides = [_by_prompt(records) for records in _with_one_worst_score([base, trained], rewards)]
     names = next(iter(sides[0].values()))[0]["rewards"]
-    measures: dict[str, Callable[[list[CompletionRecord]], float | None]] = {"reward": partial(_mean, "reward")}
+    measures: dict[str, Callable[[Records], float | None]] = {"reward": partial(_mean, "reward")}
     measures |= {f"rewards/{name}": partial(_mean_score, name) for name in names}
     if passing:
         groups = [group for side in sides for group in side.values()]
@@ -97,9 +95,7 @@ def caption(result: dict[str, Any]) -> str:
     return " ".join(sentences)
 
 
-def _with_one_worst_score(
-    sides: list[list[CompletionRecord]], rewards: Sequence[RewardConfig]
-) -> list[list[CompletionRecord]]:
+def _with_one_worst_score(sides: list[Records], rewards: Sequence[RewardConfig]) -> list[Records]:
     """Give unscored completions the worst score of either model.
 
     Each evaluation filled in the worst score that it saw itself, which would favour the model with fewer bad scores.
@@ -125,26 +121,26 @@ def _unscored(record: CompletionRecord) -> set[str]:
     return {*record["failures"], *record.get("skipped", ())}
 
 
-def _by_prompt(records: Iterable[CompletionRecord]) -> dict[int, list[CompletionRecord]]:
+def _by_prompt(records: Records) -> dict[int, Records]:
     groups = defaultdict(list)
     for record in records:
         groups[record["position"]].append(record)
     return groups
 
 
-def _scores(name: str | None, records: list[CompletionRecord]) -> list[float]:
+def _scores(name: str | None, records: Records) -> list[float]:
     return [record["rewards"][name] for record in records if record["rewards"][name] is not None]
 
 
-def _mean(field: str, group: list[CompletionRecord]) -> float | None:
+def _mean(field: str, group: Records) -> float | None:
     return mean_of_known(record[field] for record in group)
 
 
-def _mean_score(name: str, group: list[CompletionRecord]) -> float | None:
+def _mean_score(name: str, group: Records) -> float | None:
     return mean_of_known(_scores(name, group))
 
 
-def _passes(passing: PassRule, k: int, applies: set[int], group: list[CompletionRecord]) -> float | None:
+def _passes(passing: PassRule, k: int, applies: set[int], group: Records) -> float | None:
     """Return one prompt's pass@k. An unscored completion fails, unless the reward applies to none of the prompt's."""
     if group[0]["position"] not in applies:
         return None

@@ -57,7 +57,7 @@ def evaluated_run(
             "temperature": config.trl.temperature if config.trl.num_generations_eval else 0.0,
             "pass": passing and asdict(passing),
             "failures": _failures(base, trained),
-            "measures": compare(base.records(), trained.records(), config.rewards, passing, ks),
+            "measures": compare(list(base.records()), list(trained.records()), config.rewards, passing, ks),
         }
         try:
             atomic_write(run.folder / _FILE, json.dumps(result, indent=2).encode())

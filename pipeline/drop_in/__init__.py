@@ -2,7 +2,6 @@
 
 - `arguments`, `trainer`: the two classes that a script imports.
 - `training`: one call of `train`.
-- `checks`: rejects what the pipeline cannot do.
 - `to_config`: turns the script's datasets, options and rewards into a config.
 - `user_model`, `model_io`: the script's model, and how the workers get it.
 - `callbacks`: transformers' callbacks, and the logs that they get.

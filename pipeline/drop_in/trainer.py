@@ -11,6 +11,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import trl
 from accelerate import Accelerator
 from transformers import TrainerControl, TrainerState, set_seed, trainer_pt_utils
 from transformers.trainer_callback import CallbackHandler
@@ -22,7 +23,6 @@ from pipeline.driver.evaluate import evaluate
 from pipeline.drop_in import hub, training
 from pipeline.drop_in.arguments import GRPOConfig
 from pipeline.drop_in.callbacks import Logs, default_callbacks, is_user_callback, prefixed, trl_logs
-from pipeline.drop_in.checks import validate_arguments, validate_overrides
 from pipeline.drop_in.model_io import tokenizer_for
 from pipeline.drop_in.output_dir import STARTING_MODELS
 from pipeline.drop_in.to_config import ScriptInputs, as_list, resolve_weights, reward_entries, with_fitting_prompts
@@ -31,6 +31,13 @@ from pipeline.inputs.schedule import TrainingPosition
 from pipeline.monitor.notices import each_notice_once, notices
 
 log = logging.getLogger("grpo")
+
+_SINGLE_TURN = "training here is single-turn. Remove it, or use TRL's own trainer"
+_UNSUPPORTED = {
+    "optimizers": "the learners build their own. Choose one with optim and lr_scheduler_type",
+    **dict.fromkeys(("tools", "environment_factory"), _SINGLE_TURN),
+    "rollout_func": "the pipeline's generators do the sampling. Remove it, or use TRL's own trainer",
+}
 
 
 class GRPOTrainer:
@@ -60,8 +67,8 @@ class GRPOTrainer:
         reward_weights: Sequence[float] | None = None,
         tokenizer: Any = None,
     ) -> None:
-        validate_overrides(type(self), GRPOTrainer)
-        validate_arguments(
+        _validate_overrides(type(self))
+        _validate_arguments(
             optimizers=optimizers, tools=tools, rollout_func=rollout_func, environment_factory=environment_factory
         )
         self.args = args or GRPOConfig(f"{Path(getattr(model, 'name_or_path', str(model))).name}-GRPO")
@@ -233,3 +240,20 @@ class GRPOTrainer:
         finally:
             self._is_busy = self.is_in_train = False
             self._bridge = None
+
+
+def _validate_arguments(**given: Any) -> None:
+    for name, value in given.items():
+        if any(value) if isinstance(value, tuple) else value:
+            raise InputError(f"{name} is not supported: {_UNSUPPORTED[name]}.")
+
+
+def _validate_overrides(subclass: type) -> None:
+    """Rejects a subclass that overrides one of TRL's methods which this trainer would never call."""
+    for parent in subclass.__mro__[: subclass.__mro__.index(GRPOTrainer)]:
+        for name, value in vars(parent).items():
+            if callable(value) and hasattr(trl.GRPOTrainer, name) and not hasattr(GRPOTrainer, name):
+                raise InputError(
+                    f"{parent.__name__}.{name} would never be called: sampling and the loss run in Ray's workers. "
+                    "Remove it, or use TRL's own trainer."
+                )

@@ -11,16 +11,10 @@ from transformers import TrainerControl, TrainerState
 from transformers.trainer_utils import TrainOutput, speed_metrics
 
 from pipeline.config.ray_job import validate_output_dir
+from pipeline.drop_in import output_dir
 from pipeline.drop_in.arguments import RunLength
 from pipeline.drop_in.callbacks import Logs, averaged, prefixed, resolve_best_metric, trl_logs, user_callbacks
-from pipeline.drop_in.output_dir import (
-    STATE,
-    BestModel,
-    link_checkpoints,
-    prepare_output_dir,
-    save_state,
-    wanted_checkpoint,
-)
+from pipeline.drop_in.output_dir import STATE, BestModel, link_checkpoints, save_state
 from pipeline.drop_in.to_config import ScriptInputs, warn_slow_rewards, with_fitting_prompts
 from pipeline.drop_in.user_model import UserModel
 from pipeline.events import Control, Evaluated, Event, Saved, Trained
@@ -134,7 +128,7 @@ def train(trainer: Any, script: ScriptInputs, user_model: UserModel, resume: Any
     began = time.time()
     args, folder = script.args, script.output_dir
     validate_output_dir(folder)
-    checkpoint = wanted_checkpoint(folder, resume, args.resume_from_checkpoint)
+    checkpoint = output_dir.wanted_checkpoint(folder, resume, args.resume_from_checkpoint)
     model = _starting_model(user_model, trainer.processing_class, folder, checkpoint)
     prepared = with_fitting_prompts(prepare, script.config(model))
     resolve_best_metric(args, [str(reward.name) for reward in prepared.rewards])
@@ -146,7 +140,7 @@ def train(trainer: Any, script: ScriptInputs, user_model: UserModel, resume: Any
     handler.model = user_model.get() if wants_model else user_model.loaded
     handler.processing_class = trainer.processing_class
     best = BestModel(folder, args)
-    checkpoint = prepare_output_dir(folder, checkpoint)
+    checkpoint = output_dir.prepare_output_dir(folder, checkpoint)
     if checkpoint:
         best.resume(checkpoint.parents[1], trainer.state.global_step)
     best.update_state(trainer.state)
@@ -174,10 +168,10 @@ def train(trainer: Any, script: ScriptInputs, user_model: UserModel, resume: Any
     return TrainOutput(trainer.state.global_step, loss, metrics)
 
 
-def _starting_model(user_model: UserModel, tokenizer: Any, output_dir: Path, checkpoint: Path | None) -> dict[str, Any]:
+def _starting_model(user_model: UserModel, tokenizer: Any, folder: Path, checkpoint: Path | None) -> dict[str, Any]:
     """A resumed run keeps its original model as the KL reference, since the one in memory has trained on."""
-    if checkpoint is None or user_model.is_stored(tokenizer, output_dir):
-        return user_model.for_workers(tokenizer, output_dir)
+    if checkpoint is None or user_model.is_stored(tokenizer, folder):
+        return user_model.for_workers(tokenizer, folder)
     user_model.load_checkpoint(checkpoint)
     saved = RunFolder(checkpoint.parents[1]).saved_config() or {}
     remote_code = {"trust_remote_code": saved["trl"]["trust_remote_code"]}

@@ -6,7 +6,7 @@ import logging
 import os
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -14,11 +14,10 @@ from typing import Any
 import torch
 from peft import LoraConfig, PeftModel, get_peft_model, set_peft_model_state_dict
 from safetensors.torch import load_file
-from transformers import set_seed
+from transformers import AutoConfig, PreTrainedModel, set_seed
 
 from actors.errors import InputError, summary
 from pipeline.drop_in import model_io
-from pipeline.drop_in.checks import validate_model, validate_trainable_weights
 from pipeline.drop_in.model_io import ADAPTER_WEIGHTS, adapter_weights, base_of, location, lora_section, snapshot
 from pipeline.drop_in.output_dir import STARTING_MODELS
 
@@ -34,7 +33,7 @@ class UserModel:
 
     def __init__(self, model: Any, args: Any, peft_config: Any, quantization_config: Any) -> None:
         model = os.fspath(model) if isinstance(model, os.PathLike) else model
-        validate_model(model, peft_config)
+        _validate_model(model, peft_config)
         self._peft_config = peft_config
         self._seed = args.seed
         self.loaded: Any = None
@@ -128,9 +127,9 @@ class UserModel:
             self.loaded.to(home)
 
     def _adapted(self, model: Any) -> Any:
-        model = with_adapter(model, self._peft_config, self._seed)
+        model = _with_adapter(model, self._peft_config, self._seed)
         if not isinstance(model, PeftModel):
-            validate_trainable_weights(model)
+            _validate_trainable_weights(model)
         return model
 
     def _origin(self, output_dir: Path) -> str | None:
@@ -157,7 +156,7 @@ def _is_inside(name: str, output_dir: Path) -> bool:
     return Path(name).is_relative_to(output_dir) and not Path(name).is_relative_to(output_dir / STARTING_MODELS)
 
 
-def with_adapter(model: Any, peft_config: LoraConfig | None, seed: int) -> Any:
+def _with_adapter(model: Any, peft_config: LoraConfig | None, seed: int) -> Any:
     """Returns the model to train. An existing adapter keeps training, unless `peft_config` describes another."""
     if isinstance(model, PeftModel):
         return model
@@ -207,3 +206,48 @@ def _describes(peft_config: LoraConfig, existing: Any) -> bool:
         for config in (peft_config, existing.active_peft_config)
     )
     return ours == theirs and adapter_weights(asked).keys() == adapter_weights(existing).keys()
+
+
+def _validate_model(model: Any, peft_config: Any) -> None:
+    if not isinstance(model, str) and _is_unsloth(model):
+        raise InputError(
+            "this model is patched by Unsloth, and its patches cannot follow it to Ray's workers. For the same saving "
+            "of memory use QLoRA: remove the unsloth import, and give GRPOTrainer the model's name with "
+            "quantization_config=BitsAndBytesConfig(load_in_4bit=True) and peft_config=LoraConfig(...)."
+        )
+    if not isinstance(model, str | PreTrainedModel | PeftModel):
+        raise InputError(f"model should be a name, a transformers model or a PeftModel, not a {type(model).__name__}.")
+    if isinstance(model, PeftModel):
+        if peft_config is not None:
+            raise InputError(
+                "model is a PeftModel, and peft_config asks for another adapter. Remove peft_config to train the "
+                "adapter that it has, or pass model.merge_and_unload()."
+            )
+        if len(model.active_adapters) > 1:
+            raise InputError("model has several active adapters. Choose one with set_adapter, and merge the others.")
+        peft_config = model.active_peft_config
+    if peft_config is not None and type(peft_config) is not LoraConfig:
+        raise InputError(f"a {type(peft_config).__name__} is not supported as peft_config. Use a peft.LoraConfig.")
+
+
+def _validate_trainable_weights(model: Any) -> None:
+    """Rejects a partly frozen model. A fully frozen one is fine, because `merge_and_unload` leaves it so."""
+    frozen = [name for name, parameter in model.named_parameters() if not parameter.requires_grad]
+    if 0 < len(frozen) < len(list(model.parameters())):
+        raise InputError(
+            f"{frozen[0]} is frozen, but without an adapter every weight trains. Call model.requires_grad_(True), or "
+            "give a peft_config with target_modules."
+        )
+
+
+def _is_unsloth(model: Any) -> bool:
+    for part in model.modules() if hasattr(model, "modules") else [model]:
+        names = [type(part).__module__, type(part).__name__, *getattr(part, "__dict__", ())]
+        names.append(str(getattr(getattr(part, "forward", None), "__module__", "")))
+        if any("unsloth" in name.lower() or name in ("fast_generate", "save_pretrained_merged") for name in names):
+            return True
+    if not hasattr(getattr(model, "config", None), "unsloth_version"):
+        return False
+    with suppress(OSError, ValueError):  # Unsloth's uploads carry this mark too, but are ordinary models.
+        return not hasattr(AutoConfig.from_pretrained(model.config.name_or_path), "unsloth_version")
+    return True

@@ -15,6 +15,7 @@ _MAX_POINTS = 400  # per series
 _MAX_DOTS = 40  # a longer series shows its points only on hovering
 
 Pair = tuple[float, float | None]
+Scale = Literal["linear", "log", "categorical"]
 
 
 @dataclass(frozen=True)
@@ -54,9 +55,7 @@ def line_chart(title: str, series: Sequence[Series], x_label: str) -> Markup:
     return macro("line_chart", title, x_label, x_axis, y_axis, lines)
 
 
-def scatter_chart(
-    title: str, points: Sequence[Point], x_label: str, x_scale: Literal["linear", "log", "categorical"] = "linear"
-) -> Markup:
+def scatter_chart(title: str, points: Sequence[Point], x_label: str, x_scale: Scale = "linear") -> Markup:
     """Draw points with their intervals. If the values do not suit `x_scale`, a simpler scale is used."""
     points = [point for point in points if is_number(point.y)]
     if not points:

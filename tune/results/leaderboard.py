@@ -20,10 +20,10 @@ from tune.definition.spec import SweepSpec
 from tune.results.outcome import Outcome, comparable_outcomes
 from tune.results.state import TrialRecord
 
+Trials = Sequence[tuple[TrialRecord, Outcome]]
 Runs = Sequence[dict[int, float]]  # each run's metric by prompt
 
 _ROUNDING = 1e-9
-
 _SHORTEST_HEADING = 8
 
 
@@ -61,9 +61,7 @@ class Leaderboard:
     is_on_training_prompts: bool = False
 
     @classmethod
-    def of(
-        cls, trials: Sequence[tuple[TrialRecord, Outcome]], tune: TuneConfig, with_repeats: bool = True
-    ) -> "Leaderboard":
+    def of(cls, trials: Trials, tune: TuneConfig, with_repeats: bool = True) -> "Leaderboard":
         """Ranks outcomes that are already on the same prompts. `of_sweep` makes them so first."""
         repeats = defaultdict(list)  # by the leader's name
         for record, outcome in trials:
@@ -83,9 +81,7 @@ class Leaderboard:
         return board
 
     @classmethod
-    def of_sweep(
-        cls, spec: SweepSpec, trials: Sequence[tuple[TrialRecord, Outcome]], with_repeats: bool = True
-    ) -> "Leaderboard":
+    def of_sweep(cls, spec: SweepSpec, trials: Trials, with_repeats: bool = True) -> "Leaderboard":
         outcomes = comparable_outcomes([outcome for _, outcome in trials], spec.metric)
         counted = [(record, outcome) for (record, _), outcome in zip(trials, outcomes, strict=True)]
         board = cls.of(counted, spec.tune, with_repeats)

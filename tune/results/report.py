@@ -3,13 +3,13 @@
 import hashlib
 import logging
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 from actors.masking import masked_values
 from actors.runtime.storage import StoragePath, atomic_write
 from actors.scoring.loading import is_built_in
 from pipeline.config import yaml_text
-from pipeline.report.charts import Point, Series, line_chart, scatter_chart
+from pipeline.report.charts import Point, Scale, Series, line_chart, scatter_chart
 from pipeline.report.page import Link, Section, figures, grid, render, table
 from tune.definition.space import Choice, Dimension
 from tune.definition.spec import SweepSpec
@@ -99,11 +99,10 @@ def _report_html(spec: SweepSpec, board: Leaderboard) -> str:
 
 def _summary(spec: SweepSpec, board: Leaderboard) -> Any:
     best, used = board.best, sum(row.outcome.used for row in board.rows)
-    start = board.first.outcome.held_out.get(0) if board.first else None
     values = {
         "Best": best.record.name if best else None,
         board.metric: best.pooled.mean if best and best.pooled else None,
-        "Before training": start,
+        "Before training": board.first.outcome.held_out.get(0) if board.first else None,
         "Trials": len(board.rows),
         "Completions used": f"{used} of {spec.budget.total * len(board.rows)}",
     }
@@ -146,7 +145,7 @@ def _by_key(spec: SweepSpec, board: Leaderboard) -> list[Any]:
     return [grid(charts), note] if ranked else []
 
 
-def _scale(dimension: Dimension) -> Literal["linear", "log", "categorical"]:
+def _scale(dimension: Dimension) -> Scale:
     if isinstance(dimension, Choice):
         return "categorical"
     return "log" if dimension.kind == "loguniform" else "linear"

@@ -100,12 +100,9 @@ class SweepRunner:
 
     def _edit_to_rewards(self) -> RunError | None:
         """Returns an error if a reward's file was edited, because a new reward worker would load the edited file."""
-        if edited := self._state.edited_rewards():
-            return RunError(
-                f"{', '.join(edited)} changed while the sweep ran, and trials that are scored by different rewards "
-                "cannot be ranked. Undo the edit."
-            )
-        return None
+        edited = ", ".join(self._state.edited_rewards())
+        problem = "changed while the sweep ran, and trials that are scored by different rewards cannot be ranked"
+        return RunError(f"{edited} {problem}. Undo the edit.") if edited else None
 
     def _run_context(self, prepared: PreparedRun) -> RunContext:
         if error := self._edit_to_rewards():

@@ -20,7 +20,7 @@ def compared(base, trained, ks=(1,), at_least=1.0, weight=1.0):
         scored_batch([[scores] for scores in side], weights=[weight], evaluation=True) for side in (base, trained)
     ]
     rewards = [RewardConfig(fn="length", name="r0", weight=weight)]
-    return compare(*(batch.records() for batch in batches), rewards, PassRule("r0", at_least), ks)
+    return compare(*(list(batch.records()) for batch in batches), rewards, PassRule("r0", at_least), ks)
 
 
 def means(found):
