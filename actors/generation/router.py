@@ -34,7 +34,9 @@ class GeneratorRouter:
         self._current: _ServedVersion | None = None
         self._unreleased: set[PolicyVersion] = set()
 
-    def ready(self) -> list[GeneratorHandle]:
+    def receivers(self, policy: PolicyVersion) -> list[GeneratorHandle]:
+        """The generators that are up. They are told to release `policy` even if its transfer never ends."""
+        self._unreleased.add(policy)
         return self._pool.ready()
 
     def switch_to(self, transfer: Transfer) -> None:

@@ -57,7 +57,9 @@ class FileTransfer:
     async def send(self, learners: LearnerSide, generators: GeneratorSide, tasks: asyncio.TaskGroup) -> None:
         async for shard in learners.send_weights(write_shards):
             self._shards.append(shard)
-            self._copies += [tasks.create_task(self._copy_ahead(generator)) for generator in generators.ready()]
+            self._copies += [
+                tasks.create_task(self._copy_ahead(generator)) for generator in generators.receivers(self.policy)
+            ]
 
     async def delivered(self) -> None:
         await asyncio.gather(*self._copies)

@@ -33,8 +33,8 @@ class LearnerSide(Protocol):
 
 
 class GeneratorSide(Protocol):
-    def ready(self) -> list[Any]:
-        """A `Receiver` for each generator that is up."""
+    def receivers(self, policy: PolicyVersion) -> list[Any]:
+        """A `Receiver` for each generator that is up, to send this version to."""
 
     def switch_to(self, transfer: Transfer) -> None:
         """Serve later requests with these weights."""

@@ -30,7 +30,7 @@ async def send_weights(sender):
 
 
 def syncing(tasks, generators, served, waits_for_copies):
-    router = SimpleNamespace(ready=lambda: generators, switch_to=served.append)
+    router = SimpleNamespace(receivers=lambda _: generators, switch_to=served.append)
     learners = SimpleNamespace(send_weights=send_weights)
     return tasks.create_task(WeightSync(learners, router, PolicyVersion("run", 1, 0), tasks, waits_for_copies).sync(3))
 
