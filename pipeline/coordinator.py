@@ -146,7 +146,7 @@ class Coordinator:
         """Write a checkpoint, unless this step has one. Returns a sentence that tells the user what is saved."""
         if self._position != self._saved_position:
             self._can_save = False  # a save that fails is not tried again
-            with self._clock.timing("training"):
+            with self._clock.timing("weights"):
                 await self.learners.save()
             self.driver.emit(Saved(self._position, self._reward_states, is_interim))
             self._saved_position, self._saved_at = self._position, time.monotonic()
