@@ -125,7 +125,8 @@ def test_the_same_command_on_a_finished_run_changes_nothing(finished):
     assert snapshot(run) == before
 
 
-def test_ctrl_c_saves_and_leaves_no_process_and_a_frozen_learner_is_replaced(finished, tmp_path, tiny_model):
+@pytest.mark.slow
+def test_ctrl_c_a_frozen_learner_and_a_killed_one_change_no_bit_of_the_result(finished, tmp_path, tiny_model):
     folder = make_project(tmp_path, tiny_model)
     (folder / "pause").touch()
     interrupted = train(
@@ -144,12 +145,14 @@ def test_ctrl_c_saves_and_leaves_no_process_and_a_frozen_learner_is_replaced(fin
         (folder / "pause").unlink()
 
     (folder / "paused").unlink()
+    (folder / "die-in-checkpoint-6").touch()
     settings = ["learners.timeout_s=10", "coordinator.save_every_s=0.001"]
     resumed = train(folder, "config.yaml", *settings, once=((folder / "paused").exists, freeze), threads=THREADS)
     assert resumed.code == 0, resumed.stderr
     said = " ".join(resumed.stderr.split())
     assert "the learners made no progress for 10 s (learners.timeout_s)" in said
-    assert said.count("Resuming from step 3") == 2
+    assert "a learner's process or node died" in said
+    assert re.findall(r"Resuming from step (\d)", said) == ["3", "3", "5"]
     assert_kept_to_itself(resumed)
     assert_same_run(folder / "run", finished[0])
     # The interim checkpoint of step 5 has gone, and has not pushed out that of step 4.

@@ -60,7 +60,7 @@ def test_one_uniform_batch_in_a_healthy_run_is_no_warning_but_three_are(caplog):
     health, varied, uniform = Health(batches=10), scored_batch([[[0, 1]]]), scored_batch([[[1, 1]]])
     for step, batch in enumerate([varied, uniform, varied, uniform, uniform, uniform, uniform], 1):
         health.check(batch, step)
-    assert [record.args[0] for record in caplog.records] == [6]
+    assert ["at step 6:" in message for message in caplog.messages] == [True]
 
 
 def test_masking_every_completion_draws_a_warning(caplog):
