@@ -5,6 +5,9 @@ INSTALL := -m pip install --quiet --constraint constraints.txt
 SIDE_BY_SIDE := --numprocesses auto --maxprocesses 4 --dist loadfile --no-loadscope-reorder
 LOOPBACK_ONLY := PATH="$(CURDIR)/.venv-s3/bin:$$PATH" unshare --map-root-user --net sh -c 'ip link set lo up && exec "$$@"' sh
 
+# The tests start hundreds of Python processes, which would each compile the project again.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: quickstart test test-slow test-cluster test-long gpu-check lint
 
 quickstart: .venv/installed

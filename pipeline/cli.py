@@ -1,5 +1,7 @@
 """The arguments of the `grpo` command. Each command imports its work itself, so that --help is quick."""
 
+import atexit
+import gc
 import json
 import os
 import re
@@ -170,4 +172,5 @@ def report(run: Run) -> None:
 
 
 def main() -> None:
+    atexit.register(gc.freeze)  # Otherwise Python spends seconds collecting the objects of torch as it exits.
     app(prog_name="grpo")

@@ -1,3 +1,4 @@
+import gc
 import os
 import secrets
 import shutil
@@ -32,6 +33,17 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     if not config.getoption("--gpu"):
         os.environ["CUDA_VISIBLE_DEVICES"] = ""  # most expected values are those of a CPU
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """Collection imports torch and TRL, whose objects every later garbage collection would otherwise search."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def pytest_collection_modifyitems(items):

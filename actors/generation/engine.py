@@ -1,9 +1,10 @@
 """The contract that both engines keep."""
 
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Callable, Sequence
 from typing import Protocol
 
 from actors.generation.config import EngineSpec
+from actors.runtime.imports import gc_paused
 from actors.types import Group, PolicyVersion, Request
 from actors.weights.files import LoadsFiles
 
@@ -24,10 +25,10 @@ class Engine(LoadsFiles, Protocol):
 
 def build_engine(spec: EngineSpec) -> Engine:
     """Imports only the engine that was chosen, because each takes seconds."""
-    if spec.config.engine == "vllm":
-        from actors.generation.vllm_engine import VllmEngine
-
-        return VllmEngine(spec)
-    from actors.generation.transformers_engine import TransformersEngine
-
-    return TransformersEngine(spec)
+    engine: Callable[[EngineSpec], Engine]
+    with gc_paused():
+        if spec.config.engine == "vllm":
+            from actors.generation.vllm_engine import VllmEngine as engine
+        else:
+            from actors.generation.transformers_engine import TransformersEngine as engine
+    return engine(spec)

@@ -17,6 +17,7 @@ import ray
 from actors.errors import LostError, RunError, advice, kind_of, summary
 from actors.learning.commands import Assign, Command, Done, Reply, Save, SendWeights, Sent, Train, Working
 from actors.model.loading import quieten_libraries
+from actors.runtime.imports import gc_paused
 from actors.runtime.scratch import scratch_folder
 from actors.runtime.storage import RemotePath, copy_files
 from actors.types import Batch, Metrics
@@ -39,8 +40,9 @@ def serve(group: Any, ddp_timeout: int) -> None:
     try:
         with scratch_folder() as scratch:
             tempfile.tempdir = str(scratch)  # so that a kill leaves no weights behind for good
-            rank = join_process_group(ddp_timeout)
-            importlib.import_module("actors.learning.trainer")  # now, while the driver may still be checking the input
+            with gc_paused():
+                rank = join_process_group(ddp_timeout)
+                importlib.import_module("actors.learning.trainer")  # now, while the driver may be checking the input
             worker = LearnerWorker(rank, scratch, reply)
             while True:
                 worker.carry_out(ray.get(group.next_command.remote(rank)))
