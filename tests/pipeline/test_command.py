@@ -55,6 +55,7 @@ def finished(tmp_path_factory, tiny_model):
     return folder / "run", outcome
 
 
+@pytest.mark.slow
 def test_results_go_to_stdout_and_the_plan_and_progress_to_stderr(finished):
     run, outcome = finished
     assert outcome.stdout == f"{run}\n"
@@ -64,10 +65,12 @@ def test_results_go_to_stdout_and_the_plan_and_progress_to_stderr(finished):
     assert "Traceback" not in outcome.stderr
 
 
+@pytest.mark.slow
 def test_its_ray_stays_on_loopback_contacts_nobody_and_leaves_nothing(finished):
     assert_kept_to_itself(finished[1])
 
 
+@pytest.mark.slow
 def test_metrics_have_a_line_a_step_and_a_key_a_reward(finished):
     lines = read_lines(finished[0] / "metrics.jsonl")
     assert [line["step"] for line in lines] == list(range(7))
@@ -82,6 +85,7 @@ def test_metrics_have_a_line_a_step_and_a_key_a_reward(finished):
     assert lines[-1]["kl"] > 1e-3
 
 
+@pytest.mark.slow
 def test_the_run_folder(finished):
     run, _ = finished
     assert {p.name for p in run.iterdir()} == {
@@ -108,6 +112,7 @@ def test_the_run_folder(finished):
     assert any(weight.any() for name, weight in model.named_parameters() if "lora_B" in name)
 
 
+@pytest.mark.slow
 def test_wandb_has_the_metrics(finished):
     run, _ = finished
     (file,) = run.glob("wandb/offline-run-*/*.wandb")
@@ -117,6 +122,7 @@ def test_wandb_has_the_metrics(finished):
         assert repr(line["reward_std"]) in records
 
 
+@pytest.mark.slow
 def test_the_same_command_on_a_finished_run_changes_nothing(finished):
     run, _ = finished
     before = snapshot(run)
