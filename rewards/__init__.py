@@ -1,4 +1,4 @@
-"""The built-in rewards. Each is a plain TRL reward function that takes text or chat completions and needs no Ray.
+"""The built-in rewards. They take text or chat completions and need no Ray. A config can name those in `__all__`.
 
 _length, _format, _patterns, _variety, _thinking, _json_format  score the form of a completion
 _correctness, _code                                             check its answer

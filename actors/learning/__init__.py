@@ -8,5 +8,6 @@ A command travels from the coordinator down this list:
 - `trainer.py`: the `Learner`, a subclass of TRL's trainer that runs without Ray.
 
 The parts of a step are `forward.py`, `sharding.py` (FSDP) and `step_metrics.py`.
-`config.py` has the settings, `checks.py` validates them, and `build.py` makes the model and TRL's arguments.
+`config.py` has the settings, and the `LearnerSpec` that carries them to a learner. `checks.py` validates them, and
+`build.py` makes the model and TRL's arguments.
 """

@@ -4,8 +4,8 @@
 - `transfer.py`: `Transfer`, the interface that a transport implements.
 - `files.py`: the transport that sends weights as files through Ray's object store.
 
-To add a transport, write a module like `files.py` with a `Transfer`, and choose it in `WeightSync.sync`. Its sender
-runs on every learner, through `send_weights`. Its receiver is a method of the generator actor
-(`generation/actor.py`), which the transfer reaches through `call`. What it needs of an engine is a protocol like
-`LoadsFiles`, added to the bases of `Engine`. The coordinator and the router do not change.
+A transfer has two phases. `send` takes the weights from the learners, and may copy them to the generators. `catch_up`
+loads them into one generator's engine, and the router calls it only when that cannot disturb an older version.
+
+CONTRIBUTING.md gives the steps for adding a transport.
 """

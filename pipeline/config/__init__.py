@@ -8,7 +8,6 @@ trl_options  Translates or refuses the options of `trl.GRPOConfig` that are not 
 stored       Makes a run folder's own `config.yaml` usable again, even on another machine.
 ray_job      What differs under `ray job submit`.
 
-To add a config key, add a field with a default to its section's class, and a row to docs/configuration.md. The field of
-`Config` in schema.py leads to that class, which lives beside the code that reads it. Overrides, error messages and
-stored configs need nothing more. A resumed run refuses a changed key, unless run_folder/resume.py allows the change.
+The sections that actors read are defined beside those actors, and the `data` section is defined in `pipeline/data/`.
+CONTRIBUTING.md gives the steps for adding a key. Overrides, error messages and stored configs need no code for it.
 """

@@ -1,4 +1,4 @@
-"""The driver: the thread that starts the coordinator and records what it reports.
+"""The driver: the process that the user starts. It runs the coordinator in a thread, and records what that reports.
 
 - `supervisor.py`: runs one attempt in the background, and passes its events to the callbacks.
 - `attempt.py`: what that attempt does. It starts the actors and hands them to the coordinator.
