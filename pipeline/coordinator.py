@@ -71,7 +71,7 @@ class Coordinator:
             self._position, self._reward_states = plan.end, batch.reward_states
             await self._sync_weights()
 
-            # The driver writes the run folder, so the loop never waits for storage, wandb or the report.
+            # The driver's main thread writes the metrics, the completions and the report while the loop goes on.
             self.driver.emit(trained(self.spec, plan, batch, metrics, self._clock.take()))
             self._can_save = True
             if plan.save or self._save_is_overdue():

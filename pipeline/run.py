@@ -120,7 +120,7 @@ def _train(
     spec = RunSpec(prepared, context.plan, context.reward_spec, start, folder.checkpoint_destination, is_trial)
     with recording(prepared, folder, tracker, start.cursor, quiet=is_trial) as recorder:
         callbacks: list[Callback] = [recorder, callback] if callback else [recorder]
-        waits = recorder.may_stop_the_run or callback is not None
+        waits = recorder.trends.may_stop or callback is not None
         supervise(context.attempt, spec, callbacks, waits, context.stop, context.thread)
 
 

@@ -16,7 +16,7 @@ class Traits:
 
     name: str = ""  # The decorator fills this in.
 
-    files: tuple[str, ...] = ()  # files that decide the scores, so workers get them and the run folder keeps a copy
+    files: tuple[str, ...] = ()  # each names one file that decides the scores, so workers and the run folder get a copy
     paths: tuple[str, ...] = ()  # other paths, such as a cache or a file with a secret, which are never copied
     model: str | None = None  # Hub ids or folders of models or tokenizers
     model_url: str | None = None  # if this option is given, `model` is a name on that server and not a folder

@@ -1,7 +1,6 @@
 """The Ray actor around an engine."""
 
 import asyncio
-import pickle
 from collections import Counter
 from collections.abc import AsyncIterator, Iterator
 from contextlib import ExitStack, contextmanager
@@ -10,6 +9,7 @@ from dataclasses import replace
 from actors.generation.completion_reader import CompletionReader
 from actors.generation.config import EngineSpec
 from actors.generation.engine import Engine, build_engine
+from actors.model.tokenizer import unpickle_tokenizer
 from actors.runtime.scratch import scratch_folder
 from actors.runtime.stopwatch import Stopwatch
 from actors.types import Group, PolicyVersion, Request
@@ -34,7 +34,7 @@ class Generator:
         source = await asyncio.to_thread(spec.source.on_this_node)
         self._engine = build_engine(replace(spec, source=source))
         self._cleanup.callback(self._engine.close)
-        self._reader = CompletionReader(pickle.loads(spec.tokenizer), self._warnings.append)
+        self._reader = CompletionReader(unpickle_tokenizer(spec.tokenizer), self._warnings.append)
 
     async def progress(self) -> int:
         """A number that keeps rising unless the generator is idle or hangs."""

@@ -4,7 +4,7 @@ from collections.abc import AsyncIterator, Callable, Sequence
 from typing import Protocol
 
 from actors.generation.config import EngineSpec
-from actors.runtime.imports import gc_paused
+from actors.runtime.garbage import rare_gc
 from actors.types import Group, PolicyVersion, Request
 from actors.weights.files import LoadsFiles
 
@@ -26,7 +26,7 @@ class Engine(LoadsFiles, Protocol):
 def build_engine(spec: EngineSpec) -> Engine:
     """Imports only the engine that was chosen, because each takes seconds."""
     engine: Callable[[EngineSpec], Engine]
-    with gc_paused():
+    with rare_gc():
         if spec.config.engine == "vllm":
             from actors.generation.vllm_engine import VllmEngine as engine
         else:

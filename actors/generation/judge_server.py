@@ -14,6 +14,7 @@ from actors.errors import RunError, summary
 from actors.generation.config import EngineSpec
 from actors.generation.engine import build_engine
 from actors.generation.handle import end_actors, start_actor
+from actors.model.tokenizer import unpickle_tokenizer
 from actors.runtime.deadline import within
 from actors.runtime.placement import Placement
 from actors.types import Completion, PolicyVersion, Prompt, Request, Sampling
@@ -35,7 +36,7 @@ class JudgeGenerator:
         self._spec, self._config, self._stop_ids = spec, spec.config, stop_ids
         self._starting: asyncio.Task[None] | None = None
         self._unanswered = 0
-        self._tokenizer = ray.cloudpickle.loads(spec.tokenizer)
+        self._tokenizer = unpickle_tokenizer(spec.tokenizer)
         self._answer_ids = tuple(self._tokenizer.encode(word, add_special_tokens=False)[0] for word in _ANSWERS)
         self._waiting: list[tuple[Request, asyncio.Future[Completion]]] = []
         self._decoding = asyncio.Semaphore(100_000 if spec.config.engine == "vllm" else 1)  # vLLM batches by itself

@@ -35,7 +35,6 @@ def trl_arguments(spec: LearnerSpec) -> GRPOConfig:
         # The learner makes its own steps, so the batch size only has to pass TRL's check.
         per_device_train_batch_size=spec.options.num_generations,
         gradient_accumulation_steps=1,
-        logging_steps=1,
         save_strategy="no",
         report_to="none",
         disable_tqdm=True,

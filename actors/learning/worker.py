@@ -3,7 +3,6 @@
 import gc
 import importlib
 import os
-import pickle
 import shutil
 import tempfile
 import traceback
@@ -17,7 +16,8 @@ import ray
 from actors.errors import LostError, RunError, advice, kind_of, summary
 from actors.learning.commands import Assign, Command, Done, Reply, Save, SendWeights, Sent, Train, Working
 from actors.model.loading import quieten_libraries
-from actors.runtime.imports import gc_paused
+from actors.model.tokenizer import unpickle_tokenizer
+from actors.runtime.garbage import rare_gc
 from actors.runtime.scratch import scratch_folder
 from actors.runtime.storage import RemotePath, copy_files
 from actors.types import Batch, Metrics
@@ -40,7 +40,7 @@ def serve(group: Any, ddp_timeout: int) -> None:
     try:
         with scratch_folder() as scratch:
             tempfile.tempdir = str(scratch)  # so that a kill leaves no weights behind for good
-            with gc_paused():
+            with rare_gc():
                 rank = join_process_group(ddp_timeout)
                 importlib.import_module("actors.learning.trainer")  # now, while the driver may be checking the input
             worker = LearnerWorker(rank, scratch, reply)
@@ -99,7 +99,7 @@ class LearnerWorker:
         is_direct = isinstance(self._checkpoint_folder, Path) and self._rank == 0
         output_dir = Path(str(self._checkpoint_folder)) if is_direct else self._scratch / "checkpoints"
         local = replace(spec, source=source, output_dir=output_dir, resume_from=resume_from)
-        self._learner = Learner(local, pickle.loads(assignment.tokenizer), lambda: self._reply(Working()))
+        self._learner = Learner(local, unpickle_tokenizer(assignment.tokenizer), lambda: self._reply(Working()))
         if source.base != spec.source.base:  # an adapter must not name this node's copy as its base
             for config in getattr(self._learner.model, "peft_config", {}).values():
                 config.base_model_name_or_path = spec.source.base

@@ -4,5 +4,5 @@
 - `driver_files`: brings the driver's files and secrets to other nodes.
 - `storage`: folders on a disk or in an object store.
 - `scratch`: temporary folders that are cleaned up even after a kill.
-- `deadline`, `stopwatch`, `imports`: waiting with a time limit, measuring where time goes, and quicker imports.
+- `deadline`, `stopwatch`, `garbage`: waiting with a time limit, measuring time, and collecting garbage less often.
 """

@@ -1,6 +1,6 @@
 """What a weight transport implements, and what it may ask of the learners and the generators.
 
-These are protocols because `learning/` and `generation/` import this package, so it cannot import them.
+These are protocols because `learning/` and `generation/` lie above this package, so it cannot import them.
 """
 
 import asyncio
@@ -18,13 +18,13 @@ class Transfer(Protocol):
     policy: PolicyVersion
 
     async def send(self, learners: "LearnerSide", generators: "GeneratorSide", tasks: asyncio.TaskGroup) -> None:
-        """Return as soon as the learners are free to train again. The rest of the work may go on in `tasks`."""
+        """Return once the learners are free. Copies may go on in `tasks`, but loading waits for `catch_up`."""
 
     async def delivered(self) -> None:
         """Wait for the work that `send` left in the background."""
 
     async def catch_up(self, generator: "Receiver") -> None:
-        """Make a generator ready to serve this version. It may be a replacement that started after `send`."""
+        """Load this version into a generator that lacks it, which may be new. Called before every chunk of requests."""
 
 
 class LearnerSide(Protocol):

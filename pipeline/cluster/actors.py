@@ -118,16 +118,16 @@ class Actors:
         return self._in_background(wait())
 
 
-class GpuAdmissionLock:
-    """An actor that exists under one name in the whole cluster. It ends with the job that made it."""
-
-
 @asynccontextmanager
 async def gpu_admission(hardware: Hardware) -> AsyncIterator[None]:
     """Let one job at a time gather its GPUs, so that two jobs never each hold half of what both need."""
     if not hardware.has_contested_gpus:
         yield
         return
+
+    class GpuAdmissionLock:  # A local class is pickled by value, so a user's pipeline.py cannot hide it from a worker.
+        """An actor that exists under one name in the whole cluster. It ends with the job that made it."""
+
     options = {"name": "taking-gpus", "namespace": "ray-grpo", "num_cpus": 0, **on_node(this_node())}
     lock = ray.remote(GpuAdmissionLock).options(**options)
 

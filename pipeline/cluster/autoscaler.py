@@ -2,6 +2,7 @@
 
 import logging
 import os
+import sys
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -18,6 +19,9 @@ from pipeline.cluster.hardware import Node
 log = logging.getLogger("grpo")
 
 _MOST_NODES = 2000  # of one type
+
+# `_read` may run in a worker, where a user's pipeline.py could hide this module.
+ray.cloudpickle.register_pickle_by_value(sys.modules[__name__])
 
 
 def autoscaler_config() -> dict[str, Any]:

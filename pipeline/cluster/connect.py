@@ -22,6 +22,7 @@ from ray._private.utils import get_num_cpus, read_ray_address
 
 from actors.errors import InputError, summary
 from actors.runtime.driver_files import on_node
+from actors.runtime.garbage import rare_gc
 from pipeline.cluster.autoscaler import autoscaler_config, most_gpus, nodes_to_come
 from pipeline.cluster.hardware import Hardware, Node
 from pipeline.config.ray_job import in_working_copy
@@ -43,7 +44,7 @@ _EXIT_WAIT_S = 3
 @contextmanager
 def ray_cluster(gpus: int | None = None) -> Iterator[Hardware]:
     """The caller's own Ray if it has one, else the one in RAY_ADDRESS or from `ray start`, else a private one."""
-    with ExitStack() as stack:
+    with rare_gc(), ExitStack() as stack:
         if not ray.is_initialized():
             # Under `uv run`, Ray would upload the working folder and rebuild the environment for each worker.
             stack.enter_context(patch.object(ray_constants, "RAY_ENABLE_UV_RUN_RUNTIME_ENV", False))

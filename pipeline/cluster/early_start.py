@@ -11,7 +11,6 @@ from contextlib import ExitStack, contextmanager, suppress
 from importlib import import_module
 
 from actors.learning.learners import Learners
-from actors.runtime.imports import gc_paused
 from pipeline.cluster.connect import needs_private_ray, ray_cluster
 from pipeline.cluster.plan import place_learners
 from pipeline.config.schema import Config
@@ -27,7 +26,7 @@ def starting_while_importing(config: Config, module: str) -> Iterator[Learners |
         learners = None
         if module not in sys.modules and needs_private_ray():
             # Ray stays in this thread, because its processes end with the thread that started them.
-            importing = stack.enter_context(ThreadPoolExecutor(1)).submit(gc_paused()(import_module), module)
+            importing = stack.enter_context(ThreadPoolExecutor(1)).submit(import_module, module)
             hardware = stack.enter_context(ray_cluster())
             if hardware.gpus != 1:  # on one GPU, vLLM has to measure the free memory first
                 with suppress(ValueError):  # the checks of the input find the same error, and explain it

@@ -4,12 +4,11 @@ import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from ray import cloudpickle
-
 from actors.errors import InputError
 from actors.generation.config import EngineSpec, GeneratorsConfig
 from actors.generation.vllm_engine import check_extra_arguments
 from actors.model.loading import ModelSource
+from actors.model.tokenizer import pickle_tokenizer
 from actors.runtime.placement import Placement
 from pipeline.cluster.hardware import Hardware
 from pipeline.cluster.shipping import with_driver_files
@@ -39,7 +38,7 @@ def plan_judges(
         config = decide_engine(section, "judge_generators", hardware, memory, longest)
         config = config.model_copy(update={"max_model_len": longest})
         source = with_driver_files(ModelSource(model.name))
-        engine = EngineSpec(source, config, lora_rank=None, tokenizer=cloudpickle.dumps(model.tokenizer))
+        engine = EngineSpec(source, config, lora_rank=None, tokenizer=pickle_tokenizer(model.tokenizer))
         served.append(ServedJudge(model, engine, placement))
     return served
 

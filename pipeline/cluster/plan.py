@@ -4,12 +4,11 @@ import logging
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
-from ray import cloudpickle
-
 from actors.errors import InputError
 from actors.generation.config import EngineSpec, GeneratorsConfig
 from actors.generation.vllm_engine import LORA_RANKS
 from actors.learning.config import LearnerSpec
+from actors.model.tokenizer import pickle_tokenizer
 from actors.runtime.placement import Placement
 from actors.scoring.script_calls import needs_workers
 from pipeline.cluster.engines import ServedJudge, decide_engine, plan_judges
@@ -19,7 +18,7 @@ from pipeline.cluster.shipping import STORAGE_SECRETS, with_driver_files
 from pipeline.config.schema import Config
 from pipeline.inputs.judges import served_models
 
-if TYPE_CHECKING:  # it imports TRL, which the coordinator does not need
+if TYPE_CHECKING:  # It imports TRL, and the learners are placed before that has been imported.
     from pipeline.inputs.prepare import PreparedRun
 
 log = logging.getLogger("grpo")
@@ -130,7 +129,7 @@ def make_plan(prepared: "PreparedRun", hardware: Hardware) -> Plan:
         generators,
         prepared.model.lora_rank,
         live_versions=staleness + 1,
-        tokenizer=cloudpickle.dumps(prepared.model.tokenizer),
+        tokenizer=pickle_tokenizer(prepared.model.tokenizer),
     )
     plan = Plan(
         hardware,

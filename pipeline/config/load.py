@@ -1,5 +1,6 @@
 """Turns a file or a mapping, together with overrides, into a validated `Config`."""
 
+import logging
 import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -19,6 +20,8 @@ from pipeline.config.stored import reopen_stored_config
 from pipeline.config.trl_options import translate_trl_options
 from pipeline.data.read import names_a_file
 from pipeline.name_clash import validate_package_names
+
+log = logging.getLogger("grpo")
 
 S = TypeVar("S", bound=Section)
 
@@ -78,6 +81,11 @@ def read_draft(source: str | os.PathLike[str] | Mapping[str, Any], overrides: Se
         folder = reopen_stored_config(values, path.parent if path else folder) or folder
         if path and (isinstance(path, RemotePath) or os.path.isdir(str(source))):  # The run folder may have moved.
             values["output_dir"] = str(path.parent) if isinstance(path, Path) else path.parent
+
+    if isinstance(values.get("coordinator"), dict):
+        for key in ("labels", "accelerator_type", "timeout_s"):  # Stored configs and best.yaml may have these keys.
+            if values["coordinator"].pop(key, None):
+                log.warning("coordinator.%s is not needed: the coordinator runs in the driver.", key)
 
     overridden = [_override(values, override) for override in overrides]
     _expand_shorthand(values)

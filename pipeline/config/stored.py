@@ -22,8 +22,6 @@ def reopen_stored_config(values: dict[str, Any], run_folder: StoragePath) -> Pat
     record = values.pop("run")
     if "digests" not in record:
         _unset_old_defaults(values)
-    for key in ("labels", "accelerator_type", "timeout_s"):  # Release 0.1.0 stored these keys, which no longer exist.
-        (values.get("coordinator") or {}).pop(key, None)
     model = values.get("model")
     models = record.get("model_copies") or {}
     if isinstance(model, str) and model in models and not os.path.exists(model):

@@ -4,8 +4,6 @@ import asyncio
 from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import asynccontextmanager, closing, suppress
 
-from ray import cloudpickle
-
 from actors.errors import RunError
 from actors.generation.pool import GeneratorPool
 from actors.generation.router import GeneratorRouter
@@ -37,8 +35,7 @@ async def attempt(spec: RunSpec, driver: DriverChannel, started_early: Iterator[
 
 
 def assignment(spec: RunSpec) -> Assign:
-    tokenizer = cloudpickle.dumps(spec.prepared.model.tokenizer)
-    return Assign(spec.plan.learner, tokenizer, spec.checkpoint_folder, spec.start.checkpoint)
+    return Assign(spec.plan.learner, spec.plan.engine.tokenizer, spec.checkpoint_folder, spec.start.checkpoint)
 
 
 @asynccontextmanager

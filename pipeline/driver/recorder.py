@@ -6,12 +6,12 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 from actors.errors import RunError, summary
 from actors.masking import masked_values
 from actors.types import Metrics
 from pipeline.events import Control, Evaluated, Event, Saved, Trained
+from pipeline.inputs.prepare import PreparedRun
 from pipeline.inputs.schedule import BatchPlan, TrainingPosition
 from pipeline.monitor.notices import WarningsFile
 from pipeline.monitor.progress import Progress
@@ -21,9 +21,6 @@ from pipeline.report import bottleneck
 from pipeline.report.run_report import write_report
 from pipeline.run_folder.folder import RunFolder
 from pipeline.run_folder.readers import CompletionRecord
-
-if TYPE_CHECKING:  # which would import TRL
-    from pipeline.inputs.prepare import PreparedRun
 
 log = logging.getLogger("grpo")
 
@@ -37,7 +34,7 @@ _SAMPLES_EVERY = (5, 50)  # the fewest and the most steps between two showings
 class Recorder:
     """The callback that every run has."""
 
-    prepared: "PreparedRun"
+    prepared: PreparedRun
     folder: RunFolder
     progress: Progress
     track: Tracker
@@ -46,7 +43,6 @@ class Recorder:
     quiet: bool
 
     def __post_init__(self) -> None:
-        self.may_stop_the_run = self.trends.may_stop  # if so, the run has to wait for its answer
         self._report_due = time.monotonic() + _REPORT_EVERY_S
 
     def __call__(self, event: Event) -> Control | None:
@@ -134,7 +130,7 @@ class Recorder:
 
 @contextmanager
 def recording(
-    prepared: "PreparedRun", folder: RunFolder, track: Tracker, start: TrainingPosition, quiet: bool
+    prepared: PreparedRun, folder: RunFolder, track: Tracker, start: TrainingPosition, quiet: bool
 ) -> Iterator[Recorder]:
     """The recorder of one attempt. A `quiet` one prints only notices, because a sweep's trials share a terminal."""
     bar = not (quiet or prepared.config.trl.disable_tqdm)

@@ -65,6 +65,10 @@ class judge:
         self._memory = Memory()
         self.__name__ = parsed.name
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        is_complete = "_memory" in state  # A judge in a reward state of release 0.1.0 is not.
+        vars(self).update(state if is_complete else vars(judge(**state["given"])))
+
     async def __call__(
         self,
         completions: Sequence[Completion],

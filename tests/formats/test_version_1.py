@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import pickle
 import shutil
 from pathlib import Path
 
@@ -14,6 +15,7 @@ from typer.testing import CliRunner
 
 import pipeline
 from pipeline.cli import app
+from pipeline.config.load import load_config
 from rewards import judge
 from tests.judges import scripted_server
 from tests.projects import read_lines, snapshot, weights
@@ -58,6 +60,19 @@ def test_the_judges_cache_answers_without_the_judge(stored):
         answer=[answers[record["prompt"][0]["content"]] for record in records],
     )
     assert asyncio.run(scores) == [record["rewards"]["judge"] for record in records]
+
+
+def test_a_judge_in_a_reward_state_has_all_that_a_new_one_has():
+    restored = pickle.loads((STORED / "judge.pickle").read_bytes())
+    assert vars(restored).keys() == vars(judge(**restored.given)).keys()
+    assert (restored.given["rubric"], restored.calls_per_completion) == ("Is it right?", 1)
+
+
+def test_a_best_config_that_places_the_coordinator_opens_with_a_notice(stored, caplog):
+    best = stored / "sweep/best.yaml"
+    best.write_text(best.read_text() + "coordinator: {labels: {team: research}, max_restarts: 2}\n")
+    assert load_config(best).coordinator.max_restarts == 2
+    assert "coordinator.labels" in caplog.text
 
 
 @pytest.mark.parametrize(

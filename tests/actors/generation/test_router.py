@@ -1,5 +1,4 @@
 import asyncio
-import pickle
 import threading
 import time
 from contextlib import closing
@@ -14,6 +13,7 @@ from actors.generation.pool import GeneratorPool
 from actors.generation.router import GeneratorRouter
 from actors.generation.vllm_engine import engine_arguments
 from actors.model.loading import ModelSource
+from actors.model.tokenizer import pickle_tokenizer
 from actors.runtime.placement import Placement
 from actors.types import PolicyVersion, Prompt, Request, Sampling
 from actors.weights.files import FileTransfer, put_shards
@@ -23,7 +23,7 @@ SAMPLING = Sampling(4, 8, 1.0, (EOS,))
 
 
 def engine_spec(model, config, rank=None):
-    return EngineSpec(ModelSource(str(model)), config, rank, tokenizer=pickle.dumps(make_tokenizer()))
+    return EngineSpec(ModelSource(str(model)), config, rank, tokenizer=pickle_tokenizer(make_tokenizer()))
 
 
 def weights_of(model, folder, version):

@@ -1,11 +1,14 @@
 """What has to be right for a config to run unchanged as a job."""
 
 import json
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from ray import cloudpickle
 
 from actors.errors import advice
 from actors.runtime.driver_files import FileBundle
@@ -13,7 +16,7 @@ from actors.runtime.placement import Placement
 from actors.runtime.scratch import scratch_folder
 from actors.runtime.storage import locate
 from actors.scoring.config import RewardConfig
-from pipeline.cluster.autoscaler import most_gpus, nodes_to_come
+from pipeline.cluster.autoscaler import _read, most_gpus, nodes_to_come
 from pipeline.cluster.hardware import Node, misfit
 from pipeline.config.load import load_config
 from pipeline.config.ray_job import users_variable
@@ -144,3 +147,10 @@ def test_a_scratch_folder_is_cleared_away_once_its_owner_is_gone(tmp_path, monke
     with scratch_folder() as first, scratch_folder() as second:
         assert set(tmp_path.iterdir()) == {first, second}
     assert not list(tmp_path.iterdir())
+
+
+def test_the_autoscalers_config_is_read_in_a_worker_beside_a_users_pipeline_py(tmp_path):
+    (tmp_path / "pipeline.py").touch()
+    script = "import pickle, sys; print(pickle.load(sys.stdin.buffer)('0'))"
+    read = subprocess.check_output([sys.executable, "-c", script], input=cloudpickle.dumps(_read), cwd=tmp_path)
+    assert read == b"{}\n"
