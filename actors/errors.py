@@ -1,7 +1,8 @@
 """The errors that reach a user as a message rather than a traceback."""
 
 import difflib
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 
 from actors.masking import masked
 
@@ -58,6 +59,15 @@ class FailingRewardError(TrainingError):
 
 class StoppedError(RunError):
     """The run was asked to stop. The command exits 143."""
+
+
+@contextmanager
+def errors_under(label: str, kind: type[ValueError] = InputError) -> Iterator[None]:
+    """Raise an error of this kind again as an InputError that starts with `label`, such as the key at fault."""
+    try:
+        yield
+    except kind as error:
+        raise InputError(f"{label}: {error}") from None
 
 
 def kind_of(error: BaseException) -> type[RunError]:

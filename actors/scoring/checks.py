@@ -10,7 +10,7 @@ from typing import Any
 from pydantic import TypeAdapter, ValidationError
 from ray import cloudpickle
 
-from actors.errors import InputError, sentence, suggest, summary
+from actors.errors import InputError, errors_under, sentence, suggest, summary
 from actors.scoring.built_ins import as_scored
 from actors.scoring.calls import KEYWORDS, OUR_KEYWORDS
 from actors.scoring.config import RewardConfig
@@ -31,7 +31,8 @@ def check_rewards(
     rewards = []
     with temporary_imports(search_path):
         for config in configs:
-            try:
+            label = config.fn if isinstance(config.fn, str) else config.function_name
+            with errors_under(f"reward {label!r}"):
                 scored = as_scored(config)
                 built_in = is_built_in(scored.fn)
                 reward = _load(scored)
@@ -40,9 +41,6 @@ def check_rewards(
                     _check_columns(reward, rows, built_in)
                     _check_rows(reward, rows, built_in)
                 rewards.append(reward)
-            except InputError as error:
-                label = config.fn if isinstance(config.fn, str) else config.function_name
-                raise InputError(f"reward {label!r}: {error}") from None
     return rewards
 
 

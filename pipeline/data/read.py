@@ -9,7 +9,7 @@ import zlib
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
-from actors.errors import InputError
+from actors.errors import InputError, errors_under
 from actors.runtime.storage import RemotePath, copy_files, locate
 from pipeline.data.arrow import read_dataset, read_parquet, text_files
 from pipeline.data.config import DataSource
@@ -47,9 +47,8 @@ def read_table(source: DataSource, role: str, label: str = "", wanted: Sequence[
     """Read a source for the role "train" or "eval". The `wanted` columns help to tell a header from a title."""
     label = label or f"data.{role}"
     try:
-        table = _read_source(source, role, [*wanted, *(name.partition(".")[0] for name in wanted if "." in name)])
-    except InputError as error:
-        raise InputError(f"{label}: {error}") from None
+        with errors_under(label):
+            table = _read_source(source, role, [*wanted, *(name.partition(".")[0] for name in wanted if "." in name)])
     except (OSError, EOFError, zlib.error) as error:
         raise InputError(f"{label}: cannot read {source}: {getattr(error, 'strerror', None) or error}.") from None
     if not table:

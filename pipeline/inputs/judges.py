@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from actors.errors import InputError
+from actors.errors import InputError, errors_under
 from actors.model.loading import ModelSource
 from actors.scoring.built_ins import judges
 from actors.scoring.config import RewardConfig
@@ -32,10 +32,8 @@ def inspect_judges(rewards: Sequence[RewardConfig]) -> list[JudgeModel]:
 def _inspect(name: str) -> JudgeModel:
     from pipeline.inputs.model import inspect_source  # It imports torch, which `grpo score` rarely needs.
 
-    try:
+    with errors_under(f"the judge {name} has no base_url, so the run would serve it"):
         model = inspect_source(ModelSource(name))
-    except InputError as error:
-        raise InputError(f"the judge {name} has no base_url, so the run would serve it: {error}") from None
     if not model.tokenizer.chat_template:
         raise InputError(f"the judge {name} has no chat template. Use an instruct model.")
     return JudgeModel(name, model.tokenizer, model.context_length, model.stop_ids(chat=True))

@@ -9,7 +9,7 @@ from typing import Any
 from peft import LoraConfig, PeftConfig
 from trl.chat_template_utils import get_chat_template_end_of_turn_token_id
 
-from actors.errors import InputError
+from actors.errors import InputError, errors_under
 from actors.learning.checks import checked_lora_config
 from actors.model.loading import (
     DEQUANTIZED,
@@ -54,10 +54,8 @@ class StartingModel:
 def inspect_model(config: Config, recorded: Identity | None = None) -> StartingModel:
     """Inspect the config's model. The Hub commits in `recorded` are used in place of the newest ones."""
     adapter = checked_lora_config(config.lora) if config.lora else None
-    try:
+    with errors_under("model"):
         model = inspect_source(find_source(config, recorded))
-    except InputError as error:
-        raise InputError(f"model: {error}") from None
     if model.adapter:
         _validate_continued_adapter(config, model.adapter)
     return replace(model, source=_with_saved_quantization(model.source), adapter=model.adapter or adapter)

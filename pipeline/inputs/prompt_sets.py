@@ -11,7 +11,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from actors.errors import InputError, PromptLimitError
+from actors.errors import InputError, PromptLimitError, errors_under
 from actors.scoring.calls import KEYWORDS
 from actors.scoring.checks import check_rewards
 from actors.scoring.config import RewardConfig
@@ -155,10 +155,8 @@ def read_tables(data: DataConfig, stages: Sequence[StageConfig] = ()) -> RunTabl
         own = data.model_copy(update={"prompt_column": (stage.data and stage.data.prompt_column) or data.prompt_column})
         source_id = _source_id(source, own)
         if source_id not in by_source:
-            try:
+            with errors_under(f"stages.{index}.data"):
                 by_source[source_id] = _read(source, "train", own)
-            except InputError as error:
-                raise InputError(f"stages.{index}.data: {error}") from None
         by_stage.append(by_source[source_id])
     trained_on = list(dict.fromkeys(by_stage)) or [train]
     if data.eval_fraction:  # The split has already kept these two apart.

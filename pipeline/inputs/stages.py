@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from actors.errors import InputError
+from actors.errors import errors_under
 from actors.scoring.config import RewardConfig
 from pipeline.config.schema import Config
 from pipeline.config.stages import PER_STAGE
@@ -49,20 +49,16 @@ def tokenise_stages(tables: RunTables, config: Config, tokenizer: Any, context_l
     for index, rows in tables.stages.items():
         if rows not in tokenised:
             staged = config.model_copy(update={"data": config.data.model_copy(update={"prompt_column": rows.column})})
-            try:
+            with errors_under(f"stages.{index}.data"):
                 tokenised[rows] = Prompts.of(rows.table, staged, tokenizer, context_length)
-            except InputError as error:
-                raise InputError(f"stages.{index}.data: {error}") from None
     return {index: tokenised[rows] for index, rows in tables.stages.items()}
 
 
 def validate_stage_rewards(config: Config, stages: list[Stage], held_out: Prompts, rewards: list[RewardConfig]) -> None:
     """Check each reward against the data that it will score, and against no other data."""
     for index, stage in enumerate(stages):
-        try:
+        with errors_under(f"stages.{index}"):
             check_rewards_on(stage.train, Prompts(), stage.rewards(rewards), config.search_path)
-        except InputError as error:
-            raise InputError(f"stages.{index}: {error}") from None
     evaluated = [r.model_copy(update={"eval_only": True}) for r in rewards if r.name not in only_in_stages(config)]
     check_rewards_on(stages[0].train, held_out, evaluated, config.search_path)
 

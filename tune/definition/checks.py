@@ -2,11 +2,11 @@
 
 import json
 import logging
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
-from actors.errors import InputError
+from actors.errors import InputError, errors_under
 from actors.learning.checks import check_learner
 from actors.runtime.storage import StoragePath
 from actors.scoring.built_ins import options_not_swept
@@ -78,7 +78,7 @@ def check_points(spec: SweepSpec, planned: Sequence[Point]) -> list[PreparedRun]
         rewards_id, learner_id = identity(["rewards", args]), identity(["learner", options])
         if {rewards_id, learner_id} <= seen:
             continue
-        with _errors_naming(point):
+        with errors_under(_label(point)):
             prepared = spec.prepared(point, "probe")
             if rewards_id not in seen and any(".args." in key for key in args):
                 check_rewards_on(shared.train, shared.held_out, prepared.rewards, prepared.config.search_path)
@@ -90,7 +90,7 @@ def check_points(spec: SweepSpec, planned: Sequence[Point]) -> list[PreparedRun]
     if shared.model.source.adapter and any(key.startswith("lora.") for key in spec.keys.values()):
         raise InputError(f"tune.space: the adapter in {shared.config.model} has its own options. Remove the lora keys.")
     for point in planned:
-        with _errors_naming(point):
+        with errors_under(_label(point)):
             spec.trial_draft(point, spec.folder).validated()
     return learners
 
@@ -145,7 +145,7 @@ def _default_space(config: Config, tune: TuneConfig) -> Space:
 
 
 def _config_at(point: Point, draft: Draft, keys: dict[str, str]) -> Config:
-    with _errors_naming(point):
+    with errors_under(_label(point)):
         return draft.with_keys({keys[key]: value for key, value in point.items()}).validated()
 
 
@@ -171,9 +171,5 @@ def _validate_comparable(base: Config, configs: Sequence[Config]) -> None:
         raise InputError("a sweep's trials share one set of rewards and data, so they cannot have stages. Remove them.")
 
 
-@contextmanager
-def _errors_naming(point: Point) -> Iterator[None]:
-    try:
-        yield
-    except InputError as error:
-        raise InputError(f"tune.space, at {', '.join(f'{k}={v}' for k, v in point.items())}: {error}") from None
+def _label(point: Point) -> str:
+    return f"tune.space, at {', '.join(f'{k}={v}' for k, v in point.items())}"

@@ -11,7 +11,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from actors.errors import InputError, suggest
+from actors.errors import InputError, errors_under, suggest
 from actors.learning.config import LoraSection
 from pipeline.config.schema import Config, RolloutConfig
 
@@ -104,10 +104,8 @@ class Space:
         for key, value in _flattened(written):
             if key in dimensions:
                 raise InputError(f"tune.space.{key} is given twice. Remove one.")
-            try:
+            with errors_under(f"tune.space.{key}", ValueError):
                 dimensions[key] = _dimension(value)
-            except ValueError as error:
-                raise InputError(f"tune.space.{key}: {error}") from None
         return cls(dimensions)
 
     @property
@@ -208,10 +206,8 @@ def config_keys(keys: Iterable[str], rewards: Sequence[tuple[str, Collection[str
     """Maps each key of the space to a `section.key`. `rewards` pairs each name with its fixed options."""
     found: dict[str, str] = {}
     for key in keys:
-        try:
+        with errors_under(f"tune.space.{key}", ValueError):
             full = _config_key(key, rewards)
-        except ValueError as error:
-            raise InputError(f"tune.space.{key}: {error}") from None
         for other, taken in found.items():
             if f"{full}.".startswith(f"{taken}.") or taken.startswith(f"{full}."):
                 raise InputError(f"tune.space: {other} and {key} set the same key. Remove one.")
