@@ -91,10 +91,19 @@ def _is_distinctive(secret: str) -> bool:
 
 def remember_secrets(values: Any) -> None:
     """From now on, this process masks the secrets in these nested mappings and lists wherever they turn up."""
-    for name, value in _named_leaves(values, ""):
-        if is_secret(name, value):
+    for keys, value in leaves(values):
+        if is_secret(functools.reduce(_inherited, keys, ""), value):
             secret = re.sub(r"^(?:Bearer|Basic|Token) ", "", str(value).strip())
             _remembered.update(filter(_is_distinctive, (secret, quote(secret, safe="", errors="replace"))))
+
+
+def leaves(value: Any, *keys: str) -> Iterator[tuple[tuple[str, ...], Any]]:
+    """Yield each value inside nested mappings and lists, with the keys and indices that lead to it."""
+    if isinstance(value, Mapping | list | tuple):
+        for key, item in value.items() if isinstance(value, Mapping) else enumerate(value):
+            yield from leaves(item, *keys, str(key))
+    else:
+        yield keys, value
 
 
 def known_secrets() -> tuple[str, ...]:
@@ -163,14 +172,3 @@ def _inherited(outer: str, key: Any) -> str:
     """The more secret of two nested names, so that everything below `credentials`, say, counts as secret."""
     kinds = (None, "perhaps", "secret")
     return max(str(key), outer, key=lambda name: kinds.index(_kind_of_name(name)))
-
-
-def _named_leaves(value: Any, name: str) -> Iterator[tuple[str, Any]]:
-    if isinstance(value, Mapping):
-        for key, item in value.items():
-            yield from _named_leaves(item, _inherited(name, key))
-    elif isinstance(value, list | tuple):
-        for item in value:
-            yield from _named_leaves(item, name)
-    else:
-        yield name, value

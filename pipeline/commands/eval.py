@@ -14,6 +14,7 @@ from dataclasses import asdict
 from typing import Any
 
 from actors.errors import InputError, RunError, suggest
+from actors.masking import leaves
 from actors.runtime.storage import atomic_write
 from actors.scoring.built_ins import as_scored
 from actors.scoring.loading import traits
@@ -102,7 +103,8 @@ def _validate_inputs_exist(config: Config) -> None:
     """Refuse a run whose model, data or rewards are gone, and name the overrides that would supply them."""
     plain = config.plain()
     data = "train" if config.data.eval_fraction else "eval"
-    used = dict(_leaves({"data": {data: plain["data"][data]}, "rewards": plain["rewards"]}))
+    sections = {"data": {data: plain["data"][data]}, "rewards": plain["rewards"]}
+    used = {".".join(keys): value for keys, value in leaves(sections) if isinstance(value, str)}
     objects = [
         f"{key.removesuffix('.path')}={'FILE.py:FUNCTION' if key.endswith('.fn') else 'FILE'}"
         for key, text in used.items()
@@ -119,17 +121,6 @@ def _validate_inputs_exist(config: Config) -> None:
     if gone:
         keys = " ".join(f"{key.removesuffix('.path')}=PATH" for key in gone)
         raise InputError(f"cannot find {', '.join(gone.values())}. Say where it is now, by adding: {keys}")
-
-
-def _leaves(value: Any, *keys: str) -> Iterator[tuple[str, str]]:
-    """Yield each string in a nested config, with its dotted key."""
-    if isinstance(value, list):
-        value = dict(enumerate(value))
-    if isinstance(value, dict):
-        for key, item in value.items():
-            yield from _leaves(item, *keys, str(key))
-    elif isinstance(value, str):
-        yield ".".join(keys), value
 
 
 def _failures(base: ScoredBatch, trained: ScoredBatch) -> dict[str, dict[str, int]]:

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from actors.errors import InputError
+from actors.masking import leaves
 from actors.runtime.scratch import scratch_folder
 from actors.runtime.storage import StoragePath, listing, locate
 from actors.scoring.states import States
@@ -27,7 +28,7 @@ from pipeline.run_folder.remote import open_run_folder
 
 log = logging.getLogger("grpo")
 
-_PATHS = ("model", "data.train.path", "data.eval.path")
+_PATH_KEY = re.compile(r"(model|data\.(train|eval)\.path)(\.\d+)?")
 
 
 @dataclass(frozen=True)
@@ -171,13 +172,9 @@ def _moved_inputs(saved: dict[str, Any], place: StoragePath) -> Iterator[str]:
     """Yield overrides for the model and the data files that were moved together with the run folder."""
     if not isinstance(place, Path):
         return
-    for key in _PATHS:
-        old: Any = saved
-        for part in key.split("."):
-            old = (old or {}).get(part)
-        paths = {f"{key}.{index}": path for index, path in enumerate(old)} if isinstance(old, list) else {key: old}
-        for name, path in paths.items():
-            if isinstance(path, str) and os.path.isabs(path) and not os.path.exists(path):
-                new = os.path.normpath(os.path.join(str(place), os.path.relpath(path, saved["output_dir"])))
-                if os.path.exists(new):
-                    yield f"{name}={new}"
+    for keys, path in leaves(saved):
+        name = ".".join(keys)
+        if _PATH_KEY.fullmatch(name) and isinstance(path, str) and os.path.isabs(path) and not os.path.exists(path):
+            new = os.path.normpath(os.path.join(str(place), os.path.relpath(path, saved["output_dir"])))
+            if os.path.exists(new):
+                yield f"{name}={new}"

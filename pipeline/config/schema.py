@@ -25,7 +25,7 @@ from pydantic import (
 from actors.config import Section
 from actors.generation.config import GeneratorsConfig
 from actors.learning.config import LearnerOptions, LearnersConfig, LoraSection
-from actors.masking import is_masked, masked_values, remember_secrets, restored
+from actors.masking import is_masked, leaves, masked_values, remember_secrets, restored
 from actors.runtime.storage import RemotePath, locate
 from actors.scoring.built_ins import by_name
 from actors.scoring.config import RewardConfig, RewardPoolConfig, check_conditions, with_names
@@ -162,7 +162,7 @@ class Config(Section):
         """Register the config's secrets for masking, and refuse masks, which a reward must never get as a secret."""
         values = _plain(self)
         remember_secrets(values)
-        keys = list(_masked_keys(values))
+        keys = [".".join(path) for path, value in leaves(values) if is_masked(value)]
         if keys and not _masks_are_allowed.get():
             raise ValueError(
                 f"this config was stored without its secrets. Give {' and '.join(keys)} again, in your own config or "
@@ -260,14 +260,6 @@ def with_defaults(saved: Any, section: Any = Config) -> Any:
         elif not field.is_required():
             filled[name] = _plain(field.get_default(call_default_factory=True))
     return filled
-
-
-def _masked_keys(value: Any, key: str = "") -> Iterator[str]:
-    if isinstance(value, dict | list):
-        for name, item in value.items() if isinstance(value, dict) else enumerate(value):
-            yield from _masked_keys(item, f"{key}.{name}" if key else str(name))
-    elif is_masked(value):
-        yield key
 
 
 def _section_types(annotation: Any) -> list[type[Section]]:
