@@ -2,7 +2,6 @@
 
 import math
 import statistics
-from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import asdict, dataclass
 from functools import partial
@@ -10,7 +9,7 @@ from typing import Any
 
 from actors.scoring.config import RewardConfig, worst_score
 from pipeline.report.intervals import Estimate, difference, estimate
-from pipeline.run_folder.readers import NOTHING_HELD_OUT, CompletionRecord
+from pipeline.run_folder.readers import NOTHING_HELD_OUT, CompletionRecord, groups_of
 
 Records = list[CompletionRecord]
 
@@ -37,19 +36,19 @@ def compare(
     base: Records, trained: Records, rewards: Sequence[RewardConfig], passing: PassRule | None, ks: Sequence[int]
 ) -> dict[str, Any]:
     """Return the figures of each measure. Every prompt counts, except where a reward does not apply to it."""
-    sides = [_by_prompt(records) for records in _with_one_worst_score([base, trained], rewards)]
-    names = next(iter(sides[0].values()))[0]["rewards"]
+    sides = [groups_of(records) for records in _with_one_worst_score([base, trained], rewards)]
+    names = base[0]["rewards"]
     measures: dict[str, Callable[[Records], float | None]] = {"reward": partial(_mean, "reward")}
     measures |= {f"rewards/{name}": partial(_mean_score, name) for name in names}
     if passing:
-        groups = [group for side in sides for group in side.values()]
+        groups = [group for side in sides for group in side]
         applies = {group[0]["position"] for group in groups if _scores(passing.reward, group)}
         measures |= {f"pass@{k}": partial(_passes, passing, k, applies) for k in ks}
     measures["tokens"] = partial(_mean, "tokens")
 
     results = {}
     for name, measure in measures.items():
-        pairs = [[measure(side[position]) for side in sides] for position in sides[0]]
+        pairs = [(measure(a), measure(b)) for a, b in zip(*sides, strict=True)]
         known = [(a, b) for a, b in pairs if a is not None and b is not None]
         before, after = [a for a, _ in known], [b for _, b in known]
         low, high = (0.0, 1.0) if name.startswith("pass@") else (-math.inf, math.inf)
@@ -119,13 +118,6 @@ def _with_one_worst_score(sides: list[Records], rewards: Sequence[RewardConfig])
 def _unscored(record: CompletionRecord) -> set[str]:
     """Return the rewards that failed on the completion, or that `only_if` kept from it."""
     return {*record["failures"], *record.get("skipped", ())}
-
-
-def _by_prompt(records: Records) -> dict[int, Records]:
-    groups = defaultdict(list)
-    for record in records:
-        groups[record["position"]].append(record)
-    return groups
 
 
 def _scores(name: str | None, records: Records) -> list[float]:

@@ -2,7 +2,6 @@
 
 import copy
 import dataclasses
-import hashlib
 import json
 import logging
 import os
@@ -25,6 +24,7 @@ from actors.errors import InputError
 from actors.model.quantization import Quantization, four_bit_options
 from pipeline.config.load import parse_section
 from pipeline.inputs.model_source import cannot_load
+from pipeline.run_folder.copies import files_digest
 
 log = logging.getLogger("grpo")
 
@@ -146,11 +146,7 @@ def snapshot(parent: Path, *writers: Callable[[Path], Any]) -> str:
         written.mkdir()
         for write in writers:
             write(written)
-        digest = hashlib.sha256()
-        for path in sorted(path for path in written.rglob("*") if path.is_file()):
-            with path.open("rb") as file:
-                digest.update(hashlib.file_digest(file, "sha256").digest())
-        folder = parent / digest.hexdigest()[:12]
+        folder = parent / files_digest(sorted(path for path in written.rglob("*") if path.is_file()))[:12]
         return str(folder if folder.exists() else written.rename(folder))
 
 

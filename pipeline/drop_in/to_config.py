@@ -1,6 +1,5 @@
 """Turns the datasets, rewards and arguments that a script gave its trainer into a config."""
 
-import functools
 import itertools
 import logging
 import math
@@ -14,7 +13,7 @@ from transformers import AutoModelForSequenceClassification, AutoTokenizer, PreT
 from actors.errors import InputError, PromptLimitError
 from actors.scoring.built_ins import as_scored, by_name
 from actors.scoring.config import RewardConfig
-from actors.scoring.loading import InScript, comes_from_library, traits
+from actors.scoring.loading import InScript, comes_from_library, traits, without_partials
 from pipeline.config.load import load_config
 from pipeline.config.schema import Config
 from pipeline.drop_in.arguments import RunLength, evaluation_options, run_length, trl_section
@@ -190,6 +189,4 @@ def _in_script(reward: RewardConfig, state_for: Callable[[Any], Any] | None) -> 
 
 
 def _is_user_reward(fn: Any) -> bool:
-    while isinstance(fn, functools.partial):
-        fn = fn.func
-    return callable(fn) and not comes_from_library(fn)
+    return callable(fn) and not comes_from_library(without_partials(fn))

@@ -18,7 +18,7 @@ from actors.masking import is_secret, masked, remember_secrets, shaped_secrets
 from actors.runtime.storage import StoragePath
 from actors.scoring.built_ins import as_scored
 from actors.scoring.config import RewardConfig
-from actors.scoring.loading import InScript, comes_from_library, traits
+from actors.scoring.loading import InScript, comes_from_library, traits, without_partials
 
 Copies = Mapping[str, tuple[str, bytes]]  # each file's name in the run folder and its contents, by its path
 
@@ -131,7 +131,8 @@ def edited_files(old: Mapping[str, str], new: Mapping[str, str]) -> list[str]:
 
 
 def quoted_texts(file: Path) -> set[str]:
-    return {node.value for node in _nodes(file) if isinstance(node, ast.Constant) and isinstance(node.value, str)}
+    nodes = _nodes(file.read_bytes())
+    return {node.value for node in nodes if isinstance(node, ast.Constant) and isinstance(node.value, str)}
 
 
 def module_of(fn: Any) -> str:
@@ -164,10 +165,7 @@ def _digest(name: str, data: bytes) -> str:
 
 
 def _unwrapped(fn: Any) -> Any:
-    fn = fn.function if isinstance(fn, InScript) else fn
-    while isinstance(fn, functools.partial):
-        fn = fn.func
-    return fn
+    return without_partials(fn.function if isinstance(fn, InScript) else fn)
 
 
 def _own_files(fn: Any, folders: list[Path]) -> list[Path]:
@@ -214,16 +212,16 @@ def _files_in(folder: Path) -> Iterator[Path]:
 
 
 def _imported_modules(file: Path) -> Iterator[str]:
-    for node in _nodes(file):
+    for node in _nodes(file.read_bytes()):
         if isinstance(node, ast.Import):
             yield from (alias.name for alias in node.names)
         elif isinstance(node, ast.ImportFrom) and node.module and not node.level:
             yield node.module
 
 
-def _nodes(file: Path) -> list[ast.AST]:
+def _nodes(source: bytes) -> list[ast.AST]:
     with suppress(SyntaxError, ValueError):
-        return list(ast.walk(ast.parse(file.read_bytes())))
+        return list(ast.walk(ast.parse(source)))
     return []
 
 
@@ -246,10 +244,9 @@ def holds_secret(name: str, data: bytes) -> bool:
 
 
 def _named_constants(source: bytes) -> Iterator[tuple[str, str]]:
-    with suppress(SyntaxError, ValueError):
-        for node in ast.walk(ast.parse(source)):
-            for name, value in _bindings(node):
-                yield from ((_name(name), text) for text in _texts(value))
+    for node in _nodes(source):
+        for name, value in _bindings(node):
+            yield from ((_name(name), text) for text in _texts(value))
 
 
 def _bindings(node: ast.AST) -> list[tuple[ast.AST | None, ast.AST | None]]:

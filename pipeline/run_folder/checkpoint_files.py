@@ -64,7 +64,7 @@ class CursorFile(BaseModel, strict=True):
         saved = json.loads((checkpoint / CURSOR).read_bytes())
         if not isinstance(saved, dict) or type(saved.get("format_version")) is not int:
             raise ValueError("it has no format version")
-        check_version(saved, checkpoint / CURSOR)
+        check_version(saved["format_version"], checkpoint / CURSOR)
         return cls.model_validate(saved)
 
     def states(self) -> States:
@@ -158,10 +158,10 @@ def step_of(name: str) -> int:
     return int(re.findall(r"\d+", name)[-1])
 
 
-def check_version(saved: dict[str, Any], file: StoragePath) -> None:
-    if saved.get("format_version") != FORMAT_VERSION:
+def check_version(version: Any, file: StoragePath, readable: int = FORMAT_VERSION) -> None:
+    if version != readable:
         raise InputError(
-            f"{file} has format version {saved.get('format_version')}, and this release reads {FORMAT_VERSION}. "
+            f"{file} has format version {version}, and this release reads {readable}. "
             "Upgrade ray-grpo, or choose another output_dir."
         )
 

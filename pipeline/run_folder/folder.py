@@ -210,7 +210,7 @@ class RunFolder:
         in_use = [*files, *record.get("files_left_out", ())]
         copies.write_reward_copies(self.path, files, copy_names(saved), in_use)
         last_kept = start.step or -1  # without a checkpoint, step 0 is evaluated again
-        self.metrics.rewind(last_kept, self.scratch)
+        self.metrics.rewind(last_kept)
         for name in listing(self.path / "completions"):
             if re.fullmatch(r"(train|eval)-\d+\.jsonl", name) and step_of(name) > last_kept:
                 (self.path / "completions" / name).unlink()
@@ -266,13 +266,11 @@ class MetricsFile:
     def read(self, last_step: int) -> list[MetricsLine]:
         return [line for line in read_metrics(self.path) if line["step"] <= last_step]
 
-    def rewind(self, last_step: int, scratch: Path) -> None:
+    def rewind(self, last_step: int) -> None:
         """Drop the lines after a step, by replacing the file atomically."""
         lines = self.read(last_step)
         encoded = [_encode(line) for line in lines]
-        (scratch / self.path.name).write_bytes(b"".join(encoded))
-        sync(scratch / self.path.name)
-        (scratch / self.path.name).replace(self.path)
+        atomic_write(self.path, b"".join(encoded))
         self._last = lines[-1] if lines else {}
         self._last_offset = sum(map(len, encoded[:-1]))
 

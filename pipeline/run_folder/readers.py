@@ -40,7 +40,7 @@ def read_config(folder: StoragePath) -> dict[str, Any] | None:
     saved = yaml_text.read(file) if file.is_file() else None
     if not (isinstance(saved, dict) and isinstance(saved.get("run"), dict)):
         return None
-    check_version(saved["run"], file)
+    check_version(saved["run"].get("format_version"), file)
     return saved
 
 

@@ -18,6 +18,7 @@ from actors.runtime.storage import atomic_write, listing
 from pipeline.inputs.model_source import validate_same_weights
 from pipeline.inputs.prompt_sets import DIGEST_VERSION
 from pipeline.inputs.reward_files import edited_files, recorded_digests, reward_digests
+from pipeline.run_folder.checkpoint_files import check_version
 from pipeline.run_folder.remote import open_run_folder
 from pipeline.run_folder.resume import config_changes, may_change
 from tune.definition.space import Choice, Point, identity
@@ -139,20 +140,16 @@ class SweepState:
 
     def _read(self) -> dict[str, Any]:
         try:
-            saved = json.loads(self._file.read_bytes())
-            version = saved["format_version"]
-            if version == FORMAT_VERSION:
-                saved = _OPTIONAL | saved
-                trials = [TrialRecord(**record) for record in saved["trials"]]
-                return {key: saved[key] for key in ("id", *self._definition)} | {"trials": trials}
+            saved = _OPTIONAL | json.loads(self._file.read_bytes())
+            check_version(saved["format_version"], self._file, FORMAT_VERSION)
+            trials = [TrialRecord(**record) for record in saved["trials"]]
+            return {key: saved[key] for key in ("id", *self._definition)} | {"trials": trials}
         except FileNotFoundError:
             return {}
+        except InputError:
+            raise
         except (ValueError, KeyError, TypeError):
             raise InputError(f"{self._file} is damaged. Restore it, or choose another output_dir.") from None
-        raise InputError(
-            f"{self._file} has format version {version}, and this release reads {FORMAT_VERSION}. "
-            "Upgrade ray-grpo, or choose another output_dir."
-        )
 
     def _validate_unchanged(self, saved: dict[str, Any]) -> None:
         """Rejects a changed sweep, unless the earlier one has no results yet and can simply start over."""
