@@ -177,7 +177,7 @@ def audit(config: Config, gold_column: str | None = None, limit: int | None = No
     candidates = {}
     for number in range(count):
         where = answered[number * len(answered) // count]
-        prompt = _as_text(prompt_content(rows[where].get(config.data.prompt_column), where, config))
+        prompt = _as_text(prompt_content(rows[where].get(config.data.prompt_column), where, config.data))
         gold = _as_text(rows[where][column])
         candidates[where] = {"gold": answer_format.gold_forms(gold)} | answer_format.tricks(prompt, gold)
     best = best_scores(scorer, rows, candidates)

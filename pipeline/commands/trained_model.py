@@ -78,7 +78,7 @@ def _source(run: TrainedRun, recorded: Identity) -> ModelSource:
 
 def _preamble(run: TrainedRun, chats: list[list[dict[str, Any]]]) -> list[dict[str, Any]]:
     """Return the messages before a question: those of the config, or else those that all recorded prompts share."""
-    content = prompt_content("?", "the question", run.config)
+    content = prompt_content("?", "the question", run.config.data)
     if isinstance(content, list) and content[:-1]:
         return content[:-1]
     shared = []

@@ -161,7 +161,7 @@ class OfflineScorer:
         if value in (None, ""):
             is_chat = config.data.makes_text_a_chat
             return PromptRow(entry.where, [{"role": "user", "content": ""}] if is_chat else "", (), {})
-        content = prompt_content(value, entry.where, config)
+        content = prompt_content(value, entry.where, config.data)
         can_encode = tokenizer is not None and (tokenizer.chat_template or isinstance(content, str))
         options = {} if isinstance(content, str) else row_options(entry.row, entry.where)
         ids = prompt_ids(content, entry.where, config, tokenizer, options) if can_encode else ()

@@ -23,7 +23,7 @@ from pipeline.data.messages import read_messages
 from pipeline.data.read import read_table
 from pipeline.data.table import Rows, Table
 from pipeline.inputs.encoding import CLOCK, TokenIds, encode, options_by_row, template_uses, validate_template_options
-from pipeline.inputs.prompts import PromptRow, for_rewards, is_text, named_columns, reward_columns, template_input
+from pipeline.inputs.prompts import PromptRow, is_text, named_columns, prompt_content, reward_columns, template_input
 
 log = logging.getLogger("grpo")
 
@@ -84,7 +84,7 @@ class Prompts:
         table_index = self._kept[index]
         where = self._table.where(table_index)
         row = self._table.row(table_index)
-        content = for_rewards(template_input(row[self._data.prompt_column], where, self._data))
+        content = prompt_content(row[self._data.prompt_column], where, self._data)
         return PromptRow(where, content, self._ids[table_index], reward_columns(row))
 
     def __iter__(self) -> Iterator[PromptRow]:

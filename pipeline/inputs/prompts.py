@@ -13,7 +13,6 @@ from actors.scoring.calls import KEYWORDS
 from actors.scoring.config import RewardConfig
 from actors.scoring.loading import traits
 from actors.types import Content, Prompt
-from pipeline.config.schema import Config
 from pipeline.data.config import DataConfig
 from pipeline.data.messages import looks_like_messages, read_messages, with_text
 
@@ -61,12 +60,9 @@ def reward_columns(row: Mapping[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in row.items() if name not in ("prompt", *KEYWORDS)}
 
 
-def prompt_content(value: Any, where: str, config: Config) -> Content:
+def prompt_content(value: Any, where: str, data: DataConfig) -> Content:
     """Return a prompt cell as reward functions get it, with each message's content as one text."""
-    return for_rewards(template_input(value, where, config.data))
-
-
-def for_rewards(content: Content) -> Content:
+    content = template_input(value, where, data)
     return content if isinstance(content, str) else with_text(content)
 
 

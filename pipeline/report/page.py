@@ -75,17 +75,9 @@ def table(header: Sequence[str], rows: Iterable[Sequence[Any]], highlight: int |
     return macro("table", header, list(rows), highlight)
 
 
-def grid(charts: Iterable[Markup]) -> Markup:
-    return macro("grid", list(charts))
-
-
 def figures(values: Mapping[str, Any]) -> Markup:
     """Return a row of headline figures with their labels."""
     return macro("figures", values)
-
-
-def preformatted(text: str) -> Markup:
-    return macro("preformatted", text)
 
 
 def folded(summary: str, blocks: Sequence[Block], is_open: bool = False) -> Markup:

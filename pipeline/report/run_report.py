@@ -13,7 +13,7 @@ from actors.runtime.storage import StoragePath, atomic_write, listing
 from pipeline.config import yaml_text
 from pipeline.report.bottleneck import OVERLAPPING, PHASES, Lines, busy_shares, seconds, verdict
 from pipeline.report.charts import Pair, Series, line_chart
-from pipeline.report.page import Block, Section, figures, folded, grid, is_number, macro, preformatted, render, table
+from pipeline.report.page import Block, Section, figures, folded, is_number, macro, render, table
 from pipeline.run_folder import readers
 from pipeline.run_folder.checkpoint_files import step_of
 from pipeline.run_folder.readers import ON_TRAINING_PROMPTS, PROMPTS_ID, CompletionRecord, MetricsLine, WarningEntry
@@ -68,7 +68,7 @@ def write_report(folder: StoragePath, metrics_file: StoragePath | None = None) -
             Section("Time", timing(lines)),
             Section("Warnings", [table(["Step", "Warning"], warning_rows) if warning_rows else "None were recorded."]),
             Section("Completions", _completions(folder, lines)),
-            Section("Config", [folded("config.yaml", [preformatted(yaml_text.dump(config))])]),
+            Section("Config", [folded("config.yaml", [macro("preformatted", yaml_text.dump(config))])]),
         ]
         method = "LoRA" if config.get("lora") else "every weight"
         html = render(folder.name, sections, f"GRPO on {config.get('model')}, training {method}")
@@ -161,7 +161,7 @@ def _curves(lines: Lines, evaluations: Sequence[Lines]) -> list[Block]:
     def charts(patterns: dict[str, str]) -> list[Block]:
         found = {title: [key for key in keys if re.fullmatch(pattern, key)] for title, pattern in patterns.items()}
         drawn = [line_chart(title, _series(lines, evaluations, each), "step") for title, each in found.items() if each]
-        return [grid(drawn)] if drawn else []
+        return [macro("grid", drawn)] if drawn else []
 
     main = charts({"Total reward": "(eval/)?reward"} | chart_for_each("rewards/") | _MAIN_CHARTS)
     more = charts(_MORE_CHARTS | chart_for_each("logged/"))
@@ -202,7 +202,7 @@ def timing(lines: Lines) -> list[Block]:
         for title, keys in _TIME_CHARTS.items()
     ]
     tables = [table(["Part", "Time", "Share", ""], phases), table(["Actors", "Busy", "Waiting", ""], actors)]
-    return [bottleneck, *tables, grid(charts)]
+    return [bottleneck, *tables, macro("grid", charts)]
 
 
 def _points(lines: Lines, key: str) -> list[Pair]:
@@ -273,7 +273,7 @@ def _table(records: list[CompletionRecord], with_prompts: bool) -> Block:
 
 def _text(value: Any, roles: bool = False) -> Block:
     # Masking comes first, because shortening could cut a secret in two and so hide it from the mask.
-    return preformatted(shortened(masked(readers.text_of(value, roles)), _MAX_CHARACTERS))
+    return macro("preformatted", shortened(masked(readers.text_of(value, roles)), _MAX_CHARACTERS))
 
 
 def _notes(record: CompletionRecord) -> str:

@@ -10,7 +10,7 @@ from actors.runtime.storage import StoragePath, atomic_write
 from actors.scoring.loading import is_built_in
 from pipeline.config import yaml_text
 from pipeline.report.charts import Point, Scale, Series, line_chart, scatter_chart
-from pipeline.report.page import Link, Section, figures, grid, render, table
+from pipeline.report.page import Link, Section, figures, macro, render, table
 from tune.definition.space import Choice, Dimension
 from tune.definition.spec import SweepSpec
 from tune.results.leaderboard import Leaderboard, LeaderboardRow, as_text, leaderboard_cells, trials_csv
@@ -125,7 +125,7 @@ def _curves(board: Leaderboard) -> list[Any]:
         line_chart("Training reward, which ranks nothing", series("training"), "completions sampled"),
     ]
     some = f" These are the first {_MOST_CURVES} of the leaderboard." if len(rows) > _MOST_CURVES else ""
-    return [grid(charts), f"A dashed trial did not run to the end.{some}"] if rows else []
+    return [macro("grid", charts), f"A dashed trial did not run to the end.{some}"] if rows else []
 
 
 def _by_key(spec: SweepSpec, board: Leaderboard) -> list[Any]:
@@ -142,7 +142,7 @@ def _by_key(spec: SweepSpec, board: Leaderboard) -> list[Any]:
         for key, each in spec.space.dimensions.items()
     ]
     note = "Each trial at its last evaluation, with its 95% interval. A stopped trial sampled fewer completions."
-    return [grid(charts), note] if ranked else []
+    return [macro("grid", charts), note] if ranked else []
 
 
 def _scale(dimension: Dimension) -> Scale:

@@ -1,6 +1,5 @@
 """One trial: a run in a thread of the driver, which pauses at each evaluation until Ray Tune wants the next."""
 
-import logging
 import math
 import threading
 from collections.abc import Callable
@@ -16,8 +15,6 @@ from pipeline.run import RunContext, run_prepared
 from tune.definition.spec import SweepSpec
 from tune.results.outcome import updated_outcome
 from tune.results.state import Status, TrialRecord
-
-log = logging.getLogger("grpo")
 
 _SKIPPED_STEPS = 3  # A trial has diverged after this many steps in a row without a finite gradient.
 _POLL_S = 0.2
