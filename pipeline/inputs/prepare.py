@@ -14,12 +14,13 @@ from actors.scoring.built_ins import for_this_run
 from actors.scoring.config import RewardConfig
 from actors.types import Sampling
 from pipeline.config.schema import Config, HealthConfig
+from pipeline.config.stages import PER_STAGE
 from pipeline.inputs.judges import JudgeModel, inspect_judges
 from pipeline.inputs.model import StartingModel, inspect_model, validate_rope_lengths, validate_token_ids
 from pipeline.inputs.model_source import Identity
 from pipeline.inputs.prompt_sets import Prompts, check_rewards_on, read_tables, tokenise
 from pipeline.inputs.schedule import Schedule, StageSpan
-from pipeline.inputs.stages import Stage, StagePrompts, stages_of, tokenise_stages, validate_stage_rewards, warn_unused
+from pipeline.inputs.stages import Stage, StagePrompts, tokenise_stages, validate_stage_rewards, warn_unused
 
 log = logging.getLogger("grpo")
 
@@ -42,7 +43,12 @@ class PreparedRun:
 
     @property
     def stages(self) -> list[Stage]:
-        return stages_of(self.config, self.train, self.stage_data)
+        stages = []
+        for index, stage in enumerate(self.config.stages):
+            rewards = stage.trains_on(self.config.rewards)
+            settings = {reward.name: {key: getattr(reward, key) for key in PER_STAGE} for reward in rewards}
+            stages.append(Stage(self.stage_data.get(index, self.train), settings))
+        return stages
 
     @property
     def prompt_sets(self) -> list[Prompts]:

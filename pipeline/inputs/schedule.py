@@ -58,7 +58,7 @@ class Schedule:
         self._start_positions = [step // trl.num_iterations * groups for step in self.stage_starts]
         last_steps = last.steps or math.ceil(trl.num_train_epochs * last.prompts / groups) * trl.num_iterations
         self.max_steps = trl.max_steps if trl.max_steps > 0 else self.stage_starts[-1] + last_steps
-        self.epochs = math.ceil(self._epochs_at(math.ceil(self.max_steps / trl.num_iterations) * groups))
+        self.epochs = math.ceil(self.epoch(math.ceil(self.max_steps / trl.num_iterations) * groups))
 
     def batches(self, start: TrainingPosition) -> list[BatchPlan]:
         trl = self._trl
@@ -103,7 +103,7 @@ class Schedule:
         return int(np.random.default_rng([self._trl.seed, stream, position]).integers(2**62))
 
     def epoch(self, position: int) -> float:
-        return float(self._epochs_at(position))
+        return float(sum(Fraction(count, span.prompts) for span, count in self._prompts_per_stage(position)))
 
     def interval(self, steps: float) -> int:
         """Return an interval in whole steps. As in TRL, a number below 1 is a share of the run."""
@@ -115,12 +115,9 @@ class Schedule:
         bounds = zip(self._spans, self._start_positions, ends, strict=True)
         return [(span, max(0, min(end, position) - start)) for span, start, end in bounds]
 
-    def _epochs_at(self, position: int) -> Fraction:
-        return sum((Fraction(count, span.prompts) for span, count in self._prompts_per_stage(position)), Fraction())
-
     def _is_due(self, strategy: str, steps: float | None, start: TrainingPosition, end: TrainingPosition) -> bool:
         if strategy == "epoch":
-            return int(self._epochs_at(end.position)) > int(self._epochs_at(start.position))
+            return int(self.epoch(end.position)) > int(self.epoch(start.position))
         if strategy == "no" or steps is None:
             return False
         return end.step // self.interval(steps) > start.step // self.interval(steps)

@@ -8,7 +8,6 @@ from typing import Any
 from actors.errors import errors_under
 from actors.scoring.config import RewardConfig
 from pipeline.config.schema import Config
-from pipeline.config.stages import PER_STAGE
 from pipeline.inputs.prompt_sets import Prompts, RunTables, check_rewards_on
 from pipeline.inputs.schedule import Schedule
 
@@ -28,14 +27,6 @@ class Stage:
         """Pick this stage's rewards from those of the whole run, and apply its settings."""
         by_name = {reward.name: reward for reward in run_rewards}
         return [by_name[name].model_copy(update=settings) for name, settings in self.reward_settings.items()]
-
-
-def stages_of(config: Config, train: Prompts, data: StagePrompts) -> list[Stage]:
-    stages = []
-    for index, stage in enumerate(config.stages):
-        settings = {r.name: {key: getattr(r, key) for key in PER_STAGE} for r in stage.trains_on(config.rewards)}
-        stages.append(Stage(data.get(index, train), settings))
-    return stages
 
 
 def only_in_stages(config: Config) -> set[str | None]:

@@ -191,17 +191,18 @@ def leaderboard_cells(
     """Returns the header and the rows as text. `used` holds completion counts newer than the last evaluation."""
     rows = []
     for row in board.rows:
-        record, outcome = row.record, row.outcome
+        record, outcome, pooled = row.record, row.outcome, row.pooled
         rank = str(row.rank or "") + ("=" if row.is_tied else "")
         name = f"{record.name} ({len(row.runs)} seeds)" if len(row.runs) > 1 else record.name
         if record.seed is not None:
             name = f"{record.name} (seed {record.seed})"
         values = [as_text(record.masked_values[key]) for key in keys]
         completions = str((used or {}).get(record.name, outcome.used))
-        mean = f"{row.pooled.mean:.3f}" if row.pooled else ""
+        mean = f"{pooled.mean:.3f}" if pooled else ""
+        interval = f"{pooled.low:.3f} to {pooled.high:.3f}" if pooled and math.isfinite(pooled.low) else ""
         kl = "" if outcome.kl is None else f"{outcome.kl:.4f}"
         length = "" if outcome.length is None else f"{outcome.length:.1f}"
-        rows.append([rank, name, *values, record.status, completions, mean, _interval(row.pooled), kl, length])
+        rows.append([rank, name, *values, record.status, completions, mean, interval, kl, length])
     return ["rank", "trial", *keys, "status", "completions", board.metric, "95% interval", "KL", "length"], rows
 
 
@@ -250,10 +251,6 @@ def trials_csv(board: Leaderboard, keys: Sequence[str]) -> str:
 
 def as_text(value: Any) -> str:
     return value if isinstance(value, str) else json.dumps(value)
-
-
-def _interval(found: Estimate | None) -> str:
-    return f"{found.low:.3f} to {found.high:.3f}" if found and math.isfinite(found.low) else ""
 
 
 def _numbers(found: Estimate | None) -> dict[str, float | None]:
