@@ -4,6 +4,7 @@ import functools
 import logging
 import traceback
 import typing
+from collections import UserDict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -138,18 +139,12 @@ def _once_each(check: Callable[[Mapping[str, Any]], str | None], rows: Rows) -> 
         yield verdicts[key]
 
 
-class _RecordingRow(Mapping[str, Any]):
+class _RecordingRow(UserDict[str, Any]):
     """A row that records which of its columns are read."""
 
     def __init__(self, row: Mapping[str, Any], read: dict[str, None]) -> None:
-        self._row, self._read = row, read
+        self.data, self._read = dict(row), read
 
     def __getitem__(self, name: str) -> Any:
         self._read[name] = None
-        return self._row[name]
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._row)
-
-    def __len__(self) -> int:
-        return len(self._row)
+        return self.data[name]

@@ -40,7 +40,6 @@ from pipeline.run_folder.resume import ResumePoint
 log = logging.getLogger("grpo")
 
 _ACCOUNT = "eval/"  # so that a judge's budget, which the run may have used up, starts anew
-_ADAPTER_CONFIG = "adapter_config.json"
 
 
 @dataclass(frozen=True)
@@ -113,7 +112,7 @@ def _candidate(folder: Path | None, prepared: PreparedRun) -> _Candidate:
         folder = Path(name)
     if folder is None:
         return _Candidate(None)
-    if (folder / _ADAPTER_CONFIG).is_file():
+    if (folder / "adapter_config.json").is_file():
         rank = replace(prepared.model, adapter=PeftConfig.from_pretrained(str(folder))).lora_rank
         return _Candidate(None, folder, rank or 0)
     if not (folder / "config.json").is_file():

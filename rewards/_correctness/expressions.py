@@ -1,6 +1,7 @@
 """Telling mathematical expressions from words, and comparing them."""
 
 import re
+from itertools import accumulate
 from pathlib import Path
 
 from .._checker import Checker, CpuBudget
@@ -95,12 +96,8 @@ def is_false_equation(answer: str, budget: CpuBudget) -> bool:
 
 
 def has_balanced_braces(text: str) -> bool:
-    depth = 0
-    for brace in re.findall(r"\\.|[{}]", text):
-        depth += {"{": 1, "}": -1}.get(brace, 0)
-        if depth < 0:
-            break
-    return depth == 0
+    steps = [{"{": 1, "}": -1}.get(brace, 0) for brace in re.findall(r"\\.|[{}]", text)]
+    return sum(steps) == 0 and all(depth >= 0 for depth in accumulate(steps))
 
 
 def _mathematics_in(answer: str) -> str:

@@ -51,8 +51,7 @@ def asha_scheduler(tune: TuneConfig, evaluations: int) -> Any:
 
 
 class _StopWhenClosing(ray_tune.Stopper):
-    def __init__(self) -> None:
-        self._is_closing = False
+    _is_closing = False
 
     def __call__(self, trial_id: str, result: dict[str, Any]) -> bool:
         self._is_closing |= result["closing"]
