@@ -24,7 +24,8 @@ test-cluster: .venv/installed .venv-s3/bin/weed
 	$(LOOPBACK_ONLY) .venv/bin/pytest -m "cluster and not long"
 
 test-long: .venv/installed .venv-s3/bin/weed .venv-vllm/installed
-	$(LOOPBACK_ONLY) .venv/bin/pytest $(SIDE_BY_SIDE) -m "long and not vllm" --ignore tests/test_installed.py
+	$(LOOPBACK_ONLY) .venv/bin/pytest -m "long and cluster"
+	$(LOOPBACK_ONLY) .venv/bin/pytest $(SIDE_BY_SIDE) -m "long and not (cluster or vllm)" --ignore tests/test_installed.py
 	.venv/bin/pytest tests/test_installed.py
 	.venv-vllm/bin/pytest $(SIDE_BY_SIDE) -m "long and vllm"
 

@@ -16,6 +16,7 @@ os.environ.update(
     RAY_AUTH_TOKEN=secrets.token_hex(16),
     RAY_TMPDIR=tempfile.mkdtemp(prefix="ray"),  # short, because it holds Unix sockets
     RAY_USAGE_STATS_ENABLED="0",
+    RAY_worker_niceness="0",  # by default Ray's workers yield to other processes, so another test could starve them
     VLLM_NO_USAGE_STATS="1",
     WANDB_ERROR_REPORTING="false",
     WANDB_MODE="offline",

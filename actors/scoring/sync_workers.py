@@ -151,7 +151,7 @@ class SyncWorkers:
             if has_no_room and needed > config.size and worker.cpus > cpus:
                 self._remove(worker)  # a smaller reservation may fit
         ready = sum(bool(worker.loaded) for worker in self.workers)
-        while len(self.workers) < min(needed, ready + room):
+        while len(self.workers) < min(needed, ready + room) and not self._error:
             self._add(cpus)
         spare = [worker for worker in self.workers if worker not in self.running and worker not in pinned]
         spare.sort(key=lambda worker: not worker.loaded)
@@ -233,8 +233,6 @@ class SyncWorkers:
             self._add(self._config.cpus_per_worker or self._placement.cpus)
 
     def _add(self, cpus: float) -> None:
-        if self._error:
-            return
         worker = WorkerHandle(RewardWorker, self._setup, self._timeouts, cpus, **self._placement.nodes())
         worker.loading.add_done_callback(lambda _: self._started(worker))
         self.workers.append(worker)
