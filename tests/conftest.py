@@ -14,6 +14,7 @@ os.environ.update(
     HF_HUB_DISABLE_TELEMETRY="1",
     OMP_NUM_THREADS="1",  # tests run side by side, and a tiny model gains nothing from more
     RAY_AUTH_TOKEN=secrets.token_hex(16),
+    RAY_ENABLE_AUTO_CONNECT="0",  # a test that forgets `local_ray` fails, instead of starting a stock Ray
     RAY_TMPDIR=tempfile.mkdtemp(prefix="ray"),  # short, because it holds Unix sockets
     RAY_USAGE_STATS_ENABLED="0",
     RAY_worker_niceness="0",  # by default Ray's workers yield to other processes, so another test could starve them
