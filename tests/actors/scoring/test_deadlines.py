@@ -4,7 +4,7 @@ import asyncio
 import os
 import signal
 import time
-from contextlib import ExitStack
+from contextlib import closing
 
 import psutil
 import pytest
@@ -97,23 +97,27 @@ def test_the_default_deadline_grows_by_what_the_reward_needs(monkeypatch):
 @pytest.mark.long
 def test_a_frozen_generator_of_a_served_judge_is_replaced(tiny_model, caplog):
     from actors.generation.config import GeneratorsConfig
+    from actors.generation.judge_server import JudgeServer
     from actors.runtime.placement import Placement
     from pipeline.cluster.connect import survey
-    from pipeline.cluster.engines import plan_judges, serve
+    from pipeline.cluster.engines import plan_judges
     from pipeline.inputs.judges import inspect_judges
     from tests.pools import configs
 
     models = inspect_judges(configs([{"fn": "judge", "args": {"model": str(tiny_model), "rubric": "Good?"}}]))
-    served = plan_judges(models, GeneratorsConfig(engine="transformers", timeout_s=5), survey(), Placement(1, 0.1), 0.2)
+    section = GeneratorsConfig(engine="transformers", timeout_s=5)
+    [judge] = plan_judges(models, section, survey(), Placement(1, 0.1), 0.2)
     request = {"messages": [{"role": "user", "content": "Hello"}], "max_tokens": 3, "temperature": 0}
 
     async def run():
-        with ExitStack() as stack:
-            (server,) = (await serve(served, stack)).values()
+        with closing(JudgeServer(judge.engine, judge.model.stop_ids, judge.placement)) as server:
+            watching = asyncio.create_task(server.watch())
             before = await server(request)
             await asyncio.sleep(3)  # until the watch has seen it at work
             titled(psutil.Process(), "ray::ChatGenerator")[0].suspend()
-            return before, await server(request)
+            after = await server(request)
+            watching.cancel()
+            return before, after
 
     before, after = asyncio.run(run())
     assert before == after
