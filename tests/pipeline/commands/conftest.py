@@ -3,6 +3,7 @@ import shutil
 from pathlib import Path
 
 import pytest
+import torch
 import yaml
 from peft import LoraConfig, get_peft_model
 from typer.testing import CliRunner
@@ -46,6 +47,7 @@ def make_run(project, tiny_model):
         config = load_config("config.yaml", overrides)
         model = load_base(find_source(config), "float32")
         if config.lora:
+            torch.manual_seed(0)  # otherwise the adapter would depend on which tests ran before
             model = get_peft_model(model, LoraConfig(**{"r": 4, "target_modules": "all-linear"} | lora))
         run = config.output_dir
         shutil.rmtree(run, ignore_errors=True)
