@@ -43,6 +43,7 @@ def serve(group: Any, ddp_timeout: int) -> None:
             with rare_gc():
                 rank = join_process_group(ddp_timeout)
                 importlib.import_module("actors.learning.trainer")  # now, while the driver may be checking the input
+                gc.freeze()  # the trainer collects garbage several times, and need not search the libraries each time
             worker = LearnerWorker(rank, scratch, reply)
             while True:
                 worker.carry_out(ray.get(group.next_command.remote(rank)))

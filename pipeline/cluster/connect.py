@@ -79,8 +79,8 @@ def private_ray(gpus: int | None = None) -> Iterator[None]:
     ):
         try:
             # Even without a dashboard, Ray's API server asks cloud metadata addresses where it runs, and has no
-            # switch for that. Nothing here needs the server, so it is never started.
-            with patch.object(RayNode, "start_api_server"):
+            # switch for that. Nothing here needs that server or the autoscaler's monitor, so neither is started.
+            with patch.object(RayNode, "start_api_server"), patch.object(RayNode, "start_monitor"):
                 ray.init(
                     "local", num_cpus=_cores(), num_gpus=gpus, include_dashboard=False, logging_level=logging.ERROR
                 )
