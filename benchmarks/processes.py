@@ -13,8 +13,7 @@ from pathlib import Path
 
 import psutil
 
-_GLANCE_S, _LIST_S, _FULL_S = 0.1, 2, 10
-_WORTH_MEASURING = 1.01  # times the peak so far
+_RSS_EVERY_S, _PSS_EVERY_S = 0.1, 2
 _RESERVE = 1.5e9  # bytes that are left to the rest of the machine
 
 
@@ -48,7 +47,7 @@ def watch(command: Sequence[object], environment: Mapping[str, str] | None = Non
             if psutil.virtual_memory().available < _RESERVE:
                 tree.kill()
                 raise OutOfMemory(f"{' '.join(words):.200} ran out of memory at {tree.peak / 1e9:.1f} GB")
-            time.sleep(_GLANCE_S)
+            time.sleep(_RSS_EVERY_S)
     if process.returncode == -9:
         raise OutOfMemory(f"{' '.join(words):.200} was killed, probably for want of memory")
     if process.returncode:
@@ -57,7 +56,7 @@ def watch(command: Sequence[object], environment: Mapping[str, str] | None = Non
 
 
 class _Tree:
-    """PSS walks the page tables, and RSS is a counter. So RSS is read often, and PSS when that suggests a new peak."""
+    """Reading PSS takes CPU time from what is being timed, so it is read seldom, and RSS shows the changes between."""
 
     def __init__(self, pid: int) -> None:
         self.peak = 0
@@ -65,23 +64,19 @@ class _Tree:
         self._root = psutil.Process(pid)
         self._titles: dict[psutil.Process, str] = {}
         self._counted_twice = 0  # RSS less PSS, when both were last read
-        self._listed = self._measured = -float("inf")
+        self._measured = -float("inf")
 
     def sample(self) -> None:
-        now, rss = time.monotonic(), 0
-        if now - self._listed > _LIST_S:
+        if time.monotonic() - self._measured > _PSS_EVERY_S:
             self._list()
+            self._measure_sharing()
+        rss = 0
         for process, title in self._titles.items():
             with suppress(psutil.Error):
-                rss += (own := process.memory_info().rss)
+                own = process.memory_info().rss
+                rss += own
                 self.by_title[title] = max(self.by_title.get(title, 0), own / 1e9)
-        if rss - self._counted_twice > self.peak * _WORTH_MEASURING or now - self._measured > _FULL_S:
-            rss = pss = 0
-            for process in self._titles:
-                with suppress(psutil.Error):
-                    memory = process.memory_full_info()
-                    rss, pss = rss + memory.rss, pss + memory.pss
-            self.peak, self._counted_twice, self._measured = max(self.peak, pss), rss - pss, now
+        self.peak = max(self.peak, rss - self._counted_twice)
 
     def kill(self) -> None:
         self._list()
@@ -89,8 +84,15 @@ class _Tree:
             with suppress(psutil.Error):
                 process.kill()
 
+    def _measure_sharing(self) -> None:
+        self._counted_twice, self._measured = 0, time.monotonic()
+        for process in self._titles:
+            with suppress(psutil.Error):
+                memory = process.memory_full_info()
+                self._counted_twice += memory.rss - memory.pss
+
     def _list(self) -> None:
-        self._titles, self._listed = {}, time.monotonic()
+        self._titles = {}
         with suppress(psutil.Error):
             for process in [self._root, *self._root.children(recursive=True)]:
                 with suppress(psutil.Error):
