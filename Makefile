@@ -24,10 +24,10 @@ test-cluster: .venv/installed .venv-s3/bin/weed
 	$(LOOPBACK_ONLY) .venv/bin/pytest -m "cluster and not long"
 
 test-long: .venv/installed .venv-s3/bin/weed .venv-vllm/installed
+	.venv-vllm/bin/pytest $(SIDE_BY_SIDE) -m "long and vllm"
 	$(LOOPBACK_ONLY) .venv/bin/pytest -m "long and cluster"
 	$(LOOPBACK_ONLY) .venv/bin/pytest $(SIDE_BY_SIDE) -m "long and not (cluster or vllm)" --ignore tests/test_installed.py
 	.venv/bin/pytest tests/test_installed.py
-	.venv-vllm/bin/pytest $(SIDE_BY_SIDE) -m "long and vllm"
 
 gpu-check: .venv/installed
 	.venv/bin/python -m benchmarks.gpu_check $(ARGS)

@@ -114,7 +114,7 @@ def test_a_frozen_generator_of_a_served_judge_is_replaced(tiny_model, caplog):
             watching = asyncio.create_task(server.watch())
             before = await server(request)
             await asyncio.sleep(3)  # until the watch has seen it at work
-            titled(psutil.Process(), "ray::ChatGenerator")[0].suspend()
+            titled(psutil.Process(), "ray::JudgeGenerator")[0].suspend()
             after = await server(request)
             watching.cancel()
             return before, after
