@@ -285,6 +285,10 @@ class Learner(GRPOTrainer):
     def _prepare_for_training(self, *args: Any, **kwargs: Any) -> Any:
         if self._is_sharded:  # a checkpoint's weights are loaded by now, and the optimiser is not yet made
             self.model_wrapped = Sharded(self.model, self.args)
+        elif self.args.world_size == 1:
+            # A single learner needs neither DDP's copy of the gradients nor its broadcast of the weights. This mode
+            # applies mixed precision alone, and accelerate does not wrap a model that it has already prepared.
+            self.accelerator.prepare_model(self.model, evaluation_mode=True)
         return super()._prepare_for_training(*args, **kwargs)
 
     def _run_epoch(self, resume_from_checkpoint: str | None, **_: Any) -> None:

@@ -37,13 +37,13 @@ ODD_LORA = LORA | {"r": 3, "target_modules": ["q_proj", "down_proj"]}  # its mat
 TIMEOUT_S = 120
 
 
-def serve(rank, store, connection):
-    os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE="2", LOCAL_WORLD_SIZE="2", NODE_RANK="0")
-    os.environ.update(ACCELERATE_TORCH_DEVICE="cpu", OMP_NUM_THREADS="1")
+def serve(rank, count, store, connection):
+    os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(count), LOCAL_WORLD_SIZE=str(count))
+    os.environ.update(NODE_RANK="0", ACCELERATE_TORCH_DEVICE="cpu", OMP_NUM_THREADS="1")
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
     torch.set_num_threads(1)
     timeout = timedelta(seconds=TIMEOUT_S / 2)
-    dist.init_process_group("gloo", store=dist.FileStore(store, 2), rank=rank, world_size=2, timeout=timeout)
+    dist.init_process_group("gloo", store=dist.FileStore(store, count), rank=rank, world_size=count, timeout=timeout)
     while True:
         function, args, kwargs = connection.recv()
         try:
@@ -53,10 +53,10 @@ def serve(rank, store, connection):
 
 
 class Ranks:
-    """Calls a function on both ranks. After a failure they may be out of step, so new ones start."""
+    """Calls a function on every rank. After a failure they may be out of step, so new ones start."""
 
-    def __init__(self, folders):
-        self._folders, self._processes = folders, []
+    def __init__(self, folders, count=2):
+        self._folders, self._count, self._processes = folders, count, []
 
     def __call__(self, function, *args, **kwargs):
         if not self._processes:
@@ -79,8 +79,9 @@ class Ranks:
     def _start(self):
         context, store = multiprocessing.get_context("forkserver"), str(self._folders.mktemp("store") / "file")
         context.set_forkserver_preload(["tests.learners"])  # imported once for both ranks
-        self._connections, theirs = zip(context.Pipe(), context.Pipe(), strict=True)
-        self._processes = [context.Process(target=serve, args=(rank, store, theirs[rank])) for rank in range(2)]
+        ranks = range(self._count)
+        self._connections, ends = zip(*(context.Pipe() for _ in ranks), strict=True)
+        self._processes = [context.Process(target=serve, args=(rank, self._count, store, ends[rank])) for rank in ranks]
         for process in self._processes:
             process.start()
 
@@ -331,3 +332,19 @@ def test_what_cannot_be_sharded_is_refused_by_name(tiny_model):
     check_learner(replace(spec, strategy="fsdp", options=LearnerOptions()), None)
     with pytest.raises(InputError, match=r"trl.optim adafactor.*learners.strategy fsdp"):
         check_learner(replace(spec, strategy="fsdp"), None)
+
+
+def wrapper_and_arithmetic(model, folder):
+    with in_precision("bf16"):
+        harness = Harness(model, folder)
+        layer, dtypes = harness.learner.model.get_submodule("model.layers.0.mlp.down_proj"), set()
+        layer.register_forward_hook(lambda module, inputs, output: dtypes.add(output.dtype))
+        harness.run(*make_batches(1))
+    return type(harness.learner.model_wrapped).__name__, dtypes
+
+
+def test_a_single_learner_has_mixed_precision_without_ddp(tiny_model, tmp_path, tmp_path_factory):
+    with contextlib.closing(Ranks(tmp_path_factory, count=1)) as on_one_rank:
+        [(wrapper, dtypes)] = on_one_rank(wrapper_and_arithmetic, tiny_model, tmp_path)
+    assert wrapper != "DistributedDataParallel"
+    assert dtypes == {torch.bfloat16}
