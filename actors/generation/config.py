@@ -55,4 +55,5 @@ class EngineSpec:
     config: GeneratorsConfig
     lora_rank: int | None  # None when whole weights are published
     live_versions: int = 2  # how many adapters can be in use at once
+    sleeps: bool = False  # it shares a GPU with the learner, and gives up its memory while the learner computes
     tokenizer: bytes = field(default=b"", repr=False, compare=False)  # pickled once, for any number of generators
