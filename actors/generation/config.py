@@ -25,10 +25,12 @@ _FIXED = {"logprobs_mode", "worker_extension_cls", "distributed_executor_backend
 
 
 class GeneratorsConfig(PlacementConfig):
-    count: PositiveInt = 1
+    """None and `auto` leave a key to the hardware plan."""
+
+    count: PositiveInt | None = None
     engine: Literal["auto", "vllm", "transformers"] = "auto"
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
-    tensor_parallel: PositiveInt = 1
+    tensor_parallel: PositiveInt | None = None
     gpu_memory_utilization: float | None = Field(default=None, gt=0, le=1)
     max_model_len: PositiveInt | None = None
     vllm_args: dict[str, Any] = Field(default_factory=dict)

@@ -28,7 +28,7 @@ def engine_arguments(spec: EngineSpec) -> dict[str, Any]:
         "model": spec.source.base,
         **spec.source.hub_options,
         "dtype": config.dtype,
-        "tensor_parallel_size": config.tensor_parallel,
+        "tensor_parallel_size": config.tensor_parallel or 1,
         "enable_prefix_caching": True,
         "logprobs_mode": "processed_logprobs",  # after temperature, as the learner computes them
         "generation_config": "vllm",
@@ -36,7 +36,7 @@ def engine_arguments(spec: EngineSpec) -> dict[str, Any]:
         "disable_log_stats": True,
         "worker_extension_cls": "actors.generation.vllm_worker.WeightUpdates",
     }
-    if config.tensor_parallel > 1:
+    if arguments["tensor_parallel_size"] != 1:
         arguments["distributed_executor_backend"] = "mp"  # this actor already holds the GPUs
     if config.max_model_len is not None:
         arguments["max_model_len"] = config.max_model_len

@@ -18,7 +18,7 @@ def trl_arguments(spec: LearnerSpec) -> GRPOConfig:
     options["model_init_kwargs"] = init.model_dump(exclude_none=True, include={"attn_implementation"})
     options["model_init_kwargs"] |= {"dtype": "float32", "revision": spec.source.revision}
     if spec.on_gpu:
-        arithmetic = _arithmetic(spec.options, dtype_of(config, init.dtype))
+        arithmetic = gpu_arithmetic(spec.options, config, _has_bfloat16())
         options |= {"bf16": arithmetic == "bfloat16", "fp16": arithmetic == "float16"}
     else:
         options |= {"bf16": False, "fp16": False, "tf32": None}
@@ -42,19 +42,31 @@ def trl_arguments(spec: LearnerSpec) -> GRPOConfig:
     )
 
 
-def _arithmetic(options: LearnerOptions, given: str) -> str:
-    """The type that a GPU computes in. `given` is the one that the model was asked for in."""
+def gpu_arithmetic(options: LearnerOptions, model_config: Any, has_bfloat16: bool) -> str:
+    """The type that a GPU computes in."""
     if options.bf16 or options.fp16:
         return "bfloat16" if options.bf16 else "float16"
-    has_bfloat16 = torch.cuda.is_bf16_supported(including_emulation=False)
+    given = dtype_of(model_config, options.model_init_kwargs.dtype or "float32")
     if has_bfloat16 and (options.bf16 is None or given == "bfloat16"):
         return "bfloat16"
     return "float16" if given == "float16" else "float32"
 
 
-def base_dtype(spec: LearnerSpec) -> str:
-    """Weights that train are float32, because 16 bits round nearly all of an update away."""
-    return spec.options.model_init_kwargs.dtype if spec.lora or spec.source.adapter else "float32"
+def base_dtype(spec: LearnerSpec, has_bfloat16: bool | None = None) -> str:
+    """The type of the base's weights in a learner. Pass `has_bfloat16` for a GPU that is not this process's own."""
+    if not spec.lora and not spec.source.adapter:
+        return "float32"  # 16 bits would round nearly all of an update away
+    if given := spec.options.model_init_kwargs.dtype:
+        return given
+    if not spec.on_gpu:
+        return "float32"
+    has_bfloat16 = _has_bfloat16() if has_bfloat16 is None else has_bfloat16
+    arithmetic = gpu_arithmetic(spec.options, load_config(spec.source), has_bfloat16)
+    return "bfloat16" if arithmetic == "bfloat16" else "float32"
+
+
+def _has_bfloat16() -> bool:
+    return torch.cuda.is_bf16_supported(including_emulation=False)
 
 
 def lora_config(section: LoraSection) -> LoraConfig:

@@ -237,7 +237,7 @@ def check_agreement(gaps: torch.Tensor, spec: LearnerSpec) -> None:
     assert spec.max_sampler_gap is not None
     parts = gather_object([(gaps.abs().clamp(max=_LARGEST_GAP).sum().item(), len(gaps))])
     gap = sum(total for total, _ in parts) / max(1, sum(tokens for _, tokens in parts))
-    dtypes = {spec.generator_dtype, spec.options.model_init_kwargs.dtype}
+    dtypes = {spec.generator_dtype, spec.options.model_init_kwargs.dtype or "float32"}
     rounds = spec.on_gpu or spec.source.quantization or dtypes != {"float32"}
     if gap > spec.max_sampler_gap * (_ROUNDING if rounds else 1):
         raise RunError(

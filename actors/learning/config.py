@@ -14,8 +14,10 @@ from actors.runtime.placement import PlacementConfig
 
 
 class LearnersConfig(PlacementConfig):
-    count: PositiveInt = 1
-    strategy: Literal["ddp", "fsdp"] = "ddp"
+    """None and `auto` leave a key to the hardware plan."""
+
+    count: PositiveInt | None = None
+    strategy: Literal["auto", "ddp", "fsdp"] = "auto"
     micro_batch_tokens: PositiveInt | None = None
     timeout_s: PositiveFloat = 900.0
     start_timeout_s: PositiveFloat = 3600.0
@@ -35,7 +37,7 @@ class LoraSection(Section):
 class ModelInit(Section):
     """The part of `model_init_kwargs` that generators can follow too."""
 
-    dtype: Annotated[Literal["auto", "float32", "bfloat16", "float16"], DTYPE_BY_NAME] = "float32"
+    dtype: Annotated[Literal["auto", "float32", "bfloat16", "float16"], DTYPE_BY_NAME] | None = None
     attn_implementation: str | None = None
     revision: str | None = None
     quantization_config: Annotated[Quantization | None, BeforeValidator(four_bit_options)] = None

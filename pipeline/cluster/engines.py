@@ -55,7 +55,7 @@ def decide_engine(
     dtype = "float32" if section.dtype == "auto" and not on_gpu else section.dtype
     decided: dict[str, object] = {"engine": engine, "dtype": dtype}
     if engine == "transformers":
-        if section.tensor_parallel > 1:
+        if (section.tensor_parallel or 1) > 1:
             raise InputError(f"{key}.tensor_parallel needs vLLM. Install it and use engine vllm, or set this to 1.")
         for name in _VLLM_ONLY:
             if getattr(section, name):

@@ -89,9 +89,9 @@ def _micro_batch_tokens(prepared: "PreparedRun", on_gpu: bool) -> int:
 
 def place_learners(config: Config, hardware: Hardware) -> Placement:
     """The learners' part of the plan, which needs only the config."""
-    judge_count = len(served_models(config.all_rewards)) * config.judge_generators.count
+    judge_count = len(served_models(config.all_rewards)) * (config.judge_generators.count or 1)
     _, gpus, _ = _gpus_each(config, judge_count, hardware)
-    return _allocator(config, judge_count, hardware).placement(config.learners, config.learners.count, gpus)
+    return _allocator(config, judge_count, hardware).placement(config.learners, (config.learners.count or 1), gpus)
 
 
 def _staleness(config: Config, hardware: Hardware) -> int:
@@ -100,13 +100,13 @@ def _staleness(config: Config, hardware: Hardware) -> int:
 
 
 def _allocator(config: Config, judge_count: int, hardware: Hardware) -> ResourceAllocator:
-    actors = config.generators.count + config.learners.count + config.reward_pool.size + judge_count
+    actors = (config.generators.count or 1) + (config.learners.count or 1) + config.reward_pool.size + judge_count
     return ResourceAllocator(hardware, actors, overlap=_staleness(config, hardware) > 0 or hardware.gpus > 0)
 
 
 def make_plan(prepared: "PreparedRun", hardware: Hardware) -> Plan:
     config, on_gpu = prepared.config, hardware.gpus > 0
-    judge_count = len(prepared.judges) * config.judge_generators.count
+    judge_count = len(prepared.judges) * (config.judge_generators.count or 1)
     generator_gpus, learner_gpus, judge_gpus = _gpus_each(config, judge_count, hardware)
     staleness = _staleness(config, hardware)
     allocator = _allocator(config, judge_count, hardware)
@@ -115,7 +115,7 @@ def make_plan(prepared: "PreparedRun", hardware: Hardware) -> Plan:
         log.warning("There is no GPU, so trl.bf16, trl.fp16 and trl.tf32 are read as false.")
     tokens = config.learners.micro_batch_tokens or _micro_batch_tokens(prepared, on_gpu)
     judge_memory = _JUDGES_MEMORY_SHARED / max(1, judge_count) if hardware.gpus == 1 else VLLM_MEMORY_ALONE
-    judge_placement = allocator.placement(config.judge_generators, config.judge_generators.count, judge_gpus)
+    judge_placement = allocator.placement(config.judge_generators, (config.judge_generators.count or 1), judge_gpus)
     generators = _generators(prepared, hardware)
     learner = replace(
         prepared.learner,
@@ -136,9 +136,9 @@ def make_plan(prepared: "PreparedRun", hardware: Hardware) -> Plan:
         staleness,
         engine,
         learner,
-        allocator.placement(config.generators, config.generators.count, generator_gpus),
+        allocator.placement(config.generators, (config.generators.count or 1), generator_gpus),
         allocator.reward_workers(config.reward_pool),
-        allocator.placement(config.learners, config.learners.count, learner_gpus),
+        allocator.placement(config.learners, (config.learners.count or 1), learner_gpus),
         plan_judges(prepared.judges, config.judge_generators, hardware, judge_placement, judge_memory),
         config.reward_pool.largest_size if needs_workers(prepared.rewards) else 0,
     )
@@ -148,8 +148,9 @@ def make_plan(prepared: "PreparedRun", hardware: Hardware) -> Plan:
 
 def _gpus_each(config: Config, judges: int, hardware: Hardware) -> tuple[float, float, float]:
     """The GPUs of each generator, each learner and each of the judges' generators."""
-    generators, parallel, learners = config.generators.count, config.generators.tensor_parallel, config.learners.count
-    judge_parallel = config.judge_generators.tensor_parallel if judges else 1
+    generators, parallel = config.generators.count or 1, config.generators.tensor_parallel or 1
+    learners = config.learners.count or 1
+    judge_parallel = (config.judge_generators.tensor_parallel or 1) if judges else 1
     if hardware.gpus == 0 and parallel == judge_parallel == 1:
         return 0, 0, 0
     if hardware.gpus == generators == parallel == learners == judge_parallel == 1:

@@ -78,15 +78,15 @@ def plan_scoring(
 ) -> tuple[Placement, list[ServedJudge]]:
     """The placement of the reward pool and its judges, for a command that trains nothing."""
     section = config.judge_generators
-    count, gpus, memory = len(judges) * section.count, 0.0, VLLM_MEMORY_ALONE
-    if count and hardware.gpus == section.tensor_parallel == 1:
+    count, gpus, memory = len(judges) * (section.count or 1), 0.0, VLLM_MEMORY_ALONE
+    if count and hardware.gpus == (section.tensor_parallel or 1) == 1:
         gpus, memory = fraction(count), memory / count
-    elif count and (hardware.gpus or section.tensor_parallel > 1):
-        check_room(hardware, "judge_generators", count, section.tensor_parallel)
-        gpus = section.tensor_parallel
+    elif count and (hardware.gpus or (section.tensor_parallel or 1) > 1):
+        check_room(hardware, "judge_generators", count, (section.tensor_parallel or 1))
+        gpus = section.tensor_parallel or 1
     # Counted as a run's actors are, which leaves room for the pool to grow.
     allocator = ResourceAllocator(hardware, config.reward_pool.size + max(count, 2), overlap=False)
-    served = plan_judges(judges, section, hardware, allocator.placement(section, section.count, gpus), memory)
+    served = plan_judges(judges, section, hardware, allocator.placement(section, (section.count or 1), gpus), memory)
     workers = allocator.reward_workers(config.reward_pool)
     allocator.check({"reward_pool": workers} | judge_roles(served))
     return workers, served

@@ -233,7 +233,7 @@ def _generating(shape: _ModelShape, spec: EngineSpec, tokens: float) -> dict[str
     parts = {"weights": weights, "cache": shape.cache_per_token() * tokens * width}
     if not is_vllm and spec.lora_rank and width == 4 and not spec.source.quantization:
         parts["unmerged copy"] = parts["weights"]
-    return {name: size / spec.config.tensor_parallel for name, size in parts.items()}
+    return {name: size / (spec.config.tensor_parallel or 1) for name, size in parts.items()}
 
 
 def _learning(shape: _ModelShape, prepared: PreparedRun, plan: Plan, longest: int) -> dict[str, float]:

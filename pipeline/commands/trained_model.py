@@ -45,7 +45,8 @@ def load_trained(run: TrainedRun) -> TrainedModel:
         fix = "Put the original base model back, or add model=FOLDER."
         validate_same_weights(recorded, {"base": found.identity["base"]}, source, fix)
     try:
-        model = load_base(source, run.config.trl.model_init_kwargs.dtype if source.adapter else "auto")
+        dtype = run.config.trl.model_init_kwargs.dtype or "float32"
+        model = load_base(source, dtype if source.adapter else "auto")
         if source.adapter:
             model = load_adapter(model.float(), source.adapter)
     except Exception as error:

@@ -146,6 +146,7 @@ class Config(Section):
     reward_pool: RewardPoolConfig = RewardPoolConfig()
     judge_generators: GeneratorsConfig = GeneratorsConfig()
     learners: LearnersConfig = LearnersConfig()
+    max_gpus: NonNegativeInt | None = None
     coordinator: CoordinatorConfig = CoordinatorConfig()
     health: HealthConfig = HealthConfig()
     tune: dict[str, Any] | None = None  # Only sweeps read this section.

@@ -117,7 +117,9 @@ def tokenizer_for(name: str, given: Any, hub_options: Mapping[str, Any]) -> Any:
 
 
 def _with_usable_dtype(options: dict[str, Any]) -> dict[str, Any]:
-    dtype = str(options.get("dtype", "float32")).removeprefix("torch.")
+    if "dtype" not in options:
+        return options
+    dtype = str(options["dtype"]).removeprefix("torch.")
     if dtype != "float32" and not torch.cuda.is_available():
         log.warning("There is no GPU, so the model trains in float32 and not in the dtype %s.", dtype)
         dtype = "float32"

@@ -100,7 +100,7 @@ def assemble(
         options,
         schedule.max_steps,
         Path(),
-        strategy=config.learners.strategy,
+        strategy="fsdp" if config.learners.strategy == "fsdp" else "ddp",
         timeout_s=config.learners.timeout_s,
         start_timeout_s=config.learners.start_timeout_s,
         max_sampler_gap=_max_sampler_gap(config),

@@ -34,13 +34,18 @@ log = logging.getLogger("grpo")
 _PACKAGES = ("ray-grpo", "ray", "torch", "transformers", "trl", "peft", "accelerate", "datasets", "vllm")
 _MAY_CHANGE = (
     *("generators", "learners", "reward_pool", "rollout.max_staleness", "data.eval", "data.max_eval_prompts"),
-    *("judge_generators", "coordinator", "health", "eval_only_rewards"),
+    *("judge_generators", "max_gpus", "coordinator", "health", "eval_only_rewards"),
     *("trl.max_steps", "trl.num_train_epochs", "trl.beta", "trl.learning_rate", "trl.gradient_checkpointing"),
     *("trl.eval_strategy", "trl.eval_steps", "trl.save_strategy", "trl.save_steps", "trl.save_total_limit"),
     *("trl.logging_steps", "trl.log_completions", "trl.disable_tqdm", "trl.report_to", "trl.run_name", "trl.project"),
     *("trl.num_completions_to_print", "rollout.resample"),
 )
 _NOT_COMPARED = ("run", "tune", "output_dir", "data.train")  # the training data is compared by its hash
+# A key that is left to the hardware plan is compared as the value that it has on a CPU.
+_ON_A_CPU = {
+    **{f"{role}.{key}": 1 for role in ("generators", "judge_generators") for key in ("count", "tensor_parallel")},
+    **{"learners.count": 1, "learners.strategy": "ddp", "trl.model_init_kwargs.dtype": "float32"},
+}
 
 
 @dataclass(frozen=True)
@@ -280,6 +285,8 @@ def _flat(value: Any, key: str = "") -> dict[str, Any]:
         value = dict(enumerate(value))
     if last in ("fn", "reward", *declared_options("files")) and isinstance(value, str) and value.startswith("/"):
         value = Path(value).name  # without its folder, so that a project can move
+    if key in _ON_A_CPU and (value is None or (last, value) == ("strategy", "auto")):
+        value = _ON_A_CPU[key]
     if last == "stateful":
         value = bool(value)
     if key == "trl.log_completions":
