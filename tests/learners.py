@@ -81,7 +81,7 @@ class Harness:
     def _publish(self):
         folder = self.folder / f"published-{len(self.published)}"
         folder.mkdir(parents=True)
-        self.learner.write_weights(folder)
+        list(self.learner.write_weights(folder))
         self.published.append(folder)
 
 

@@ -1,5 +1,6 @@
 """All the learners of a run, seen as one."""
 
+import asyncio
 import time
 from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from dataclasses import replace
@@ -32,12 +33,13 @@ _FEW_KERNELS = {"ONEDNN_PRIMITIVE_CACHE_CAPACITY": "64", "LRU_CACHE_CAPACITY": "
 
 
 class Learners:
-    """Each method sends one command to every rank and waits for it. Only one may be under way at a time."""
+    """Each method sends one command to every rank and waits for it. Commands take turns."""
 
     def __init__(self, placement: Placement, ddp_timeout: int) -> None:
         """Starts the processes, which belong to no run until `assign`."""
         self._count = placement.count
         self._group = start_group(placement, ddp_timeout)
+        self._turn = asyncio.Lock()
 
     async def placed(self) -> None:
         await _answer(self._group.placed.remote())
@@ -53,9 +55,10 @@ class Learners:
 
     async def send_weights(self, sender: Callable[[Any], Iterator[T]]) -> AsyncIterator[T]:
         """Call `sender` with the `Learner` on every rank, and pass on what it yields on rank 0."""
-        self._group.deliver.remote([SendWeights(sender)] * self._count)
-        while isinstance(reply := await self._next_reply("timeout_s"), Sent):
-            yield reply.item
+        async with self._turn:
+            self._group.deliver.remote([SendWeights(sender)] * self._count)
+            while isinstance(reply := await self._next_reply("timeout_s"), Sent):
+                yield reply.item
 
     async def save(self) -> None:
         await self._run([Save()] * self._count, "start_timeout_s")
@@ -70,11 +73,12 @@ class Learners:
         ray.kill(self._group)
 
     async def _run(self, commands: Sequence[Command], timeout: str) -> Any:
-        self._group.deliver.remote(commands)
-        while True:
-            reply = await self._next_reply(timeout)
-            if isinstance(reply, Done):
-                return reply.result
+        async with self._turn:
+            self._group.deliver.remote(commands)
+            while True:
+                reply = await self._next_reply(timeout)
+                if isinstance(reply, Done):
+                    return reply.result
 
     async def _next_reply(self, timeout: str) -> Reply:
         """`timeout` names the setting that limits the wait. Loading and saving may take far longer than a pass."""

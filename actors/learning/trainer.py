@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -28,12 +28,12 @@ from actors.learning.forward import Forward, Scores, backbone_of, fits_fused_hea
 from actors.learning.sharding import Sharded, gather_optimiser, gather_weights, load_optimiser
 from actors.learning.step_metrics import StepMetrics
 from actors.model.loading import base_tensors, dtype_of, load_base, load_config
-from actors.model.saving import check_saved, copy_side_files, narrowed, side_files
-from actors.model.weight_files import ADAPTER_FILES
+from actors.model.saving import copy_side_files, side_files
+from actors.model.weight_files import ADAPTER_FILES, MODEL_FILES
 from actors.types import Batch, Completion, Metrics, Prompt, Sample
+from actors.weights.layers import Layers, write_layers
 
 _MEAN_OVER_TOKENS = ("dapo", "cispo", "vespo")  # the other losses are means over rows
-_SHARD_SIZE = "256MB"
 # Ranks must make equal numbers of passes, so one with too few samples runs this one, which has no weight in the loss.
 _FILLER = Sample(Completion(Prompt((0,)), (0,), (0.0,), (False,), "length"), 0.0)
 
@@ -133,17 +133,22 @@ class Learner(GRPOTrainer):
             began += spent
         return steps
 
-    def write_weights(self, folder: Path) -> None:
-        """Write the adapter, or the whole model in the generators' precision. Only rank 0 writes anything."""
-        weights = gather_weights(self.model) if self._is_sharded else None
-        if not self.accelerator.is_main_process:
-            return
-        is_whole = not isinstance(self.model, PeftModel)
+    def write_weights(self, folder: Path) -> Iterator[Path]:
+        """Write the adapter, or the whole model in the generators' precision, and yield each file when it is complete.
+
+        Only rank 0 writes anything.
+        """
+        is_main, is_whole = self.accelerator.is_main_process, not isinstance(self.model, PeftModel)
+        adapter = gather_weights(self.model) if self._is_sharded and not is_whole else None
+        if is_main:
+            self._save_pretrained(str(folder), {} if is_whole else adapter)  # of a whole model, only the config
+            (folder / MODEL_FILES[0]).unlink(missing_ok=True)
+            yield from sorted(folder.iterdir())
         if is_whole:
-            weights = narrowed(self.model, weights or self.model.state_dict(), self._generator_dtype)
-        self._save_pretrained(str(folder), weights, max_shard_size=_SHARD_SIZE)
-        if is_whole and not self._has_trained:
-            check_saved(self.model, folder)
+            yield from write_layers(self.layers(), folder if is_main else None)
+
+    def layers(self) -> Layers:
+        return Layers(self.model, self._generator_dtype)
 
     def save(self) -> None:
         """Write `checkpoint-N` in the spec's `output_dir`."""
@@ -300,7 +305,7 @@ class Learner(GRPOTrainer):
 
     # Checkpoints
 
-    def _save_pretrained(self, folder: str, weights: dict[str, Any] | None, **options: Any) -> None:
+    def _save_pretrained(self, folder: str, weights: dict[str, Any] | None) -> None:
         if isinstance(self.model, PeftModel):
             self.model.save_pretrained(
                 folder, state_dict=weights, selected_adapters=["default"], save_embedding_layers=False
@@ -310,7 +315,7 @@ class Learner(GRPOTrainer):
             self.model.config.use_cache = True  # the Trainer turns it off, which would slow the saved model
             # TRL sets the tokenizer's pad token here, which may have no embedding, or shift a loaded model's positions.
             self.model.config.get_text_config().pad_token_id = self._pad_token_id
-            self.model.save_pretrained(folder, state_dict=weights, **options)
+            self.model.save_pretrained(folder, state_dict=weights)
 
     def save_model(self, output_dir: str, _internal_call: bool = False) -> None:
         weights = gather_weights(self.model) if self._is_sharded else None

@@ -10,7 +10,7 @@ from typing import Any
 
 from actors.errors import RunError
 from actors.model.loading import ModelSource, find_file, weight_mismatch
-from actors.model.weight_files import shapes, weight_files
+from actors.model.weight_files import Shapes, shapes, weight_files
 
 # transformers writes the rest itself. Other files in a folder are the user's, and may be private.
 _PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json")
@@ -35,22 +35,11 @@ def copy_side_files(files: dict[str, Path], folder: Path) -> None:
         shutil.copyfile(file, folder / name)
 
 
-def narrowed(model: Any, weights: dict[str, Any], dtype: Any) -> dict[str, Any]:
-    """Cast the matrices to a generator's `dtype` before they are sent, because it would drop the extra bits anyway."""
-    if dtype.itemsize == 4:
-        return weights
-    kept = model._get_dtype_plan(dtype)
-    copies: dict[int, Any] = {}  # by address, so that tied weights stay one tensor
-    result = dict(weights)
-    for name, tensor in weights.items():
-        if tensor.ndim > 1 and tensor.is_floating_point() and not any(re.search(part, name) for part in kept):
-            if tensor.data_ptr() not in copies:
-                copies[tensor.data_ptr()] = tensor.to("cpu", dtype)
-            result[name] = copies[tensor.data_ptr()]
-    return result
-
-
 def check_saved(model: Any, folder: Path) -> None:
-    """Check that the saved model loads. `save_pretrained` can lose weights when it renames and splits them."""
-    if problem := weight_mismatch(model, shapes(weight_files(folder))):
+    check_shapes(model, shapes(weight_files(folder)))
+
+
+def check_shapes(model: Any, saved: Shapes) -> None:
+    """Check that tensors of these shapes load. transformers can lose weights when it renames and splits them."""
+    if problem := weight_mismatch(model, saved):
         raise RunError(f"transformers does not save this {type(model).__name__} so that it loads again: {problem}.")

@@ -14,6 +14,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
 
+import numpy as np
 import ray
 
 from actors.types import PolicyVersion
@@ -25,19 +26,20 @@ class WeightShard:
     """One file of a policy's weights."""
 
     name: str
-    data: bytes
+    data: np.ndarray  # of bytes; Ray copies an array once into its store, and reads it there in place
 
 
 def put_shards(files: Iterable[Path]) -> Iterator[ray.ObjectRef]:
-    for file in sorted(files):
-        yield ray.put(WeightShard(file.name, file.read_bytes()))
+    for file in files:
+        yield ray.put(WeightShard(file.name, np.asarray(np.memmap(file, mode="r"))))
 
 
 def write_shards(learner: Any) -> Iterator[ray.ObjectRef]:
-    """Every rank takes part in gathering the weights, but only rank 0 writes files."""
+    """Every rank takes part in gathering the weights, but only rank 0 writes files, and it keeps one at a time."""
     with tempfile.TemporaryDirectory(prefix="grpo-publish-") as folder:
-        learner.write_weights(Path(folder))
-        yield from put_shards(Path(folder).iterdir())
+        for file in learner.write_weights(Path(folder)):
+            yield from put_shards([file])
+            file.unlink()
 
 
 class FileTransfer:
@@ -104,7 +106,7 @@ class FileReceiver:
     async def receive(self, policy: PolicyVersion, shard: WeightShard) -> None:
         folder = self.root / str(policy)
         folder.mkdir(exist_ok=True)
-        await asyncio.to_thread((folder / shard.name).write_bytes, shard.data)
+        await asyncio.to_thread((folder / shard.name).write_bytes, shard.data.data)
 
     async def load(self, policy: PolicyVersion, engine: LoadsFiles) -> None:
         folder = self.root / str(policy)

@@ -56,7 +56,7 @@ class Loop:
                 for version in range(2):
                     self.published = self.spec.output_dir / f"published-{version}"
                     self.published.mkdir(parents=True)
-                    self.learner.write_weights(self.published)
+                    list(self.learner.write_weights(self.published))
                     self.metrics += self.learner.train_on(Batch.of(self._runner.run(self._sample(version))))
                 self.learner.save()
                 if self.engine_spec.lora_rank:  # as grpo eval does
