@@ -114,7 +114,7 @@ class Sample:
 
 @dataclass(frozen=True)
 class Batch:
-    """Samples to train on. One learner's share of a batch keeps the `rows` and `tokens` of the whole."""
+    """Samples to train on."""
 
     samples: tuple[Sample, ...]
     rows: int  # the denominator of losses that are a mean over completions

@@ -140,10 +140,10 @@ class _Ranks:
     async def work(self, group: Any, count: int) -> None:
         async def carry_out(rank: int) -> Any:
             command = await group.next_command.remote(rank)
-            if isinstance(command, Train):
-                share: Batch = await command.share
-                tokens = sum(len(sample.completion.ids) for sample in share.samples)
-                await asyncio.sleep(tokens / LEARNER_TOKENS_A_SECOND)
+            if isinstance(command, Train) and rank == 0:  # real ranks read the batch side by side, and share it evenly
+                batch: Batch = await command.batch
+                tokens = sum(len(sample.completion.ids) for sample in batch.samples)
+                await asyncio.sleep(tokens / count / LEARNER_TOKENS_A_SECOND)
             return command
 
         with tempfile.TemporaryDirectory(dir=ray._private.worker._global_node.get_session_dir_path()) as folder:

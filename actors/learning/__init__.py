@@ -7,7 +7,7 @@ A command travels from the coordinator down this list:
 - `worker.py`: the loop on each rank that carries them out.
 - `trainer.py`: the `Learner`, a subclass of TRL's trainer that runs without Ray.
 
-The parts of a step are `forward.py`, `sharding.py` (FSDP) and `step_metrics.py`.
+The parts of a step are `micro_batches.py`, `forward.py`, `sharding.py` (FSDP) and `step_metrics.py`.
 `config.py` has the settings, and the `LearnerSpec` that carries them to a learner. `checks.py` validates them, and
 `build.py` makes the model and TRL's arguments.
 """

@@ -29,7 +29,7 @@ class Assign:
 class Train:
     """Make the optimiser steps of one batch. The result is the metrics of each step."""
 
-    share: ray.ObjectRef  # this rank's `Batch`, by reference, so that the actor in between does not unpickle it
+    batch: ray.ObjectRef  # the whole `Batch`, by reference, so that the actor in between does not unpickle it
 
 
 @dataclass(frozen=True)

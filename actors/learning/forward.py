@@ -1,8 +1,9 @@
-"""Cutting samples into forward passes, and running them.
+"""The forward pass over a micro-batch.
 
 Shared tokens are computed once wherever that is exact, and the output head runs on completion tokens only.
 """
 
+import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -13,7 +14,8 @@ from torch.nn.utils.rnn import pad_sequence
 from trl.trainer.utils import FusedCausalLMOutput
 
 from actors.kernels.cpu_head import faster_head
-from actors.kernels.prefix_tree import PrefixTree, attend_with, in_common, longest_shareable
+from actors.kernels.prefix_tree import PrefixTree, attend_with, longest_shareable
+from actors.learning.micro_batches import PassLimits
 from actors.types import Sample
 
 _UNKNOWN_TO_TRL = ("logits_soft_cap", "output_logit_soft_cap", "logits_mup_width_multiplier")
@@ -31,12 +33,11 @@ class Forward:
 
     def __init__(self, config: Any, temperature: float = 1.0, fused_head: bool = True) -> None:
         self._longest_shared, self._temperature, self._fused_head = longest_shareable(config), temperature, fused_head
+        self._hidden_size = getattr(config.get_text_config(), "hidden_size", math.inf)
 
-    def micro_batches(self, samples: Sequence[Sample], budget: int) -> list[list[Sample]]:
-        """Cut samples into passes of at most `budget` positions, padding included. A longer sample goes alone."""
-        shared = [sample for sample in samples if self._can_share(sample)]
-        padded = [sample for sample in samples if not self._can_share(sample)]
-        return tree_batches(shared, budget) + padded_batches(padded, budget)
+    def limits(self, tokens: int) -> PassLimits:
+        """What a pass of at most `tokens` positions may hold."""
+        return PassLimits(tokens, self._longest_shared, self._hidden_size)
 
     def __call__(self, model: Any, backbone: Any, samples: Sequence[Sample], with_aux_loss: bool = False) -> Scores:
         """`model` has TRL's fused head and may be wrapped by peft and DDP; `backbone` is the part before the head."""
@@ -133,29 +134,3 @@ def _padded(sequences: list[tuple[int, ...]], config: Any, device: torch.device)
 def tokens_read(sample: Sample) -> tuple[int, ...]:
     """What the model is run on. The last token predicts nothing."""
     return (*sample.prompt_ids, *sample.completion.ids[:-1])
-
-
-def tree_batches(samples: Sequence[Sample], budget: int) -> list[list[Sample]]:
-    """Batches for passes that compute a shared beginning once."""
-    batches: list[list[Sample]] = []
-    before: tuple[int, ...] = ()
-    size = 0
-    for sample in sorted(samples, key=tokens_read):  # so each shares the most with the one before it
-        tokens = tokens_read(sample)
-        size += len(tokens) - in_common(before, tokens)
-        if not batches or size > budget:
-            batches.append([])
-            size = len(tokens)
-        batches[-1].append(sample)
-        before = tokens
-    return batches
-
-
-def padded_batches(samples: Sequence[Sample], budget: int) -> list[list[Sample]]:
-    """Batches for passes that pad each sample to the longest."""
-    batches: list[list[Sample]] = []
-    for sample in sorted(samples, key=lambda sample: len(tokens_read(sample))):
-        if not batches or (len(batches[-1]) + 1) * len(tokens_read(sample)) > budget:
-            batches.append([])
-        batches[-1].append(sample)
-    return batches

@@ -3,7 +3,6 @@
 import asyncio
 import time
 from collections.abc import AsyncIterator, Callable, Iterator, Sequence
-from dataclasses import replace
 from typing import Any, TypeVar
 
 import ray
@@ -14,7 +13,7 @@ from actors.learning.commands import Assign, Command, Done, Reply, Save, SendWei
 from actors.runtime.deadline import within
 from actors.runtime.driver_files import on_node, this_node
 from actors.runtime.placement import Placement
-from actors.types import Batch, Metrics, Sample
+from actors.types import Batch, Metrics
 
 T = TypeVar("T")
 
@@ -51,7 +50,7 @@ class Learners:
 
     async def train(self, batch: Batch) -> list[Metrics]:
         """Returns the metrics of each optimiser step."""
-        return await self._run([Train(ray.put(share)) for share in shares(batch, self._count)], "timeout_s")
+        return await self._run([Train(ray.put(batch))] * self._count, "timeout_s")
 
     async def send_weights(self, sender: Callable[[Any], Iterator[T]]) -> AsyncIterator[T]:
         """Call `sender` with the `Learner` on every rank, and pass on what it yields on rank 0."""
@@ -109,14 +108,3 @@ async def _answer(call: ray.ObjectRef) -> Any:
         return await call
     except ray.exceptions.RayError as error:
         raise LostError(f"the learners' Ray Train run was lost ({type(error).__name__})") from None
-
-
-def shares(batch: Batch, learners: int) -> list[Batch]:
-    """Cut a batch into runs of neighbouring samples, with about equal numbers of tokens. A share may be empty."""
-    sizes = [len(sample.prompt_ids) + len(sample.completion.ids) for sample in batch.samples]
-    parts: list[list[Sample]] = [[] for _ in range(learners)]
-    total, before = sum(sizes), 0
-    for sample, size in zip(batch.samples, sizes, strict=True):
-        parts[(2 * before + size) * learners // (2 * total)].append(sample)  # by where the sample's middle falls
-        before += size
-    return [replace(batch, samples=tuple(part)) for part in parts]

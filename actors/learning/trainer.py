@@ -25,6 +25,7 @@ from actors.learning.build import load_policy, lora_config, trl_arguments
 from actors.learning.checks import check_agreement
 from actors.learning.config import LearnerSpec
 from actors.learning.forward import Forward, Scores, backbone_of, fits_fused_head
+from actors.learning.micro_batches import deal
 from actors.learning.sharding import Sharded, gather_optimiser, gather_weights, load_optimiser
 from actors.learning.step_metrics import StepMetrics
 from actors.model.loading import base_tensors, dtype_of, load_base, load_config
@@ -113,7 +114,7 @@ class Learner(GRPOTrainer):
         self.train(resume_from_checkpoint=str(resume_from) if resume_from else None)
 
     def train_on(self, batch: Batch) -> list[Metrics]:
-        """Make the batch's optimiser steps, and return the metrics of each."""
+        """Make the batch's optimiser steps, and return the metrics of each. Every rank is given the whole batch."""
         began = self._now()
         self.model_wrapped.train()
         if not self._has_trained and self._spec.max_sampler_gap is not None:
@@ -232,28 +233,28 @@ class Learner(GRPOTrainer):
 
     def _sampler_gaps(self, batch: Batch, logprobs: Callable[[Sequence[Sample]], torch.Tensor]) -> torch.Tensor:
         """Each token's log-probability minus the sampler's, from separate passes that do not affect the update."""
-        mine = self._forward.micro_batches(batch.samples, self._spec.micro_batch_tokens)
-        fillers = max(gather_object([len(mine)])) - len(mine)
         gaps = []
-        for samples in mine + [[_FILLER]] * fillers:
+        for samples in self._my_passes(batch.samples):
             inputs = self._loss_inputs(samples)
             gaps.append((logprobs(samples) - inputs["sampling_per_token_logps"])[inputs["completion_mask"].bool()])
-        return torch.cat(gaps) if gaps else torch.zeros(0)
+        return torch.cat(gaps)
+
+    def _my_passes(self, samples: Sequence[Sample]) -> list[list[Sample]]:
+        """This rank's part of the samples. Ranks run equal numbers of passes, and at least one."""
+        rounds = deal(samples, self.accelerator.num_processes, self._forward.limits(self._spec.micro_batch_tokens))
+        mine = [parts[self.accelerator.process_index] for parts in rounds] or [[]]
+        return [[replace(s, completion=s.completion.unpacked()) for s in part] or [_FILLER] for part in mine]
 
     def _micro_batches(self, batch: Batch) -> list[_MicroBatch]:
-        """Cut this rank's samples into passes, each with its weight in the loss and the reference's scores."""
+        """This rank's passes, each with its weight in the loss and the reference's scores."""
         needs_every_row = self.beta != 0 or self.aux_loss_enabled
         useful = [sample for sample in batch.samples if sample.loss_tokens and (sample.advantage or needs_every_row)]
-        mine = self._forward.micro_batches(useful, self._spec.micro_batch_tokens)
-        # Ranks run equal numbers of passes, and at least the one in which they exchange gradients.
-        fillers = max(1, *gather_object([len(mine)])) - len(mine)
         prepared = []
-        for samples in mine:
+        for samples in self._my_passes(useful):
             tokens = sum(sample.loss_tokens for sample in samples)
-            share = tokens / batch.tokens if self.loss_type in _MEAN_OVER_TOKENS else len(samples) / batch.rows
-            weight = share * self.accelerator.num_processes  # DDP and FSDP average over the ranks
+            count, whole = (tokens, batch.tokens) if self.loss_type in _MEAN_OVER_TOKENS else (len(samples), batch.rows)
+            weight = count / whole * self.accelerator.num_processes if tokens else 0.0  # DDP and FSDP average the ranks
             prepared.append(_MicroBatch(samples, self._loss_inputs(samples), weight))
-        prepared += [_MicroBatch([_FILLER], self._loss_inputs([_FILLER]), 0.0) for _ in range(fillers)]
         if self.beta != 0:
             for micro in prepared:
                 micro.inputs["ref_per_token_logps"] = self._reference_logprobs(micro.samples)

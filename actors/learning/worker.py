@@ -20,7 +20,6 @@ from actors.model.tokenizer import unpickle_tokenizer
 from actors.runtime.garbage import rare_gc
 from actors.runtime.scratch import scratch_folder
 from actors.runtime.storage import RemotePath, copy_files
-from actors.types import Batch, Metrics
 
 _LOST_A_PEER = ("gloo", "NCCL", "Connection closed", "Connection reset")
 MEMORY_FIX = "Lower learners.micro_batch_tokens, or use lora, trl.gradient_checkpointing or learners.strategy=fsdp"
@@ -66,8 +65,8 @@ class LearnerWorker:
         match command:
             case Assign():
                 self._assign(command)
-            case Train(share):
-                result = self._train(ray.get(share))
+            case Train(batch):
+                result = self._learner.train_on(ray.get(batch))
             case SendWeights(sender):
                 for item in sender(self._learner):
                     self._reply(Sent(item))
@@ -106,10 +105,6 @@ class LearnerWorker:
                 config.base_model_name_or_path = spec.source.base
         self._learner.start()
         shutil.rmtree(self._scratch / "resumed", ignore_errors=True)
-
-    def _train(self, share: Batch) -> list[Metrics]:
-        samples = tuple(replace(sample, completion=sample.completion.unpacked()) for sample in share.samples)
-        return self._learner.train_on(replace(share, samples=samples))
 
     def _save(self) -> None:
         self._learner.save()

@@ -9,6 +9,7 @@ from actors.kernels.cpu_head import faster_head
 from actors.kernels.cpu_linear import fuse_lora, use_onednn
 from actors.kernels.prefix_tree import SHAREABLE
 from actors.learning.forward import Forward
+from actors.learning.micro_batches import deal
 from tests.learners import assert_same_gradient, flat_gradient, random_samples, sample_of
 from tests.tiny import make_model, nudge, plain_logprobs
 
@@ -74,9 +75,10 @@ def test_onednn_gives_the_same_values_and_gradients():
 
 
 def test_samples_within_a_sliding_window_share_and_the_others_do_not():
-    batches = Forward(make_model("mistral", sliding_window=18).config).micro_batches(SAMPLES, 10_000)
+    limits = Forward(make_model("mistral", sliding_window=18).config).limits(10_000)
+    batches = [batch for (batch,) in deal(SAMPLES, 1, limits)]
     fits = [{len(sample.prompt_ids) + len(sample.completion.ids) <= 18 for sample in batch} for batch in batches]
-    assert fits == [{True}, {False}]
+    assert fits == [{False}, {True}]
 
 
 def test_fused_lora_gives_the_same_values_and_gradients():

@@ -101,25 +101,18 @@ def on_two_ranks(tmp_path_factory):
     torch.set_num_threads(threads)
 
 
-def share(batch, cut):
-    """Rank 0 takes the samples before `cut`."""
-    if not dist.is_initialized():
-        return batch
-    return replace(batch, samples=batch.samples[cut:] if dist.get_rank() else batch.samples[:cut])
-
-
-def train(model, folder, batches, cuts=(3, 8, 0), strategy="fsdp", resume_from=None, precision=None, **options):
-    """Returns the metrics. The default shares are unequal, and then leave each rank in turn with nothing."""
+def train(model, folder, batches, strategy="fsdp", resume_from=None, precision=None, **options):
+    """Returns the metrics."""
     if dist.is_initialized() and dist.get_rank():
         folder = folder.with_name(f"{folder.name}-rank-1")
     if resume_from:
         resume_from = shutil.copytree(resume_from, folder / "resumed-from")
     with in_precision(precision):
-        harness = Harness(model, folder, tokens=70, strategy=strategy, resume_from=resume_from, save=True, **options)
+        harness = Harness(model, folder, tokens=30, strategy=strategy, resume_from=resume_from, save=True, **options)
         if precision == "fp16":  # accelerate scales the loss on a GPU only
             harness.learner.accelerator.native_amp = True
             harness.learner.accelerator.scaler = torch.amp.GradScaler("cpu", init_scale=64.0)
-        return harness.run(*(share(batch, cut) for batch, cut in zip(batches, cuts, strict=False))).metrics
+        return harness.run(*batches).metrics
 
 
 def in_precision(precision):
@@ -136,8 +129,9 @@ def in_precision(precision):
 
 
 def make_batches(count, steps=1):
-    model = make_model()
-    return [Batch.of(as_sampled_by(model, random_samples(groups=2, seed=seed)), steps) for seed in range(count)]
+    """The second has one sample, which leaves rank 1 with nothing."""
+    samples = [random_samples(groups=2, seed=seed)[: 1 if seed == 1 else None] for seed in range(count)]
+    return [Batch.of(as_sampled_by(make_model(), each), steps) for each in samples]
 
 
 def weights(folder):
@@ -210,7 +204,7 @@ def test_resuming_gives_the_same_bits_and_works_across_strategies(on_two_ranks, 
     assert contents(ours).keys() - {"rng_state_0.pth"} == contents(theirs).keys() - {"rng_state.pth"}
     assert not list((tmp_path / "fsdp-rank-1").glob("checkpoint-*"))
 
-    options |= {"batches": batches[1:], "cuts": (8, 0)}
+    options |= {"batches": batches[1:]}
     resumed, _ = on_two_ranks(train, tiny_model, tmp_path / "same", resume_from=ours, **options)
     assert resumed == metrics[1:]
     assert contents(tmp_path / "same/published-2") == contents(tmp_path / "fsdp/published-3")
@@ -237,19 +231,17 @@ def test_every_accepted_optimiser_goes_on_from_one_learners_state(on_two_ranks, 
 
 def save_and_train(model, folder, batch):
     harness = Harness(
-        model, folder.with_name("other") if dist.get_rank() else folder, tokens=70, strategy="fsdp", **ADAM
+        model, folder.with_name("other") if dist.get_rank() else folder, tokens=30, strategy="fsdp", **ADAM
     )
     harness.run().learner.save()
-    harness.run(share(batch, 8))
+    harness.run(batch)
 
 
 def test_saving_before_the_first_step_changes_nothing(on_two_ranks, tiny_model, tmp_path):
     (batch,) = make_batches(1)
     on_two_ranks(save_and_train, tiny_model, tmp_path / "run", batch)
     torch.testing.assert_close(weights(tmp_path / "run/checkpoint-0"), weights(tiny_model), rtol=0, atol=0)
-    on_two_ranks(
-        train, tiny_model, tmp_path / "again", [batch], (8,), resume_from=tmp_path / "run/checkpoint-0", **ADAM
-    )
+    on_two_ranks(train, tiny_model, tmp_path / "again", [batch], resume_from=tmp_path / "run/checkpoint-0", **ADAM)
     assert contents(tmp_path / "again/published-1") == contents(tmp_path / "run/published-1")
 
 
@@ -258,7 +250,7 @@ def test_one_ranks_infinite_gradient_skips_the_step_on_both(on_two_ranks, tiny_m
     (good,) = make_batches(1)
     bad = replace(good, samples=(*good.samples[:-1], replace(good.samples[-1], advantage=float("inf"))))
     options = ADAM | {"steps": 2, "max_grad_norm": 1.0, "precision": precision}
-    metrics, _ = on_two_ranks(train, tiny_model, tmp_path / "run", [bad, good], (4, 4), **options)
+    metrics, _ = on_two_ranks(train, tiny_model, tmp_path / "run", [bad, good], **options)
     assert [step.get("skipped") for step in metrics] == [1, None]
     before, skipped, after = (contents(tmp_path / f"run/published-{number}") for number in range(3))
     assert before == skipped != after
@@ -313,7 +305,7 @@ def measure_memory(model, folder, batch):
     for block in blocks:
         block.mlp.register_forward_pre_hook(lambda *_: seen["whole layers"].add(sum(map(whole, blocks))))
     harness.run().before_each_update(before_update)
-    harness.run(share(batch, 4))
+    harness.run(batch)
     seen["optimiser"] = held(state["exp_avg"] for state in learner.optimizer.state.values())
     gc.collect()
     seen["passes remembered"] = len(learner.ref_model._get_fsdp_state()._comm_ctx.post_forward_order)
