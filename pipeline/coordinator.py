@@ -9,9 +9,10 @@ from typing import Any, TypeVar
 from actors.errors import LostError, StoppedError, UnavailableError
 from actors.learning.learners import Learners
 from actors.runtime.stopwatch import Stopwatch
+from actors.scoring.states import States
 from actors.types import Batch
 from actors.weights.sync import WeightSync
-from pipeline.events import Control, DriverChannel, Saved
+from pipeline.events import Control, DriverChannel, Saved, Trained
 from pipeline.inputs.schedule import BatchPlan
 from pipeline.monitor.health import Health, unavailable
 from pipeline.monitor.step_metrics import evaluated, trained
@@ -30,32 +31,42 @@ class FinishedEarlyError(Exception):
 
 @dataclass
 class Coordinator:
+    """Above staleness 0, the learners go on during an evaluation, but their steps count only once it has ended.
+
+    Until then the run stands at the evaluated step, which has a checkpoint. The driver therefore sees the same order of
+    events as if the learners had waited, and a run that ends in the meantime goes back to that step.
+    """
+
     spec: RunSpec
     rollouts: Rollouts
     learners: Learners
     weights: WeightSync
     driver: DriverChannel
+    tasks: asyncio.TaskGroup
 
     def __post_init__(self) -> None:
-        self._position = self._saved_position = self.spec.start.cursor
+        self._position = self._saved_position = self.spec.start.cursor  # the last step that the driver knows of
         self._reward_states = self.spec.start.reward_states
         self._saved_at = time.monotonic()
-        self._can_save = False  # the learners are idle, and the driver has the metrics of all their steps
-        self._clock = Stopwatch()
+        self._saved_is_interim = False
+        self._can_save = False  # the learners are idle, and the metrics of all their steps are known
+        self._evaluation: asyncio.Task[None] | None = None
+        self._unreported: list[tuple[Trained, States]] = []
+        self._clock, self._evaluation_clock = Stopwatch(), Stopwatch()
         self._plans = self.spec.schedule.batches(self._position)
         stages = [self.spec.schedule.stage(plan.start.position) for plan in self._plans]
         self._health = {stage: Health(stages.count(stage), self.spec.prepared.config.health) for stage in set(stages)}
         self.driver.stop.add_done_callback(lambda _: self.learners.hurry())
 
     async def run(self) -> None:
-        await self._sync_weights()  # after a restart too, the generators get the learners' weights first
+        await self._sync_weights(self._position.version)  # after a restart too, the generators get the weights first
         if self.spec.start.evaluate:
             await self._apply_control(await self._evaluate())
         self._clock.take()
 
         for plan in self._plans:
             # Sample and score. Above staleness 0, later batches are under way while this one is trained on.
-            self.rollouts.start_ahead(self._position.version)
+            self.rollouts.start_ahead(plan.start.version)
             with self._clock.timing("waiting"):
                 groups = await self._unless_stopped(self.rollouts.next_scored())
 
@@ -68,12 +79,17 @@ class Coordinator:
             with self._clock.timing("training"):
                 measure_kl = self.spec.measures_kl and plan.evaluate
                 metrics = await self.learners.train(Batch.of(batch.samples(), plan.steps, measure_kl))
-            self._position, self._reward_states = plan.end, batch.reward_states
-            await self._sync_weights()
+            await self._sync_weights(plan.end.version)
+            self._unreported.append((trained(self.spec, plan, batch, metrics, self._clock.take()), batch.reward_states))
+            self._can_save = True
+
+            # An earlier step's evaluation may go on, unless something has to be done with the weights of this step.
+            if self._is_evaluating() and not (plan.save or plan.evaluate or self.driver.has_callbacks):
+                continue
+            await self._apply_control(await self._end_evaluation())
 
             # The driver's main thread writes the metrics, the completions and the report while the loop goes on.
-            self.driver.emit(trained(self.spec, plan, batch, metrics, self._clock.take()))
-            self._can_save = True
+            self._report_steps()
             if plan.save or self._save_is_overdue():
                 await self._save(is_interim=not plan.save)
 
@@ -81,30 +97,61 @@ class Coordinator:
             if plan.evaluate or control.evaluate:
                 control |= await self._evaluate()
             await self._apply_control(control)
+        await self._apply_control(await self._end_evaluation())
 
     async def save_after_error(self) -> None:
         """An error elsewhere has cancelled `run`. If the learners were idle, their steps need not be lost."""
         if self._can_save and self._position != self._saved_position:
             log.info("%s", await self._save())
 
-    async def _sync_weights(self) -> None:
+    async def _sync_weights(self, version: int) -> None:
         # The weights that a batch's extra rounds get must not depend on timing, so those rounds end first.
         with self._clock.timing("waiting"):
             for batch in self.rollouts.resampling():
                 await self._wait_for(batch)
         with self._clock.timing("weights"):
-            await self.weights.sync(self._position.version)
+            await self.weights.sync(version)
+
+    def _report_steps(self) -> None:
+        for event, reward_states in self._unreported:
+            self.driver.emit(event)
+            self._position, self._reward_states = event.plan.end, reward_states
+        self._unreported.clear()
 
     async def _evaluate(self) -> Control:
+        """Start an evaluation of the current weights. Waits for it only if the learners cannot go on beside it."""
         if not self.spec.prepared.held_out:
             return Control()
-        began = time.monotonic()
+        overlaps = self.spec.plan.max_staleness > 0
+        if overlaps and self.spec.trl.save_strategy != "no":
+            await self._save(is_interim=True)
         evaluation = self.rollouts.evaluation(self._position, self._reward_states)
-        if self.spec.plan.max_staleness:  # so that no generator idles during the evaluation's longest completion
+        self._evaluation = self.tasks.create_task(self._report_evaluation(evaluation))
+        if overlaps:  # so that no generator idles during the evaluation's longest completion
             self.rollouts.start_ahead(self._position.version)
-        batch = await self._unless_stopped(evaluation)
+        return Control() if overlaps and self._position == self._saved_position else await self._end_evaluation()
+
+    async def _report_evaluation(self, evaluation: asyncio.Task[ScoredBatch]) -> None:
+        with self._evaluation_clock.timing("evaluation"):
+            batch = await evaluation
         await self._check_rewards_are_available(batch)
-        self.driver.emit(evaluated(self.spec, self._position.step, batch, time.monotonic() - began))
+        self.driver.emit(evaluated(self.spec, self._position.step, batch, self._evaluation_clock.take()))
+        if not self.driver.has_callbacks:  # which might end the run at the evaluated step
+            self._report_steps()
+
+    def _is_evaluating(self) -> bool:
+        return self._evaluation is not None and not self._evaluation.done()
+
+    async def _end_evaluation(self) -> Control:
+        """Wait for the last evaluation. Returns what the callbacks want done at its step."""
+        evaluation, self._evaluation = self._evaluation, None
+        if not evaluation:
+            return Control()
+        if not evaluation.done():
+            with self._evaluation_clock.timing("waiting"):
+                await self._unless_stopped(evaluation)
+        await evaluation
+        self._evaluation_clock.take()
         return await self.driver.control()
 
     async def _check_health(self, batch: ScoredBatch, plan: BatchPlan) -> None:
@@ -117,6 +164,8 @@ class Coordinator:
             raise UnavailableError(f"{cause} {await self._save()}")
 
     async def _apply_control(self, control: Control) -> None:
+        if control.finish or control.fail:
+            control |= await self._end_evaluation()
         if control.save or control.finish:
             await self._save()
         if control.fail:
@@ -150,6 +199,9 @@ class Coordinator:
                 await self.learners.save()
             self.driver.emit(Saved(self._position, self._reward_states, is_interim))
             self._saved_position, self._saved_at = self._position, time.monotonic()
-            self._can_save = True
+            self._can_save, self._saved_is_interim = True, is_interim
+        elif self._saved_is_interim and not is_interim:  # the checkpoint is to be kept after all
+            self.driver.emit(Saved(self._position, self._reward_states))
+            self._saved_is_interim = False
         saved = f"Step {self._position.step} is saved, and the" if self._position.step else "No step was made. The"
         return f"{saved} same command resumes the run."

@@ -30,11 +30,14 @@ class Trained:
 
 @dataclass(frozen=True)
 class Saved:
-    """The learners have written their part of a checkpoint. It counts once the driver has committed it."""
+    """The learners have written their part of a checkpoint. It counts once the driver has committed it.
+
+    An interim checkpoint is announced a second time if it becomes an ordinary one.
+    """
 
     cursor: TrainingPosition
     reward_states: States
-    is_interim: bool = False  # written only because so much time had passed, and kept only until the next one
+    is_interim: bool = False  # nobody asked for it, and it is kept only until the next one
 
 
 @dataclass(frozen=True)
@@ -82,7 +85,7 @@ class DriverChannel:
 
     def __init__(self, loop: asyncio.AbstractEventLoop, has_callbacks: bool = False) -> None:
         self.stop: asyncio.Future[None] = loop.create_future()  # resolves when the run is asked to stop
-        self._has_callbacks = has_callbacks
+        self.has_callbacks = has_callbacks
         self._messages: queue.SimpleQueue[Event | ControlRequest | ScriptRewardCall | None] = queue.SimpleQueue()
         self._caught_up_at = time.monotonic()
 
@@ -91,7 +94,7 @@ class DriverChannel:
 
     async def control(self) -> Control:
         """Waits for the driver only if a callback may answer, or if the driver lags and events would pile up."""
-        if not self._has_callbacks and time.monotonic() - self._caught_up_at < _MOST_LAG_S:
+        if not self.has_callbacks and time.monotonic() - self._caught_up_at < _MOST_LAG_S:
             return Control()
         message = ControlRequest()
         self._messages.put(message)

@@ -51,7 +51,7 @@ async def coordinating(
     tasks = asyncio.TaskGroup()
     with closing(GeneratorRouter(generators, tasks)) as router:
         weights = WeightSync(learners, router, spec.start.policy, tasks, waits_for_copies=not spec.plan.max_staleness)
-        coordinator = Coordinator(spec, make_rollouts(spec, router, rewards, tasks), learners, weights, driver)
+        coordinator = Coordinator(spec, make_rollouts(spec, router, rewards, tasks), learners, weights, driver, tasks)
         try:
             async with tasks:
                 yield coordinator

@@ -51,6 +51,8 @@ class CallbackBridge:
             case Saved(cursor):
                 link_checkpoints(self.output_dir)
                 self._keep_best_and_state()
+                if event.is_interim:  # TRL would have written none
+                    return None
                 self.on_checkpoint(self.output_dir / "checkpoints" / f"checkpoint-{cursor.step}")
                 self.call("on_save")
                 return self._control()

@@ -29,12 +29,12 @@ def trained(
     return Trained(plan, [shared | step for step in steps], list(batch.records()))
 
 
-def evaluated(spec: RunSpec, step: int, batch: ScoredBatch, seconds: float) -> Evaluated:
+def evaluated(spec: RunSpec, step: int, batch: ScoredBatch, seconds: Mapping[str, float]) -> Evaluated:
     held_out = spec.prepared.held_out
     metrics = batch.metrics() | {"prompts_id": int(held_out.digest()[:12], 16)}  # Every metric has to be a number.
     if held_out.is_trained_on:
         metrics["on_training_prompts"] = 1
-    metrics["time/evaluation"] = seconds
+    metrics |= {"time/evaluation": seconds["evaluation"], "time/waiting_for_evaluation": seconds["waiting"]}
     return Evaluated(step, metrics, list(batch.records()))
 
 

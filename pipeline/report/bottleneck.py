@@ -1,6 +1,7 @@
 """What limits a run's speed, judged from the lines of its `metrics.jsonl`."""
 
 from collections.abc import Sequence
+from typing import Any
 
 from pipeline.report.page import is_number
 from pipeline.run_folder.readers import MetricsLine
@@ -29,7 +30,10 @@ _MUCH_REFERENCE = 0.15  # as a share of the learners' time
 
 
 def seconds(lines: Lines, key: str) -> float:
-    return sum(line[key] for line in lines if is_number(line.get(key)))
+    """An evaluation counts only for as long as the learners waited for it."""
+    waited = "time/waiting_for_evaluation" if key == "time/evaluation" else key
+    values: list[Any] = [line.get(waited, line.get(key)) for line in lines]
+    return sum(value for value in values if is_number(value))
 
 
 def verdict(lines: Lines) -> str | None:

@@ -55,7 +55,7 @@ class CursorFile(BaseModel, strict=True):
     version: NonNegativeInt
     position: NonNegativeInt
     reward_states: dict[str, str] = {}
-    interim: bool = False  # the checkpoint was saved only because time had passed
+    interim: bool = False  # nobody asked for the checkpoint, and it is kept only until the next one
     files: dict[str, FileRecord] = {}
 
     @classmethod

@@ -155,11 +155,12 @@ class RunFolder:
         """Add the cursor to what the learner wrote, and prune old checkpoints. An interim one lasts until the next."""
         self.begin()
         self._save_metrics()
-        written = self.checkpoint_destination / f"checkpoint-{cursor.step}"
+        newest = self.path / "checkpoints" / f"checkpoint-{cursor.step}"
+        # An interim checkpoint is committed again when it becomes an ordinary one.
+        written = newest if checkpoint_files.is_interim(newest) else self.checkpoint_destination / newest.name
         copies.repoint_adapter(written, self._model_copies, self.path)
         checkpoint_files.write_cursor(written, cursor, reward_states or {}, is_interim)
-        newest = self.path / "checkpoints" / written.name
-        if isinstance(written, Path):
+        if isinstance(written, Path) and written != newest:
             _copy_mode_to_siblings(written / CURSOR)
             self._move_in(written, Path(str(newest)), last=(CURSOR,))
         older = [checkpoint for checkpoint in self.checkpoints() if step_of(checkpoint.name) < cursor.step]

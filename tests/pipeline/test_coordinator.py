@@ -6,16 +6,19 @@ import signal
 import subprocess
 import sys
 import threading
+from contextlib import contextmanager
 
 import pytest
 
 import pipeline
-from actors.errors import FailingRewardError, StoppedError, TrainingError
+from actors.errors import FailingRewardError, LostError, StoppedError, TrainingError
 from actors.generation.actor import Generator
 from actors.generation.router import GeneratorRouter
 from actors.learning.trainer import Learner
 from pipeline.config.load import load_config
-from pipeline.events import Control, DriverChannel, Evaluated, Trained
+from pipeline.coordinator import Coordinator
+from pipeline.events import Control, DriverChannel, Evaluated, Saved, Trained
+from pipeline.rollout.rollouts import Rollouts
 from pipeline.run import prepare_to_resume, run_prepared
 from tests.projects import assert_same_run, read_lines
 
@@ -47,9 +50,97 @@ def test_sampling_goes_on_during_an_evaluation_as_far_as_staleness_allows(projec
 
     monkeypatch.setattr(GeneratorRouter, "generate", noting_requests)
     monkeypatch.setattr(DriverChannel, "emit", lambda self, event: happened.append(type(event)) or emit(self, event))
-    run = train("trl.eval_steps=1", f"rollout.max_staleness={staleness}")
+    run = train("trl.eval_steps=1", "trl.save_strategy=no", f"rollout.max_staleness={staleness}")
     assert happened[: happened.index(Evaluated)].count("batch") == started
     assert [line["staleness"] for line in read_lines(run / "metrics.jsonl")] == [min(n, staleness) for n in range(4)]
+
+
+BESIDE = ["rollout.max_staleness=1", "trl.max_steps=6", "trl.eval_steps=3"]
+
+
+@contextmanager
+def slow_evaluation(until_step, then=lambda: None):
+    """The first evaluation of step 3 ends only after the learners have made `until_step`, and `then` has returned."""
+    reached, evaluation, train_on = threading.Event(), Rollouts.evaluation, Learner.train_on
+
+    def slow(rollouts, cursor, states):
+        async def held(batch):
+            await batch
+            assert await asyncio.to_thread(reached.wait, 60), "the learners waited for the evaluation"
+            await asyncio.to_thread(then)
+            return batch.result()
+
+        batch = evaluation(rollouts, cursor, states)
+        return rollouts._tasks.create_task(held(batch)) if cursor.step == 3 and not reached.is_set() else batch
+
+    def noting_steps(learner, batch):
+        metrics = train_on(learner, batch)
+        if learner.state.global_step == until_step:
+            reached.set()
+        return metrics
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Rollouts, "evaluation", slow)
+        patch.setattr(Learner, "train_on", noting_steps)
+        yield
+
+
+def evaluated_steps(run):
+    return [line["step"] for line in read_lines(run / "metrics.jsonl") if "eval/reward" in line]
+
+
+@pytest.mark.parametrize(
+    "lora", [[], pytest.param(["lora=null", "trl.learning_rate=1e-3"], marks=pytest.mark.long)], ids=["lora", "full"]
+)
+def test_steps_beside_an_evaluation_leave_the_same_run_as_waiting_for_it(project, lora):
+    waited = train(*BESIDE, *lora, "trl.save_strategy=no", "output_dir=waited")
+    with slow_evaluation(until_step=5):
+        run = train(*BESIDE, *lora)
+    assert_same_run(run, waited)
+    assert (evaluated_steps(run), checkpoints(run)) == ([3, 6], ["checkpoint-6"])
+    ours, theirs = (read_lines(each / "completions/eval-000003.jsonl") for each in (run, waited))
+    assert ours == theirs
+
+
+def test_a_lost_worker_during_an_evaluation_loses_no_evaluation(project):
+    def lose():
+        raise LostError("a node is gone")
+
+    with slow_evaluation(until_step=5, then=lose):
+        run = train(*BESIDE)
+    assert [line["step"] for line in read_lines(run / "metrics.jsonl")] == [1, 2, 3, 4, 5, 6]
+    assert evaluated_steps(run) == [3, 6]
+
+
+def test_a_stop_during_an_evaluation_goes_back_to_its_step(project):
+    stopped = threading.Event()
+
+    def stop():
+        os.kill(os.getpid(), signal.SIGTERM)
+        stopped.wait(60)
+
+    with slow_evaluation(until_step=4, then=stop), pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Coordinator, "save_after_error", lambda _: asyncio.to_thread(stopped.set))
+        with pytest.raises(StoppedError, match="Step 3 is saved"):
+            train(*BESIDE)
+    assert (len(read_lines(project / "run/metrics.jsonl")), evaluated_steps(project / "run")) == (3, [])
+    assert evaluated_steps(train(*BESIDE)) == [3, 6]
+
+
+def test_early_stopping_ends_at_the_evaluated_step_and_keeps_its_checkpoint(project):
+    seen = []
+
+    def stop_early(event):
+        seen.append((type(event), getattr(event, "is_interim", None)))
+        return Control(finish=isinstance(event, Evaluated))
+
+    with slow_evaluation(until_step=4):
+        run = train(*BESIDE, callback=stop_early)
+    assert seen == [(Trained, None)] * 3 + [(Saved, True), (Evaluated, None), (Saved, False)]
+    assert (run / "model/adapter_model.safetensors").read_bytes() == (
+        run / "checkpoints/checkpoint-3/adapter_model.safetensors"
+    ).read_bytes()
+    assert checkpoints(train(*BESIDE)) == ["checkpoint-3", "checkpoint-6"]
 
 
 def test_above_staleness_0_the_learners_go_on_while_a_generator_is_slow_to_take_weights(project, monkeypatch):

@@ -34,12 +34,18 @@ class TrialRollouts(Rollouts):
     ) -> None:
         super().__init__(spec, generators, pool, tasks)
         self._pool, self._baseline = pool, baseline
+        self._starting_model: list[asyncio.Task[Any]] = []
+
+    def resampling(self) -> list[asyncio.Task[Any]]:
+        """The starting model's requests are made late if another trial has begun them and failed."""
+        return [*self._starting_model, *super().resampling()]
 
     def evaluation(self, cursor: TrainingPosition, states: States) -> asyncio.Task[ScoredBatch]:
         lora = self._spec.plan.learner.lora
         if cursor.step or getattr(lora, "init_lora_weights", True) is False:  # such an adapter changes the model
             return self._tasks.create_task(self._checked(super().evaluation(cursor, states)))
-        return self._tasks.create_task(self._evaluate_starting_model(cursor, states))
+        self._starting_model.append(self._tasks.create_task(self._evaluate_starting_model(cursor, states)))
+        return self._starting_model[0]
 
     async def _checked(self, evaluation: asyncio.Task[ScoredBatch]) -> ScoredBatch:
         batch = await evaluation

@@ -109,6 +109,11 @@ def test_the_key_to_raise_follows_from_who_is_busy(seconds, said, unsaid):
     assert unsaid not in text
 
 
+def test_an_evaluation_beside_the_steps_is_no_bottleneck():
+    assert "bottleneck is evaluation" in verdict([timed(evaluation=99)])
+    assert "bottleneck is training" in verdict([timed(evaluation=99, waiting_for_evaluation=0)])
+
+
 def test_the_summary_weighs_steps_by_their_time():
     step_0 = {"time/evaluation": 1}
     text = summary([step_0, timed(), timed(training=26, learner=25, throughput=50)])
