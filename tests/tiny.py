@@ -5,7 +5,7 @@ import json
 import torch
 from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
-from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, PreTrainedTokenizerFast
 
 BOS, EOS, END_OF_TURN = 0, 1, 2
 VOCABULARY = 320
@@ -13,6 +13,30 @@ CHAT_TEMPLATE = (
     "{{ bos_token }}{% for m in messages %}{{ m.role }}: {{ m.content }}<|end|>{% endfor %}"
     "{% if add_generation_prompt %}assistant:{% endif %}"
 )
+_EXPERTS = {"num_local_experts": 4, "num_experts_per_tok": 2}
+_BOTH_LAYERS = {"layer_types": ["sliding_attention", "full_attention"]}
+_FAMILY_OPTIONS = {
+    "gemma3_text": _BOTH_LAYERS,
+    "gemma4_text": {  # its global layers' heads are too large for FlashAttention, and its later layers reuse keys
+        "layer_types": 2 * _BOTH_LAYERS["layer_types"],
+        "num_hidden_layers": 4,
+        "num_kv_shared_layers": 2,
+        "global_head_dim": 288,
+        "hidden_size_per_layer_input": 8,
+        "vocab_size_per_layer_input": VOCABULARY,
+        "initializer_range": 0.03,
+        "pad_token_id": EOS,
+    },
+    "glm4_moe": {"n_routed_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32},
+    "gpt_oss": _EXPERTS | {"rope_parameters": {"rope_type": "default"}},
+    "ministral3": {  # it scales its queries by their position
+        "rope_parameters": {"rope_type": "default", "llama_4_scaling_beta": 0.5, "original_max_position_embeddings": 8}
+    },
+    "mixtral": _EXPERTS,
+    "olmo3": _BOTH_LAYERS,
+    "qwen3_moe": _EXPERTS | {"moe_intermediate_size": 32},
+}
+_LANGUAGE_MODELS = {"gemma3": "gemma3_text", "gemma4": "gemma4_text", "mistral3": "ministral3"}
 
 
 def make_tokenizer():
@@ -52,6 +76,16 @@ def make_model(model_type="llama", **overrides):
     }
     torch.manual_seed(0)
     return AutoModelForCausalLM.from_config(AutoConfig.for_model(model_type, **sizes | overrides)).eval()
+
+
+def make_family(model_type, **overrides):
+    """A model with the parts that set its family apart, such as experts or a vision tower."""
+    if model_type not in _LANGUAGE_MODELS:
+        return make_model(model_type, **_FAMILY_OPTIONS.get(model_type, {}) | overrides)
+    text = make_family(_LANGUAGE_MODELS[model_type], **overrides).config
+    vision = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+    config = AutoConfig.for_model(model_type, text_config=text, vision_config=vision)
+    return AutoModelForImageTextToText.from_config(config, attn_implementation=text._attn_implementation).eval()
 
 
 def save_model(folder, model_type="llama", **overrides):

@@ -26,6 +26,7 @@ class TransformersEngine:
 
     def __init__(self, spec: EngineSpec) -> None:
         quieten_libraries()
+        torch.backends.cuda.enable_cudnn_sdp(False)  # it builds a plan for each new shape, and so for each token
         self._spec = spec
         self._dtype = dtype_of(load_config(spec.source), spec.config.dtype)  # a policy's own config says float32
         self._device = "cuda" if torch.cuda.is_available() else "cpu"

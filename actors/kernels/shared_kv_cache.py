@@ -9,18 +9,33 @@ from typing import Any
 
 import torch
 from torch.nn.functional import pad
-from torch.nn.utils.rnn import pad_sequence
+from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
-from actors.kernels.prefix_tree import PrefixTree, attend_with, longest_shareable, plain_attention
+from actors.kernels.paths import why_unshareable
+from actors.kernels.prefix_tree import PrefixTree, attend_with, in_common, plain_attention
 
 _BLOCK = 64  # tokens by which a completion's cache grows
+_SHORT_PROMPT = 512  # tokens up to which a tree's mask costs less than a pass for each prompt
 
 
 def can_share(model: Any, longest: int) -> bool:
     """Whether this cache is exact for the model. `longest` is the length of a prompt with its completion."""
     # Some eager functions cap their scores, and in half precision sdpa keeps them in float32. This does neither.
-    scores_alike = plain_attention(model.config) == "sdpa" and model.dtype == torch.float32
-    return scores_alike and longest <= longest_shareable(model.config)
+    config = model.config.get_text_config()
+    scores_alike = plain_attention(config) == "sdpa" and model.dtype == torch.float32
+    window = getattr(config, "sliding_window", None) or longest
+    return scores_alike and longest <= window and not why_unshareable(model.config)
+
+
+def _trees(prompts: Sequence[tuple[int, ...]]) -> list[list[int]]:
+    """Which prompts to compute together. Long ones must have at least half of their tokens in common."""
+    trees: list[list[int]] = []
+    for index in sorted(range(len(prompts)), key=prompts.__getitem__):
+        prompt, before = prompts[index], prompts[trees[-1][-1]] if trees else ()
+        if not trees or max(len(prompt), len(before)) > max(_SHORT_PROMPT, 2 * in_common(prompt, before)):
+            trees.append([])
+        trees[-1].append(index)
+    return trees
 
 
 @dataclass
@@ -42,11 +57,15 @@ class SharedPromptBatch:
         self._layers: dict[int, _Layer] = {}
         self._rows = torch.arange(len(prompts) * count, device=model.device)  # the rows that have not ended
         self._lengths = torch.tensor([len(prompt) for prompt in prompts], device=model.device)
-        self._tree = tree = PrefixTree(prompts, model.device)
-        self._nodes = pad_sequence(tree.paths, batch_first=True, padding_value=-1)  # (prompts, longest prompt)
-        self._is_padding = (self._nodes < 0)[:, None, None]
-        logits = self._forward(tree.ids, tree.positions, logits_to_keep=torch.stack([path[-1] for path in tree.paths]))
-        self.logits = logits[0].repeat_interleave(count, dim=0)
+        self._longest = max(map(len, prompts))
+        self._is_padding = (torch.arange(self._longest, device=model.device) >= self._lengths[:, None])[:, None, None]
+        logits: dict[int, torch.Tensor] = {}
+        for members in _trees(prompts):
+            tree = PrefixTree([prompts[index] for index in members], model.device)
+            self._tree, self._members = tree, members
+            last = torch.stack([path[-1] for path in tree.paths])
+            logits.update(zip(members, self._forward(tree.ids, tree.positions, logits_to_keep=last)[0], strict=True))
+        self.logits = torch.stack([logits[index] for index in range(len(prompts))]).repeat_interleave(count, dim=0)
 
     def keep(self, rows: list[int]) -> None:
         index = torch.tensor(rows, device=self._rows.device)
@@ -65,9 +84,16 @@ class SharedPromptBatch:
         """Attention, from (rows, heads, tokens, head size) to (rows, tokens, heads, head size)."""
         if self._made:
             return self._attend_from_completions(self._layers[module.layer_idx], query * options["scaling"], key, value)
-        keys, values = (states[0][:, self._nodes].transpose(0, 1).contiguous() for states in (key, value))
-        empty = key.new_empty((len(self._rows), key.size(1), 0, key.size(3)))
-        self._layers[module.layer_idx] = _Layer(keys, values, empty, empty)
+        if module.layer_idx not in self._layers:
+            keys, values = key.new_zeros((2, len(self._lengths), key.size(1), self._longest, key.size(3)))
+            empty = key.new_empty((len(self._rows), key.size(1), 0, key.size(3)))
+            self._layers[module.layer_idx] = _Layer(keys, values, empty, empty)
+        layer = self._layers[module.layer_idx]
+        for index, path in zip(self._members, self._tree.paths, strict=True):
+            layer.prompt_keys[index, :, : len(path)] = key[0][:, path]
+            layer.prompt_values[index, :, : len(path)] = value[0][:, path]
+        if len(self._tree.branches) == 1:  # causal attention needs no mask
+            return sdpa_attention_forward(module, query, key, value, None, **options)[0]
         return self._tree.attend(module, query, key, value, **options)
 
     def _attend_from_completions(

@@ -3,6 +3,7 @@
 Shared tokens are computed once wherever that is exact, and the output head runs on completion tokens only.
 """
 
+import logging
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -10,14 +11,19 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from accelerate.utils import gather_object
 from torch.nn.utils.rnn import pad_sequence
 from trl.trainer.utils import FusedCausalLMOutput
 
 from actors.kernels.cpu_head import faster_head
-from actors.kernels.prefix_tree import PrefixTree, attend_with, longest_shareable
+from actors.kernels.paths import KEYS_PER_TOKEN, PathKind, forward_path
+from actors.kernels.prefix_tree import PrefixTree, attend_with, plain_attention
+from actors.kernels.varlen import VarlenTree, fault_of_varlen
 from actors.learning.micro_batches import PassLimits
 from actors.types import Sample
 
+# This logger names each package that a layer is slow without, such as flash-linear-attention for Qwen3.5.
+_KERNEL_WARNINGS = "transformers.integrations.hub_kernels"
 _UNKNOWN_TO_TRL = ("logits_soft_cap", "output_logit_soft_cap", "logits_mup_width_multiplier")
 
 
@@ -28,22 +34,50 @@ class Scores:
     aux_loss: torch.Tensor | None
 
 
-class Forward:
-    """Computes the log-probabilities of completions, as a prefix tree where it can and as padded rows otherwise."""
+def start_forward(model: Any, args: Any) -> "Forward":
+    """The fastest forward pass that works on every rank. A collective. `args` are TRL's."""
+    on_gpu, config = args.device.type == "cuda", model.config.get_text_config()
+    if on_gpu:
+        torch.backends.cuda.enable_cudnn_sdp(False)  # it builds a plan for each new shape, and nearly every pass is one
+        logging.getLogger(_KERNEL_WARNINGS).setLevel(logging.WARNING)
+    dtype = "bfloat16" if args.bf16 else "float16" if args.fp16 else "float32"
+    kind = forward_path(model.config, dtype, plain_attention(config), on_gpu).kind
+    if kind == "varlen":
+        layer = config.per_layer_config[0]
+        heads = layer.num_attention_heads
+        head_size = getattr(layer, "head_dim", None) or layer.hidden_size // heads
+        mine = fault_of_varlen(heads, layer.num_key_value_heads, head_size, getattr(torch, dtype), args.device)
+        if fault := next(filter(None, gather_object([mine])), None):  # the ranks must cut batches alike
+            kind = "masked"
+            if args.process_index == 0:
+                print(
+                    f"warning: variable-length attention failed its check ({fault}), so the learners share prompts "
+                    "through a mask, which is slower."
+                )
+    return Forward(model.config, kind, args.temperature, fits_fused_head(model))
 
-    def __init__(self, config: Any, temperature: float = 1.0, fused_head: bool = True) -> None:
-        self._longest_shared, self._temperature, self._fused_head = longest_shareable(config), temperature, fused_head
+
+class Forward:
+    """Computes the log-probabilities of completions, as a prefix tree or as padded rows."""
+
+    def __init__(self, config: Any, kind: PathKind, temperature: float = 1.0, fused_head: bool = True) -> None:
+        self.kind, self._temperature, self._fused_head = kind, temperature, fused_head
         self._hidden_size = getattr(config.get_text_config(), "hidden_size", math.inf)
 
     def limits(self, tokens: int) -> PassLimits:
         """What a pass of at most `tokens` positions may hold."""
-        return PassLimits(tokens, self._longest_shared, self._hidden_size)
+        keys = KEYS_PER_TOKEN * tokens if self.kind == "varlen" else math.inf
+        return PassLimits(tokens, self.kind != "padded", self._hidden_size, keys)
 
     def __call__(self, model: Any, backbone: Any, samples: Sequence[Sample], with_aux_loss: bool = False) -> Scores:
         """`model` has TRL's fused head and may be wrapped by peft and DDP; `backbone` is the part before the head."""
-        lay_out = _as_tree if len(samples) > 1 and all(map(self._can_share, samples)) else _padded
-        device = next(backbone.parameters()).device
-        inputs, places = lay_out([tokens_read(sample) for sample in samples], backbone.config, device)
+        device, sequences = next(backbone.parameters()).device, [tokens_read(sample) for sample in samples]
+        if self.kind == "varlen":
+            inputs, places = _as_tree(VarlenTree(sequences, device), backbone.config)
+        elif self.kind == "masked" and len(samples) > 1:
+            inputs, places = _as_tree(PrefixTree(sequences, device), backbone.config)
+        else:
+            inputs, places = _padded(sequences, device)
         if with_aux_loss:
             inputs["output_router_logits"] = True
 
@@ -77,9 +111,6 @@ class Forward:
             entropy=torch.special.entr(logprobs.detach().exp()).sum(-1),
             aux_loss=getattr(output, "aux_loss", None) or logprobs.new_zeros(()),
         )
-
-    def _can_share(self, sample: Sample) -> bool:
-        return len(sample.prompt_ids) + len(sample.completion.ids) <= self._longest_shared
 
 
 def fits_fused_head(model: Any) -> bool:
@@ -118,12 +149,14 @@ def backbone_of(model: Any) -> Iterator[Any]:
 _Layout = tuple[dict[str, Any], list[torch.Tensor]]  # the model's inputs, and each sequence's flat positions in them
 
 
-def _as_tree(sequences: list[tuple[int, ...]], config: Any, device: torch.device) -> _Layout:
-    tree = PrefixTree(sequences, device)
-    return {"input_ids": tree.ids, "position_ids": tree.positions, **attend_with(tree, config)}, tree.paths
+def _as_tree(tree: PrefixTree, config: Any) -> _Layout:
+    inputs = {"input_ids": tree.ids, "position_ids": tree.positions, **attend_with(tree, config)}
+    # Only the router loss reads the mask, as a weight for each position. A node counts once for each row that has it.
+    inputs["attention_mask"] = torch.cat(tree.paths).bincount()[None, None, None]
+    return inputs, tree.paths
 
 
-def _padded(sequences: list[tuple[int, ...]], config: Any, device: torch.device) -> _Layout:
+def _padded(sequences: list[tuple[int, ...]], device: torch.device) -> _Layout:
     rows = [torch.tensor(sequence, device=device) for sequence in sequences]
     ids = pad_sequence(rows, batch_first=True)  # (sequences, longest)
     mask = pad_sequence([torch.ones_like(row) for row in rows], batch_first=True)

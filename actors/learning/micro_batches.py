@@ -24,8 +24,9 @@ class PassLimits:
     """What one forward pass may hold."""
 
     tokens: int  # positions that are computed, padding included. A longer row goes alone.
-    longest_shared: float  # rows up to this length form a prefix tree, and longer ones are padded
+    is_tree: bool  # whether rows compute a shared prefix once. Otherwise they are padded to the longest.
     hidden_size: float  # sets the cost of attention
+    keys: float = math.inf  # the sum of the lengths of a tree's rows
 
 
 def deal(samples: Sequence[Sample], learners: int, limits: PassLimits) -> list[list[list[Sample]]]:
@@ -85,7 +86,6 @@ class _Rows:
         self.samples, tokens = [samples[index] for index in order], [tokens[index] for index in order]
         self._lengths = np.array([len(row) for row in tokens], dtype=int)
         self._with_next = np.array(list(map(_in_common, tokens, tokens[1:])), dtype=int)
-        self._is_padded = self._lengths >= limits.longest_shared  # the last token is not read
         self._prompt_lengths = np.array([len(sample.prompt_ids) for sample in self.samples], dtype=int)
         numbers: dict[tuple[int, ...], int] = {}
         self._groups = np.array([numbers.setdefault(sample.prompt_ids, len(numbers)) for sample in self.samples], int)
@@ -96,18 +96,18 @@ class _Rows:
         if not free.any():
             return _Part([], 0.0)
         first = int(np.where(free, self._lengths, -1).argmax())
-        part = (self._padded if self._is_padded[first] else self._tree)(first, free, most)
+        part = (self._tree if self._limits.is_tree else self._padded)(first, free, most)
         free[part.rows] = False
         return part
 
     def _padded(self, first: int, free: NDArray[np.bool_], most: float) -> _Part:
         count = max(1, int(min(self._limits.tokens / self._lengths[first], most / self.costs[first])))
-        rows = np.flatnonzero(free & self._is_padded)
+        rows = np.flatnonzero(free)
         rows = rows[np.argsort(-self._lengths[rows], kind="stable")[:count]]
         return _Part(rows.tolist(), len(rows) * self.costs[first])
 
     def _tree(self, row: int, free: NDArray[np.bool_], most: float) -> _Part:
-        rows, room, cost = [], self._limits.tokens, 0.0
+        rows, room, keys, cost = [], self._limits.tokens, self._limits.keys, 0.0
         may_join = free.copy()
         shared = np.zeros_like(self._lengths)  # how much of each row the tree holds already
         group_tokens = np.bincount(self._groups, free * (self._lengths - self._prompt_lengths))[self._groups]
@@ -115,9 +115,11 @@ class _Rows:
             rows.append(row)
             may_join[row] = False
             room -= self._lengths[row] - shared[row]
+            keys -= self._lengths[row]
             cost += self.costs[row] - self._cost(shared[row])
             shared = np.maximum(shared, self._shared_with(row))
-            fits = may_join & (self._lengths - shared <= room) & (cost + self.costs - self._cost(shared) <= most)
+            fits = may_join & (self._lengths - shared <= room) & (self._lengths <= keys)
+            fits &= cost + self.costs - self._cost(shared) <= most
             # The rest of a split group computes its prompt a second time.
             new_prompt = self._prompt_lengths - shared
             usable = min(room, most - cost)

@@ -24,7 +24,7 @@ from actors.kernels.cpu_linear import fuse_lora
 from actors.learning.build import load_policy, lora_config, trl_arguments
 from actors.learning.checks import check_agreement
 from actors.learning.config import LearnerSpec
-from actors.learning.forward import Forward, Scores, backbone_of, fits_fused_head
+from actors.learning.forward import Scores, backbone_of, start_forward
 from actors.learning.micro_batches import deal
 from actors.learning.sharding import Sharded, gather_optimiser, gather_weights, load_optimiser
 from actors.learning.step_metrics import StepMetrics
@@ -106,7 +106,7 @@ class Learner(GRPOTrainer):
         self._side_files = side_files(spec.source)
         self._generator_dtype = getattr(torch, dtype_of(load_config(spec.source), spec.generator_dtype))
         self._has_trained = False
-        self._forward = Forward(self.model.config, self.temperature, fits_fused_head(_base_of(self.model)))
+        self._forward = start_forward(_base_of(self.model), self.args)
 
     def start(self) -> None:
         """Have the `Trainer` load any checkpoint, wrap the model, and make the optimiser and its schedule."""

@@ -6,10 +6,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from actors.generation.decoding import decode, pick
-from actors.kernels.prefix_tree import SHAREABLE
+from actors.kernels.paths import MULTIMODAL, SHAREABLE
 from actors.kernels.shared_kv_cache import can_share
 from actors.types import Prompt, Request, Sampling
-from tests.tiny import BOS, VOCABULARY, make_model, plain_logprobs
+from tests.tiny import BOS, VOCABULARY, make_family, make_model, plain_logprobs
 
 SAMPLING = Sampling(3, 12, 0.8, tuple(range(3, VOCABULARY, 8)))
 REQUESTS = [Request(n, Prompt((BOS, *range(5, 5 + length))), SAMPLING, seed=n) for n, length in enumerate([2, 14, 7])]
@@ -18,23 +18,35 @@ REQUESTS = [Request(n, Prompt((BOS, *range(5, 5 + length))), SAMPLING, seed=n) f
 @pytest.mark.parametrize(
     ("model_type", "options"),
     [
-        *((model_type, {}) for model_type in SHAREABLE),
+        *((model_type, {}) for model_type in SHAREABLE + MULTIMODAL),
         ("qwen2", {"attn_implementation": "eager"}),
         ("gpt2", {}),  # learned positions
         ("gemma2", {"sliding_window": 5}),
         ("lfm2", {"layer_types": ["conv", "full_attention"]}),  # recurrent state
-        ("mixtral", {"num_local_experts": 4}),
+        ("olmoe", {"num_experts": 4, "num_experts_per_tok": 2}),
         ("mamba", {}),  # no attention at all
     ],
 )
 def test_padding_copying_and_dropping_rows_keep_logprobs_exact(model_type, options):
-    model = make_model(model_type, **options)
+    model = make_family(model_type, **options)
     groups = [group.completions for group in decode(model, REQUESTS)]
     assert len({len(c.ids) for completions in groups for c in completions}) > 1, "no row left the batch early"
     for completions in groups:
         for completion in completions:
             expected = plain_logprobs(model, completion.prompt.ids, completion.ids, SAMPLING.temperature)
             torch.testing.assert_close(torch.tensor(completion.logprobs), expected.detach(), rtol=1e-3, atol=1e-3)
+
+
+def test_long_prompts_are_computed_together_only_if_they_have_much_in_common():
+    model, passes = make_model(max_position_embeddings=1024), []
+    prompts = [(BOS, 9, *[5] * 600), (BOS, 6, 7), (BOS, 8, *[5] * 700), (BOS, 9, *[5] * 590, 6, 6), (BOS, 6, 8)]
+    requests = [Request(n, Prompt(prompt), Sampling(2, 3, 1.0, ()), seed=n) for n, prompt in enumerate(prompts)]
+    with model.get_input_embeddings().register_forward_pre_hook(lambda _, inputs: passes.append(inputs[0].shape)):
+        completions = [completion for group in decode(model, requests) for completion in group.completions]
+    assert passes == [(1, 4), (1, 702), (1, 604), (10, 1), (10, 1)]
+    for completion in completions:
+        expected = plain_logprobs(model, completion.prompt.ids, completion.ids).detach()
+        torch.testing.assert_close(torch.tensor(completion.logprobs), expected, rtol=1e-3, atol=1e-3)
 
 
 def test_a_group_is_yielded_as_soon_as_it_ends():

@@ -20,12 +20,14 @@ from safetensors.torch import load_file
 from torch.distributed.tensor import DTensor
 
 from actors.errors import InputError
+from actors.kernels.varlen import VarlenTree
 from actors.learning.build import trl_arguments
 from actors.learning.checks import check_learner
 from actors.learning.config import LearnerOptions, LearnerSpec
 from actors.learning.sharding import OPTIMISERS, layers
 from actors.model.loading import ModelSource
 from actors.types import Batch
+from tests.actors.kernels.plain_varlen import varlen_on_the_cpu
 from tests.learners import LORA, Harness, as_sampled_by, random_samples
 from tests.tiny import make_model, nudge, save_model
 
@@ -316,6 +318,25 @@ def test_a_rank_holds_half_of_everything_and_one_whole_layer_at_a_time(on_two_ra
     expected = dict.fromkeys(("weights", "reference", "gradients", "optimiser"), 0.5)
     expected |= {"whole layers": {1}, "gradients between passes": {0.5}, "originals": 0, "passes remembered": 0}
     assert on_two_ranks(measure_memory, tiny_model, tmp_path, make_batches(1)[0]) == [expected] * 2
+
+
+def train_with_varlen(model, folder, batches, broken_on, **options):
+    """Returns whether this rank's passes used the kernel."""
+    with varlen_on_the_cpu(), mock.patch("actors.learning.forward.VarlenTree", wraps=VarlenTree) as tree:
+        broken = mock.patch("torch.nn.attention.varlen.varlen_attn", side_effect=RuntimeError("an older GPU"))
+        with broken if dist.get_rank() == broken_on else contextlib.nullcontext():
+            train(model, folder, batches, **options)
+    return tree.called
+
+
+@pytest.mark.parametrize(("lora", "broken_on"), [(ODD_LORA, None), (None, None), (None, 1)])
+def test_all_ranks_use_variable_length_attention_or_none_does(on_two_ranks, tmp_path, lora, broken_on):
+    model, batches = save_model(tmp_path / "model", "mistral", sliding_window=6), make_batches(2)
+    options = {"lora": lora, "steps": 2, "beta": 0.1, "gradient_checkpointing": True}
+    train(model, tmp_path / "one", batches, strategy="ddp", **options)
+    used = on_two_ranks(train_with_varlen, model, tmp_path / "two", batches, broken_on, **options)
+    assert used == [broken_on is None] * 2
+    assert_same_update(tmp_path / "two/published-2", tmp_path / "one/published-2", tmp_path / "one/published-0")
 
 
 def test_what_cannot_be_sharded_is_refused_by_name(tiny_model):

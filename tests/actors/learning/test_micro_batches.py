@@ -15,13 +15,15 @@ from tests.learners import sample_of
 TOKENS = st.lists(st.integers(0, 2), min_size=1, max_size=12).map(tuple)  # so few kinds that rows often begin alike
 GROUPS = st.lists(st.tuples(TOKENS, st.lists(TOKENS, min_size=1, max_size=6)), max_size=6)
 SAMPLES = GROUPS.map(lambda groups: [sample_of(prompt, ids) for prompt, completions in groups for ids in completions])
-LIMITS = st.builds(PassLimits, st.integers(1, 150), st.sampled_from([0, 12, math.inf]), st.sampled_from([1, 4096]))
+LIMITS = st.builds(
+    PassLimits, st.integers(1, 150), st.booleans(), st.sampled_from([1, 4096]), st.sampled_from([60, math.inf])
+)
 
 
 def positions(part, limits):
     """As the forward pass lays them out."""
     rows = [tokens_read(sample) for sample in part]
-    if max(map(len, rows)) < limits.longest_shared:
+    if limits.is_tree:
         return len({row[: end + 1] for row in rows for end in range(len(row))})
     return len(rows) * max(map(len, rows))
 
@@ -34,11 +36,12 @@ def test_rounds_hold_every_sample_once_within_the_budget(samples, learners, limi
     parts = [part for parts in rounds for part in parts if part]
     assert Counter(sample for part in parts for sample in part) == Counter(samples)
     assert all(len(part) == 1 or positions(part, limits) <= limits.tokens for part in parts)
+    assert not limits.is_tree or all(sum(len(tokens_read(sample)) for sample in part) <= limits.keys for part in parts)
 
 
-@given(SAMPLES.filter(bool), st.sampled_from([0, math.inf]))
-def test_one_learner_makes_one_pass_over_what_fits_easily(samples, longest_shared):
-    assert len(deal(samples, 1, PassLimits(1000, longest_shared, 4096))) == 1
+@given(SAMPLES.filter(bool), st.booleans())
+def test_one_learner_makes_one_pass_over_what_fits_easily(samples, is_tree):
+    assert len(deal(samples, 1, PassLimits(1000, is_tree, 4096))) == 1
 
 
 def lognormal_batch(seed, completions, prompt, median, longest):
@@ -82,7 +85,7 @@ def test_16_learners_that_wait_for_each_other_on_every_pass_are_kept_at_work(
     at_work, needed = [], []
     for seed in range(30):
         samples = lognormal_batch(seed, completions, prompt, median, longest)
-        rounds = deal(samples, 16, PassLimits(16_384, math.inf if is_tree else 0, 4096))
+        rounds = deal(samples, 16, PassLimits(16_384, is_tree, 4096))
         costs = np.array([[flops(part, is_tree) for part in parts] for parts in rounds])
         at_work.append(costs.sum() / (16 * costs.max(axis=1).sum()))
         needed.append(flops(samples) / costs.sum())

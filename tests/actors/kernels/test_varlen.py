@@ -1,0 +1,80 @@
+"""The learner's check of a GPU's attention kernel, with kernels that are right, wrong and absent."""
+
+import pytest
+import torch
+from torch.nn.attention import varlen
+
+from actors.kernels.varlen import fault_of_varlen
+from actors.types import Batch
+from tests.actors.kernels import plain_varlen
+from tests.actors.kernels.plain_varlen import varlen_on_the_cpu
+from tests.learners import LORA, Harness, as_sampled_by, assert_same_gradient, random_samples
+from tests.tiny import nudge
+
+REAL = varlen.varlen_attn
+
+
+def fault(dtype=torch.bfloat16):
+    return fault_of_varlen(4, 2, 64, dtype, torch.device("cpu"))
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_rounding_is_no_fault(dtype):
+    with varlen_on_the_cpu():
+        assert fault(dtype) is None
+
+
+def with_a_wider_window(*states, window_size, **options):
+    return REAL(*states, window_size=(window_size[0] + (window_size[0] > 0), 0), **options)
+
+
+def not_causal(*states, window_size, **options):
+    return REAL(*states, window_size=(window_size[0], -1), **options)
+
+
+def with_the_usual_scale(query, *states, scale, **options):
+    return REAL(query, *states, scale=query.size(-1) ** -0.5, **options)
+
+
+def with_a_wrong_gradient(query, key, *states, **options):
+    return REAL(query, key.detach() + 0 * key, *states, **options)
+
+
+def not_finite(*states, **options):
+    return REAL(*states, **options) * torch.nan
+
+
+def without_grouped_heads(*states, scale, window_size):
+    """The signature in torch 2.11."""
+
+
+@pytest.mark.parametrize(
+    "kernel", [with_a_wider_window, not_causal, with_the_usual_scale, with_a_wrong_gradient, not_finite]
+)
+def test_a_wrong_kernel_is_found_out(kernel, monkeypatch):
+    monkeypatch.setattr(varlen, "varlen_attn", kernel)
+    with varlen_on_the_cpu():
+        assert "differs" in fault()
+
+
+def test_a_device_without_the_kernel_is_a_fault_and_not_an_error():
+    assert "_flash_attention_forward" in fault()
+
+
+@pytest.mark.parametrize("lora", [LORA, None], ids=["lora", "full"])
+def test_a_learner_gets_the_same_gradient_with_the_kernel_and_after_falling_back(
+    tiny_model, tmp_path, monkeypatch, capsys, lora
+):
+    def gradient(name):
+        harness = Harness(tiny_model, tmp_path / name, lora, beta=0.1, gradient_checkpointing=True)
+        return harness.run(Batch.of(as_sampled_by(nudge(harness.model), random_samples()))).gradients[0]
+
+    expected, calls, backward = gradient("masked"), [], plain_varlen._backward
+    monkeypatch.setattr(plain_varlen, "_backward", lambda *inputs: calls.append(1) or backward(*inputs))
+    with varlen_on_the_cpu():
+        assert_same_gradient(gradient("varlen"), expected)
+        assert len(calls) > 2, "only the check used the kernel"
+        assert "warning" not in capsys.readouterr().out
+        monkeypatch.setattr(varlen, "varlen_attn", without_grouped_heads)
+        assert torch.equal(gradient("fallback"), expected)
+    assert "enable_gqa" in capsys.readouterr().out
