@@ -45,6 +45,11 @@ _PLAIN_LORA = {
 }
 _TRANSFORMERS_ENGINE_ONLY = {"use_dora"}
 _BOOKKEEPING = {"peft_type", "peft_version", "auto_mapping", "base_model_name_or_path", "revision", "inference_mode"}
+_FLASH_MODULES = {
+    "flash_attention_2": "flash_attn",
+    "flash_attention_3": "flash_attn_interface",
+    "flash_attention_4": "flash_attn",
+}
 _ROUNDING = 3  # times the gap that is allowed in float32
 _LARGEST_GAP = 2.0  # rounding can send a token to other experts, and a few such tokens must not decide
 
@@ -56,6 +61,8 @@ def check_learner(spec: LearnerSpec, adapter: LoraConfig | None) -> None:
         _check_quantization(spec, adapter)
     if spec.options.gradient_checkpointing and not model.supports_gradient_checkpointing:
         raise InputError(f"trl.gradient_checkpointing: a {type(model).__name__} does not support it. Remove it.")
+    if spec.source.attn_implementation:
+        _check_attention(spec.source.attn_implementation, model)
     if spec.strategy == "fsdp":
         _check_sharding(spec, model)
     if adapter:
@@ -125,6 +132,23 @@ def _check_quantization(spec: LearnerSpec, adapter: LoraConfig | None) -> None:
         raise InputError("quantization_config: learners.strategy fsdp cannot shard weights in 4 bits. Use ddp.")
     if not find_spec("bitsandbytes"):
         raise InputError("quantization_config needs bitsandbytes. Install this package's extra 'qlora'.")
+
+
+def _check_attention(name: str, model: Any) -> None:
+    """transformers' own check of FlashAttention wants a GPU, which the driver may lack."""
+    key = "trl.model_init_kwargs.attn_implementation"
+    if name in _FLASH_MODULES or "/" in name:  # the package `kernels` fetches one from the Hub, also as a substitute
+        module = _FLASH_MODULES.get(name, "kernels")
+        if not find_spec(module) and not find_spec("kernels"):
+            raise InputError(
+                f"{key}: {name} needs {module}, which is not installed. Remove the key to use torch's own "
+                "FlashAttention, or install it here and on the nodes."
+            )
+        return
+    try:
+        model.get_correct_attn_implementation(name, is_init_check=True)
+    except (ValueError, ImportError) as error:
+        raise InputError(f"{key}: transformers refuses {name} ({summary(error)}). Remove the key.") from None
 
 
 def _check_sharding(spec: LearnerSpec, model: Any) -> None:
