@@ -10,6 +10,7 @@ from actors.generation.completion_reader import CompletionReader
 from actors.generation.config import EngineSpec
 from actors.generation.engine import Engine, build_engine
 from actors.model.tokenizer import unpickle_tokenizer
+from actors.runtime.compiler import check_compiler
 from actors.runtime.scratch import scratch_folder
 from actors.runtime.stopwatch import Stopwatch
 from actors.types import Group, PolicyVersion, Request
@@ -22,6 +23,7 @@ class Generator:
     """Receives weights, has the engine sample, and decodes. Decoding here scales with the number of generators."""
 
     def __init__(self) -> None:
+        check_compiler()
         self._cleanup = ExitStack()
         self._files = FileReceiver(self._cleanup.enter_context(scratch_folder()))
         self._clock = Stopwatch()

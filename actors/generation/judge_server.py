@@ -15,6 +15,7 @@ from actors.generation.config import EngineSpec
 from actors.generation.engine import build_engine
 from actors.generation.handle import end_actors, start_actor
 from actors.model.tokenizer import unpickle_tokenizer
+from actors.runtime.compiler import check_compiler
 from actors.runtime.deadline import within
 from actors.runtime.placement import Placement
 from actors.types import Completion, PolicyVersion, Prompt, Request, Sampling
@@ -79,6 +80,7 @@ class JudgeGenerator:
         self._engine.close()
 
     async def _load(self) -> None:
+        check_compiler()
         self._engine = build_engine(replace(self._spec, source=await asyncio.to_thread(self._spec.source.on_this_node)))
         await self._engine.serve_base(_UNCHANGED)
 

@@ -17,6 +17,7 @@ from actors.errors import LostError, RunError, advice, kind_of, summary
 from actors.learning.commands import Assign, Command, Done, Reply, Save, SendWeights, Sent, Train, Working
 from actors.model.loading import quieten_libraries
 from actors.model.tokenizer import unpickle_tokenizer
+from actors.runtime.compiler import check_compiler
 from actors.runtime.garbage import rare_gc
 from actors.runtime.scratch import scratch_folder
 from actors.runtime.storage import RemotePath, copy_files
@@ -37,6 +38,7 @@ def serve(group: Any, ddp_timeout: int) -> None:
 
     ray.get(group.register.remote(ray.get_runtime_context().current_actor))
     try:
+        check_compiler()
         with scratch_folder() as scratch:
             tempfile.tempdir = str(scratch)  # so that a kill leaves no weights behind for good
             with rare_gc():
