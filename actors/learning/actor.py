@@ -20,6 +20,7 @@ class LearnerGroup:
         self._commands: list[asyncio.Queue[Command]] = [asyncio.Queue() for _ in range(ranks)]
         self._replies: asyncio.Queue[Reply] = asyncio.Queue()
         self._workers: list[Any] = []
+        self._placement_groups: list[Any] = []
         self._placed = asyncio.Event()
         self._stopped = asyncio.Event()
 
@@ -30,7 +31,8 @@ class LearnerGroup:
 
         myself = ray.get_runtime_context().current_actor
         try:
-            await asyncio.to_thread(run_on_workers, lambda: serve(myself, ddp_timeout), placement)
+            requested = self._placement_groups.append
+            await asyncio.to_thread(run_on_workers, lambda: serve(myself, ddp_timeout), placement, requested)
         except Exception as error:  # a worker that was able to has already replied with its own cause
             cause = "a learner's process or node died" if self._workers else f"the learners could not start: {error}"
             await self.reply(LostError(f"{cause}.{advice(error, MEMORY_FIX)}".removesuffix(".")))
@@ -54,6 +56,8 @@ class LearnerGroup:
             ray.kill(worker)
         if self._workers:
             await asyncio.wait([asyncio.create_task(self._stopped.wait())], timeout=_STOP_WAIT_S)
+        for group in self._placement_groups:  # a pending one would outlive this actor, and take GPUs that nobody uses
+            ray.util.remove_placement_group(group)
 
     # Called by the workers
 

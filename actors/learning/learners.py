@@ -25,7 +25,7 @@ _RAY_TRAIN_SETTINGS = {
     "RAY_TRAIN_ENABLE_PREEMPTION_WATCHER": "0",
     "RAY_TRAIN_ENABLE_PRINT_PATCH": "0",
     "RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "0.5",
-    "RAY_TRAIN_WORKER_GROUP_START_TIMEOUT_S": str(30 * 86_400),  # the autoscaler or another job may take long
+    "RAY_TRAIN_WORKER_GROUP_START_TIMEOUT_S": str(30 * 86_400),  # the driver keeps the deadline
 }
 # oneDNN, and torch above it, keep a kernel for each shape of micro-batch. A thousand of those fragment the heap.
 _FEW_KERNELS = {"ONEDNN_PRIMITIVE_CACHE_CAPACITY": "64", "LRU_CACHE_CAPACITY": "64"}

@@ -9,6 +9,7 @@ import socket
 from collections.abc import Callable
 from datetime import timedelta
 from typing import Any
+from unittest.mock import patch
 
 import ray
 from ray.experimental.internal_kv import _internal_kv_get
@@ -19,6 +20,7 @@ from ray.train.v2._internal.callbacks.datasets import DatasetsCallback
 from ray.train.v2._internal.callbacks.placement_group_callback import PlacementGroupCleanerCallback
 from ray.train.v2._internal.execution.controller import TrainController
 from ray.train.v2._internal.execution.scaling_policy import FixedScalingPolicy
+from ray.train.v2._internal.execution.worker_group import worker_group
 from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
 
 from actors.runtime.placement import Placement
@@ -59,11 +61,20 @@ class _Trainer(DataParallelTrainer):
         return controller.get_result()
 
 
-def run_on_workers(function: Callable[[], None], placement: Placement) -> None:
-    """Returns or raises when the workers have ended. Ray Train restarts nothing, because the whole attempt must."""
+def run_on_workers(function: Callable[[], None], placement: Placement, requested: Callable[[Any], None]) -> None:
+    """Returns or raises when the workers have ended. Ray Train restarts nothing, because the whole attempt must.
+
+    `requested` gets the workers' placement group, which Ray Train does not show to anybody while it is pending.
+    """
+
+    def request(*arguments: Any, **options: Any) -> Any:
+        requested(group := ray.util.placement_group(*arguments, **options))
+        return group
+
     on_gpu = placement.gpus > 0
     resources = {"CPU": placement.cpus} | ({"GPU": placement.gpus} if on_gpu else {})
-    with scratch_folder() as storage:  # only Ray Train's controller uses it
+    # Only Ray Train's controller uses the storage.
+    with scratch_folder() as storage, patch.object(worker_group, "placement_group", request):
         _Trainer(
             function,
             backend_config=_BackendConfig(),

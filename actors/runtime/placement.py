@@ -44,6 +44,7 @@ class Placement:
     threads: int = 1
     accelerator_type: str | None = None
     labels: dict[str, str] = field(default_factory=dict)
+    prefers_labels_for_s: float = 0  # if the user did not choose the labels, they are dropped after this long a wait
 
     def nodes(self) -> dict[str, Any]:
         """Ray's options for the choice of node."""

@@ -148,7 +148,8 @@ class WorkerHandle:
             try:
                 value = await self.answer(loading, timeouts.start_timeout_s / checks)
             except RayTaskError as error:
-                raise RunError(f"a reward worker could not load the rewards: {summary(error.cause)}") from None
+                fix = " Install it on the reward workers' nodes." if isinstance(error.cause, ImportError) else ""
+                raise RunError(f"a reward worker could not load the rewards: {summary(error.cause)}.{fix}") from None
             except TimeoutError:
                 if await ask_node(self.process.node, timeouts.timeout_s, is_stopped, self.process.pid):
                     raise self._give_up("its process was stopped while it loaded the rewards") from None

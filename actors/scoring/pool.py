@@ -77,6 +77,10 @@ class RewardPool:
     def size(self) -> int:
         return self._workers.size if self._workers else 0
 
+    async def placed(self) -> None:
+        if self._workers:
+            await self._workers.placed()
+
     async def started(self) -> None:
         if self._workers:
             await self._workers.started()

@@ -78,7 +78,7 @@ class SyncWorkers:
     def __init__(
         self, setup: ray.ObjectRef, config: RewardPoolConfig, placement: Placement, pins: PinnedWorkers
     ) -> None:
-        self._setup, self._config, self._placement, self._pins = setup, config, placement, pins
+        self._setup, self._config, self.placement, self._pins = setup, config, placement, pins
         self._timeouts = WorkerTimeouts(config)
         self.workers: list[WorkerHandle] = []  # oldest first
         self.running: dict[WorkerHandle, tuple[int, float]] = {}  # the reward's index, and the call's start
@@ -230,10 +230,10 @@ class SyncWorkers:
     def _fill_to_minimum(self) -> None:
         self.workers = [worker for worker in self.workers if not worker.ended_because]
         while len(self.workers) < self._config.size and not self._error:
-            self._add(self._config.cpus_per_worker or self._placement.cpus)
+            self._add(self._config.cpus_per_worker or self.placement.cpus)
 
     def _add(self, cpus: float) -> None:
-        worker = WorkerHandle(RewardWorker, self._setup, self._timeouts, cpus, **self._placement.nodes())
+        worker = WorkerHandle(RewardWorker, self._setup, self._timeouts, cpus, **self.placement.nodes())
         worker.loading.add_done_callback(lambda _: self._started(worker))
         self.workers.append(worker)
 

@@ -5,7 +5,7 @@ import logging
 import math
 import time
 from collections import defaultdict, deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -49,21 +49,22 @@ class RewardWorkers:
         self._sync = SyncWorkers(shared_setup, config, placement, PinnedWorkers(names))
         self._batcher = CallBatcher(self._sync)
 
-        def async_worker(loads: ray.ObjectRef, max_calls: int, **options: Any) -> AsyncWorker:
-            start = partial(WorkerHandle, AsyncRewardWorker, loads, WorkerTimeouts(config), **options)
-            return AsyncWorker(partial(start, max_concurrency=100_000), PinnedWorkers(names), max_calls)
+        def async_worker(loads: ray.ObjectRef, max_calls: int, cpus: float, nodes: Callable[[], Any]) -> AsyncWorker:
+            start = partial(WorkerHandle, AsyncRewardWorker, loads, WorkerTimeouts(config), cpus)
+            return AsyncWorker(lambda: start(max_concurrency=100_000, **nodes()), PinnedWorkers(names), max_calls)
 
-        self._shared = async_worker(shared_setup, config.max_async_calls, cpus=0.001, **placement.nodes())
+        self._shared = async_worker(shared_setup, config.max_async_calls, 0.001, lambda: self._sync.placement.nodes())
         # One process makes all the judges' requests, so that their limits hold for the whole pool. It runs on the
         # driver's node, which has the cache and the files with API keys.
         driver_node = on_node(setup.driver_files.node or self._node)
-        self._judges = async_worker(ray.put(setup), _JUDGE_CALLS, cpus=0, **driver_node)
+        self._judges = async_worker(ray.put(setup), _JUDGE_CALLS, 0, lambda: driver_node)
         if any(traits(reward.fn).is_judge for reward in rewards):
             self._judges.start()
         self._loaded = asyncio.create_task(self._sync.first_loaded())
         self._is_active = False
         self._room = 0  # how many more workers fit in memory
         self._announced = config.size
+        self._had_nodes_at = time.monotonic()  # when the workers that the pool cannot do without last all had a node
         self._watch = asyncio.create_task(self._keep_watch())
 
     @property
@@ -75,6 +76,11 @@ class RewardWorkers:
         if self._watch.done():
             self._watch.result()
         return await asyncio.shield(self._loaded)
+
+    async def placed(self) -> None:
+        """Wait until one worker has a node, which is enough to score with."""
+        while not self._loaded.done() and not any(worker.process for worker in self._sync.workers):
+            await asyncio.sleep(_TICK_S / 4)
 
     async def started(self) -> None:
         """Wait for the first workers. If some were still starting, they would slow calls that have deadlines."""
@@ -117,6 +123,27 @@ class RewardWorkers:
                 await self._inspect()
             self._sync.resize(self._room)
             self._announce()
+            self._drop_labels_if_overdue()
+
+    def _drop_labels_if_overdue(self) -> None:
+        """The nodes that the plan prefers may never come, as when an account has no quota for spot nodes."""
+        placement, now = self._sync.placement, time.monotonic()
+        shared = [self._shared.worker] if self._shared.worker and self._shared.running_calls else []
+        placed = [worker.created for worker in self._sync.workers if worker.process]
+        if len(placed) >= self._config.size and all(worker.process for worker in shared):
+            self._had_nodes_at = now
+        # A newer worker that has found a node shows that the others are only being replaced.
+        elif 0 < placement.prefers_labels_for_s < now - max([self._had_nodes_at, *placed]):
+            log.warning(
+                "Reward workers have waited %g s for a node with the label %s, so they now run on any node. The "
+                "autoscaler's log says why none came. To wait for such nodes instead, set reward_pool.labels.",
+                placement.prefers_labels_for_s,
+                ", ".join(f"{key}={value}" for key, value in placement.labels.items()),
+            )
+            self._sync.placement = replace(placement, labels={}, prefers_labels_for_s=0)
+            for worker in (*self._sync.workers, *shared):
+                if not worker.process:
+                    worker.end("its worker found no node")  # it is asked for again, without the labels
 
     async def _inspect(self) -> None:
         """Measure every worker, note which are computing, and end those that use too much memory."""

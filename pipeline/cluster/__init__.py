@@ -4,6 +4,7 @@
 - `hardware.py` and `autoscaler.py`: the nodes that the cluster has or can get.
 - `plan.py`: decides what runs where, with `resources.py` for CPUs and GPUs and `engines.py` for each `auto`.
 - `actors.py`: starts the actors of a plan, and ends them. `early_start.py` gives the learners a head start.
+- `gathering.py`: waits for a shared cluster to provide the actors' resources, one job at a time and with a deadline.
 - `shipping.py`: sends the rewards, models and secrets to actors on any node.
 - `judge_storage.py`: keeps the judges' files at a URI.
 """

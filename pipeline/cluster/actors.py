@@ -4,13 +4,11 @@ Training, evaluation, scoring and sweeps all start their actors here.
 """
 
 import asyncio
-import logging
 import math
-from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
-from contextlib import ExitStack, asynccontextmanager, closing
+from collections.abc import Awaitable, Callable, Sequence
+from contextlib import ExitStack, closing
+from dataclasses import replace
 from typing import Any
-
-import ray
 
 from actors.errors import LostError
 from actors.generation.config import EngineSpec
@@ -18,29 +16,29 @@ from actors.generation.judge_server import JudgeServer
 from actors.generation.pool import GeneratorPool
 from actors.learning.learners import Learners
 from actors.runtime.deadline import within
-from actors.runtime.driver_files import on_node, this_node
 from actors.runtime.placement import Placement
 from actors.scoring.pool import RewardPool
 from actors.scoring.script_calls import AskScript
 from pipeline.cluster.engines import ServedJudge
+from pipeline.cluster.gathering import Gathering
 from pipeline.cluster.hardware import Hardware
 from pipeline.cluster.plan import Plan
 from pipeline.cluster.shipping import RewardPoolSpec
 
-log = logging.getLogger("grpo")
-
 _QUIET_S = 15  # before the user is told of a wait
 _QUIET_FOR_LEARNERS_S = 45  # Ray Train takes that long even when there is room
-_REPEAT_S = 60
 
 
 class Actors:
-    """The `start_` methods return as soon as they can, so the actors load side by side. `close` ends them all."""
+    """The `start_` methods return as soon as they can, so all nodes start and load side by side. `close` ends them all.
 
-    def __init__(self, hardware: Hardware, start_timeout_s: float = math.inf, quiet: bool = False) -> None:
+    Without a `gathering`, the actors are spare ones, which wait for room in silence and for as long as it takes.
+    """
+
+    def __init__(self, hardware: Hardware, gathering: Gathering | None, start_timeout_s: float = math.inf) -> None:
         self._hardware = hardware
         self._start_timeout_s = start_timeout_s
-        self._quiet = quiet
+        self._gathering = gathering
         self._stack = ExitStack()
         self._placing: list[asyncio.Future[Any]] = []
         self._starting: list[asyncio.Future[Any]] = []
@@ -55,20 +53,26 @@ class Actors:
             self._stack.callback(server.close)
             servers[judge.model.name] = server
             self._in_background(server.watch())
-            self._placing.append(self._wait_for_room("a judge's generators", judge.placement, server.placed))
+            role = f"generators for the judge {judge.model.name}"
+            self._placing.append(self._wait_for_room(role, judge.placement, server.placed))
             self._starting.append(self._in_background(server.started()))
             if 0 < judge.placement.gpus < 1:
-                await server.started()  # vLLM sizes its cache from the free memory, so a shared GPU is filled in turn
+                # vLLM sizes its cache from the free memory, so a shared GPU is filled in turn.
+                await asyncio.gather(*self._placing, *self._starting)
+        if self._gathering:  # the labels have to be dropped well before the run gives up
+            limit_s = min(workers.prefers_labels_for_s, self._gathering.timeout_s / 2)
+            workers = replace(workers, prefers_labels_for_s=limit_s)
         pool = RewardPool(
             spec.rewards, spec.search_path, workers, spec.pool, servers, spec.driver_files, spec.code, script
         )
         self._stack.callback(pool.close)
-        self._starting.append(self._wait_for_room("reward workers", workers, pool.started))
+        self._starting.append(self._wait_for_room("reward workers", workers, pool.placed))
+        self._starting.append(self._in_background(pool.started()))
         return pool
 
     def start_generators(self, engine: EngineSpec, placement: Placement) -> GeneratorPool:
         pool = self._stack.enter_context(closing(GeneratorPool(engine, placement)))
-        self._placing.append(self._wait_for_room("generators", placement, pool.placed))
+        self._placing.append(self._wait_for_room("generators", placement, pool.placed, holds_some=pool.ready))
         self._starting.append(self._in_background(pool.started()))
         return pool
 
@@ -104,56 +108,20 @@ class Actors:
         return task
 
     def _wait_for_room(
-        self, role: str, placement: Placement, placed: Callable[[], Awaitable[None]], quiet_s: float = _QUIET_S
+        self,
+        role: str,
+        placement: Placement,
+        placed: Callable[[], Awaitable[None]],
+        quiet_s: float = _QUIET_S,
+        holds_some: Callable[[], object] = lambda: False,
     ) -> asyncio.Future[None]:
         async def wait() -> None:
             if not self._hardware.is_own:
-                what = f"the cluster to provide {role}: {placement}"
-                return await (placed() if self._quiet else _announcing_wait(what, placed(), quiet_s))
+                gathering = self._gathering
+                return await (gathering.wait(role, placement, placed(), holds_some, quiet_s) if gathering else placed())
             try:  # The run's own Ray has room for everything, so only a process that hangs is late.
                 await within(placed(), self._start_timeout_s)
             except TimeoutError:
                 raise LostError(f"Ray did not start {role} in learners.start_timeout_s") from None
 
         return self._in_background(wait())
-
-
-@asynccontextmanager
-async def gpu_admission(hardware: Hardware) -> AsyncIterator[None]:
-    """Let one job at a time gather its GPUs, so that two jobs never each hold half of what both need."""
-    if not hardware.has_contested_gpus:
-        yield
-        return
-
-    class GpuAdmissionLock:  # A local class is pickled by value, so a user's pipeline.py cannot hide it from a worker.
-        """An actor that exists under one name in the whole cluster. It ends with the job that made it."""
-
-    options = {"name": "taking-gpus", "namespace": "ray-grpo", "num_cpus": 0, **on_node(this_node())}
-    lock = ray.remote(GpuAdmissionLock).options(**options)
-
-    async def acquire() -> ray.actor.ActorHandle:
-        while True:
-            try:
-                return lock.remote()
-            except ValueError:  # the name is taken
-                await asyncio.sleep(1)
-
-    acquiring = asyncio.create_task(acquire())
-    try:
-        await _announcing_wait("another job to get its GPUs first", acquiring, quiet_s=10)
-        yield
-    finally:
-        if not acquiring.cancel():
-            ray.kill(acquiring.result())
-
-
-async def _announcing_wait(what: str, work: Awaitable[object], quiet_s: float) -> None:
-    task = asyncio.ensure_future(work)
-    try:
-        await asyncio.wait([task], timeout=quiet_s)
-        while not task.done():
-            log.info("Waiting for %s.", what)
-            await asyncio.wait([task], timeout=_REPEAT_S)
-        task.result()
-    finally:
-        task.cancel()

@@ -19,6 +19,7 @@ log = logging.getLogger("grpo")
 VLLM_MEMORY_ALONE = 0.85
 
 _FOR_REWARDS = {"ray-grpo/role": "rewards"}
+_PREFER_FOR_S = 300
 
 
 @dataclass(frozen=True)
@@ -67,7 +68,7 @@ class ResourceAllocator:
 
     def _preferring(self, role: Placement, labels: dict[str, str]) -> Placement:
         """Add the labels, unless the user has chosen nodes, or none or all of the nodes have those labels."""
-        preferred = replace(role, labels=labels)
+        preferred = replace(role, labels=labels, prefers_labels_for_s=_PREFER_FOR_S)
         makes_a_difference = not all(node.suits(preferred) for node in self.hardware.nodes)
         is_free = not role.labels and not role.accelerator_type
         return preferred if is_free and makes_a_difference and self.hardware.offers(preferred) else role

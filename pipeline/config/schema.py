@@ -76,6 +76,7 @@ class RolloutConfig(Section):
 class CoordinatorConfig(Section):
     max_restarts: NonNegativeInt = 5
     save_every_s: PositiveFloat = 1800.0
+    resources_timeout_s: PositiveFloat = 3600.0
 
 
 class TrlConfig(LearnerOptions):

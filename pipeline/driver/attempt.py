@@ -11,7 +11,8 @@ from actors.learning.commands import Assign
 from actors.learning.learners import Learners
 from actors.scoring.pool import RewardPool
 from actors.weights.sync import WeightSync
-from pipeline.cluster.actors import Actors, gpu_admission
+from pipeline.cluster.actors import Actors
+from pipeline.cluster.gathering import Gathering, gpu_admission
 from pipeline.coordinator import Coordinator, FinishedEarlyError
 from pipeline.events import DriverChannel
 from pipeline.rollout.rollouts import Rollouts
@@ -20,8 +21,8 @@ from pipeline.rollout.spec import RunSpec
 
 async def attempt(spec: RunSpec, driver: DriverChannel, started_early: Iterator[Learners | None]) -> None:
     """`started_early` yields the learners that were started ahead of the run, to its first attempt only."""
-    plan = spec.plan
-    with closing(Actors(plan.hardware, plan.learner.start_timeout_s)) as actors:
+    plan, gathering = spec.plan, Gathering(spec.prepared.config.coordinator.resources_timeout_s)
+    with closing(Actors(plan.hardware, gathering, plan.learner.start_timeout_s)) as actors:
         async with gpu_admission(plan.hardware):
             rewards = await actors.start_reward_pool(
                 spec.reward_spec, plan.reward_workers, plan.judges, driver.call_script_reward

@@ -21,6 +21,7 @@ from actors.types import PolicyVersion
 from actors.weights.files import FileTransfer, put_shards
 from pipeline.cluster.actors import Actors
 from pipeline.cluster.connect import ray_cluster
+from pipeline.cluster.gathering import Gathering
 from pipeline.cluster.plan import make_plan
 from pipeline.cluster.shipping import pack, sent_from_here, with_driver_files
 from pipeline.config.schema import Config
@@ -123,14 +124,15 @@ def _candidate(folder: Path | None, prepared: PreparedRun) -> _Candidate:
 async def _evaluate(spec: RunSpec, candidates: list[_Candidate], driver: DriverChannel) -> list[ScoredBatch]:
     plan, cursor = spec.plan, spec.start.cursor
     batches: dict[_Candidate, ScoredBatch] = {}
-    with closing(Actors(plan.hardware)) as scoring:
+    gathering = Gathering(spec.prepared.config.coordinator.resources_timeout_s)
+    with closing(Actors(plan.hardware, gathering)) as scoring:
         pool = await scoring.start_reward_pool(
             spec.reward_spec, plan.reward_workers, plan.judges, driver.call_script_reward
         )
         # Adapters share one base model. A whole model gets generators of its own.
         for whole in dict.fromkeys(candidate.whole for candidate in candidates):
             sharing = [candidate for candidate in dict.fromkeys(candidates) if candidate.whole == whole]
-            with closing(Actors(plan.hardware)) as sampling:
+            with closing(Actors(plan.hardware, gathering)) as sampling:
                 generators = sampling.start_generators(_engine(plan.engine, sharing), plan.generators)
                 await sampling.started(scoring.started())
                 async with asyncio.TaskGroup() as tasks:

@@ -19,6 +19,7 @@ from actors.scoring.config import RewardConfig, trained_on, worst_score
 from actors.scoring.states import RewardStateChain
 from pipeline.cluster.actors import Actors
 from pipeline.cluster.connect import ray_cluster
+from pipeline.cluster.gathering import Gathering
 from pipeline.cluster.hardware import Hardware
 from pipeline.cluster.resources import plan_scoring
 from pipeline.cluster.shipping import RewardPoolSpec, pack, sent_from_here
@@ -87,7 +88,8 @@ class OfflineScorer:
         # A skipped row may get the lowest score of all rows, which is only known at the end.
         waits_for_all = any(r.only_if and r.weight >= 0 and (r.clip or [None])[0] is None for r in self.rewards)
         held: list[list[RewardResult]] = []
-        with closing(Actors(hardware)) as actors, ExitStack() as stack:
+        gathering = Gathering(self._config.coordinator.resources_timeout_s)
+        with closing(Actors(hardware, gathering)) as actors, ExitStack() as stack:
             pool = await actors.start_reward_pool(spec, workers, served)
             await actors.started()
             state_chain = RewardStateChain(self.rewards, {})

@@ -51,7 +51,8 @@ class SweepRunner:
         self.board = self._board()
 
         self._thread = LoopThread()
-        self._actors = SharedActors(self._plan, self._reward_spec, OutageCheck(self._spec, self._reward_spec.rewards))
+        outages, coordinator = OutageCheck(self._spec, self._reward_spec.rewards), self._spec.base.coordinator
+        self._actors = SharedActors(self._plan, self._reward_spec, outages, coordinator.resources_timeout_s)
         self._serving = Background(self._thread, self._actors.serve())
 
     def run(self, search: SearchPlan, total: int, deadline: float) -> None:

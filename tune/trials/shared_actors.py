@@ -1,6 +1,7 @@
 """The actors that outlive a trial. Everything here runs on one event loop."""
 
 import asyncio
+import math
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, closing
 from dataclasses import dataclass
@@ -10,7 +11,8 @@ from actors.errors import FailingRewardError, LostError
 from actors.generation.pool import GeneratorPool
 from actors.learning.learners import Learners
 from actors.scoring.pool import RewardPool
-from pipeline.cluster.actors import Actors, gpu_admission
+from pipeline.cluster.actors import Actors
+from pipeline.cluster.gathering import Gathering, gpu_admission
 from pipeline.cluster.shipping import RewardPoolSpec
 from pipeline.driver.attempt import assignment, coordinating
 from pipeline.driver.supervisor import as_run_error
@@ -39,10 +41,11 @@ class _Slot:
 class SharedActors:
     """Keeps the reward pool and a slot for each concurrent trial running, and lends a slot to each attempt."""
 
-    def __init__(self, plan: SweepPlan, reward_spec: RewardPoolSpec, outages: OutageCheck) -> None:
+    def __init__(self, plan: SweepPlan, reward_spec: RewardPoolSpec, outages: OutageCheck, timeout_s: float) -> None:
         self.error: Exception | None = None  # of generators that can serve no trial
         self._plan = plan
         self._reward_spec = reward_spec
+        self._timeout_s = timeout_s  # for gathering the resources of one trial
         self._baseline = Baseline(outages)
         self._slots: list[_Slot] = []
         self._wanted = plan.concurrent_trials
@@ -98,37 +101,46 @@ class SharedActors:
 
     async def _hold_actors(self) -> None:
         """Raises LostError to give everything back, so that another job which waits for these GPUs can finish."""
-        plan = self._plan.run
-        with closing(Actors(plan.hardware)) as scoring, closing(Actors(plan.hardware)) as sampling:
+        plan, gathering = self._plan.run, Gathering(self._timeout_s)
+        with (
+            closing(Actors(plan.hardware, gathering)) as scoring,
+            closing(Actors(plan.hardware, gathering)) as sampling,
+        ):
             async with asyncio.TaskGroup() as tasks, gpu_admission(plan.hardware):
                 rewards = await scoring.start_reward_pool(self._reward_spec, plan.reward_workers, plan.judges)
                 generators = None
                 if self._plan.shares_generators:
                     generators = sampling.start_generators(plan.engine, plan.generators)
                 tasks.create_task(scoring.started())
+                tasks.create_task(sampling.placed())  # so that a missed deadline ends the wait for the first slot
                 keep_slot = partial(self._keep_slot, scoring, rewards, generators)
                 # Only the first slot is waited for. With that one the sweep can end, whatever other jobs hold.
                 first_is_placed = asyncio.Event()
-                tasks.create_task(keep_slot(first_is_placed))
+                tasks.create_task(keep_slot(gathering, first_is_placed))
                 await first_is_placed.wait()
                 await asyncio.gather(scoring.placed(), sampling.placed())
                 for _ in range(self._plan.concurrent_trials - 1):
-                    tasks.create_task(keep_slot(None))
+                    tasks.create_task(keep_slot(None, asyncio.Event()))
 
     async def _keep_slot(
-        self, scoring: Actors, rewards: RewardPool, shared: GeneratorPool | None, placed: asyncio.Event | None
+        self,
+        scoring: Actors,
+        rewards: RewardPool,
+        shared: GeneratorPool | None,
+        gathering: Gathering | None,
+        placed: asyncio.Event,
     ) -> None:
         """Start one slot's actors, and start them again whenever they have failed and are still needed."""
         plan = self._plan.run
         while True:
             async with self._changed:
                 await self._changed.wait_for(lambda: len(self._slots) < self._wanted)
-            with closing(Actors(plan.hardware, quiet=placed is None)) as own:
+            with closing(Actors(plan.hardware, gathering)) as own:
                 generators = shared or own.start_generators(plan.engine, plan.generators)
                 learners = await own.start_learners(plan, generators)
                 await own.placed()
-                if placed:
-                    placed.set()
+                placed.set()
+                gathering = gathering and Gathering(math.inf)  # from now on, other slots may be running trials
                 await asyncio.shield(scoring.started())
                 await self._lend(_Slot(rewards, generators, learners))
             if plan.hardware.has_contested_gpus and not self._slots:
