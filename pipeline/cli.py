@@ -41,15 +41,24 @@ def check(
     overrides: Overrides = None,
     gold: Gold = None,
     rows: Annotated[int | None, typer.Option(help="How many rows to audit; 0 for none.", min=0, metavar="N")] = None,
+    gpus: Annotated[
+        str | None, typer.Option(help="Plan for nodes with these GPUs. 8x80 is 8 GPUs of 80 GB.", metavar="COUNTxGB")
+    ] = None,
+    nodes: Annotated[int | None, typer.Option(help="How many such nodes. Default: 1.", min=1, metavar="N")] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="End with the plan as a line of JSON.")] = False,
 ) -> None:
     """Check a config, and estimate its run, without training."""
+    if nodes and gpus is None:
+        exit_with(2, "error: --nodes counts the nodes that --gpus describes. Add that, as in --gpus 8x80.")
     with command() as write:
+        from pipeline.commands.planning import described_hardware
         from pipeline.config.load import load_config
 
+        described = None if gpus is None else described_hardware(gpus, nodes or 1)
         loaded = load_config(config, overrides or ())
         from pipeline.commands.check import check
 
-        check(loaded, write, gold, rows)
+        check(loaded, write, gold, rows, described, as_json)
 
 
 @app.command()

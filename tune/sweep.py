@@ -11,7 +11,6 @@ from rich.text import Text
 
 from actors.errors import InputError, RunError, StoppedError, summary
 from pipeline.cluster.connect import ray_cluster
-from pipeline.cluster.plan import make_plan
 from pipeline.cluster.shipping import pack, sent_from_here
 from pipeline.driver.supervisor import stop_requests
 from pipeline.inputs.prepare import PreparedRun
@@ -25,7 +24,7 @@ from tune.results.leaderboard import Leaderboard, leaderboard_cells, live_table
 from tune.results.outcome import updated_outcome
 from tune.results.report import write_results
 from tune.results.state import SweepState, TrialRecord
-from tune.trials.resources import allowed_hardware, plan_sweep
+from tune.trials.resources import plan_sweep
 from tune.trials.runner import SweepRunner
 from tune.trials.shared_rewards import with_long_outage_wait
 from tune.trials.tuner import SearchPlan, asha_scheduler
@@ -80,7 +79,7 @@ def _run_trials(
         with each_notice_once():
             plan = plan_sweep(shared, tune, count, hardware)
             for prepared in learner_variants:
-                make_plan(prepared, allowed_hardware(tune, hardware))
+                plan.check(prepared)
         reward_spec = stack.enter_context(sent_from_here(packed))
         stop = stack.enter_context(stop_requests())
 

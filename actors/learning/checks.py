@@ -54,17 +54,24 @@ _ROUNDING = 3  # times the gap that is allowed in float32
 _LARGEST_GAP = 2.0  # rounding can send a token to other experts, and a few such tokens must not decide
 
 
-def check_learner(spec: LearnerSpec, adapter: LoraConfig | None) -> None:
-    """`adapter` is the new or existing adapter that will train, if any."""
-    model = _checked_skeleton(spec.source, trains_every_weight=adapter is None)
-    if spec.source.quantization:
-        _check_quantization(spec, adapter)
+def check_learner(spec: LearnerSpec, adapter: LoraConfig | None, runs_here: bool = True) -> None:
+    """`adapter` is the new or existing adapter that will train, if any.
+
+    Unless the learner `runs_here`, this machine needs neither the model's weights nor the optional packages.
+    """
+    model = _checked_skeleton(spec.source)
+    if runs_here:
+        _check_weights(spec.source, model, trains_every_weight=adapter is None)
+    if runs_here and spec.source.attn_implementation:
+        _check_attention(spec.source.attn_implementation, model)
+    if spec.source.quantization and adapter is None:
+        raise InputError("quantization_config: 4-bit weights cannot train. Add a lora section, as in lora: {r: 16}.")
+    if spec.strategy == "fsdp" and (problem := why_not_sharded(spec, model)):
+        raise InputError(problem)
+    if runs_here and spec.source.quantization and not find_spec("bitsandbytes"):
+        raise InputError("quantization_config needs bitsandbytes. Install this package's extra 'qlora'.")
     if spec.options.gradient_checkpointing and not model.supports_gradient_checkpointing:
         raise InputError(f"trl.gradient_checkpointing: a {type(model).__name__} does not support it. Remove it.")
-    if spec.source.attn_implementation:
-        _check_attention(spec.source.attn_implementation, model)
-    if spec.strategy == "fsdp":
-        _check_sharding(spec, model)
     if adapter:
         _check_adapter(model, adapter)
     _check_optimiser(spec, model)
@@ -125,15 +132,6 @@ def _check_adapter(model: Any, adapter: LoraConfig) -> None:
         raise InputError("lora.target_modules: TRL cannot train an adapter on the output head. Remove lm_head.")
 
 
-def _check_quantization(spec: LearnerSpec, adapter: LoraConfig | None) -> None:
-    if adapter is None:
-        raise InputError("quantization_config: 4-bit weights cannot train. Add a lora section, as in lora: {r: 16}.")
-    if spec.strategy == "fsdp":
-        raise InputError("quantization_config: learners.strategy fsdp cannot shard weights in 4 bits. Use ddp.")
-    if not find_spec("bitsandbytes"):
-        raise InputError("quantization_config needs bitsandbytes. Install this package's extra 'qlora'.")
-
-
 def _check_attention(name: str, model: Any) -> None:
     """transformers' own check of FlashAttention wants a GPU, which the driver may lack."""
     key = "trl.model_init_kwargs.attn_implementation"
@@ -151,18 +149,22 @@ def _check_attention(name: str, model: Any) -> None:
         raise InputError(f"{key}: transformers refuses {name} ({summary(error)}). Remove the key.") from None
 
 
-def _check_sharding(spec: LearnerSpec, model: Any) -> None:
+def why_not_sharded(spec: LearnerSpec, model: Any) -> str | None:
+    """Why FSDP cannot train this model, if so, with the fix."""
     options, kind = spec.options, type(model).__name__
+    if spec.source.quantization:
+        return "quantization_config: learners.strategy fsdp cannot shard weights in 4 bits. Use ddp."
     if options.optim not in OPTIMISERS:
-        raise InputError(
+        return (
             f"trl.optim {options.optim} cannot update the sharded weights of learners.strategy fsdp. "
             f"Use one of {', '.join(OPTIMISERS)}."
         )
     if not layers(model):
-        raise InputError(f"learners.strategy: fsdp finds no layers in a {kind} to gather one at a time. Use ddp.")
+        return f"learners.strategy: fsdp finds no layers in a {kind} to gather one at a time. Use ddp."
     for name, parameter in model.named_parameters():
         if not parameter.ndim:
-            raise InputError(f"learners.strategy: fsdp cannot shard {name}, a single number in a {kind}. Use ddp.")
+            return f"learners.strategy: fsdp cannot shard {name}, a single number in a {kind}. Use ddp."
+    return None
 
 
 def _check_optimiser(spec: LearnerSpec, model: Any) -> None:
@@ -186,14 +188,18 @@ def _check_optimiser(spec: LearnerSpec, model: Any) -> None:
         raise InputError(f"trl: TRL refuses these options ({chosen}): {' '.join(str(error).split())}") from None
 
 
-def _checked_skeleton(source: ModelSource, trains_every_weight: bool) -> Any:
-    """The base model's modules with no weights, once it is known that its files fill them."""
+def _checked_skeleton(source: ModelSource) -> Any:
     try:
         model = load_skeleton(source)
     except Exception as error:
         raise InputError(f"model: {source.base} cannot be built ({summary(error)}).") from None
     if model.config.is_encoder_decoder or not model.can_generate():
         raise InputError(f"model: a {type(model).__name__} is not a causal language model. Choose one that is.")
+    return model
+
+
+def _check_weights(source: ModelSource, model: Any, trains_every_weight: bool) -> None:
+    """That the model's files fill its modules."""
     if quantization_of(model.config):
         _check_saved_quantization(source, model.config, trains_every_weight)
     elif problem := _mismatch_of_files(source, model):
@@ -204,7 +210,6 @@ def _checked_skeleton(source: ModelSource, trains_every_weight: bool) -> Any:
         )
     if source.adapter:
         _check_saved_adapter(source, source.adapter)
-    return model
 
 
 def _check_saved_quantization(source: ModelSource, config: Any, trains_every_weight: bool) -> None:

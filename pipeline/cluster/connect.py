@@ -24,7 +24,8 @@ from actors.errors import InputError, summary
 from actors.runtime.driver_files import on_node
 from actors.runtime.garbage import rare_gc
 from pipeline.cluster.autoscaler import autoscaler_config, most_gpus, nodes_to_come
-from pipeline.cluster.hardware import Hardware, Node
+from pipeline.cluster.hardware import Hardware
+from pipeline.cluster.live_nodes import live_nodes
 from pipeline.config.ray_job import in_working_copy
 
 log = logging.getLogger("grpo")
@@ -60,7 +61,7 @@ def needs_private_ray() -> bool:
 
 
 def survey() -> Hardware:
-    nodes = [Node.of(node["Resources"], node["Labels"], is_up=True) for node in ray.nodes() if node["Alive"]]
+    nodes = live_nodes()
     is_own = len(nodes) == 1 and ray._private.worker._global_node.head
     config = {} if is_own else autoscaler_config()
     nodes += nodes_to_come(config, nodes)

@@ -12,7 +12,7 @@ from importlib import import_module
 
 from actors.learning.learners import Learners
 from pipeline.cluster.connect import needs_private_ray, ray_cluster
-from pipeline.cluster.plan import place_learners
+from pipeline.cluster.plan import place_learners_on_cpus
 from pipeline.config.schema import Config
 
 
@@ -28,9 +28,9 @@ def starting_while_importing(config: Config, module: str) -> Iterator[Learners |
             # Ray stays in this thread, because its processes end with the thread that started them.
             importing = stack.enter_context(ThreadPoolExecutor(1)).submit(import_module, module)
             hardware = stack.enter_context(ray_cluster())
-            if hardware.gpus != 1:  # on one GPU, vLLM has to measure the free memory first
+            if not hardware.gpus:  # on GPUs, their number depends on the model
                 with suppress(ValueError):  # the checks of the input find the same error, and explain it
-                    learners = Learners(place_learners(config, hardware), config.trl.ddp_timeout)
+                    learners = Learners(place_learners_on_cpus(config, hardware), config.trl.ddp_timeout)
                     stack.callback(learners.close)
             importing.result()
         yield learners

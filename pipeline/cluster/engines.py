@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
+from importlib.util import find_spec
 
 from actors.errors import InputError
 from actors.generation.config import EngineSpec, GeneratorsConfig
@@ -13,6 +14,9 @@ from actors.runtime.placement import Placement
 from pipeline.cluster.hardware import Hardware
 from pipeline.cluster.shipping import with_driver_files
 from pipeline.inputs.judges import JudgeModel
+from pipeline.sizing.batch_size import BatchSize
+from pipeline.sizing.generators import GeneratorSize
+from pipeline.sizing.model_shape import ModelShape
 
 log = logging.getLogger("grpo")
 
@@ -28,46 +32,43 @@ class ServedJudge:
     engine: EngineSpec
     placement: Placement
 
+    @classmethod
+    def of(cls, model: JudgeModel, size: GeneratorSize, placement: Placement) -> "ServedJudge":
+        source, tokenizer = with_driver_files(size.shape.source), pickle_tokenizer(model.tokenizer)
+        return cls(model, EngineSpec(source, size.config, lora_rank=None, tokenizer=tokenizer), placement)
 
-def plan_judges(
-    models: Sequence[JudgeModel], section: GeneratorsConfig, hardware: Hardware, placement: Placement, memory: float
-) -> list[ServedJudge]:
-    served = []
+
+def wanted_judges(
+    models: Sequence[JudgeModel], section: GeneratorsConfig, hardware: Hardware
+) -> tuple[GeneratorSize, ...]:
+    """Each is sized for one request that fills its context."""
+    sizes = []
     for model in models:
         longest = section.max_model_len or min(model.context_length or _JUDGE_CONTEXT, _JUDGE_CONTEXT)
-        config = decide_engine(section, "judge_generators", hardware, memory, longest)
-        config = config.model_copy(update={"max_model_len": longest})
-        source = with_driver_files(ModelSource(model.name))
-        engine = EngineSpec(source, config, lora_rank=None, tokenizer=pickle_tokenizer(model.tokenizer))
-        served.append(ServedJudge(model, engine, placement))
-    return served
+        config = decide_engine(section, "judge_generators", hardware).model_copy(update={"max_model_len": longest})
+        sizes.append(GeneratorSize(ModelShape(ModelSource(model.name)), config, BatchSize(1, 1, longest, longest, 0)))
+    return tuple(sizes)
 
 
-def decide_engine(
-    section: GeneratorsConfig, key: str, hardware: Hardware, memory: float, longest: int
-) -> GeneratorsConfig:
-    """Replace each `auto` in the section named `key`. `memory` and `longest` are the defaults for vLLM."""
+def decide_engine(section: GeneratorsConfig, key: str, hardware: Hardware) -> GeneratorsConfig:
+    """Replace each `auto` in the section named `key`."""
     engine, on_gpu = section.engine, hardware.gpus > 0
     if engine == "auto":
         engine = "vllm" if on_gpu and hardware.has_vllm else "transformers"
         if on_gpu and not hardware.has_vllm:
             log.warning("vLLM is not installed, so generation will be slow. Install this package's extra 'vllm'.")
-    dtype = "float32" if section.dtype == "auto" and not on_gpu else section.dtype
-    decided: dict[str, object] = {"engine": engine, "dtype": dtype}
     if engine == "transformers":
         if (section.tensor_parallel or 1) > 1:
             raise InputError(f"{key}.tensor_parallel needs vLLM. Install it and use engine vllm, or set this to 1.")
         for name in _VLLM_ONLY:
             if getattr(section, name):
                 log.warning("%s.%s is for vLLM, and this run uses the transformers engine.", key, name)
-        return section.model_copy(update=decided)
-
-    if not hardware.has_vllm:
+    elif not hardware.has_vllm:
         raise InputError(
             f"{key}.engine is vllm, which is not installed. Install this package's extra 'vllm', or set "
             f"{key}.engine=transformers."
         )
-    check_extra_arguments(section.vllm_args, key)
-    decided["max_model_len"] = section.max_model_len or longest
-    decided["gpu_memory_utilization"] = section.gpu_memory_utilization or (memory if on_gpu else None)
-    return section.model_copy(update=decided)
+    elif find_spec("vllm"):  # a laptop that plans for a cluster may lack it
+        check_extra_arguments(section.vllm_args, key)
+    dtype = "float32" if section.dtype == "auto" and not on_gpu else section.dtype
+    return section.model_copy(update={"engine": engine, "dtype": dtype})

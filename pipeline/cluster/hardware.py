@@ -2,9 +2,10 @@
 
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from actors.runtime.placement import Placement
+from pipeline.sizing.gpus import ASSUMED_GPU, Gpu
 
 _ACCELERATOR = "accelerator_type:"
 
@@ -16,11 +17,17 @@ class Node:
     accelerators: frozenset[str] = frozenset()
     labels: Mapping[str, str] = field(default_factory=dict)
     is_up: bool = True  # if not, the autoscaler can start it
+    gpus_in_use: int = 0  # by other jobs
+    measured: Gpu | None = None  # as the node's driver reports it
 
     @classmethod
     def of(cls, resources: Mapping[str, float], labels: Mapping[str, str] | None, is_up: bool) -> "Node":
         accelerators = frozenset(name.removeprefix(_ACCELERATOR) for name in resources if name.startswith(_ACCELERATOR))
         return cls(resources.get("CPU", 0), int(resources.get("GPU", 0)), accelerators, labels or {}, is_up)
+
+    @property
+    def gpu(self) -> Gpu | None:
+        return self.measured or Gpu.named([*self.accelerators, self.labels.get("ray.io/accelerator-type", "")])
 
     def suits(self, role: Placement) -> bool:
         has_accelerator = role.accelerator_type is None or role.accelerator_type in self.accelerators
@@ -32,7 +39,7 @@ class Hardware:
     nodes: tuple[Node, ...]  # including those that the autoscaler can add
     has_vllm: bool
     is_own: bool = True  # one node, which this process started
-    most_gpus: int | None = None  # under the autoscaler's limit on all nodes; None without an autoscaler
+    most_gpus: int | None = None  # under `max_gpus` and the autoscaler's limit on all nodes, if there is either
 
     @property
     def cpus(self) -> int:
@@ -46,6 +53,17 @@ class Hardware:
     def has_contested_gpus(self) -> bool:
         """Whether other jobs may be waiting for the same GPUs."""
         return not self.is_own and self.gpus > 0
+
+    def limited_to(self, gpus: int | None) -> "Hardware":
+        return self if gpus is None or gpus >= self.gpus else replace(self, most_gpus=gpus)
+
+    def free(self) -> "Hardware":
+        """What a run can have without waiting."""
+        nodes = tuple(replace(node, gpus=node.gpus - node.gpus_in_use) for node in self.nodes if node.is_up)
+        return replace(self, nodes=nodes, most_gpus=None).limited_to(self.gpus)
+
+    def gpu_of(self, role: Placement) -> Gpu:
+        return Gpu.weakest(node.gpu or ASSUMED_GPU for node in self.nodes if node.gpus and node.suits(role))
 
     def offers(self, role: Placement) -> bool:
         return any(node.suits(role) and node.cpus >= role.cpus for node in self.nodes)

@@ -1,6 +1,7 @@
 """The hardware plan: what runs where, decided from the config and the cluster before anything starts."""
 
 import logging
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
@@ -11,26 +12,31 @@ from actors.learning.config import LearnerSpec
 from actors.model.tokenizer import pickle_tokenizer
 from actors.runtime.placement import Placement
 from actors.scoring.script_calls import needs_workers
-from pipeline.cluster.engines import ServedJudge, decide_engine, plan_judges
+from pipeline.cluster.engines import ServedJudge, decide_engine, wanted_judges
 from pipeline.cluster.hardware import Hardware
-from pipeline.cluster.resources import VLLM_MEMORY_ALONE, ResourceAllocator, check_room, fraction, judge_roles
+from pipeline.cluster.layout import Layout, fit, whole_gpus
+from pipeline.cluster.refusal import check_counts, too_little_memory
+from pipeline.cluster.resources import ResourceAllocator, fraction
 from pipeline.cluster.shipping import STORAGE_SECRETS, with_driver_files
 from pipeline.config.schema import Config
-from pipeline.inputs.judges import served_models
+from pipeline.inputs.judges import JudgeModel, served_models
+from pipeline.sizing.batch_size import BatchSize
+from pipeline.sizing.generators import GeneratorSize
+from pipeline.sizing.gpus import ASSUMED_GPU, GB
+from pipeline.sizing.learner_memory import LearnerModel
+from pipeline.sizing.learners import LearnerSize
+from pipeline.sizing.model_shape import ModelShape
 
 if TYPE_CHECKING:  # It imports TRL, and the learners are placed before that has been imported.
     from pipeline.inputs.prepare import PreparedRun
 
 log = logging.getLogger("grpo")
 
-_VLLM_MEMORY_SHARED, _JUDGES_MEMORY_SHARED = 0.3, 0.2
-_MICRO_BATCH_TOKENS_CPU, _MICRO_BATCH_TOKENS_GPU = 512, 8192
-_ROOM_AFTER_PROMPT = 1536
-
 
 @dataclass(frozen=True)
 class Plan:
     hardware: Hardware
+    layout: Layout
     max_staleness: int
     engine: EngineSpec
     learner: LearnerSpec
@@ -44,25 +50,39 @@ class Plan:
     def roles(self) -> dict[str, Placement]:
         """Each role's placement, by the section of the config that describes it."""
         roles = {"generators": self.generators, "learners": self.learners, "reward_pool": self.reward_workers}
-        return roles | judge_roles(self.judges)
+        return roles | _judge_roles(self.judges)
 
     @property
     def shares_a_gpu(self) -> bool:
-        return self.hardware.gpus == 1
+        return self.layout.shares_a_gpu
+
+    @property
+    def gpus_used(self) -> int:
+        return self.layout.gpus if self.hardware.gpus else 0
+
+    @property
+    def slow_path(self) -> str | None:
+        """A sentence that says which fast path the learners cannot take, and why."""
+        return self.layout.learners.model.path.reason if self.layout.learners else None
 
     def describe(self) -> str:
         def each(role: Placement) -> str:
-            return f"{role.gpus:g} GPU each" if role.gpus else f"{role.threads} thread{'s' * (role.threads > 1)} each"
+            amount, unit = (role.gpus, "GPU") if role.gpus else (role.threads, "thread")
+            return f"{amount:g} {unit}{'s' * (amount > 1)} each"
 
         gpus, engine = self.hardware.gpus, self.engine.config
-        placements = (self.generators, self.learners, *(judge.placement for judge in self.judges))
-        used = round(sum(role.count * role.gpus for role in placements))
-        machine = {0: "CPU only", 1: "one GPU, shared"}.get(gpus, f"{used} of {gpus} GPUs")
-        more = " (generators.count and learners.count use more)" if used < gpus else ""
-        weights = f"LoRA r{self.engine.lora_rank}" if self.engine.lora_rank else "every weight"
+        machine = f"{self.gpus_used} of {gpus} GPUs" if gpus else f"CPU only, {self.hardware.cpus} cores"
+        generators = [f"{self.generators.count} x {engine.engine}", engine.dtype, each(self.generators)]
+        if gpus and engine.engine == "vllm":
+            generators += [f"{engine.gpu_memory_utilization:.0%} of the memory"]
+            generators += [f"up to {engine.vllm_args['max_num_seqs']} sequences"]
+            generators += ["asleep while the learner works"] * self.engine.sleeps
+        adapter = self.layout.engines[0].shape.adapter
+        weights = f"LoRA r{adapter.r}" if adapter else "every weight"
         weights += " on a 4-bit base" if self.learner.source.quantization else ""
-        memory = f", {engine.gpu_memory_utilization:.0%} of its memory" if gpus and engine.engine == "vllm" else ""
-        trainer = "TRL with FSDP" if self.learner.strategy == "fsdp" else "TRL"
+        trainer = f"TRL with {self.learner.strategy.upper()}" if self.learners.count > 1 else "TRL"
+        learners = [f"{self.learners.count} x {trainer}", weights, each(self.learners)]
+        learners += [f"micro-batches of {self.learner.micro_batch_tokens} tokens"] * bool(gpus)
         workers = dict.fromkeys([self.reward_workers.count, self.most_reward_workers])
         judges = [
             f"{j.placement.count} x {j.engine.config.engine} for {j.model.name}, {each(j.placement)}"
@@ -70,28 +90,81 @@ class Plan:
         ]
         pace = "overlap" if self.max_staleness else "take turns"
         roles = {
-            "generators": f"{self.generators.count} x {engine.engine}, {engine.dtype}, {each(self.generators)}{memory}",
+            "generators": ", ".join(generators),
             "reward workers": " to ".join(map(str, workers)) if self.most_reward_workers else "none, in this process",
-            **({"judges": "; ".join(judges)} if judges else {}),
-            "learners": f"{self.learners.count} x {trainer}, {weights}, {each(self.learners)}",
+            "judges": "; ".join(judges),
+            "learners": ", ".join(learners),
+            "slow path": self.slow_path,
             "max_staleness": f"{self.max_staleness} (sampling and training {pace})",
         }
-        lines = "".join(f"\n  {role:<16}{text}" for role, text in roles.items())
-        return f"Plan: {machine}{more}, {self.hardware.cpus} cores{lines}"
+        lines = "".join(f"\n  {role:<16}{text}" for role, text in roles.items() if text)
+        return f"Plan: {'one GPU, shared' if self.shares_a_gpu else machine}{lines}"
 
 
-def _micro_batch_tokens(prepared: "PreparedRun", on_gpu: bool) -> int:
-    """Leave room after the longest prompt, or that prompt would be computed again for each completion."""
-    least = _MICRO_BATCH_TOKENS_GPU if on_gpu else _MICRO_BATCH_TOKENS_CPU
-    prompt = max(prompts.longest for prompts in [prepared.train, *prepared.stage_data.values()])
-    return max(least, prompt + min(2 * prompt, _ROOM_AFTER_PROMPT))
+def make_plan(prepared: "PreparedRun", hardware: Hardware, spreads: bool = True, trains: bool = True) -> Plan:
+    """A run that `spreads` takes more GPUs than it needs, to be faster. One that only evaluates has no learners."""
+    config = prepared.config
+    hardware = hardware.limited_to(config.max_gpus)
+    on_gpu = hardware.gpus > 0
+    if not on_gpu and (config.trl.bf16 or config.trl.fp16 or config.trl.tf32):
+        log.warning("There is no GPU, so trl.bf16, trl.fp16 and trl.tf32 are read as false.")
+    layout = _decide(_wanted(prepared, hardware, trains), hardware, spreads)
+    assert layout.generators
+    generators = layout.generators.config
+
+    learner = replace(
+        prepared.learner,
+        source=with_driver_files(prepared.model.source, STORAGE_SECRETS),
+        on_gpu=on_gpu,
+        generator_dtype=generators.dtype,
+    )
+    if size := layout.learners:
+        learner = replace(learner, strategy=size.strategy, micro_batch_tokens=size.micro_batch_tokens)
+    engine = EngineSpec(
+        with_driver_files(prepared.model.source),
+        generators,
+        prepared.model.lora_rank,
+        live_versions=layout.staleness + 1,
+        sleeps=layout.sleeps,
+        tokenizer=pickle_tokenizer(prepared.model.tokenizer),
+    )
+    allocator = _allocator(config, hardware, sum(role.count for role in layout.roles.values()), layout.staleness)
+    plan = Plan(
+        hardware,
+        layout,
+        layout.staleness,
+        engine,
+        learner,
+        _place(layout.generators, layout, allocator),
+        allocator.reward_workers(config.reward_pool),
+        _place(layout.learners, layout, allocator) if layout.learners else Placement(0, allocator.cpus),
+        _serve(prepared.judges, layout, allocator),
+        config.reward_pool.largest_size if needs_workers(prepared.rewards) else 0,
+    )
+    allocator.check(plan.roles)
+    return plan
 
 
-def place_learners(config: Config, hardware: Hardware) -> Placement:
-    """The learners' part of the plan, which needs only the config."""
-    judge_count = len(served_models(config.all_rewards)) * (config.judge_generators.count or 1)
-    _, gpus, _ = _gpus_each(config, judge_count, hardware)
-    return _allocator(config, judge_count, hardware).placement(config.learners, (config.learners.count or 1), gpus)
+def plan_scoring(
+    config: Config, judges: Sequence[JudgeModel], hardware: Hardware
+) -> tuple[Placement, list[ServedJudge]]:
+    """The placement of the reward pool and its judges, for a command that neither samples nor trains."""
+    hardware = hardware.limited_to(config.max_gpus)
+    layout = Layout(None, None, wanted_judges(judges, config.judge_generators, hardware))
+    layout = _decide(layout, hardware, spreads=False) if judges else layout
+    # Counted as a run's actors are, which leaves room for the pool to grow.
+    actors = config.reward_pool.size + max(sum(judge.count for judge in layout.judges), 2)
+    allocator = ResourceAllocator(hardware, actors, overlap=False)
+    workers, served = allocator.reward_workers(config.reward_pool), _serve(judges, layout, allocator)
+    allocator.check({"reward_pool": workers} | _judge_roles(served))
+    return workers, served
+
+
+def place_learners_on_cpus(config: Config, hardware: Hardware) -> Placement:
+    """The learners' part of the plan, which without GPUs needs only the config."""
+    count, judges = config.learners.count or 1, len(served_models(config.all_rewards))
+    actors = (config.generators.count or 1) + count + judges * (config.judge_generators.count or 1)
+    return _allocator(config, hardware, actors, _staleness(config, hardware)).placement(config.learners, count, 0)
 
 
 def _staleness(config: Config, hardware: Hardware) -> int:
@@ -99,82 +172,68 @@ def _staleness(config: Config, hardware: Hardware) -> int:
     return default if config.rollout.max_staleness is None else config.rollout.max_staleness
 
 
-def _allocator(config: Config, judge_count: int, hardware: Hardware) -> ResourceAllocator:
-    actors = (config.generators.count or 1) + (config.learners.count or 1) + config.reward_pool.size + judge_count
-    return ResourceAllocator(hardware, actors, overlap=_staleness(config, hardware) > 0 or hardware.gpus > 0)
-
-
-def make_plan(prepared: "PreparedRun", hardware: Hardware) -> Plan:
-    config, on_gpu = prepared.config, hardware.gpus > 0
-    judge_count = len(prepared.judges) * (config.judge_generators.count or 1)
-    generator_gpus, learner_gpus, judge_gpus = _gpus_each(config, judge_count, hardware)
-    staleness = _staleness(config, hardware)
-    allocator = _allocator(config, judge_count, hardware)
-
-    if not on_gpu and (config.trl.bf16 or config.trl.fp16 or config.trl.tf32):
-        log.warning("There is no GPU, so trl.bf16, trl.fp16 and trl.tf32 are read as false.")
-    tokens = config.learners.micro_batch_tokens or _micro_batch_tokens(prepared, on_gpu)
-    judge_memory = _JUDGES_MEMORY_SHARED / max(1, judge_count) if hardware.gpus == 1 else VLLM_MEMORY_ALONE
-    judge_placement = allocator.placement(config.judge_generators, (config.judge_generators.count or 1), judge_gpus)
-    generators = _generators(prepared, hardware)
-    learner = replace(
-        prepared.learner,
-        source=with_driver_files(prepared.model.source, STORAGE_SECRETS),
-        on_gpu=on_gpu,
-        micro_batch_tokens=tokens,
-        generator_dtype=generators.dtype,
+def _wanted(prepared: "PreparedRun", hardware: Hardware, trains: bool) -> Layout:
+    """The roles and their work, with their sizes still open."""
+    config, model, staleness = prepared.config, prepared.model, _staleness(prepared.config, hardware)
+    sampling = prepared.sampling if trains else prepared.eval_sampling
+    batch = BatchSize(
+        config.completions_per_step if trains else len(prepared.held_out) * sampling.count,
+        sampling.count,
+        sum(prepared.train.lengths) / len(prepared.train),
+        max(prompts.longest for prompts in prepared.prompt_sets),
+        sampling.max_tokens,
     )
-    engine = EngineSpec(
-        with_driver_files(prepared.model.source),
-        generators,
-        prepared.model.lora_rank,
-        live_versions=staleness + 1,
-        tokenizer=pickle_tokenizer(prepared.model.tokenizer),
-    )
-    plan = Plan(
-        hardware,
-        staleness,
-        engine,
-        learner,
-        allocator.placement(config.generators, (config.generators.count or 1), generator_gpus),
-        allocator.reward_workers(config.reward_pool),
-        allocator.placement(config.learners, (config.learners.count or 1), learner_gpus),
-        plan_judges(prepared.judges, config.judge_generators, hardware, judge_placement, judge_memory),
-        config.reward_pool.largest_size if needs_workers(prepared.rewards) else 0,
-    )
-    allocator.check(plan.roles)
-    return plan
+    shape, ranks = ModelShape(model.source, model.adapter), (model.lora_rank or 0) * (staleness + 1)
+    generators = GeneratorSize(shape, _engine(prepared, hardware), batch, ranks, batches_at_once=staleness + 1)
+    gpu = hardware.gpu_of(whole_gpus(config.learners)) if hardware.gpus else None
+    trained_on = [prepared.train, *prepared.stage_data.values()]
+    trained = replace(batch, longest_prompt=max(prompts.longest for prompts in trained_on))
+    learners = LearnerSize(LearnerModel(shape, prepared.learner, gpu), config.learners, trained) if trains else None
+    return Layout(generators, learners, wanted_judges(prepared.judges, config.judge_generators, hardware), staleness)
 
 
-def _gpus_each(config: Config, judges: int, hardware: Hardware) -> tuple[float, float, float]:
-    """The GPUs of each generator, each learner and each of the judges' generators."""
-    generators, parallel = config.generators.count or 1, config.generators.tensor_parallel or 1
-    learners = config.learners.count or 1
-    judge_parallel = (config.judge_generators.tensor_parallel or 1) if judges else 1
-    if hardware.gpus == 0 and parallel == judge_parallel == 1:
-        return 0, 0, 0
-    if hardware.gpus == generators == parallel == learners == judge_parallel == 1:
-        share = fraction(2 + judges)
-        return share, share, share
-    needed = generators * parallel + learners + judges * judge_parallel
-    if needed > hardware.gpus:
-        more = f" + {judges * judge_parallel} for judge_generators" if judges else ""
-        raise InputError(
-            f"this run needs {needed} GPUs (generators.count {generators} x generators.tensor_parallel {parallel} + "
-            f"learners.count {learners}{more}), and the cluster has {hardware.gpus} at most. "
-            "Lower those keys or add GPUs."
+def _decide(wanted: Layout, hardware: Hardware, spreads: bool) -> Layout:
+    given = wanted.as_given()
+    check_counts(given, hardware)
+    if not hardware.gpus:
+        return given
+    if any(node.gpus and not node.gpu and node.suits(role) for node in hardware.nodes for role in given.roles.values()):
+        log.warning(
+            "Some nodes do not say which GPUs they have, so the plan assumes %d GB for each. To name them, give those "
+            "nodes a resource such as accelerator_type:L4.",
+            ASSUMED_GPU.memory / GB,
         )
-    check_room(hardware, "generators", generators, parallel)
-    check_room(hardware, "judge_generators", judges, judge_parallel)
-    return parallel, 1, judge_parallel
+    layout = fit(wanted, hardware, spreads)
+    if not layout:
+        raise too_little_memory(wanted, hardware)
+    return layout
 
 
-def _generators(prepared: "PreparedRun", hardware: Hardware) -> GeneratorsConfig:
+def _allocator(config: Config, hardware: Hardware, with_models: int, staleness: int) -> ResourceAllocator:
+    overlap = staleness > 0 or hardware.gpus > 0
+    return ResourceAllocator(hardware, with_models + config.reward_pool.size, overlap)
+
+
+def _place(size: GeneratorSize | LearnerSize, layout: Layout, allocator: ResourceAllocator) -> Placement:
+    gpus: float = size.tensor_parallel if isinstance(size, GeneratorSize) else 1
+    if layout.shares_a_gpu:
+        gpus = fraction(sum(role.count for role in layout.roles.values()))
+    return allocator.placement(size.section, size.count, gpus if allocator.hardware.gpus else 0)
+
+
+def _serve(models: Sequence[JudgeModel], layout: Layout, allocator: ResourceAllocator) -> list[ServedJudge]:
+    sizes = zip(models, layout.judges, strict=True)
+    return [ServedJudge.of(model, size, _place(size, layout, allocator)) for model, size in sizes]
+
+
+def _judge_roles(served: Sequence[ServedJudge]) -> dict[str, Placement]:
+    return {f"judge_generators for {judge.model.name}": judge.placement for judge in served}
+
+
+def _engine(prepared: "PreparedRun", hardware: Hardware) -> GeneratorsConfig:
     from actors.learning.checks import unusual_options
 
-    longest = max(prompts.longest for prompts in prepared.prompt_sets) + prepared.sampling.max_tokens
-    memory = _VLLM_MEMORY_SHARED if hardware.gpus == 1 else VLLM_MEMORY_ALONE
-    section = decide_engine(prepared.config.generators, "generators", hardware, memory, longest)
+    section = decide_engine(prepared.config.generators, "generators", hardware)
     if section.engine == "vllm" and prepared.model.adapter is not None:
         fix = "or set generators.engine=transformers."
         if unusual := unusual_options(prepared.model.adapter):

@@ -1,22 +1,17 @@
-"""Dividing CPUs and GPUs among actors."""
+"""Dividing CPUs among actors."""
 
 import logging
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 from actors.errors import InputError
 from actors.runtime.placement import Placement, PlacementConfig
 from actors.scoring.config import RewardPoolConfig
-from pipeline.cluster.engines import ServedJudge, plan_judges
 from pipeline.cluster.hardware import Hardware, misfit
 from pipeline.config.ray_job import users_variable
-from pipeline.config.schema import Config
-from pipeline.inputs.judges import JudgeModel
 
 log = logging.getLogger("grpo")
-
-VLLM_MEMORY_ALONE = 0.85
 
 _FOR_REWARDS = {"ray-grpo/role": "rewards"}
 _PREFER_FOR_S = 300
@@ -72,38 +67,6 @@ class ResourceAllocator:
         makes_a_difference = not all(node.suits(preferred) for node in self.hardware.nodes)
         is_free = not role.labels and not role.accelerator_type
         return preferred if is_free and makes_a_difference and self.hardware.offers(preferred) else role
-
-
-def plan_scoring(
-    config: Config, judges: Sequence[JudgeModel], hardware: Hardware
-) -> tuple[Placement, list[ServedJudge]]:
-    """The placement of the reward pool and its judges, for a command that trains nothing."""
-    section = config.judge_generators
-    count, gpus, memory = len(judges) * (section.count or 1), 0.0, VLLM_MEMORY_ALONE
-    if count and hardware.gpus == (section.tensor_parallel or 1) == 1:
-        gpus, memory = fraction(count), memory / count
-    elif count and (hardware.gpus or (section.tensor_parallel or 1) > 1):
-        check_room(hardware, "judge_generators", count, (section.tensor_parallel or 1))
-        gpus = section.tensor_parallel or 1
-    # Counted as a run's actors are, which leaves room for the pool to grow.
-    allocator = ResourceAllocator(hardware, config.reward_pool.size + max(count, 2), overlap=False)
-    served = plan_judges(judges, section, hardware, allocator.placement(section, (section.count or 1), gpus), memory)
-    workers = allocator.reward_workers(config.reward_pool)
-    allocator.check({"reward_pool": workers} | judge_roles(served))
-    return workers, served
-
-
-def judge_roles(served: Sequence[ServedJudge]) -> dict[str, Placement]:
-    return {f"judge_generators for {judge.model.name}": judge.placement for judge in served}
-
-
-def check_room(hardware: Hardware, key: str, count: int, parallel: int) -> None:
-    room = sum(node.gpus // parallel for node in hardware.nodes)
-    if room < count:
-        raise InputError(
-            f"{key}.tensor_parallel needs {parallel} GPUs on one node for each generator, and the nodes have "
-            f"room for {room} of the {count}. Lower it or {key}.count."
-        )
 
 
 def fraction(parts: int) -> float:

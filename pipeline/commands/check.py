@@ -1,29 +1,23 @@
 """`grpo check`: run every check that training would, and estimate the run, without loading the policy's weights."""
 
-import copy
 import itertools
+import json
 import logging
 import os
 from collections import Counter
 from collections.abc import Callable
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import numpy as np
-import psutil
-import torch
-from peft import get_peft_model
 
 from actors.errors import InputError
-from actors.generation.config import EngineSpec
-from actors.learning.build import base_dtype
-from actors.model.loading import dtype_of, load_skeleton, saved_quantization
 from actors.runtime.storage import StoragePath
 from actors.scoring.built_ins import judges
 from pipeline.cluster.connect import ray_cluster
+from pipeline.cluster.hardware import Hardware
 from pipeline.cluster.plan import Plan, make_plan
 from pipeline.commands import score
+from pipeline.commands.planning import describe_memory, on_any_node, plan_as_json
 from pipeline.config.ray_job import validate_output_dir
 from pipeline.config.schema import Config
 from pipeline.driver.score import OfflineScorer
@@ -40,12 +34,34 @@ _PERCENTILES = {"min": 0, "p50": 50, "p90": 90, "p95": 95, "p99": 99, "max": 100
 _AUDIT_ROWS = 20
 _AUDIT_ROWS_IF_PAID = 2
 
-_FOUR_BITS = 0.56  # bytes per weight, including the scales
-_COPIES_OF_LOGITS = 3  # the logits, their softmax and their gradient, all in float32
+
+def check(
+    config: Config,
+    write: Callable[[str], None],
+    gold: str | None,
+    rows: int | None,
+    described: Hardware | None = None,
+    as_json: bool = False,
+) -> None:
+    """Write each part of the result as soon as it is known. `gold` and `rows` are the options of the audit.
+
+    With `described` hardware, the run is planned for that, and neither its weights nor its folder are looked at.
+    """
+    if described:
+        prepared, plan, verdict = _elsewhere(config, write, gold, rows, described)
+    else:
+        prepared, plan, verdict = _here(config, write, gold, rows)
+    write(f"{escaped(plan.describe())}\n")
+    write(describe_memory(plan))
+    write(_judges(prepared))
+    write(escaped(f"Nothing is refused: {verdict}."))
+    if as_json:
+        write(json.dumps({"plan": plan_as_json(plan)}))
 
 
-def check(config: Config, write: Callable[[str], None], gold: str | None, rows: int | None) -> None:
-    """Write each part of the result as soon as it is known. `gold` and `rows` are the options of the audit."""
+def _here(
+    config: Config, write: Callable[[str], None], gold: str | None, rows: int | None
+) -> tuple[PreparedRun, Plan, str]:
     validate_output_dir(config.output_dir)
     prepared = prepare(config)
     _validate_writable(config.output_dir)
@@ -55,12 +71,24 @@ def check(config: Config, write: Callable[[str], None], gold: str | None, rows: 
     with ray_cluster() as hardware:
         plan = make_plan(prepared, hardware)
         write(_audit(prepared, gold, rows))
-    write(f"{escaped(plan.describe())}\n")
-    write(_memory(prepared, plan))
-    write(_judges(prepared))
-    steps = f"{prepared.schedule.max_steps - start.cursor.step} steps of {config.completions_per_step} completions"
-    todo = "the run is finished already" if start.finished else f"grpo train would make {steps}"
-    write(escaped(f"Nothing is refused: {todo}, in {config.output_dir}."))
+    todo = "the run is finished already" if start.finished else _steps(prepared, start.cursor.step)
+    return prepared, plan, f"{todo}, in {config.output_dir}"
+
+
+def _elsewhere(
+    config: Config, write: Callable[[str], None], gold: str | None, rows: int | None, hardware: Hardware
+) -> tuple[PreparedRun, Plan, str]:
+    """The audit would need Ray and the rewards' own models on this machine, so it runs only if it is asked for."""
+    prepared = prepare(on_any_node(config), runs_here=False)
+    write(_prompts(prepared))
+    plan = make_plan(prepared, hardware)
+    write(_audit(prepared, gold, rows if gold or rows else 0))
+    return prepared, plan, f"{_steps(prepared, 0)} on those GPUs. The weights and output_dir were not checked"
+
+
+def _steps(prepared: PreparedRun, done: int) -> str:
+    steps, size = prepared.schedule.max_steps - done, prepared.config.completions_per_step
+    return f"grpo train would make {steps} steps of {size} completions"
 
 
 def _validate_writable(place: StoragePath) -> None:
@@ -132,24 +160,6 @@ def _audit_without_gold(prepared: PreparedRun, count: int) -> list[score.AuditLi
     return lines
 
 
-def _memory(prepared: PreparedRun, plan: Plan) -> str:
-    needs = estimate_memory(prepared, plan)
-    rows = [
-        [f"{need.count} x {need.role}", _gb(need.total), ", ".join(f"{k} {_gb(v)}" for k, v in need.parts.items())]
-        for need in needs
-    ]
-    total = sum(need.count * need.total for need in needs)
-    ram = psutil.virtual_memory().total
-    if plan.hardware.is_own and not plan.hardware.gpus and total > ram:
-        log.warning("The run may need %s, and this machine has %s. Try LoRA or a smaller model.", _gb(total), _gb(ram))
-    unit = "GPU memory for each actor and GPU" if plan.hardware.gpus else "Memory for each actor"
-    vllm = "\n  vLLM takes its whole share of a GPU whatever it needs." if plan.engine.config.engine == "vllm" else ""
-    return (
-        f"{unit}, from the model's shape. It can be off by a factor of two.\n{table(rows, '  ')}\n"
-        f"  In all {_gb(total)}, without Ray, the libraries and whatever the rewards load.{vllm}\n"
-    )
-
-
 def _judges(prepared: PreparedRun) -> str:
     calls = judge_calls(prepared)
     rows = [[name, *(f"{count:,}" for count in (*counts, sum(counts)))] for name, counts in calls.items()]
@@ -157,110 +167,6 @@ def _judges(prepared: PreparedRun) -> str:
         return "Judge calls: none.\n"
     cells = table([["", "training", "evaluation", "in all"], *rows], "  ")
     return f"Judge calls in the whole run, without retries. The cache and only_if make them fewer.\n{cells}\n"
-
-
-def _gb(size: float) -> str:
-    return f"{size / 1e9:.2f} GB"
-
-
-@dataclass(frozen=True)
-class MemoryNeed:
-    """The memory that one actor needs, on each of its GPUs if it has any."""
-
-    role: str
-    count: int
-    parts: dict[str, float]  # in bytes
-
-    @property
-    def total(self) -> float:
-        return sum(self.parts.values())
-
-
-class _ModelShape:
-    """A model's sizes, read from its modules without loading its weights."""
-
-    def __init__(self, spec: EngineSpec) -> None:
-        self.skeleton = skeleton = load_skeleton(spec.source)
-        self._text = text = skeleton.config.get_text_config()
-        self._is_quantised = bool(spec.source.quantization or saved_quantization(skeleton.config))
-        self.parameters = sum(parameter.numel() for parameter in skeleton.parameters())
-        self.vocabulary, self.hidden = skeleton.get_input_embeddings().weight.shape
-        self.layers = getattr(text, "num_hidden_layers", 1)
-        head = skeleton.get_output_embeddings()
-        linear = [module for module in skeleton.modules() if isinstance(module, torch.nn.Linear) and module is not head]
-        self._linear = sum(module.weight.numel() for module in linear)
-
-    def width(self, dtype: str) -> int:
-        """Return the bytes that one number of this type takes."""
-        return getattr(torch, dtype_of(self.skeleton.config, dtype)).itemsize
-
-    def weights(self, width: int) -> float:
-        return self.parameters * width - (self._linear * (width - _FOUR_BITS) if self._is_quantised else 0)
-
-    def cache_per_token(self) -> int:
-        heads = self._size("num_attention_heads", 1)
-        keys = self._size("num_key_value_heads", heads) * self._size("head_dim", self.hidden // heads)
-        return 2 * self.layers * keys
-
-    def layer_activations_per_token(self) -> int:
-        return 10 * self.hidden + 4 * self._size("intermediate_size", 4 * self.hidden)
-
-    def _size(self, name: str, usual: int) -> int:
-        value = self._text.to_dict().get(self._text.attribute_map.get(name, name))  # an attribute may vary by layer
-        return value if isinstance(value, int) else usual
-
-
-def estimate_memory(prepared: PreparedRun, plan: Plan) -> list[MemoryNeed]:
-    shape = _ModelShape(plan.engine)
-    longest = max(prompts.longest for prompts in prepared.prompt_sets) + prepared.sampling.max_tokens
-    section = plan.engine.config
-    count = plan.generators.count
-    at_once = prepared.config.completions_per_step / count
-    if section.engine != "vllm":
-        at_once = min(at_once, max(section.chunk_size, prepared.sampling.count))
-    needs = [MemoryNeed("generator", count, _generating(shape, plan.engine, at_once * longest))]
-    needs.append(MemoryNeed("learner", plan.learners.count, _learning(shape, prepared, plan, longest)))
-    for judge in plan.judges:
-        parts = _generating(_ModelShape(judge.engine), judge.engine, judge.engine.config.max_model_len or 0)
-        needs.append(MemoryNeed(f"judge {judge.model.name}", judge.placement.count, parts))
-    return needs
-
-
-def _generating(shape: _ModelShape, spec: EngineSpec, tokens: float) -> dict[str, float]:
-    width = shape.width(spec.config.dtype)
-    is_vllm = spec.config.engine == "vllm"
-    weights = shape.parameters * width if is_vllm and spec.source.quantization else shape.weights(width)
-    parts = {"weights": weights, "cache": shape.cache_per_token() * tokens * width}
-    if not is_vllm and spec.lora_rank and width == 4 and not spec.source.quantization:
-        parts["unmerged copy"] = parts["weights"]
-    return {name: size / (spec.config.tensor_parallel or 1) for name, size in parts.items()}
-
-
-def _learning(shape: _ModelShape, prepared: PreparedRun, plan: Plan, longest: int) -> dict[str, float]:
-    trl, spec, adapter = prepared.config.trl, plan.learner, prepared.model.adapter
-    width = shape.width(base_dtype(spec))
-    shards = plan.learners.count if spec.strategy == "fsdp" else 1
-    trained = _adapter_size(shape.skeleton, adapter) if adapter else shape.parameters
-    parts = {"weights": (shape.weights(width) + (4 * trained if adapter else 0)) / shards}
-    if trl.beta and not adapter:
-        parts["reference"] = parts["weights"]
-    moment = 1 if "8bit" in trl.optim else 4  # bytes of each of Adam's two moments
-    parts["gradients and optimiser"] = trained * (4 + 2 * moment) / shards
-
-    tokens = max(longest, min(spec.micro_batch_tokens, longest * prepared.config.completions_per_step))
-    recomputes = spec.on_gpu if trl.gradient_checkpointing is None else trl.gradient_checkpointing
-    per_layer = shape.layer_activations_per_token()
-    kept = per_layer + shape.layers * shape.hidden if recomputes else per_layer * shape.layers
-    parts["activations"] = tokens * (kept * width + _COPIES_OF_LOGITS * 4 * shape.vocabulary)
-    return parts
-
-
-def _adapter_size(skeleton: Any, adapter: Any) -> int:
-    adapter = copy.deepcopy(adapter)
-    adapter.inference_mode, adapter.init_lora_weights = False, True
-    with torch.device("meta"):
-        model = get_peft_model(copy.deepcopy(skeleton), adapter)
-    return sum(parameter.numel() for parameter in model.parameters() if parameter.requires_grad)
 
 
 def judge_calls(prepared: PreparedRun) -> dict[str, tuple[int, int]]:

@@ -84,7 +84,7 @@ def evaluating(
         batches.extend(await _evaluate(spec, candidates, driver))
 
     with ray_cluster() as hardware, sent_from_here(packed) as reward_spec:
-        spec = RunSpec(prepared, make_plan(prepared, hardware), reward_spec, start, config.output_dir)
+        spec = RunSpec(prepared, make_plan(prepared, hardware, trains=False), reward_spec, start, config.output_dir)
         kind = "training" if prepared.held_out.is_trained_on else "held-out"
         log.info("Evaluating on %d %s prompts.", len(prepared.held_out), kind)
         # As in a run, this thread stays free to call the rewards that live in a script's process.

@@ -21,7 +21,7 @@ from pipeline.cluster.actors import Actors
 from pipeline.cluster.connect import ray_cluster
 from pipeline.cluster.gathering import Gathering
 from pipeline.cluster.hardware import Hardware
-from pipeline.cluster.resources import plan_scoring
+from pipeline.cluster.plan import plan_scoring
 from pipeline.cluster.shipping import RewardPoolSpec, pack, sent_from_here
 from pipeline.config.schema import Config
 from pipeline.data.table import Rows

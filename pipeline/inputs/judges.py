@@ -25,15 +25,15 @@ def served_models(rewards: Sequence[RewardConfig]) -> list[str]:
     return list(dict.fromkeys(endpoint.model for endpoint in endpoints if not endpoint.base_url))
 
 
-def inspect_judges(rewards: Sequence[RewardConfig]) -> list[JudgeModel]:
-    return [_inspect(name) for name in served_models(rewards)]
+def inspect_judges(rewards: Sequence[RewardConfig], have_weights: bool = True) -> list[JudgeModel]:
+    return [_inspect(name, have_weights) for name in served_models(rewards)]
 
 
-def _inspect(name: str) -> JudgeModel:
+def _inspect(name: str, has_weights: bool) -> JudgeModel:
     from pipeline.inputs.model import inspect_source  # It imports torch, which `grpo score` rarely needs.
 
     with errors_under(f"the judge {name} has no base_url, so the run would serve it"):
-        model = inspect_source(ModelSource(name))
+        model = inspect_source(ModelSource(name), has_weights)
     if not model.tokenizer.chat_template:
         raise InputError(f"the judge {name} has no chat template. Use an instruct model.")
     return JudgeModel(name, model.tokenizer, model.context_length, model.stop_ids(chat=True))

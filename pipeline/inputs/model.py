@@ -51,17 +51,17 @@ class StartingModel:
         return tuple(sorted({*self.eos_ids, *([] if end_of_turn is None else [end_of_turn])}))
 
 
-def inspect_model(config: Config, recorded: Identity | None = None) -> StartingModel:
+def inspect_model(config: Config, recorded: Identity | None = None, has_weights: bool = True) -> StartingModel:
     """Inspect the config's model. The Hub commits in `recorded` are used in place of the newest ones."""
     adapter = checked_lora_config(config.lora) if config.lora else None
     with errors_under("model"):
-        model = inspect_source(find_source(config, recorded))
+        model = inspect_source(find_source(config, recorded), has_weights)
     if model.adapter:
         _validate_continued_adapter(config, model.adapter)
     return replace(model, source=_with_saved_quantization(model.source), adapter=model.adapter or adapter)
 
 
-def inspect_source(source: ModelSource) -> StartingModel:
+def inspect_source(source: ModelSource, has_weights: bool = True) -> StartingModel:
     name = source.adapter or source.base
     adapter = None
     try:
@@ -74,7 +74,7 @@ def inspect_source(source: ModelSource) -> StartingModel:
     except Exception as error:
         raise cannot_load(name, error) from None
     tokenizer = load_tokenizer(source)
-    identity = identify(source)
+    identity = identify(source) if has_weights else {}
     if tokenizer.eos_token_id is None:
         raise InputError(f"{name} has no tokenizer with an end-of-text token. Save one beside it.")
     is_converted = bool(embeddings) or quantization_of(config).get("quant_method") in DEQUANTIZED

@@ -55,10 +55,13 @@ class PreparedRun:
         return [self.train, self.held_out, *self.stage_data.values()]
 
 
-def prepare(config: Config, recorded: Identity | None = None) -> PreparedRun:
-    """Read and check a run's inputs. `recorded` identifies the model that the run started from, if it has started."""
+def prepare(config: Config, recorded: Identity | None = None, runs_here: bool = True) -> PreparedRun:
+    """Read and check a run's inputs. `recorded` identifies the model that the run started from, if it has started.
+
+    A run that is only planned here does not need the model's weights.
+    """
     tables = read_tables(config.data, config.stages)
-    model = inspect_model(config, recorded)
+    model = inspect_model(config, recorded, runs_here)
     train, held_out = tokenise(tables, config, model.tokenizer, model.context_length)
     stage_data = tokenise_stages(tables, config, model.tokenizer, model.context_length)
     prepared = assemble(config, model, train, held_out, config.output_dir, stage_data)
@@ -67,9 +70,9 @@ def prepare(config: Config, recorded: Identity | None = None) -> PreparedRun:
         warn_unused(config, prepared.stages, prepared.schedule, train)
     else:
         check_rewards_on(train, held_out, prepared.rewards, config.search_path)
-    check_learner(prepared.learner, model.adapter)
+    check_learner(prepared.learner, model.adapter, runs_here)
     validate_token_ids(model, prepared.prompt_sets)
-    prepared = replace(prepared, judges=inspect_judges(prepared.rewards))
+    prepared = replace(prepared, judges=inspect_judges(prepared.rewards, runs_here))
     _warn_ineffective_options(prepared)
     return prepared
 

@@ -61,7 +61,7 @@ def refusal(*arguments):
         ("rewards.0.fn=broken.py:f", "No module named 'not_installed'", "Install"),
         ("rewards.0.fn=mine.py:letter", "has no callable 'letter'", "Did you mean 'letters'"),
         ("rewards.1.args.column=gold", "no column 'gold'", "args.column"),
-        ("generators.tensor_parallel=4", "needs 5 GPUs", "Lower"),
+        ("generators.tensor_parallel=4", "needs vLLM", "set this to 1"),
         ("lora.target_modules=[q_proj, v_prj]", "no 'v_prj'", "Did you mean 'v_proj'"),
         ("lora.target_modules=[lm_head]", "output head", "Remove lm_head"),
         ("lora.target_modules=[embed_tokens]", "also its output head", "Remove them"),
@@ -95,7 +95,7 @@ def test_an_eval_only_reward_may_be_added_on_resume_and_a_clip_may_not(existing_
 
 
 def test_a_refused_run_creates_no_folder(project):
-    assert "GPUs" in refusal("config.yaml", "output_dir=new/run", "generators.tensor_parallel=2")
+    assert "vLLM" in refusal("config.yaml", "output_dir=new/run", "generators.tensor_parallel=2")
     assert not (project / "new").exists()
 
 

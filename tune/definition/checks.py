@@ -150,8 +150,11 @@ def _config_at(point: Point, draft: Draft, keys: dict[str, str]) -> Config:
 
 
 def _widest_keys(configs: Sequence[Config]) -> dict[str, Any]:
-    """Returns the largest completion length, LoRA rank and staleness, for which shared actors need room."""
-    keys = {"trl.max_completion_length": max(config.trl.max_completion_length for config in configs)}
+    """Returns the largest completion length, beta, LoRA rank and staleness, for which shared actors need room."""
+    keys: dict[str, Any] = {
+        "trl.max_completion_length": max(config.trl.max_completion_length for config in configs),
+        "trl.beta": max(config.trl.beta for config in configs),  # above 0, a learner holds a reference model
+    }
     if any(config.lora != configs[0].lora for config in configs):
         patterns = [getattr(config.lora, "rank_pattern", None) for config in configs]
         ranks = [rank for each in patterns if isinstance(each, dict) for rank in each.values() if type(rank) is int]

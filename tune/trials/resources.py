@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass, replace
 
-from actors.errors import InputError
+from actors.errors import InputError, errors_under
 from actors.runtime.placement import Placement
 from pipeline.cluster.hardware import Hardware, misfit
 from pipeline.cluster.plan import Plan, make_plan
@@ -32,29 +32,32 @@ class SweepPlan:
             prepared.learner,
             source=shared.source,
             on_gpu=shared.on_gpu,
+            strategy=shared.strategy,
             micro_batch_tokens=shared.micro_batch_tokens,
             generator_dtype=shared.generator_dtype,
         )
         plan = replace(self.run, learner=learner)
         return plan if staleness is None else replace(plan, max_staleness=staleness)
 
+    def check(self, prepared: PreparedRun) -> None:
+        """Refuses a trial whose own settings do not work on the actors that were sized for the sweep."""
+        sizes = {"count": self.run.learners.count, "strategy": self.run.learner.strategy}
+        sizes |= {"micro_batch_tokens": self.run.learner.micro_batch_tokens}
+        learners = prepared.config.learners.model_copy(update=sizes)
+        config = prepared.config.model_copy(update={"learners": learners})
+        with errors_under("a trial gets the learners that were planned for the config outside tune.space"):
+            make_plan(replace(prepared, config=config), self.run.hardware, spreads=False)
+
     def describe(self) -> str:
         shared = "the generators and the reward pool" if self.shares_generators else "the reward pool"
         return f"{self.run.describe()}\n  {'trials':<16}{self.concurrent_trials} at a time, sharing {shared}"
 
 
-def allowed_hardware(tune: TuneConfig, hardware: Hardware) -> Hardware:
-    """Limits the hardware to `tune.max_gpus`."""
-    if tune.max_gpus is None or tune.max_gpus >= hardware.gpus:
-        return hardware
-    return replace(hardware, most_gpus=tune.max_gpus)
-
-
 def plan_sweep(widest: PreparedRun, tune: TuneConfig, trials: int, hardware: Hardware) -> SweepPlan:
     """Plans only as many concurrent trials as fit together, so that no trial waits for another's resources."""
-    allowed = allowed_hardware(tune, hardware)
+    allowed = hardware.limited_to(tune.max_gpus)
     try:
-        alone = make_plan(widest, allowed)
+        alone = make_plan(widest, allowed, spreads=False)  # GPUs do more as other trials than as a larger trial
     except InputError as error:
         limit = "" if allowed is hardware else f" That is under tune.max_gpus ({tune.max_gpus})."
         raise InputError(f"one trial does not fit: {error}{limit}") from None

@@ -30,10 +30,12 @@ def test_on_a_cpu_the_stages_take_turns_with_every_core(plan):
     assert "CPU only" in turns.describe()
 
 
-def test_one_gpu_is_shared_with_vllms_memory_capped(plan):
+def test_one_gpu_is_shared_and_vllm_sleeps_unless_the_stages_overlap(plan):
     shared = plan([(8, 1)])
     assert (shared.generators.gpus, shared.learners.gpus, shared.max_staleness) == (0.5, 0.5, 0)
-    assert (shared.engine.config.engine, shared.engine.config.gpu_memory_utilization) == ("vllm", 0.3)
+    assert (shared.engine.config.engine, shared.engine.sleeps) == ("vllm", True)
+    assert not plan([(8, 1)], "rollout.max_staleness=1").engine.sleeps
+    assert not plan([(8, 1)], "generators.engine=transformers").engine.sleeps
     assert shared.shares_a_gpu
     assert shared.learner.on_gpu
     own = plan([(8, 1)], "generators.gpu_memory_utilization=0.45", "generators.dtype=float16").engine.config
@@ -87,7 +89,7 @@ def test_what_the_hardware_cannot_do_is_refused(plan, nodes, override, vllm, mes
 
 def test_a_pass_has_room_for_completions_after_a_long_prompt(plan, monkeypatch):
     assert plan([(2, 0)]).learner.micro_batch_tokens == 512
-    monkeypatch.setattr("pipeline.cluster.plan._MICRO_BATCH_TOKENS_CPU", 1)
+    monkeypatch.setattr("pipeline.sizing.learners._TOKENS_ON_A_CPU", 1)
     longest = prepare(load_config("config.yaml", [])).train.longest
     assert plan([(2, 0)]).learner.micro_batch_tokens == 3 * longest
     assert plan([(2, 0)], "learners.micro_batch_tokens=7").learner.micro_batch_tokens == 7
