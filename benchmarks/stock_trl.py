@@ -18,6 +18,7 @@ def environment(tuned: bool) -> dict[str, str]:
     from actors.runtime.placement import Placement
 
     variables = Placement(1, 1, threads=len(os.sched_getaffinity(0))).env_vars()
+    del variables["CUDA_VISIBLE_DEVICES"]  # TRL gets any GPU that the pipeline gets
     return {name: value for name, value in variables.items() if tuned or not name.startswith(("MALLOC_", "GLIBC_"))}
 
 

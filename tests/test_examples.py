@@ -1,12 +1,17 @@
 """The recipes pass the checks before a run, with a tiny model in place of each real one."""
 
 import logging
+import shutil
 from pathlib import Path
 
 import pytest
 
+from pipeline.cluster.plan import make_plan
+from pipeline.commands.planning import described_hardware
 from pipeline.config.load import load_config
 from pipeline.inputs.prepare import prepare
+from tests.pipeline.sizing.published import save_config
+from tests.projects import write_lines
 from tests.tiny import CHAT_TEMPLATE, make_tokenizer, save_model
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
@@ -27,3 +32,15 @@ def test_a_recipe_passes_the_checks_without_a_notice(name, model, tmp_path, capl
         job = prepare(load_config(EXAMPLES / f"{name}.yaml", overrides))
     assert job.held_out
     assert not caplog.messages
+
+
+@pytest.mark.parametrize(("name", "shape", "nodes"), [("8b", "8B", 1), ("32b", "32B", 4), ("32b", "30B-A3B", 4)])
+def test_a_large_recipe_uses_all_the_gpus_that_it_is_for(name, shape, nodes, model, tmp_path, caplog):
+    folder = save_config(shape, tmp_path / "model")
+    shutil.copy(model / "chat_template.jinja", folder)
+    rows = [{"prompt": f"{'x' * 7 * n}: what is {n} squared?", "solution": str(n * n)} for n in range(100)]
+    overrides = [f"model={folder}", f"data.train={write_lines(tmp_path / 'train.jsonl', rows)}"]
+    with caplog.at_level(logging.WARNING, "grpo"):
+        prepared = prepare(load_config(EXAMPLES / f"{name}.yaml", overrides), runs_here=False)
+        plan = make_plan(prepared, described_hardware("8x80", nodes))
+    assert (plan.gpus_used, plan.slow_path, caplog.messages) == (8 * nodes, None, [])

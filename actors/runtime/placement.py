@@ -69,6 +69,8 @@ class Placement:
         if not self.gpus:
             defaults |= _KEEP_FREED_MEMORY
         variables = {name: os.environ.get(name, value) for name, value in defaults.items()}
+        if not self.gpus:
+            variables["CUDA_VISIBLE_DEVICES"] = ""  # Ray lets an actor that reserves no GPU see them all
         return variables | {"OMP_NUM_THREADS": str(self.threads)}
 
 

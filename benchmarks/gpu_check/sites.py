@@ -115,7 +115,7 @@ def open_site(scratch: Path, rehearsal: bool, shapes: str) -> Iterator[Site]:
         output: StoragePath | None = scratch if len(hardware.nodes) == 1 else None
         if root := os.environ.get(OUTPUT_ROOT):
             output = locate(root) / f"gpu-check-{time.strftime('%Y%m%d-%H%M%S')}"
-        yield checked(hardware.gpus, max(gpus for _, gpus in hardware.nodes), True, output)
+        yield checked(hardware.gpus, max(node.gpus for node in hardware.nodes), True, output)
 
 
 def _refuse(why: str) -> NoReturn:

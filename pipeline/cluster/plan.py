@@ -15,7 +15,7 @@ from actors.scoring.script_calls import needs_workers
 from pipeline.cluster.engines import ServedJudge, decide_engine, wanted_judges
 from pipeline.cluster.hardware import Hardware
 from pipeline.cluster.layout import Layout, fit, whole_gpus
-from pipeline.cluster.refusal import check_counts, too_little_memory
+from pipeline.cluster.refusal import too_few_gpus, too_little_memory
 from pipeline.cluster.resources import ResourceAllocator, fraction
 from pipeline.cluster.shipping import STORAGE_SECRETS, with_driver_files
 from pipeline.config.schema import Config
@@ -108,7 +108,7 @@ def make_plan(prepared: "PreparedRun", hardware: Hardware, spreads: bool = True,
     on_gpu = hardware.gpus > 0
     if not on_gpu and (config.trl.bf16 or config.trl.fp16 or config.trl.tf32):
         log.warning("There is no GPU, so trl.bf16, trl.fp16 and trl.tf32 are read as false.")
-    layout = _decide(_wanted(prepared, hardware, trains), hardware, spreads)
+    layout = _decide(_wanted(prepared, hardware, trains), hardware, config, spreads)
     assert layout.generators
     generators = layout.generators.config
 
@@ -151,7 +151,7 @@ def plan_scoring(
     """The placement of the reward pool and its judges, for a command that neither samples nor trains."""
     hardware = hardware.limited_to(config.max_gpus)
     layout = Layout(None, None, wanted_judges(judges, config.judge_generators, hardware))
-    layout = _decide(layout, hardware, spreads=False) if judges else layout
+    layout = _decide(layout, hardware, config, spreads=False) if judges else layout
     # Counted as a run's actors are, which leaves room for the pool to grow.
     actors = config.reward_pool.size + max(sum(judge.count for judge in layout.judges), 2)
     allocator = ResourceAllocator(hardware, actors, overlap=False)
@@ -192,9 +192,11 @@ def _wanted(prepared: "PreparedRun", hardware: Hardware, trains: bool) -> Layout
     return Layout(generators, learners, wanted_judges(prepared.judges, config.judge_generators, hardware), staleness)
 
 
-def _decide(wanted: Layout, hardware: Hardware, spreads: bool) -> Layout:
+def _decide(wanted: Layout, hardware: Hardware, config: Config, spreads: bool) -> Layout:
     given = wanted.as_given()
-    check_counts(given, hardware)
+    limit = f" max_gpus allows no more than {config.max_gpus}." if config.max_gpus == hardware.gpus else ""
+    if problem := too_few_gpus(given, hardware):
+        raise InputError(problem + limit)
     if not hardware.gpus:
         return given
     if any(node.gpus and not node.gpu and node.suits(role) for node in hardware.nodes for role in given.roles.values()):
@@ -205,7 +207,7 @@ def _decide(wanted: Layout, hardware: Hardware, spreads: bool) -> Layout:
         )
     layout = fit(wanted, hardware, spreads)
     if not layout:
-        raise too_little_memory(wanted, hardware)
+        raise InputError(too_little_memory(wanted, hardware) + limit)
     return layout
 
 

@@ -1,11 +1,10 @@
-"""Refusing a run that the GPUs cannot hold, with what it needs and what would fit."""
+"""Explaining why the GPUs cannot hold a run: what it needs, and what would fit."""
 
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
-from actors.errors import InputError
 from actors.learning.config import LoraSection
 from pipeline.cluster.hardware import Hardware, Node, misfit
 from pipeline.cluster.layout import TIGHT, Layout, engine_choices, fit
@@ -20,36 +19,38 @@ _MANY_NODES, _GPUS_ON_A_NODE = 64, 8
 _SHORTEST_COMPLETION = 256
 
 
-def check_counts(given: Layout, hardware: Hardware) -> None:
-    """Refuse the counts that the user set, if there are too few GPUs for them whatever their memory."""
+def too_few_gpus(given: Layout, hardware: Hardware) -> str | None:
+    """Why the counts that the user set cannot be placed, whatever the GPUs' memory, if so."""
     roles = given.roles
-    whole = [role for name, role in roles.items() if role.gpus > 1 or (role.count > 1 and "judge" not in name)]
-    if hardware.gpus <= 1 and not any(role.gpus > 1 or hardware.gpus for role in whole):
-        return  # The roles share one GPU, or the CPUs.
+    is_split = any(engine.tensor_parallel > 1 for engine in given.engines)
+    are_several = any(role.count > 1 for role in (given.generators, given.learners) if role)
+    if not is_split and (hardware.gpus == 0 or (hardware.gpus == 1 and not are_several)):
+        return None  # The roles share the CPUs, or one GPU.
     if given.gpus > hardware.gpus:
         terms = " + ".join(f"{role.count * role.gpus:g} for {name}" for name, role in roles.items())
-        raise InputError(
+        return (
             f"this run needs {given.gpus} GPUs ({terms}), and the cluster has {hardware.gpus} at most. Lower count or "
             "tensor_parallel there, or add GPUs."
         )
     for name, role in roles.items():
         room = sum(node.gpus // role.gpus for node in hardware.nodes)
         if room < role.count:
-            raise InputError(
+            return (
                 f"tensor_parallel of {name} needs {role.gpus} GPUs on one node for each generator, and the nodes have "
                 f"room for {room} of the {role.count}. Lower it, or their count."
             )
     if problem := misfit(roles, hardware.nodes):
-        raise InputError(f"this run does not fit: it needs {problem}. Change those keys, or add nodes.")
+        return f"this run does not fit: it needs {problem}. Change those keys, or add nodes."
+    return None
 
 
-def too_little_memory(wanted: Layout, hardware: Hardware) -> InputError:
+def too_little_memory(wanted: Layout, hardware: Hardware) -> str:
     gpu = Gpu.weakest(map(hardware.gpu_of, wanted.as_given().roles.values()))
     usable = in_gb(TIGHT.memory * gpu.memory - CONTEXT_BYTES)
     remedies = [f"It would fit {text}." for text in _remedies(wanted, hardware, gpu)]
     lines = [*_needs(wanted, hardware, gpu), *(remedies or ["Choose a smaller model."])]
     start = f"this run does not fit in {_gpus(hardware.gpus, gpu)}, where {usable} of a GPU can be used."
-    return InputError("\n  ".join([start, *lines]))
+    return "\n  ".join([start, *lines])
 
 
 def _needs(wanted: Layout, hardware: Hardware, gpu: Gpu) -> Iterator[str]:

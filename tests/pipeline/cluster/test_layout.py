@@ -176,6 +176,7 @@ def test_a_refusal_gives_the_sum_and_each_remedy_works(plan):
     [
         ("8x80", ["learners={count: 4, strategy: ddp}"], "without learners.count and learners.strategy"),
         ("8x80", ["generators.gpu_memory_utilization=0.1", "generators.tensor_parallel=1"], "gpu_memory_utilization"),
+        ("8x80", ["max_gpus=3"], r"(?s:on 4 GPUs of 80 GB.*max_gpus allows no more than 3)"),
         ("2x32", [LORA, "trl.max_completion_length=40000"], r"with trl.max_completion_length \d+"),
     ],
 )

@@ -63,6 +63,12 @@ def test_a_gpu_without_vllm_uses_transformers_and_says_so(plan, caplog):
     assert "vLLM is not installed" in caplog.text
 
 
+def test_a_run_that_may_use_no_gpu_sees_none(plan):
+    without, given = plan([(8, 2)], "max_gpus=0"), plan([(8, 2)])
+    assert without.generators.env_vars()["CUDA_VISIBLE_DEVICES"] == ""
+    assert "CUDA_VISIBLE_DEVICES" not in given.generators.env_vars()
+
+
 def test_every_actor_fits_on_one_core(plan):
     crowded = plan([(1, 0)], "generators.count=3", "learners.count=2", "reward_pool.min_workers=16")
     assert (
