@@ -53,6 +53,7 @@ class Request:
     sampling: Sampling
     seed: int
     oldest_version: int = 0  # older weights must not serve it
+    takes_updates: bool = False  # newer weights may take over, even in the middle of a completion
 
 
 @dataclass(frozen=True)

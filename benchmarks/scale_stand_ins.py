@@ -1,12 +1,14 @@
 """Timed stand-ins for GPUs, behind the real coordinator. scale.py says what they model."""
 
 import asyncio
+import bisect
 import heapq
 import itertools
 import os
 import tempfile
 import time
 from array import array
+from collections import defaultdict
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -17,6 +19,7 @@ import numpy as np
 import ray
 
 from actors.generation import handle, pool
+from actors.generation.actor import _POLL_S
 from actors.generation.config import EngineSpec
 from actors.generation.handle import start_actor as _start_actor
 from actors.learning import learners
@@ -61,7 +64,7 @@ class Simulation:
         if number % _GENERATORS_A_PROCESS == 0:
             self._hosts.append(_start_actor(TimedGenerators, Placement(1, cpus=0)))
         host = self._hosts[-1]
-        names = ("start", "progress", "load_files", "generate_one", "release")
+        names = ("start", "progress", "load_files", "generate_one", "until_ended", "release")
         calls = {name: partial(getattr(host, name).remote, number) for name in names}
         calls["receive_file"] = lambda policy, shard: host.receive_file.remote(number, policy, [shard])  # unfetched
         return SimpleNamespace(**{name: SimpleNamespace(remote=call) for name, call in calls.items()})
@@ -75,6 +78,7 @@ class TimedGenerators:
         self._logprobs = array("f", (-self._random.exponential(size=2**20)).tolist())
         self._free_at: dict[int, list[float]] = {}  # a heap for each generator, with an entry for each place
         self._spans: list[tuple[float, int]] = []  # each sequence's start and length
+        self._ends: defaultdict[int, list[float]] = defaultdict(list)  # of each generator's sequences, in order
         self._loaded: set[tuple[int, PolicyVersion]] = set()
         self._sizes: dict[str, asyncio.Task[int]] = {}
 
@@ -110,6 +114,7 @@ class TimedGenerators:
             start = max(time.monotonic(), free_at[0])
             ends.append(start + length / self._speed)
             heapq.heapreplace(free_at, ends[-1])
+            bisect.insort(self._ends[number], ends[-1])
             self._spans.append((start, length))
             part = slice(first := random.integers(len(self._ids) - CAP), first + length)
             reason = "length" if length == CAP else "stop"
@@ -118,6 +123,12 @@ class TimedGenerators:
         await asyncio.sleep(max(ends) - time.monotonic())
         contents = tuple([{"role": "assistant", "content": _TOKEN_TEXT * length}] for length in lengths)
         return Group(request.id, tuple(completions), contents, _TOKEN_TEXT * len(request.prompt.ids))
+
+    async def until_ended(self, number: int, completions: int) -> int:
+        ends = self._ends[number]
+        while (ended := bisect.bisect(ends, time.monotonic())) < completions:
+            await asyncio.sleep(_POLL_S)
+        return ended
 
     async def release(self, number: int, policy: PolicyVersion) -> None:
         self._loaded.discard((number, policy))

@@ -9,12 +9,14 @@ from dataclasses import replace
 from actors.generation.completion_reader import CompletionReader
 from actors.generation.config import EngineSpec
 from actors.generation.engine import Engine, build_engine
+from actors.generation.vllm_engine import VllmEngine
 from actors.model.tokenizer import unpickle_tokenizer
 from actors.runtime.compiler import check_compiler
 from actors.runtime.scratch import scratch_folder
 from actors.runtime.stopwatch import Stopwatch
 from actors.types import Group, PolicyVersion, Request
 from actors.weights.files import FileReceiver, WeightShard
+from actors.weights.transfer import Rendezvous
 
 _POLL_S = 0.05
 
@@ -28,6 +30,7 @@ class Generator:
         self._files = FileReceiver(self._cleanup.enter_context(scratch_folder()))
         self._clock = Stopwatch()
         self._engine: Engine | None = None
+        self._keeps_files = True
         self._open_calls: Counter[PolicyVersion] = Counter()
         self._ended_calls = 0
         self._warnings: list[str] = []
@@ -37,10 +40,33 @@ class Generator:
         self._engine = build_engine(replace(spec, source=source))
         self._cleanup.callback(self._engine.close)
         self._reader = CompletionReader(unpickle_tokenizer(spec.tokenizer), self._warnings.append)
+        self._keeps_files = not spec.updates_in_place
+        if spec.sleeps:  # the learner loads next
+            await self.sleep()
 
     async def progress(self) -> int:
         """A number that keeps rising unless the generator is idle or hangs."""
+        if isinstance(self._engine, VllmEngine):
+            self._engine.check_alive()
         return self._ended_calls + (self._engine.progress if self._engine else 0)
+
+    async def until_ended(self, completions: int) -> int:
+        """Wait until this many completions have ended in the generator's life, and return how many have."""
+        assert isinstance(self._engine, VllmEngine)
+        while self._engine.ended < completions:
+            await asyncio.sleep(_POLL_S)
+        return self._engine.ended
+
+    async def sleep(self) -> None:
+        if isinstance(self._engine, VllmEngine):  # the other engine cannot
+            await self._engine.sleep()
+
+    async def receive_stream(
+        self, policy: PolicyVersion, layers: int, new_group: Rendezvous | None, first_rank: int
+    ) -> str | None:
+        assert isinstance(self._engine, VllmEngine)
+        with self._using(policy), self._clock.timing("busy"):
+            return await self._engine.receive_stream(policy, layers, new_group, first_rank)
 
     async def receive_file(self, policy: PolicyVersion, shard: WeightShard) -> None:
         with self._using(policy):
@@ -50,6 +76,8 @@ class Generator:
         assert self._engine
         with self._using(policy), self._clock.timing("busy"):
             await self._files.load(policy, self._engine)
+            if not self._keeps_files:
+                await self._files.delete(policy)
 
     async def generate(self, policy: PolicyVersion, requests: list[Request]) -> AsyncIterator[Group]:
         assert self._engine

@@ -21,7 +21,13 @@ _OWN_KEYS = {
     "data_parallel_size": "generators.count",
     "hf_token": "the variable HF_TOKEN",
 }
-_FIXED = {"logprobs_mode", "worker_extension_cls", "distributed_executor_backend", "pipeline_parallel_size"}
+_FIXED = {
+    "logprobs_mode",
+    "worker_extension_cls",
+    "distributed_executor_backend",
+    "pipeline_parallel_size",
+    "weight_transfer_config",
+}
 
 
 class GeneratorsConfig(PlacementConfig):
@@ -59,3 +65,8 @@ class EngineSpec:
     live_versions: int = 2  # how many adapters can be in use at once
     sleeps: bool = False  # it shares a GPU with the learner, and gives up its memory while the learner computes
     tokenizer: bytes = field(default=b"", repr=False, compare=False)  # pickled once, for any number of generators
+
+    @property
+    def updates_in_place(self) -> bool:
+        """Whether new weights take over the requests that are running."""
+        return self.config.engine == "vllm" and self.lora_rank is None

@@ -12,6 +12,7 @@ from ray.exceptions import ObjectLostError, OutOfMemoryError, RayError, RayTaskE
 from actors.errors import LostError, RunError, advice, kind_of, summary
 from actors.generation.actor import Generator
 from actors.generation.config import EngineSpec
+from actors.generation.room import Room
 from actors.runtime.deadline import within
 from actors.runtime.placement import Placement, cannot_start
 from actors.types import Group, PolicyVersion, Request
@@ -35,7 +36,7 @@ class GeneratorHandle:
         self._starting = self.actor.start.remote(spec)
         self.is_ready = False
         self.lost_because: str | None = None
-        self.groups_in_flight = 0
+        self.room = Room(spec.config)
         self._calls = 0
 
     async def start(self, is_replacement: bool) -> None:
@@ -45,12 +46,12 @@ class GeneratorHandle:
                 await self.placed  # the wait for a node is not the generator's doing
                 await within(self._starting, self._start_timeout_s)
         except TimeoutError:
-            raise self._lose(f"it did not start in generators.start_timeout_s ({self._start_timeout_s:g} s)") from None
+            raise self.lose(f"it did not start in generators.start_timeout_s ({self._start_timeout_s:g} s)") from None
         except RunError as error:
             if not is_replacement:
                 raise
             # The same settings have worked before, so the cause is more likely this node, and worth another try.
-            raise self._lose(str(error).partition("\n")[0].rstrip(".")) from None
+            raise self.lose(str(error).partition("\n")[0].rstrip(".")) from None
         self.is_ready = True
 
     async def watch(self) -> None:
@@ -62,23 +63,31 @@ class GeneratorHandle:
             try:
                 progress = await within(self.call("progress"), min(_PING_WAIT_S, self._timeout_s))
             except TimeoutError:
-                raise self._lose("it does not answer") from None
+                raise self.lose("it does not answer") from None
             if progress != last or not is_busy:
                 last, since = progress, time.monotonic()
             elif time.monotonic() - since > self._timeout_s:
-                raise self._lose(f"it made no progress for generators.timeout_s ({self._timeout_s:g} s)")
+                raise self.lose(f"it made no progress for generators.timeout_s ({self._timeout_s:g} s)")
 
     async def call(self, method: str, *arguments: Any) -> Any:
         with self._calling():
             return await getattr(self.actor, method).remote(*arguments)
 
     async def generate(self, policy: PolicyVersion, requests: list[Request]) -> AsyncIterator[Group]:
-        if len(requests) == 1:  # a plain call costs the coordinator less than a stream does
-            yield await self.call("generate_one", policy, requests[0])
-            return
-        with self._calling():
-            async for reference in self.actor.generate.remote(policy, requests):
-                yield await reference
+        try:
+            if len(requests) == 1:  # a plain call costs the coordinator less than a stream does
+                yield await self.call("generate_one", policy, requests[0])
+                return
+            with self._calling():
+                async for reference in self.actor.generate.remote(policy, requests):
+                    yield await reference
+        finally:
+            self.room.returned += sum(request.sampling.count for request in requests)
+
+    def lose(self, because: str) -> GeneratorLostError:
+        self.lost_because, self.is_ready = self.lost_because or because, False
+        ray.kill(self.actor)
+        return GeneratorLostError(self.lost_because)
 
     async def release(self, policy: PolicyVersion) -> None:
         if self.is_ready:  # a generator that is still starting holds no weights
@@ -98,16 +107,11 @@ class GeneratorHandle:
                 raise RunError(f"a generator cannot start: {cause}") from None
             if error is caught or type(error).__name__ == "EngineDeadError":
                 died = "its node ran out of memory" if isinstance(error, OutOfMemoryError) else "its process died"
-                raise self._lose(died) from None
+                raise self.lose(died) from None
             problem = f"a generator failed: {summary(error)}.{advice(error, _MEMORY_FIX)}\n{caught}"
             raise kind_of(error)(problem) from None
         finally:
             self._calls -= 1
-
-    def _lose(self, because: str) -> GeneratorLostError:
-        self.lost_because, self.is_ready = self.lost_because or because, False
-        ray.kill(self.actor)
-        return GeneratorLostError(self.lost_because)
 
 
 def start_actor(actor_class: type, placement: Placement, *arguments: Any, **options: Any) -> Any:

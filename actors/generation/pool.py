@@ -2,8 +2,10 @@
 
 import asyncio
 import logging
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Callable, Coroutine
+from contextlib import asynccontextmanager, suppress
 from dataclasses import replace
+from typing import Any, TypeVar
 
 from actors.errors import RunError
 from actors.generation.config import EngineSpec
@@ -13,6 +15,8 @@ from actors.types import PolicyVersion
 from actors.weights.transfer import GeneratorLostError
 
 log = logging.getLogger("grpo")
+
+T = TypeVar("T")
 
 TRIES = 3  # at starting a generator, and at sampling a chunk
 IF_IT_RECURS = "If the node is short of memory, lower generators.count or chunk_size"
@@ -30,6 +34,8 @@ class GeneratorPool:
         self._placement = placement
         self._changed = asyncio.Event()
         self._routing = asyncio.Lock()
+        self._listening: dict[GeneratorHandle, asyncio.Task[None]] = {}  # to those that are full
+        self._sleep_requests = 0
         self._tasks = {asyncio.create_task(self._keep_running(slot)) for slot in range(placement.count)}
 
     async def placed(self) -> None:
@@ -41,25 +47,78 @@ class GeneratorPool:
     def ready(self) -> list[GeneratorHandle]:
         return [generator for generator in self.generators if generator.is_ready]
 
-    async def least_loaded(self) -> GeneratorHandle:
-        """Serves one caller at a time, so that sending out a large batch does not delay the groups that come back."""
+    async def any_ready(self) -> None:
+        await self._until(self.ready)
+
+    async def take_room(
+        self, completions: int, candidates: Callable[[list[GeneratorHandle]], list[GeneratorHandle]]
+    ) -> GeneratorHandle:
+        """Wait until one of the candidates has room, and book it with the one that has the least work.
+
+        Callers are served in order and one at a time, so a large batch does not delay the groups that come back.
+        """
+
+        def least_loaded() -> GeneratorHandle | None:
+            best = min(candidates(self.ready()), key=lambda generator: generator.room.unfinished, default=None)
+            return best if best and not best.room.is_full and not self._sleep_requests else None
+
         async with self._routing:
             await asyncio.sleep(0)
-            await self._until(lambda: any(generator.is_ready for generator in self.generators))
-            return min(self.ready(), key=lambda generator: generator.groups_in_flight)
+            generator = await self._until(least_loaded)
+        generator.room.taken += completions
+        if generator.room.is_full and self.spec.config.engine == "vllm" and generator not in self._listening:
+            self._listening[generator] = self._in_background(self._listen_for_room(generator))
+        return generator
+
+    def free_room(self, generator: GeneratorHandle, completions: int) -> None:
+        generator.room.taken -= completions
+        if not generator.room.taken and generator in self._listening:
+            self._listening.pop(generator).cancel()
+        self.notify()
+
+    def notify(self) -> None:
+        """Have those who wait for a generator look again."""
+        self._changed.set()
+
+    @asynccontextmanager
+    async def asleep(self) -> AsyncIterator[None]:
+        """Hold back new requests, let the running ones end, and put the engines to sleep. They wake by themselves."""
+        self._sleep_requests += 1
+        try:
+            while True:
+                # One that is still starting is waited for, because it takes the GPU's memory until it is up.
+                await self._until(lambda: all(each.is_ready and not each.room.taken for each in self.generators))
+                with suppress(GeneratorLostError):
+                    await asyncio.gather(*(generator.call("sleep") for generator in self.generators))
+                    break
+            yield
+        finally:
+            self._sleep_requests -= 1
+            self.notify()
 
     async def release(self, policy: PolicyVersion) -> None:
         await asyncio.gather(*(generator.release(policy) for generator in self.generators))
 
     def release_soon(self, policy: PolicyVersion) -> None:
-        task = asyncio.create_task(self.release(policy))
-        self._tasks.add(task)
-        task.add_done_callback(self._tasks.discard)
+        self._in_background(self.release(policy))
 
     def close(self) -> None:
         for task in self._tasks:
             task.cancel()
         end_actors([generator.actor for generator in self.generators])
+
+    def _in_background(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
+        task = asyncio.create_task(work)
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+        return task
+
+    async def _listen_for_room(self, generator: GeneratorHandle) -> None:
+        with suppress(GeneratorLostError, RunError):  # its requests meet the same fault, and deal with it
+            while generator.room.is_full:
+                generator.room.ended = await generator.call("until_ended", generator.room.ended_when_none_waits())
+        del self._listening[generator]
+        self.notify()
 
     async def _keep_running(self, slot: int) -> None:
         """Watch one generator, and replace it whenever it is lost."""
@@ -74,7 +133,7 @@ class GeneratorPool:
                 await generator.start(is_replacement=has_served)
                 failed_starts = 0
                 has_served = True
-                self._changed.set()
+                self.notify()
                 await generator.watch()
             except GeneratorLostError as error:
                 if failed_starts >= TRIES:
@@ -82,9 +141,10 @@ class GeneratorPool:
                 else:
                     log.warning("A generator was lost: %s. It is being replaced, and its groups are redone.", error)
                     self.generators[slot] = GeneratorHandle(self.spec, self._placement)
+                    self.notify()
             except Exception as error:
                 self.error = error
-        self._changed.set()
+        self.notify()
 
     async def _wait_for_room(self, replacement: GeneratorHandle) -> None:
         """Another job may have taken the lost generator's GPU, and may itself be waiting for this job's other GPUs."""
@@ -97,9 +157,10 @@ class GeneratorPool:
             if not self.ready() and not self.none_left.done():
                 self.none_left.set_result(None)
 
-    async def _until(self, condition: Callable[[], bool]) -> None:
-        while not self.error and not condition():
+    async def _until(self, found: Callable[[], T | None]) -> T:
+        while not self.error:
+            if result := found():
+                return result
             self._changed.clear()
             await self._changed.wait()
-        if self.error:
-            raise self.error
+        raise self.error

@@ -1,34 +1,39 @@
 """Sending one run's requests to the generators, each with the right version of the weights."""
 
 import asyncio
-import itertools
 from collections.abc import Sequence
+from contextlib import AbstractAsyncContextManager, suppress
 from dataclasses import dataclass, field
 
-from actors.errors import RunError
+from actors.errors import LostError, RunError
 from actors.generation.handle import GeneratorHandle
 from actors.generation.pool import IF_IT_RECURS, TRIES, GeneratorPool
 from actors.types import Group, PolicyVersion, Request
-from actors.weights.transfer import GeneratorLostError, Transfer
+from actors.weights.transfer import GeneratorLostError, SupersededError, Transfer
 
 
 @dataclass(frozen=True)
 class _ServedVersion:
-    """A version of the weights, and the chunks of requests that were made while it was current."""
+    """A version of the weights, and the work that needs exactly this version."""
 
     weights: Transfer
     may_load: asyncio.Task[None]
-    chunks: list[asyncio.Task[None]] = field(default_factory=list)
+    work: list[asyncio.Task[None]] = field(default_factory=list)
+    is_replaced: asyncio.Event = field(default_factory=asyncio.Event)
 
 
 class GeneratorRouter:
     """A request is served by the version that was current when it was made, however long it has to wait.
+
+    The exception is a request that `takes_updates`, on an engine that updates in place. It starts on the version that
+    is current when a generator has room for it, and later versions take over as they arrive.
 
     Background work runs in `tasks`, so an error in any of it ends the attempt.
     """
 
     def __init__(self, pool: GeneratorPool, tasks: asyncio.TaskGroup) -> None:
         self.none_left = pool.none_left
+        self.updates_in_place = pool.spec.updates_in_place
         self._pool = pool
         self._tasks = tasks
         self._current: _ServedVersion | None = None
@@ -39,12 +44,24 @@ class GeneratorRouter:
         self._unreleased.add(policy)
         return self._pool.ready()
 
+    async def until_updatable(self) -> None:
+        while self.updates_in_place and self._current and not all(task.done() for task in self._current.work):
+            await asyncio.wait(self._current.work)
+
+    def asleep(self) -> AbstractAsyncContextManager[None]:
+        return self._pool.asleep()
+
     def switch_to(self, transfer: Transfer) -> None:
         """Serve later requests with these weights. The earlier version is released once its requests have ended."""
         old = self._current
         self._current = _ServedVersion(transfer, self._tasks.create_task(self._until_replaceable(old)))
         self._unreleased.add(transfer.policy)
+        if self.updates_in_place:  # a generator that is busy gets no request that would make it catch up
+            for generator in transfer.candidates(self._pool.ready()):
+                self._current.work.append(self._tasks.create_task(self._load(self._current, generator)))
+        self._pool.notify()
         if old:
+            old.is_replaced.set()
             self._tasks.create_task(self._release(old))
 
     def generate(self, requests: Sequence[Request]) -> list[asyncio.Future[Group]]:
@@ -55,7 +72,10 @@ class GeneratorRouter:
             raise RuntimeError(f"a request needs newer weights than {policy}")
         groups = {request.id: asyncio.get_running_loop().create_future() for request in requests}
         for chunk in self._chunks(requests):
-            self._current.chunks.append(self._tasks.create_task(self._sample(self._current, chunk, groups)))
+            if self.updates_in_place and all(request.takes_updates for request in chunk):
+                self._tasks.create_task(self._sample(None, chunk, groups))
+            else:
+                self._current.work.append(self._tasks.create_task(self._sample(self._current, chunk, groups)))
         return list(groups.values())
 
     def close(self) -> None:
@@ -81,35 +101,61 @@ class GeneratorRouter:
         return chunks
 
     async def _sample(
-        self, version: _ServedVersion, chunk: list[Request], groups: dict[int, asyncio.Future[Group]]
+        self, pinned: _ServedVersion | None, chunk: list[Request], groups: dict[int, asyncio.Future[Group]]
     ) -> None:
         """A chunk that is lost with its generator is redone whole, so its groups come out as they would have."""
-        await version.may_load
-        for losses in itertools.count(1):
-            generator = await self._pool.least_loaded()
-            unfinished = len(chunk)
-            generator.groups_in_flight += unfinished
+
+        def serving() -> _ServedVersion:
+            assert self._current
+            return pinned or self._current
+
+        completions, losses = sum(request.sampling.count for request in chunk), 0
+        await serving().may_load
+        while True:
+            generator = await self._pool.take_room(completions, lambda ready: serving().weights.candidates(ready))
+            policy, is_replaced = serving().weights.policy, serving().is_replaced
             try:
-                await version.weights.catch_up(generator)
-                async for group in generator.generate(version.weights.policy, chunk):
-                    generator.groups_in_flight -= 1
-                    unfinished -= 1
+                await serving().weights.catch_up(generator)
+                async for group in generator.generate(policy, chunk):
+                    _check_versions(group, policy, is_pinned=pinned is not None)
                     if not groups[group.id].done():
                         groups[group.id].set_result(group)
                 return
             except GeneratorLostError as error:
+                losses += 1
                 if losses >= TRIES + len(self._pool.generators):  # too many for one lost node to explain
                     message = f"{losses} generators were lost on the same prompts: {error}. {IF_IT_RECURS}."
                     raise RunError(message) from None
+                continue
+            except SupersededError:
+                if pinned:
+                    raise LostError("every generator was lost that had the weights under evaluation") from None
             finally:
-                generator.groups_in_flight -= unfinished
+                self._pool.free_room(generator, completions)
+            await is_replaced.wait()
+
+    async def _load(self, version: _ServedVersion, generator: GeneratorHandle) -> None:
+        await version.may_load
+        with suppress(GeneratorLostError, SupersededError):  # the requests deal with both
+            await version.weights.catch_up(generator)
 
     async def _until_replaceable(self, old: _ServedVersion | None) -> None:
-        """Whole weights change in place, so no request may be running on them. Adapters are served side by side."""
+        """Whole weights replace each other, so work on the old ones has to end. Adapters are served side by side."""
         if old and self._pool.spec.lora_rank is None:
-            await asyncio.gather(old.may_load, *old.chunks)
+            await asyncio.gather(old.may_load, *old.work)
 
     async def _release(self, version: _ServedVersion) -> None:
-        await asyncio.gather(*version.chunks, version.weights.delivered())
-        await self._pool.release(version.weights.policy)
-        self._unreleased.remove(version.weights.policy)
+        policy = version.weights.policy
+        await asyncio.gather(*version.work)
+        await version.weights.delivered()
+        del version  # its files leave the object store now, though requests that began on it may run much longer
+        await self._pool.release(policy)
+        self._unreleased.remove(policy)
+
+
+def _check_versions(group: Group, policy: PolicyVersion, is_pinned: bool) -> None:
+    """The engine labels the tokens itself, so a generator that has missed an update shows here."""
+    for each in group.completions:
+        if each.first_version < policy.version or (is_pinned and each.last_version != policy.version):
+            versions = " to ".join(map(str, sorted({each.first_version, each.last_version})))
+            raise RunError(f"a generator sampled with version {versions} of the weights, and not {policy.version}.")

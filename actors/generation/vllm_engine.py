@@ -6,19 +6,22 @@ import itertools
 import os
 import shutil
 from collections.abc import AsyncIterator, Iterable, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, asynccontextmanager
 from pathlib import Path
 from typing import Any
 
 from actors.errors import InputError, suggest
 from actors.generation.config import EngineSpec
+from actors.generation.vllm_weights import BACKEND, WholeWeights
 from actors.model.loading import is_adapter_tensor, load_base, quieten_libraries
 from actors.model.saving import copy_side_files, side_files
 from actors.model.weight_files import ADAPTER_FILES, stored_tensors
 from actors.runtime.scratch import scratch_folder
 from actors.types import Completion, Group, PolicyVersion, Request
+from actors.weights.transfer import Rendezvous
 
 LORA_RANKS = (1, 8, 16, 32, 64, 128, 256, 320, 512)  # the values that max_lora_rank takes
+_REPORT_EVERY = 32  # tokens of a completion
 
 
 def engine_arguments(spec: EngineSpec) -> dict[str, Any]:
@@ -45,6 +48,8 @@ def engine_arguments(spec: EngineSpec) -> dict[str, Any]:
     if spec.lora_rank is not None:
         rank = min(rank for rank in LORA_RANKS if rank >= spec.lora_rank)
         arguments |= {"enable_lora": True, "max_lora_rank": rank, "max_loras": spec.live_versions}
+    else:
+        arguments["weight_transfer_config"] = {"backend": BACKEND}
     return arguments | config.vllm_args
 
 
@@ -68,6 +73,7 @@ class VllmEngine:
         from vllm.v1.engine.async_llm import AsyncLLM
 
         self._cleanup = ExitStack()
+        is_converted = bool(spec.source.quantization or spec.source.is_converted)
         if "quantization" in spec.config.vllm_args:  # vLLM rounds the original in its own way
             spec = dataclasses.replace(spec, source=dataclasses.replace(spec.source, quantization=None))
         if spec.source.quantization or spec.source.is_converted:
@@ -79,17 +85,28 @@ class VllmEngine:
             if not arguments.keys() & {"gpu_memory_utilization", "kv_cache_memory_bytes"}:
                 os.environ.setdefault("VLLM_CPU_KVCACHE_SPACE", "2")
             arguments.setdefault("enforce_eager", True)
+        if spec.sleeps and current_platform.is_sleep_mode_available():
+            arguments["enable_sleep_mode"] = True
         self._llm = AsyncLLM.from_engine_args(AsyncEngineArgs(**arguments))
-        self._uses_adapters = spec.lora_rank is not None
-        self._adapters: dict[PolicyVersion, Any] = {}  # a LoRARequest, or None for whole weights
+        self._whole = WholeWeights(self._llm, not is_converted, self._advance) if spec.updates_in_place else None
+        self._adapters: dict[PolicyVersion, Any] = {}  # a LoRARequest, or None for the base
         self._ids = itertools.count(1)
-        self.progress = 0
+        self._changing = asyncio.Lock()  # the weights, or between sleeping and waking
+        self._is_asleep = False
+        self.progress = 0  # tokens sampled, and layers received
+        self.ended = 0  # completions
 
     async def serve_base(self, policy: PolicyVersion) -> None:
-        self._adapters[policy] = None
+        if self._whole:
+            async with self._loading():
+                await self._whole.load_files(policy, None)
+        else:
+            self._adapters[policy] = None
 
     async def load_files(self, policy: PolicyVersion, folder: Path) -> None:
-        if self._uses_adapters:
+        async with self._loading():
+            if self._whole:
+                return await self._whole.load_files(policy, folder)
             from vllm.lora.request import LoRARequest
 
             # vLLM caches weights by id and prefixes by name and path, so all three are new for each policy.
@@ -97,18 +114,34 @@ class VllmEngine:
             if not await self._llm.add_lora(adapter):
                 raise RuntimeError(f"vLLM did not accept the adapter of {policy}")
             self._adapters[policy] = adapter
-            return
-        self._adapters.clear()
-        await self._llm.pause_generation(mode="wait", clear_cache=False)
-        await self._llm.collective_rpc("reload_weights", kwargs={"weights_path": str(folder)})
-        await self._llm.collective_rpc("repack_tied_head")
-        if not await self._llm.reset_prefix_cache():
-            raise RuntimeError(f"vLLM kept prefixes computed with the weights before {policy}")
-        await self._llm.resume_generation()
-        self._adapters[policy] = None
+
+    async def receive_stream(
+        self, policy: PolicyVersion, layers: int, new_group: Rendezvous | None, first_rank: int
+    ) -> str | None:
+        assert self._whole
+        async with self._loading():
+            return await self._whole.receive_stream(policy, layers, new_group, first_rank)
+
+    async def sleep(self) -> None:
+        """Give up the GPU's memory until the next weights or request. No request may be running."""
+        async with self._changing:
+            if not self._is_asleep:
+                # Level 1 keeps the weights in host memory, so the engine can wake without being sent any.
+                await self._llm.sleep(level=1)
+                self._is_asleep = True
+
+    def check_alive(self) -> None:
+        """When vLLM's core dies, requests fail, but a call that loads weights would wait for ever."""
+        if self._llm.errored:
+            raise self._llm.dead_error
 
     async def generate(self, policy: PolicyVersion, requests: Sequence[Request]) -> AsyncIterator[Group]:
-        adapter = self._adapters[policy]
+        if self._is_asleep:
+            async with self._loading():
+                pass
+        if self._whole and not self._whole.serves(policy, all(request.takes_updates for request in requests)):
+            raise KeyError(policy)
+        adapter = None if self._whole else self._adapters[policy]
         tasks = [asyncio.create_task(self._group(policy, adapter, request)) for request in requests]
         try:
             for task in asyncio.as_completed(tasks):
@@ -124,6 +157,22 @@ class VllmEngine:
     def close(self) -> None:
         self._llm.shutdown()
         self._cleanup.close()
+
+    @asynccontextmanager
+    async def _loading(self) -> AsyncIterator[None]:
+        """Wakes the engine. Its cache comes back last, because loading needs memory of its own."""
+        async with self._changing:
+            if self._is_asleep:
+                await self._llm.wake_up(["weights"])
+            try:
+                yield
+            finally:
+                if self._is_asleep:
+                    await self._llm.wake_up(["kv_cache"])
+                    self._is_asleep = False
+
+    def _advance(self) -> None:
+        self.progress += 1
 
     def _without_embeddings(self, adapter: Path) -> Path:
         """A checkpoint's adapter may hold embeddings. vLLM refuses those, and its base model has them already."""
@@ -152,16 +201,42 @@ class VllmEngine:
             allowed_token_ids=list(sampling.choices) or None,
             ignore_eos=True,  # the stop ids above are the only ones
             logprobs=0,
+            flat_logprobs=True,
             detokenize=False,
-            output_kind=RequestOutputKind.FINAL_ONLY,
+            output_kind=RequestOutputKind.DELTA,
+            stream_interval=_REPORT_EVERY,
         )
         prompt = TokensPrompt(prompt_token_ids=list(request.prompt.ids))
-        stream = self._llm.generate(prompt, parameters, f"group-{next(self._ids)}", lora_request=adapter)
-        (result,) = [result async for result in stream]
-        self.progress += 1
-        outputs = sorted(result.outputs, key=lambda output: output.index)
-        completions = tuple(_completion(request, output, policy.version) for output in outputs)
-        return Group(request.id, completions * (sampling.count // parameters.n))
+        copies = sampling.count // parameters.n
+        ids: list[list[int]] = [[] for _ in range(parameters.n)]
+        logprobs: list[list[float]] = [[] for _ in ids]
+        done: dict[int, Completion] = {}
+        try:
+            async for result in self._llm.generate(
+                prompt, parameters, f"group-{next(self._ids)}", lora_request=adapter
+            ):
+                for output in result.outputs:
+                    index, flat = output.index, output.logprobs
+                    ids[index] += output.token_ids
+                    logprobs[index] += [flat.logprobs[start] for start in flat.start_indices]  # the sampled token's
+                    self.progress += len(output.token_ids)
+                    if output.finish_reason:
+                        done[index] = self._completion(policy, request, output, ids[index], logprobs[index])
+                        self.ended += copies
+        finally:
+            self.ended += sampling.count - copies * len(done)
+        return Group(request.id, tuple(done[index] for index in range(parameters.n)) * copies)
+
+    def _completion(
+        self, policy: PolicyVersion, request: Request, last: Any, ids: list[int], logprobs: list[float]
+    ) -> Completion:
+        """`last` is vLLM's last output for it."""
+        if last.finish_reason not in ("stop", "length"):
+            raise RuntimeError(f"vLLM ended a completion early, with the reason {last.finish_reason!r}")
+        if len(ids) != len(logprobs):
+            raise RuntimeError(f"vLLM gave {len(logprobs)} log-probabilities for {len(ids)} tokens")
+        versions = [int(span.version) for span in last.weight_versions] if self._whole else [policy.version]
+        return dataclasses.replace(Completion.sampled(request, ids, logprobs, versions[0]), last_version=versions[-1])
 
 
 def _with_learners_base(spec: EngineSpec, folder: Path) -> EngineSpec:
@@ -173,10 +248,3 @@ def _with_learners_base(spec: EngineSpec, folder: Path) -> EngineSpec:
     load_base(spec.source, spec.config.dtype).save_pretrained(folder)
     copy_side_files(side_files(spec.source), folder)
     return dataclasses.replace(spec, source=dataclasses.replace(spec.source, base=str(folder), revision=None))
-
-
-def _completion(request: Request, output: Any, version: int) -> Completion:
-    if output.finish_reason not in ("stop", "length"):
-        raise RuntimeError(f"vLLM ended a completion early, with the reason {output.finish_reason!r}")
-    logprobs = [candidates[token].logprob for token, candidates in zip(output.token_ids, output.logprobs, strict=True)]
-    return Completion.sampled(request, list(output.token_ids), logprobs, version)

@@ -1,15 +1,84 @@
-"""Methods that vLLM adds to each of its workers."""
+"""What runs inside each of vLLM's workers. vLLM imports this module there, before it builds the transfer engine."""
 
+import logging
 from typing import Any
+
+from vllm.distributed.weight_transfer.factory import WeightTransferEngineFactory
+from vllm.distributed.weight_transfer.nccl_engine import NCCLWeightTransferEngine
+from vllm.model_executor.layers.vocab_parallel_embedding import UnquantizedEmbeddingMethod
+
+from actors.generation.vllm_weights import BACKEND
+from actors.weights.channel import Channel, checksums
+from actors.weights.transfer import Rendezvous
+
+
+class LayerReceiver(NCCLWeightTransferEngine):
+    """vLLM's NCCL engine on a `Channel`, which adds a deadline, checksums and gloo, and loads a layer in one call."""
+
+    channel: Channel | None = None
+
+    def parse_init_info(self, init_dict: dict[str, Any]) -> dict[str, Any]:
+        return init_dict
+
+    def init_transfer_engine(self, init_info: dict[str, Any]) -> None:
+        self.shutdown()
+        rank = init_info["first_rank"] + self.parallel_config.rank
+        self.channel = Channel(Rendezvous(**init_info["at"]), rank, self.device)
+
+    def start_weight_update(self) -> None:
+        self._loaded: set[str] | None = set()  # None if this architecture does not say
+        super().start_weight_update()
+
+    def update_weights(self, update_info: dict[str, Any]) -> None:
+        assert self.channel
+        if layer := self.channel.receive():
+            with self.channel.noting_failure():
+                loaded = self.model.load_weights((name, layer.pop(name)) for name in list(layer))  # frees as it goes
+                self._loaded = None if loaded is None or self._loaded is None else self._loaded | set(loaded)
+
+    def finish_weight_update(self) -> None:
+        assert self.channel
+        # vLLM would print a warning for each module that got nothing, and go on with its old weights.
+        logging.getLogger("vllm.model_executor.model_loader.reload.layerwise").setLevel(logging.ERROR)
+        with self.channel.noting_failure():
+            super().finish_weight_update()
+            # Online quantisation adds parameters that no checkpoint has.
+            if self._loaded is not None and self.model_config.quantization is None:
+                missing = sorted(dict(self.model.named_parameters()).keys() - self._loaded)
+                if missing:
+                    raise RuntimeError(f"vLLM got no new values for {missing[0]}")
+        logging.getLogger("vllm.model_executor.model_loader.reload.layerwise").setLevel(logging.NOTSET)
+
+    def shutdown(self) -> None:
+        if self.channel:
+            self.channel.close()
+
+
+WeightTransferEngineFactory.register_engine(BACKEND, LayerReceiver)
 
 
 class WeightUpdates:
+    """Methods that vLLM adds to its worker."""
+
     model_runner: Any
+    vllm_config: Any
+    weight_transfer_engine: Any
+
+    def load_folder(self, folder: str | None) -> None:
+        """With no folder, it loads the model that the engine started with, which vLLM would otherwise forget."""
+        config = self.vllm_config.model_config
+        base = config.model, config.model_weights, config.revision
+        self.reload_weights(weights_path=folder)  # type: ignore[attr-defined]
+        config.model, config.model_weights, config.revision = base
+
+    def stream_problem(self) -> str | None:
+        return self.weight_transfer_engine.channel.problem
+
+    def parameter_checksums(self) -> list[int]:
+        return checksums(self.model_runner.get_model().parameters())
 
     def repack_tied_head(self) -> None:
         """On a CPU the output head is a packed copy of the embeddings, which reloading leaves as it was."""
-        from vllm.model_executor.layers.vocab_parallel_embedding import UnquantizedEmbeddingMethod
-
         for module in self.model_runner.get_model().modules():
             method = getattr(module, "quant_method", None)
             if isinstance(method, UnquantizedEmbeddingMethod):

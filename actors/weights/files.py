@@ -18,7 +18,7 @@ import numpy as np
 import ray
 
 from actors.types import PolicyVersion
-from actors.weights.transfer import GeneratorLostError, GeneratorSide, LearnerSide, Receiver
+from actors.weights.transfer import AnyReceiver, GeneratorLostError, GeneratorSide, LearnerSide, Receiver
 
 
 @dataclass(frozen=True)
@@ -57,14 +57,21 @@ class FileTransfer:
         self._locks: defaultdict[Receiver, asyncio.Lock] = defaultdict(asyncio.Lock)
 
     async def send(self, learners: LearnerSide, generators: GeneratorSide, tasks: asyncio.TaskGroup) -> None:
+        """Returns once the learners are free. Copies go on in `tasks`, and loading waits for `catch_up`."""
         async for shard in learners.send_weights(write_shards):
             self._shards.append(shard)
             self._copies += [
                 tasks.create_task(self._copy_ahead(generator)) for generator in generators.receivers(self.policy)
             ]
 
+    def candidates(self, generators: list[AnyReceiver]) -> list[AnyReceiver]:
+        return generators
+
     async def delivered(self) -> None:
         await asyncio.gather(*self._copies)
+        for lock in list(self._locks.values()):
+            async with lock:
+                pass
 
     async def catch_up(self, generator: Receiver) -> None:
         async with self._locks[generator]:
@@ -88,9 +95,9 @@ class LoadsFiles(Protocol):
     """What this transport needs of an engine."""
 
     async def load_files(self, policy: PolicyVersion, folder: Path) -> None:
-        """Serve the weights in `folder`, which stays in place until the policy is released.
+        """Serve the weights in `folder`, which stays in place for as long as the engine may read it.
 
-        An adapter is served beside earlier ones. Whole weights replace the earlier policy, whose requests have ended.
+        An adapter is served beside earlier ones. Whole weights replace the earlier policy.
         """
 
     async def serve_base(self, policy: PolicyVersion) -> None:

@@ -17,8 +17,7 @@ from transformers.core_model_loading import revert_weight_conversion
 
 from actors.model.saving import check_shapes
 from actors.model.weight_files import MODEL_FILES, Shapes
-
-Tensors = dict[str, torch.Tensor]
+from actors.weights.channel import Tensors
 
 _FILE_BYTES = 256 * 10**6  # layers share a file up to this size
 _CHECKED: WeakSet[Any] = WeakSet()  # the models whose layers have been seen to make a model that loads

@@ -3,28 +3,30 @@
 These are protocols because `learning/` and `generation/` lie above this package, so it cannot import them.
 """
 
-import asyncio
 from collections.abc import AsyncIterator, Callable, Iterator
+from contextlib import AbstractAsyncContextManager
+from dataclasses import dataclass
 from typing import Any, Protocol, TypeVar
 
 from actors.types import PolicyVersion
 
 T = TypeVar("T")
+AnyReceiver = TypeVar("AnyReceiver", bound="Receiver")
 
 
 class Transfer(Protocol):
-    """One version's weights on their way to the generators. It is kept for as long as that version has requests."""
+    """One version's weights, once they have left the learners. It is kept for as long as requests may need it."""
 
     policy: PolicyVersion
 
-    async def send(self, learners: "LearnerSide", generators: "GeneratorSide", tasks: asyncio.TaskGroup) -> None:
-        """Return once the learners are free. Copies may go on in `tasks`, but loading waits for `catch_up`."""
-
-    async def delivered(self) -> None:
-        """Wait for the work that `send` left in the background."""
+    def candidates(self, generators: list[AnyReceiver]) -> list[AnyReceiver]:
+        """Those of the generators that are up which should get this version's requests."""
 
     async def catch_up(self, generator: "Receiver") -> None:
         """Load this version into a generator that lacks it, which may be new. Called before every chunk of requests."""
+
+    async def delivered(self) -> None:
+        """Wait for the copies and the calls of `catch_up` that are under way."""
 
 
 class LearnerSide(Protocol):
@@ -36,14 +38,38 @@ class GeneratorSide(Protocol):
     def receivers(self, policy: PolicyVersion) -> list[Any]:
         """A `Receiver` for each generator that is up, to send this version to."""
 
+    async def until_updatable(self) -> None:
+        """Where weights change under running requests, wait for the requests that have to keep their version."""
+
     def switch_to(self, transfer: Transfer) -> None:
         """Serve later requests with these weights."""
+
+    def asleep(self) -> AbstractAsyncContextManager[None]:
+        """Within this, the generators have no work and have given up their GPU's memory."""
 
 
 class Receiver(Protocol):
     async def call(self, method: str, *arguments: Any) -> Any:
         """Call a method of the generator's actor. Raises `GeneratorLostError` if the generator has died."""
 
+    def lose(self, because: str) -> "GeneratorLostError":
+        """End the generator, so that it is replaced."""
+
+
+@dataclass(frozen=True)
+class Rendezvous:
+    """Where the ranks of a new broadcast group meet."""
+
+    host: str
+    port: int
+    size: int
+    device_type: str
+    timeout_s: float
+
 
 class GeneratorLostError(Exception):
     """A generator has died or hangs. It is replaced, so this costs only the work that it had."""
+
+
+class SupersededError(Exception):
+    """No generator has this version any more, and the learners have trained on."""

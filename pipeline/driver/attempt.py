@@ -10,6 +10,7 @@ from actors.generation.router import GeneratorRouter
 from actors.learning.commands import Assign
 from actors.learning.learners import Learners
 from actors.scoring.pool import RewardPool
+from actors.weights.stream import WeightStream
 from actors.weights.sync import WeightSync
 from pipeline.cluster.actors import Actors
 from pipeline.cluster.gathering import Gathering, gpu_admission
@@ -17,6 +18,10 @@ from pipeline.coordinator import Coordinator, FinishedEarlyError
 from pipeline.events import DriverChannel
 from pipeline.rollout.rollouts import Rollouts
 from pipeline.rollout.spec import RunSpec
+
+_LAYER_TIMEOUT_S = (
+    120  # for one layer of a stream; a generator that dies in a transfer delays the others by this at most
+)
 
 
 async def attempt(spec: RunSpec, driver: DriverChannel, started_early: Iterator[Learners | None]) -> None:
@@ -51,7 +56,7 @@ async def coordinating(
     """A coordinator over actors that are running. An error in any of its background work cancels the body."""
     tasks = asyncio.TaskGroup()
     with closing(GeneratorRouter(generators, tasks)) as router:
-        weights = WeightSync(learners, router, spec.start.policy, tasks, waits_for_copies=not spec.plan.max_staleness)
+        weights = _weight_sync(spec, learners, router, tasks)
         coordinator = Coordinator(spec, make_rollouts(spec, router, rewards, tasks), learners, weights, driver, tasks)
         try:
             async with tasks:
@@ -62,3 +67,21 @@ async def coordinating(
             with suppress(RunError):  # the first error is the one to report
                 await coordinator.save_after_error()
             raise
+
+
+def _weight_sync(spec: RunSpec, learners: Learners, router: GeneratorRouter, tasks: asyncio.TaskGroup) -> WeightSync:
+    engine, stream = spec.plan.engine, None
+    if engine.updates_in_place and not spec.plan.shares_a_gpu:  # NCCL takes one rank on each GPU
+        # The wait has to end before either side is taken for hung.
+        timeout_s = min(_LAYER_TIMEOUT_S, engine.config.timeout_s / 2, spec.plan.learner.timeout_s / 2)
+        stream = WeightStream(learners, router, engine.config.tensor_parallel or 1, timeout_s)
+    return WeightSync(
+        learners,
+        router,
+        spec.start.policy,
+        tasks,
+        waits_for_copies=not spec.plan.max_staleness,
+        starts_as_base=engine.lora_rank is None,
+        stream=stream,
+        generators_sleep=engine.sleeps,
+    )

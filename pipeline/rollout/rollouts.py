@@ -83,8 +83,11 @@ class Rollouts:
         return self._started.popleft()
 
     def resampling(self) -> list[asyncio.Task[ScoredRounds]]:
-        """The started batches that may still make requests, because they resample their flat groups."""
-        return list(self._started) if self._extra_rounds else []
+        """The started batches that may still make requests, because they resample their flat groups.
+
+        Where weights change under running requests, timing decides a round's weights anyway, so none is waited for.
+        """
+        return list(self._started) if self._extra_rounds and not self._generators.updates_in_place else []
 
     def evaluation(self, cursor: TrainingPosition, states: States) -> asyncio.Task[ScoredBatch]:
         """The seeds are the same at every step. Every group gets `states`, and its changes to them are dropped."""
@@ -134,7 +137,7 @@ class Rollouts:
         sampling = prepared.sampling if task.is_training else prepared.eval_sampling
         rows = [task.prompts[draw.row] for draw in draws]
         requests = [
-            Request(draw.position, row.prompt, sampling, draw.seed, oldest_version)
+            Request(draw.position, row.prompt, sampling, draw.seed, oldest_version, takes_updates=task.is_training)
             for draw, row in zip(draws, rows, strict=True)
         ]
         groups = self._generators.generate(requests)

@@ -282,6 +282,10 @@ def test_a_run_on_vllm(project, overrides):
     assert outcome.code == 0, outcome.stderr
     assert_kept_to_itself(outcome)
     lines = read_lines(project / "run/metrics.jsonl")[1:]
-    assert [line["staleness"] for line in lines] == ([0, 1, 1, 1] if overrides else [0] * 4)
+    assert "could not be streamed" not in outcome.stderr
+    assert lines[0]["staleness"] == 0
+    assert {line["staleness"] for line in lines} <= (
+        {0, 1} if overrides else {0}
+    )  # an update may reach a batch in time
     for line in lines:
         assert (line["sampling/sampling_logp_difference/max"] < 1e-3) == (line["staleness"] == 0)

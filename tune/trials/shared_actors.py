@@ -70,7 +70,7 @@ class SharedActors:
             rewards = slot.rewards.view(spec.reward_spec.rewards)
             rollouts = partial(TrialRollouts, baseline=self._baseline)
             await slot.learners.assign(assignment(spec))
-            await slot.generators.least_loaded()  # the first weights are sent to the generators that are up
+            await slot.generators.any_ready()  # the first weights are sent to the generators that are up
             try:
                 async with coordinating(spec, driver, slot.generators, rewards, slot.learners, rollouts) as coordinator:
                     await coordinator.run()

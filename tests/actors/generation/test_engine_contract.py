@@ -5,6 +5,7 @@ import itertools
 
 import pytest
 import torch
+from transformers import AutoModelForCausalLM
 
 from actors.generation.config import EngineSpec, GeneratorsConfig
 from actors.generation.engine import build_engine
@@ -28,10 +29,10 @@ class Served:
     tolerance, least_update = 1e-3, 0.1  # of a log-probability, in float32
 
     def __init__(self, runner, model, lora, config):
-        self.run, self.model, self.lora = runner.run, model, lora
+        self.run, self.model, self.lora, self.is_vllm = runner.run, model, lora, config.engine == "vllm"
 
         async def build():
-            return build_engine(EngineSpec(ModelSource(str(model)), config, lora and lora["r"]))
+            return build_engine(EngineSpec(ModelSource(str(model)), config, lora and lora["r"], sleeps=True))
 
         self.engine = self.run(build())
 
@@ -186,3 +187,48 @@ def test_the_adapters_of_two_runs_in_one_batch_each_match_their_own_learner(serv
     for groups, own, other in zip(served.run(together()), learners, reversed(learners), strict=True):
         assert max(gap(own.model, group) for group in groups) < served.tolerance
         assert min(gap(other.model, group) for group in groups) > served.least_update
+
+
+def test_the_base_can_be_served_again_after_other_weights(served, tmp_path):
+    served.sample(served.serve(tmp_path)[1])
+    served.run(served.engine.serve_base(base := PolicyVersion("next run", 1, 0)))
+    assert gap(AutoModelForCausalLM.from_pretrained(served.model), served.sample(base)) < served.tolerance
+
+
+def test_progress_rises_long_before_a_completion_ends(served, tmp_path):
+    async def watch():
+        seen, sampling = set(), asyncio.create_task(served.groups(policy, [request]))
+        while not sampling.done():
+            seen.add(served.engine.progress)
+            await asyncio.sleep(0.001)
+        return seen
+
+    _, policy = served.serve(tmp_path)
+    request, before = asking(prompt=PROMPT[:2], sampling=Sampling(1, 190, 1.0, ())), served.engine.progress
+    seen = served.run(watch())
+    assert served.engine.progress == before + 190
+    assert seen & set(range(before + 1, before + 190))
+
+
+def test_a_sleeping_engine_wakes_for_weights_before_its_cache_and_for_a_request(served, tmp_path, monkeypatch):
+    """On a CPU, vLLM keeps its memory, but it does stop until it is woken."""
+    if not served.is_vllm:
+        pytest.skip("only vLLM sleeps")
+    calls, llm = [], served.engine._llm
+
+    def note(name, label=None):
+        method = getattr(llm, name)
+        monkeypatch.setattr(llm, name, lambda *a, **k: calls.append(label or (name, *a)) or method(*a, **k))
+
+    note("sleep")
+    note("wake_up")
+    note("add_lora" if served.lora else "pause_generation", "load")
+    for _ in range(2):
+        served.run(served.engine.sleep())
+    assert served.run(llm.is_sleeping())
+    harness, policy = served.serve(tmp_path)
+    assert gap(harness.model, served.sample(policy)) < served.tolerance
+    served.run(served.engine.sleep())
+    assert gap(harness.model, served.sample(policy)) < served.tolerance
+    asleep, weights, cache = ("sleep",), ("wake_up", ["weights"]), ("wake_up", ["kv_cache"])
+    assert calls == [asleep, weights, "load", cache, asleep, weights, cache]

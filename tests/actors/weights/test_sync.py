@@ -29,8 +29,12 @@ async def send_weights(sender):
         yield shard
 
 
+async def no_wait():
+    pass
+
+
 def syncing(tasks, generators, served, waits_for_copies):
-    router = SimpleNamespace(receivers=lambda _: generators, switch_to=served.append)
+    router = SimpleNamespace(receivers=lambda _: generators, switch_to=served.append, until_updatable=no_wait)
     learners = SimpleNamespace(send_weights=send_weights)
     return tasks.create_task(WeightSync(learners, router, PolicyVersion("run", 1, 0), tasks, waits_for_copies).sync(3))
 
