@@ -4,7 +4,7 @@
 #   ray up cluster.yaml --disable-usage-stats
 #
 # Fill in YOUR_AMI and YOUR_BUCKET first. docs/cluster.md shows how to find the AMI, and how to create the bucket and
-# the two instance profiles. Never put a secret in this file.
+# the two instance profiles. It also lists the quotas that these nodes need. Never put a secret in this file.
 cluster_name: ray-grpo
 auth_mode: token # `ray up` copies ~/.ray/auth_token to every node, and creates it if it is missing
 max_workers: 12
@@ -72,6 +72,14 @@ available_node_types:
     labels:
       ray-grpo/role: rewards
       ray.io/market-type: spot
+    # This replaces `setup_commands`, to leave out torch, CUDA and vLLM. Add the packages that your rewards import.
+    # The reward `reward_model` needs torch.
+    worker_setup_commands:
+      - sudo apt-get update && sudo apt-get install --yes --no-install-recommends bubblewrap
+      - >-
+        pip install --no-cache-dir --constraint /opt/ray-grpo/constraints.txt
+        jsonschema math-verify "openai[aiohttp]" psutil pydantic "ray[default]" regex transformers
+      - pip install --no-deps --force-reinstall /opt/ray-grpo/ray_grpo-0.1.0-py3-none-any.whl
     node_config:
       InstanceType: m6i.2xlarge
       InstanceMarketOptions: {MarketType: spot}
@@ -82,9 +90,10 @@ available_node_types:
 file_mounts:
   /opt/ray-grpo: .ray-grpo
 
-# Every node gets the same packages, because the nodes exchange pickled objects.
+# For the head and the GPU nodes. All nodes get the same versions, because they exchange pickled objects.
 setup_commands:
-  - sudo apt-get update && sudo apt-get install --yes --no-install-recommends bubblewrap
+  # The `code` reward's sandbox needs bubblewrap, and Triton needs a C compiler. The image has Python's headers.
+  - sudo apt-get update && sudo apt-get install --yes --no-install-recommends bubblewrap gcc libc6-dev
   - >-
     pip install --no-cache-dir --constraint /opt/ray-grpo/constraints.txt
     "/opt/ray-grpo/ray_grpo-0.1.0-py3-none-any.whl[vllm]"

@@ -110,7 +110,7 @@ spec:
             nodeSelector: {eks.amazonaws.com/capacityType: SPOT}
             containers:
               - name: ray
-                image: *image
+                image: YOUR_IMAGE-rewards # FILL IN: the target `rewards` of examples/Dockerfile
                 securityContext: *profiles
                 resources:
                   requests: {ephemeral-storage: 20Gi}

@@ -6,7 +6,8 @@
 #
 # The cluster needs Ray 2.61.0 and Python 3.11 or later, on Linux. The job keeps the cluster's Ray, and fails during
 # setup if that is another version. Ray does not upload what .gitignore names, so do not list .ray-grpo or the wheel
-# there. Never put a secret in this file: Ray shows a runtime env to everyone who can list jobs.
+# there. GPU nodes need a C compiler and Python.h, which a runtime env cannot install. Never put a secret in this file:
+# Ray shows a runtime env to everyone who can list jobs.
 pip:
   packages:
     # A node reuses its installation until this list changes, so increase this number for each new wheel.
