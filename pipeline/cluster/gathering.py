@@ -59,7 +59,7 @@ class Gathering:
         return any(role not in self._missing or self._holds_some[role]() for role in with_gpus)
 
     def _explanation(self, lacking: str | None) -> str:
-        missing = " or ".join(f"{role} {placement}" for role, placement in self._roles.items() if role in self._missing)
+        missing = ", ".join(f"{role} {placement}" for role, placement in self._roles.items() if role in self._missing)
         if lacking:
             cause = (
                 f"The nodes that are up are too few: the run needs {lacking}. The autoscaler's log says why a node did "

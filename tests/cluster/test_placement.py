@@ -19,6 +19,53 @@ def letters(completions, gate):
     return [len(str(completion)) for completion in completions]
 """
 
+# Ray's pretend cloud, with a quota for each node type. It notes each type that it is asked for.
+CLOUD = """
+import json, pathlib
+from ray.autoscaler._private.fake_multi_node.node_provider import FakeMultiNodeProvider
+
+class Provider(FakeMultiNodeProvider):
+    def create_node_with_resources_and_labels(self, node_config, tags, count, resources, labels):
+        here, kind = pathlib.Path(__file__).parent, tags["ray-user-node-type"]
+        (here / f"asked-for-{kind}").touch()
+        quota = json.loads((here / "quota.json").read_text()).get(kind, 99)
+        room = quota - len(self.non_terminated_nodes({"ray-user-node-type": kind}))
+        if room <= 0:
+            raise RuntimeError("VcpuLimitExceeded")
+        return super().create_node_with_resources_and_labels(node_config, tags, min(count, room), resources, labels)
+"""
+
+
+def set_quota(cluster, **nodes):
+    (cluster.folder / ".watch/quota.new").write_text(json.dumps(nodes))
+    (cluster.folder / ".watch/quota.new").replace(cluster.folder / ".watch/quota.json")
+
+
+def start_autoscaler(cluster, kinds, idle_minutes, **quota):
+    from ray.autoscaler._private.fake_multi_node.node_provider import FAKE_HEAD_NODE_ID
+
+    (cluster.folder / ".watch/cloud.py").write_text(CLOUD)
+    set_quota(cluster, **quota)
+    provider = {
+        "type": "external",
+        "module": "cloud.Provider",
+        "use_node_id_as_ip": True,
+        "disable_node_updaters": True,
+    }
+    provider |= {"disable_launch_config_check": True, "launch_multiple": True, "gcs_address": cluster.address}
+    types = {"ray.head.default": {"resources": {"CPU": 0}, "node_config": {}, "max_workers": 0}}
+    for name, kind in kinds.items():
+        types[name] = kind | {"resources": kind["resources"] | {"object_store_memory": 10**8}, "node_config": {}}
+    config = {"cluster_name": "test", "max_workers": 3, "idle_timeout_minutes": idle_minutes, "provider": provider}
+    config |= {"available_node_types": types, "head_node_type": "ray.head.default", "auth": {}}
+    config |= {"file_mounts": {}, "cluster_synced_files": [], "file_mounts_sync_continuously": False}
+    for commands in ("initialization", "setup", "head_setup", "worker_setup", "head_start_ray", "worker_start_ray"):
+        config[f"{commands}_commands"] = []
+    (cluster.folder / "autoscaling.json").write_text(json.dumps(config))
+    ids = dict.fromkeys(["RAY_CLOUD_INSTANCE_ID", "RAY_OVERRIDE_NODE_ID_FOR_TESTING"], FAKE_HEAD_NODE_ID)
+    settings = {"RAY_FAKE_CLUSTER": "1", "RAY_enable_autoscaler_v2": "1", "AUTOSCALER_UPDATE_INTERVAL_S": "1"}
+    cluster.start_head(f"--autoscaling-config={cluster.folder / 'autoscaling.json'}", **ids, **settings)
+
 
 def test_roles_get_their_own_nodes_and_a_second_job_waits_for_the_gpus(tmp_path, tiny_model):
     gate = tmp_path / "gate"
@@ -66,28 +113,10 @@ def test_roles_get_their_own_nodes_and_a_second_job_waits_for_the_gpus(tmp_path,
 
 
 def test_a_slow_reward_brings_up_cpu_nodes_and_they_leave_again(tmp_path):
-    from ray.autoscaler._private.fake_multi_node.node_provider import FAKE_HEAD_NODE_ID, FakeMultiNodeProvider
-
     gate = tmp_path / "gate"
     gate.touch()
     with ray_cluster(tmp_path) as cluster:
-        # By its module, because Ray's wheel lacks the defaults of the type fake_multinode.
-        provider = {"type": "external", "module": f"{FakeMultiNodeProvider.__module__}.FakeMultiNodeProvider"}
-        provider |= {"use_node_id_as_ip": True, "disable_node_updaters": True}
-        provider |= {"disable_launch_config_check": True, "launch_multiple": True, "gcs_address": cluster.address}
-        kinds = {
-            "ray.head.default": {"resources": {"CPU": 0}, "node_config": {}, "max_workers": 0},
-            "cpu": {"resources": {"CPU": 1, "object_store_memory": 10**8}, "node_config": {}, "max_workers": 3},
-        }
-        config = {"cluster_name": "test", "max_workers": 3, "idle_timeout_minutes": 0.05, "provider": provider}
-        config |= {"available_node_types": kinds, "head_node_type": "ray.head.default", "auth": {}}
-        config |= {"file_mounts": {}, "cluster_synced_files": [], "file_mounts_sync_continuously": False}
-        for commands in ("initialization", "setup", "head_setup", "worker_setup", "head_start_ray", "worker_start_ray"):
-            config[f"{commands}_commands"] = []
-        (tmp_path / "autoscaling.json").write_text(json.dumps(config))
-        ids = dict.fromkeys(["RAY_CLOUD_INSTANCE_ID", "RAY_OVERRIDE_NODE_ID_FOR_TESTING"], FAKE_HEAD_NODE_ID)
-        settings = {"RAY_FAKE_CLUSTER": "1", "RAY_enable_autoscaler_v2": "1", "AUTOSCALER_UPDATE_INTERVAL_S": "1"}
-        cluster.start_head(f"--autoscaling-config={tmp_path / 'autoscaling.json'}", **ids, **settings)
+        start_autoscaler(cluster, {"cpu": {"resources": {"CPU": 1}, "max_workers": 3}}, idle_minutes=0.05)
 
         folder, last = tmp_path / "private", tmp_path / "last"
         last.touch()
@@ -115,3 +144,29 @@ def test_a_slow_reward_brings_up_cpu_nodes_and_they_leave_again(tmp_path):
         log = job.ends("SUCCEEDED")
         assert ("Waiting for the autoscaler" in log, log.count('"reward": 1.0')) == (True, 12), log
         wait_until(lambda: workers() == 0)
+
+
+def test_a_new_account_asks_for_all_nodes_at_once_and_never_waits_for_ever(tmp_path, tiny_model):
+    kinds = {
+        "gpu": {"resources": {"CPU": 2, "GPU": 1, "accelerator_type:L4": 1}, "max_workers": 2},
+        "rewards": {"resources": {"CPU": 2}, "labels": {"ray-grpo/role": "rewards"}, "max_workers": 1},
+    }
+    with ray_cluster(tmp_path) as cluster:
+        start_autoscaler(cluster, kinds, idle_minutes=10, gpu=0, rewards=0)
+        folder = write_project(tmp_path / "private", tiny_model, generators={"count": 1}, learners={"count": 1})
+        write_lines(folder / "rows.jsonl", [{"question": "1 plus 1?", "answer": "2", "completion": "2"}])
+
+        def pending_learners():
+            return [group for group in cluster.listed("placement_groups") if group["state"] == "PENDING"]
+
+        options = [f"output_dir={tmp_path / 'run'}", "coordinator.resources_timeout_s=60"]
+        job = cluster.submit(folder, "train", "config.yaml", *options)
+        job.reaches(lambda: len(list(tmp_path.glob(".watch/asked-for-*"))) == 2 and pending_learners())
+        set_quota(cluster, gpu=1, rewards=0)
+        log = job.ends("FAILED")
+        assert ("so the run has given back what it held" in log, "cloud account's quota" in log) == (True, True), log
+        assert not pending_learners()
+
+        wait_until(lambda: sum(node["state"] == "ALIVE" for node in cluster.listed("nodes")) == 2)
+        job = cluster.submit(folder, "score", "config.yaml", "rows.jsonl", "coordinator.resources_timeout_s=20")
+        assert "so they now run on any node" in job.ends("SUCCEEDED")
