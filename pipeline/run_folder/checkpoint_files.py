@@ -1,10 +1,11 @@
 """The files of a checkpoint, and how to find damage to them without loading the model.
 
-The learner writes the model and the training state. The driver then adds `cursor.json`, which commits the checkpoint.
+The learners write the model and the training state. The driver then adds `cursor.json`, which commits the checkpoint.
 Each `*_damage` check returns a clause that says what is wrong, or None. A storage error is not damage, so it is raised.
 """
 
 import base64
+import fnmatch
 import io
 import json
 import re
@@ -12,7 +13,6 @@ import zipfile
 import zlib
 from contextlib import suppress
 from dataclasses import asdict
-from fnmatch import fnmatch
 from pathlib import Path
 from typing import Any
 
@@ -30,8 +30,10 @@ _MAX_CHECKSUM_BYTES = 2**28  # a larger file gets no checksum, because reading a
 
 WEIGHTS = re.compile(r"(adapter_model|model)(-\d+-of-\d+)?\.safetensors(\.index\.json)?")
 
-_NEEDED = ("*.safetensors", "optimizer.pt", "scheduler.pt", "trainer_state.json")
-_TRAINING_STATE = (CURSOR, "trainer_state.json", "optimizer.pt", "scheduler.pt", "scaler.pt", "rng_state*")
+_NEEDED = ("*.safetensors", "scheduler.pt", "trainer_state.json")
+_OPTIMISER = ("optimizer.pt", "optimizer-*-of-*.pt")
+_TRAINING_STATE = (CURSOR, "trainer_state.json", *_OPTIMISER, "scheduler.pt", "scaler.pt", "rng_state*")
+_SHARD = re.compile(r"(model|optimizer)-\d{5}-of-(\d{5})\.(safetensors|pt)")
 _LONGEST_HEADER = 10**8  # the limit of safetensors
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json")
 _NOT_COMPARED = ("base_model_name_or_path", "dtype", "peft_version", "transformers_version")
@@ -45,7 +47,13 @@ class FileRecord(BaseModel):
 
     @classmethod
     def of(cls, file: StoragePath, size: int) -> "FileRecord":
-        return cls(size=size, crc32=zlib.crc32(file.read_bytes()) if size <= _MAX_CHECKSUM_BYTES else None)
+        return cls(size=size, crc32=zlib.crc32(file.read_bytes()) if _is_small(file.name, size) else None)
+
+
+def _is_small(name: str, size: int) -> bool:
+    """Whether a file can be read whole. A shard is judged by the size of all the shards of its kind."""
+    shard = _SHARD.fullmatch(name)
+    return size * (int(shard[2]) if shard else 1) <= _MAX_CHECKSUM_BYTES
 
 
 class CursorFile(BaseModel, strict=True):
@@ -106,11 +114,15 @@ def is_interim(checkpoint: StoragePath) -> bool:
 
 def _first_missing(sizes: dict[str, int]) -> str | None:
     names = [name for name, size in sizes.items() if size]
-    return next((needed for needed in _NEEDED if not any(fnmatch(name, needed) for name in names)), None)
+    kinds = sorted({shard.groups() for shard in map(_SHARD.fullmatch, names) if shard})
+    needed = [f"{stem}-{n:05d}-of-{count}.{suffix}" for stem, count, suffix in kinds for n in range(1, int(count) + 1)]
+    if not any(stem == "optimizer" for stem, _, _ in kinds):
+        needed.append("optimizer.pt")
+    return next((name for name in (*_NEEDED, *needed) if not fnmatch.filter(names, name)), None)
 
 
 def is_training_state(name: str) -> bool:
-    return any(fnmatch(name, pattern) for pattern in _TRAINING_STATE)
+    return any(fnmatch.fnmatch(name, pattern) for pattern in _TRAINING_STATE)
 
 
 def model_files(checkpoint: StoragePath) -> list[str]:
@@ -264,7 +276,7 @@ def _size_by_header(file: StoragePath) -> int:
 
 def _is_whole_archive(file: StoragePath, size: int) -> bool:
     """Check a file that torch saved. It is a zip archive, which ends in a list of its parts with their checksums."""
-    if size <= _MAX_CHECKSUM_BYTES:
+    if _is_small(file.name, size):
         with zipfile.ZipFile(io.BytesIO(file.read_bytes())) as archive:
             return archive.testzip() is None
     return not isinstance(file, Path) or zipfile.is_zipfile(file)  # an object store keeps an object whole

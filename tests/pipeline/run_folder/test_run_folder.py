@@ -286,3 +286,20 @@ def test_a_stored_config_of_the_first_release_did_not_ask_for_completions_in_wan
     for record, expected in (({}, None), ({"digests": {}}, True)):
         (tmp_path / "config.yaml").write_text(yaml.safe_dump(values | {"run": {"format_version": 1} | record}))
         assert load_config(tmp_path).trl.log_completions is expected
+
+
+@pytest.mark.parametrize("lost", ["model-00002-of-00002.safetensors", "optimizer-00001-of-00002.pt"])
+def test_a_checkpoint_in_shards_is_whole_only_with_all_of_them(tmp_path, lost):
+    checkpoint = shutil.copytree(RELEASED, tmp_path / RELEASED.name)
+    cursor = checkpoint_files.read_cursor(checkpoint)
+    for old, new in ((WEIGHTS, "model-{}-of-00002.safetensors"), ("optimizer.pt", "optimizer-{}-of-00002.pt")):
+        shutil.copy(checkpoint / old, checkpoint / new.format("00001"))
+        (checkpoint / old).rename(checkpoint / new.format("00002"))
+    checkpoint_files.write_cursor(checkpoint, *cursor)
+    assert checkpoint_damage(checkpoint) is None
+    assert not [name for name in checkpoint_files.model_files(checkpoint) if "optimizer" in name]
+
+    (checkpoint / lost).unlink()
+    assert checkpoint_damage(checkpoint) == f"it has no {lost}"
+    with pytest.raises(RunError, match=f"{lost} is not in"):  # as when a learner's node has a disk of its own there
+        checkpoint_files.write_cursor(checkpoint, *cursor)
