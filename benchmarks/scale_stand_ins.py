@@ -24,7 +24,7 @@ from actors.generation.config import EngineSpec
 from actors.generation.handle import start_actor as _start_actor
 from actors.learning import learners
 from actors.learning.actor import LearnerGroup
-from actors.learning.commands import Done, SendWeights, Sent, Train
+from actors.learning.commands import Done, Save, SendWeights, Sent, Train, Written
 from actors.runtime.placement import Placement
 from actors.types import Batch, Completion, Group, PolicyVersion, Request
 from actors.weights.files import put_shards
@@ -166,3 +166,5 @@ class _Ranks:
                     for shard in put_shards(Path(folder).iterdir()):
                         await group.reply.remote(Sent(shard))
                 await group.reply.remote(Done([{}]))
+                if isinstance(command, Save):
+                    await asyncio.gather(*(group.reply.remote(Written(command.number)) for _ in range(count)))

@@ -49,6 +49,7 @@ class Coordinator:
         self._reward_states = self.spec.start.reward_states
         self._saved_at = time.monotonic()
         self._saved_is_interim = False
+        self._writing: asyncio.Task[None] | None = None  # the last checkpoint
         self._can_save = False  # the learners are idle, and the metrics of all their steps are known
         self._evaluation: asyncio.Task[None] | None = None
         self._unreported: list[tuple[Trained, States]] = []
@@ -92,18 +93,24 @@ class Coordinator:
             # The driver's main thread writes the metrics, the completions and the report while the loop goes on.
             self._report_steps()
             if plan.save or self._save_is_overdue():
-                await self._save(is_interim=not plan.save)
+                await self._save_in_background(is_interim=not plan.save)
 
             control = await self.driver.control()
             if plan.evaluate or control.evaluate:
                 control |= await self._evaluate()
             await self._apply_control(control)
         await self._apply_control(await self._end_evaluation())
+        await self._written()
 
     async def save_after_error(self) -> None:
         """An error elsewhere has cancelled `run`. If the learners were idle, their steps need not be lost."""
+        await self._written()
         if self._can_save and self._position != self._saved_position:
             log.info("%s", await self._save())
+
+    def close(self) -> None:
+        if self._writing:
+            self._writing.cancel()
 
     async def _sync_weights(self, version: int) -> None:
         # The weights that a batch's extra rounds get must not depend on timing, so those rounds end first.
@@ -125,7 +132,7 @@ class Coordinator:
             return Control()
         overlaps = self.spec.plan.max_staleness > 0
         if overlaps and self.spec.trl.save_strategy != "no":
-            await self._save(is_interim=True)
+            await self._save_in_background(is_interim=True)
         evaluation = self.rollouts.evaluation(self._position, self._reward_states)
         self._evaluation = self.tasks.create_task(self._report_evaluation(evaluation))
         if overlaps:  # so that no generator idles during the evaluation's longest completion
@@ -135,6 +142,7 @@ class Coordinator:
     async def _report_evaluation(self, evaluation: asyncio.Task[ScoredBatch]) -> None:
         with self._evaluation_clock.timing("evaluation"):
             batch = await evaluation
+        await self._written()  # whoever acts on an evaluation expects the checkpoint of its step
         await self._check_rewards_are_available(batch)
         self.driver.emit(evaluated(self.spec, self._position.step, batch, self._evaluation_clock.take()))
         if not self.driver.has_callbacks:  # which might end the run at the evaluated step
@@ -192,17 +200,43 @@ class Coordinator:
         has_waited = time.monotonic() - self._saved_at >= self.spec.prepared.config.coordinator.save_every_s
         return has_waited and self.spec.trl.save_strategy != "no"
 
-    async def _save(self, is_interim: bool = False) -> str:
+    async def _save(self) -> str:
         """Write a checkpoint, unless this step has one. Returns a sentence that tells the user what is saved."""
-        if self._position != self._saved_position:
-            self._can_save = False  # a save that fails is not tried again
-            with self._clock.timing("weights"):
-                await self.learners.save()
-            self.driver.emit(Saved(self._position, self._reward_states, is_interim))
-            self._saved_position, self._saved_at = self._position, time.monotonic()
-            self._can_save, self._saved_is_interim = True, is_interim
-        elif self._saved_is_interim and not is_interim:  # the checkpoint is to be kept after all
-            self.driver.emit(Saved(self._position, self._reward_states))
-            self._saved_is_interim = False
-        saved = f"Step {self._position.step} is saved, and the" if self._position.step else "No step was made. The"
+        await self._start_saving(is_interim=False)
+        await self._written()
+        step = self._saved_position.step
+        saved = f"Step {step} is saved, and the" if step else "No step was made. The"
         return f"{saved} same command resumes the run."
+
+    async def _save_in_background(self, is_interim: bool) -> None:
+        await self._start_saving(is_interim)
+        if self.driver.has_callbacks and not is_interim:  # they hear of it at its own step, and may stop the run there
+            with self._clock.timing("weights"):
+                await self._written()
+        else:
+            self.tasks.create_task(self._written())  # so that a failure ends the run at once
+
+    async def _start_saving(self, is_interim: bool) -> None:
+        """Waits for any earlier checkpoint, and then only until the learners have copied their state."""
+        if self._position == self._saved_position and (is_interim or not self._saved_is_interim):
+            return
+        with self._clock.timing("weights"):
+            await self._written()
+            event = Saved(self._position, self._reward_states, is_interim)
+            if self._position == self._saved_position:  # an interim checkpoint is to be kept after all
+                self.driver.emit(event)
+            else:
+                self._can_save = False  # a save that fails is not tried again
+                await self.learners.save()
+                self._writing = asyncio.create_task(self._report_when_written(event))
+                self._saved_position, self._saved_at, self._can_save = event.cursor, time.monotonic(), True
+        self._saved_is_interim = is_interim
+
+    async def _report_when_written(self, event: Saved) -> None:
+        await self.learners.written()
+        self.driver.emit(event)
+
+    async def _written(self) -> None:
+        """Wait for the last checkpoint. An error elsewhere cancels the wait, but not the writing."""
+        if self._writing:
+            await asyncio.shield(self._writing)

@@ -32,6 +32,7 @@ class Trained:
 class Saved:
     """The learners have written their part of a checkpoint. It counts once the driver has committed it.
 
+    Later steps may have been reported while they wrote, but no later evaluation or checkpoint.
     An interim checkpoint is announced a second time if it becomes an ordinary one.
     """
 

@@ -51,6 +51,7 @@ class Harness:
         self, model, folder, lora=None, adapter=None, steps=1, tokens=40, resume_from=None, strategy="ddp", **options
     ):
         self.folder, self.metrics, self.seconds, self.published, self.gradients = folder, [], [], [], []
+        self.checkpoints = folder
         self._saves, self._strategy = options.pop("save", False), strategy
         source, on_gpu = ModelSource(str(model), adapter and str(adapter)), options.pop("on_gpu", False)
         section = lora and LoraSection(**lora)
@@ -71,7 +72,7 @@ class Harness:
                 self.seconds.append({name: step[name] for name in TIMES})
                 self.metrics.append({name: value for name, value in step.items() if name not in TIMES})
             if self._saves:
-                self.learner.save()
+                self.learner.snapshot().write(self.checkpoints)
             self._publish()
         return self
 

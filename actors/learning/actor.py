@@ -1,12 +1,13 @@
 """The actor that runs Ray Train, and relays commands and replies between the coordinator and its workers."""
 
 import asyncio
+from collections import defaultdict
 from typing import Any
 
 import ray
 
-from actors.errors import LostError, advice
-from actors.learning.commands import Command, Reply
+from actors.errors import LostError, RunError, advice
+from actors.learning.commands import Command, Reply, Written
 from actors.learning.worker import MEMORY_FIX, serve
 from actors.runtime.placement import Placement
 
@@ -19,6 +20,9 @@ class LearnerGroup:
     def __init__(self, ranks: int) -> None:
         self._commands: list[asyncio.Queue[Command]] = [asyncio.Queue() for _ in range(ranks)]
         self._replies: asyncio.Queue[Reply] = asyncio.Queue()
+        self._written: dict[int, list[Written]] = defaultdict(list)  # by the number of the `Save`
+        self._failure: RunError | None = None  # the first that ended a worker
+        self._changed = asyncio.Condition()
         self._workers: list[Any] = []
         self._placement_groups: list[Any] = []
         self._placed = asyncio.Event()
@@ -50,6 +54,18 @@ class LearnerGroup:
     async def receive(self) -> Reply:
         return await self._replies.get()
 
+    async def written(self, number: int) -> RunError | None:
+        """Waits until every rank has written its files for this `Save`, or returns the reason why one will not."""
+        async with self._changed:
+            while True:
+                replies = self._written[number]
+                error = next((reply.error for reply in replies if reply.error), None)
+                if error or len(replies) == len(self._commands):
+                    return error
+                if self._failure:
+                    return self._failure
+                await self._changed.wait()
+
     async def stop(self) -> None:
         """End the workers, and let Ray Train notice, so that it gives back their resources."""
         for worker in self._workers:
@@ -69,4 +85,11 @@ class LearnerGroup:
         return await self._commands[rank].get()
 
     async def reply(self, reply: Reply) -> None:
-        self._replies.put_nowait(reply)
+        if isinstance(reply, Written):
+            self._written[reply.number].append(reply)
+        else:
+            self._replies.put_nowait(reply)
+        if isinstance(reply, RunError):
+            self._failure = self._failure or reply
+        async with self._changed:
+            self._changed.notify_all()

@@ -8,6 +8,7 @@ from trl import GRPOConfig
 
 from actors.kernels.cpu_linear import use_onednn
 from actors.learning.config import LearnerOptions, LearnerSpec, LoraSection
+from actors.model.deferred import DeferredBase, safetensors_folder
 from actors.model.loading import dtype_of, load_adapter, load_base, load_config
 
 
@@ -73,8 +74,21 @@ def lora_config(section: LoraSection) -> LoraConfig:
     return LoraConfig(**({"task_type": "CAUSAL_LM"} | section.model_dump()))
 
 
-def load_policy(spec: LearnerSpec) -> Any:
-    model = load_base(spec.source, base_dtype(spec), packed=True)
+def defer_base(spec: LearnerSpec) -> DeferredBase | None:
+    """The base without its weights, for a rank that will read only its shards. None if it has to be loaded whole."""
+    folder = safetensors_folder(spec.source)
+    if spec.lora and lora_config(spec.lora).use_dora:
+        cause = "a new DoRA adapter is computed from the base's weights"
+    elif folder is None:
+        cause = f"{spec.source.base} is not stored as safetensors"
+    else:
+        return DeferredBase(spec.source, base_dtype(spec), folder)
+    print(f"warning: this learner loads the whole model into host memory before it shards it, because {cause}.")
+    return None
+
+
+def load_policy(spec: LearnerSpec, deferred: DeferredBase | None = None) -> Any:
+    model = deferred.model if deferred else load_base(spec.source, base_dtype(spec), packed=True)
     # TRL zeroes dropout modules. Attention dropout and router noise are plain numbers that it misses.
     for module in model.modules():
         for name, value in vars(module).items():

@@ -1,7 +1,7 @@
 """What the coordinator tells the learners to do, and what they reply.
 
 Every rank gets every command. Rank 0 replies with any number of `Working` and `Sent`, and then one `Done`. Any rank
-that fails replies with a `RunError` instead.
+that fails replies with a `RunError` instead. Some time after the `Done` of a `Save`, every rank sends `Written`.
 """
 
 from collections.abc import Callable, Iterator
@@ -41,7 +41,9 @@ class SendWeights:
 
 @dataclass(frozen=True)
 class Save:
-    """Write the learners' part of a checkpoint: the weights, the optimiser and the scheduler."""
+    """Copy the learners' part of a checkpoint to host memory, and write it while later commands are carried out."""
+
+    number: int  # counts the saves of these processes
 
 
 @dataclass(frozen=True)
@@ -59,5 +61,13 @@ class Done:
     result: Any = None
 
 
+@dataclass(frozen=True)
+class Written:
+    """A rank has written its files for this `Save`, or has failed to."""
+
+    number: int
+    error: RunError | None = None
+
+
 Command = Assign | Train | SendWeights | Save
-Reply = Working | Sent | Done | RunError
+Reply = Working | Sent | Done | Written | RunError

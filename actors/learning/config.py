@@ -11,6 +11,7 @@ from actors.config import Section
 from actors.model.loading import ModelSource
 from actors.model.quantization import DTYPE_BY_NAME, Quantization, four_bit_options
 from actors.runtime.placement import PlacementConfig
+from actors.runtime.storage import StoragePath
 
 
 class LearnersConfig(PlacementConfig):
@@ -108,10 +109,10 @@ class LearnerSpec:
     lora: LoraSection | None  # a new adapter
     options: LearnerOptions
     max_steps: int
-    output_dir: Path  # rank 0 writes checkpoints here
+    output_dir: Path  # for the `Trainer`, which insists on one
     micro_batch_tokens: int = 1024
     on_gpu: bool = False
-    resume_from: Path | None = None
+    resume_from: StoragePath | None = None
     strategy: Literal["ddp", "fsdp"] = "ddp"
     timeout_s: float = math.inf  # without progress
     start_timeout_s: float = math.inf  # for loading the model, or writing a checkpoint

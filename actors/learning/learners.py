@@ -39,6 +39,7 @@ class Learners:
         self._count = placement.count
         self._group = start_group(placement, ddp_timeout)
         self._turn = asyncio.Lock()
+        self._saves = 0
 
     async def placed(self) -> None:
         await _answer(self._group.placed.remote())
@@ -60,7 +61,19 @@ class Learners:
                 yield reply.item
 
     async def save(self) -> None:
-        await self._run([Save()] * self._count, "start_timeout_s")
+        """Returns once the ranks have copied their state. They write it in the background."""
+        self._saves += 1
+        await self._run([Save(self._saves)] * self._count, "start_timeout_s")
+
+    async def written(self) -> None:
+        """Waits until the files of the last `save` are stored. Other commands may run meanwhile."""
+        seconds = self._timeouts["start_timeout_s"]
+        try:
+            error = await within(_answer(self._group.written.remote(self._saves)), lambda: seconds)
+        except TimeoutError:
+            raise LostError(f"a checkpoint was not written within {seconds:g} s (learners.start_timeout_s)") from None
+        if error:
+            raise error
 
     def hurry(self) -> None:
         """Somebody is waiting for the run to stop, so a learner that hangs gets little more time than it has needed."""

@@ -1,21 +1,19 @@
-"""FSDP2: splitting a model and its optimiser's state between the ranks, and putting them together again.
+"""FSDP2: splitting a model, and so its gradients and its optimiser's state, between the ranks.
 
 It calls torch directly. accelerate's FSDP runs DDP on a CPU, and saves checkpoints that DDP cannot read.
 """
 
-import math
 from collections import Counter
-from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from peft import PeftModel
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 from transformers.modeling_layers import GradientCheckpointingLayer
+
+from actors.model.deferred import allocate
 
 # These update each number on its own, so a shard's update is a shard of the whole update.
 OPTIMISERS = ("adamw_torch_fused", "adamw_torch", "sgd", "adagrad", "rmsprop")
@@ -40,7 +38,9 @@ class Sharded(torch.nn.Module):
         dtype = torch.bfloat16 if args.bf16 else torch.float16 if args.fp16 else None
         mixed = MixedPrecisionPolicy(param_dtype=dtype, reduce_dtype=torch.float32)
         for layer in reversed(layers(module)):  # inner ones first
+            allocate(layer, args.device)
             _reduce_unused_weights_too(fully_shard(layer, mesh=mesh, mp_policy=mixed))
+        allocate(module, args.device)
         # peft freezes an adapter through the parameters that it finds, which between passes must be the shards.
         root = fully_shard(
             self, mesh=mesh, mp_policy=exact if args.cast_lm_head_to_fp32 else mixed, reshard_after_forward=True
@@ -93,45 +93,13 @@ def layers(model: Any) -> list[torch.nn.Module]:
     ]
 
 
-def gather_weights(model: Any) -> dict[str, Any]:
-    """A collective. Rank 0 gets the state to save, in host memory: for a peft model, that of the adapter alone."""
-    state = model.state_dict(keep_vars=True)
-    if isinstance(model, PeftModel):
-        state = {name: tensor for name, tensor in state.items() if tensor.requires_grad}
-    return _gather(state)
-
-
-def gather_optimiser(optimiser: torch.optim.Optimizer) -> dict[str, Any]:
-    """A collective. Rank 0 gets the state that an optimiser of the whole model would have, in host memory."""
-    saved = optimiser.state_dict()
-    return saved | {"state": {index: _gather(state) for index, state in sorted(saved["state"].items())}}
-
-
-def load_optimiser(optimiser: torch.optim.Optimizer, file: Path) -> None:
-    """Read this rank's part of a whole optimiser's state."""
-    saved = torch.load(file, map_location="cpu", mmap=True, weights_only=True)
-    parameters = [parameter for group in optimiser.param_groups for parameter in group["params"]]
-    for index, state in saved["state"].items():
-        for name, value in state.items():
-            if isinstance(value, torch.Tensor):
-                state[name] = _shard_like(parameters[index], value) if value.ndim else value.clone()
-    optimiser.load_state_dict(saved)
-
-
 @torch.no_grad()
-def _gather(state: Mapping[str, Any]) -> dict[str, Any]:
+def gather_adapter(model: Any) -> dict[str, torch.Tensor]:
+    """A collective. Rank 0 gets the weights that train, in host memory."""
     whole = {}
-    for key, value in {id(value): value for value in state.values()}.items():  # tied weights stay one tensor
-        if isinstance(value, DTensor):
-            value = value.full_tensor()
-        if dist.get_rank() == 0:
-            whole[key] = value.to("cpu", copy=True) if isinstance(value, torch.Tensor) else value
-    return {name: whole[id(value)] for name, value in state.items() if id(value) in whole}
-
-
-@torch.no_grad()
-def _shard_like(parameter: Any, whole: torch.Tensor) -> torch.Tensor:
-    rows = math.ceil(len(whole) / dist.get_world_size())  # the last ranks may have fewer, or none
-    shard: Any = torch.empty_like(parameter)
-    shard.to_local().copy_(whole[dist.get_rank() * rows :][:rows])
-    return shard
+    for name, weight in model.state_dict(keep_vars=True).items():
+        if weight.requires_grad:
+            weight = weight.full_tensor() if isinstance(weight, DTensor) else weight
+            if not dist.is_initialized() or dist.get_rank() == 0:
+                whole[name] = weight.to("cpu", copy=True)
+    return whole

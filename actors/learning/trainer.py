@@ -3,34 +3,33 @@
 import math
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from accelerate.utils import gather_object
 from datasets import Dataset
-from peft import PeftModel, load_peft_weights, set_peft_model_state_dict
-from safetensors.torch import load_file, save_file
+from peft import PeftModel
 from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import DataLoader
-from transformers import Trainer
-from transformers.trainer import OPTIMIZER_NAME, SCHEDULER_NAME
 from trl import GRPOTrainer
 from trl.trainer.utils import use_adapter
 
 from actors.kernels.cpu_linear import fuse_lora
-from actors.learning.build import load_policy, lora_config, trl_arguments
+from actors.learning.build import defer_base, load_policy, lora_config, trl_arguments
+from actors.learning.checkpoints import Checkpoints
 from actors.learning.checks import check_agreement
 from actors.learning.config import LearnerSpec
 from actors.learning.forward import Scores, backbone_of, start_forward
 from actors.learning.micro_batches import deal
-from actors.learning.sharding import Sharded, gather_optimiser, gather_weights, load_optimiser
+from actors.learning.sharding import Sharded, gather_adapter
+from actors.learning.snapshot import Snapshot
 from actors.learning.step_metrics import StepMetrics
-from actors.model.loading import base_tensors, dtype_of, load_base, load_config
-from actors.model.saving import copy_side_files, side_files
-from actors.model.weight_files import ADAPTER_FILES, MODEL_FILES
+from actors.model.loading import dtype_of, load_config
+from actors.model.weight_files import MODEL_FILES
 from actors.types import Batch, Completion, Metrics, Prompt, Sample
 from actors.weights.layers import Layers, write_layers
 
@@ -63,8 +62,13 @@ def _base_of(model: Any) -> Any:
     return model.get_base_model() if isinstance(model, PeftModel) else model
 
 
+def _as_reference(model: Any) -> AbstractContextManager[Any]:
+    """TRL takes no reference model as an argument, and would load a whole one."""
+    return patch("trl.trainer.grpo_trainer.create_model_from_path", lambda *_, **__: model)
+
+
 class Learner(GRPOTrainer):
-    """Call `start` once, and then `train_on`, `write_weights` and `save` in any order. Each is a collective.
+    """Call `start` once, and then `train_on`, `write_weights` and `snapshot` in any order. Each is a collective.
 
     The caller drives the steps, not the loop of transformers' `Trainer`, because a batch exists only after the weights
     for it have been sent. `on_progress` is called before each forward pass.
@@ -74,20 +78,25 @@ class Learner(GRPOTrainer):
     ref_model: Any
 
     def __init__(self, spec: LearnerSpec, tokenizer: Any, on_progress: Callable[[], None] = lambda: None) -> None:
-        args, policy = trl_arguments(spec), load_policy(spec)
+        args = trl_arguments(spec)
+        self._is_sharded = spec.strategy == "fsdp" and args.world_size > 1
+        self._deferred = defer_base(spec) if self._is_sharded else None
+        policy = load_policy(spec, self._deferred)
         args.gradient_checkpointing &= policy.supports_gradient_checkpointing
         self._pad_token_id = getattr(policy.config.get_text_config(), "pad_token_id", None)
         continued = {p: p.data for p in policy.parameters() if p.requires_grad} if spec.source.adapter else {}
-        self._is_sharded = spec.strategy == "fsdp" and args.world_size > 1
-        super().__init__(
-            args=args,
-            model=policy,
-            peft_config=lora_config(spec.lora) if spec.lora else None,
-            processing_class=tokenizer,
-            # TRL insists on both, though neither is used: samples arrive generated and scored.
-            reward_funcs=lambda **_: None,
-            train_dataset=Dataset.from_dict({"prompt": [""]}),
-        )
+        has_reference = args.beta and not (spec.lora or spec.source.adapter)
+        reference = defer_base(spec) if self._deferred and has_reference else None
+        with _as_reference(reference.model) if reference else nullcontext():
+            super().__init__(
+                args=args,
+                model=policy,
+                peft_config=lora_config(spec.lora) if spec.lora else None,
+                processing_class=tokenizer,
+                # TRL insists on both, though neither is used: samples arrive generated and scored.
+                reward_funcs=lambda **_: None,
+                train_dataset=Dataset.from_dict({"prompt": [""]}),
+            )
         for parameter in self.model.parameters():
             if parameter.requires_grad:  # on a 4-bit base, TRL has rounded the adapter to bfloat16
                 parameter.data = continued.get(parameter, parameter.data).to(parameter.device, torch.float32)
@@ -97,21 +106,29 @@ class Learner(GRPOTrainer):
             self.ref_model.float()  # dequantised experts are in bfloat16, whatever was asked for
         if self._is_sharded and self.ref_model is not None:
             self.ref_model = Sharded(self.ref_model, args)
+        if reference:
+            reference.read()
         if not spec.on_gpu:
             fuse_lora(self.model)
         self.use_vllm = True  # from here on, this only makes TRL's loss correct for the sampler's log-probabilities
         self.current_gradient_accumulation_steps = 1  # TRL's loss divides by it
         self._spec = spec
         self._on_progress = on_progress
-        self._side_files = side_files(spec.source)
+        self._checkpoints = Checkpoints(self, spec.source)
         self._generator_dtype = getattr(torch, dtype_of(load_config(spec.source), spec.generator_dtype))
         self._has_trained = False
         self._forward = start_forward(_base_of(self.model), self.args)
 
     def start(self) -> None:
-        """Have the `Trainer` load any checkpoint, wrap the model, and make the optimiser and its schedule."""
-        resume_from = self._spec.resume_from
-        self.train(resume_from_checkpoint=str(resume_from) if resume_from else None)
+        """Have the `Trainer` wrap the model and make the optimiser and its schedule, and load any checkpoint."""
+        checkpoint = self._spec.resume_from
+        if checkpoint:
+            self._checkpoints.restore_adapter(checkpoint)
+        self.train()
+        if self._deferred and (not checkpoint or isinstance(self.model, PeftModel)):
+            self._deferred.read()
+        if checkpoint:
+            self._checkpoints.restore(checkpoint)
 
     def train_on(self, batch: Batch) -> list[Metrics]:
         """Make the batch's optimiser steps, and return the metrics of each. Every rank is given the whole batch."""
@@ -140,7 +157,7 @@ class Learner(GRPOTrainer):
         Only rank 0 writes anything.
         """
         is_main, is_whole = self.accelerator.is_main_process, not isinstance(self.model, PeftModel)
-        adapter = gather_weights(self.model) if self._is_sharded and not is_whole else None
+        adapter = gather_adapter(self.model) if self._is_sharded and not is_whole else None
         if is_main:
             self._save_pretrained(str(folder), {} if is_whole else adapter)  # of a whole model, only the config
             (folder / MODEL_FILES[0]).unlink(missing_ok=True)
@@ -151,10 +168,9 @@ class Learner(GRPOTrainer):
     def layers(self) -> Layers:
         return Layers(self.model, self._generator_dtype)
 
-    def save(self) -> None:
-        """Write `checkpoint-N` in the spec's `output_dir`."""
-        Trainer._save_checkpoint(self, self.model, trial=None)  # TRL's own would add a model card
-        self.accelerator.wait_for_everyone()
+    def snapshot(self) -> Snapshot:
+        """Copy this rank's files of a checkpoint to host memory."""
+        return self._checkpoints.snapshot()
 
     # One step
 
@@ -289,7 +305,7 @@ class Learner(GRPOTrainer):
             super()._move_model_to_device(model, device)
 
     def _prepare_for_training(self, *args: Any, **kwargs: Any) -> Any:
-        if self._is_sharded:  # a checkpoint's weights are loaded by now, and the optimiser is not yet made
+        if self._is_sharded:  # the optimiser is not yet made
             self.model_wrapped = Sharded(self.model, self.args)
         elif self.args.world_size == 1:
             # A single learner needs neither DDP's copy of the gradients nor its broadcast of the weights. This mode
@@ -297,14 +313,13 @@ class Learner(GRPOTrainer):
             self.accelerator.prepare_model(self.model, evaluation_mode=True)
         return super()._prepare_for_training(*args, **kwargs)
 
-    def _run_epoch(self, resume_from_checkpoint: str | None, **_: Any) -> None:
+    def _run_epoch(self, **_: Any) -> None:
         """Runs no step, so that `train` returns once everything is set up."""
-        self._load_rng_state(resume_from_checkpoint)
 
     def _finalize_training(self, *_: Any) -> None:
         pass
 
-    # Checkpoints
+    # Files for generators and checkpoints
 
     def _save_pretrained(self, folder: str, weights: dict[str, Any] | None) -> None:
         if isinstance(self.model, PeftModel):
@@ -317,43 +332,3 @@ class Learner(GRPOTrainer):
             # TRL sets the tokenizer's pad token here, which may have no embedding, or shift a loaded model's positions.
             self.model.config.get_text_config().pad_token_id = self._pad_token_id
             self.model.save_pretrained(folder, state_dict=weights)
-
-    def save_model(self, output_dir: str, _internal_call: bool = False) -> None:
-        weights = gather_weights(self.model) if self._is_sharded else None
-        if self.accelerator.is_main_process:
-            self._save_pretrained(output_dir, weights)
-            if embeddings := base_tensors(self._spec.source):  # generators have them, so only checkpoints need them
-                file = Path(output_dir, ADAPTER_FILES[0])
-                save_file(load_file(file) | {k: v.clone() for k, v in embeddings.items()}, file, {"format": "pt"})
-            self.processing_class.save_pretrained(output_dir)
-            copy_side_files(self._side_files, Path(output_dir))
-
-    def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
-        state = gather_optimiser(self.optimizer) if self._is_sharded else self.optimizer.state_dict()
-        if self.accelerator.is_main_process:
-            torch.save(state, Path(output_dir, OPTIMIZER_NAME))
-            torch.save(self.lr_scheduler.state_dict(), Path(output_dir, SCHEDULER_NAME))
-
-    def _save_rng_state(self, output_dir: str) -> None:
-        if self.accelerator.is_main_process or not self._is_sharded:  # no step draws a random number
-            super()._save_rng_state(output_dir)
-
-    def _load_from_checkpoint(self, resume_from_checkpoint: str, model: Any = None) -> None:
-        if isinstance(self.model, PeftModel):
-            set_peft_model_state_dict(self.model, load_peft_weights(resume_from_checkpoint, device="cpu"))
-        else:  # through from_pretrained, which undoes any renaming that save_pretrained did
-            saved = load_base(replace(self._spec.source, base=resume_from_checkpoint, revision=None), "float32")
-            self.model.load_state_dict(saved.state_dict())
-
-    def _load_optimizer_and_scheduler(self, checkpoint: str) -> None:
-        if self._is_sharded:
-            load_optimiser(self.optimizer, Path(checkpoint, OPTIMIZER_NAME))
-            self.lr_scheduler.load_state_dict(torch.load(Path(checkpoint, SCHEDULER_NAME), weights_only=True))
-        else:
-            super()._load_optimizer_and_scheduler(checkpoint)
-        # The saved learning rate belongs to the old schedule, and `max_steps` or the rate may have changed.
-        schedule = self.lr_scheduler
-        schedule.base_lrs = [self.args.learning_rate] * len(schedule.base_lrs)
-        schedule._last_lr = [self.args.learning_rate * factor(schedule.last_epoch) for factor in schedule.lr_lambdas]
-        for group, rate in zip(self.optimizer.param_groups, schedule._last_lr, strict=True):
-            group["lr"], group["initial_lr"] = rate, self.args.learning_rate

@@ -3,8 +3,8 @@
 import gc
 import importlib
 import os
-import shutil
 import tempfile
+import threading
 import traceback
 from collections.abc import Callable
 from dataclasses import replace
@@ -14,13 +14,13 @@ from typing import Any
 import ray
 
 from actors.errors import LostError, RunError, advice, kind_of, summary
-from actors.learning.commands import Assign, Command, Done, Reply, Save, SendWeights, Sent, Train, Working
+from actors.learning.commands import Assign, Command, Done, Reply, Save, SendWeights, Sent, Train, Working, Written
 from actors.model.loading import quieten_libraries
 from actors.model.tokenizer import unpickle_tokenizer
 from actors.runtime.compiler import check_compiler
 from actors.runtime.garbage import rare_gc
 from actors.runtime.scratch import scratch_folder
-from actors.runtime.storage import RemotePath, copy_files
+from actors.runtime.storage import RemotePath
 
 _LOST_A_PEER = ("gloo", "NCCL", "Connection closed", "Connection reset")
 MEMORY_FIX = "Lower learners.micro_batch_tokens, or use lora, trl.gradient_checkpointing or learners.strategy=fsdp"
@@ -31,7 +31,7 @@ def serve(group: Any, ddp_timeout: int) -> None:
     from actors.learning.ray_train import join_process_group
 
     def reply(message: Reply) -> None:
-        if rank == 0:  # it speaks for all ranks, because it soon waits for any other rank that hangs
+        if rank == 0 or isinstance(message, Written):  # it speaks for all, since it soon waits for any that hangs
             sending = group.reply.remote(message)
             if not isinstance(message, Working):
                 ray.get(sending)
@@ -54,13 +54,14 @@ def serve(group: Any, ddp_timeout: int) -> None:
 
 
 class LearnerWorker:
-    """One rank. It brings the learner's files to this node, and takes its checkpoints to the run folder."""
+    """One rank. It brings the learner's files to this node, and writes its checkpoints in a thread."""
 
     def __init__(self, rank: int, scratch: Path, reply: Callable[[Reply], None]) -> None:
         self._rank = rank
         self._scratch = scratch
         self._reply = reply
         self._learner: Any = None
+        self._writer: threading.Thread | None = None
 
     def carry_out(self, command: Command) -> None:
         result = None
@@ -72,8 +73,8 @@ class LearnerWorker:
             case SendWeights(sender):
                 for item in sender(self._learner):
                     self._reply(Sent(item))
-            case Save():
-                self._save()
+            case Save(number):
+                self._save(number)
         self._reply(Done(result))
 
     def _assign(self, assignment: Assign) -> None:
@@ -82,42 +83,45 @@ class LearnerWorker:
 
         from actors.learning.trainer import Learner
 
+        self._wait_for_writer()
         self._learner = None
         gc.collect()  # a trainer refers to itself, so only this frees the earlier run's model
         quieten_libraries()
-        spec, resume_from = assignment.spec, assignment.resume_from
+        spec = assignment.spec
         if spec.on_gpu and not torch.cuda.is_available():
             print("warning: Ray gave this learner a GPU that torch cannot use, so it computes on the CPU.")
             os.environ["ACCELERATE_TORCH_DEVICE"] = "cpu"
             spec = replace(spec, on_gpu=False)
         self._validate_storage(assignment)
-        if isinstance(resume_from, RemotePath):
-            download = self._scratch / "resumed" / resume_from.name
-            copy_files(resume_from, download)
-            resume_from = download
-
-        # Rank 0 writes straight into a run folder on a disk. Anything else is written here first.
         self._checkpoint_folder = assignment.checkpoint_folder
-        is_direct = isinstance(self._checkpoint_folder, Path) and self._rank == 0
-        output_dir = Path(str(self._checkpoint_folder)) if is_direct else self._scratch / "checkpoints"
-        local = replace(spec, source=source, output_dir=output_dir, resume_from=resume_from)
+        local = replace(spec, source=source, output_dir=self._scratch, resume_from=assignment.resume_from)
         self._learner = Learner(local, unpickle_tokenizer(assignment.tokenizer), lambda: self._reply(Working()))
         if source.base != spec.source.base:  # an adapter must not name this node's copy as its base
             for config in getattr(self._learner.model, "peft_config", {}).values():
                 config.base_model_name_or_path = spec.source.base
         self._learner.start()
-        shutil.rmtree(self._scratch / "resumed", ignore_errors=True)
 
-    def _save(self) -> None:
-        self._learner.save()
-        for written in (self._scratch / "checkpoints").glob("checkpoint-*"):
-            if self._rank == 0:  # other ranks write only their random state, which no step uses
-                copy_files(written, self._checkpoint_folder / written.name, outlast_outage=True)
-            shutil.rmtree(written)
+    def _save(self, number: int) -> None:
+        self._wait_for_writer()  # so that host memory holds one snapshot at most
+        self._writer = threading.Thread(target=self._write, args=(self._learner.snapshot(), number), daemon=True)
+        self._writer.start()
+
+    def _write(self, snapshot: Any, number: int) -> None:
+        failure = None
+        try:
+            snapshot.write(self._checkpoint_folder)
+        except Exception as error:
+            cause = explained(error)
+            failure = type(cause)(f"{snapshot.name} was not written: {cause}")
+        self._reply(Written(number, failure))
+
+    def _wait_for_writer(self) -> None:
+        if self._writer:
+            self._writer.join()
 
     def _validate_storage(self, assignment: Assign) -> None:
         """Find out now, and not at the first checkpoint, that this node cannot reach the run folder."""
-        destination = assignment.checkpoint_folder if self._rank == 0 else None
+        destination = assignment.checkpoint_folder
         for folder in (destination, assignment.resume_from):
             if isinstance(folder, Path) and not folder.is_dir():
                 raise RunError(
@@ -125,9 +129,10 @@ class LearnerWorker:
                     "an s3:// or gs:// URI."
                 )
         if isinstance(destination, RemotePath):
+            trial = destination / f".trial-{self._rank}"
             try:
-                (destination / ".trial").write_bytes(b"")
-                (destination / ".trial").unlink()
+                trial.write_bytes(b"")
+                trial.unlink()
             except OSError as error:
                 raise RunError(
                     f"a learner's node cannot write to {destination} ({summary(error)}). Give the learners' nodes a "

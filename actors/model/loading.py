@@ -71,34 +71,44 @@ def load_base(source: ModelSource, dtype: str, packed: bool = False) -> Any:
     A 4-bit model stays in 4 bits if `packed`. Otherwise it becomes an ordinary model with the same rounded weights.
     A model that was published in MXFP4 or FP8 is always dequantised.
     """
-    import transformers
-
     config = load_config(source)
-    options = {"dtype": dtype, "attn_implementation": source.attn_implementation, **source.hub_options}
-    dequantizer = DEQUANTIZED.get(quantization_of(config).get("quant_method", ""))
-    if dequantizer:
-        options["quantization_config"] = getattr(transformers, dequantizer)(dequantize=True)
-    elif source.quantization and not saved_quantization(config):
-        options["quantization_config"] = transformers.BitsAndBytesConfig(**source.quantization.model_dump())
     in_4_bits = source.quantization or saved_quantization(config)
-    if in_4_bits and not packed:
-        options["device_map"] = {"": "cpu"}
-    model, report = _model_class(config).from_pretrained(source.base, output_loading_info=True, **options)
-    if problem := _problem(report):
-        raise RunError(f"the weights of {source.base} do not fit a {type(model).__name__}: {problem}.")
-    if dequantizer:
+    unpacks = in_4_bits and not packed
+    model = from_pretrained(source, config, dtype, device_map={"": "cpu"} if unpacks else None)
+    if dequantizer_of(config):
         finish_dequantizing(model)
-    elif in_4_bits and not packed:
+    elif unpacks:
         model = model.dequantize()
         finish_dequantizing(model)
     for module in model.modules():
         if in_4_bits and hasattr(module, "support_avx512bf16_for_cpu"):
             module.support_avx512bf16_for_cpu = False  # this kernel is for inference only, and rounds more
     load_embeddings(model, base_tensors(source))
+    return model
+
+
+def from_pretrained(source: ModelSource, config: Any, dtype: str, device_map: Any) -> Any:
+    """Have transformers load the base, and refuse files that do not fit it."""
+    import transformers
+
+    options = {"dtype": dtype, "attn_implementation": source.attn_implementation, **source.hub_options}
+    if dequantizer := dequantizer_of(config):
+        options["quantization_config"] = getattr(transformers, dequantizer)(dequantize=True)
+    elif source.quantization and not saved_quantization(config):
+        options["quantization_config"] = transformers.BitsAndBytesConfig(**source.quantization.model_dump())
+    model, report = _model_class(config).from_pretrained(
+        source.base, device_map=device_map, output_loading_info=True, **options
+    )
+    if problem := _problem(report):
+        raise RunError(f"the weights of {source.base} do not fit a {type(model).__name__}: {problem}.")
     if model.can_generate() and not model.generation_config.do_sample:
         for name in _SAMPLING_OPTIONS:  # they have no effect then, and transformers refuses to save them
             setattr(model.generation_config, name, None)
     return model
+
+
+def dequantizer_of(config: Any) -> str | None:
+    return DEQUANTIZED.get(quantization_of(config).get("quant_method", ""))
 
 
 def finish_dequantizing(dequantized: Any) -> None:

@@ -35,6 +35,25 @@ def copy_side_files(files: dict[str, Path], folder: Path) -> None:
         shutil.copyfile(file, folder / name)
 
 
+def saved_layers(model: Any) -> list[dict[str, Any]]:
+    """The weights that `save_pretrained` keeps, a layer at a time. Those that are joined on saving share a layer.
+
+    Tied weights appear once, under the name that the others are tied to.
+    """
+    state = model.state_dict(keep_vars=True)
+    ignored, tied = model._keys_to_ignore_on_save or (), getattr(model, "all_tied_weights_keys", None) or ()
+    names: dict[int, str] = {}
+    for name in sorted(state, key=lambda name: name in tied):
+        if name not in ignored:
+            names.setdefault(id(state[name]), name)
+    layers: dict[str, dict[str, Any]] = {}
+    for name, weight in state.items():
+        if names.get(id(weight)) == name:
+            block = re.match(r".*?\.\d+\.", name)
+            layers.setdefault(block[0] if block else name.rpartition(".")[0], {})[name] = weight
+    return list(layers.values())
+
+
 def check_saved(model: Any, folder: Path) -> None:
     check_shapes(model, shapes(weight_files(folder)))
 

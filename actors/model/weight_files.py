@@ -6,6 +6,9 @@ import os
 import struct
 from dataclasses import dataclass
 from pathlib import Path
+from typing import BinaryIO, TypeVar
+
+from actors.runtime.storage import RemotePath, StoragePath, read_with
 
 # In the order in which transformers and peft look for them.
 MODEL_FILES = ("model.safetensors", "model.safetensors.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json")
@@ -14,43 +17,50 @@ ADAPTER_FILES = ("adapter_model.safetensors", "adapter_model.bin")
 _READS, _READ_BYTES = 4096, 4096
 
 Shapes = dict[str, tuple[int, ...]]  # by the name of a tensor
+_P = TypeVar("_P", Path, RemotePath)
 
 
 @dataclass(frozen=True)
 class StoredTensor:
     """Where a tensor's bytes lie in a file."""
 
-    file: Path
+    file: StoragePath
     start: int
     size: int  # in bytes
     shape: tuple[int, ...] = ()
+    dtype: str = "U8"  # as safetensors names it
 
 
-def weight_files(folder: Path, names: tuple[str, ...] = MODEL_FILES) -> list[Path]:
+def weight_files(folder: _P, names: tuple[str, ...] = MODEL_FILES) -> list[_P]:
     """The files that loading this folder would read. The list is empty if the folder holds no weights."""
     first = next((folder / name for name in names if (folder / name).is_file()), None)
     if first is None:
         return []
-    if first.suffix != ".json":
+    if not first.name.endswith(".json"):
         return [first]
     return [folder / shard for shard in sorted(set(json.loads(first.read_bytes())["weight_map"].values()))]
 
 
-def stored_tensors(file: Path) -> dict[str, StoredTensor]:
+def stored_tensors(file: StoragePath) -> dict[str, StoredTensor]:
     """Read the header of a safetensors file. Raises ValueError if the file is cut short, or is something else."""
-    size = file.stat().st_size
-    with file.open("rb") as opened:
+
+    def read_header(opened: BinaryIO) -> tuple[bytes, int]:
+        size = opened.seek(0, os.SEEK_END)
+        opened.seek(0)
         (length,) = struct.unpack("<Q", opened.read(8).ljust(8, b"\xff"))
         if 8 + length > size:
             raise ValueError(f"{file.name} is no safetensors file, or is cut short")
-        header = json.loads(opened.read(length))
+        return opened.read(length), size
+
+    text, size = read_with(file, read_header)
+    header = json.loads(text)
     header.pop("__metadata__", None)
     tensors = {}
     for name, entry in header.items():
-        start, end = (8 + length + offset for offset in entry["data_offsets"])
+        start, end = (8 + len(text) + offset for offset in entry["data_offsets"])
         if end > size:
             raise ValueError(f"{file.name} is cut short")
-        tensors[name] = StoredTensor(file, start, end - start, tuple(entry["shape"]))
+        tensors[name] = StoredTensor(file, start, end - start, tuple(entry["shape"]), entry["dtype"])
     return tensors
 
 

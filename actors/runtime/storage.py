@@ -2,17 +2,18 @@
 
 import errno
 import functools
+import io
 import logging
 import os
 import re
 import shutil
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import nullcontext, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, BinaryIO, TypeVar
 from urllib.parse import parse_qs, unquote, urlsplit
 
 from actors.errors import summary
@@ -26,6 +27,7 @@ _PAUSES_S = (1, 4)  # between tries, in addition to the client's own retries
 _LONG_PAUSES_S = (1, 4, 15, 60, 120)
 _GCS_RETRY_S = 15  # the GCS client would otherwise retry in silence for 15 minutes
 _CHUNK = 16 * 2**20
+_MOST_UNSENT = 64 * 2**20  # bytes of one upload
 
 
 @dataclass(frozen=True, repr=False)
@@ -126,6 +128,47 @@ def read_start(file: StoragePath, size: int) -> bytes:
         return opened.read(size)
 
 
+def read_with(file: StoragePath, read: Callable[[BinaryIO], T]) -> T:
+    """Call `read` with the open file. It can seek, so it need not download all of a file in an object store."""
+
+    def attempt() -> T:
+        if isinstance(file, Path):
+            opened = file.open("rb")
+        else:
+            fs, path = _opened(file)
+            opened = fs.open_input_file(path)
+        with opened:
+            return read(opened)
+
+    return _retried(attempt, _pauses(file))
+
+
+def read_part(file: StoragePath, start: int, size: int) -> bytearray:
+    """An object store is asked for these bytes alone. There are fewer if the file ends before them."""
+
+    def read(opened: Any) -> bytearray:
+        if isinstance(file, RemotePath):
+            return bytearray(opened.read_at(size, start))
+        data = bytearray(size)
+        opened.seek(start)
+        del data[opened.readinto(data) :]
+        return data
+
+    return read_with(file, read)
+
+
+def write_with(file: StoragePath, write: Callable[[BinaryIO], object]) -> None:
+    """Call `write` with a stream to the file, and wait until it is stored. It keeps trying for some minutes."""
+
+    def attempt() -> None:
+        with _output(file) as stream:
+            write(stream)
+
+    _retried(attempt, () if isinstance(file, Path) else _LONG_PAUSES_S)
+    if isinstance(file, Path):
+        sync(file)
+
+
 def atomic_write(file: StoragePath, data: bytes, mode: int = 0o666) -> None:
     """Write so that a reader sees the old contents or the new, even after a power cut. The umask narrows `mode`."""
     if isinstance(file, RemotePath):
@@ -155,23 +198,13 @@ def sync(path: Path) -> None:
         os.close(descriptor)
 
 
-def copy_files(
-    source: StoragePath, target: StoragePath, names: Iterable[str] | None = None, outlast_outage: bool = False
-) -> None:
-    """Copy these files, or every file below `source`. With `outlast_outage`, keep trying for some minutes."""
-    pauses: Sequence[float] = _LONG_PAUSES_S if outlast_outage else _PAUSES_S
-    if isinstance(source, Path) and isinstance(target, Path):
-        pauses = ()
+def copy_files(source: StoragePath, target: StoragePath, names: Iterable[str] | None = None) -> None:
+    """Copy these files, or every file below `source`."""
+    pauses = _pauses(source) or _pauses(target)
 
     def copy(name: str) -> None:
-        from_fs, from_path = _opened(source / name)
-        to_fs, to_path = _opened(target / name)
-        if isinstance(target, Path):
-            (target / name).parent.mkdir(parents=True, exist_ok=True)
-        with (
-            from_fs.open_input_stream(from_path, compression=None) as reader,
-            to_fs.open_output_stream(to_path, compression=None) as writer,
-        ):
+        fs, path = _opened(source / name)
+        with fs.open_input_stream(path, compression=None) as reader, _output(target / name) as writer:
             shutil.copyfileobj(reader, writer, _CHUNK)
 
     if names is None:
@@ -184,6 +217,35 @@ def remove_tree(folder: StoragePath) -> None:
     fs, path = _opened(folder)
     with suppress(FileNotFoundError):  # GCS also raises this after deleting a folder that has no marker object
         _retried(lambda: folder.exists() and fs.delete_dir(path), _pauses(folder))
+
+
+class _Upload(io.RawIOBase):
+    """Arrow queues the parts of an S3 upload without a limit, so this waits for them now and then."""
+
+    def __init__(self, stream: Any) -> None:
+        self._stream = stream
+        self._unsent = 0
+
+    def write(self, data: Any) -> int:
+        view = memoryview(data).cast("B")
+        for start in range(0, len(view), _CHUNK):
+            self._unsent += self._stream.write(view[start : start + _CHUNK])
+            if self._unsent >= _MOST_UNSENT:
+                self._stream.flush()
+                self._unsent = 0
+        return len(view)
+
+
+@contextmanager
+def _output(file: StoragePath) -> Iterator[Any]:
+    if isinstance(file, Path):
+        file.parent.mkdir(parents=True, exist_ok=True)
+        with file.open("wb") as opened:
+            yield opened
+    else:
+        fs, path = _opened(file)
+        with fs.open_output_stream(path, compression=None) as stream:
+            yield _Upload(stream)
 
 
 def _opened(place: StoragePath) -> tuple[Any, str]:

@@ -15,7 +15,7 @@ from safetensors.torch import save_file
 from torch.distributed.tensor import DTensor
 from transformers.core_model_loading import revert_weight_conversion
 
-from actors.model.saving import check_shapes
+from actors.model.saving import check_shapes, saved_layers
 from actors.model.weight_files import MODEL_FILES, Shapes
 from actors.weights.channel import Tensors
 
@@ -31,11 +31,7 @@ class Layers:
         self._dtype = dtype
         self._kept_exact = model._get_dtype_plan(dtype)
         self._shapes: Shapes = {}  # of what has been read
-        layers: dict[str, Tensors] = {}
-        for name, weight in _saved_weights(model).items():
-            block = re.match(r".*?\.\d+\.", name)
-            layers.setdefault(block[0] if block else name.rpartition(".")[0], {})[name] = weight
-        self._layers = list(layers.values())
+        self._layers = saved_layers(model)
 
     def __len__(self) -> int:
         return len(self._layers)
@@ -64,17 +60,6 @@ class Layers:
         """A generator would drop a matrix's extra bits anyway. Some architectures keep other weights in float32."""
         is_matrix = weight.ndim > 1 and weight.is_floating_point()
         return self._dtype if is_matrix and not any(re.search(p, name) for p in self._kept_exact) else weight.dtype
-
-
-def _saved_weights(model: Any) -> Tensors:
-    """What `save_pretrained` keeps. Tied weights appear once, under the name that the others are tied to."""
-    state = model.state_dict(keep_vars=True)
-    ignored, tied = model._keys_to_ignore_on_save or (), getattr(model, "all_tied_weights_keys", None) or ()
-    names: dict[int, str] = {}
-    for name in sorted(state, key=lambda name: name in tied):
-        if name not in ignored:
-            names.setdefault(id(state[name]), name)
-    return {name: weight for name, weight in state.items() if names.get(id(weight)) == name}
 
 
 def write_layers(layers: Layers, folder: Path | None) -> Iterator[Path]:

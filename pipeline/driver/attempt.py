@@ -67,6 +67,8 @@ async def coordinating(
             with suppress(RunError):  # the first error is the one to report
                 await coordinator.save_after_error()
             raise
+        finally:
+            coordinator.close()
 
 
 def _weight_sync(spec: RunSpec, learners: Learners, router: GeneratorRouter, tasks: asyncio.TaskGroup) -> WeightSync:

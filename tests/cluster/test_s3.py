@@ -3,12 +3,16 @@
 import json
 import shutil
 import uuid
+from types import SimpleNamespace
 
+import pyarrow
 import pytest
+import torch
 from typer.testing import CliRunner
 
 from actors.errors import InputError
-from actors.runtime.storage import listing, locate
+from actors.model.tensor_files import open_pickles
+from actors.runtime.storage import listing, locate, write_with
 from pipeline.cli import app
 from pipeline.cluster import judge_storage
 from pipeline.config.load import load_config
@@ -62,6 +66,23 @@ def test_a_torn_checkpoint_is_invisible_and_is_cleared_away(project, uri):
     assert not {"completions/train-000004.jsonl", "model/optimizer.pt"} & files
     assert [json.loads(line)["step"] for line in (folder.path / "metrics.jsonl").read_bytes().splitlines()] == [1, 2, 3]
     assert not [name for name in files if name.startswith(".lease")]
+
+
+def test_a_large_upload_queues_little_and_is_read_back_in_parts(uri):
+    file, tensor, queued = locate(uri) / "optimizer.pt", torch.arange(50_000_000).view(-1, 1000), []
+
+    def write(stream):
+        def noting(data):
+            stream.write(data)
+            queued.append(pyarrow.total_allocated_bytes())
+
+        torch.save(tensor, SimpleNamespace(write=noting, flush=stream.flush))
+
+    before = pyarrow.total_allocated_bytes()
+    write_with(file, write)
+    assert max(queued) - before < 100e6 < tensor.nbytes / 3
+    ((_, piece),) = open_pickles([file])[0].pieces(range(40_000, 40_010))
+    assert torch.equal(piece.read(), tensor[40_000:40_010])
 
 
 def test_the_folder_is_usable_by_its_uri_where_the_project_is_not(project, uri, tmp_path_factory, monkeypatch):

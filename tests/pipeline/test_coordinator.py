@@ -1,7 +1,9 @@
 """The real loop over a real generator, reward pool and learner, with the models in this process."""
 
 import asyncio
+import errno
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -11,9 +13,10 @@ from contextlib import contextmanager
 import pytest
 
 import pipeline
-from actors.errors import FailingRewardError, LostError, StoppedError, TrainingError
+from actors.errors import FailingRewardError, LostError, RunError, StoppedError, TrainingError
 from actors.generation.actor import Generator
 from actors.generation.router import GeneratorRouter
+from actors.learning.snapshot import Snapshot
 from actors.learning.trainer import Learner
 from pipeline.config.load import load_config
 from pipeline.coordinator import Coordinator
@@ -224,3 +227,63 @@ def test_a_failed_last_evaluation_loses_no_training_and_the_run_can_be_extended(
     assert [line["kl"] is not None for line in read_lines(run / "metrics.jsonl")[1:]] == [False] * 4 + [True] * 2
     with pytest.raises(ValueError, match="is at step 6"):
         pipeline.train("config.yaml")
+
+
+@contextmanager
+def before_writing(step, action):
+    """Call `action` in the thread that is about to write this step's checkpoint."""
+    write = Snapshot.write
+
+    def held(snapshot, parent):
+        if snapshot.name == f"checkpoint-{step}":
+            action()
+        write(snapshot, parent)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Snapshot, "write", held)
+        yield
+
+
+def test_a_checkpoint_is_written_beside_the_next_steps_and_counts_only_when_whole(project, monkeypatch):
+    last_step, train_on, seen = threading.Event(), Learner.train_on, []
+
+    def noting_steps(learner, batch):
+        metrics = train_on(learner, batch)
+        if learner.state.global_step == 4:
+            last_step.set()
+        return metrics
+
+    def wait_for_the_last_step():
+        assert last_step.wait(60), "the learners waited for the checkpoint"
+        seen.append(checkpoints(project / "run"))
+
+    monkeypatch.setattr(Learner, "train_on", noting_steps)
+    with before_writing(2, wait_for_the_last_step):
+        run = train("trl.save_steps=2", "data.eval=null")
+    assert (seen, checkpoints(run)) == ([[]], ["checkpoint-2", "checkpoint-4"])
+
+    again = shutil.copytree(run, project / "again", ignore=shutil.ignore_patterns("checkpoint-4", "model"))
+    assert_same_run(train("trl.save_steps=2", "data.eval=null", f"output_dir={again}"), run)
+
+
+@pytest.mark.parametrize(("step", "kept"), [(2, []), (4, ["checkpoint-2"])], ids=["on the way", "the last"])
+def test_a_checkpoint_that_cannot_be_written_fails_the_run_with_the_cause(project, step, kept):
+    def fill_the_disk():
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    with before_writing(step, fill_the_disk), pytest.raises(RunError, match=f"checkpoint-{step} .*No space left"):
+        train("trl.save_steps=2", "data.eval=null")
+    assert checkpoints(project / "run") == kept
+    assert not (project / "run/model").exists()
+
+
+def test_an_error_elsewhere_does_not_cost_the_checkpoint_that_is_being_written(project, monkeypatch):
+    failed, save_after_error = threading.Event(), Coordinator.save_after_error
+    (project / "mine.py").write_text(
+        "def letters(completion_ids, trainer_state):\n"
+        "    return [ids[0] % 2 for ids in completion_ids] if trainer_state.global_step < 2 else 'broken'"
+    )
+    monkeypatch.setattr(Coordinator, "save_after_error", lambda self: failed.set() or save_after_error(self))
+    with before_writing(2, lambda: failed.wait(60)), pytest.raises(RuntimeError, match="'letters' returned a str"):
+        train("trl.save_steps=2", "data.eval=null")
+    assert checkpoints(project / "run") == ["checkpoint-2"]

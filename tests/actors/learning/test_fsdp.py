@@ -1,4 +1,4 @@
-"""Two gloo ranks, started once, run every case. Each has folders of its own, as on two machines."""
+"""Two gloo ranks, started once, run every case. They share only the checkpoints' folder, as two machines do."""
 
 import contextlib
 import gc
@@ -105,12 +105,14 @@ def on_two_ranks(tmp_path_factory):
 
 def train(model, folder, batches, strategy="fsdp", resume_from=None, precision=None, **options):
     """Returns the metrics."""
+    shared = folder
     if dist.is_initialized() and dist.get_rank():
         folder = folder.with_name(f"{folder.name}-rank-1")
     if resume_from:
         resume_from = shutil.copytree(resume_from, folder / "resumed-from")
     with in_precision(precision):
         harness = Harness(model, folder, tokens=30, strategy=strategy, resume_from=resume_from, save=True, **options)
+        harness.checkpoints = shared
         if precision == "fp16":  # accelerate scales the loss on a GPU only
             harness.learner.accelerator.native_amp = True
             harness.learner.accelerator.scaler = torch.amp.GradScaler("cpu", init_scale=64.0)
@@ -203,8 +205,7 @@ def test_resuming_gives_the_same_bits_and_works_across_strategies(on_two_ranks, 
     metrics, _ = on_two_ranks(train, tiny_model, tmp_path / "fsdp", batches, **options)
     train(tiny_model, tmp_path / "one", batches, strategy="ddp", **options)
     ours, theirs = tmp_path / "fsdp/checkpoint-1", tmp_path / "one/checkpoint-1"
-    assert contents(ours).keys() - {"rng_state_0.pth"} == contents(theirs).keys() - {"rng_state.pth"}
-    assert not list((tmp_path / "fsdp-rank-1").glob("checkpoint-*"))
+    assert contents(ours).keys() == contents(theirs).keys()
 
     options |= {"batches": batches[1:]}
     resumed, _ = on_two_ranks(train, tiny_model, tmp_path / "same", resume_from=ours, **options)
@@ -235,7 +236,7 @@ def save_and_train(model, folder, batch):
     harness = Harness(
         model, folder.with_name("other") if dist.get_rank() else folder, tokens=30, strategy="fsdp", **ADAM
     )
-    harness.run().learner.save()
+    harness.run().learner.snapshot().write(folder)
     harness.run(batch)
 
 

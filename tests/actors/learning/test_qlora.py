@@ -51,7 +51,7 @@ def test_the_sampler_the_learner_and_a_merged_model_share_the_rounded_base(tiny_
     learner = Learner(spec, make_tokenizer())
     learner.start()
     steps = learner.train_on(Batch.of(as_sampled_by(make_model(), random_samples())))
-    learner.save()
+    learner.snapshot().write(tmp_path)
     completions = sample(source, adapter, engine)
     steps += learner.train_on(Batch.of([Sample(completion, 1.0) for completion in completions]))
 

@@ -100,6 +100,20 @@ def test_resuming_gives_the_same_bits_and_publishes_the_checkpoint_first(tiny_mo
         torch.testing.assert_close(saved_weights(ours), saved_weights(theirs), rtol=0, atol=0)
 
 
+@pytest.mark.parametrize("optim", ["adafactor", "adamw_8bit"])
+def test_an_optimiser_whose_state_has_other_shapes_and_types_resumes(tiny_model, tmp_path, optim):
+    if "8bit" in optim:
+        pytest.importorskip("bitsandbytes")
+    options = {"steps": 2, "save": True, "optim": optim, "learning_rate": 1e-3}
+    whole = Harness(tiny_model, tmp_path / "whole", **options)
+    batch = Batch.of(as_sampled_by(whole.model, random_samples()))
+    whole.run(batch, batch)
+    resumed = Harness(tiny_model, tmp_path / "resumed", resume_from=tmp_path / "whole/checkpoint-1", **options).run(
+        batch
+    )
+    torch.testing.assert_close(*(saved_weights(run.published[-1]) for run in (resumed, whole)), rtol=0, atol=0)
+
+
 def test_more_steps_and_a_new_rate_apply_from_the_first_resumed_step(tiny_model, tmp_path):
     first = Harness(tiny_model, tmp_path / "first", LORA, lr_scheduler_type="linear", save=True)
     batch = Batch.of(as_sampled_by(first.model, random_samples()))

@@ -58,7 +58,7 @@ class Loop:
                     self.published.mkdir(parents=True)
                     list(self.learner.write_weights(self.published))
                     self.metrics += self.learner.train_on(Batch.of(self._runner.run(self._sample(version))))
-                self.learner.save()
+                self.learner.snapshot().write(self.spec.output_dir)
                 if self.engine_spec.lora_rank:  # as grpo eval does
                     self._runner.run(self._engine.load_files(PolicyVersion("run", 2, 0), self.checkpoint))
             finally:
