@@ -3,9 +3,11 @@
     python benchmarks/vs_trl.py --data gsm8k/train.jsonl --find      # TRL's fastest settings on this machine
     python benchmarks/vs_trl.py --data gsm8k/train.jsonl [--prompt-tokens 600]
 
-Both sides train LoRA r16 with beta 0.04 in float32. On a GPU they use one, with bfloat16 autocast, and vLLM if it is
-installed. Times are medians, without a warm-up step. Memory is the host's: peak PSS over all processes. The last line
-is JSON, and its `speedup` is over the faster of the TRL variants.
+Both sides train LoRA r16 with beta 0.04 in float32. On a GPU they use one, with the base model and the arithmetic in
+bfloat16, and vLLM if it is installed.
+
+Times are medians, without a warm-up step. Memory is the host's: peak PSS over all processes. The last line is JSON, and
+its `speedup` is over the faster of the TRL variants. learner_vs_trl.py times the learner alone.
 """
 
 import argparse
@@ -66,6 +68,7 @@ def trl_options(work: Work, micro_batch: int, checkpointing: bool) -> dict[str, 
         "gradient_checkpointing": checkpointing,
         "disable_tqdm": True,
         "bf16": work.on_gpu,
+        "model_init_kwargs": {"dtype": "bfloat16" if work.on_gpu else "float32"},
     }
     if work.on_gpu and importlib.util.find_spec("vllm"):  # the pipeline's defaults there
         return options | {
