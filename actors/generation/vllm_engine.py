@@ -10,7 +10,7 @@ from contextlib import ExitStack, asynccontextmanager
 from pathlib import Path
 from typing import Any
 
-from actors.errors import InputError, suggest
+from actors.errors import InputError, RunError, suggest
 from actors.generation.config import EngineSpec
 from actors.generation.vllm_weights import BACKEND, WholeWeights
 from actors.model.loading import is_adapter_tensor, load_base, quieten_libraries
@@ -48,9 +48,16 @@ def engine_arguments(spec: EngineSpec) -> dict[str, Any]:
     if spec.lora_rank is not None:
         rank = min(rank for rank in LORA_RANKS if rank >= spec.lora_rank)
         arguments |= {"enable_lora": True, "max_lora_rank": rank, "max_loras": spec.live_versions}
+        arguments["enable_mixed_moe_lora_format"] = True  # or it would expect an adapter for each expert
     else:
         arguments["weight_transfer_config"] = {"backend": BACKEND}
     return arguments | config.vllm_args
+
+
+def lora_request(name: str, number: int, folder: Path) -> Any:
+    from vllm.lora.request import LoRARequest
+
+    return LoRARequest(name, number, str(folder), is_3d_lora_weight=True)  # peft saves all experts in one tensor
 
 
 def check_extra_arguments(names: Iterable[str], section: str = "generators") -> None:
@@ -107,12 +114,16 @@ class VllmEngine:
         async with self._loading():
             if self._whole:
                 return await self._whole.load_files(policy, folder)
-            from vllm.lora.request import LoRARequest
-
             # vLLM caches weights by id and prefixes by name and path, so all three are new for each policy.
-            adapter = LoRARequest(str(policy), next(self._ids), str(self._without_embeddings(folder)))
+            adapter = lora_request(str(policy), next(self._ids), self._without_embeddings(folder))
             if not await self._llm.add_lora(adapter):
                 raise RuntimeError(f"vLLM did not accept the adapter of {policy}")
+            ignored, *_ = await self._llm.collective_rpc("ignored_experts", args=(adapter.lora_int_id,))
+            if ignored:
+                raise RunError(
+                    f"vLLM has another name for {ignored[0]}, and would ignore its adapter. Set lora.target_modules to "
+                    "the attention's projections, as in [q_proj, k_proj, v_proj, o_proj]."
+                )
             self._adapters[policy] = adapter
 
     async def receive_stream(

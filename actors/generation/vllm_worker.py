@@ -77,6 +77,12 @@ class WeightUpdates:
     def parameter_checksums(self) -> list[int]:
         return checksums(self.model_runner.get_model().parameters())
 
+    def ignored_experts(self, adapter_id: int) -> list[str]:
+        """The experts in a loaded adapter for which the model has no layer. vLLM passes over them in silence."""
+        manager = self.model_runner.lora_manager._adapter_manager
+        names = manager.get_adapter(adapter_id).loras
+        return [name for name in names if name.endswith(".experts") and name not in manager.modules]
+
     def repack_tied_head(self) -> None:
         """On a CPU the output head is a packed copy of the embeddings, which reloading leaves as it was."""
         for module in self.model_runner.get_model().modules():

@@ -1,5 +1,6 @@
 """Finding out that the model or the learner's options cannot work: before any weights load, and on the first batch."""
 
+import copy
 import dataclasses
 import logging
 import warnings
@@ -97,6 +98,12 @@ def unusual_options(adapter: LoraConfig) -> list[str]:
     return [key for key in keys if (getattr(adapter, key) or None) != (getattr(plain, key) or None)]
 
 
+def splits_experts(adapter: LoraConfig) -> bool:
+    """Whether a checked adapter has only one of the two fused weights of a model's experts. vLLM needs both."""
+    names = {name.rpartition(".")[2] for name in adapter.target_parameters or ()}
+    return len(names & {"gate_up_proj", "down_proj"}) == 1
+
+
 def _check_adapter(model: Any, adapter: LoraConfig) -> None:
     for key in unusual_options(adapter):
         if key not in _TRANSFORMERS_ENGINE_ONLY:
@@ -111,15 +118,22 @@ def _check_adapter(model: Any, adapter: LoraConfig) -> None:
         name.rpartition(".")[2] for name, module in model.named_modules() if getattr(module, "weight", None) is not None
     }
     listed = () if isinstance(adapter.target_modules, str) else adapter.target_modules or ()
-    for target in listed:
-        if not any(name == target or name.endswith(f".{target}") for name, _ in model.named_modules()):
-            raise InputError(f"lora.target_modules: the model has no {target!r}. {suggest(target, weighted)}")
+    names = [f".{name}" for name, _ in model.named_modules()]
     tied = getattr(model.config, "tie_word_embeddings", False)
+    # peft turns the names of experts' projections into those of their fused weights, with twice the rank for two.
+    converted, refusal = copy.deepcopy(adapter), None
     try:
         with warnings.catch_warnings(action="ignore"), torch.device("meta"):
-            model = get_peft_model(model, dataclasses.replace(adapter))
+            model = get_peft_model(model, converted)
     except Exception as error:
-        raise InputError(f"lora: {summary(error)} Try target_modules: all-linear.") from None
+        refusal = summary(error)
+    for target in listed:
+        is_fused = converted.target_parameters and target not in (converted.target_modules or ())
+        if not is_fused and not any(name.endswith(f".{target}") for name in names):
+            raise InputError(f"lora.target_modules: the model has no {target!r}. {suggest(target, weighted)}")
+    if refusal:
+        raise InputError(f"lora: {refusal} Try target_modules: all-linear.")
+    adapter.rank_pattern, adapter.target_parameters = converted.rank_pattern, converted.target_parameters  # for vLLM
     for name, module in model.named_modules():
         if isinstance(module, lora.Linear) and type(module.base_layer).__name__.endswith("Router"):
             raise InputError(

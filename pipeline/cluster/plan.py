@@ -233,13 +233,15 @@ def _judge_roles(served: Sequence[ServedJudge]) -> dict[str, Placement]:
 
 
 def _engine(prepared: "PreparedRun", hardware: Hardware) -> GeneratorsConfig:
-    from actors.learning.checks import unusual_options
+    from actors.learning.checks import splits_experts, unusual_options
 
     section = decide_engine(prepared.config.generators, "generators", hardware)
     if section.engine == "vllm" and prepared.model.adapter is not None:
         fix = "or set generators.engine=transformers."
         if unusual := unusual_options(prepared.model.adapter):
             raise InputError(f"vLLM cannot serve an adapter with lora.{unusual[0]}. Remove that, {fix}")
+        if splits_experts(prepared.model.adapter):
+            raise InputError(f"vLLM needs an adapter on all of the experts' projections or on none. Change lora, {fix}")
         if (prepared.model.lora_rank or 0) > max(LORA_RANKS):
             raise InputError(f"vLLM serves adapters up to rank {max(LORA_RANKS)}. Lower lora.r, {fix}")
         if hardware.gpus and section.dtype == "float32":

@@ -78,3 +78,9 @@ def test_a_learner_gets_the_same_gradient_with_the_kernel_and_after_falling_back
         monkeypatch.setattr(varlen, "varlen_attn", without_grouped_heads)
         assert torch.equal(gradient("fallback"), expected)
     assert "enable_gqa" in capsys.readouterr().out
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU, and --gpu")
+@pytest.mark.parametrize("head_size", [64, 128, 256])
+def test_the_real_kernel_passes_the_check(head_size):
+    assert fault_of_varlen(32, 8, head_size, torch.bfloat16, torch.device("cuda")) is None
