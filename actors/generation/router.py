@@ -46,7 +46,10 @@ class GeneratorRouter:
 
     async def until_updatable(self) -> None:
         while self.updates_in_place and self._current and not all(task.done() for task in self._current.work):
-            await asyncio.wait(self._current.work)
+            if self.none_left.done():
+                raise LostError("no generator is left to end the evaluation, and there is no room for one")
+            unfinished = [task for task in self._current.work if not task.done()]
+            await asyncio.wait([*unfinished, self.none_left], return_when=asyncio.FIRST_COMPLETED)
 
     def asleep(self) -> AbstractAsyncContextManager[None]:
         return self._pool.asleep()

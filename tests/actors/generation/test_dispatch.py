@@ -178,6 +178,17 @@ def test_an_evaluation_is_never_given_other_weights_than_its_own():
         asyncio.run(run())
 
 
+def test_an_update_does_not_wait_for_an_evaluation_that_no_generator_is_left_for():
+    async def run():
+        async with routing(1) as (router, _):
+            router.generate(requests(1, takes_updates=False))
+            asyncio.get_running_loop().call_soon(router.none_left.set_result, None)
+            await router.until_updatable()
+
+    with pytest.RaisesGroup(pytest.RaisesExc(LostError, match="no generator is left")):
+        asyncio.run(run())
+
+
 def test_an_engine_sleeps_only_after_its_work_and_gets_none_until_the_learners_are_done():
     async def run():
         async with routing(1) as (router, (engine,)):

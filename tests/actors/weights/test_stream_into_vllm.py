@@ -74,7 +74,10 @@ class Run:
 
         self.models.append(copy.deepcopy(self.models[-1]))
         change(self.models[-1])
-        async for _ in self.learners.send_weights(step):
+        await self.on_learners(step)
+
+    async def on_learners(self, work):
+        async for _ in self.learners.send_weights(work):
             pass
 
     async def sync(self):
@@ -99,12 +102,14 @@ class Run:
         return (expected - torch.tensor(completion.logprobs)).abs()
 
     async def assert_samples_with_the_newest(self, groups=1):
-        newest = len(self.models) - 1
+        await self.assert_samples_with(len(self.models) - 1, groups)
+
+    async def assert_samples_with(self, version, groups=1):
         for group in await asyncio.gather(*self.router.generate([replace(SHORT, id=n) for n in range(groups)])):
             for completion in group.completions:
-                assert completion.first_version == completion.last_version == newest
-                assert self.gaps(completion, newest).max() < TOLERANCE
-            assert not newest or max(self.gaps(each, newest - 1).max() for each in group.completions) > LEAST_UPDATE
+                assert completion.first_version == completion.last_version == version
+                assert self.gaps(completion, version).max() < TOLERANCE
+            assert not version or max(self.gaps(c, version - 1).max() for c in group.completions) > LEAST_UPDATE
 
 
 @contextmanager
@@ -186,6 +191,38 @@ def test_no_process_needs_more_host_memory_than_two_layers(run):
     layers = [(titled[each], (megabytes(each, "VmHWM") - before[each]) / layer) for each in taking_part]
     print(layers)
     assert 0.5 < max(needed for _, needed in layers) <= 2
+
+
+def test_an_update_that_leaves_a_weight_as_it_was_is_noticed_and_sent_again_as_files(run, caplog):
+    def omit_a_layer_once(learner):
+        def layers():
+            del learner.layers
+            short = learner.layers()
+            short._layers.pop()
+            return short
+
+        learner.layers = layers
+        yield
+
+    run.do(run.on_learners(omit_a_layer_once))
+    run.do(run.update())
+    assert "no new values for model.norm.weight" in caplog.text
+    run.do(run.assert_samples_with_the_newest())
+    caplog.clear()
+
+
+def test_a_stream_that_does_not_reproduce_the_starting_model_is_given_up(run, caplog):
+    run.do(run.train())  # so the learners' version 0 will not be the model in the files
+    policy, stream = PolicyVersion("next run", 1, 0), WeightStream(run.learners, run.router, 1, 120)
+    run.do(replace(run.weights, policy=policy, stream=None).sync(0))
+    run.do(run.assert_samples_with(0))
+    run.weights = replace(run.weights, policy=replace(policy, attempt=2), stream=stream)
+    run.do(run.weights.sync(0))
+    assert "differently than from its own files). They travel as files" in caplog.text
+    run.do(run.assert_samples_with(0))
+    run.do(run.sync())
+    run.do(run.assert_samples_with_the_newest())
+    caplog.clear()
 
 
 @pytest.mark.long
