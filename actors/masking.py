@@ -41,6 +41,17 @@ _SHAPES = [
         r"((?=[\w+/=~-]{0,200}\d)[\w+/=~-]{12,})(?![\w(.\[])",
     )
 ]
+# For each shape, texts of which a match contains at least one, once its case is folded. Looking for these first is
+# many times as fast as a search, and every completion of a run is masked.
+_SIGNS = [
+    ("sk-", "gsk_", "xai-", "pplx-", "glpat-", "github_pat_", "xox", "hf_", "akia", "asia", "aiza", ".eyj")
+    + tuple(f"gh{kind}_" for kind in "oprsu"),
+    ("-----begin ",),
+    ("://",),
+    ("bearer ",),
+    ("key=", "token=", "secret=", "password=", "g=", "gnature="),
+    ("key", "secret", "passw", "token"),
+]
 
 _remembered: set[str] = set()
 
@@ -53,6 +64,7 @@ def masked(text: str) -> str:
 def masked_values(values: Any) -> Any:
     """Copy nested mappings and lists with their secrets masked. Here the name of a value can mark it as secret."""
     masks = _masks()
+    masked_text = functools.cache(lambda text: _masked(text, masks))  # a group's records repeat its prompt
 
     def visit(value: Any, name: str) -> Any:
         if isinstance(value, Mapping):
@@ -61,7 +73,7 @@ def masked_values(values: Any) -> Any:
             return [visit(item, name) for item in value]
         if is_secret(name, value):
             return masks.get(str(value), MASK)
-        return _masked(value, masks) if isinstance(value, str) else value
+        return masked_text(value) if isinstance(value, str) else value
 
     return visit(values, "")
 
@@ -149,8 +161,11 @@ def _masked(text: str, masks: Mapping[str, str]) -> str:
     if found:
         either = "|".join([_ANY_MASK.pattern, *map(re.escape, found)])  # this leaves existing masks intact
         text = re.sub(either, lambda match: masks.get(match[0], match[0]), text)
-    for shape in _SHAPES:
-        text = shape.sub(_with_mask, text)
+    folded = text.casefold()
+    for shape, signs in zip(_SHAPES, _SIGNS, strict=True):
+        if any(map(folded.__contains__, signs)):
+            text = shape.sub(_with_mask, text)
+            folded = text.casefold()
     return text
 
 
@@ -168,6 +183,7 @@ def _kind_of_name(name: str) -> str | None:
     return "perhaps" if _PERHAPS_SECRET_NAME.search(words) else None
 
 
+@functools.lru_cache(4096, typed=True)
 def _inherited(outer: str, key: Any) -> str:
     """The more secret of two nested names, so that everything below `credentials`, say, counts as secret."""
     kinds = (None, "perhaps", "secret")

@@ -1,3 +1,5 @@
+import re
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -95,3 +97,11 @@ def test_a_secret_from_the_environment_comes_back_from_there(monkeypatch):
     assert restored(stored) == {"url": "http://host/9876-5432-10/grade", "home": "<masked secret: $PATH>"}
     monkeypatch.delenv("GRADER_TOKEN")
     assert restored(stored) == stored
+
+
+@given(st.data())
+@pytest.mark.parametrize(("shape", "signs"), list(zip(masking._SHAPES, masking._SIGNS, strict=True)))
+def test_the_quick_look_for_signs_passes_over_no_text_that_has_a_secrets_shape(shape, signs, data):
+    without_lookaheads = re.sub(r"\(\?=[^)]*\)", "", shape.pattern)  # which only lets more texts match
+    text = data.draw(st.from_regex(without_lookaheads))
+    assert any(sign in text.casefold() for sign in signs)
