@@ -44,8 +44,10 @@ _SHAPES = [
 # For each shape, texts of which a match contains at least one, once its case is folded. Looking for these first is
 # many times as fast as a search, and every completion of a run is masked.
 _SIGNS = [
-    ("sk-", "gsk_", "xai-", "pplx-", "glpat-", "github_pat_", "xox", "hf_", "akia", "asia", "aiza", ".eyj")
-    + tuple(f"gh{kind}_" for kind in "oprsu"),
+    (
+        *("sk-", "gsk_", "xai-", "pplx-", "glpat-", "github_pat_", "xox", "hf_"),
+        *("gho_", "ghp_", "ghr_", "ghs_", "ghu_", "akia", "asia", "aiza", ".eyj"),
+    ),
     ("-----begin ",),
     ("://",),
     ("bearer ",),
