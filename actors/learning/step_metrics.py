@@ -42,6 +42,9 @@ class StepMetrics:
 
     def reduce(self) -> Metrics:
         """Every rank must call this, once per step."""
+        if torch.cuda.is_initialized():
+            self._values.append(("learner_memory_gb/max", torch.cuda.max_memory_allocated() / 1e9, 1))
+            torch.cuda.reset_peak_memory_stats()
         by_name = defaultdict(list)
         for name, value, count in gather_object(self._values):
             by_name[name].append((value, count))

@@ -2,6 +2,7 @@
 
 import importlib.util
 import os
+import re
 import subprocess
 import sys
 import tempfile
@@ -20,6 +21,7 @@ from pipeline.cluster.connect import ray_cluster
 from pipeline.config.ray_job import OUTPUT_ROOT, in_working_copy
 
 _LIMIT_S = 900  # for one command, which may have to wait for a new node
+_FALLBACK = re.compile(r"warning: .*(failed its check|could not be streamed).*", re.IGNORECASE)
 
 
 class CheckFailedError(Exception):
@@ -73,23 +75,27 @@ def _apart(work: Callable[[Path, dict[str, str]], str], gpus: int) -> str:
 
 
 def python(arguments: Sequence[object], environment: Mapping[str, str], limit_s: float = _LIMIT_S) -> str:
-    """Returns the last line of stdout. All the output goes to stderr."""
+    """Returns the last line of stdout. All the output goes to stderr. A run that left a fast path has failed."""
     words = [sys.executable, *map(str, arguments)]
-    with tempfile.TemporaryFile("w+") as output, psutil.Popen(words, env=environment, stdout=output) as process:
-        try:
-            code = process.wait(limit_s)
-        except psutil.TimeoutExpired:
-            for each in [*process.children(recursive=True), process]:
-                with suppress(psutil.Error):
-                    each.kill()
-            code = None
+    with tempfile.TemporaryFile("w+") as output, tempfile.TemporaryFile("w+") as errors:
+        with psutil.Popen(words, env=environment, stdout=output, stderr=errors) as process:
+            try:
+                code = process.wait(limit_s)
+            except psutil.TimeoutExpired:
+                for each in [*process.children(recursive=True), process]:
+                    with suppress(psutil.Error):
+                        each.kill()
+                code = None
         output.seek(0)
-        print(text := output.read(), end="", file=sys.stderr, flush=True)
+        errors.seek(0)
+        print(said := errors.read(), text := output.read(), sep="", end="", file=sys.stderr, flush=True)
     last = text.strip().rpartition("\n")[2]
     if code is None:
         raise CheckFailedError(f"no end within {limit_s:g} s")
     if code:
         raise CheckFailedError(f"exit status {code}; see its output above. {last:.120}".strip())
+    if notice := _FALLBACK.search(said + text):
+        raise CheckFailedError(notice[0])
     return last
 
 

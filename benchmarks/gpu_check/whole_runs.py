@@ -15,18 +15,60 @@ from pipeline.config.ray_job import OUTPUT_ROOT
 STEPS = 3
 _MOST_GAP = 0.05  # between the sampler's log-probabilities and the learner's, a token; bfloat16 explains that much
 _LEAST_KL = 0.02  # after one update. A sampler that had missed it would be off by about the root of twice this.
+_WITH_LORA: dict[str, Any] = {
+    "lora": {"r": 8, "lora_alpha": 16, "target_modules": "all-linear"},
+    "trl": {"learning_rate": 0.01},
+}
+_EXPERTS = {"model_type": "qwen3_moe", "num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 128}
 
 
 def weight_updates(site: Site) -> str:
     return f"whole weights reach the generator: {_train(site, 'weights')}"
 
 
+def one_gpu(site: Site) -> str:
+    """vLLM keeps its weights in host memory while it sleeps under an adapter, and drops whole weights."""
+    site.need_vllm()
+    whole, adapter = _train(site, "one-gpu", max_gpus=1), _train(site, "one-gpu-lora", max_gpus=1, **_WITH_LORA)
+    return f"vLLM sleeps while the learner works. Every weight: {whole}. LoRA: {adapter}"
+
+
+def stream(site: Site) -> str:
+    """A sampler that lags by design has a wide gap, so this relies on the run's own verification of each update."""
+    site.need_vllm()
+    if site.gpus < 2 and not site.rehearsal:
+        raise SkippedError("it needs 2 GPUs")
+    rollout = {"completions_per_step": 16, "max_staleness": 1}
+    generators = {"count": 2 if site.gpus > 2 else 1}
+    run = _run(site, "stream", ["pipeline", "train"], rollout=rollout, generators=generators)
+    if (lags := [step["staleness"] for step in _steps(run)]) != [0, 1, 1]:
+        raise CheckFailedError(f"its steps have the staleness {lags}")
+    return f"weights were streamed to {generators['count']} x vLLM while it sampled"
+
+
+def experts(site: Site) -> str:
+    from tests.tiny import save_model
+
+    model = save_model(site.scratch / "experts-model", **_EXPERTS)
+    whole = _followed(_run(site, "experts", ["pipeline", "train"], model))
+    adapter = _followed(_run(site, "experts-lora", ["pipeline", "train"], model, **_WITH_LORA))
+    return f"a mixture of experts. Every weight: {whole}. LoRA: {adapter}"
+
+
 def real_shapes(site: Site) -> str:
     """At a rate that such a model would be trained at, which moves it too little to show stale weights."""
     model = random_model.save(site.shapes, site.scratch / site.shapes)
     trl = {"learning_rate": 1e-5, "max_completion_length": 16 if site.rehearsal else 256, "save_strategy": "no"}
+    checked = _command(site, "real-shapes-plan", ["pipeline", "check", "--json", "--rows=0"], model, trl=trl)
+    planned = json.loads(checked)["plan"]["learners"]["memory_gb"]
     run = _run(site, "real-shapes", ["pipeline", "train"], model, trl=trl)
-    return f"every weight of {site.shapes}, sampled by {site.engine}: {_followed(run, least_kl=0)}"
+    memory = f"the learner's memory was planned as {planned:.1f} GB"
+    if not site.rehearsal:
+        taken = max(step["learner_memory_gb/max"] for step in _steps(run))
+        memory += f", and took {taken:.1f} GB"
+        if taken > planned:
+            raise CheckFailedError(memory)
+    return f"every weight of {site.shapes}, sampled by {site.engine}: {_followed(run, least_kl=0)}; {memory}"
 
 
 def tensor_parallel(site: Site) -> str:
@@ -42,14 +84,16 @@ def tensor_parallel(site: Site) -> str:
 def fsdp(site: Site) -> str:
     if site.gpus < 3 and not (site.rehearsal and site.gpus == 0):
         raise SkippedError("it needs 3 GPUs: 2 for learners and 1 for a generator")
-    return f"2 learners: {_train(site, 'fsdp', learners={'count': 2, 'strategy': 'fsdp'})}"
+    sharded = _train(site, "fsdp", learners={"count": 2, "strategy": "fsdp"})
+    resumed = _run(site, "fsdp", ["pipeline", "train"], learners={"count": 1}, trl={"max_steps": STEPS + 1})
+    return f"2 learners: {sharded}. Resumed on 1: {_followed(resumed, count=STEPS + 1)}"
 
 
 def sweep(site: Site) -> str:
     if site.gpus < 2 and not site.rehearsal:
         raise SkippedError("it needs 2 GPUs")
     tune = {"space": {"learning_rate": [0.01, 0.02]}, "early_stopping": "none"}
-    folder = _run(site, "sweep", ["tune"], lora={"r": 8, "lora_alpha": 16, "target_modules": "all-linear"}, tune=tune)
+    folder = _run(site, "sweep", ["tune"], lora=_WITH_LORA["lora"], tune=tune)
     trials = list(csv.DictReader((folder / "trials.csv").read_bytes().decode().splitlines()))
     if (statuses := [trial["status"] for trial in trials]) != ["completed"] * 2:
         raise CheckFailedError(f"its trials are {' and '.join(statuses)}")
@@ -60,12 +104,17 @@ def _train(site: Site, name: str, **sections: Any) -> str:
     return _followed(_run(site, name, ["pipeline", "train"], **sections))
 
 
-def _followed(run: StoragePath, least_kl: float = _LEAST_KL) -> str:
-    """Fails unless the policy moved, and the sampler with it."""
+def _steps(run: StoragePath, count: int = STEPS) -> list[dict[str, Any]]:
     lines = map(json.loads, (run / "metrics.jsonl").read_bytes().splitlines())
     steps = [line for line in lines if line["step"]]
-    if len(steps) != STEPS or any(step.get("skipped") for step in steps):
-        raise CheckFailedError(f"{run} should have {STEPS} steps, each with a finite gradient")
+    if len(steps) != count or any(step.get("skipped") for step in steps):
+        raise CheckFailedError(f"{run} should have {count} steps, each with a finite gradient")
+    return steps
+
+
+def _followed(run: StoragePath, least_kl: float = _LEAST_KL, count: int = STEPS) -> str:
+    """Fails unless the policy moved, and the sampler with it."""
+    steps = _steps(run, count)
     gap, kl = max(step["sampling/sampling_logp_difference/mean"] for step in steps), steps[1]["kl"]
     if gap > _MOST_GAP:
         raise CheckFailedError(f"the sampler's log-probabilities are {gap:.3f} from the learner's, over {_MOST_GAP}")
@@ -75,13 +124,23 @@ def _followed(run: StoragePath, least_kl: float = _LEAST_KL) -> str:
 
 
 def _run(site: Site, name: str, command: list[str], model: Path | None = None, **sections: Any) -> StoragePath:
+    _command(site, name, command, model, **sections)
+    return _folder(site, name)
+
+
+def _folder(site: Site, name: str) -> StoragePath:
+    if site.output is None:
+        raise CheckFailedError(f"the nodes need storage in common. Set {OUTPUT_ROOT} in the job's runtime env")
+    return site.output / name
+
+
+def _command(site: Site, name: str, command: list[str], model: Path | None = None, **sections: Any) -> str:
+    """Returns the last line that it printed. A second command with the same name resumes the first one's run."""
     from tests.projects import write_project
     from tests.tiny import save_model
 
-    if site.output is None:
-        raise CheckFailedError(f"the nodes need storage in common. Set {OUTPUT_ROOT} in the job's runtime env")
-    folder = site.output / name
-    (project := site.scratch / f"{name}-project").mkdir()
+    folder = _folder(site, name)
+    (project := site.scratch / f"{name}-project").mkdir(exist_ok=True)
     trl = {"num_generations": 4, "max_completion_length": 16, "max_steps": STEPS, "num_completions_to_print": 0}
     settings = {
         "output_dir": str(folder) if isinstance(folder, Path) else "/".join(folder.below),  # under the root
@@ -94,5 +153,4 @@ def _run(site: Site, name: str, command: list[str], model: Path | None = None, *
         "generators": {"engine": site.engine, "dtype": "bfloat16"} | sections.get("generators", {}),
     }
     write_project(project, model or save_model(project / "model"), **settings)
-    python(["-m", *command, project / "config.yaml"], os.environ)
-    return folder
+    return python(["-m", *command, project / "config.yaml"], os.environ)
