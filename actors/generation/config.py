@@ -28,6 +28,7 @@ _FIXED = {
     "pipeline_parallel_size",
     "weight_transfer_config",
 }
+_NUMBERS = {"max_num_seqs", "max_num_batched_tokens", "cpu_offload_gb", "kv_cache_memory_bytes"}  # the plan reads them
 
 
 class GeneratorsConfig(PlacementConfig):
@@ -52,7 +53,12 @@ class GeneratorsConfig(PlacementConfig):
                 raise ValueError(f"{key} follows from {_OWN_KEYS[key]}; set that instead")
             if key in _FIXED:
                 raise ValueError(f"{key} cannot be changed, because training depends on it; remove it")
-        return args
+        for key in _NUMBERS & args.keys():
+            if args[key] is not None and type(args[key]) not in (int, float):
+                raise ValueError(f"{key} should be a number, not {args[key]!r}")
+        return {
+            key: value for key, value in args.items() if value is not None or key not in {*_NUMBERS, "quantization"}
+        }
 
 
 @dataclass(frozen=True)

@@ -61,8 +61,10 @@ def check_learner(spec: LearnerSpec, adapter: LoraConfig | None, runs_here: bool
     Unless the learner `runs_here`, this machine needs neither the model's weights nor the optional packages.
     """
     model = _checked_skeleton(spec.source)
+    if quantization_of(model.config):
+        _check_saved_quantization(spec.source, model.config, adapter is None, runs_here)
     if runs_here:
-        _check_weights(spec.source, model, trains_every_weight=adapter is None)
+        _check_weights(spec.source, model)
     if runs_here and spec.source.attn_implementation:
         _check_attention(spec.source.attn_implementation, model)
     if spec.source.quantization and adapter is None:
@@ -212,11 +214,9 @@ def _checked_skeleton(source: ModelSource) -> Any:
     return model
 
 
-def _check_weights(source: ModelSource, model: Any, trains_every_weight: bool) -> None:
+def _check_weights(source: ModelSource, model: Any) -> None:
     """That the model's files fill its modules."""
-    if quantization_of(model.config):
-        _check_saved_quantization(source, model.config, trains_every_weight)
-    elif problem := _mismatch_of_files(source, model):
+    if not quantization_of(model.config) and (problem := _mismatch_of_files(source, model)):
         raise InputError(
             f"model: the weights of {source.base} do not fit the {type(model).__name__} that its config.json "
             f"describes: {problem}. Correct that file. If it is right, load the model with transformers, save it to a "
@@ -226,7 +226,7 @@ def _check_weights(source: ModelSource, model: Any, trains_every_weight: bool) -
         _check_saved_adapter(source, source.adapter)
 
 
-def _check_saved_quantization(source: ModelSource, config: Any, trains_every_weight: bool) -> None:
+def _check_saved_quantization(source: ModelSource, config: Any, trains_every_weight: bool, runs_here: bool) -> None:
     if saved_quantization(config):
         return
     options = quantization_of(config)
@@ -237,6 +237,8 @@ def _check_saved_quantization(source: ModelSource, config: Any, trains_every_wei
         return
     if trains_every_weight:
         raise InputError(f"model: {saved_as}, and such weights cannot train. Give the unquantised model.")
+    if not runs_here:
+        return
     try:
         quantizer = AutoHfQuantizer.from_config(options, pre_quantized=True)
         quantizer.validate_environment(device_map=None, weights_only=True)

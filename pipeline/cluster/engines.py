@@ -41,12 +41,12 @@ class ServedJudge:
 def wanted_judges(
     models: Sequence[JudgeModel], section: GeneratorsConfig, hardware: Hardware
 ) -> tuple[GeneratorSize, ...]:
-    """Each is sized for one request that fills its context."""
+    """Each is sized for two requests that fill its context, which is room for many of the usual length."""
     sizes = []
     for model in models:
         longest = section.max_model_len or min(model.context_length or _JUDGE_CONTEXT, _JUDGE_CONTEXT)
         config = decide_engine(section, "judge_generators", hardware).model_copy(update={"max_model_len": longest})
-        sizes.append(GeneratorSize(ModelShape(ModelSource(model.name)), config, BatchSize(1, 1, longest, longest, 0)))
+        sizes.append(GeneratorSize(ModelShape(ModelSource(model.name)), config, BatchSize(2, 1, longest, longest, 0)))
     return tuple(sizes)
 
 

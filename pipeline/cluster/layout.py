@@ -3,10 +3,11 @@
 import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 from actors.runtime.placement import Placement, PlacementConfig
 from pipeline.cluster.hardware import Hardware, misfit
-from pipeline.sizing.generators import ASLEEP_BYTES, GeneratorSize
+from pipeline.sizing.generators import ASLEEP_BYTES, SHARE_STEP, GeneratorSize
 from pipeline.sizing.gpus import CONTEXT_BYTES
 from pipeline.sizing.learners import LearnerSize
 
@@ -71,19 +72,45 @@ class Layout:
         return replace(self, generators=generators, learners=learners, judges=tuple(map(given, self.judges)))
 
 
-def fit(wanted: Layout, hardware: Hardware, spreads: bool) -> Layout | None:
+def fit(wanted: Layout, hardware: Hardware, spreads: bool, margins: Sequence[Margin] = (ROOMY, TIGHT)) -> Layout | None:
     """If it `spreads`, the fastest layout on the GPUs that are free. Otherwise, or failing that, the smallest."""
-    for margin in (ROOMY, TIGHT):
+    free = hardware.free()
+    for margin, option in itertools.product(margins, _on_each_kind(wanted, hardware)):
         if hardware.gpus == 1:
-            layout = _sharing(wanted.as_given(), hardware, margin)
+            layout = _sharing(option.as_given(), hardware, margin)
+        elif spreads and (smallest := _smallest(option, free, margin)):
+            layout = _fastest(smallest, free, margin)
         else:
-            layout = _smallest(wanted, hardware, margin)
-            free = hardware.free()
-            if spreads and (smallest_free := _smallest(wanted, free, margin)):
-                layout = _fastest(smallest_free, free, margin)
+            layout = _smallest(option, hardware, margin)
         if layout:
             return layout
     return None
+
+
+def _on_each_kind(wanted: Layout, hardware: Hardware) -> list[Layout]:
+    """Among different GPUs, Ray may put an actor on any. So the roles are also tried when held to one kind."""
+    nodes = [node for node in hardware.nodes if node.gpus and node.gpu]
+    if len({node.gpu for node in nodes}) < 2:
+        return [wanted]
+    memory = {name: node.gpu.memory for node in nodes if node.gpu for name in node.accelerators}
+    up = {name: sum(node.gpus for node in nodes if node.is_up and name in node.accelerators) for name in memory}
+    names = sorted(memory, key=lambda name: (up[name] * memory[name], memory[name]), reverse=True)
+    held = [_held_to(name, wanted, hardware) for name in names]
+    first = 1 if len({node.gpu for node in nodes if node.is_up}) == 1 else 0
+    return [*held[:first], wanted, *held[first:]]
+
+
+def _held_to(accelerator: str, wanted: Layout, hardware: Hardware) -> Layout:
+    def held(role: Any) -> Any:
+        if not role or role.section.accelerator_type or role.section.labels:
+            return role
+        return replace(role, section=role.section.model_copy(update={"accelerator_type": accelerator}))
+
+    if learners := held(wanted.learners):
+        learners = replace(learners, model=replace(learners.model, gpu=hardware.gpu_of(whole_gpus(learners.section))))
+    return replace(
+        wanted, generators=held(wanted.generators), learners=learners, judges=tuple(map(held, wanted.judges))
+    )
 
 
 def _sharing(given: Layout, hardware: Hardware, margin: Margin) -> Layout | None:
@@ -111,7 +138,7 @@ def _sharing(given: Layout, hardware: Hardware, margin: Margin) -> Layout | None
 
 
 def _least(engine: GeneratorSize, gpu_bytes: float, margin: Margin) -> float:
-    return replace(engine, gpu_bytes=gpu_bytes, granted=gpu_bytes).least(margin.sequences)
+    return replace(engine, gpu_bytes=gpu_bytes).least(margin.sequences) + SHARE_STEP * gpu_bytes
 
 
 def _smallest(wanted: Layout, hardware: Hardware, margin: Margin) -> Layout | None:

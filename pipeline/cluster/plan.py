@@ -194,7 +194,7 @@ def _wanted(prepared: "PreparedRun", hardware: Hardware, trains: bool) -> Layout
 
 def _decide(wanted: Layout, hardware: Hardware, config: Config, spreads: bool) -> Layout:
     given = wanted.as_given()
-    limit = f" max_gpus allows no more than {config.max_gpus}." if config.max_gpus == hardware.gpus else ""
+    limit = f"\n  max_gpus allows no more than {config.max_gpus}." if config.max_gpus == hardware.gpus else ""
     if problem := too_few_gpus(given, hardware):
         raise InputError(problem + limit)
     if not hardware.gpus:

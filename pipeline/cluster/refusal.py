@@ -1,5 +1,6 @@
 """Explaining why the GPUs cannot hold a run: what it needs, and what would fit."""
 
+import itertools
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
@@ -11,9 +12,10 @@ from pipeline.cluster.layout import TIGHT, Layout, engine_choices, fit
 from pipeline.sizing.gpus import CONTEXT_BYTES, GB, Gpu, in_gb, itemised
 from pipeline.sizing.model_shape import ModelShape
 
-_ENGINE_KEYS = ("count", "tensor_parallel", "gpu_memory_utilization")
+_ENGINE_KEYS = ("count", "tensor_parallel", "gpu_memory_utilization", "dtype")
 _LEARNER_KEYS = ("count", "strategy", "micro_batch_tokens")
 _LORA = LoraSection(r=16, target_modules="all-linear")
+_OPTIMISER = "adamw_torch_fused"
 _LARGER_GB = (24, 48, 80, 141, 180)
 _MANY_NODES, _GPUS_ON_A_NODE = 64, 8
 _SHORTEST_COMPLETION = 256
@@ -22,16 +24,22 @@ _SHORTEST_COMPLETION = 256
 def too_few_gpus(given: Layout, hardware: Hardware) -> str | None:
     """Why the counts that the user set cannot be placed, whatever the GPUs' memory, if so."""
     roles = given.roles
+    for engine in given.engines:
+        if engine.tensor_parallel > 1 and not engine.shape.splits_into(engine.tensor_parallel):
+            possible = ", ".join(str(parts) for parts in range(1, 17) if engine.shape.splits_into(parts))
+            return (
+                f"tensor_parallel {engine.tensor_parallel} does not divide the heads and layers of "
+                f"{engine.shape.source.base}. Use one of {possible}."
+            )
     is_split = any(engine.tensor_parallel > 1 for engine in given.engines)
     are_several = any(role.count > 1 for role in (given.generators, given.learners) if role)
     if not is_split and (hardware.gpus == 0 or (hardware.gpus == 1 and not are_several)):
         return None  # The roles share the CPUs, or one GPU.
     if given.gpus > hardware.gpus:
         terms = " + ".join(f"{role.count * role.gpus:g} for {name}" for name, role in roles.items())
-        return (
-            f"this run needs {given.gpus} GPUs ({terms}), and the cluster has {hardware.gpus} at most. Lower count or "
-            "tensor_parallel there, or add GPUs."
-        )
+        fix = "Lower count or tensor_parallel there" if is_split or are_several else "Set max_gpus=1 to share one GPU"
+        needs = f"this run needs {given.gpus} GPUs ({terms})"
+        return f"{needs}, and the cluster has {hardware.gpus} at most. {fix}, or add GPUs."
     for name, role in roles.items():
         room = sum(node.gpus // role.gpus for node in hardware.nodes)
         if room < role.count:
@@ -69,6 +77,10 @@ def _needs(wanted: Layout, hardware: Hardware, gpu: Gpu) -> Iterator[str]:
         least = min(wanted.learners.choices(count), key=lambda size: sum(size.memory.values()))
         who = f"Each of {count} learners with {least.strategy}" if count > 1 else "A learner"
         yield f"{who} needs {in_gb(sum(least.memory.values()))}: {itemised(least.memory)}."
+        if reason := least.model.path.reason:
+            yield reason
+        if count > 1 and (reason := least.model.why_not_sharded):
+            yield f"FSDP is ruled out. {reason.removesuffix(' Use ddp.')}"
         if hardware.gpus == 1:
             yield f"The learner keeps {in_gb(sum(least.resting.values()))} while the generator works on the same GPU."
 
@@ -77,36 +89,55 @@ def _remedies(wanted: Layout, hardware: Hardware, gpu: Gpu) -> Iterator[str]:
     """Each of these has been tried."""
 
     def fits(layout: Layout, on: Hardware = hardware) -> Layout | None:
-        return fit(layout, on, spreads=False)
+        return fit(layout, on, spreads=False, margins=[TIGHT])
 
     open_keys, keys = _with_open_keys(wanted)
     without = f"without {' and '.join(keys)}"
     if keys and fits(open_keys):
         yield without
         return
-    for name in sorted({name for node in hardware.nodes for name in node.accelerators}):
-        if fits(wanted, replace(hardware, nodes=tuple(n for n in hardware.nodes if name in n.accelerators))):
-            yield f"with accelerator_type {name} for each role"
+    for text, layout in _other_settings(wanted):
+        if fits(layout):
+            yield f"with {text}"
 
     anywhere = _with_sections(wanted, {"accelerator_type": None, "labels": {}})
-    many = Hardware((Node(1, _GPUS_ON_A_NODE, measured=gpu),) * _MANY_NODES, hardware.has_vllm)
-    if layout := fits(anywhere, many):
-        yield _on(layout, gpu)
-    elif layout := fits(_with_open_keys(anywhere)[0], many):
-        yield f"{_on(layout, gpu)}, {without}"
+    sizes = (max(node.gpus for node in hardware.nodes), _GPUS_ON_A_NODE)
+    for (layout, condition), size in itertools.product(
+        [(anywhere, ""), (_with_open_keys(anywhere)[0], f", {without}")], sizes
+    ):
+        if found := fits(layout, Hardware((Node(1, size, measured=gpu),) * _MANY_NODES, hardware.has_vllm)):
+            yield _on(found, gpu) + condition
+            break
     for larger in (Gpu(size * GB) for size in _LARGER_GB if size * GB > 1.1 * gpu.memory):
         if fits(anywhere, replace(hardware, nodes=tuple(replace(node, measured=larger) for node in hardware.nodes))):
             yield f"on {_gpus(hardware.gpus, larger)}"
             break
 
-    with suppress(ValueError):  # peft may find no layer to adapt
-        if wanted.learners and not wanted.learners.model.shape.adapter and fits(_with_lora(wanted)):
-            yield f"with lora: {{r: {_LORA.r}, target_modules: {_LORA.target_modules}}}"
     length = wanted.generators.batch.longest_completion if wanted.generators else 0
     while (length := length // 2) >= _SHORTEST_COMPLETION:
         if fits(_with_completions(wanted, length)):
             yield f"with trl.max_completion_length {length}"
             break
+
+
+def _other_settings(wanted: Layout) -> Iterator[tuple[str, Layout]]:
+    generators, learners = wanted.generators, wanted.learners
+    if generators and generators.is_vllm and generators.shape.source.quantization:
+        section = generators.section.model_copy(update={"engine": "transformers"})
+        text = "generators.engine=transformers, which unlike vLLM keeps the base in 4 bits"
+        yield text, replace(wanted, generators=replace(generators, section=section))
+    if learners and learners.model.spec.options.optim != _OPTIMISER:
+        spec = learners.model.spec
+        spec = replace(spec, options=spec.options.model_copy(update={"optim": _OPTIMISER}))
+        yield (
+            f"trl.optim={_OPTIMISER}",
+            replace(wanted, learners=replace(learners, model=replace(learners.model, spec=spec))),
+        )
+    if learners and not learners.model.shape.adapter:
+        layout = _with_lora(wanted)
+        with suppress(ValueError):  # peft may find no layer to adapt
+            if layout.engines[0].shape.in_adapter:
+                yield f"lora: {{r: {_LORA.r}, target_modules: {_LORA.target_modules}}}", layout
 
 
 def _on(layout: Layout, gpu: Gpu) -> str:
@@ -128,7 +159,8 @@ def _with_open_keys(wanted: Layout) -> tuple[Layout, list[str]]:
         for key in names
         if role and getattr(role.section, key) not in (None, "auto")
     ]
-    return _with_sections(wanted, dict.fromkeys([*_ENGINE_KEYS, *_LEARNER_KEYS]) | {"strategy": "auto"}), keys
+    unset = dict.fromkeys([*_ENGINE_KEYS, *_LEARNER_KEYS]) | {"strategy": "auto", "dtype": "auto"}
+    return _with_sections(wanted, unset), keys
 
 
 def _with_sections(wanted: Layout, keys: dict[str, Any]) -> Layout:

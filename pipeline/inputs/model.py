@@ -68,7 +68,7 @@ def inspect_source(source: ModelSource, has_weights: bool = True) -> StartingMod
         if source.adapter:
             adapter = PeftConfig.from_pretrained(source.adapter, revision=source.adapter_revision)
         config = load_config(source)
-        embeddings = base_tensors(source)
+        embeddings = base_tensors(source) if has_weights else {}
         text_config = config.get_text_config()
         listed_eos_ids = _listed_eos_ids(source, text_config)
     except Exception as error:

@@ -73,6 +73,8 @@ def prepare(config: Config, recorded: Identity | None = None, runs_here: bool = 
     check_learner(prepared.learner, model.adapter, runs_here)
     validate_token_ids(model, prepared.prompt_sets)
     prepared = replace(prepared, judges=inspect_judges(prepared.rewards, runs_here))
+    if runs_here and model.source.adapter and not is_blank(model.source):
+        log.info("Training continues from the adapter in %s, which is also the reference for KL.", config.model)
     _warn_ineffective_options(prepared)
     return prepared
 
@@ -128,8 +130,6 @@ def _max_sampler_gap(config: Config) -> float | None:
 
 def _warn_ineffective_options(prepared: PreparedRun) -> None:
     config, trl = prepared.config, prepared.config.trl
-    if prepared.model.source.adapter and not is_blank(prepared.model.source):
-        log.info("Training continues from the adapter in %s, which is also the reference for KL.", config.model)
     if not prepared.held_out and (trl.eval_steps or trl.num_generations_eval or config.data.max_eval_prompts):
         log.warning("Evaluation options are set without data.eval or data.eval_fraction: nothing will be evaluated.")
     if prepared.held_out and trl.eval_strategy == "no":

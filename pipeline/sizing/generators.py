@@ -11,6 +11,8 @@ from pipeline.sizing.model_shape import ModelShape
 
 _GRAPH_BYTES = 0.6 * GB  # vLLM's CUDA graphs
 ASLEEP_BYTES = CONTEXT_BYTES + _GRAPH_BYTES
+SHARE_STEP = 0.001  # of gpu_memory_utilization
+_ENCODER_BYTES = 2 * GB  # vLLM sets memory aside for a vision tower's activations
 _COPIES_OF_LOGITS = 4  # in float32, while sampling
 _FEWEST_SEQUENCES, _MOST_SEQUENCES = 256, 1024
 _OVERBOOKING = 4  # Few completions come near their limit, and vLLM pauses some if the cache fills up all the same.
@@ -35,7 +37,8 @@ class GeneratorSize:
     def on(self, gpu_bytes: float, free: float) -> "GeneratorSize":
         """On GPUs of this size, of which so much is free. A share that the user gave vLLM replaces that."""
         share = self.section.gpu_memory_utilization if self.is_vllm else None
-        return replace(self, gpu_bytes=gpu_bytes, granted=share * gpu_bytes if share else free)
+        share = share or math.floor(free / gpu_bytes / SHARE_STEP) * SHARE_STEP
+        return replace(self, gpu_bytes=gpu_bytes, granted=share * gpu_bytes)
 
     @property
     def is_vllm(self) -> bool:
@@ -53,12 +56,17 @@ class GeneratorSize:
         keeps_a_copy = self.adapter_ranks and not self.is_vllm and width == 4 and not shape.bits
         per_token = (4 + shape.experts_per_token) * shape.hidden + 3 * shape.mlp_width / parts
         logits = sampled * shape.vocabulary * 4 * _COPIES_OF_LOGITS
+        cache, fixed = sequences * self._cache_bytes(longest), 0.0
+        if self.is_vllm and self.gpu_bytes:
+            fixed = _GRAPH_BYTES + _ENCODER_BYTES * shape.is_multimodal
+        if self.is_vllm and sequences:  # vLLM will not start without room for one sequence that two steps work on
+            cache += self._cache_bytes(longest, in_flight=2 * self._batched_tokens) - self._cache_bytes(longest)
         return {
             "weights": max(0, weights - self.section.vllm_args.get("cpu_offload_gb", 0) * 2**30),
             "unmerged copy": weights if keeps_a_copy else 0,
             "adapters": self.adapter_ranks * shape.matrix_sides * width * self.is_vllm,
-            "activations": tokens * per_token * width + logits + _GRAPH_BYTES * (self.is_vllm and self.gpu_bytes > 0),
-            "cache": sequences * self._cache_bytes(longest),
+            "activations": tokens * per_token * width + logits + fixed,
+            "cache": self.section.vllm_args.get("kv_cache_memory_bytes", cache) if self.is_vllm else cache,
         }
 
     def least(self, sequences: float) -> float:
@@ -71,7 +79,7 @@ class GeneratorSize:
     @property
     def memory(self) -> dict[str, float]:
         """In bytes. On a GPU, vLLM's cache takes whatever is left of its share."""
-        if not (self.is_vllm and self.gpu_bytes):
+        if not (self.is_vllm and self.gpu_bytes) or "kv_cache_memory_bytes" in self.section.vllm_args:
             return self.needs(self.batch.completions / self.count)
         parts = self.needs(0)
         return parts | {"cache": self.granted - sum(parts.values())}
@@ -83,8 +91,10 @@ class GeneratorSize:
         if self.is_vllm:
             decided["max_model_len"] = self._context
         if self.is_vllm and self.gpu_bytes:
-            share = self.section.gpu_memory_utilization or math.floor(1000 * self.granted / self.gpu_bytes) / 1000
-            sequences = min(self._sequences_wanted, max(1, int(self._cached(self.batch.longest / _OVERBOOKING))))
+            share = self.section.gpu_memory_utilization or round(self.granted / self.gpu_bytes, 3)
+            sequences = min(
+                self._sequences_wanted, max(1, int(self._cached(self.batch.longest_completion / _OVERBOOKING)))
+            )
             limits = {"max_num_seqs": sequences, "max_num_batched_tokens": self._batched_tokens}
             decided |= {"gpu_memory_utilization": share, "vllm_args": limits | self.section.vllm_args}
         return self.section.model_copy(update=decided)
@@ -125,9 +135,9 @@ class GeneratorSize:
             bits = None  # it is given the base dequantised
         return self.shape.weight_bytes(self._width, bits)
 
-    def _cache_bytes(self, length: float) -> float:
+    def _cache_bytes(self, length: float, in_flight: int = 0) -> float:
         is_narrowed = str(self.section.vllm_args.get("kv_cache_dtype")).startswith("fp8")
-        return self.shape.cache(length, self.tensor_parallel) * (1 if is_narrowed else self._width)
+        return self.shape.cache(length, self.tensor_parallel, in_flight) * (1 if is_narrowed else self._width)
 
     def _cached(self, length: float) -> float:
         """How many sequences of this length the cache holds."""
@@ -146,6 +156,7 @@ class GeneratorSize:
     @property
     def _batched_tokens(self) -> int:
         args = self.section.vllm_args
-        usual = 16384 if self.granted >= 60 * GB else 8192 if self.granted >= 16 * GB else 2048
+        is_small = self.gpu_bytes < 20 * GB and not self.shape.is_multimodal  # an image or a video must fit in one step
+        usual = 16384 if self.gpu_bytes >= 70 * GB else 2048 if is_small else 8192
         whole_prompts = self._context if args.get("enable_chunked_prefill") is False else 0
         return args.get("max_num_batched_tokens") or max(usual, self._sequences_wanted, whole_prompts)

@@ -51,10 +51,10 @@ class LearnerModel:
         return fits_fused_head(self.shape.skeleton)
 
     @cached_property
-    def can_shard(self) -> bool:
+    def why_not_sharded(self) -> str | None:
         from actors.learning.checks import why_not_sharded
 
-        return why_not_sharded(self.spec, self.shape.skeleton) is None
+        return why_not_sharded(self.spec, self.shape.skeleton)
 
     @property
     def recomputes(self) -> bool:

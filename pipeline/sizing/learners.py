@@ -32,7 +32,7 @@ class LearnerSize:
         strategies: list[Literal["ddp", "fsdp"]] = ["ddp"]
         if self.section.strategy != "auto":
             strategies = [self.section.strategy]
-        elif count > 1 and self.model.gpu and self.model.can_shard:
+        elif count > 1 and self.model.gpu and not self.model.why_not_sharded:
             strategies.append("fsdp")
         for halvings in range(5):
             for strategy in strategies:

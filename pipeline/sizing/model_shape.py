@@ -96,7 +96,8 @@ class ModelShape:
 
     @cached_property
     def key_heads(self) -> int:
-        return self._size("num_key_value_heads") or self.heads
+        is_multi_query = self._size("multi_query") and not self._size("new_decoder_architecture")
+        return 1 if is_multi_query else self._size("num_key_value_heads", "num_kv_heads") or self.heads
 
     @cached_property
     def head_size(self) -> int:
@@ -126,28 +127,50 @@ class ModelShape:
         sizes = (self.heads, self._size("linear_num_key_heads"), self._size("moe_intermediate_size") or self.mlp_width)
         return not any(size % parts for size in sizes) and not (self.key_heads % parts and parts % self.key_heads)
 
-    def cache(self, length: float, parts: int = 1) -> float:
-        """What each of `parts` GPUs keeps for one sequence: keys and values, and the state of recurrent layers."""
-        per_token = 2 * max(1, self.key_heads // parts) * self.head_size
-        if latent := self._size("kv_lora_rank"):  # every GPU holds the whole of a compressed cache
-            per_token = latent + self._size("qk_rope_head_dim")
+    @property
+    def is_multimodal(self) -> bool:
+        return self._text_config is not self.config
+
+    def cache(self, length: float, parts: int = 1, in_flight: int = 0) -> float:
+        """What each of `parts` GPUs keeps for one sequence: keys and values, and the state of recurrent layers.
+
+        While tokens of it are `in_flight`, they count beyond a sliding window, and there is a second state.
+        """
         heads = self._size("linear_num_value_heads", "mamba_num_heads", "mamba_n_heads")
         rows = self._size("linear_key_head_dim", "ssm_state_size", "mamba_d_state")
         columns = self._size("linear_value_head_dim", "mamba_head_dim", "mamba_d_head")
-        by_kind = {
-            "sliding_attention": per_token * min(length, self._size("sliding_window") or length),
-            **dict.fromkeys(_RECURRENT, 2 * heads * rows * columns / parts),  # twice, because it may be in float32
-            **dict.fromkeys(_WITHOUT_CACHE, 0),
-        }
-        return sum(count * by_kind.get(kind, per_token * length) for kind, count in self._layer_kinds.items())
+        state = 2 * heads * rows * columns / parts  # twice, because it may be in float32
+        latent = self._size("kv_lora_rank")  # every GPU holds the whole of a compressed cache
+        total = 0.0
+        for (kind, key_heads, head_size), count in self._layer_kinds.items():
+            per_token = (
+                latent + self._size("qk_rope_head_dim") if latent else 2 * max(1, key_heads // parts) * head_size
+            )
+            if kind in _RECURRENT:
+                total += count * state * (2 if in_flight else 1)
+            elif kind == "sliding_attention":
+                total += count * per_token * min(length, (self._size("sliding_window") or length) + in_flight)
+            elif kind not in _WITHOUT_CACHE:
+                total += count * per_token * length
+        return total
 
     @cached_property
     def _text_config(self) -> Any:
         return self.config.get_text_config()
 
     @cached_property
-    def _layer_kinds(self) -> Counter[str]:
-        return Counter(getattr(self._text_config, "layer_types", None) or ["full_attention"] * self.layers)
+    def _layer_kinds(self) -> Counter[tuple[str, int, int]]:
+        """How many layers have each type, number of key heads and size of a head."""
+        kinds = getattr(self._text_config, "layer_types", None) or ["full_attention"] * self.layers
+        layers = [(kind, self._text_config.per_layer_config[index]) for index, kind in enumerate(kinds)]
+        return Counter(
+            (
+                kind,
+                getattr(layer, "num_key_value_heads", None) or self.key_heads,
+                getattr(layer, "head_dim", None) or self.head_size,
+            )
+            for kind, layer in layers
+        )
 
     @cached_property
     def _blocks(self) -> list[Any]:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from actors.errors import InputError, errors_under
 from actors.runtime.placement import Placement
 from pipeline.cluster.hardware import Hardware, misfit
+from pipeline.cluster.layout import ROOMY
 from pipeline.cluster.plan import Plan, make_plan
 from pipeline.cluster.resources import fraction
 from pipeline.inputs.prepare import PreparedRun
@@ -68,7 +69,7 @@ def plan_sweep(widest: PreparedRun, tune: TuneConfig, trials: int, hardware: Har
         per_trial = ["learners"] if plan.shares_generators else ["learners", "generators"]
         for name in per_trial:
             roles[name] = replace(roles[name], count=roles[name].count * concurrent_trials)
-        if not misfit(roles, allowed.nodes):
+        if not misfit(roles, allowed.nodes) and (not allowed.gpus or plan.run.layout.engines[0].fits(ROOMY.sequences)):
             return plan
     return SweepPlan(alone, 1)
 
@@ -95,8 +96,13 @@ def _divided(alone: Plan, trials: int) -> SweepPlan:
         cpus = max(0.001, role.cpus * fraction(trials) // 0.001 / 1000)
         return replace(role, cpus=cpus, threads=max(1, role.threads // per_node))
 
-    generators, engine = share(alone.generators), alone.engine
-    if shares_generators:  # They serve every trial, so they have work most of the time.
-        generators = replace(alone.generators, threads=max(1, alone.generators.threads // 2))
-        engine = replace(engine, live_versions=engine.live_versions * trials)
-    return SweepPlan(replace(alone, learners=share(alone.learners), generators=generators, engine=engine), trials)
+    if not shares_generators:
+        return SweepPlan(replace(alone, learners=share(alone.learners), generators=share(alone.generators)), trials)
+    # They serve every trial, so they have work most of the time, and hold the adapters of all.
+    generators = replace(alone.generators, threads=max(1, alone.generators.threads // 2))
+    size = alone.layout.engines[0]
+    size = replace(size, adapter_ranks=size.adapter_ranks * trials, batches_at_once=size.batches_at_once * trials)
+    engine = replace(alone.engine, config=size.config, live_versions=alone.engine.live_versions * trials)
+    layout = replace(alone.layout, generators=size)
+    run = replace(alone, layout=layout, learners=share(alone.learners), generators=generators, engine=engine)
+    return SweepPlan(run, trials)

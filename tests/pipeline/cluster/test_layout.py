@@ -13,8 +13,11 @@ from pipeline.cluster.plan import plan_scoring
 from pipeline.commands.planning import described_hardware, plan_as_json
 from pipeline.config.load import load_config
 from pipeline.inputs.judges import inspect_judges
+from pipeline.inputs.prepare import prepare
 from pipeline.sizing.gpus import GB
 from tests.pipeline.sizing.published import LORA, MODELS, planned, save_config
+from tune.definition.config import TuneConfig
+from tune.trials.resources import plan_sweep
 
 H100, L4 = frozenset({"H100"}), frozenset({"L4"})
 
@@ -76,6 +79,7 @@ def test_a_sliding_window_caps_its_layers_cache(project):
     folder = save_config("8B", project / "model", use_sliding_window=True, sliding_window=100, layer_types=kinds)
     shape = planned(folder, described_hardware("8x80", 1)).layout.generators.shape
     assert shape.cache(1000) == (35 * 100 + 1000) * 2 * 8 * 128
+    assert shape.cache(1000, in_flight=300) == (35 * 400 + 1000) * 2 * 8 * 128
 
 
 def test_the_slower_role_gets_more_gpus(plan):
@@ -134,10 +138,14 @@ def test_the_plan_says_which_fast_path_is_off(plan):
     assert re.search("slow path .* float32", plan("1.5B", "8x80", LORA, "trl.bf16=false").describe())
 
 
-def test_a_role_is_sized_for_the_weakest_gpu_that_it_may_get(plan):
+def test_on_a_mixed_cluster_each_role_gets_only_gpus_that_it_was_sized_for(plan):
+    with_a_t4_to_come = plan("8B", cluster(Node(64, 8, H100), Node(8, 1, frozenset({"T4"}), is_up=False)), LORA)
+    assert (with_a_t4_to_come.learners.accelerator_type, with_a_t4_to_come.slow_path) == ("H100", None)
     mixed = cluster(Node(32, 4, H100), Node(32, 4, L4))
-    with pytest.raises(InputError, match="It would fit with accelerator_type H100 for each role"):
-        plan("8B", mixed)
+    small, large = plan("1.5B", mixed, LORA), plan("8B", mixed)
+    assert (small.gpus_used, small.generators.accelerator_type) == (8, None)
+    assert sum(small.layout.generators.memory.values()) < 24 * GB
+    assert (large.gpus_used, large.generators.accelerator_type, large.learners.accelerator_type) == (4, "H100", "H100")
     made = plan("8B", mixed, "learners.accelerator_type=H100", "generators.accelerator_type=L4")
     assert (made.learners.count, made.gpus_used) == (4, 8)
     assert sum(made.layout.generators.memory.values()) < 24 * GB
@@ -158,6 +166,30 @@ def test_evaluation_and_scoring_plan_no_learner_and_split_a_large_model(plan, mo
     assert judge.placement.gpus == judge.engine.config.tensor_parallel == 2
 
 
+def test_a_judge_on_a_shared_gpu_takes_many_requests_at_once(plan, models):
+    (judge,) = plan("1.5B", "1x48", LORA, f"rewards.1={{fn: judge, args: {{model: {models['8B']}, rubric: r}}}}").judges
+    assert judge.engine.config.vllm_args["max_num_seqs"] == 256
+
+
+def test_what_vllm_would_refuse_is_refused_first(plan):
+    with pytest.raises(InputError, match=r"tensor_parallel 8 does not divide.*Use one of 1, 2, 4\."):
+        plan("1.5B", "2 of 8x80", "generators.tensor_parallel=8")
+    with pytest.raises(InputError, match="max_num_batched_tokens should be a number, not '8k'"):
+        plan("1.5B", "8x80", "generators.vllm_args.max_num_batched_tokens=8k")
+    unset = plan("1.5B", "8x80", "generators.vllm_args={max_num_seqs: null, quantization: null}")
+    assert unset.engine.config == plan("1.5B", "8x80").engine.config
+
+
+def test_a_sweep_runs_no_more_trials_than_its_generators_hold_adapters_for(plan, models):
+    config = load_config("config.yaml", [f"model={models['30B-A3B']}", LORA])
+    sweep = plan_sweep(prepare(config, runs_here=False), TuneConfig(), 64, described_hardware("8x80", 8))
+    memory = sweep.run.layout.generators.memory
+    alone = plan("30B-A3B", "8x80", LORA).layout.generators.memory["adapters"]
+    assert sweep.concurrent_trials < 64 // sweep.run.learners.count - 1
+    assert memory["adapters"] == sweep.concurrent_trials * alone
+    assert memory["cache"] > 0
+
+
 def test_a_refusal_gives_the_sum_and_each_remedy_works(plan):
     with pytest.raises(InputError) as refusal:
         plan("32B", "8x80")
@@ -167,6 +199,8 @@ def test_a_refusal_gives_the_sum_and_each_remedy_works(plan):
     assert total > 80
     more, larger = re.search(r"fit on (\d+) GPUs of 80 GB", text)[1], re.search(r"on 8 GPUs of (\d\d\d) GB", text)[1]
     assert plan("32B", "2 of 8x80", f"max_gpus={more}").gpus_used == int(more)
+    with pytest.raises(InputError):
+        plan("32B", "2 of 8x80", f"max_gpus={int(more) - 1}")
     assert plan("32B", f"8x{larger}").gpus_used == 8
     assert plan("32B", "8x80", "lora=" + re.search(r"with lora: (\{.*\})", text)[1]).gpus_used == 8
 
@@ -177,6 +211,13 @@ def test_a_refusal_gives_the_sum_and_each_remedy_works(plan):
         ("8x80", ["learners={count: 4, strategy: ddp}"], "without learners.count and learners.strategy"),
         ("8x80", ["generators.gpu_memory_utilization=0.1", "generators.tensor_parallel=1"], "gpu_memory_utilization"),
         ("8x80", ["max_gpus=3"], r"(?s:on 4 GPUs of 80 GB.*max_gpus allows no more than 3)"),
+        ("8x80", ["trl.optim=adafactor"], "with trl.optim=adamw_torch_fused"),
+        ("8x80", ["generators.vllm_args.kv_cache_memory_bytes=80000000000"], "on 8 GPUs of 141 GB"),
+        (
+            "1x24",
+            [LORA, "trl.model_init_kwargs.quantization_config.load_in_4bit=true", "trl.max_completion_length=512"],
+            "generators.engine=transformers",
+        ),
         ("2x32", [LORA, "trl.max_completion_length=40000"], r"with trl.max_completion_length \d+"),
     ],
 )
