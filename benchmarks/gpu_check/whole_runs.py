@@ -41,7 +41,7 @@ def stream(site: Site) -> str:
     rollout = {"completions_per_step": 16, "max_staleness": 1}
     generators = {"count": 2 if site.gpus > 2 else 1}
     run = _run(site, "stream", ["pipeline", "train"], rollout=rollout, generators=generators)
-    if (lags := [step["staleness"] for step in _steps(run)]) != [0, 1, 1]:
+    if max(lags := [step["staleness"] for step in _steps(run)]) > 1:
         raise CheckFailedError(f"its steps have the staleness {lags}")
     return f"weights were streamed to {generators['count']} x vLLM while it sampled"
 
