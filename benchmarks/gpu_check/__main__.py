@@ -21,6 +21,7 @@ from benchmarks.gpu_check.sites import CheckFailedError, Site, SkippedError, ope
 
 CHECKS = {
     "parity": on_one_node.parity,
+    "attention": on_one_node.attention,
     "contract": on_one_node.contract,
     "weights": whole_runs.weight_updates,
     "one-gpu": whole_runs.one_gpu,
@@ -28,6 +29,7 @@ CHECKS = {
     "experts": whole_runs.experts,
     "real-shapes": whole_runs.real_shapes,
     "benchmark": on_one_node.benchmark,
+    "learner": on_one_node.learner,
     "tensor-parallel": whole_runs.tensor_parallel,
     "fsdp": whole_runs.fsdp,
     "sweep": whole_runs.sweep,

@@ -24,7 +24,7 @@ def make_model(shapes: str) -> Any:
     from tests import tiny
 
     sizes: dict[str, Any] = dict(zip(_KEYS, SHAPES[shapes], strict=True))
-    return tiny.make_model(**sizes, max_position_embeddings=2048, initializer_range=0.02)
+    return tiny.make_model(**sizes, max_position_embeddings=8192, initializer_range=0.02)
 
 
 def make_tokenizer(size: int) -> Any:

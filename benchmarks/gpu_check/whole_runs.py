@@ -27,7 +27,6 @@ def weight_updates(site: Site) -> str:
 
 
 def one_gpu(site: Site) -> str:
-    """vLLM keeps its weights in host memory while it sleeps under an adapter, and drops whole weights."""
     site.need_vllm()
     whole, adapter = _train(site, "one-gpu", max_gpus=1), _train(site, "one-gpu-lora", max_gpus=1, **_WITH_LORA)
     return f"vLLM sleeps while the learner works. Every weight: {whole}. LoRA: {adapter}"
@@ -51,6 +50,8 @@ def experts(site: Site) -> str:
 
     model = save_model(site.scratch / "experts-model", **_EXPERTS)
     whole = _followed(_run(site, "experts", ["pipeline", "train"], model))
+    if site.rehearsal and site.has_vllm:
+        return f"a mixture of experts. Every weight: {whole}. vLLM's kernels for LoRA on experts need a GPU"
     adapter = _followed(_run(site, "experts-lora", ["pipeline", "train"], model, **_WITH_LORA))
     return f"a mixture of experts. Every weight: {whole}. LoRA: {adapter}"
 
