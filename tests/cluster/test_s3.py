@@ -8,11 +8,13 @@ from types import SimpleNamespace
 import pyarrow
 import pytest
 import torch
+from transformers import AutoModelForCausalLM
 from typer.testing import CliRunner
 
+import pipeline
 from actors.errors import InputError
 from actors.model.tensor_files import open_pickles
-from actors.runtime.storage import listing, locate, write_with
+from actors.runtime.storage import copy_files, listing, locate, write_with
 from pipeline.cli import app
 from pipeline.cluster import judge_storage
 from pipeline.config.load import load_config
@@ -24,6 +26,7 @@ from pipeline.run_folder.resume import find_start
 from tests.judges import scripted_server
 from tests.projects import write_lines, write_project
 from tests.stored_runs import learner_writes
+from tests.tiny import save_model
 
 pytestmark = [pytest.mark.cluster, pytest.mark.usefixtures("s3")]
 
@@ -83,6 +86,29 @@ def test_a_large_upload_queues_little_and_is_read_back_in_parts(uri):
     assert max(queued) - before < 100e6 < tensor.nbytes / 3
     ((_, piece),) = open_pickles([file])[0].pieces(range(40_000, 40_010))
     assert torch.equal(piece.read(), tensor[40_000:40_010])
+
+
+@pytest.mark.long
+def test_sharded_learners_save_a_whole_model_there_and_a_single_one_goes_on(tmp_path, uri, monkeypatch):
+    sizes = {"hidden_size": 512, "intermediate_size": 2048, "initializer_range": 0.02}  # enough for several files
+    monkeypatch.chdir(write_project(tmp_path, save_model(tmp_path / "model", **sizes), lora=None, output_dir=uri))
+    same = ["trl.beta=0.1", "trl.learning_rate=1e-4", "trl.save_steps=1", "trl.save_total_limit=2", "data.eval=null"]
+    pipeline.train("config.yaml", [*same, "trl.max_steps=3", "learners={count: 2, strategy: fsdp}"])
+    stored = listing(locate(uri), recursive=True)
+    assert listing(locate(uri) / "checkpoints").keys() == {"checkpoint-2", "checkpoint-3"}
+    assert "model/model.safetensors.index.json" in stored
+    assert any(name.startswith("checkpoints/checkpoint-3/optimizer-00002-of-") for name in stored)
+    assert CliRunner().invoke(app, ["export", uri, "exported"]).exit_code == 0
+
+    pipeline.train("config.yaml", [*same, "trl.max_steps=4"])
+    copy_files(locate(uri), tmp_path / "run")
+    assert [file.name for file in tmp_path.glob("run/model/*.safetensors*")] == ["model.safetensors"]
+    folders = ("model", "exported", "run/checkpoints/checkpoint-3", "run/model")
+    base, exported, third, last = (AutoModelForCausalLM.from_pretrained(name).lm_head.weight for name in folders)
+    assert torch.equal(exported, third)
+    assert 0 < (last - third).norm() < (third - base).norm()
+    optimiser = torch.load(tmp_path / "run/checkpoints/checkpoint-4/optimizer.pt")
+    assert {state["step"].item() for state in optimiser["state"].values()} == {4}
 
 
 def test_the_folder_is_usable_by_its_uri_where_the_project_is_not(project, uri, tmp_path_factory, monkeypatch):
