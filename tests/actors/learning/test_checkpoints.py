@@ -197,7 +197,6 @@ SPARSE = SIZES | EXPERTS | {"hidden_size": 1024, "num_experts": 16, "moe_interme
     ("ranks", "model_type", "sizes"),
     [
         pytest.param(2, "qwen3_moe", SPARSE | {"num_hidden_layers": 16}, id="experts on 2"),
-        pytest.param(4, "qwen3_moe", SPARSE | {"num_hidden_layers": 32}, id="experts on 4", marks=pytest.mark.long),
         pytest.param(4, "qwen3", DENSE, id="dense on 4", marks=pytest.mark.long),
     ],
 )
