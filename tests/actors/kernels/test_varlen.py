@@ -9,7 +9,7 @@ from actors.types import Batch
 from tests.actors.kernels import plain_varlen
 from tests.actors.kernels.plain_varlen import varlen_on_the_cpu
 from tests.learners import LORA, Harness, as_sampled_by, assert_same_gradient, random_samples
-from tests.tiny import nudge
+from tests.tiny import make_family, nudge
 
 REAL = varlen.varlen_attn
 
@@ -61,18 +61,20 @@ def test_a_device_without_the_kernel_is_a_fault_and_not_an_error():
     assert "_flash_attention_forward" in fault()
 
 
-@pytest.mark.parametrize("lora", [LORA, None], ids=["lora", "full"])
+@pytest.mark.parametrize(("model_type", "lora"), [("qwen3_moe", LORA), ("gemma3", LORA), ("gemma4", None)])
 def test_a_learner_gets_the_same_gradient_with_the_kernel_and_after_falling_back(
-    tiny_model, tmp_path, monkeypatch, capsys, lora
+    tmp_path, monkeypatch, capsys, model_type, lora
 ):
+    make_family(model_type, sliding_window=6).save_pretrained(tmp_path / "model")
+
     def gradient(name):
-        harness = Harness(tiny_model, tmp_path / name, lora, beta=0.1, gradient_checkpointing=True)
+        harness = Harness(tmp_path / "model", tmp_path / name, lora, beta=0.1, gradient_checkpointing=True)
         return harness.run(Batch.of(as_sampled_by(nudge(harness.model), random_samples()))).gradients[0]
 
     expected, calls, backward = gradient("masked"), [], plain_varlen._backward
     monkeypatch.setattr(plain_varlen, "_backward", lambda *inputs: calls.append(1) or backward(*inputs))
     with varlen_on_the_cpu():
-        assert_same_gradient(gradient("varlen"), expected)
+        assert_same_gradient(gradient("varlen"), expected, 1e-3)  # Gemma 4 does not scale its scores, so it rounds more
         assert len(calls) > 2, "only the check used the kernel"
         assert "warning" not in capsys.readouterr().out
         monkeypatch.setattr(varlen, "varlen_attn", without_grouped_heads)

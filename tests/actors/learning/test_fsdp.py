@@ -330,10 +330,10 @@ def train_with_varlen(model, folder, batches, broken_on, **options):
     return tree.called
 
 
-@pytest.mark.parametrize(("lora", "broken_on"), [(ODD_LORA, None), (None, None), (None, 1)])
+@pytest.mark.parametrize(("lora", "broken_on"), [(LORA, None), (None, None), (None, 1)])
 def test_all_ranks_use_variable_length_attention_or_none_does(on_two_ranks, tmp_path, lora, broken_on):
-    model, batches = save_model(tmp_path / "model", "mistral", sliding_window=6), make_batches(2)
-    options = {"lora": lora, "steps": 2, "beta": 0.1, "gradient_checkpointing": True}
+    model, batches = save_model(tmp_path / "model", "mixtral", sliding_window=6, num_local_experts=4), make_batches(2)
+    options = {"lora": lora, "steps": 2, "beta": 0.1, "gradient_checkpointing": True, "router_aux_loss_coef": 0.0}
     train(model, tmp_path / "one", batches, strategy="ddp", **options)
     used = on_two_ranks(train_with_varlen, model, tmp_path / "two", batches, broken_on, **options)
     assert used == [broken_on is None] * 2
