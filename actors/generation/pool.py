@@ -35,7 +35,7 @@ class GeneratorPool:
         self._changed = asyncio.Event()
         self._routing = asyncio.Lock()
         self._listening: dict[GeneratorHandle, asyncio.Task[None]] = {}  # to those that are full
-        self._sleep_requests = 0
+        self._sleep_requests = self._sleeps = 0  # the calls of `asleep`, and those of them that have the GPU
         self._tasks = {asyncio.create_task(self._keep_running(slot)) for slot in range(placement.count)}
 
     async def placed(self) -> None:
@@ -91,7 +91,11 @@ class GeneratorPool:
                 with suppress(GeneratorLostError):
                     await asyncio.gather(*(generator.call("sleep") for generator in self.generators))
                     break
-            yield
+            self._sleeps += 1
+            try:
+                yield
+            finally:
+                self._sleeps -= 1
         finally:
             self._sleep_requests -= 1
             self.notify()
@@ -140,6 +144,7 @@ class GeneratorPool:
                     self.error = RunError(f"a generator keeps failing to start: {error}. {IF_IT_RECURS}.")
                 else:
                     log.warning("A generator was lost: %s. It is being replaced, and its groups are redone.", error)
+                    await self._until(lambda: not self._sleeps)  # it could not start while a learner has the memory
                     self.generators[slot] = GeneratorHandle(self.spec, self._placement)
                     self.notify()
             except Exception as error:

@@ -21,6 +21,7 @@ from actors.types import Completion, Group, PolicyVersion, Request
 from actors.weights.transfer import Rendezvous
 
 LORA_RANKS = (1, 8, 16, 32, 64, 128, 256, 320, 512)  # the values that max_lora_rank takes
+_DYING_S = 20
 _REPORT_EVERY = 32  # tokens of a completion
 
 
@@ -177,6 +178,12 @@ class VllmEngine:
                 await self._llm.wake_up(["weights"])
             try:
                 yield
+            except Exception as error:
+                # A plain Exception is a failed call to the workers. If one of them has died, the core soon follows.
+                for _ in range(_DYING_S if type(error) is Exception else 0):
+                    await asyncio.sleep(1)
+                    self.check_alive()
+                raise
             finally:
                 if self._is_asleep:
                     await self._llm.wake_up(["kv_cache"])

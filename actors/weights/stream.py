@@ -32,6 +32,8 @@ if TYPE_CHECKING:  # It imports torch, which the coordinator does without.
 
 log = logging.getLogger("grpo")
 
+_TRIES = 3  # that lose a generator, because the stream itself may be what ends them
+
 _channel: "Channel | None" = None  # in rank 0's process, from one update to the next
 
 
@@ -117,18 +119,22 @@ class WeightStream:
 
     async def send(self, policy: PolicyVersion) -> StreamedVersion | None:
         """Load the learners' weights into every generator that is up. None means that files have to do it."""
-        while not self._is_off and (generators := self._generators.receivers(policy)):
+        problems: list[object] = []
+        for _ in range(_TRIES):
+            if self._is_off or not (generators := self._generators.receivers(policy)):
+                break
             step, problems = await self._broadcast(policy, generators)
             if not problems:
                 self._members, self._has_worked = generators, True
                 return StreamedVersion(policy, generators, self._learners, step)
             self._members = []
             if not any(isinstance(problem, GeneratorLostError) for problem in problems):
-                self._is_off = not self._has_worked
-                which = "They travel" if self._is_off else "This version travels"
-                causes = "; ".join(dict.fromkeys(map(str, problems)))
-                log.warning("The weights could not be streamed (%s). %s as files, which is slower.", causes, which)
                 break
+        if problems:
+            self._is_off = not self._has_worked
+            which = "They travel" if self._is_off else "This version travels"
+            causes = "; ".join(dict.fromkeys(map(str, problems)))
+            log.warning("The weights could not be streamed (%s). %s as files, which is slower.", causes, which)
         return None
 
     async def _broadcast(self, policy: PolicyVersion, generators: list[Receiver]) -> tuple[int, list[object]]:

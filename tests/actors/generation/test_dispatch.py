@@ -204,3 +204,26 @@ def test_an_engine_sleeps_only_after_its_work_and_gets_none_until_the_learners_a
             engine.finish()
 
     asyncio.run(run())
+
+
+def test_a_generator_that_dies_asleep_is_replaced_only_when_the_learners_are_done(monkeypatch):
+    async def watch(generator):
+        await dies.wait()
+        dies.clear()
+        raise generator.lose("its process died")
+
+    async def run():
+        async with routing(1) as (router, _):
+            await settle()
+            (first,) = generators = router._pool.generators
+            async with router.asleep():
+                dies.set()
+                await settle()
+                assert (generators, first.is_ready) == ([first], False)
+            await router._pool.started()
+            assert generators != [first]
+
+    dies = asyncio.Event()
+    monkeypatch.setattr("actors.generation.handle.GeneratorHandle.watch", watch)
+    monkeypatch.setattr("ray.kill", lambda _: None)
+    asyncio.run(run())

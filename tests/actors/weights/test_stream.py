@@ -116,6 +116,12 @@ def test_a_generator_that_fails_in_a_transfer_costs_only_itself(fault, caplog):
     assert not caplog.text
 
 
+def test_a_stream_that_ends_every_generator_is_given_up(caplog):
+    replaced_at_once = SimpleNamespace(receivers=lambda _: [Generator("dies")])
+    assert asyncio.run(WeightStream(Learner(), replaced_at_once, 1, 3).send(PolicyVersion("run", 1, 0))) is None
+    assert "They travel as files" in caplog.text
+
+
 @pytest.mark.parametrize(("first_bad", "then"), [(0, "They travel as files"), (1, "This version travels as files")])
 def test_damage_is_noticed_and_a_stream_that_has_never_worked_is_given_up(first_bad, then, monkeypatch, caplog):
     def damaging(group, tensors):
