@@ -117,6 +117,10 @@ class Coordinator:
         with self._clock.timing("waiting"):
             for batch in self.rollouts.resampling():
                 await self._wait_for(batch)
+        # An evaluation may hold up the first update after it. A stop then goes back to the evaluated step.
+        if self._is_evaluating() and not self._unreported:
+            with self._evaluation_clock.timing("waiting"):
+                await self._unless_stopped(self.tasks.create_task(self.weights.generators.until_updatable()))
         with self._clock.timing("weights"):
             await self.weights.sync(version)
 

@@ -115,8 +115,13 @@ def test_a_lost_worker_during_an_evaluation_loses_no_evaluation(project):
     assert evaluated_steps(run) == [3, 6]
 
 
-def test_a_stop_during_an_evaluation_goes_back_to_its_step(project):
+@pytest.mark.parametrize("holds_up_the_update", [False, True])
+def test_a_stop_during_an_evaluation_goes_back_to_its_step(project, holds_up_the_update):
     stopped = threading.Event()
+
+    async def as_with_whole_weights_on_vllm(router):
+        if router._current and router._current.weights.policy.version == 3:
+            assert await asyncio.to_thread(stopped.wait, 60), "the stop waited for the evaluation"
 
     def stop():
         os.kill(os.getpid(), signal.SIGTERM)
@@ -124,6 +129,8 @@ def test_a_stop_during_an_evaluation_goes_back_to_its_step(project):
 
     with slow_evaluation(until_step=4, then=stop), pytest.MonkeyPatch.context() as patch:
         patch.setattr(Coordinator, "save_after_error", lambda _: asyncio.to_thread(stopped.set))
+        if holds_up_the_update:
+            patch.setattr(GeneratorRouter, "until_updatable", as_with_whole_weights_on_vllm)
         with pytest.raises(StoppedError, match="Step 3 is saved"):
             train(*BESIDE)
     assert (len(read_lines(project / "run/metrics.jsonl")), evaluated_steps(project / "run")) == (3, [])
