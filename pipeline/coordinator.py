@@ -106,6 +106,7 @@ class Coordinator:
         """An error elsewhere has cancelled `run`. If the learners were idle, their steps need not be lost."""
         await self._written()
         if self._can_save and self._position != self._saved_position:
+            self._report_steps()  # an evaluation that has just ended may have left the learners' last step out
             log.info("%s", await self._save())
 
     def close(self) -> None:

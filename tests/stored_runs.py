@@ -2,6 +2,8 @@
 
 import shutil
 import socket
+import subprocess
+import sys
 import uuid
 from contextlib import contextmanager
 from pathlib import Path
@@ -21,6 +23,14 @@ from pipeline.run_folder.resume import find_start
 
 RELEASED = Path(__file__).parent / "formats/v1/lora/checkpoints/checkpoint-2"
 WEIGHTS = "adapter_model.safetensors"
+_GCS = """
+import os, sys
+from gcp_storage_emulator.server import create_server
+create_server("127.0.0.1", int(sys.argv[1]), in_memory=True, default_bucket="bucket").start()
+print("ready", flush=True)
+sys.stdin.read()
+os._exit(0)
+"""
 
 
 def learner_writes(folder, step, base="/project/base"):
@@ -64,13 +74,13 @@ def record_steps(steps, *overrides, keep=None, interim=(), export=True):
 @contextmanager
 def gcs_server():
     """Gives a function that makes up a URI on it. Anonymous access asks no metadata server for credentials."""
-    from gcp_storage_emulator.server import create_server
-
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
-    server = create_server("127.0.0.1", port, in_memory=True, default_bucket="bucket")
-    server.start()
-    try:
-        yield lambda: f"gs://anonymous@bucket/{uuid.uuid4().hex}?endpoint_override=127.0.0.1:{port}&scheme=http"
-    finally:
-        server.stop()
+    # In a process of its own, because Arrow holds the GIL while it opens a file there for reading in parts.
+    server = subprocess.Popen([sys.executable, "-c", _GCS, str(port)], stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+    with server:
+        try:
+            assert server.stdout.readline(), "the server did not start"
+            yield lambda: f"gs://anonymous@bucket/{uuid.uuid4().hex}?endpoint_override=127.0.0.1:{port}&scheme=http"
+        finally:
+            server.kill()

@@ -21,7 +21,7 @@ class LearnerGroup:
         self._commands: list[asyncio.Queue[Command]] = [asyncio.Queue() for _ in range(ranks)]
         self._replies: asyncio.Queue[Reply] = asyncio.Queue()
         self._written: dict[int, list[Written]] = defaultdict(list)  # by the number of the `Save`
-        self._failure: RunError | None = None  # the first that ended a worker
+        self._failure: RunError | None = None  # once the workers are gone
         self._changed = asyncio.Condition()
         self._workers: list[Any] = []
         self._placement_groups: list[Any] = []
@@ -39,7 +39,8 @@ class LearnerGroup:
             await asyncio.to_thread(run_on_workers, lambda: serve(myself, ddp_timeout), placement, requested)
         except Exception as error:  # a worker that was able to has already replied with its own cause
             cause = "a learner's process or node died" if self._workers else f"the learners could not start: {error}"
-            await self.reply(LostError(f"{cause}.{advice(error, MEMORY_FIX)}".removesuffix(".")))
+            self._failure = LostError(f"{cause}.{advice(error, MEMORY_FIX)}".removesuffix("."))
+            await self.reply(self._failure)
         finally:
             self._placed.set()
             self._stopped.set()
@@ -89,7 +90,5 @@ class LearnerGroup:
             self._written[reply.number].append(reply)
         else:
             self._replies.put_nowait(reply)
-        if isinstance(reply, RunError):
-            self._failure = self._failure or reply
         async with self._changed:
             self._changed.notify_all()

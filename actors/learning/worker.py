@@ -37,6 +37,7 @@ def serve(group: Any, ddp_timeout: int) -> None:
                 ray.get(sending)
 
     ray.get(group.register.remote(ray.get_runtime_context().current_actor))
+    worker = None
     try:
         check_compiler()
         with scratch_folder() as scratch:
@@ -50,6 +51,8 @@ def serve(group: Any, ddp_timeout: int) -> None:
                 worker.carry_out(ray.get(group.next_command.remote(rank)))
     except Exception as error:
         ray.get(group.reply.remote(explained(error)))
+        if worker and worker.is_writing():  # ending now would end every rank, and lose the checkpoint of a good step
+            ray.get(group.next_command.remote(rank))  # none comes: the coordinator waits for it, and then kills us
         raise
 
 
@@ -76,6 +79,9 @@ class LearnerWorker:
             case Save(number):
                 self._save(number)
         self._reply(Done(result))
+
+    def is_writing(self) -> bool:
+        return self._writer is not None and self._writer.is_alive()
 
     def _assign(self, assignment: Assign) -> None:
         source = assignment.spec.source.on_this_node()  # first, because it also sets the storage's credentials

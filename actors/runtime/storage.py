@@ -162,7 +162,10 @@ def write_with(file: StoragePath, write: Callable[[BinaryIO], object]) -> None:
 
     def attempt() -> None:
         with _output(file) as stream:
-            write(stream)
+            try:
+                write(stream)
+            except RuntimeError as error:  # `torch.save` hides the stream's error behind one of its own
+                raise error.__context__ if isinstance(error.__context__, OSError) else error from None
 
     _retried(attempt, () if isinstance(file, Path) else _LONG_PAUSES_S)
     if isinstance(file, Path):

@@ -49,6 +49,9 @@ class FileRecord(BaseModel):
     def of(cls, file: StoragePath, size: int) -> "FileRecord":
         return cls(size=size, crc32=zlib.crc32(file.read_bytes()) if _is_small(file.name, size) else None)
 
+    def matches(self, file: StoragePath, size: int) -> bool:
+        return size == self.size and (self.crc32 is None or zlib.crc32(file.read_bytes()) == self.crc32)
+
 
 def _is_small(name: str, size: int) -> bool:
     """Whether a file can be read whole. A shard is judged by the size of all the shards of its kind."""
@@ -210,7 +213,7 @@ def has_recorded_weights(model: StoragePath, checkpoint: StoragePath) -> bool:
     """Whether a model's weights match all that the checkpoint's cursor recorded of its own."""
     sizes = files_in(model)
     records = _recorded_weights(checkpoint).items()
-    return all(name in sizes and FileRecord.of(model / name, sizes[name]) == record for name, record in records)
+    return all(name in sizes and record.matches(model / name, sizes[name]) for name, record in records)
 
 
 def _recorded_weights(checkpoint: StoragePath) -> dict[str, FileRecord]:
@@ -243,7 +246,7 @@ def _first_changed(folder: StoragePath, sizes: dict[str, int], records: dict[str
     for name, record in records.items():
         if name not in sizes:
             continue
-        is_unchanged = FileRecord.of(folder / name, sizes[name]) == record
+        is_unchanged = record.matches(folder / name, sizes[name])
         if not is_unchanged and (WEIGHTS.fullmatch(name) or is_training_state(name)):
             return f"{name} is cut short" if sizes[name] < record.size else f"{name} is not as it was written"
         if not (is_unchanged and record.crc32 is not None) and not _is_readable(folder / name, sizes[name]):

@@ -11,6 +11,7 @@ import threading
 from contextlib import contextmanager
 
 import pytest
+import torch
 
 import pipeline
 from actors.errors import FailingRewardError, LostError, RunError, StoppedError, TrainingError
@@ -292,5 +293,20 @@ def test_an_error_elsewhere_does_not_cost_the_checkpoint_that_is_being_written(p
     )
     monkeypatch.setattr(Coordinator, "save_after_error", lambda self: failed.set() or save_after_error(self))
     with before_writing(2, lambda: failed.wait(60)), pytest.raises(RuntimeError, match="'letters' returned a str"):
+        train("trl.save_steps=2", "data.eval=null")
+    assert checkpoints(project / "run") == ["checkpoint-2"]
+
+
+def test_a_learners_own_error_does_not_cost_the_checkpoint_that_it_is_writing(project, monkeypatch):
+    failed, save_after_error, train_on = threading.Event(), Coordinator.save_after_error, Learner.train_on
+
+    def failing_at_step_3(learner, batch):
+        if learner.state.global_step == 2:
+            raise torch.OutOfMemoryError("out of memory")
+        return train_on(learner, batch)
+
+    monkeypatch.setattr(Learner, "train_on", failing_at_step_3)
+    monkeypatch.setattr(Coordinator, "save_after_error", lambda self: failed.set() or save_after_error(self))
+    with before_writing(2, lambda: failed.wait(60)), pytest.raises(RunError, match="out of memory"):
         train("trl.save_steps=2", "data.eval=null")
     assert checkpoints(project / "run") == ["checkpoint-2"]

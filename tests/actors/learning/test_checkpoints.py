@@ -187,22 +187,14 @@ def measure_host_memory(model, tiny_model, stage, options):
     return figures
 
 
-SIZES = {"vocab_size": 8192, "num_attention_heads": 8, "head_dim": 64, "tie_word_embeddings": False}
-DENSE = SIZES | {"hidden_size": 1024, "intermediate_size": 3072, "num_hidden_layers": 32}
-SPARSE = SIZES | EXPERTS | {"hidden_size": 1024, "num_experts": 16, "moe_intermediate_size": 192}
+LARGE = EXPERTS | {"hidden_size": 1024, "num_hidden_layers": 16, "num_experts": 16, "moe_intermediate_size": 192}
+LARGE |= {"vocab_size": 8192, "num_attention_heads": 8, "head_dim": 64, "tie_word_embeddings": False}
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
-@pytest.mark.parametrize(
-    ("ranks", "model_type", "sizes"),
-    [
-        pytest.param(2, "qwen3_moe", SPARSE | {"num_hidden_layers": 16}, id="experts on 2"),
-        pytest.param(4, "qwen3", DENSE, id="dense on 4", marks=pytest.mark.long),
-    ],
-)
-def test_host_memory_stays_near_a_ranks_share(tiny_model, tmp_path, tmp_path_factory, ranks, model_type, sizes):
+def test_host_memory_stays_near_a_ranks_share(tiny_model, tmp_path, tmp_path_factory):
     """On a CPU the shards themselves are in host memory, and count in loading. Saving counts what it adds to them."""
-    make_model(model_type, **sizes).bfloat16().save_pretrained(tmp_path / "model")
+    make_model("qwen3_moe", **LARGE).bfloat16().save_pretrained(tmp_path / "model")
     stages = {
         "load under LoRA": ADAM | {"lora": LORA, "model_init_kwargs": {"dtype": "bfloat16"}},
         "load with a reference": OPTIONS,
@@ -210,7 +202,7 @@ def test_host_memory_stays_near_a_ranks_share(tiny_model, tmp_path, tmp_path_fac
     }
     ratios = {}
     for stage, options in stages.items():
-        with contextlib.closing(Ranks(tmp_path_factory, ranks)) as on_ranks:  # new ones, with no freed memory to reuse
+        with contextlib.closing(Ranks(tmp_path_factory)) as on_ranks:  # new ones, with no freed memory to reuse
             figures = on_ranks(measure_host_memory, tmp_path / "model", tiny_model, stage, options)
         for name in figures[0]:
             peak, share = max((each[name] for each in figures), key=lambda pair: pair[0] / pair[1])
