@@ -186,7 +186,7 @@ def _are_equal(one: LazyTensor | None, other: LazyTensor | None) -> bool:
 def _initialise_buffers(model: Any) -> None:
     """Compute what no file holds, such as the rotary frequencies. The weights are still on meta, and cost nothing."""
     for module in model.modules():
+        module._is_hf_initialized = False  # also without buffers, because a module may fill those of its children
         for name, buffer in list(module.named_buffers(recurse=False, remove_duplicate=False)):
             setattr(module, name, torch.zeros_like(buffer, device="cpu"))
-            module._is_hf_initialized = False
     model.initialize_weights()

@@ -45,6 +45,7 @@ MODELS = {
     "split on loading": lambda folder: save_model(folder, "hrm_text", num_key_value_heads=4),
     "joined on loading": lambda folder: save_model(folder, "olmo_hybrid", num_hidden_layers=4),
     "scaled embeddings": lambda folder: save_model(folder, "gemma3_text"),
+    "buffers that a parent fills": lambda folder: save_model(folder, "falcon_h1", mamba_d_ssm=128, mamba_n_heads=4),
     "fp8": tiny.save_fp8,
     "mxfp4": tiny.save_mxfp4,
     "added tokens": with_added_tokens,
