@@ -21,7 +21,7 @@ from transformers.core_model_loading import revert_weight_conversion
 from transformers.trainer import OPTIMIZER_NAME, SCALER_NAME, SCHEDULER_NAME, TRAINER_STATE_NAME
 
 from actors.learning.sharding import gather_adapter
-from actors.learning.snapshot import Snapshot, Writer, copy_to_host, deal, file_limit, pack, size_of
+from actors.learning.snapshot import Snapshot, Writer, copy_to_host, deal, file_limit, fits_on_hosts, pack, size_of
 from actors.model.deferred import read_weights
 from actors.model.loading import ModelSource, base_tensors
 from actors.model.saving import copy_side_files, saved_layers, side_files
@@ -41,19 +41,26 @@ class Checkpoints:
         self._source = source
         self._side_files = side_files(source)
         self._is_adapter = isinstance(learner.model, PeftModel)
+        self._has_warned = False
 
     def snapshot(self) -> Snapshot:
-        """A collective. Returns this rank's files, which later steps do not change."""
+        """A collective. Returns this rank's files, as a copy in host memory if there is room for one."""
         learner, accelerator = self._learner, self._learner.accelerator
         weights = [] if self._is_adapter else saved_layers(learner.model)
         optimiser = learner.optimizer.state_dict()
         states = [{index: state} for index, state in sorted(optimiser["state"].items())]
         limit = file_limit(size_of([weights, states]), accelerator.num_processes)
         packed = (pack(weights, _WEIGHTS, limit) if weights else {}) | pack(states, OPTIMIZER_NAME, limit)
+        dealt, rank = deal(packed, accelerator.num_processes), accelerator.process_index
+        is_copy = learner._is_sharded or fits_on_hosts(dealt)  # shards have to be gathered somewhere
+        mine = copy_to_host(dealt, rank) if is_copy else tree_map_only(torch.Tensor, torch.Tensor.detach, dealt[rank])
+        if not is_copy and not self._has_warned and accelerator.is_main_process:
+            print("warning: a checkpoint does not fit in free host memory, so the learners wait while it is written.")
+            self._has_warned = True
 
         files: dict[str, Writer] = {}
         weight_map: dict[str, str] = {}
-        for name, parts in copy_to_host(deal(packed, accelerator.num_processes), accelerator.process_index).items():
+        for name, parts in mine.items():
             if _OPTIMISER_FILE.fullmatch(name):
                 state = {index: state for part in parts for index, state in part.items()}
                 groups = [dict(group) for group in optimiser["param_groups"]]
@@ -72,7 +79,7 @@ class Checkpoints:
                 index = {"metadata": {"total_size": size_of(weights)}, "weight_map": weight_map}
                 small[_INDEX] = json.dumps(index, indent=2).encode()
         files |= {name: partial(_write_bytes, data) for name, data in small.items()}
-        return Snapshot(f"checkpoint-{learner.state.global_step}", files)
+        return Snapshot(f"checkpoint-{learner.state.global_step}", files, is_copy)
 
     def restore_adapter(self, checkpoint: StoragePath) -> None:
         """Call this before the model is sharded. An adapter is small, and peft needs it whole."""

@@ -1,7 +1,7 @@
 """What the coordinator tells the learners to do, and what they reply.
 
 Every rank gets every command. Rank 0 replies with any number of `Working` and `Sent`, and then one `Done`. Any rank
-that fails replies with a `RunError` instead. Some time after the `Done` of a `Save`, every rank sends `Written`.
+that fails replies with a `RunError` instead. Every rank sends `Written` for a `Save`, usually after the `Done`.
 """
 
 from collections.abc import Callable, Iterator

@@ -6,6 +6,7 @@ dealt to the ranks, and each rank copies and writes only its own.
 
 import itertools
 import mmap
+import os
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -13,6 +14,8 @@ from typing import Any, BinaryIO
 
 import torch
 import torch.distributed as dist
+from accelerate.utils import gather_object
+from ray._private.utils import estimate_available_memory
 from torch.distributed.tensor import DTensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
@@ -24,6 +27,7 @@ _LEAST_FILE_BYTES = 16 * 2**20
 _FILES_PER_RANK = 8  # with fewer, the ranks' loads would be too unequal
 _OWN_PAGES_BYTES = 2**18
 _WRITERS = 2  # files at a time
+_MOST_OF_FREE_MEMORY = 0.7  # Ray kills workers before a node's memory is full
 
 Writer = Callable[[BinaryIO], object]
 
@@ -34,6 +38,7 @@ class Snapshot:
 
     name: str
     files: dict[str, Writer]
+    is_copy: bool = True  # if not, the files refer to the state itself, and must be written before the next step
 
     def write(self, parent: StoragePath) -> None:
         """Needs no other rank, so any thread may call it. It frees each file's memory once that is written."""
@@ -77,6 +82,12 @@ def deal(files: dict[str, Any], ranks: int) -> list[dict[str, Any]]:
         dealt[rank][name] = files[name]
         loads[rank] += size_of(files[name])
     return dealt
+
+
+def fits_on_hosts(dealt: Sequence[Any]) -> bool:
+    """A collective. Whether every node has the memory for a copy of its ranks' files."""
+    needed = max(map(size_of, dealt)) * int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    return all(gather_object([needed <= _MOST_OF_FREE_MEMORY * estimate_available_memory()]))
 
 
 @torch.no_grad()

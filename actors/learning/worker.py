@@ -109,8 +109,11 @@ class LearnerWorker:
 
     def _save(self, number: int) -> None:
         self._wait_for_writer()  # so that host memory holds one snapshot at most
-        self._writer = threading.Thread(target=self._write, args=(self._learner.snapshot(), number), daemon=True)
+        snapshot = self._learner.snapshot()
+        self._writer = threading.Thread(target=self._write, args=(snapshot, number), daemon=True)
         self._writer.start()
+        if not snapshot.is_copy:
+            self._wait_for_writer()
 
     def _write(self, snapshot: Any, number: int) -> None:
         failure = None

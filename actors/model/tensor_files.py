@@ -125,4 +125,4 @@ def write_safetensors(tensors: Mapping[str, torch.Tensor], stream: BinaryIO) -> 
     text += b" " * (-len(text) % 8)
     stream.write(len(text).to_bytes(8, "little") + text)
     for name in names:
-        stream.write(tensors[name].contiguous().reshape(-1).view(torch.uint8).numpy().data)
+        stream.write(tensors[name].cpu().contiguous().reshape(-1).view(torch.uint8).numpy().data)

@@ -8,6 +8,7 @@ import signal
 import subprocess
 import sys
 import threading
+import zlib
 from contextlib import contextmanager
 
 import pytest
@@ -310,3 +311,26 @@ def test_a_learners_own_error_does_not_cost_the_checkpoint_that_it_is_writing(pr
     with before_writing(2, lambda: failed.wait(60)), pytest.raises(RunError, match="out of memory"):
         train("trl.save_steps=2", "data.eval=null")
     assert checkpoints(project / "run") == ["checkpoint-2"]
+
+
+def test_a_state_that_does_not_fit_in_host_memory_is_written_before_the_next_step(project, monkeypatch, capsys):
+    options = ["trl.save_steps=2", "data.eval=null", "lora=null", "trl.learning_rate=1e-3"]
+    roomy = train(*options, "output_dir=roomy")
+    assert "host memory" not in capsys.readouterr().out
+    third_step, train_on = threading.Event(), Learner.train_on
+
+    def noting_steps(learner, batch):
+        metrics = train_on(learner, batch)
+        if learner.state.global_step == 3:
+            third_step.set()
+        return metrics
+
+    monkeypatch.setattr(Learner, "train_on", noting_steps)
+    monkeypatch.setattr("actors.learning.snapshot.estimate_available_memory", lambda: 1000)
+    monkeypatch.delattr("actors.learning.snapshot._host_copy")
+    with before_writing(2, lambda: third_step.wait(3)):  # time for a learner that does not wait to change the state
+        run = train(*options)
+    assert capsys.readouterr().out.count("does not fit in free host memory") == 1
+    for name in ("model.safetensors", "optimizer.pt"):
+        ours, theirs = ((each / "checkpoints/checkpoint-2" / name).read_bytes() for each in (run, roomy))
+        assert zlib.crc32(ours) == zlib.crc32(theirs), name
