@@ -334,3 +334,24 @@ def test_a_state_that_does_not_fit_in_host_memory_is_written_before_the_next_ste
     for name in ("model.safetensors", "optimizer.pt"):
         ours, theirs = ((each / "checkpoints/checkpoint-2" / name).read_bytes() for each in (run, roomy))
         assert zlib.crc32(ours) == zlib.crc32(theirs), name
+
+
+def test_an_error_just_after_an_evaluation_has_ended_saves_the_step_that_the_learners_are_at(project, monkeypatch):
+    sync_weights, control, faults = Coordinator._sync_weights, DriverChannel.control, []
+
+    async def ending_the_evaluation(coordinator, version):
+        await sync_weights(coordinator, version)
+        if version == 5 and coordinator._evaluation:
+            await coordinator._evaluation
+            faults.append(RunError("something broke"))
+
+    async def failing(driver):
+        if faults:
+            raise faults.pop()
+        return await control(driver)
+
+    monkeypatch.setattr(Coordinator, "_sync_weights", ending_the_evaluation)
+    monkeypatch.setattr(DriverChannel, "control", failing)
+    with slow_evaluation(until_step=5), pytest.raises(RunError, match="something broke"):
+        train(*BESIDE)
+    assert (checkpoints(project / "run")[-1], len(read_lines(project / "run/metrics.jsonl"))) == ("checkpoint-5", 5)

@@ -303,3 +303,12 @@ def test_a_checkpoint_in_shards_is_whole_only_with_all_of_them(tmp_path, lost):
     assert checkpoint_damage(checkpoint) == f"it has no {lost}"
     with pytest.raises(RunError, match=f"{lost} is not in"):  # as when a learner's node has a disk of its own there
         checkpoint_files.write_cursor(checkpoint, *cursor)
+
+
+def test_a_file_is_held_to_the_checksum_that_it_was_given_under_an_earlier_limit(tmp_path, monkeypatch):
+    checkpoint = shutil.copytree(RELEASED, tmp_path / RELEASED.name)
+    checkpoint_files.write_cursor(checkpoint, *checkpoint_files.read_cursor(checkpoint))
+    monkeypatch.setattr(checkpoint_files, "_MAX_CHECKSUM_BYTES", 0)
+    assert checkpoint_damage(checkpoint) is None
+    (checkpoint / WEIGHTS).write_bytes(zeroed((checkpoint / WEIGHTS).read_bytes()))
+    assert checkpoint_damage(checkpoint) == f"{WEIGHTS} is not as it was written"
