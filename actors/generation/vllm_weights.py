@@ -37,6 +37,7 @@ class WholeWeights:
         if folder or not self._has_base:
             self._has_base = False
             await self._llm.collective_rpc("load_folder", args=(folder and str(folder),))
+            await self._llm.collective_rpc("repack")
             self._has_base = folder is None
         await self._resume(policy)
 
@@ -60,6 +61,7 @@ class WholeWeights:
         await self._llm.finish_weight_update()
         if problems := [problem for problem in await self._llm.collective_rpc("stream_problem") if problem]:
             return problems[0]
+        await self._llm.collective_rpc("repack")
         if is_comparable and await self._llm.collective_rpc("parameter_checksums") != from_files:
             return "the starting model came out differently than from its own files"
         await self._resume(policy)
@@ -73,7 +75,6 @@ class WholeWeights:
         await self._llm.pause_generation(mode="keep", clear_cache=True)
 
     async def _resume(self, policy: PolicyVersion) -> None:
-        await self._llm.collective_rpc("repack_tied_head")
         await self._llm.update_weight_version(str(policy.version))
         self._policy = policy
         await self._llm.resume_generation()

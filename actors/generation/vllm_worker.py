@@ -5,7 +5,9 @@ from typing import Any
 
 from vllm.distributed.weight_transfer.factory import WeightTransferEngineFactory
 from vllm.distributed.weight_transfer.nccl_engine import NCCLWeightTransferEngine
+from vllm.model_executor.layers.fused_moe.unquantized_fused_moe_method import UnquantizedFusedMoEMethod
 from vllm.model_executor.layers.vocab_parallel_embedding import UnquantizedEmbeddingMethod
+from vllm.platforms import current_platform
 
 from actors.generation.vllm_weights import BACKEND
 from actors.weights.channel import Channel, checksums
@@ -83,9 +85,12 @@ class WeightUpdates:
         names = manager.get_adapter(adapter_id).loras
         return [name for name in names if name.endswith(".experts") and name not in manager.modules]
 
-    def repack_tied_head(self) -> None:
-        """On a CPU the output head is a packed copy of the embeddings, which reloading leaves as it was."""
+    def repack(self) -> None:
+        """Call it once after each reload. On a CPU, vLLM packs a tied head and the experts only when it first loads."""
+        on_cpu = current_platform.is_cpu()
         for module in self.model_runner.get_model().modules():
             method = getattr(module, "quant_method", None)
             if isinstance(method, UnquantizedEmbeddingMethod):
                 method.process_weights_after_loading(module)
+            elif isinstance(method, UnquantizedFusedMoEMethod) and hasattr(module, "w13_weight") and on_cpu:
+                method.moe_kernel.fused_experts.process_weights_after_loading(module)
