@@ -116,16 +116,14 @@ class VllmEngine:
             if self._whole:
                 return await self._whole.load_files(policy, folder)
             # vLLM caches weights by id and prefixes by name and path, so all three are new for each policy.
-            adapter = lora_request(str(policy), next(self._ids), self._without_embeddings(folder))
-            if not await self._llm.add_lora(adapter):
-                raise RuntimeError(f"vLLM did not accept the adapter of {policy}")
-            ignored, *_ = await self._llm.collective_rpc("ignored_experts", args=(adapter.lora_int_id,))
+            name, number, folder = str(policy), next(self._ids), self._without_embeddings(folder)
+            ignored, *_ = await self._llm.collective_rpc("load_adapter", args=(name, number, str(folder)))
             if ignored:
                 raise RunError(
                     f"vLLM has another name for {ignored[0]}, and would ignore its adapter. Set lora.target_modules to "
                     "the attention's projections, as in [q_proj, k_proj, v_proj, o_proj]."
                 )
-            self._adapters[policy] = adapter
+            self._adapters[policy] = lora_request(name, number, folder)
 
     async def receive_stream(
         self, policy: PolicyVersion, layers: int, new_group: Rendezvous | None, first_rank: int

@@ -1,6 +1,7 @@
 """What runs inside each of vLLM's workers. vLLM imports this module there, before it builds the transfer engine."""
 
 import logging
+from pathlib import Path
 from typing import Any
 
 from vllm.distributed.weight_transfer.factory import WeightTransferEngineFactory
@@ -9,6 +10,7 @@ from vllm.model_executor.layers.fused_moe.unquantized_fused_moe_method import Un
 from vllm.model_executor.layers.vocab_parallel_embedding import UnquantizedEmbeddingMethod
 from vllm.platforms import current_platform
 
+from actors.generation.vllm_engine import lora_request
 from actors.generation.vllm_weights import BACKEND
 from actors.weights.channel import Channel, checksums
 from actors.weights.transfer import Rendezvous
@@ -79,11 +81,16 @@ class WeightUpdates:
     def parameter_checksums(self) -> list[int]:
         return checksums(self.model_runner.get_model().parameters())
 
-    def ignored_experts(self, adapter_id: int) -> list[str]:
-        """The experts in a loaded adapter for which the model has no layer. vLLM passes over them in silence."""
+    def load_adapter(self, name: str, number: int, folder: str) -> list[str]:
+        """Returns the adapter's experts for which the model has no layer. vLLM passes over them in silence.
+
+        This is one call because any step between two may evict the adapter, to make room for those that are running.
+        """
+        if not self.model_runner.lora_manager.add_adapter(lora_request(name, number, Path(folder))):
+            raise RuntimeError(f"vLLM did not accept the adapter of {name}")
         manager = self.model_runner.lora_manager._adapter_manager
-        names = manager.get_adapter(adapter_id).loras
-        return [name for name in names if name.endswith(".experts") and name not in manager.modules]
+        names = manager.get_adapter(number).loras
+        return [each for each in names if each.endswith(".experts") and each not in manager.modules]
 
     def repack(self) -> None:
         """Call it once after each reload. On a CPU, vLLM packs a tied head and the experts only when it first loads."""

@@ -222,7 +222,7 @@ def test_a_sleeping_engine_wakes_for_weights_before_its_cache_and_for_a_request(
 
     note("sleep")
     note("wake_up")
-    note("add_lora" if served.lora else "pause_generation", "load")
+    note("collective_rpc" if served.lora else "pause_generation", "load")
     for _ in range(2):
         served.run(served.engine.sleep())
     assert served.run(llm.is_sleeping())
@@ -232,3 +232,23 @@ def test_a_sleeping_engine_wakes_for_weights_before_its_cache_and_for_a_request(
     assert gap(harness.model, served.sample(policy)) < served.tolerance
     asleep, weights, cache = ("sleep",), ("wake_up", ["weights"]), ("wake_up", ["kv_cache"])
     assert calls == [asleep, weights, "load", cache, asleep, weights, cache]
+
+
+def test_a_third_adapter_loads_while_two_others_are_in_use(served, tmp_path):
+    """An evaluation outlives two updates, so there is one adapter more than vLLM has places for."""
+    if not (served.lora and served.is_vllm):
+        pytest.skip("only vLLM has a limit")
+    versions = [served.serve(tmp_path / str(seed), seed=seed) for seed in (1, 2)]
+    third = served.learner(tmp_path / "third", seed=3).run()
+    long = [asking(prompt=PROMPT[:2], sampling=Sampling(1, 190, 1.0, ()))]
+
+    async def sample():
+        policy, before = PolicyVersion("test", 1, next(VERSIONS)), served.engine.progress
+        running = [asyncio.create_task(served.groups(earlier, long)) for _, earlier in versions]
+        while served.engine.progress < before + 2:
+            await asyncio.sleep(0.001)
+        await served.engine.load_files(policy, third.published[-1])
+        return await asyncio.gather(*running, served.groups(policy, [asking()]))
+
+    for harness, (group,) in zip([*(each for each, _ in versions), third], served.run(sample()), strict=True):
+        assert gap(harness.model, group) < served.tolerance

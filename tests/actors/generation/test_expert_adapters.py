@@ -13,7 +13,7 @@ from peft.tuners.lora import ParamWrapper
 
 from actors.errors import InputError
 from actors.generation.config import EngineSpec, GeneratorsConfig
-from actors.generation.vllm_engine import engine_arguments, lora_request
+from actors.generation.vllm_engine import engine_arguments
 from actors.learning.checks import check_learner, checked_lora_config, splits_experts
 from actors.learning.config import LoraSection
 from actors.model.loading import ModelSource, load_adapter, load_base
@@ -102,9 +102,8 @@ def in_vllm(source, lora, folder):
                     module.quant_method.process_weights_after_loading(module)
             manager = LRUCacheWorkerLoRAManager(config, torch.device("cpu"), model.embedding_modules)
             manager.create_lora_manager(model, config)
-            manager.add_adapter(lora_request("policy", 1, folder / "adapter"))
             worker = SimpleNamespace(model_runner=SimpleNamespace(lora_manager=manager))
-            yield adapted, model, WeightUpdates.ignored_experts(worker, 1)
+            yield adapted, model, WeightUpdates.load_adapter(worker, "policy", 1, str(folder / "adapter"))
         finally:
             cleanup_dist_env_and_memory()
 
