@@ -12,7 +12,7 @@ from vllm.platforms import current_platform
 
 from actors.generation.vllm_engine import lora_request
 from actors.generation.vllm_weights import BACKEND
-from actors.weights.channel import Channel, checksums
+from actors.weights.channel import Channel, ordered_checksum
 from actors.weights.transfer import Rendezvous
 
 
@@ -79,7 +79,7 @@ class WeightUpdates:
         return self.weight_transfer_engine.channel.problem
 
     def parameter_checksums(self) -> list[int]:
-        return checksums(self.model_runner.get_model().parameters())
+        return [ordered_checksum(parameter) for parameter in self.model_runner.get_model().parameters()]
 
     def load_adapter(self, name: str, number: int, folder: str) -> list[str]:
         """Returns the adapter's experts for which the model has no layer. vLLM passes over them in silence.

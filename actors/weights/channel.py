@@ -18,6 +18,7 @@ from actors.weights.transfer import Rendezvous
 Tensors = dict[str, torch.Tensor]
 
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+_PIECE = 2**20  # numbers that are widened at a time
 
 
 class Channel:
@@ -97,6 +98,16 @@ def checksums(tensors: Iterable[torch.Tensor]) -> list[int]:
     bits = [tensor.detach().view(_INTEGERS[tensor.itemsize]) for tensor in tensors]
     sums = [each.sum(dtype=each.dtype) for each in bits]
     return [int(each) for each in sums]  # only now, so that a GPU is waited for once
+
+
+def ordered_checksum(tensor: torch.Tensor) -> int:
+    """Slower than `checksums`, but it also changes if the same numbers lie in another order, as kernels pack them."""
+    bits = tensor.detach().view(_INTEGERS[tensor.itemsize]).flatten()
+    total = torch.zeros((), dtype=torch.int64, device=bits.device)
+    for start in range(0, len(bits), _PIECE):
+        piece = bits[start : start + _PIECE]
+        total += (piece * torch.arange(start + 1, start + 1 + len(piece), device=bits.device)).sum()
+    return int(total)
 
 
 class _Gloo:

@@ -2,6 +2,7 @@
 
 import asyncio
 import itertools
+from contextlib import closing
 
 import pytest
 import torch
@@ -12,7 +13,7 @@ from actors.generation.engine import build_engine
 from actors.model.loading import ModelSource
 from actors.types import Batch, PolicyVersion, Prompt, Request, Sample, Sampling
 from tests.learners import LORA, Harness
-from tests.tiny import BOS, EOS, VOCABULARY, nudge, plain_logprobs
+from tests.tiny import BOS, EOS, VOCABULARY, nudge, plain_logprobs, save_model
 
 PROMPT = (BOS, *range(10, 170))  # longer than a block of vLLM's prefix cache
 SAMPLING = Sampling(count=4, max_tokens=8, temperature=1.0, stop_ids=(EOS,))
@@ -252,3 +253,19 @@ def test_a_third_adapter_loads_while_two_others_are_in_use(served, tmp_path):
 
     for harness, (group,) in zip([*(each for each, _ in versions), third], served.run(sample()), strict=True):
         assert gap(harness.model, group) < served.tolerance
+
+
+@pytest.mark.vllm
+def test_experts_are_laid_out_for_their_kernel_after_each_reload(tmp_path, monkeypatch):
+    monkeypatch.setenv("VLLM_HOST_IP", "127.0.0.1")
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    experts = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 64, "max_position_embeddings": 200}
+    base = save_model(tmp_path / "base", "qwen3_moe", **experts)
+    config = GeneratorsConfig(engine="vllm", dtype="float32", max_model_len=200)
+    with asyncio.Runner() as runner, closing((served := Served(runner, base, None, config)).engine):
+        checksums = runner.run(served.engine._llm.collective_rpc("parameter_checksums"))
+        model = nudge(AutoModelForCausalLM.from_pretrained(base), scale=0.05)
+        model.save_pretrained(tmp_path / "changed")
+        assert gap(model, served.sample(served.load(tmp_path / "changed"))) < served.tolerance
+        served.load(base)
+        assert runner.run(served.engine._llm.collective_rpc("parameter_checksums")) == checksums

@@ -144,3 +144,13 @@ def test_learners_that_have_trained_on_write_no_files_for_an_earlier_version():
     learner.state.global_step = 4
     with pytest.raises(SupersededError):
         asyncio.run(StreamedVersion(PolicyVersion("run", 1, 3), [], learner, step=3).catch_up(Generator()))
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32, torch.float8_e4m3fn])
+def test_the_check_of_the_starting_model_tells_apart_the_same_numbers_in_another_order(dtype, monkeypatch):
+    monkeypatch.setattr(channel, "_PIECE", 64)
+    weight = torch.randn(16, 16, generator=torch.Generator().manual_seed(0)).to(dtype)
+    layouts = [weight, weight.T, torch.cat([weight[8:], weight[:8]]), weight[:0]]
+    sums = [channel.ordered_checksum(each) for each in layouts]
+    assert len(set(sums)) == len(layouts)
+    assert sums == [channel.ordered_checksum(each.contiguous().clone()) for each in layouts]

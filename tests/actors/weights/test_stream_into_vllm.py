@@ -228,8 +228,10 @@ def test_a_stream_that_does_not_reproduce_the_starting_model_is_given_up(run, ca
 @pytest.mark.long
 def test_experts_reach_both_workers_of_a_generator(local_ray, tmp_path):
     with running(Run(save_model(tmp_path, "qwen3_moe", **EXPERTS, max_position_embeddings=512), workers=2)) as run:
-        run.do(run.update())
-        run.do(run.assert_samples_with_the_newest())
+        for stream in (run.stream, None):  # and then as files
+            run.weights = replace(run.weights, stream=stream)
+            run.do(run.update())
+            run.do(run.assert_samples_with_the_newest())
 
 
 @pytest.mark.long
