@@ -3,7 +3,7 @@
 import asyncio
 import copy
 import re
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -179,7 +179,10 @@ def test_no_process_needs_more_host_memory_than_two_layers(run):
 
     run.do(run.update())  # whatever is imported or cached on the first use
     run.do(run.train())
-    titled = {process: "".join(process.cmdline()[:1]) for process in psutil.Process().children(recursive=True)}
+    titled = {}
+    for process in psutil.Process().children(recursive=True):
+        with suppress(psutil.NoSuchProcess):  # an earlier test's process may be ending
+            titled[process] = "".join(process.cmdline()[:1])
     taking_part = [each for each, title in titled.items() if re.match("ray::(RayTrainWorker|Generator)|VLLM::", title)]
     assert len(taking_part) >= 4
     before = {}
