@@ -4,7 +4,7 @@ schema       `Config`, whose fields are the sections, and the sections that the 
 stages       The `stages` section.
 load         The entry point, `load_config`: overrides, shorthand, relative paths and error messages.
 yaml_text    Reads and writes YAML 1.2.
-trl_options  Translates or refuses the options of `trl.GRPOConfig` that are not used as they are.
+trl_options  Translates or refuses the options of `trl.GRPOConfig` that are not used as they are, also for scripts.
 stored       Makes a run folder's own `config.yaml` usable again, even on another machine.
 ray_job      What differs under `ray job submit`.
 

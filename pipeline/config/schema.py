@@ -13,6 +13,7 @@ from typing import Any, Literal, Self, get_args
 from pydantic import (
     Field,
     InstanceOf,
+    NonNegativeFloat,
     NonNegativeInt,
     PositiveFloat,
     PositiveInt,
@@ -94,6 +95,7 @@ class TrlConfig(LearnerOptions):
 
     eval_strategy: Literal["steps", "epoch", "no"] = "steps"
     eval_steps: PositiveFloat | None = None
+    eval_delay: NonNegativeFloat = 0  # in steps, or in epochs if that is the strategy
     eval_on_start: bool = True
     num_generations_eval: PositiveInt | None = None
     save_strategy: Literal["steps", "epoch", "no"] = "steps"

@@ -8,33 +8,29 @@ from dataclasses import dataclass
 from enum import Enum
 from typing import Any
 
-import torch
 import trl
 from transformers import TrainingArguments
 
 from actors.errors import InputError
+from pipeline.config.trl_options import BATCH_SIZE, FOR_SCRIPTS, completions_per_step
 
 log = logging.getLogger("grpo")
 
 # transformers would check these options against this machine, but the learners may run on another.
-_FOR_THE_LEARNERS = {"bf16": False, "fp16": False, "tf32": None, "bf16_full_eval": False, "deepspeed": None}
+_FOR_THE_LEARNERS: dict[str, Any] = {
+    **dict.fromkeys(("bf16", "fp16", "bf16_full_eval", "torch_compile"), False),
+    **dict.fromkeys(("tf32", "deepspeed", "fsdp", "ddp_backend", "torch_compile_backend", "torch_compile_mode")),
+}
 
 # The script's process carries out these options, or the functions below translate several of them together.
 _HANDLED_HERE = {
-    *("output_dir", "overrides", "reward_weights", "model_init_kwargs", "report_to", "logging_dir"),
-    "dataloader_pin_memory",  # transformers switches this off by itself where there is no GPU.
-    *("per_device_train_batch_size", "gradient_accumulation_steps", "steps_per_generation", "generation_batch_size"),
-    *("max_steps", "num_train_epochs", "logging_strategy", "logging_first_step", "save_strategy", "save_steps"),
-    *("eval_strategy", "evaluation_strategy", "eval_steps", "eval_on_start", "num_generations_eval"),
+    *FOR_SCRIPTS,
+    *BATCH_SIZE,
+    *("output_dir", "overrides", "reward_weights", "model_init_kwargs", "report_to", "hub_token"),
+    *("max_steps", "num_train_epochs", "save_strategy", "save_steps"),
+    *("eval_strategy", "evaluation_strategy", "eval_steps", "eval_delay", "eval_on_start", "num_generations_eval"),
     *("load_best_model_at_end", "metric_for_best_model", "greater_is_better"),
-    *("push_to_hub", "hub_model_id", "hub_token", "hub_private_repo", "hub_revision", "trackio_space_id"),
-    "resume_from_checkpoint",
-    *("do_train", "do_eval", "do_predict"),  # As in TRL, only the script itself reads these.
-}
-# These concern features that only a script has. `trl_options` translates the options that a config file has too.
-_NOT_NEEDED = {
-    "overwrite_output_dir": "an earlier run in output_dir is always kept",
-    **dict.fromkeys(("hub_strategy", "hub_always_push"), "the model is pushed when training ends and by save_model"),
+    *("do_eval", "dataloader_pin_memory"),  # transformers sets these by itself.
 }
 
 
@@ -65,7 +61,13 @@ class GRPOConfig(trl.GRPOConfig):
     vllm_max_model_len: int | None = None
     vllm_enable_prefix_caching: bool | None = None
     vllm_guided_decoding_regex: str | None = None
+    include_tokens_per_second: bool | None = None
+
+    # Unsloth adds these.
     vllm_sampling_params: Any = None
+    unsloth_num_chunks: int | None = None
+    unsloth_grpo_mini_batch: int | None = None
+    unsloth_logit_chunk_multiplier: int | None = None
 
     def __post_init__(self) -> None:
         if int(os.environ.get("WORLD_SIZE", "1")) > 1:
@@ -96,32 +98,21 @@ class RunLength:
 
 def run_length(args: Any, prompts: int | None) -> RunLength:
     """Works out the batch size and the number of steps. `prompts` is None for a stream."""
-    for key in ("per_device_train_batch_size", "gradient_accumulation_steps", "num_generations", "num_iterations"):
+    for key in ("num_generations", "num_iterations"):
         value = getattr(args, key)
         if type(value) is not int or value < 1:
             raise InputError(f"{key} should be a whole number of 1 or more, not {value!r}.")
-    rows, group = args.per_device_train_batch_size, args.num_generations
-    asked = rows * args.gradient_accumulation_steps
-    groups = math.ceil(asked / group)
-    if asked % group:
-        log.warning(
-            "per_device_train_batch_size times gradient_accumulation_steps is %d, which num_generations (%d) does "
-            "not divide. The batch size is rounded up to %d completions a step.",
-            *(asked, group, groups * group),
-        )
-    sampled = {"generation_batch_size": args.generation_batch_size}
-    sampled["steps_per_generation"] = args.steps_per_generation and args.steps_per_generation * rows
-    for key in (key for key, size in sampled.items() if size not in (None, asked)):
-        log.warning("%s is not needed: each step samples its own %d completions.", key, groups * group)
+    size = completions_per_step(vars(args))
+    groups = size // args.num_generations
     if args.max_steps is None:
-        log.warning("max_steps=None is read as -1: training lasts num_train_epochs.")
+        log.warning("trl.max_steps=null is read as -1.")
     steps = max(args.max_steps or 0, 0)
     if prompts is None and not steps:
         raise InputError("train_dataset is a stream, with no length to count epochs by. Set max_steps.")
     per_epoch = steps if prompts is None else max(prompts // groups, 1) * args.num_iterations
     if not steps and not (args.num_train_epochs or 0) > 0:
         raise InputError(f"num_train_epochs is {args.num_train_epochs}. Set it, or max_steps, above 0.")
-    return RunLength(groups * group, groups, per_epoch, steps or math.ceil(args.num_train_epochs * per_epoch))
+    return RunLength(size, groups, per_epoch, steps or math.ceil(args.num_train_epochs * per_epoch))
 
 
 def trl_section(args: Any, length: RunLength) -> dict[str, Any]:
@@ -130,14 +121,8 @@ def trl_section(args: Any, length: RunLength) -> dict[str, Any]:
     defaults = vars(GRPOConfig())
     for key in (field.name for field in dataclasses.fields(GRPOConfig) if field.name not in _HANDLED_HERE):
         value = _plain(getattr(args, key, defaults[key]))
-        if value is None or value == _plain(defaults[key]):
-            continue
-        if key in _NOT_NEEDED:
-            log.warning("%s is not needed: %s.", key, _NOT_NEEDED[key])
-        elif key not in ("use_cpu", "no_cuda") or torch.cuda.is_available():  # Without a GPU, TRL demands use_cpu.
+        if value != _plain(defaults[key]):
             section[key] = value
-    if args.max_completion_length is None:
-        log.warning("max_completion_length=None is read as %d.", defaults["max_completion_length"])
     section |= {"max_steps": length.max_steps, "logging_steps": args.logging_steps or length.max_steps}
     return section | _interval_options("save", args.save_strategy, args.save_steps, length)
 
@@ -148,7 +133,8 @@ def evaluation_options(args: Any, length: RunLength) -> dict[str, Any]:
     if args.eval_on_start:
         options["eval_strategy"] = "steps"
     samples = args.num_generations_eval or args.num_generations
-    return options | {"eval_on_start": args.eval_on_start, "num_generations_eval": samples}
+    delay = (args.eval_delay or 0) * (length.steps_per_epoch if args.eval_strategy == "epoch" else 1)
+    return options | {"eval_on_start": args.eval_on_start, "eval_delay": delay, "num_generations_eval": samples}
 
 
 def _interval_options(kind: str, strategy: Any, steps: float, length: RunLength) -> dict[str, Any]:
@@ -160,4 +146,10 @@ def _interval_options(kind: str, strategy: Any, steps: float, length: RunLength)
 
 
 def _plain(value: Any) -> Any:
+    """Returns an option as YAML would give it. Of vLLM's `SamplingParams`, that is the values that were set."""
+    if type(value).__name__ == "SamplingParams":
+        unset = type(value)()
+        names = getattr(value, "__struct_fields__", None) or vars(value)
+        given = {name: getattr(value, name) for name in names if not name.startswith(("_", "output_text_buffer"))}
+        return {name: each for name, each in given.items() if each != getattr(unset, name, None)}
     return value.value if isinstance(value, Enum) else value

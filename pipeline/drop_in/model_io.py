@@ -23,12 +23,11 @@ from trl.trainer.utils import create_model_from_path
 from actors.errors import InputError
 from actors.model.quantization import Quantization, four_bit_options
 from pipeline.config.load import parse_section
+from pipeline.config.trl_options import drop_loading_options
 from pipeline.inputs.model_source import cannot_load
 from pipeline.run_folder.copies import files_digest
 
 log = logging.getLogger("grpo")
-
-_NOT_NEEDED = ("device_map", "use_cache", "low_cpu_mem_usage", "max_memory")
 
 ADAPTER_WEIGHTS = "adapter_model.safetensors"
 
@@ -41,9 +40,7 @@ _NO_EFFECT_ON_TRAINING = {"dtype", "use_cache", "pad_token_id", "_name_or_path",
 def options_for_name(args: Any, quantization_config: Any) -> dict[str, Any]:
     """Returns `model_init_kwargs` in a form that both `from_pretrained` and the config accept."""
     options = {key: value for key, value in (args.model_init_kwargs or {}).items() if value is not None}
-    for key in _NOT_NEEDED:
-        if options.pop(key, None) is not None:
-            log.warning("model_init_kwargs: %s is not needed, because the hardware plan places the model.", key)
+    drop_loading_options(options)
     if "torch_dtype" in options:
         options.setdefault("dtype", options.pop("torch_dtype"))
     if quantization_config is not None:

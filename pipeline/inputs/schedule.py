@@ -78,7 +78,9 @@ class Schedule:
         if end.step == 0:
             return trl.eval_on_start
         start = TrainingPosition(end.step - trl.num_iterations, end.version - 1, end.position - self._groups_per_batch)
-        return end.step == self.max_steps or self._is_due(trl.eval_strategy, trl.eval_steps, start, end)
+        elapsed = self.epoch(end.position) if trl.eval_strategy == "epoch" else end.step
+        is_due = elapsed >= trl.eval_delay and self._is_due(trl.eval_strategy, trl.eval_steps, start, end)
+        return is_due or end.step == self.max_steps
 
     def stage(self, position: int) -> int:
         """Return the index of the stage at a position. The last stage lasts as long as the run does."""

@@ -169,6 +169,8 @@ def _widest_keys(configs: Sequence[Config]) -> dict[str, Any]:
 def _validate_comparable(base: Config, configs: Sequence[Config]) -> None:
     if base.trl.eval_strategy != "steps":
         raise InputError("a sweep evaluates its trials at equal numbers of completions. Remove trl.eval_strategy.")
+    if base.trl.eval_delay:
+        raise InputError("a sweep evaluates its trials at equal numbers of completions. Remove trl.eval_delay.")
     if any(config.rollout.resample for config in configs):
         raise InputError("rollout.resample would let some trials sample more completions than others. Remove it.")
     if base.stages:

@@ -31,7 +31,7 @@ _FIXED_OPTIONS = {
     **dict.fromkeys(("model_init_kwargs", "trust_remote_code", "chat_template_kwargs", "max_prompt_length"), _SHARED),
     **dict.fromkeys(("vllm_dtype", "vllm_gpu_memory_utilization", "vllm_tensor_parallel_size"), _SHARED),
     **dict.fromkeys(("vllm_max_model_len", "vllm_max_model_length", "ddp_timeout", "bf16", "fp16"), _SHARED),
-    **dict.fromkeys(("eval_strategy", "evaluation_strategy", "eval_steps", "eval_on_start"), _RECORDING),
+    **dict.fromkeys(("eval_strategy", "evaluation_strategy", "eval_steps", "eval_delay", "eval_on_start"), _RECORDING),
     **dict.fromkeys(("num_generations_eval", "save_strategy", "save_steps", "save_total_limit"), _RECORDING),
     **dict.fromkeys(("logging_steps", "log_completions", "report_to", "run_name", "project", "output_dir"), _RECORDING),
 }

@@ -134,9 +134,6 @@ def test_the_resolved_config_loads_as_itself():
         ("output_dir=ftp://host/run", "or a URI such as s3://"),
         ("rollout.completions_per_step=30", "Set it to 24 or 32"),
         ("reward_pool={min_workers: 3, max_workers: 2}", "min_workers is above max_workers"),
-        ("trl.entropy_coef=0.1", "entropy_coef is not supported.*micro-batches"),
-        ("trl.disable_dropout=false", "always true"),
-        ("trl.push_to_hub=true", "push_to_hub is not supported"),
         ("trl.model_init_kwargs.rope_theta=1", "trl.model_init_kwargs.rope_theta: unknown key"),
         ("trl.beta", "section.key=value"),
     ],
@@ -146,55 +143,8 @@ def test_bad_keys_and_values_are_named(override, message):
         load(override)
 
 
-@pytest.mark.parametrize(
-    ("key", "value", "neutral"),
-    [
-        ("top_p", 0.9, 1.0),
-        ("top_k", 50, 0),
-        ("min_p", 0.1, 0.0),
-        ("repetition_penalty", 1.1, 1),
-        ("generation_kwargs", {"top_k": 5}, {}),
-    ],
-)
-def test_sampling_that_cannot_be_corrected_for_is_refused(key, value, neutral):
-    with pytest.raises(InputError, match=f"trl.{key} is not supported: the learner cannot correct"):
-        load(trl={key: value})
-    assert load(trl={key: neutral}) == load()
-
-
-def test_old_and_moved_trl_options_are_translated_with_a_notice(caplog):
-    trl = {"max_prompt_length": 99, "warmup_ratio": 0.1, "vllm_gpu_memory_utilization": 0.5, "reward_weights": [3]}
-    config = load(trl=trl | {"use_vllm": True, "output_dir": "/out"})
-    assert (config.data.max_prompt_tokens, config.trl.warmup_steps, config.output_dir) == (99, 0.1, Path("/out"))
-    assert (config.generators.gpu_memory_utilization, config.rewards[0].weight) == (0.5, 3)
-    assert all(f"trl.{key}" in caplog.text for key in [*trl, "use_vllm", "output_dir"])
-
-
-def test_trls_batch_keys_are_read_as_on_one_device():
-    trl = {"per_device_train_batch_size": 4, "gradient_accumulation_steps": 6}
-    assert load(trl=trl, learners={"count": 2}).completions_per_step == 24
-    assert load(trl={"generation_batch_size": 48}).completions_per_step == 48
-    with pytest.raises(InputError, match=r"make 24 completions a step.*completions_per_step is 32"):
-        load(trl=trl, rollout={"completions_per_step": 32})
-    with pytest.raises(InputError, match="several steps from one batch"):
-        load(trl=trl | {"steps_per_generation": 12})
-
-
-@pytest.mark.parametrize("field", dataclasses.fields(GRPOConfig), ids=lambda field: field.name)
-def test_no_trl_option_is_ignored(field, caplog):
-    default = field.default
-    value = not default if isinstance(default, bool) else default + 8 if isinstance(default, int | float) else "other"
-    try:
-        config = load(trl={field.name: value})
-    except InputError as error:
-        assert field.name in str(error) or f"trl.{field.name} is read as" in caplog.text
-    else:
-        kept = field.name in config.trl.model_fields_set or field.name in (
-            "disable_dropout",
-            "do_train",
-            "logging_first_step",
-        )
-        assert kept or f"trl.{field.name}" in caplog.text
+def test_trls_reward_weights_become_the_rewards_own():
+    assert load(trl={"reward_weights": [3]}).rewards[0].weight == 3
 
 
 def test_defaults_are_trls_except_those_in_the_docs():

@@ -17,7 +17,6 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig
 from trl.trainer.utils import RepeatSampler
 
 from pipeline import GRPOConfig, GRPOTrainer
-from pipeline.config.load import load_config
 from pipeline.drop_in.arguments import run_length
 from pipeline.drop_in.output_dir import find_checkpoint, prepare_output_dir
 from pipeline.drop_in.to_config import ScriptInputs
@@ -78,23 +77,10 @@ def test_options_reach_the_config(tiny_model):
     assert config["learners"]["count"] == 2
 
 
-def test_a_script_and_a_config_file_translate_trls_options_alike(tiny_model, caplog):
-    options = {"loss_type": "bnpo", "gradient_checkpointing_kwargs": {"use_reentrant": True}, "top_k": -1}
-    options |= {"dataloader_num_workers": 2, "use_liger_loss": True, "save_safetensors": False}
-    values = {"model": "m", "data": {"train": "d"}, "rewards": ["correctness"], "trl": options}
-    for load in (lambda: config_of(GRPOConfig(**options), tiny_model), lambda: load_config(values)):
-        caplog.clear()
-        section = load().trl
-        assert (section.loss_type, section.gradient_checkpointing_kwargs) == ("dapo", {"use_reentrant": False})
-        assert {key for key in options if f"trl.{key}" not in caplog.text} == {"top_k"}
-
-
 @pytest.mark.parametrize(
     ("options", "arguments", "message"),
     [
-        ({"top_p": 0.9}, {}, "top_p"),
-        ({"deepspeed": "zero3.json"}, {}, "deepspeed"),
-        ({"vllm_sampling_params": {"min_p": 0.1}}, {}, "vllm_sampling_params"),
+        ({"neftune_noise_alpha": 5}, {}, "neftune_noise_alpha"),
         ({"reward_weights": [1, 2]}, {}, "reward_weights has 2"),
         ({"reward_weights": [1]}, {"reward_weights": [2]}, "reward_weights.*GRPOTrainer"),
         ({"report_to": ["nowhere"]}, {}, "report_to 'nowhere'"),

@@ -51,4 +51,6 @@ def test_saves_and_evaluations_fall_between_batches():
     assert steps("save", max_steps=10, save_steps=3, num_iterations=2) == [4, 6, 10]
     assert steps("evaluate", max_steps=10, eval_steps=0.4) == [4, 8, 10]
     assert steps("evaluate", num_train_epochs=2, eval_strategy="epoch") == [3, 5]
+    assert steps("evaluate", max_steps=9, eval_steps=2, eval_delay=5) == [6, 8, 9]
+    assert steps("evaluate", num_train_epochs=3, eval_strategy="epoch", eval_delay=2) == [5, 8]
     assert steps("evaluate", max_steps=3, eval_strategy="no") == []

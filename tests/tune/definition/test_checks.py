@@ -30,7 +30,7 @@ def spec(space, *overrides):
         (["tune.space={num_generations: {randint: [2, 17]}}", "rollout=null"], "divide one number"),
         (["tune.space={rollout.completions_per_step: [16, 24]}"], "multiple of 3"),
         (["tune.space={lora.target_modules: [[q_proj], [nothing]]}"], "has no 'nothing'"),
-        (["tune.space={top_p: [1.0, 0.9]}"], "cannot correct"),
+        (["tune.space={neftune_noise_alpha: [1.0, 0.9]}"], "is not supported"),
         (["tune.space={rewards.1.args.nothing: [1]}", "tune.metric=eval/rewards/letters"], "nothing"),
         (["tune.space={rewards.letters.weight: [1, 2]}"], "Set tune.metric to eval/rewards/letters or"),
         (["tune.space={rewards.0.clip: [[0, 1], [0, 2]]}", "tune.metric=eval/rewards/letters"], "change what"),
