@@ -1,7 +1,8 @@
-"""Loading and saving the policy. Only `deferred` and `tensor_files` import torch before a function needs it.
+"""Loading and saving the policy. Only `deferred`, `merging` and `tensor_files` import torch before it is needed.
 
 - `loading`: `ModelSource` says where the policy starts, and `load_base` and `load_adapter` load it.
 - `deferred`: builds a model without its weights, and later reads only the parts of them that one rank keeps.
+- `merging`: merges an adapter into its base model.
 - `quantization`: the options of a 4-bit base model.
 - `saving`: writes a model with all its weights and accompanying files.
 - `tensor_files`: reads rows of stored tensors, and writes safetensors, on a disk or in an object store.

@@ -5,17 +5,15 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-import torch
 from transformers import GenerationConfig
 
-from actors.errors import InputError, RunError
+from actors.errors import InputError
 from actors.model.loading import ModelSource, load_adapter, load_base, quieten_libraries
+from actors.model.merging import merged
 from pipeline.commands.trained_run import TrainedRun
 from pipeline.inputs.model import inspect_source
 from pipeline.inputs.model_source import Identity, cannot_load, find_source, validate_same_weights
 from pipeline.inputs.prompts import prompt_content
-
-_MERGE_TOLERANCE = 1e-2  # as a share of the logits' spread; float32 rounding stays far below it
 
 
 @dataclass(frozen=True)
@@ -51,7 +49,7 @@ def load_trained(run: TrainedRun) -> TrainedModel:
             model = load_adapter(model.float(), source.adapter)
     except Exception as error:
         raise cannot_load(source.base, error) from None
-    model = _merged(model.eval()) if source.adapter else model.eval()
+    model = merged(model.eval()) if source.adapter else model.eval()
 
     tokenizer = found.tokenizer
     prompts = run.recorded_prompts()
@@ -88,35 +86,3 @@ def _preamble(run: TrainedRun, chats: list[list[dict[str, Any]]]) -> list[dict[s
             break
         shared.append(messages[0])
     return shared[:-1] if shared and shared[-1]["role"] == "user" else shared
-
-
-@torch.no_grad()
-def _merged(adapted: Any) -> Any:
-    """Merge the adapter into the base model, and check on a probe that the logits have not changed."""
-    embeddings = adapted.get_input_embeddings().weight
-    probe = torch.linspace(0, len(embeddings) - 1, 16, device=embeddings.device).long()[None]
-    expected = adapted(input_ids=probe).logits
-
-    # An adapter on only one of the embeddings and the output head must not change the other through their tie.
-    seen = set()
-    for module in adapted.modules():
-        for name, parameter in module.named_parameters(recurse=False):
-            if parameter.data_ptr() in seen:
-                setattr(module, name, torch.nn.Parameter(parameter.clone()))
-            seen.add(parameter.data_ptr())
-    was_tied = getattr(adapted.config, "tie_word_embeddings", False)
-    adapted.config.tie_word_embeddings = False  # or peft would warn of it
-    try:
-        model = adapted.merge_and_unload(safe_merge=True)
-    except (ValueError, NotImplementedError) as error:
-        raise RunError(f"the adapter cannot be merged: {error}. Load the run's model/ with peft.") from None
-    first, last = model.get_input_embeddings(), model.get_output_embeddings()
-    if was_tied:
-        is_tied = torch.equal(first.weight, last.weight)
-        model.config.tie_word_embeddings = model.config.get_text_config().tie_word_embeddings = is_tied
-        if is_tied:
-            last.weight = first.weight
-
-    if not (model(input_ids=probe).logits - expected).abs().max() <= _MERGE_TOLERANCE * expected.std():
-        raise RunError("merging this adapter would change its answers. Load the run's model/ with peft instead.")
-    return model
