@@ -137,8 +137,9 @@ class Coordinator:
         """Start an evaluation of the current weights. Waits for it only if the learners cannot go on beside it."""
         if not self.spec.prepared.held_out:
             return Control()
-        overlaps = self.spec.plan.max_staleness > 0
-        if overlaps and self.spec.trl.save_strategy != "no":
+        trl, overlaps = self.spec.trl, self.spec.plan.max_staleness > 0
+        may_be_best = trl.load_best_model_at_end and trl.save_strategy != "best"  # which saves once it is known to be
+        if may_be_best or (overlaps and trl.save_strategy != "no"):
             await self._save_in_background(is_interim=True)
         evaluation = self.rollouts.evaluation(self._position, self._reward_states)
         self._evaluation = self.tasks.create_task(self._report_evaluation(evaluation))

@@ -19,6 +19,7 @@ from pipeline.config.ray_job import validate_output_dir
 from pipeline.config.schema import Config
 from pipeline.driver.attempt import attempt
 from pipeline.driver.event_loop import LoopThread
+from pipeline.driver.final_model import watch_for_best, write_model
 from pipeline.driver.recorder import recording
 from pipeline.driver.supervisor import Attempt, stop_requests, supervise
 from pipeline.events import Callback
@@ -73,12 +74,16 @@ def run_prepared(
     prepared: PreparedRun,
     callback: Callback | None = None,
     open_context: Callable[[PreparedRun], AbstractContextManager[RunContext]] = own_context,
+    folder: RunFolder | None = None,
 ) -> StoragePath:
-    """The run waits for `callback` to see each batch and evaluation, and does what it asks for."""
-    config, folder = prepared.config, open_run_folder(prepared.config.output_dir)
+    """The run waits for `callback` to see each batch and evaluation, and does what it asks for.
+
+    A callback that writes to the run folder passes in the `folder` that it uses.
+    """
+    config, folder = prepared.config, folder or open_run_folder(prepared.config.output_dir)
     with storage_errors(InputError), folder.locked(), ExitStack() as stack:
         start = find_start(folder, prepared)
-        if start.finished and (not start.checkpoint or folder.holds_final_model()):
+        if start.finished and (not start.checkpoint or folder.holds_model_for(config)):
             log.info("This run is finished. A higher trl.max_steps trains it further.")
             return folder.path
         files, record = files_to_keep(prepared.rewards, config.search_path), _files_record(prepared)
@@ -97,7 +102,7 @@ def run_prepared(
                 with folder.attempt(config.plain() | {"run": start.record() | record}, start.cursor, files):
                     if context and not start.finished:
                         _train(prepared, context, start, folder, tracker, callback)
-                    _write_model(prepared, folder)
+                    write_model(prepared, folder)
                 break
             except LostError as error:
                 if context and context.stop.is_set():
@@ -120,7 +125,8 @@ def _train(
     spec = RunSpec(prepared, context.plan, context.reward_spec, start, folder.checkpoint_destination, is_trial)
     with recording(prepared, folder, tracker, start.cursor, quiet=is_trial) as recorder:
         callbacks: list[Callback] = [recorder, callback] if callback else [recorder]
-        waits = recorder.trends.may_stop or callback is not None
+        callbacks.append(partial(watch_for_best, prepared, folder))
+        waits = recorder.trends.may_stop or callback is not None or prepared.config.trl.save_strategy == "best"
         supervise(context.attempt, spec, callbacks, waits, context.stop, context.thread)
 
 
@@ -142,20 +148,6 @@ def _restart(
             "same command resumes."
         ) from None
     return start, restarts
-
-
-def _write_model(prepared: PreparedRun, folder: RunFolder) -> None:
-    checkpoints = folder.checkpoints()
-    if not checkpoints:
-        if folder.has_begun and any(line["step"] for line in folder.metrics.read(prepared.schedule.max_steps)):
-            raise RunError(f"the run has trained, but {folder.path} shows no checkpoint, so there is no model.")
-        return  # a callback ended the run before its first step
-    folder.export_model()
-    if not folder.holds_final_model():
-        raise RunError(f"{folder.model} does not hold what was written there. The same command writes it again.")
-    # If there is an older checkpoint, the last one has to stay, or the run would seem to have ended at the older one.
-    if prepared.config.trl.save_strategy == "no" and len(checkpoints) == 1:
-        folder.remove(checkpoints[-1], folder.model)
 
 
 def _files_record(prepared: PreparedRun) -> dict[str, Any]:

@@ -9,11 +9,13 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import torch
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load, load_file, save_file
 
 from actors.runtime.scratch import scratch_folder
 from actors.runtime.storage import copy_files
+from pipeline.config.best import best_rule
 from pipeline.config.load import load_config
+from pipeline.driver.final_model import write_model
 from pipeline.inputs.reward_files import files_left_out, files_to_keep
 from pipeline.inputs.schedule import TrainingPosition
 from pipeline.run import prepare_to_resume
@@ -45,14 +47,19 @@ def learner_writes(folder, step, base="/project/base"):
         (shutil.copytree if isinstance(target, Path) else copy_files)(written, target)
 
 
+def step_in(model):
+    return {int(tensor.flatten()[0]) for tensor in load((model / WEIGHTS).read_bytes()).values()}
+
+
 def start_of(*overrides, config="config.yaml"):
     inputs = prepare_to_resume(load_config(config, overrides))
     return find_start(open_run_folder(inputs.config.output_dir), inputs)
 
 
-def record_steps(steps, *overrides, keep=None, interim=(), export=True):
-    """What `grpo train` does to the folder, with a checkpoint at each step."""
-    inputs = prepare_to_resume(load_config("config.yaml", ["data.eval=null", *overrides]))
+def record_steps(steps, *overrides, keep=None, interim=(), export=True, scores=None):
+    """What `grpo train` does to the folder, with a checkpoint at each step. `scores` are the evaluations, by step."""
+    inputs = prepare_to_resume(load_config("config.yaml", [*([] if scores else ["data.eval=null"]), *overrides]))
+    keep, rule = keep or inputs.config.trl.save_total_limit, best_rule(inputs.config)
     folder, rewards = open_run_folder(inputs.config.output_dir), (inputs.rewards, inputs.config.search_path)
     with folder.locked():
         start = find_start(folder, inputs)
@@ -65,9 +72,11 @@ def record_steps(steps, *overrides, keep=None, interim=(), export=True):
             for step in steps:
                 learner_writes(folder, step, inputs.model.source.base)
                 folder.add_metrics(step, {"reward": step})
-                folder.commit_checkpoint(TrainingPosition(step, step, 4 * step), keep, is_interim=step in interim)
+                folder.commit_checkpoint(TrainingPosition(step, step, 4 * step), keep, None, step in interim, rule)
+                if scores and step in scores:
+                    folder.add_metrics(step, {"eval/reward": scores[step]})
             if export:
-                folder.export_model()
+                write_model(inputs, folder)
     return folder
 
 

@@ -20,6 +20,7 @@ from pipeline.config.schema import Config, allowing_masks
 from pipeline.inputs.reward_files import edited_files, recorded_digests, reward_digests
 from pipeline.inputs.schedule import TrainingPosition
 from pipeline.run_folder import checkpoint_files
+from pipeline.run_folder.best import checkpoint_at, read_choice
 from pipeline.run_folder.checkpoint_files import checkpoint_damage, model_damage, step_of, weights_damage
 from pipeline.run_folder.copies import files_digest
 from pipeline.run_folder.folder import RunFolder
@@ -97,10 +98,13 @@ def open_run(name: str, overrides: Sequence[str] = (), trust_folder: bool = True
             saved = require_config(place)
             source, checkpoint = _weights_to_use(folder, checkpoint)
             is_final = source == folder.model
-            cursor, states = _position(place, checkpoint)
+            choice = read_choice(place) if is_final else None
+            cursor, states = _position(place, checkpoint_at(place, choice.step) if choice else checkpoint)
             overrides = overrides if trust_folder else [*_without_trust(saved), *overrides]
             with nullcontext() if trust_folder else allowing_masks():
                 config = load_config(getattr(place, "uri", str(place)), [*_moved_inputs(saved, place), *overrides])
+            if choice:
+                log.info("The model is %s.", choice)
             if not is_final:
                 log.info("Using the checkpoint of step %d, not a final model.", cursor.step)
             # A checkpoint is copied, because a run that is still training may delete it.
@@ -149,6 +153,8 @@ def _position(place: StoragePath, checkpoint: StoragePath | None) -> tuple[Train
     try:
         return checkpoint_files.read_cursor(checkpoint)
     except InputError:
+        if not checkpoint.exists():  # the best one, which only model/ still has
+            return TrainingPosition(step_of(checkpoint.name)), {}
         log.warning("%s is damaged: %s. Any state of the rewards is lost.", checkpoint, checkpoint_damage(checkpoint))
         return TrainingPosition(step_of(checkpoint.name)), {}
 

@@ -98,9 +98,12 @@ class TrlConfig(LearnerOptions):
     eval_delay: NonNegativeFloat = 0  # in steps, or in epochs if that is the strategy
     eval_on_start: bool = True
     num_generations_eval: PositiveInt | None = None
-    save_strategy: Literal["steps", "epoch", "no"] = "steps"
+    save_strategy: Literal["steps", "epoch", "best", "no"] = "steps"
     save_steps: PositiveFloat = 500
     save_total_limit: PositiveInt | None = None
+    load_best_model_at_end: bool = False
+    metric_for_best_model: str | None = None
+    greater_is_better: bool | None = None
 
     logging_steps: PositiveFloat = 1
     log_completions: bool | None = None  # When it is unset, completions are kept and shown, but not sent to wandb.

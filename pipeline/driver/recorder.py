@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from actors.errors import InputError, RunError, summary
 from actors.masking import masked_values
 from actors.types import Metrics
+from pipeline.config.best import best_rule
 from pipeline.events import Control, Evaluated, Event, Saved, Trained
 from pipeline.inputs.prepare import PreparedRun
 from pipeline.inputs.schedule import BatchPlan, TrainingPosition
@@ -59,8 +60,8 @@ class Recorder:
                 control = self.trends.trained({"step": plan.end.step} | metrics, records)
                 self.warnings.step = plan.end.step + 1
             case Saved(cursor, reward_states):  # after the metrics that lead up to it
-                keep = self.prepared.config.trl.save_total_limit
-                self.folder.commit_checkpoint(cursor, keep, reward_states, event.is_interim)
+                keep, rule = self.prepared.config.trl.save_total_limit, best_rule(self.prepared.config)
+                self.folder.commit_checkpoint(cursor, keep, reward_states, event.is_interim, rule)
             case Evaluated(step, metrics, records):
                 records = masked_values(records)
                 self._completions("eval", step, records)

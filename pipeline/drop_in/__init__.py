@@ -5,6 +5,7 @@
 - `to_config`: turns the script's datasets, options and rewards into a config.
 - `user_model`, `model_io`: the script's model, and how the workers get it.
 - `callbacks`: transformers' callbacks, and the logs that they get.
-- `output_dir`: the run folder as TRL scripts expect it, and the best model.
+- `output_dir`: the run folder as TRL scripts expect it.
+- `best`: the run's best checkpoint, under TRL's names.
 - `hub`: pushes the model to the Hugging Face Hub.
 """

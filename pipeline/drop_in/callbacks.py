@@ -11,7 +11,7 @@ from typing import Any
 from transformers import DefaultFlowCallback, TrainerCallback
 from transformers.integrations import TensorBoardCallback, get_reporting_integration_callbacks
 
-from actors.errors import InputError, suggest, summary
+from actors.errors import InputError, summary
 from actors.types import Metrics
 
 log = logging.getLogger("grpo")
@@ -59,26 +59,6 @@ def user_callbacks(callbacks: Sequence[Any]) -> list[Any]:
     if own:
         log.info("Callbacks run in this process. The model that they get has the weights of the last checkpoint.")
     return own
-
-
-def resolve_best_metric(args: Any, reward_names: Sequence[str]) -> None:
-    """Checks `metric_for_best_model` against what evaluation measures, and fills in `greater_is_better`."""
-    if not args.metric_for_best_model:
-        if args.save_strategy == "best":
-            raise InputError("save_strategy 'best' needs metric_for_best_model. Set that to 'eval_reward'.")
-        return
-    name = args.metric_for_best_model.removeprefix("eval_")
-    if name == "loss":
-        log.warning("metric_for_best_model is read as eval_reward, the higher the better: evaluation has no loss.")
-        args.metric_for_best_model, args.greater_is_better = "eval_reward", True
-        return
-    record = {"rewards": dict.fromkeys(reward_names), "tokens": 0, "finish_reason": ""}
-    known = {"reward", "reward_std", "frac_reward_zero_std", "completions/clipped_ratio", *trl_logs({}, [record])}
-    known |= {f"rewards/{reward}" for reward in reward_names}
-    if name not in known and not name.startswith("logged/"):
-        raise InputError(f"metric_for_best_model: evaluation has no {name!r}. {suggest(name, known)}")
-    if args.greater_is_better is None:
-        args.greater_is_better = True
 
 
 def _services(args: Any) -> list[str]:

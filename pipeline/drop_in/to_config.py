@@ -17,6 +17,7 @@ from actors.scoring.loading import InScript, comes_from_library, traits, without
 from pipeline.config.load import load_config
 from pipeline.config.schema import Config
 from pipeline.drop_in.arguments import RunLength, evaluation_options, run_length, trl_section
+from pipeline.drop_in.best import best_options
 from pipeline.drop_in.callbacks import reports_to_wandb
 from pipeline.drop_in.model_io import location, snapshot
 
@@ -77,7 +78,7 @@ class ScriptInputs:
         data = {"train": {"path": self.train if isinstance(self.train, Sized) else []}}
         if self.held_out is not None:
             data["eval"] = {"path": self.held_out if isinstance(self.held_out, Sized) else []}
-            trl |= evaluation_options(args, length)
+            trl |= evaluation_options(args, length) | best_options(args)
         values = {"model": model["model"], "lora": model["lora"], "output_dir": self.output_dir, "data": data}
         rollout = {"completions_per_step": length.completions_per_step}
         values |= {"rewards": self.rewards, "trl": trl, "rollout": rollout}

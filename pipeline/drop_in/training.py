@@ -13,8 +13,9 @@ from transformers.trainer_utils import TrainOutput, speed_metrics
 from pipeline.config.ray_job import validate_output_dir
 from pipeline.drop_in import output_dir
 from pipeline.drop_in.arguments import RunLength
-from pipeline.drop_in.callbacks import Logs, averaged, prefixed, resolve_best_metric, trl_logs, user_callbacks
-from pipeline.drop_in.output_dir import STATE, BestModel, link_checkpoints, save_state
+from pipeline.drop_in.best import STATE, BestModel
+from pipeline.drop_in.callbacks import Logs, averaged, prefixed, trl_logs, user_callbacks
+from pipeline.drop_in.output_dir import link_checkpoints, save_state
 from pipeline.drop_in.to_config import ScriptInputs, warn_slow_rewards, with_fitting_prompts
 from pipeline.drop_in.user_model import UserModel
 from pipeline.events import Control, Evaluated, Event, Saved, Trained
@@ -22,6 +23,7 @@ from pipeline.inputs.prepare import prepare
 from pipeline.run import run_prepared
 from pipeline.run_folder.checkpoint_files import step_of
 from pipeline.run_folder.folder import RunFolder
+from pipeline.run_folder.remote import open_run_folder
 
 
 @dataclass
@@ -50,7 +52,7 @@ class CallbackBridge:
                 return self._evaluated(step, prefixed("eval", trl_logs(metrics, records)))
             case Saved(cursor):
                 link_checkpoints(self.output_dir)
-                self._keep_best_and_state()
+                self._save_state()
                 if event.is_interim:  # TRL would have written none
                     return None
                 self.on_checkpoint(self.output_dir / "checkpoints" / f"checkpoint-{cursor.step}")
@@ -84,8 +86,7 @@ class CallbackBridge:
             self._unlogged.clear()
             self.trainer.control = TrainerControl()
             state.log_history[:] = [entry for entry in state.log_history if entry["step"] < step]
-            self.best.rewind(step - 1)
-            self.best.update_state(state)
+            self.best.update_state(state, step - 1)
         self.begin_step()
         self._in_step = False
         state.global_step, state.epoch = step, step / self.length.steps_per_epoch
@@ -100,18 +101,15 @@ class CallbackBridge:
 
     def _evaluated(self, step: int, logs: Logs) -> Control:
         """Callbacks still see the earlier best, which is what `EarlyStoppingCallback` compares with."""
-        args = self.trainer.args
-        self.best.evaluated(step, logs)
+        measured = self.best.value_in(logs)
         self.trainer.log(logs)
         self.call("on_evaluate", metrics=logs)
-        self.best.evaluated(step, logs)  # As in TRL, a callback may have changed the logs.
-        self._keep_best_and_state()
-        saves_best = args.save_strategy == "best" or args.load_best_model_at_end
-        return self._control() | Control(save=saves_best and self.trainer.state.best_global_step == step)
+        self.best.record(step, logs, measured)
+        self._save_state()
+        return self._control()
 
-    def _keep_best_and_state(self) -> None:
-        self.best.copy_best()
-        self.best.update_state(self.trainer.state)
+    def _save_state(self) -> None:
+        self.best.update_state(self.trainer.state, self.trainer.state.global_step)
         save_state(self.output_dir, self.trainer.state)
 
     def _log_if_asked(self) -> None:
@@ -133,7 +131,6 @@ def train(trainer: Any, script: ScriptInputs, user_model: UserModel, resume: Any
     checkpoint = output_dir.wanted_checkpoint(folder, resume, args.resume_from_checkpoint)
     model = _starting_model(user_model, trainer.processing_class, folder, checkpoint)
     prepared = with_fitting_prompts(prepare, script.config(model))
-    resolve_best_metric(args, [str(reward.name) for reward in prepared.rewards])
     length = script.length()
     trainer.state, trainer.control = _state(args, length, prepared.schedule.max_steps, checkpoint), TrainerControl()
 
@@ -141,23 +138,24 @@ def train(trainer: Any, script: ScriptInputs, user_model: UserModel, resume: Any
     wants_model = bool(user_callbacks(handler.callbacks))
     handler.model = user_model.get() if wants_model else user_model.loaded
     handler.processing_class = trainer.processing_class
-    best = BestModel(folder, args)
+    run_folder = open_run_folder(folder)
+    best = BestModel(run_folder, prepared.config, args)
     checkpoint = output_dir.prepare_output_dir(folder, checkpoint)
     if checkpoint:
-        best.resume(checkpoint.parents[1], trainer.state.global_step)
-    best.update_state(trainer.state)
+        best.inherit(checkpoint)
+    best.update_state(trainer.state, trainer.state.global_step)
     on_checkpoint = user_model.load_checkpoint if wants_model else lambda checkpoint: None
     trainer._bridge = bridge = CallbackBridge(trainer, length, folder, best, on_checkpoint)
     bridge.call("on_train_begin")
     with user_model.offloaded_to_cpu():
         try:
-            run_prepared(prepared, bridge)
+            run_prepared(prepared, bridge, folder=run_folder)
         finally:
             link_checkpoints(folder)
         warn_slow_rewards(prepared.config, bridge.seconds)
-        result = (args.load_best_model_at_end and best.folder) or folder / "model"
-        if result.exists():
-            user_model.load_checkpoint(result)
+        best.update_state(trainer.state, trainer.state.global_step)
+        if (folder / "model").exists():
+            user_model.load_checkpoint(folder / "model")
     bridge.end_epoch()
 
     loss, steps = statistics.fmean(bridge.losses.values() or [0.0]), len(bridge.losses)

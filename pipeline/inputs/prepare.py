@@ -13,6 +13,7 @@ from actors.runtime.storage import StoragePath
 from actors.scoring.built_ins import for_this_run
 from actors.scoring.config import RewardConfig
 from actors.types import Sampling
+from pipeline.config.best import validate_best_options
 from pipeline.config.schema import Config, HealthConfig
 from pipeline.config.stages import PER_STAGE
 from pipeline.inputs.judges import JudgeModel, inspect_judges
@@ -60,6 +61,7 @@ def prepare(config: Config, recorded: Identity | None = None, runs_here: bool = 
 
     A run that is only planned here does not need the model's weights.
     """
+    validate_best_options(config)
     tables = read_tables(config.data, config.stages)
     model = inspect_model(config, recorded, runs_here)
     train, held_out = tokenise(tables, config, model.tokenizer, model.context_length)

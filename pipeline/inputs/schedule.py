@@ -120,7 +120,7 @@ class Schedule:
     def _is_due(self, strategy: str, steps: float | None, start: TrainingPosition, end: TrainingPosition) -> bool:
         if strategy == "epoch":
             return int(self.epoch(end.position)) > int(self.epoch(start.position))
-        if strategy == "no" or steps is None:
+        if strategy != "steps" or steps is None:
             return False
         return end.step // self.interval(steps) > start.step // self.interval(steps)
 

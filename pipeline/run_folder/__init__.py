@@ -4,6 +4,7 @@
 - `resume`: where an attempt starts, and which changes to the config it accepts.
 - `lease`: keeps a second job out of the folder.
 - `checkpoint_files`: the files of a checkpoint, and how damage to them is found.
+- `best`: which checkpoint is the best, and the record that `model/` holds it.
 - `copies`: the copies of the rewards' files and of an uploaded model.
 - `readers`: reads the folder back, for reports, sweeps and the commands that follow training.
 """

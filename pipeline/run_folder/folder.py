@@ -19,9 +19,12 @@ from actors.runtime.storage import StoragePath, atomic_write, files_in, listing,
 from actors.scoring.states import States
 from actors.types import Metrics
 from pipeline.config import yaml_text
+from pipeline.config.best import BestRule, best_rule
+from pipeline.config.schema import Config
 from pipeline.inputs.reward_files import Copies, copy_names
 from pipeline.inputs.schedule import TrainingPosition
 from pipeline.run_folder import checkpoint_files, copies
+from pipeline.run_folder.best import CHOICE, Choice, best_checkpoint, checkpoint_at, read_choice
 from pipeline.run_folder.checkpoint_files import CURSOR, MODEL_CONFIGS, checkpoint_damage, model_damage, step_of
 from pipeline.run_folder.lease import Lease
 from pipeline.run_folder.readers import MetricsLine, read_config, read_metrics
@@ -76,12 +79,27 @@ class RunFolder:
         return None, damaged
 
     def holds_final_model(self) -> bool:
-        """Whether `model/` exists and comes from the newest checkpoint."""
-        return self.model.exists() and all(map(self._is_exported, self.checkpoints()[-1:]))
+        """Whether `model/` comes from the newest checkpoint, or was chosen as the best of all up to that one."""
+        newest, choice = self.checkpoints()[-1:], read_choice(self.path)
+        if not choice:
+            return self.model.exists() and all(map(self._is_exported, newest))
+        is_current = all(step_of(checkpoint.name) == choice.last_step for checkpoint in newest)
+        return is_current and self._has_weights_of(checkpoint_at(self.path, choice.step))
+
+    def holds_model_for(self, config: Config) -> bool:
+        """Whether `model/` is final, and is also the checkpoint that this config asks for. The run must have one."""
+        return self.holds_final_model() and read_choice(self.path) == self.choice_for(config)
+
+    def choice_for(self, config: Config) -> Choice | None:
+        """Return the best checkpoint if `model/` is to hold it."""
+        rule = best_rule(config) if config.trl.load_best_model_at_end else None
+        return best_checkpoint(self.path, rule, step_of(self.checkpoints()[-1].name))
 
     def model_has_outlived(self, damaged: StoragePath) -> bool:
-        """Whether `model/` is sound, and has the weights that this checkpoint had before its damage."""
-        if model_damage(self.model) or not checkpoint_files.has_recorded_weights(self.model, damaged):
+        """Whether `model/` is sound, and is what it would be without the damage to this newest checkpoint."""
+        if read_choice(self.path):
+            return self.holds_final_model()
+        if not self._has_weights_of(damaged):
             return False
         others = [checkpoint for checkpoint in self.checkpoints() if checkpoint != damaged]
         return self._is_exported(damaged) or not any(map(self._is_exported, others))
@@ -90,6 +108,9 @@ class RunFolder:
         folders = [name for name, size in listing(self.path / "checkpoints").items() if size is None]
         names = [name for name in folders if re.fullmatch(r"checkpoint-\d+", name)]
         return [self.path / "checkpoints" / name for name in sorted(names, key=step_of)]
+
+    def _has_weights_of(self, checkpoint: StoragePath) -> bool:
+        return not model_damage(self.model) and checkpoint_files.has_recorded_weights(self.model, checkpoint)
 
     def _is_exported(self, checkpoint: StoragePath) -> bool:
         ours, theirs = files_in(self.model), files_in(checkpoint)
@@ -150,12 +171,17 @@ class RunFolder:
         atomic_write(self.path / f"completions/{kind}-{step:06d}.jsonl", text.encode())
 
     def commit_checkpoint(
-        self, cursor: TrainingPosition, keep: int | None, reward_states: States | None = None, is_interim: bool = False
+        self,
+        cursor: TrainingPosition,
+        keep: int | None,
+        reward_states: States | None = None,
+        is_interim: bool = False,
+        rule: BestRule | None = None,
     ) -> None:
-        """Add the cursor to what the learner wrote, and prune old checkpoints. An interim one lasts until the next."""
+        """Add the cursor to what the learner wrote, and prune old checkpoints."""
         self.begin()
         self._save_metrics()
-        newest = self.path / "checkpoints" / f"checkpoint-{cursor.step}"
+        newest = checkpoint_at(self.path, cursor.step)
         # An interim checkpoint is committed again when it becomes an ordinary one.
         written = newest if checkpoint_files.is_interim(newest) else self.checkpoint_destination / newest.name
         copies.repoint_adapter(written, self._model_copies, self.path)
@@ -163,30 +189,36 @@ class RunFolder:
         if isinstance(written, Path) and written != newest:
             _copy_mode_to_siblings(written / CURSOR)
             self._move_in(written, Path(str(newest)), last=(CURSOR,))
-        older = [checkpoint for checkpoint in self.checkpoints() if step_of(checkpoint.name) < cursor.step]
-        if older and checkpoint_files.is_interim(older[-1]):
-            self.remove(older.pop(), newest)
-        if keep:
-            counted = older if is_interim else [*older, newest]
-            for old in counted[:-keep]:
-                self.remove(old, newest)
+        self.prune(newest, keep, rule)
 
-    def export_model(self) -> None:
-        """Copy the newest checkpoint to `model/`, without its training state. The user's own files there stay."""
-        last = self.checkpoints()[-1]
-        damage = checkpoint_damage(last) or (self.model.exists() and model_damage(last))
+    def prune(self, newest: StoragePath, keep: int | None, rule: BestRule | None) -> None:
+        """Remove the interim checkpoints before `newest`, and those beyond the limit. The best one always stays.
+
+        As in transformers, the best one counts towards the limit, but never takes the place of the last.
+        """
+        step = step_of(newest.name)
+        older = [checkpoint for checkpoint in self.checkpoints() if step_of(checkpoint.name) < step]
+        best = best_checkpoint(self.path, rule, step)
+        if best and checkpoint_at(self.path, best.step) in older:
+            older.remove(checkpoint_at(self.path, best.step))
+            keep = keep and max(1, keep - 1)
+        counted = [checkpoint for checkpoint in (*older, newest) if not checkpoint_files.is_interim(checkpoint)]
+        kept = counted[-keep:] if keep else counted
+        for checkpoint in older:
+            if checkpoint not in kept:
+                self.remove(checkpoint, newest)
+
+    def export_model(self, choice: Choice | None = None) -> None:
+        """Put the chosen checkpoint in `model/`, or else the newest. The record of a choice is written last."""
+        source = checkpoint_at(self.path, choice.step) if choice else self.checkpoints()[-1]
+        damage = None if choice else checkpoint_damage(source) or (self.model.exists() and model_damage(source))
         if damage:
-            raise RunError(f"{last} is damaged: {damage}. {self.model} is left as it was. The same command resumes.")
-        own, present = checkpoint_files.own_model_files(self.model, last), files_in(self.model)
-        names = checkpoint_files.model_files(last)
-        if "README.md" in names and "README.md" in present and "README.md" not in own:
-            names.remove("README.md")  # The user has edited the model card.
-        for name in names:
-            if name not in own and (self.model / name).is_file():
-                kept = self.model / f"{name}.before-step-{step_of(last.name)}"
-                atomic_write(kept, (self.model / name).read_bytes())
-                log.warning("The run has a new %s. The one that was in %s is now %s.", name, self.model, kept.name)
-        self._replace_model(last, names, [name for name in own if name not in names or name in MODEL_CONFIGS])
+            raise RunError(f"{source} is damaged: {damage}. {self.model} is left as it was. The same command resumes.")
+        if not (choice and checkpoint_files.weights_damage(source)):  # otherwise only `model/` still has the best
+            (self.model / CHOICE).unlink(missing_ok=True)
+            self._export(source)
+        if choice:
+            atomic_write(self.model / CHOICE, choice.model_dump_json(indent=2).encode())
 
     def remove(self, checkpoint: StoragePath, newer: StoragePath) -> None:
         """Delete the run's own files from a checkpoint. The cursor goes first, so that half of one is never used."""
@@ -196,6 +228,19 @@ class RunFolder:
             (checkpoint / name).unlink(missing_ok=True)
         if not files_in(checkpoint, recursive=True) and not (isinstance(checkpoint, Path) and checkpoint.is_symlink()):
             remove_tree(checkpoint)
+
+    def _export(self, checkpoint: StoragePath) -> None:
+        """Copy a checkpoint to `model/`, without its training state. The user's own files there stay."""
+        own, present = checkpoint_files.own_model_files(self.model, checkpoint), files_in(self.model)
+        names = checkpoint_files.model_files(checkpoint)
+        if "README.md" in names and "README.md" in present and "README.md" not in own:
+            names.remove("README.md")  # The user has edited the model card.
+        for name in names:
+            if name not in own and (self.model / name).is_file():
+                kept = self.model / f"{name}.before-step-{step_of(checkpoint.name)}"
+                atomic_write(kept, (self.model / name).read_bytes())
+                log.warning("The run has a new %s. The one that was in %s is now %s.", name, self.model, kept.name)
+        self._replace_model(checkpoint, names, [name for name in own if name not in names or name in MODEL_CONFIGS])
 
     def _begin(self, config: dict[str, Any], start: TrainingPosition, files: Copies) -> None:
         record = config["run"]
@@ -284,6 +329,7 @@ class MetricsFile:
         with self.path.open("r+b") as file:
             file.seek(self._last_offset)
             file.write(_encode(self._last))
+            file.truncate()
 
 
 def _encode(line: MetricsLine) -> bytes:

@@ -56,7 +56,7 @@ class RemoteRunFolder(RunFolder):
 
     def add_metrics(self, step: int, metrics: Metrics) -> None:
         super().add_metrics(step, metrics)
-        if time.monotonic() - self._uploaded > _UPLOAD_EVERY_S or "eval/reward" in metrics:
+        if time.monotonic() - self._uploaded > _UPLOAD_EVERY_S or any(name.startswith("eval/") for name in metrics):
             self._save_metrics()
 
     def _is_exported(self, checkpoint: StoragePath) -> bool:

@@ -32,7 +32,9 @@ from pipeline.run_folder.folder import RunFolder
 log = logging.getLogger("grpo")
 
 _PACKAGES = ("ray-grpo", "ray", "torch", "transformers", "trl", "peft", "accelerate", "datasets", "vllm")
+_CHOICE_OF_MODEL = ("trl.load_best_model_at_end", "trl.metric_for_best_model", "trl.greater_is_better")
 _MAY_CHANGE = (
+    *_CHOICE_OF_MODEL,
     *("generators", "learners", "reward_pool", "rollout.max_staleness", "data.eval", "data.max_eval_prompts"),
     *("judge_generators", "max_gpus", "coordinator", "health", "eval_only_rewards"),
     *("trl.max_steps", "trl.num_train_epochs", "trl.beta", "trl.learning_rate", "trl.gradient_checkpointing"),
@@ -127,10 +129,11 @@ def find_start(folder: RunFolder, prepared: PreparedRun, digests: dict[str, str]
         )
     for newer, damage in damaged.items():
         log.warning("%s is damaged: %s. Training sets it aside, and resumes from %s.", newer, damage, checkpoint.name)
+    unapplied = [text for key, text in changes.items() if key not in _CHOICE_OF_MODEL]
     if not finished:
         log.info("Resuming from step %d.%s", cursor.step, "".join(f"\n  changed: {text}" for text in changes.values()))
-    elif changes or edited:
-        log.warning("No step is left to apply this to: %s.", "; ".join([*changes.values(), *edited]))
+    elif unapplied or edited:
+        log.warning("No step is left to apply this to: %s.", "; ".join([*unapplied, *edited]))
     if edited and not finished:
         message = "The rewards changed after step %d: %s was edited. The files from before are kept in %s."
         log.warning(message, cursor.step, " and ".join(edited), reward_archive(cursor.step))

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from pathlib import Path
 
 import pytest
 import torch
@@ -10,73 +11,63 @@ from safetensors.torch import load_file
 from transformers import EarlyStoppingCallback, TrainerCallback, TrainerState
 
 from pipeline import GRPOConfig, GRPOTrainer
-from pipeline.drop_in.output_dir import BestModel, link_checkpoints, prepare_output_dir, wanted_checkpoint
+from pipeline.drop_in.best import BestModel, best_options
+from pipeline.drop_in.output_dir import link_checkpoints, prepare_output_dir, wanted_checkpoint
+from pipeline.run_folder.checkpoint_files import copy_model
+from pipeline.run_folder.folder import RunFolder
 from tests.projects import weights
-
-ARGS = GRPOConfig(load_best_model_at_end=False, metric_for_best_model="reward", greater_is_better=True)
-ARGS.load_best_model_at_end = True
-
-
-def save(run, step):
-    """As with save_total_limit=1."""
-    for old in run.glob("checkpoints/checkpoint-*"):
-        shutil.rmtree(old)
-    (folder := run / f"checkpoints/checkpoint-{step}").mkdir(parents=True)
-    (folder / "model.safetensors").write_text(str(step))
+from tests.recordings import config_for
+from tests.stored_runs import record_steps, step_in
 
 
-def actions(run, best, scores, saves_first):
-    """Each thing that a run does on its way, in turn. It yields whether a crash there leaves the step saved."""
-    for step, score in enumerate(scores, 1):
-        if saves_first:
-            save(run, step)
-        best.evaluated(step, {"eval_reward": score})
-        yield step, saves_first
-        best.copy_best()
-        yield step, saves_first
-        if not saves_first:
-            save(run, step)
-            yield step, True
-            best.copy_best()
-            yield step, True
+def inherited(source, step):
+    """The state that a script starts with in a new folder, when it resumes from this step of `source`."""
+    run, checkpoint = source.parent / "new", source / f"checkpoints/checkpoint-{step}"
+    run.mkdir()
+    args, state = GRPOConfig(metric_for_best_model="reward"), TrainerState()
+    best = BestModel(RunFolder(run), config_for(trl=best_options(args)), args)
+    best.inherit(prepare_output_dir(run, checkpoint))
+    best.update_state(state, step)
+    return state.best_global_step, state.best_metric, step_in(Path(state.best_model_checkpoint))
 
 
-def resumed(run, step, source=None):
-    best, state = BestModel(run, ARGS), TrainerState()
-    best.resume(source or run, step)
-    best.update_state(state)
-    return state.best_global_step, state.best_metric, best.folder and (best.folder / "model.safetensors").read_text()
+def test_the_best_up_to_the_resumed_step_comes_along_from_another_run_folder(project):
+    folder = record_steps([1, 2, 3, 4], scores={1: 0.2, 2: 0.7, 3: 0.5, 4: 0.9})
+    assert inherited(folder.path, 3) == (2, 0.7, {2})
 
 
-@pytest.mark.parametrize("saves_first", [True, False])
-def test_the_best_saved_model_survives_a_crash_at_any_point(tmp_path, saves_first):
-    scores, run = [0.2, 0.7, 0.5, 0.9, 0.9], tmp_path / "run"
-    for number, (step, is_saved) in enumerate(actions(run, BestModel(run, ARGS), scores, saves_first)):
-        crashed, last = shutil.copytree(run, tmp_path / str(number)), step if is_saved else step - 1
-        expected = scores.index(max(scores[:last])) + 1 if last else None
-        assert resumed(crashed, last) == (expected, expected and scores[expected - 1], expected and str(expected))
-    assert {path.name for path in (run / "checkpoints").iterdir()} == {"best.json", "best-4", "checkpoint-5"}
+def test_the_best_that_the_first_release_kept_in_the_root_is_still_the_best(project):
+    run = record_steps([1, 2], scores={1: 0.7, 2: 0.5}).path
+    copy_model(run / "checkpoints/checkpoint-1", run / "best")
+    shutil.rmtree(run / "checkpoints/checkpoint-1")
+    state = {"best_model_checkpoint": "/moved/since/best", "best_global_step": 1, "best_metric": 0.7}
+    (run / "trainer_state.json").write_text(json.dumps(state))
+    assert inherited(run, 2) == (1, 0.7, {1})
 
 
-def test_the_best_comes_along_from_another_run_folder(tmp_path):
-    list(actions(tmp_path / "old", BestModel(tmp_path / "old", ARGS), [0.7, 0.5], saves_first=True))
-    assert resumed(tmp_path / "new", 2, tmp_path / "old") == (1, 0.7, "1")
+@pytest.mark.slow
+@pytest.mark.parametrize("metric", ["reward", "eval_completions/max_length"])
+def test_the_best_follows_the_metric_as_a_callback_leaves_it(tmp_path, tiny_model, in_process, metric):
+    saved = []
 
+    class Rescore(TrainerCallback):
+        def on_evaluate(self, args, state, control, metrics, **kwargs):
+            metrics[f"eval_{metric.removeprefix('eval_')}"] = [None, 5, 3, 4, 6][state.global_step]
 
-def test_a_best_in_the_root_of_a_run_that_names_it_is_still_the_best(tmp_path):
-    (tmp_path / "best").mkdir()
-    (tmp_path / "best/model.safetensors").write_text("kept")
-    assert resumed(tmp_path, 5) == (None, None, None)
-    state = {"best_model_checkpoint": "/moved/since/best", "best_global_step": 3, "best_metric": 0.5}
-    (tmp_path / "trainer_state.json").write_text(json.dumps(state))
-    assert resumed(tmp_path, 5) == (3, 0.5, "kept")
+        def on_save(self, args, state, control, **kwargs):
+            saved.append(state.global_step)
 
+    options = {"max_completion_length": 4, "eval_strategy": "steps", "eval_steps": 1, "save_strategy": "best"}
+    args = GRPOConfig(tmp_path, max_steps=4, metric_for_best_model=metric, greater_is_better=False, **options)
+    data = [{"prompt": "one"}, {"prompt": "two"}], [{"prompt": "three"}]
 
-def test_a_better_model_replaces_only_the_files_that_the_run_wrote(tmp_path):
-    for step, _ in actions(tmp_path, BestModel(tmp_path, ARGS), [0.1, 0.2], saves_first=True):
-        if step == 1 and (tmp_path / "checkpoints/best-1").exists():
-            (tmp_path / "checkpoints/best-1/notes.txt").touch()
-    assert [path.name for path in (tmp_path / "checkpoints/best-1").iterdir()] == ["notes.txt"]
+    def odd(completion_ids):
+        return [ids[0] % 2 for ids in completion_ids]
+
+    trainer = GRPOTrainer(tiny_model, odd, args, *data, callbacks=[Rescore()], peft_config=LoraConfig(r=2))
+    trainer.train()
+    assert (saved, trainer.state.best_metric) == ([1, 2, 4], 3)
+    assert trainer.state.best_model_checkpoint == str(tmp_path / "checkpoints/checkpoint-2")
 
 
 def test_a_fresh_start_leaves_the_scripts_folders_and_links_in_place(tmp_path):
@@ -132,11 +123,13 @@ def test_a_crashed_script_resumes_stops_early_on_the_best_model_and_repeats_from
     again = trainer()
     assert again.train().global_step == 3
     assert (steps, again.state.best_global_step) == ([1, 2, 3], 1)
-    assert not (run / "checkpoint-1").exists(), "only its copy outlives save_total_limit"
+    assert sorted(path.name for path in run.glob("checkpoint-*")) == ["checkpoint-1", "checkpoint-3"]
     best = load_file(tmp_path / "first/adapter_model.safetensors")
     torch.testing.assert_close(get_peft_model_state_dict(again.model), best, rtol=0, atol=0)
 
     again.remove_callback(EarlyStoppingCallback)
-    again.add_callback(EarlyStoppingCallback(1))
-    assert again.train(run / "checkpoint-2").global_step == 3
-    torch.testing.assert_close(weights(run), weights(run / "earlier/1"), rtol=0, atol=0)
+    again.add_callback(EarlyStoppingCallback(2))
+    assert again.train(run / "checkpoint-1").global_step == 3
+    ours, before = (each / "checkpoints/checkpoint-3/adapter_model.safetensors" for each in (run, run / "earlier/1"))
+    torch.testing.assert_close(load_file(ours), load_file(before), rtol=0, atol=0)
+    torch.testing.assert_close(weights(run), best, rtol=0, atol=0)

@@ -208,7 +208,7 @@ def test_a_callback_changes_a_reward_that_lives_in_the_script(tiny_model, tmp_pa
     assert lines[-1]["eval/rewards/Weighted"] == 20.5
     assert first["rewards/process"] == os.getpid() != first["rewards/moved"]
     assert weighted.calls == [(os.getpid(), 8, 0), (os.getpid(), 8, 1), (os.getpid(), 4, 2)]
-    assert trainer.state.best_model_checkpoint == str(tmp_path / "checkpoints/best-2")
+    assert trainer.state.best_model_checkpoint == str(tmp_path / "checkpoints/checkpoint-2")
     assert [path.name for path in (tmp_path / "best").iterdir()] == ["notes.txt"]
 
     weighted.weight = 7

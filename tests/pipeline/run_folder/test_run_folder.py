@@ -9,7 +9,6 @@ import stat
 import pytest
 import torch
 import yaml
-from safetensors.torch import load
 
 import pipeline
 from actors.errors import InputError, RunError
@@ -20,25 +19,10 @@ from pipeline.config.load import load_config
 from pipeline.run_folder import checkpoint_files
 from pipeline.run_folder.checkpoint_files import checkpoint_damage, model_damage
 from tests.projects import snapshot
-from tests.stored_runs import RELEASED, WEIGHTS, gcs_server, record_steps, start_of
+from tests.stored_runs import RELEASED, WEIGHTS, record_steps, start_of, step_in
 from tests.tiny import nudge
 
 NO_EVAL = "data.eval=null"
-
-
-@pytest.fixture(scope="module")
-def new_uri():
-    with gcs_server() as new_uri:
-        yield new_uri
-
-
-@pytest.fixture(params=["disk", "gcs"])
-def output_dir(request, project, new_uri):
-    return f"output_dir={new_uri() if request.param == 'gcs' else project / 'run'}"
-
-
-def step_in(model):
-    return {int(tensor.flatten()[0]) for tensor in load((model / WEIGHTS).read_bytes()).values()}
 
 
 def names(checkpoints):
