@@ -35,13 +35,30 @@ class Prompt:
 
 @dataclass(frozen=True)
 class Sampling:
-    """How to decode. There is no top-p or top-k, because the learner must be able to reproduce the distribution."""
+    """How to decode. A field that is named as in transformers or vLLM means what it means there."""
 
     count: int  # completions per prompt
     max_tokens: int
     temperature: float  # 0 is greedy
     stop_ids: tuple[int, ...]
-    choices: tuple[int, ...] = ()  # if given, the only tokens that can be sampled; never in training
+    stop_strings: tuple[str, ...] = ()
+    min_tokens: int = 0
+    choices: tuple[int, ...] = ()  # if given, the only tokens that can be sampled
+    biases: tuple[tuple[tuple[int, ...], float], ...] = ()  # on a sequence's last token after the others; -inf bans it
+    repetition_penalty: float = 1.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    top_k: int = 0
+    top_p: float = 1.0
+    min_p: float = 0.0
+    most_candidates: int = 0  # if above 0, each token comes with up to this many of its likeliest `Candidates`
+
+    # vLLM has none of these.
+    no_repeat_ngram_size: int = 0
+    begin_suppress_tokens: tuple[int, ...] = ()
+    typical_p: float = 1.0
+    epsilon_cutoff: float = 0.0
+    eta_cutoff: float = 0.0
 
 
 @dataclass(frozen=True)
@@ -57,22 +74,29 @@ class Request:
 
 
 @dataclass(frozen=True)
+class Candidates:
+    """For each token of a completion, the tokens that top-k and the like left to sample from, itself included."""
+
+    ids: "array[int]" = field(default_factory=lambda: array("i"))  # one set after the other
+    counts: "array[int]" = field(default_factory=lambda: array("i"))  # the size of each set
+
+    def append(self, ids: list[int]) -> None:
+        self.ids.fromlist(ids)
+        self.counts.append(len(ids))
+
+
+@dataclass(frozen=True)
 class Completion:
-    """Sampled tokens, which end with the stop token if there was one."""
+    """Sampled tokens, which end with the stop token or the stop string if there was one."""
 
     prompt: Prompt
     ids: Sequence[int]
-    logprobs: Sequence[float]  # the sampler's, at its temperature
+    logprobs: Sequence[float]  # the sampler's, at its temperature and among the candidates
     loss_mask: Sequence[int]  # true for the tokens to train on
     finish_reason: Literal["stop", "length"]
     first_version: int = 0  # of the weights that sampled its first token
     last_version: int = 0  # and of those that sampled its last
-
-    @classmethod
-    def sampled(cls, request: Request, ids: list[int], logprobs: list[float], version: int) -> "Completion":
-        """A completion that one version sampled from start to end."""
-        reason: Literal["stop", "length"] = "stop" if ids[-1] in request.sampling.stop_ids else "length"
-        return cls(request.prompt, tuple(ids), tuple(logprobs), (True,) * len(ids), reason, version, version)
+    candidates: Candidates | None = None  # None stands for the whole vocabulary
 
     def packed(self) -> "Completion":
         """The form for travel between processes. Arrays take a ninth of the memory of tuples, and pickle at once."""
@@ -83,6 +107,22 @@ class Completion:
         """The form that engines and learners compute with."""
         loss_mask = tuple(map(bool, self.loss_mask))
         return replace(self, ids=tuple(self.ids), logprobs=tuple(self.logprobs), loss_mask=loss_mask)
+
+
+@dataclass(frozen=True)
+class PartialCompletion:
+    """What an engine has sampled of a completion so far."""
+
+    prompt: Prompt
+    ids: list[int] = field(default_factory=list)
+    logprobs: list[float] = field(default_factory=list)
+    candidates: Candidates = field(default_factory=Candidates)
+
+    def ended(self, has_stopped: bool, first_version: int, last_version: int) -> Completion:
+        tokens = tuple(self.ids), tuple(self.logprobs), (True,) * len(self.ids)
+        reason: Literal["stop", "length"] = "stop" if has_stopped else "length"
+        candidates = self.candidates if self.candidates.counts else None
+        return Completion(self.prompt, *tokens, reason, first_version, last_version, candidates)
 
 
 @dataclass(frozen=True)

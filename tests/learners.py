@@ -1,5 +1,6 @@
 """Running a real learner without Ray."""
 
+import itertools
 import random
 from dataclasses import dataclass, field, replace
 
@@ -9,7 +10,7 @@ from transformers import TrainerCallback
 from actors.learning.config import LearnerOptions, LearnerSpec, LoraSection
 from actors.learning.trainer import Learner
 from actors.model.loading import ModelSource
-from actors.types import Completion, Prompt, Sample
+from actors.types import Candidates, Completion, Prompt, Sample
 from tests.tiny import BOS, EOS, VOCABULARY, make_tokenizer, plain_logprobs
 
 LORA = {"r": 4, "lora_alpha": 8, "target_modules": "all-linear"}
@@ -106,12 +107,37 @@ def random_samples(groups=3, size=4, seed=0):
     return samples
 
 
+def candidate_lists(completion):
+    ids = iter(completion.candidates.ids)
+    return [list(itertools.islice(ids, count)) for count in completion.candidates.counts]
+
+
+def with_candidates(samples, seed=0):
+    """Each token gets up to 9 others as candidates. They differ even where two samples are equal."""
+    rng, result = random.Random(seed), []
+    for sample in samples:
+        candidates = Candidates()
+        for token in sample.completion.ids:
+            candidates.append(list({token, *rng.sample(range(VOCABULARY), rng.randrange(10))}))
+        result.append(replace(sample, completion=replace(sample.completion, candidates=candidates)))
+    return result
+
+
+def plain_logprobs_among_candidates(model, completion, temperature=1.0):
+    prompt, ids = completion.prompt.ids, completion.ids
+    if not completion.candidates:
+        return plain_logprobs(model, prompt, ids, temperature)
+    logits = model(input_ids=torch.tensor([prompt + ids])).logits[0, len(prompt) - 1 : -1] / temperature
+    rows = zip(logits, ids, candidate_lists(completion), strict=True)
+    return torch.stack([row[token] - row[candidates].logsumexp(0) for row, token, candidates in rows])
+
+
 @torch.no_grad()
 def as_sampled_by(model, samples, temperature=1.0, noise=0.0):
     """The samples with this model's log-probabilities as the sampler's."""
     generator, result = torch.Generator().manual_seed(0), []
     for sample in samples:
-        logprobs = plain_logprobs(model, sample.prompt_ids, sample.completion.ids, temperature)
+        logprobs = plain_logprobs_among_candidates(model, sample.completion, temperature)
         logprobs += noise * torch.randn(logprobs.shape, generator=generator)
         result.append(replace(sample, completion=replace(sample.completion, logprobs=tuple(logprobs.tolist()))))
     return result

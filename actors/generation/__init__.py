@@ -10,8 +10,9 @@ In each generator:
 - `actor.py`: the Ray actor. It receives weights, calls the engine and decodes the completions.
 - `completion_reader.py`: from a completion's ids to the text or messages that rewards read.
 - `engine.py`: the contract of the two engines.
-- `vllm_engine.py`, `vllm_weights.py` and `vllm_worker.py`: the engine for GPUs.
-- `transformers_engine.py` and `decoding.py`: the engine for machines without vLLM.
+- `vllm_engine.py`, `vllm_sampling.py`, `vllm_weights.py` and `vllm_worker.py`: the engine for GPUs.
+- `transformers_engine.py`, `decoding.py` and `logits.py`: the engine for machines without vLLM.
+- `candidates.py`: what both report of the tokens that top-k and the like leave to sample from.
 
 `judge_server.py` serves a judge's model on the same engines, and `config.py` is the `generators` section.
 """

@@ -6,6 +6,7 @@ keeps finished rows in the batch and draws from one global random stream.
 
 import inspect
 import logging
+import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -13,58 +14,100 @@ import numpy as np
 import torch
 
 from actors.errors import summary
+from actors.generation.candidates import candidate_set
+from actors.generation.logits import LogitsRules
 from actors.kernels.shared_kv_cache import SharedPromptBatch, can_share
-from actors.types import Completion, Group, Request, Sampling
+from actors.types import Completion, Group, PartialCompletion, Request, Sampling
 
 log = logging.getLogger("grpo")
 
+_HALF_A_CHARACTER = "\ufffd"
 _CACHE_TOLERANCE = 1e-2  # of the logits' spread
 _CACHE_WORKS: dict[type, bool] = {}  # by the class of a model's config
 
 
 def decode(
-    model: Any, requests: Sequence[Request], version: int = 0, on_step: Callable[[], None] = lambda: None
+    model: Any,
+    requests: Sequence[Request],
+    version: int = 0,
+    on_step: Callable[[], None] = lambda: None,
+    tokenizer: Any = None,
 ) -> Iterator[Group]:
-    """Yield each request's group when its last completion ends. Requests that sample alike form one batch."""
+    """Yield each request's group when its last completion ends. Requests that sample alike form one batch.
+
+    Only stop strings need the `tokenizer`.
+    """
     for sampling in dict.fromkeys(request.sampling for request in requests):
         alike = [request for request in requests if request.sampling == sampling]
-        yield from _decode_batch(model, alike, sampling, version, on_step)
+        yield from _decode_batch(model, alike, version, on_step, tokenizer)
 
 
 @torch.no_grad()
 def _decode_batch(
-    model: Any, requests: Sequence[Request], sampling: Sampling, version: int, on_step: Callable[[], None]
+    model: Any, requests: Sequence[Request], version: int, on_step: Callable[[], None], tokenizer: Any
 ) -> Iterator[Group]:
-    count = sampling.count
+    sampling = requests[0].sampling
+    count, rules = sampling.count, LogitsRules(sampling)
     draws = torch.cat([_draws(request) for request in requests]).to(model.device)  # (rows, max_tokens)
-    ids: list[list[int]] = [[] for _ in draws]
-    logprobs: list[list[float]] = [[] for _ in draws]
-    unfinished = [count] * len(requests)
+    partials = [PartialCompletion(request.prompt) for request in requests for _ in range(count)]
+    done: dict[int, Completion] = {}
 
     batch = _prefill(model, [request.prompt.ids for request in requests], sampling)
     rows = list(range(len(draws)))
     for step in range(sampling.max_tokens):
-        tokens, scores = pick(_among(batch.logits, sampling.choices), draws[rows, step], sampling.temperature)
+        running = [partials[row] for row in rows]
+        logprobs = rules.logprobs(batch.logits, [each.prompt.ids for each in running], [each.ids for each in running])
+        tokens = pick(logprobs, draws[rows, step] if sampling.temperature else None)
+        _record(running, tokens, logprobs, sampling.most_candidates)
         on_step()
         going_on = []
-        for index, (row, token, score) in enumerate(zip(rows, tokens.tolist(), scores.tolist(), strict=True)):
-            ids[row].append(token)
-            logprobs[row].append(score)
-            if token not in sampling.stop_ids and step + 1 < sampling.max_tokens:
+        for index, row in enumerate(rows):
+            has_stopped = _has_stopped(partials[row].ids, sampling, tokenizer)
+            if not has_stopped and step + 1 < sampling.max_tokens:
                 going_on.append(index)
                 continue
+            done[row] = partials[row].ended(has_stopped, version, version)
             group = row // count
-            unfinished[group] -= 1
-            if not unfinished[group]:
-                request, its_rows = requests[group], range(group * count, (group + 1) * count)
-                completions = [Completion.sampled(request, ids[n], logprobs[n], version) for n in its_rows]
-                yield Group(request.id, tuple(completions))
+            its_rows = range(group * count, (group + 1) * count)
+            if all(each in done for each in its_rows):
+                yield Group(requests[group].id, tuple(done[each] for each in its_rows))
         if not going_on:
             return
         if len(going_on) < len(rows):
             batch.keep(going_on)
             rows, tokens = [rows[index] for index in going_on], tokens[going_on]
         batch.append(tokens)
+
+
+def _record(rows: list[PartialCompletion], tokens: torch.Tensor, logprobs: torch.Tensor, most_candidates: int) -> None:
+    ids = tokens[:, None]
+    if most_candidates:
+        ids = torch.cat([ids, logprobs.topk(min(most_candidates, logprobs.size(-1))).indices], dim=1)
+    for row, its_ids, scores in zip(rows, ids.cpu().numpy(), logprobs.gather(-1, ids).cpu().numpy(), strict=True):
+        score = float(scores[0])
+        if not math.isfinite(score):
+            raise FloatingPointError("the model's output is not finite; lower trl.learning_rate, or use a wider dtype")
+        if most_candidates:
+            candidates, score = candidate_set(its_ids, scores)
+            row.candidates.append(candidates.tolist())
+        row.ids.append(int(its_ids[0]))
+        row.logprobs.append(score)
+
+
+def _has_stopped(ids: list[int], sampling: Sampling, tokenizer: Any) -> bool:
+    """Whether the last token is a stop token, or completes a stop string."""
+    if ids[-1] in sampling.stop_ids:
+        return True
+    if not sampling.stop_strings or len(ids) <= sampling.min_tokens:
+        return False
+    # Each token has a byte at least. One more is needed because a decoder may drop the first one's space.
+    least = max(len(stop.encode()) for stop in sampling.stop_strings) + 1
+    for length in range(least, least + 4):  # half a character can make a decoder garble the next ones too
+        text = tokenizer.decode(ids[-length:], clean_up_tokenization_spaces=False)
+        if not text.startswith(_HALF_A_CHARACTER):
+            break
+    known = len(tokenizer.decode(ids[-length:-1], clean_up_tokenization_spaces=False).rstrip(_HALF_A_CHARACTER))
+    return any(stop in text[max(0, known - len(stop) + 1) :] for stop in sampling.stop_strings)
 
 
 def _prefill(model: Any, prompts: list[tuple[int, ...]], sampling: Sampling) -> Any:
@@ -75,27 +118,13 @@ def _prefill(model: Any, prompts: list[tuple[int, ...]], sampling: Sampling) -> 
     return kind(model, prompts, sampling.count)
 
 
-def pick(logits: torch.Tensor, draws: torch.Tensor, temperature: float) -> tuple[torch.Tensor, torch.Tensor]:
-    """One token per row, and its log-probability. It inverts the cumulative distribution at a draw from [0, 1)."""
-    logprobs = torch.log_softmax(logits.float() / (temperature or 1.0), dim=-1)  # (rows, vocabulary)
-    if temperature:
-        cumulative = logprobs.exp().cumsum(dim=-1, dtype=torch.float64)
-        tokens = torch.searchsorted(cumulative, draws[:, None] * cumulative[:, -1:], right=True)
-        tokens = tokens.clamp(max=logits.size(-1) - 1)
-    else:
-        tokens = logprobs.argmax(dim=-1, keepdim=True)
-    chosen = logprobs.gather(-1, tokens)[:, 0]
-    if not chosen.isfinite().all():
-        raise FloatingPointError("the model's output is not finite; lower trl.learning_rate, or use a wider dtype")
-    return tokens[:, 0], chosen
-
-
-def _among(logits: torch.Tensor, choices: tuple[int, ...]) -> torch.Tensor:
-    if not choices:
-        return logits
-    allowed = torch.full_like(logits, -torch.inf)
-    allowed[:, list(choices)] = logits[:, list(choices)]
-    return allowed
+def pick(logprobs: torch.Tensor, draws: torch.Tensor | None) -> torch.Tensor:
+    """One token per row. It inverts the cumulative distribution at a draw from [0, 1), and without any it is greedy."""
+    if draws is None:
+        return logprobs.argmax(dim=-1)
+    cumulative = logprobs.exp().cumsum(dim=-1, dtype=torch.float64)  # (rows, vocabulary)
+    tokens = torch.searchsorted(cumulative, draws[:, None] * cumulative[:, -1:], right=True)
+    return tokens[:, 0].clamp(max=logprobs.size(-1) - 1)
 
 
 def _draws(request: Request) -> torch.Tensor:

@@ -62,7 +62,7 @@ class JudgeGenerator:
             refusal = f"{len(ids)} tokens and max_tokens do not fit in judge_generators.max_model_len ({limit})"
             return {"choices": [{"message": {"refusal": refusal}}], "usage": {"total_tokens": 0}}
         choices = self._answer_ids if body.get("logprobs") else ()
-        sampling = Sampling(1, body["max_tokens"], body["temperature"], setup.stop_ids, choices)
+        sampling = Sampling(1, body["max_tokens"], body["temperature"], setup.stop_ids, choices=choices)
         self._unanswered += 1
         try:
             completion = await self._generate(Request(0, Prompt(ids), sampling, body.get("seed", 0)))

@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import AsyncIterator, Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -16,6 +16,7 @@ from actors.generation.config import EngineSpec
 from actors.generation.decoding import decode
 from actors.kernels.cpu_linear import linear, packed, use_onednn
 from actors.model.loading import dtype_of, load_adapter, load_base, load_config, quieten_libraries
+from actors.model.tokenizer import unpickle_tokenizer
 from actors.types import Group, PolicyVersion, Request
 
 T = TypeVar("T")
@@ -56,7 +57,8 @@ class TransformersEngine:
                 self._active = None  # in case loading fails
                 await self._compute(lambda: self._activate(folder))
                 self._active = policy
-            groups = decode(self._model, requests, policy.version, self._advance)
+            tokenizer = self._tokenizer if any(request.sampling.stop_strings for request in requests) else None
+            groups = decode(self._model, requests, policy.version, self._advance, tokenizer)
             while group := await self._compute(lambda: next(groups, None)):
                 yield group
 
@@ -65,6 +67,10 @@ class TransformersEngine:
 
     def close(self) -> None:
         self._thread.shutdown(wait=False, cancel_futures=True)
+
+    @cached_property
+    def _tokenizer(self) -> Any:
+        return unpickle_tokenizer(self._spec.tokenizer)
 
     def _advance(self) -> None:
         self.progress += 1

@@ -12,17 +12,18 @@ from typing import Any
 
 from actors.errors import InputError, RunError, suggest
 from actors.generation.config import EngineSpec
+from actors.generation.vllm_sampling import report_candidates, sampling_params
 from actors.generation.vllm_weights import BACKEND, WholeWeights
 from actors.model.loading import is_adapter_tensor, load_base, quieten_libraries
 from actors.model.saving import copy_side_files, side_files
+from actors.model.tokenizer import unpickle_tokenizer
 from actors.model.weight_files import ADAPTER_FILES, stored_tensors
 from actors.runtime.scratch import scratch_folder
-from actors.types import Completion, Group, PolicyVersion, Request
+from actors.types import Completion, Group, PartialCompletion, PolicyVersion, Request, Sampling
 from actors.weights.transfer import Rendezvous
 
 LORA_RANKS = (1, 8, 16, 32, 64, 128, 256, 320, 512)  # the values that max_lora_rank takes
 _DYING_S = 20
-_REPORT_EVERY = 32  # tokens of a completion
 
 
 def engine_arguments(spec: EngineSpec) -> dict[str, Any]:
@@ -35,6 +36,7 @@ def engine_arguments(spec: EngineSpec) -> dict[str, Any]:
         "tensor_parallel_size": config.tensor_parallel or 1,
         "enable_prefix_caching": True,
         "logprobs_mode": "processed_logprobs",  # after temperature, as the learner computes them
+        "max_logprobs": -1,  # a token's candidates are read from them
         "generation_config": "vllm",
         "skip_tokenizer_init": True,
         "disable_log_stats": True,
@@ -96,6 +98,8 @@ class VllmEngine:
         if spec.sleeps and current_platform.is_sleep_mode_available():
             arguments["enable_sleep_mode"] = True
         self._llm = AsyncLLM.from_engine_args(AsyncEngineArgs(**arguments))
+        report_candidates(self._llm.output_processor)
+        self._pickled_tokenizer = spec.tokenizer  # the run's, which may differ from the model's; for stop strings
         self._whole = WholeWeights(self._llm, not is_converted, self._advance) if spec.updates_in_place else None
         self._adapters: dict[PolicyVersion, Any] = {}  # a LoRARequest, or None for the base
         self._ids = itertools.count(1)
@@ -204,55 +208,48 @@ class VllmEngine:
         return copy
 
     async def _group(self, policy: PolicyVersion, adapter: Any, request: Request) -> Group:
-        from vllm import SamplingParams, TokensPrompt
-        from vllm.sampling_params import RequestOutputKind
+        from vllm import TokensPrompt
 
         sampling = request.sampling
-        parameters = SamplingParams(
-            n=sampling.count if sampling.temperature else 1,  # vLLM refuses several greedy completions
-            seed=request.seed,
-            temperature=sampling.temperature,
-            max_tokens=sampling.max_tokens,
-            stop_token_ids=list(sampling.stop_ids),
-            allowed_token_ids=list(sampling.choices) or None,
-            ignore_eos=True,  # the stop ids above are the only ones
-            logprobs=0,
-            flat_logprobs=True,
-            detokenize=False,
-            output_kind=RequestOutputKind.DELTA,
-            stream_interval=_REPORT_EVERY,
-        )
+        parameters = sampling_params(sampling, request.seed, self._llm.model_config.get_vocab_size())
+        if sampling.stop_strings and self._llm.output_processor.tokenizer is None:
+            self._llm.output_processor.tokenizer = unpickle_tokenizer(self._pickled_tokenizer)
         prompt = TokensPrompt(prompt_token_ids=list(request.prompt.ids))
         copies = sampling.count // parameters.n
-        ids: list[list[int]] = [[] for _ in range(parameters.n)]
-        logprobs: list[list[float]] = [[] for _ in ids]
+        partials = [PartialCompletion(request.prompt) for _ in range(parameters.n)]
         done: dict[int, Completion] = {}
         try:
             async for result in self._llm.generate(
                 prompt, parameters, f"group-{next(self._ids)}", lora_request=adapter
             ):
                 for output in result.outputs:
-                    index, flat = output.index, output.logprobs
-                    ids[index] += output.token_ids
-                    logprobs[index] += [flat.logprobs[start] for start in flat.start_indices]  # the sampled token's
+                    partial, flat = partials[output.index], output.logprobs
+                    partial.ids.extend(output.token_ids)
+                    partial.logprobs.extend(flat.logprobs[start] for start in flat.start_indices)  # the sampled token's
+                    for candidates in output.sampling_mask.token_ids if output.sampling_mask else ():
+                        partial.candidates.append(candidates)
                     self.progress += len(output.token_ids)
                     if output.finish_reason:
-                        done[index] = self._completion(policy, request, output, ids[index], logprobs[index])
+                        done[output.index] = self._completion(policy, sampling, output, partial)
                         self.ended += copies
         finally:
             self.ended += sampling.count - copies * len(done)
         return Group(request.id, tuple(done[index] for index in range(parameters.n)) * copies)
 
     def _completion(
-        self, policy: PolicyVersion, request: Request, last: Any, ids: list[int], logprobs: list[float]
+        self, policy: PolicyVersion, sampling: Sampling, last: Any, partial: PartialCompletion
     ) -> Completion:
         """`last` is vLLM's last output for it."""
         if last.finish_reason not in ("stop", "length"):
             raise RuntimeError(f"vLLM ended a completion early, with the reason {last.finish_reason!r}")
-        if len(ids) != len(logprobs):
-            raise RuntimeError(f"vLLM gave {len(logprobs)} log-probabilities for {len(ids)} tokens")
+        tokens, sets = len(partial.ids), len(partial.candidates.counts)
+        if len(partial.logprobs) != tokens:
+            raise RuntimeError(f"vLLM gave {len(partial.logprobs)} log-probabilities for {tokens} tokens")
+        if sampling.most_candidates and sets != tokens:
+            raise RuntimeError(f"vLLM gave {sets} sets of candidates for {tokens} tokens")
         versions = [int(span.version) for span in last.weight_versions] if self._whole else [policy.version]
-        return dataclasses.replace(Completion.sampled(request, ids, logprobs, versions[0]), last_version=versions[-1])
+        has_stopped = last.finish_reason == "stop" or partial.ids[-1] in sampling.stop_ids
+        return partial.ended(has_stopped, versions[0], versions[-1])
 
 
 def _with_learners_base(spec: EngineSpec, folder: Path) -> EngineSpec:

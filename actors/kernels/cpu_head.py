@@ -20,7 +20,10 @@ _MIN_TILE_SIZE = 512
 
 @contextmanager
 def faster_head() -> Iterator[None]:
-    """Replace only the kernel in TRL's fused head, so that TRL still finds each architecture's logit scale."""
+    """Replace only the kernel in TRL's fused head, so that TRL still finds each architecture's logit scale.
+
+    The entropy then has no gradient, and a pass without gradients leaves it out.
+    """
     utils._ChunkedLogProbFunction = _KernelChoice
     try:
         yield
@@ -34,8 +37,9 @@ class _KernelChoice:
     @staticmethod
     def apply(*arguments: Any) -> Any:
         hidden, weight, bias, targets, temperature, _, softcap, scale, *_ = arguments
-        is_plain = bias is None and softcap is None and hidden.dtype == weight.dtype == torch.float32
-        if not (is_plain and hidden.is_cpu) or weight.requires_grad or torch.is_autocast_enabled("cpu"):
+        is_plain = bias is None and softcap is None and all(ids is None for ids in arguments[9:])  # no candidates
+        is_float32 = hidden.dtype == weight.dtype == torch.float32
+        if not (is_plain and is_float32 and hidden.is_cpu) or weight.requires_grad or torch.is_autocast_enabled("cpu"):
             return ChunkedLogProbFunction.apply(*arguments)
         logprobs, entropy = _FrozenHead.apply(hidden * (scale / temperature), weight, targets)
         return logprobs, entropy, None, None, None, None

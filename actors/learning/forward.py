@@ -6,7 +6,7 @@ Shared tokens are computed once wherever that is exact, and the output head runs
 import logging
 import math
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -34,7 +34,7 @@ class Scores:
     aux_loss: torch.Tensor | None
 
 
-def start_forward(model: Any, args: Any) -> "Forward":
+def start_forward(model: Any, args: Any, trains_on_entropy: bool = False) -> "Forward":
     """The fastest forward pass that works on every rank. A collective. `args` are TRL's."""
     on_gpu, config = args.device.type == "cuda", model.config.get_text_config()
     if on_gpu:
@@ -54,14 +54,22 @@ def start_forward(model: Any, args: Any) -> "Forward":
                     f"warning: variable-length attention failed its check ({fault}), so the learners share prompts "
                     "through a mask, which is slower."
                 )
-    return Forward(model.config, kind, args.temperature, fits_fused_head(model))
+    return Forward(model.config, kind, args.temperature, fits_fused_head(model), trains_on_entropy)
 
 
 class Forward:
     """Computes the log-probabilities of completions, as a prefix tree or as padded rows."""
 
-    def __init__(self, config: Any, kind: PathKind, temperature: float = 1.0, fused_head: bool = True) -> None:
+    def __init__(
+        self,
+        config: Any,
+        kind: PathKind,
+        temperature: float = 1.0,
+        fused_head: bool = True,
+        trains_on_entropy: bool = False,
+    ) -> None:
         self.kind, self._temperature, self._fused_head = kind, temperature, fused_head
+        self._trains_on_entropy = trains_on_entropy
         self._hidden_size = getattr(config.get_text_config(), "hidden_size", math.inf)
 
     def limits(self, tokens: int) -> PassLimits:
@@ -81,20 +89,25 @@ class Forward:
         if with_aux_loss:
             inputs["output_router_logits"] = True
 
-        # A position predicts the next token. Where completions begin alike, the head sees that pair once.
+        # A position predicts the next token.
         predictors = torch.cat([own[len(s.prompt_ids) - 1 :] for own, s in zip(places, samples, strict=True)])
         targets = torch.tensor([token for sample in samples for token in sample.completion.ids], device=device)
-        (predictors, targets), pairs = torch.stack([predictors, targets]).unique(dim=1, return_inverse=True)
+        support = _support_ids(samples, device)
+        if support is None:  # where completions begin alike, the head sees that pair once
+            (predictors, targets), pairs = torch.stack([predictors, targets]).unique(dim=1, return_inverse=True)
+        else:  # equal pairs can have different candidates, through rounding or newer weights
+            pairs = torch.arange(len(targets), device=device)
 
         def keep_predictors(module: Any, args: Any, output: Any) -> Any:
             output.last_hidden_state = output.last_hidden_state.flatten(0, 1).index_select(0, predictors)[None]
             return output
 
-        with backbone.register_forward_hook(keep_predictors), faster_head():
+        head = nullcontext() if self._trains_on_entropy else faster_head()
+        with backbone.register_forward_hook(keep_predictors), head:
             if self._fused_head:
-                output = model(**inputs, shift_labels=targets[None], fused_lm_head=True)
+                output = model(**inputs, shift_labels=targets[None], support_ids=support, fused_lm_head=True)
             else:
-                output = self._through_own_head(model, inputs, targets)
+                output = self._through_own_head(model, inputs, targets, support)
 
         def by_sample(by_pair: torch.Tensor) -> torch.Tensor:
             rows = by_pair[0].index_select(0, pairs).split([len(sample.completion.ids) for sample in samples])
@@ -103,14 +116,35 @@ class Forward:
         entropy = None if output.entropy is None else by_sample(output.entropy)
         return Scores(by_sample(output.log_probs), entropy, output.aux_loss)
 
-    def _through_own_head(self, model: Any, inputs: dict[str, Any], targets: torch.Tensor) -> Any:
+    def _through_own_head(
+        self, model: Any, inputs: dict[str, Any], targets: torch.Tensor, support: torch.Tensor | None
+    ) -> Any:
         output = model(**inputs, use_cache=False)
         logprobs = torch.log_softmax(output.logits.float() / self._temperature, dim=-1)  # (1, pairs, vocabulary)
+        chosen = logprobs.gather(-1, targets[None, :, None])[..., 0]
+        if support is not None:
+            of_candidates = logprobs.gather(-1, support.clamp(min=0)).masked_fill(support < 0, -torch.inf)
+            chosen = chosen - of_candidates.logsumexp(-1)
+        if self._trains_on_entropy:  # a model may rule tokens out with -inf, where `entr` has no gradient
+            entropy = -(logprobs.exp() * logprobs.nan_to_num()).sum(-1)
+        else:
+            entropy = torch.special.entr(logprobs.detach().exp()).sum(-1)
         return FusedCausalLMOutput(
-            log_probs=logprobs.gather(-1, targets[None, :, None])[..., 0],
-            entropy=torch.special.entr(logprobs.detach().exp()).sum(-1),
+            log_probs=chosen,
+            entropy=entropy,
             aux_loss=getattr(output, "aux_loss", None) or logprobs.new_zeros(()),
         )
+
+
+def _support_ids(samples: Sequence[Sample], device: torch.device) -> torch.Tensor | None:
+    """Each token's candidates as TRL's head takes them: (1, tokens, most candidates), padded with -1."""
+    sets = [each for sample in samples if (each := sample.completion.candidates)]
+    if not sets:
+        return None
+    ids = torch.cat([torch.frombuffer(each.ids, dtype=torch.int32) for each in sets]).to(device)
+    counts = torch.cat([torch.frombuffer(each.counts, dtype=torch.int32) for each in sets]).to(device)
+    is_used = torch.arange(int(counts.max()), device=device) < counts[:, None]
+    return torch.full(is_used.shape, -1, device=device).masked_scatter_(is_used, ids.long())[None]
 
 
 def fits_fused_head(model: Any) -> bool:

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 from actors.errors import InputError
 from actors.generation.config import EngineSpec, GeneratorsConfig
 from actors.generation.vllm_engine import LORA_RANKS
+from actors.generation.vllm_sampling import check_sampling
 from actors.learning.config import LearnerSpec
 from actors.model.tokenizer import pickle_tokenizer
 from actors.runtime.placement import Placement
@@ -236,6 +237,8 @@ def _engine(prepared: "PreparedRun", hardware: Hardware) -> GeneratorsConfig:
     from actors.learning.checks import splits_experts, unusual_options
 
     section = decide_engine(prepared.config.generators, "generators", hardware)
+    if section.engine == "vllm":
+        check_sampling(prepared.sampling)
     if section.engine == "vllm" and prepared.model.adapter is not None:
         fix = "or set generators.engine=transformers."
         if unusual := unusual_options(prepared.model.adapter):

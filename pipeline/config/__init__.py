@@ -3,6 +3,7 @@
 schema       `Config`, whose fields are the sections, and the sections that the pipeline itself reads.
 stages       The `stages` section.
 best         Which evaluation is the best, according to `trl.metric_for_best_model`.
+generation   `trl.generation_kwargs`, in the spellings of transformers and of vLLM.
 load         The entry point, `load_config`: overrides, shorthand, relative paths and error messages.
 yaml_text    Reads and writes YAML 1.2.
 trl_options  Translates or refuses the options of `trl.GRPOConfig` that are not used as they are, also for scripts.

@@ -31,6 +31,7 @@ from actors.runtime.storage import RemotePath, locate
 from actors.scoring.built_ins import by_name
 from actors.scoring.config import RewardConfig, RewardPoolConfig, check_conditions, with_names
 from actors.scoring.loading import InScript
+from pipeline.config.generation import GenerationKwargs, sort_out_generation_kwargs
 from pipeline.config.ray_job import OUTPUT_ROOT
 from pipeline.config.stages import StageConfig, resolve_stages
 from pipeline.data.config import DataConfig, DataSource
@@ -89,6 +90,12 @@ class TrlConfig(LearnerOptions):
     data_seed: NonNegativeInt | None = None
     chat_template_kwargs: dict[str, Any] | None = None
 
+    top_k: NonNegativeInt = 0
+    top_p: float = Field(default=1.0, gt=0, le=1)
+    min_p: float | None = Field(default=None, ge=0, le=1)
+    repetition_penalty: PositiveFloat = 1.0
+    generation_kwargs: GenerationKwargs = GenerationKwargs()
+
     scale_rewards: Literal["group", "batch", "none"] = "group"
     multi_objective_aggregation: Literal["sum_then_normalize", "normalize_then_sum"] = "sum_then_normalize"
     mask_truncated_completions: bool = False
@@ -113,6 +120,20 @@ class TrlConfig(LearnerOptions):
     run_name: str | None = None
     project: str | None = None
 
+    @model_validator(mode="before")
+    @classmethod
+    def _settle_sampling(cls, values: Any) -> Any:
+        if not isinstance(values, dict):
+            return values
+        values = sort_out_generation_kwargs(values)
+        if values.get("repetition_penalty", 1) != 1 and "vllm_importance_sampling_correction" not in values:
+            log.warning(
+                "trl.repetition_penalty turns trl.vllm_importance_sampling_correction off, as TRL requires: the "
+                "learner does not apply the penalty."
+            )
+            values["vllm_importance_sampling_correction"] = False
+        return values
+
     @field_validator("max_steps")
     @classmethod
     def _validate_max_steps(cls, steps: int) -> int:
@@ -135,6 +156,23 @@ class TrlConfig(LearnerOptions):
         if steps and steps > 1 and steps % 1:
             raise ValueError("should be a whole number of steps, or a share of the run below 1")
         return steps
+
+    @property
+    def replays_candidates(self) -> bool:
+        """Whether the learner normalises over the tokens that the sampler chose from. As in TRL, it is a correction."""
+        return self._truncates and self.vllm_importance_sampling_correction
+
+    @property
+    def learner_follows_sampler(self) -> bool:
+        """Whether, with the same weights, the two give a token the same probability."""
+        options = self.generation_kwargs
+        if self.repetition_penalty != 1 or options.shifts_logits:
+            return False
+        return self.replays_candidates or not (self._truncates or options.bans_tokens)
+
+    @property
+    def _truncates(self) -> bool:
+        return bool(self.top_k or self.top_p < 1 or self.min_p or self.generation_kwargs.truncates)
 
 
 class Config(Section):

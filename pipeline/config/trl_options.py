@@ -108,9 +108,6 @@ _SECTIONS = ("trl", "data", "rollout", "generators", "learners")
 _ALWAYS_TRUE = ("disable_dropout", "do_train", "enable_jit_checkpoint")
 _TRL_BATCH_SIZE = 8
 _LOADING_NOT_NEEDED = ("device_map", "use_cache", "low_cpu_mem_usage", "max_memory")
-_SAMPLING_PARAMS = {"max_tokens": "max_completion_length"} | {
-    name: name for name in ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
-}
 
 
 def translate_trl_options(values: dict[str, Any]) -> None:
@@ -161,12 +158,8 @@ def _move_sampling_params(trl: dict[str, Any]) -> None:
         return
     if not isinstance(params, dict) or not isinstance(trl.get("generation_kwargs") or {}, dict):
         raise InputError("trl.vllm_sampling_params and trl.generation_kwargs should map vLLM's options to values.")
-    if params.pop("seed", None) is not None:
-        log.warning("trl.vllm_sampling_params: seed is not needed: each group's seed follows from trl.seed.")
-    trl |= {option: params.pop(name) for name, option in _SAMPLING_PARAMS.items() if name in params}
-    if params:
-        trl["generation_kwargs"] = (trl.get("generation_kwargs") or {}) | params
-    log.warning("trl.vllm_sampling_params is read as TRL's own sampling options and trl.generation_kwargs.")
+    trl["generation_kwargs"] = (trl.get("generation_kwargs") or {}) | params
+    log.warning("trl.vllm_sampling_params is read as trl.generation_kwargs.")
 
 
 def _respell(trl: dict[str, Any]) -> None:

@@ -7,6 +7,7 @@ judges        Inspects the judge models that the run serves itself.
 prompt_sets   Reads the training and held-out prompts, and computes their digest.
 prompts       Turns one row into messages, and into the columns that reward functions get.
 encoding      Applies the chat template, tokenises, and stores the ids compactly.
+sampling      Turns TRL's sampling options into what the generators are asked for.
 stages        Gives each stage its prompts and rewards.
 schedule      Decides which prompts and seeds make each batch, and when to evaluate and save.
 reward_files  Finds the user's files that the rewards need, and the secrets in them.

@@ -20,6 +20,7 @@ from pipeline.inputs.judges import JudgeModel, inspect_judges
 from pipeline.inputs.model import StartingModel, inspect_model, validate_rope_lengths, validate_token_ids
 from pipeline.inputs.model_source import Identity
 from pipeline.inputs.prompt_sets import Prompts, check_rewards_on, read_tables, tokenise
+from pipeline.inputs.sampling import for_evaluation, for_training
 from pipeline.inputs.schedule import Schedule, StageSpan
 from pipeline.inputs.stages import Stage, StagePrompts, tokenise_stages, validate_stage_rewards, warn_unused
 
@@ -113,10 +114,8 @@ def assemble(
         max_sampler_gap=_max_sampler_gap(config),
     )
     validate_rope_lengths(model, [train, held_out, *data], config)
-    stop_ids = model.stop_ids(chat=any(prompts.has_chat for prompts in (train, held_out, *data)))
-    sampling = Sampling(trl.num_generations, trl.max_completion_length, trl.temperature, stop_ids)
-    temperature = trl.temperature if trl.num_generations_eval else 0.0
-    eval_sampling = Sampling(trl.num_generations_eval or 1, trl.max_completion_length, temperature, stop_ids)
+    sampling = for_training(trl, model, chat=any(prompts.has_chat for prompts in (train, held_out, *data)))
+    eval_sampling = for_evaluation(trl, sampling)
     return PreparedRun(
         config, model, rewards, [], train, held_out, schedule, sampling, eval_sampling, learner, stage_data
     )
@@ -125,7 +124,7 @@ def assemble(
 def _max_sampler_gap(config: Config) -> float | None:
     """Return the gap at which the first batch stops the run. A limit below the default only warns earlier."""
     has_other_weights = config.generators.vllm_args.keys() & {"quantization", "kv_cache_dtype"}
-    if config.health.sampler == "off" or has_other_weights:
+    if config.health.sampler == "off" or has_other_weights or not config.trl.learner_follows_sampler:
         return None
     return max(config.health.max_sampler_gap, HealthConfig().max_sampler_gap)
 

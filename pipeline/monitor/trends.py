@@ -187,6 +187,8 @@ def _constant_reward(history: History, config: Config) -> Findings:
 
 
 def _sampler(history: History, config: Config) -> Findings:
+    if not config.trl.learner_follows_sampler:
+        return {}
     gaps = history.last("sampling/sampling_logp_difference/mean")
     staleness = max(history.last("staleness"), default=0)
     if not gaps or median(gaps) <= config.health.max_sampler_gap * (1 + _GAP_PER_VERSION * staleness):

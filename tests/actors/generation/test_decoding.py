@@ -5,12 +5,13 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from actors.generation.decoding import decode, pick
+from actors.generation.decoding import _has_stopped, decode, pick
 from actors.kernels.paths import MULTIMODAL, SHAREABLE
 from actors.kernels.shared_kv_cache import can_share
 from actors.types import Prompt, Request, Sampling
-from tests.tiny import BOS, VOCABULARY, make_family, make_model, plain_logprobs
+from tests.tiny import BOS, VOCABULARY, make_family, make_model, make_tokenizer, nudge, plain_logprobs
 
+TOKENIZER = make_tokenizer()
 SAMPLING = Sampling(3, 12, 0.8, tuple(range(3, VOCABULARY, 8)))
 REQUESTS = [Request(n, Prompt((BOS, *range(5, 5 + length))), SAMPLING, seed=n) for n, length in enumerate([2, 14, 7])]
 
@@ -62,15 +63,26 @@ def test_a_group_is_yielded_as_soon_as_it_ends():
 def test_even_draws_give_the_softmax(logits, temperature):
     logits = torch.tensor([0.0, *logits])
     draws = torch.arange(2000, dtype=torch.float64) / 2000
-    tokens, logprobs = pick(logits.expand(2000, -1), draws, temperature)
     expected = torch.softmax(logits / temperature, dim=-1)
+    tokens = pick(expected.log().expand(2000, -1), draws)
     torch.testing.assert_close(torch.bincount(tokens, minlength=len(logits)) / 2000, expected, rtol=0, atol=1e-3)
-    torch.testing.assert_close(logprobs.exp(), expected[tokens])
+    assert expected[tokens].all()
 
 
 def test_a_model_that_has_diverged_is_an_error_and_not_a_sample():
-    with pytest.raises(FloatingPointError, match="learning_rate"):
-        pick(torch.full((1, 4), float("nan")), torch.zeros(1, dtype=torch.float64), 1.0)
+    model = nudge(make_model(), scale=float("nan"))
+    for sampling in (SAMPLING, replace(SAMPLING, top_k=5, top_p=0.5, most_candidates=5)):
+        with pytest.raises(FloatingPointError, match="learning_rate"):
+            next(decode(model, [replace(REQUESTS[0], sampling=sampling)]))
+
+
+@given(st.text("one tw€", min_size=1, max_size=12), st.text("one tw€", min_size=1, max_size=3))
+def test_a_completion_stops_with_the_token_that_completes_a_stop_string(text, stop):
+    ids = TOKENIZER.encode(text + stop + text, add_special_tokens=False)
+    sampling = replace(SAMPLING, stop_ids=(), stop_strings=("never", stop))
+    lengths = range(1, len(ids) + 1)
+    expected = next(length for length in lengths if stop in TOKENIZER.decode(ids[:length]))
+    assert next(length for length in lengths if _has_stopped(ids[:length], sampling, TOKENIZER)) == expected
 
 
 def test_what_prompts_begin_with_is_computed_once_and_long_completions_stay_exact():

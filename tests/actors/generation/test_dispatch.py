@@ -2,7 +2,6 @@
 
 import asyncio
 from contextlib import asynccontextmanager, closing
-from dataclasses import replace
 from types import SimpleNamespace
 from unittest.mock import AsyncMock
 
@@ -43,7 +42,7 @@ class Engine(VllmEngine):
         self.running |= {request.id: asyncio.Event() for request in requests}
         for request in requests:
             await self.running[request.id].wait()
-            completion = replace(Completion.sampled(request, [5], [0.0], first), last_version=self.version)
+            completion = Completion(request.prompt, (5,), (0.0,), (True,), "length", first, self.version)
             yield Group(request.id, (completion,) * SIZE)
 
     def finish(self, completions_left=SIZE):

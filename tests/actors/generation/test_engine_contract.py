@@ -3,6 +3,7 @@
 import asyncio
 import itertools
 from contextlib import closing
+from dataclasses import replace
 
 import pytest
 import torch
@@ -10,10 +11,13 @@ from transformers import AutoModelForCausalLM
 
 from actors.generation.config import EngineSpec, GeneratorsConfig
 from actors.generation.engine import build_engine
+from actors.generation.logits import LogitsRules
 from actors.model.loading import ModelSource
+from actors.model.tokenizer import pickle_tokenizer
 from actors.types import Batch, PolicyVersion, Prompt, Request, Sample, Sampling
-from tests.learners import LORA, Harness
-from tests.tiny import BOS, EOS, VOCABULARY, nudge, plain_logprobs, save_model
+from tests.actors.generation.sampling import sampling_for
+from tests.learners import LORA, Harness, candidate_lists
+from tests.tiny import BOS, EOS, VOCABULARY, make_tokenizer, nudge, plain_logprobs, save_model
 
 PROMPT = (BOS, *range(10, 170))  # longer than a block of vLLM's prefix cache
 SAMPLING = Sampling(count=4, max_tokens=8, temperature=1.0, stop_ids=(EOS,))
@@ -33,7 +37,8 @@ class Served:
         self.run, self.model, self.lora, self.is_vllm = runner.run, model, lora, config.engine == "vllm"
 
         async def build():
-            return build_engine(EngineSpec(ModelSource(str(model)), config, lora and lora["r"], sleeps=True))
+            source, tokenizer = ModelSource(str(model)), pickle_tokenizer(make_tokenizer())
+            return build_engine(EngineSpec(source, config, lora and lora["r"], sleeps=True, tokenizer=tokenizer))
 
         self.engine = self.run(build())
 
@@ -120,10 +125,88 @@ def test_the_same_prompt_follows_each_weight_update(served, tmp_path):
 def test_importance_ratios_are_one_at_any_temperature(served, tmp_path, temperature):
     _, policy = served.serve(tmp_path / "first")
     group = served.sample(policy, Sampling(4, 8, temperature, (EOS,)))
-    samples = [Sample(completion, 1.0) for completion in group.completions]
-    (metrics,) = served.learner(tmp_path / "same", temperature=temperature).run(Batch.of(samples)).metrics
+    assert_ratios_are_one(served, tmp_path / "same", [group], temperature)
+
+
+def assert_ratios_are_one(served, folder, groups, temperature):
+    samples = [Sample(completion.packed(), 1.0) for group in groups for completion in group.completions]
+    (metrics,) = served.learner(folder, temperature=temperature, tokens=400).run(Batch.of(samples)).metrics
     assert metrics["sampling/importance_sampling_ratio/min"] == pytest.approx(1, abs=served.tolerance)
     assert metrics["sampling/importance_sampling_ratio/max"] == pytest.approx(1, abs=served.tolerance)
+
+
+@torch.no_grad()
+def distributions(model, completion, sampling):
+    """Of each of its tokens. test_logits.py compares these with those of transformers."""
+    prompt, ids, rules = completion.prompt.ids, completion.ids, LogitsRules(sampling)
+    logits = model(input_ids=torch.tensor([prompt + ids])).logits[:, len(prompt) - 1 : -1]
+    return torch.cat([rules.logprobs(logits[:, step], [prompt], [ids[:step]]) for step in range(len(ids))])
+
+
+def test_importance_ratios_are_one_under_top_k_top_p_and_min_p_even_side_by_side(served, tmp_path):
+    harness, policy = served.serve(tmp_path / "first")
+    cases = [{"top_k": 5}, {"top_k": 1}, {"top_k": 999}, {"top_p": 0.7}, {"min_p": 0.2}, {"top_k": 30, "top_p": 0.8}]
+    cases += [{"top_k": 8, "generation_kwargs": {"suppress_tokens": list(range(100, 200)), "min_tokens": 4}}]
+    cases += [{"generation_kwargs": {"allowed_token_ids": [7, 8, 9]}}]
+    samplings = [sampling_for(served.model, temperature=0.7, **case) for case in cases]
+    samplings[0] = replace(samplings[0], max_tokens=39)  # vLLM reports it in several parts
+    requests = [asking(n, PROMPT[:9], 10 * n, sampling) for n, sampling in enumerate([*samplings, SAMPLING])]
+    *groups, unfiltered = served.run(served.groups(policy, requests))
+    for sampling, group in zip(samplings, groups, strict=True):
+        for completion in group.completions:
+            possible = distributions(harness.model, completion, sampling).isfinite()
+            assert list(map(sorted, candidate_lists(completion))) == [row.nonzero()[:, 0].tolist() for row in possible]
+    assert_ratios_are_one(served, tmp_path / "same", groups, 0.7)
+    assert gap(harness.model, unfiltered) < served.tolerance
+    assert not any(completion.candidates for completion in unfiltered.completions)
+
+
+def test_a_nucleus_wider_than_the_candidates_is_sampled_whole_and_its_ratios_are_one(served, tmp_path):
+    _, policy = served.serve(tmp_path / "first")
+    sampling = sampling_for(served.model, top_p=0.95)
+    whole, cut = (served.sample(policy, each) for each in (sampling, replace(sampling, most_candidates=20)))
+    assert [c.ids for c in cut.completions] == [c.ids for c in whole.completions]
+    assert {count for c in cut.completions for count in c.candidates.counts} == {20, 21}  # 21 with the sampled token
+    assert_ratios_are_one(served, tmp_path / "same", [cut], 1.0)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"repetition_penalty": 1.7},
+        {"presence_penalty": 0.8, "frequency_penalty": 0.5, "logit_bias": {7: 5, 8: 5}},
+        {"logit_bias": {7: 7, 8: 6}, "bad_words_ids": [[7, 7]], "suppress_tokens": list(range(50, 250))},
+        {"min_tokens": 5, "stop_token_ids": list(range(3, VOCABULARY, 2))},
+    ],
+    ids=",".join,
+)
+def test_penalties_biases_and_bans_give_the_same_distribution_on_either_engine(served, tmp_path, options):
+    harness, policy = served.serve(tmp_path)
+    sampling = sampling_for(served.model, temperature=0.8, generation_kwargs=options)
+    group = served.sample(policy, sampling)
+    assert gap(harness.model, group, 0.8) > served.least_update
+    for completion in group.completions:
+        expected = distributions(harness.model, completion, sampling)[range(len(completion.ids)), completion.ids]
+        torch.testing.assert_close(torch.tensor(completion.logprobs), expected, rtol=0, atol=served.tolerance)
+
+
+@pytest.mark.parametrize("least", [0, 4])
+def test_a_stop_string_ends_a_completion_with_the_token_that_completes_it(served, tmp_path, least):
+    _, policy = served.serve(tmp_path)
+    tokenizer, stops = make_tokenizer(), ["ab", "c<|end|>"]
+    letters = [*tokenizer.convert_tokens_to_ids(["a", "b", "c", "<|end|>"])]
+    options = {"allowed_token_ids": letters, "min_tokens": least, "temperature": 2}
+    sampling = sampling_for(served.model, num_generations=32, generation_kwargs=options)
+    prompt = (BOS, *letters, letters[0])  # a stop string does not count in the prompt, nor across its end
+    requests = [asking(0, prompt, 0, sampling), asking(1, prompt, 0, replace(sampling, stop_strings=tuple(stops)))]
+    free, stopped = served.run(served.groups(policy, requests))
+    for whole, completion in zip(free.completions, stopped.completions, strict=True):
+        ends = [n for n in range(least + 1, 9) if tokenizer.decode(whole.ids[:n]).endswith(tuple(stops))]
+        assert completion.ids == whole.ids[: min(ends, default=8)]
+        assert completion.finish_reason == ("stop" if ends else "length")
+        assert len(completion.logprobs) == len(completion.candidates.counts) == len(completion.ids)
+    texts = [tokenizer.decode(completion.ids) for completion in stopped.completions]
+    assert all(any(text.endswith(stop) for text in texts) for stop in stops)
 
 
 def test_any_stop_id_finishes_a_completion_and_is_kept(served, tmp_path):

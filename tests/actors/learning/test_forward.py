@@ -20,7 +20,14 @@ from actors.learning.config import LearnerOptions, LearnerSpec
 from actors.learning.forward import Forward, start_forward
 from actors.model.loading import ModelSource, quieten_libraries
 from tests.actors.kernels.plain_varlen import varlen_on_the_cpu
-from tests.learners import assert_same_gradient, flat_gradient, random_samples, sample_of
+from tests.learners import (
+    assert_same_gradient,
+    flat_gradient,
+    plain_logprobs_among_candidates,
+    random_samples,
+    sample_of,
+    with_candidates,
+)
 from tests.tiny import make_family, make_model, nudge, plain_logprobs
 
 SAMPLES = random_samples()
@@ -63,6 +70,22 @@ def test_a_gpus_path_is_exact_under_gradient_checkpointing(model_type):
 )
 def test_the_padded_pass_is_exact_for_other_architectures(model_type, options):
     assert_exact(make_model(model_type, **options), "padded")
+
+
+@pytest.mark.parametrize("head", ["fused", "frozen", "its own"])
+def test_equal_tokens_are_each_normalised_over_their_own_candidates(head):
+    model, samples = make_model(), with_candidates(SAMPLES)
+    model.lm_head.requires_grad_(head != "frozen")
+    expected = [plain_logprobs_among_candidates(model, sample.completion) for sample in samples]
+    torch.cat(expected).sum().backward()
+    expected_gradient = flat_gradient(model)
+    model.zero_grad()
+
+    add_fused_lm_head(model)
+    logprobs = Forward(model.config, "masked", fused_head=head != "its own")(model, model.base_model, samples).logprobs
+    logprobs.sum().backward()
+    torch.testing.assert_close(logprobs, pad_sequence(expected, batch_first=True), rtol=1e-4, atol=1e-4)
+    assert_same_gradient(flat_gradient(model), expected_gradient)
 
 
 @pytest.mark.parametrize("model_type", ["qwen3_moe", "mixtral", "gpt_oss"])

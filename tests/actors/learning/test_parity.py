@@ -10,7 +10,18 @@ from trl import GRPOConfig, GRPOTrainer
 
 from actors.learning.config import LearnerOptions
 from actors.types import Batch
-from tests.learners import LORA, OPTIONS, Gradients, Harness, as_sampled_by, assert_same_gradient, random_samples
+from pipeline.config.schema import TrlConfig
+from tests.learners import (
+    LORA,
+    OPTIONS,
+    Gradients,
+    Harness,
+    as_sampled_by,
+    assert_same_gradient,
+    candidate_lists,
+    random_samples,
+    with_candidates,
+)
 from tests.scored import scored_batch
 from tests.tiny import nudge
 
@@ -32,7 +43,14 @@ def on_the_cpu(model, device):
     model.to(device)
 
 
-def stock_trl(model, folder, lora, device, options):
+def stock_trl(model, folder, lora, device, options, samples):
+    class WithCandidates(GRPOTrainer):
+        def _generate(self, prompts):
+            """As TRL's own vLLM would return them. A `rollout_func` cannot."""
+            generated = list(super()._generate(prompts))
+            generated[5] = [candidate_lists(sample.completion) for sample in samples]
+            return generated
+
     def rollouts(prompts, trainer):
         ids = [list(sample.completion.ids) for sample in SAMPLES]
         return {"prompt_ids": [list(s.prompt_ids) for s in SAMPLES], "completion_ids": ids, "logprobs": None}
@@ -53,7 +71,7 @@ def stock_trl(model, folder, lora, device, options):
         disable_tqdm=True,
     )
     gradients = Gradients()
-    trainer = GRPOTrainer(
+    trainer = (WithCandidates if samples[0].completion.candidates else GRPOTrainer)(
         str(model),
         [reward(0), reward(1)],
         args,
@@ -68,17 +86,18 @@ def stock_trl(model, folder, lora, device, options):
     return trainer.state.log_history[:STEPS], gradients.steps
 
 
-def compare(model, folder, lora, device="cpu", **options):
+def compare(model, folder, lora, device="cpu", samples=SAMPLES, sampler_gap=0.0, **options):
     """`make gpu-check` gives a device, and `bf16`."""
     rtol, atol = (0.05, 2e-3) if options.get("bf16") else (1e-4, 1e-6)
     options["num_iterations"] = STEPS
-    logs, gradients = stock_trl(model, folder, lora, device, options)
+    logs, gradients = stock_trl(model, folder, lora, device, options, samples)
 
-    for_learner = {key: value for key, value in options.items() if key in LearnerOptions.model_fields}
+    section = TrlConfig(**options)
+    for_learner = {key: getattr(section, key) for key in section.model_fields_set & LearnerOptions.model_fields.keys()}
     ours = Harness(model, folder, lora, steps=STEPS, on_gpu=device != "cpu", **for_learner)
     assert ours.learner.accelerator.mixed_precision == ("bf16" if options.get("bf16") else "no")
     with on_the_cpu(ours.model, device) as policy:
-        samples = as_sampled_by(nudge(policy), SAMPLES, options.get("temperature", 1.0))
+        samples = as_sampled_by(nudge(policy), samples, options.get("temperature", 1.0), sampler_gap)
     batch = scored_batch(TABLE, samples, WEIGHTS, **options)
     ours.run(Batch.of(batch.samples(), steps=STEPS))
 
@@ -126,6 +145,16 @@ def test_loss_and_gradients_match_trl(tiny_model, tmp_path, loss_type, beta, lor
 )
 def test_other_options_match_trl(tiny_model, tmp_path, options):
     compare(tiny_model, tmp_path, LORA, **{"learning_rate": 0.5} | options)
+
+
+@pytest.mark.parametrize("lora", [LORA, None], ids=["lora", "full"])
+def test_candidates_are_replayed_as_in_trl_for_the_policy_and_the_reference(tiny_model, tmp_path, lora):
+    options = {"top_k": 10, "top_p": 0.9, "min_p": 0.01, "temperature": 0.7, "beta": 0.2}
+    compare(tiny_model, tmp_path, lora, samples=with_candidates(SAMPLES), **options)
+
+
+def test_a_repetition_penalty_is_not_corrected_for_as_in_trl(tiny_model, tmp_path):
+    compare(tiny_model, tmp_path, LORA, sampler_gap=0.3, repetition_penalty=1.3, learning_rate=0.5)
 
 
 def test_metrics_do_not_depend_on_the_micro_batches(tiny_model, tmp_path):

@@ -152,7 +152,7 @@ def test_defaults_are_trls_except_those_in_the_docs():
     different = {name for name, field in TrlConfig.model_fields.items() if field.default != theirs[name]}
     assert different == {
         *("vllm_importance_sampling_mode", "eval_strategy", "eval_on_start", "logging_steps", "log_completions"),
-        *("model_init_kwargs", "disable_tqdm", "project"),
+        *("model_init_kwargs", "generation_kwargs", "disable_tqdm", "project"),
     }
 
 

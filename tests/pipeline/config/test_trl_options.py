@@ -17,7 +17,7 @@ ROWS = [{"prompt": "one"}] * 100
 FIELDS = {field.name: field for field in dataclasses.fields(GRPOConfig) if field.name != "overrides"}
 TABLES = [getattr(trl_options, name) for name in ("MOVED", "CONVERTED", "NOT_NEEDED", "FOR_SCRIPTS", "REFUSED")]
 TO_COME = {
-    *("top_p", "top_k", "min_p", "generation_kwargs", "repetition_penalty", "top_entropy_quantile", "sync_ref_model"),
+    *("top_entropy_quantile", "sync_ref_model"),
     *("ref_model_mixup_alpha", "ref_model_sync_steps", "load_best_model_at_end", "metric_for_best_model"),
     *("greater_is_better", *(name for name in FIELDS if "entropy" in name)),
 } - set(TrlConfig.model_fields)
@@ -175,6 +175,23 @@ def test_only_the_values_that_were_set_are_taken_from_vllms_sampling_params():
     kind = dataclasses.make_dataclass("SamplingParams", [("temperature", float, 1.0), ("max_tokens", int, 16)])
     config = from_script(vllm_sampling_params=kind(temperature=0.5), max_completion_length=99).trl
     assert (config.temperature, config.max_completion_length) == (0.5, 99)
+
+
+@either
+def test_the_sampling_params_of_unsloths_tutorials_are_honoured(load, caplog):
+    params = {"min_p": 0.1, "top_p": 1.0, "top_k": -1, "seed": 1, "stop": ["</s>"], "include_stop_str_in_output": True}
+    config = load(vllm_sampling_params=params, generation_kwargs={"logit_bias": {7: 2}}, top_k=50)
+    options = config.trl.generation_kwargs
+    assert (config.trl.min_p, config.trl.top_k, options.stop, options.logit_bias) == (0.1, 0, ("</s>",), {7: 2})
+    assert "seed is not needed" in caplog.text
+    assert TrlConfig(**config.plain()["trl"]) == config.trl
+
+
+@either
+def test_a_repetition_penalty_turns_the_correction_off_unless_that_is_asked_for(load):
+    assert not load(repetition_penalty=1.1).trl.vllm_importance_sampling_correction
+    asked = load(["trl.vllm_importance_sampling_correction=true"], repetition_penalty=1.1)
+    assert asked.trl.vllm_importance_sampling_correction
 
 
 def test_a_file_cannot_name_the_checkpoint_to_resume_from():
