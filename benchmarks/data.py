@@ -21,7 +21,8 @@ from pathlib import Path
 
 from pipeline.config.load import load_config
 from pipeline.inputs.model_source import find_source, load_tokenizer
-from pipeline.inputs.prompt_sets import check_rewards_on, read_tables, tokenise
+from pipeline.inputs.prompt_sets import check_rewards_on, tokenise
+from pipeline.inputs.tables import read_tables
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 

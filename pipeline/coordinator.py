@@ -67,7 +67,7 @@ class Coordinator:
 
         for plan in self._plans:
             # Sample and score. Above staleness 0, later batches are under way while this one is trained on.
-            self.rollouts.start_ahead(plan.start.version)
+            await self._start_ahead(plan.start.version)
             with self._clock.timing("waiting"):
                 groups = await self._unless_stopped(self.rollouts.next_scored())
 
@@ -85,7 +85,7 @@ class Coordinator:
             self._unreported.append((trained(self.spec, plan, batch, metrics, self._clock.take()), batch.reward_states))
             self._can_save = True
             if self.spec.plan.max_staleness and not plan.evaluate:  # the generators need not wait for a callback
-                self.rollouts.start_ahead(plan.end.version)
+                await self._start_ahead(plan.end.version)
 
             # An earlier step's evaluation may go on, unless something has to be done with the weights of this step.
             if self._is_evaluating() and not (plan.save or plan.evaluate or self.driver.has_callbacks):
@@ -114,6 +114,12 @@ class Coordinator:
     def close(self) -> None:
         if self._writing:
             self._writing.cancel()
+
+    async def _start_ahead(self, version: int) -> None:
+        if self.spec.schedule.is_streamed:
+            with self._clock.timing("waiting"):
+                await self.driver.read_stream(self.rollouts.prompts_needed(version))
+        self.rollouts.start_ahead(version)
 
     async def _sync_weights(self, version: int) -> None:
         # The weights that a batch's extra rounds get must not depend on timing, so those rounds end first.
@@ -144,7 +150,7 @@ class Coordinator:
         evaluation = self.rollouts.evaluation(self._position, self._reward_states)
         self._evaluation = self.tasks.create_task(self._report_evaluation(evaluation))
         if overlaps:  # so that no generator idles during the evaluation's longest completion
-            self.rollouts.start_ahead(self._position.version)
+            await self._start_ahead(self._position.version)
         return Control() if overlaps and self._position == self._saved_position else await self._end_evaluation()
 
     async def _report_evaluation(self, evaluation: asyncio.Task[ScoredBatch]) -> None:

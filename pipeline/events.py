@@ -1,7 +1,7 @@
 """What the coordinator tells the driver, and what the driver answers.
 
 Both are in one process. The coordinator runs on an event loop in its own thread. The driver is the thread that started
-the run: it alone writes the run folder and calls a script's callbacks and rewards.
+the run: it alone writes the run folder and calls a script's callbacks, rewards and stream.
 """
 
 import asyncio
@@ -81,13 +81,24 @@ class ScriptRewardCall:
     answer: Future[RewardResult | Failure] = field(default_factory=Future)
 
 
+@dataclass(frozen=True)
+class StreamRead:
+    """Asks the driver to read the training stream up to a number of prompts, once the callbacks have had their say."""
+
+    count: int
+    answer: Future[None] = field(default_factory=Future)
+
+
+Message = Event | ControlRequest | ScriptRewardCall | StreamRead
+
+
 class DriverChannel:
     """The coordinator puts messages in, and the driver takes them out in the same order."""
 
     def __init__(self, loop: asyncio.AbstractEventLoop, has_callbacks: bool = False) -> None:
         self.stop: asyncio.Future[None] = loop.create_future()  # resolves when the run is asked to stop
         self.has_callbacks = has_callbacks
-        self._messages: queue.SimpleQueue[Event | ControlRequest | ScriptRewardCall | None] = queue.SimpleQueue()
+        self._messages: queue.SimpleQueue[Message | None] = queue.SimpleQueue()
         self._caught_up_at = time.monotonic()
 
     def emit(self, event: Event) -> None:
@@ -107,10 +118,15 @@ class DriverChannel:
         self._messages.put(message)
         return await asyncio.wrap_future(message.answer)
 
+    async def read_stream(self, count: int) -> None:
+        message = StreamRead(count)
+        self._messages.put(message)
+        await asyncio.wrap_future(message.answer)
+
     def close(self) -> None:
         self._messages.put(None)
 
-    def receive(self, timeout_s: float) -> Event | ControlRequest | ScriptRewardCall | None:
+    def receive(self, timeout_s: float) -> Message | None:
         """For the driver's thread. Returns None after `close`, and raises `queue.Empty` if nothing comes in time."""
         if self._messages.empty():
             self._caught_up_at = time.monotonic()

@@ -10,6 +10,7 @@ import yaml
 from actors.config import Section
 from actors.runtime.placement import PlacementConfig
 from pipeline.config.schema import Config
+from pipeline.data.config import DataSet, DataSource
 from tune.definition.config import TuneConfig
 
 ROOT = Path(__file__).parents[1]
@@ -20,8 +21,11 @@ def fields(section, prefix="", seen=None):
     found, seen = {}, set() if seen is None else seen
     seen.add(section)
     for name, field in section.model_fields.items():
-        kinds = (field.annotation, *get_args(field.annotation))
+        kinds = (field.annotation, *get_args(field.annotation), DataSource if name == "train" else None)
         inner = [kind for kind in kinds if isinstance(kind, type) and issubclass(kind, Section) and kind not in seen]
+        if name == "train" and inner:  # a source, or a list of sets that have more keys
+            more = DataSet.model_fields.keys() - DataSource.model_fields.keys()
+            found |= {f"{prefix}train.N.{key}": DataSet.model_fields[key] for key in more}
         if inner:
             found |= fields(inner[0], f"{prefix}{name}.{'N.' * (get_origin(field.annotation) is list)}", seen)
         else:

@@ -19,10 +19,10 @@ from actors.scoring.config import RewardConfig
 from actors.scoring.loading import is_built_in, traits
 from pipeline.commands.comparison import mean_of_known
 from pipeline.config.schema import Config
-from pipeline.data.read import read_table
 from pipeline.data.table import Rows, parse_nested
 from pipeline.driver.score import CompletionRow, OfflineScorer, RowScores
 from pipeline.inputs.prompts import is_messages, named_columns, prompt_content
+from pipeline.inputs.tables import training_table
 
 log = logging.getLogger("grpo")
 
@@ -107,7 +107,7 @@ def _guesses(answer: str) -> list[str]:
 
 def audit(config: Config, gold_column: str | None = None, limit: int | None = None) -> list[AuditLine]:
     """Score the gold answers and the tricks on evenly spread training rows. The gold answers' line comes first."""
-    table = read_table(config.data.train, "train", wanted=[config.data.prompt_column])
+    table = training_table(config.data)
     rows = table.also_named([*named_columns(config.rewards), *filter(None, [gold_column])]).by_place()
     scorer = OfflineScorer(config, rows)
     rewards = [as_scored(reward) for reward in scorer.rewards]

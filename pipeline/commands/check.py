@@ -100,6 +100,7 @@ def _validate_writable(place: StoragePath) -> None:
 
 def _prompts(prepared: PreparedRun) -> str:
     sets = {"train": prepared.train, "held out": prepared.held_out}
+    sets |= {f"{role}: {escaped(name)}": each for role, whole in sets.items() for name, each in whole.sets.items()}
     sets |= {f"stage {index + 1}": prompts for index, prompts in prepared.stage_data.items()}
     rows = [["", "prompts", *_PERCENTILES]]
     for name, prompts in sets.items():

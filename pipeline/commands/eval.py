@@ -110,7 +110,7 @@ def _validate_inputs_exist(config: Config) -> None:
     objects = [
         f"{key.removesuffix('.path')}={'FILE.py:FUNCTION' if key.endswith('.fn') else 'FILE'}"
         for key, text in used.items()
-        if re.fullmatch(r"data\.\w+\.path|rewards\.\d+\.fn", key) and re.fullmatch("<.+>", text)
+        if re.fullmatch(r"data\.\w+(\.\d+)?\.path|rewards\.\d+\.fn", key) and re.fullmatch("<.+>", text)
     ]
     if objects:
         raise InputError(

@@ -134,7 +134,8 @@ def _usage(run: TrainedRun, trained: TrainedModel) -> str:
 
 
 def _settings_table(saved: dict[str, Any]) -> str:
-    settings = {"data.train": public_name(saved["data"]["train"]["path"])}
+    train = saved["data"]["train"]
+    settings = {"data.train": public_name([each["path"] for each in train] if type(train) is list else train["path"])}
     settings |= {f"trl.{key}": saved["trl"][key] for key in _TRL_KEYS}
     settings["rollout.completions_per_step"] = saved["rollout"]["completions_per_step"]
     settings |= {f"lora.{key}": json.dumps(saved["lora"][key]) for key in _LORA_KEYS if (saved["lora"] or {}).get(key)}

@@ -29,7 +29,7 @@ from pipeline.run_folder.remote import open_run_folder
 
 log = logging.getLogger("grpo")
 
-_PATH_KEY = re.compile(r"(model|data\.(train|eval)\.path)(\.\d+)?")
+_PATH_KEY = re.compile(r"(model|data\.(train|eval)(\.\d+)?\.path)(\.\d+)?")
 
 
 @dataclass(frozen=True)

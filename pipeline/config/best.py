@@ -75,6 +75,11 @@ def _metric_name(name: str, config: Config) -> str:
         measured += ["reward_std", "frac_reward_zero_std"]
     spellings = {each: each for each in measured} | {f"{each}/mean": each for each in rewards}
     spellings["completion_length"] = "completions/mean_length"
-    if name in spellings or name.startswith("logged/"):  # Only running a reward shows what it logs.
-        return spellings.get(name, name)
+    # A named set's metrics are NAME/reward in a run, and NAME_reward in TRL.
+    prefixes = {"": ""} | {f"{each}{mark}": f"{each}/" for each in config.data.eval_sets for mark in "/_"}
+    for given, prefix in prefixes.items():
+        rest = name.removeprefix(given) if name.startswith(given) else ""
+        if rest in spellings or rest.startswith("logged/"):  # Only running a reward shows what it logs.
+            return prefix + spellings.get(rest, rest)
+    measured += [f"{each}/{metric}" for each in config.data.eval_sets for metric in measured]
     raise InputError(f"trl.metric_for_best_model: evaluation has no {name!r}. {suggest(name, measured)}")

@@ -18,6 +18,7 @@ from pipeline.config.ray_job import in_working_folder
 from pipeline.config.schema import Config
 from pipeline.config.stored import reopen_stored_config
 from pipeline.config.trl_options import translate_trl_options
+from pipeline.data.config import lists_sets
 from pipeline.data.read import names_a_file
 from pipeline.name_clash import validate_package_names
 
@@ -136,8 +137,8 @@ def _set(values: dict[str, Any], key: str, value: Any) -> None:
             break
         child = node[index] if isinstance(node, list) else node.get(index)
         long_form = _long_form(parts[: depth + 1])
-        if isinstance(child, list) and long_form and not parts[depth + 1].isdecimal():  # a list of files
-            child = {long_form: child}
+        if isinstance(child, list) and long_form and not parts[depth + 1].isdecimal() and not lists_sets(child):
+            child = {long_form: child}  # a list of files
         if child is not None and not isinstance(child, dict | list):
             if not long_form:
                 raise InputError(f"{key}: {'.'.join(parts[: depth + 1])} is a single value, with no keys inside it.")
@@ -150,6 +151,8 @@ def _long_form(parts: list[str]) -> str | None:
     """Return the key that a single value at this place is shorthand for."""
     match parts:
         case ["data", _] | ["stages", _, "data", "train"]:
+            return "path"
+        case ["data", _, index] | ["stages", _, "data", "train", index] if index.isdecimal():  # one of several sets
             return "path"
         case ["rewards", _] | ["stages", _, "rewards", _]:
             return "fn"
@@ -169,9 +172,12 @@ def _expand_shorthand(values: dict[str, Any]) -> None:
             level["rewards"] = [entry if type(entry) is dict else {"fn": entry} for entry in level["rewards"]]
         if prefix and level.get("data") is not None and type(level["data"]) is not dict:
             level["data"] = {"train": level["data"]}
+        data = level["data"] if type(level.get("data")) is dict else {}
         for key in ("train", "eval"):
-            if type(level.get("data")) is dict and isinstance(level["data"].get(key), str | list):
-                level["data"][key] = {"path": level["data"][key]}
+            if lists_sets(data.get(key), data.get("prompt_column", "prompt")):
+                data[key] = [each if type(each) is dict else {"path": each} for each in data[key]]
+            elif isinstance(data.get(key), str | list):
+                data[key] = {"path": data[key]}
 
 
 def _levels(values: dict[str, Any]) -> list[tuple[str, dict[str, Any]]]:
@@ -200,9 +206,11 @@ def _resolve_paths(values: dict[str, Any], config_folder: Path, overridden: list
         values["model"] = resolve("model", values["model"])
     for prefix, level in _levels(values):
         for key in ("train", "eval"):
-            source = level["data"].get(key) if type(level.get("data")) is dict else None
-            if type(source) is dict and "path" in source:
-                source["path"] = resolve_data(f"{prefix}data.{key}.path", source["path"])
+            given = level["data"].get(key) if type(level.get("data")) is dict else None
+            sources = {f"{key}.{n}": each for n, each in enumerate(given)} if type(given) is list else {key: given}
+            for place, source in sources.items():
+                if type(source) is dict and "path" in source:
+                    source["path"] = resolve_data(f"{prefix}data.{place}.path", source["path"])
         for index, entry in enumerate(level["rewards"] if isinstance(level.get("rewards"), list) else []):
             _resolve_reward(entry, "fn", f"{prefix}rewards.{index}", resolve)
 

@@ -7,13 +7,13 @@ from pydantic import Field, PositiveInt
 from actors.config import Section
 from actors.errors import suggest
 from actors.scoring.config import RewardConfig, check_conditions, with_names
-from pipeline.data.config import DataSource
+from pipeline.data.config import Sources
 
 PER_STAGE = ("weight", "only_if", "clip")  # A stage may change these keys of a reward, which its workers never see.
 
 
 class StageData(Section):
-    train: DataSource
+    train: Sources
     prompt_column: str | None = None
 
 

@@ -107,7 +107,7 @@ REFUSED = _by_option(
 _SECTIONS = ("trl", "data", "rollout", "generators", "learners")
 _ALWAYS_TRUE = ("disable_dropout", "do_train", "enable_jit_checkpoint")
 _TRL_BATCH_SIZE = 8
-_LOADING_NOT_NEEDED = ("device_map", "use_cache", "low_cpu_mem_usage", "max_memory")
+_LOADING_NOT_NEEDED = ("device_map", "use_cache", "low_cpu_mem_usage", "max_memory", "use_kernels")
 
 
 def translate_trl_options(values: dict[str, Any]) -> None:
@@ -192,10 +192,10 @@ def _respell(trl: dict[str, Any]) -> None:
 
 
 def drop_loading_options(options: dict[str, Any]) -> None:
-    """Removes the options of `from_pretrained` that only say where a model goes."""
+    """Removes the options of `from_pretrained` that only say where a model goes, or with which kernels."""
     for key in _LOADING_NOT_NEEDED:
         if options.pop(key, None) is not None:
-            log.warning("trl.model_init_kwargs.%s is not needed: each worker places its own copy of the model.", key)
+            log.warning("trl.model_init_kwargs.%s is not needed: each worker loads the model in its own way.", key)
 
 
 def _drop_nulls(trl: dict[str, Any]) -> None:

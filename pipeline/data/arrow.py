@@ -1,8 +1,9 @@
 """Reads Parquet files, and datasets that are in a folder, on the Hub or in memory."""
 
+import itertools
 import os
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -91,12 +92,21 @@ def _loading(name: str) -> Iterator[None]:
 def _table(dataset: Any, part: Slice, name: str) -> Table:
     if hasattr(dataset, "iterrows"):
         return part.of(_data_frame(dataset, name))
-    if not hasattr(dataset, "features"):
-        return part.of(Table.of_unchecked(name, dataset))
+    if not isinstance(dataset, Sized):
+        raise InputError("a stream can only be the whole of data.train. Read this one into a list.")
+    if not (hasattr(dataset, "features") and hasattr(dataset, "select")):
+        return part.of(Table.of_unchecked(name, _to_its_length(dataset)))
     rows = part.rows(len(dataset))
     if len(rows) < len(dataset):
         dataset = dataset.select(rows) if rows else []
     return Table.of_unchecked(name, _rows(dataset), rows.start + 1, has_filled_keys=True)
+
+
+def _to_its_length(dataset: Any) -> Iterable[Any]:
+    """A torch `Dataset` need not raise IndexError past its end, so iterating over it might never stop."""
+    if isinstance(dataset, Iterable):
+        return itertools.islice(dataset, len(dataset))  # type: ignore[arg-type]
+    return map(dataset.__getitem__, range(len(dataset)))
 
 
 def _data_frame(frame: Any, name: str) -> Table:

@@ -1,13 +1,27 @@
 """The `data` section of the config."""
 
+from collections.abc import Iterable, Sized
+from pathlib import PurePath
 from typing import Annotated, Any, Self
 
-from pydantic import Field, PositiveInt, field_validator, model_validator
+from pydantic import (
+    AfterValidator,
+    Discriminator,
+    Field,
+    NonNegativeFloat,
+    PositiveInt,
+    Tag,
+    field_validator,
+    model_validator,
+)
 
 from actors.config import Section
 from actors.runtime.storage import RemotePath
+from pipeline.data.table import folded
 
 USUAL_SPLITS = {"train": ("train",), "eval": ("validation", "test")}
+# A set's metrics are eval/NAME/…, beside the metrics of all sets that start with these words.
+_METRIC_GROUPS = ("rewards", "reward_failures", "completions", "judges", "logged", "time")
 
 
 class DataSource(Section):
@@ -49,16 +63,65 @@ class DataSource(Section):
     def _validate_path(cls, path: Any) -> Any:
         if (isinstance(path, str | None) and not path) or (isinstance(path, list) and "" in path):
             raise ValueError("is empty; give a file, a folder or a Hub id")
-        if not isinstance(path, str) and not (hasattr(path, "__len__") and hasattr(path, "__getitem__")):
-            raise ValueError(f"should be a file, a folder, a Hub id or a dataset with a length, not {path!r:.80}")
+        if not (isinstance(path, Iterable) or (isinstance(path, Sized) and hasattr(path, "__getitem__"))):
+            raise ValueError(f"should be a file, a folder, a Hub id or a dataset, not {path!r:.80}")
         return path
+
+
+class DataSet(DataSource):
+    """One of several sources that are mixed for training, or that are measured apart in evaluation."""
+
+    name: str = Field(default="", coerce_numbers_to_str=True)
+    weight: NonNegativeFloat | None = None
+    prompt_column: str | None = None
+
+    @field_validator("name")
+    @classmethod
+    def _validate_name(cls, name: str) -> str:
+        if not name.isprintable() or name.partition("/")[0] in _METRIC_GROUPS:
+            raise ValueError(f"{name!r} cannot be part of a metric's name; choose another")
+        return name
+
+
+def _with_names(sets: list[DataSet]) -> list[DataSet]:
+    """A set without a name is named after its file, or after its subset, sheet or split where those tell sets apart."""
+    files = [PurePath(each.names[0].partition("?")[0]).name.partition(".")[0] if each.names else "" for each in sets]
+    named: dict[str, DataSet] = {}
+    for index, (each, file) in enumerate(zip(sets, files, strict=True)):
+        name = each.name or (file if files.count(file) == 1 else each.subset or each.sheet or each.split)
+        if not name or name in _METRIC_GROUPS or name in named:
+            raise ValueError(f"set {index} needs a name of its own; give it one, as in {{name: maths, path: …}}")
+        named[name] = each.model_copy(update={"name": name})
+    if all(each.weight == 0 for each in sets):
+        raise ValueError("every weight is 0; give one set a weight")
+    return list(named.values())
+
+
+def lists_sets(value: Any, prompt_column: Any = "prompt") -> bool:
+    """Whether a value is a list of sets, and not a list of files or of rows in memory."""
+    if not isinstance(value, list):
+        return False
+    mappings = [item for item in value if type(item) is dict]
+    is_row = any(folded(key) == folded(prompt_column).partition(".")[0] for item in mappings[:1] for key in item)
+    return not is_row and any("path" in item for item in mappings)
+
+
+# The tags are in brackets, so that error messages leave them out of a key.
+Sources = Annotated[
+    Annotated[DataSource, Tag("[one]")] | Annotated[list[DataSet], AfterValidator(_with_names), Tag("[several]")],
+    Discriminator(lambda value: "[several]" if lists_sets(value) else "[one]"),
+]
+
+
+def is_stream(sources: Sources) -> bool:
+    return isinstance(sources, DataSource) and not isinstance(sources.path, Sized)
 
 
 class DataConfig(Section):
     """Where the prompts come from, and how a row becomes a prompt."""
 
-    train: DataSource
-    eval: DataSource | None = None
+    train: Sources
+    eval: Sources | None = None
     eval_fraction: float | None = Field(default=None, ge=0, lt=1)
     prompt_column: str = "prompt"
     system_prompt: str | None = None
@@ -88,7 +151,18 @@ class DataConfig(Section):
                 raise ValueError(f"{key} needs the chat template; remove it or `chat: false`")
         if self.eval and self.eval_fraction:
             raise ValueError("eval and eval_fraction both give held-out prompts; remove one")
+        if isinstance(self.eval, list) and any(each.weight is not None for each in self.eval):
+            raise ValueError("a set of eval has a weight, but evaluation counts every prompt once; remove it")
         return self
+
+    @property
+    def eval_sets(self) -> dict[str, DataSet]:
+        """The source of each held-out set that has a name."""
+        sources = self.train if self.eval_fraction else self.eval
+        return {each.name: each for each in sources} if isinstance(sources, list) else {}
+
+    def with_prompt_column(self, column: str | None) -> Self:
+        return self.model_copy(update={"prompt_column": column or self.prompt_column})
 
     @property
     def makes_text_a_chat(self) -> bool:

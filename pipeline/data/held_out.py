@@ -6,7 +6,7 @@ import logging
 from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from actors.errors import InputError
@@ -22,6 +22,8 @@ class PromptTable:
 
     table: Table
     column: str
+    name: str = ""  # only one of several sets has a name
+    weight: float | None = None
 
     @property
     def prompts(self) -> list[Any]:
@@ -35,7 +37,7 @@ class PromptTable:
 
 @dataclass(frozen=True)
 class HeldOutRows:
-    table: Table
+    rows: PromptTable
     left_out: int = 0  # the rows that were dropped as copies of training rows
     is_trained_on: bool = False  # Every row is such a copy, so none was dropped.
 
@@ -45,7 +47,8 @@ def split(rows: PromptTable, fraction: float) -> tuple[PromptTable, PromptTable]
     hashes = list(map(_prompt_hash, rows.prompts))
     counts = Counter(hashes)
     if len(counts) < 2:
-        raise InputError("data.eval_fraction needs two different prompts or more. Add rows, or remove it.")
+        where = f" in {rows.name}" if rows.name else ""
+        raise InputError(f"data.eval_fraction needs two different prompts or more{where}. Add rows, or remove it.")
     chosen = set()
     room = max(1, round(fraction * len(hashes)))
     for digest in sorted(counts)[:-1]:
@@ -55,7 +58,7 @@ def split(rows: PromptTable, fraction: float) -> tuple[PromptTable, PromptTable]
         room -= counts[digest]
     train = rows.table.take([index for index, digest in enumerate(hashes) if digest not in chosen])
     held_out = rows.table.take([index for index, digest in enumerate(hashes) if digest in chosen])
-    return PromptTable(train, rows.column), PromptTable(held_out, rows.column)
+    return replace(rows, table=train), replace(rows, table=held_out, weight=None)
 
 
 def without_copies(held_out: PromptTable, trained_on: Sequence[PromptTable], most: int | None) -> HeldOutRows:
@@ -75,8 +78,9 @@ def without_copies(held_out: PromptTable, trained_on: Sequence[PromptTable], mos
         alike.update(matches)
 
     if len(copies) == len(table):
-        log.warning("Every held-out row is a training row too, so the figures will be on training prompts.")
-        return HeldOutRows(table.take(range(len(table))[:most]), is_trained_on=True)
+        of_set = f" of {held_out.name}" if held_out.name else ""
+        log.warning("Every held-out row%s is a training row too, so the figures will be on training prompts.", of_set)
+        return HeldOutRows(replace(held_out, table=table.take(range(len(table))[:most])), is_trained_on=True)
     if copies:
         message = "Left out %d of the %d held-out rows, as they are training rows too. The first is %s."
         log.warning(message, len(copies), len(table), table.where(min(copies)))
@@ -89,7 +93,7 @@ def without_copies(held_out: PromptTable, trained_on: Sequence[PromptTable], mos
             "They are kept. The first is %s."
         )
         log.warning(message, len(near), len(kept), table.where(near[0]))
-    return HeldOutRows(table.take(kept), len(copies))
+    return HeldOutRows(replace(held_out, table=table.take(kept)), len(copies))
 
 
 def _whole_rows(rows: PromptTable, names: list[str], indices: list[int]) -> dict[int, tuple[str, ...]]:

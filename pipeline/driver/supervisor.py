@@ -10,13 +10,14 @@ from collections.abc import Callable, Coroutine, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from typing import Any
 
-from actors.errors import RunError, StoppedError, summary
+from actors.errors import InputError, RunError, StoppedError, summary
 from pipeline.cluster.connect import survey
 from pipeline.cluster.hardware import misfit
 from pipeline.cluster.plan import Plan
 from pipeline.driver.event_loop import Background, LoopThread
 from pipeline.driver.script_rewards import ScriptRewards
-from pipeline.events import Callback, Control, ControlRequest, DriverChannel, ScriptRewardCall, Trained
+from pipeline.events import Callback, Control, ControlRequest, DriverChannel, ScriptRewardCall, StreamRead, Trained
+from pipeline.inputs.stream import PromptStream
 from pipeline.rollout.spec import RunSpec
 
 log = logging.getLogger("grpo")
@@ -68,6 +69,8 @@ def supervise(
                     control = Control()
                 case ScriptRewardCall():
                     script_rewards.score(message)
+                case StreamRead():
+                    _read_stream(spec, message)
                 case event:
                     for callback in callbacks:
                         control |= callback(event) or Control()
@@ -75,6 +78,17 @@ def supervise(
                     cluster.reset()
         if error := as_run_error(running.outcome.exception()):
             raise error
+
+
+def _read_stream(spec: RunSpec, request: StreamRead) -> None:
+    """A bad row fails the attempt, which saves its steps first."""
+    assert isinstance(spec.prepared.train, PromptStream)
+    if request.answer.set_running_or_notify_cancel():
+        try:
+            spec.prepared.train.read_to(request.count)
+            request.answer.set_result(None)
+        except InputError as error:
+            request.answer.set_exception(RunError(str(error)))
 
 
 def as_run_error(error: BaseException | None) -> RunError | None:

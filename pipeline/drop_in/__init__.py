@@ -3,6 +3,7 @@
 - `arguments`, `trainer`: the two classes that a script imports.
 - `training`: one call of `train`.
 - `to_config`: turns the script's datasets, options and rewards into a config.
+- `datasets`: the script's datasets, as sources of a config.
 - `user_model`, `model_io`: the script's model, and how the workers get it.
 - `callbacks`: transformers' callbacks, and the logs that they get.
 - `output_dir`: the run folder as TRL scripts expect it.

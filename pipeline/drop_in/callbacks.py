@@ -91,5 +91,12 @@ def averaged(steps: Sequence[Logs]) -> Logs:
     return {name: found[-1] if name in _LATEST else statistics.fmean(found) for name, found in known.items()}
 
 
-def prefixed(prefix: str, logs: Logs) -> Logs:
-    return {f"{prefix}_{name}": value for name, value in logs.items()}
+def evaluation_logs(prefix: str, metrics: Metrics, records: Sequence[Mapping[str, Any]]) -> Logs:
+    """Returns the metrics of all prompts, as in `eval_reward`, and of each named set, as in `eval_NAME_reward`."""
+    logs: Logs = {}
+    metrics = dict(metrics)
+    for name in sorted({record["set"] for record in records if "set" in record}, key=len, reverse=True):
+        own = {key.removeprefix(f"{name}/"): metrics.pop(key) for key in list(metrics) if key.startswith(f"{name}/")}
+        of_set = trl_logs(own, [record for record in records if record["set"] == name])
+        logs |= {f"{prefix}_{name}_{key}": value for key, value in of_set.items()}
+    return {f"{prefix}_{key}": value for key, value in trl_logs(metrics, records).items()} | logs

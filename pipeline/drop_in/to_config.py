@@ -1,10 +1,8 @@
 """Turns the datasets, rewards and arguments that a script gave its trainer into a config."""
 
-import itertools
 import logging
-import math
 from collections.abc import Callable, Mapping, Sequence, Sized
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -19,13 +17,12 @@ from pipeline.config.schema import Config
 from pipeline.drop_in.arguments import RunLength, evaluation_options, run_length, trl_section
 from pipeline.drop_in.best import best_options
 from pipeline.drop_in.callbacks import reports_to_wandb
+from pipeline.drop_in.datasets import eval_sources, validate_datasets
 from pipeline.drop_in.model_io import location, snapshot
 
 log = logging.getLogger("grpo")
 
 T = TypeVar("T")
-
-_MEDIA = ("image", "images", "video", "videos", "audio")
 
 _WORTH_MOVING = 0.2  # A reward that takes this share of the steps' time gets a notice.
 
@@ -39,15 +36,7 @@ class ScriptInputs:
     state_for: Callable[[Any], Any] | None = None  # returns the `trainer_state` for a call of a script's reward
 
     def __post_init__(self) -> None:
-        for name, rows in (("train_dataset", self.train), ("eval_dataset", self.held_out)):
-            if isinstance(rows, str | Mapping):
-                raise InputError(
-                    f"{name} should be one dataset, not a {type(rows).__name__}. Pick a split, as in data['train']; "
-                    "only evaluate() takes several."
-                )
-            media = [column for column in getattr(rows, "column_names", None) or () if column in _MEDIA]
-            if media:
-                raise InputError(f"{name} has the column {media[0]!r}, and training here is text-only. Remove it.")
+        validate_datasets(self.train, self.held_out)
 
     @property
     def output_dir(self) -> Path:
@@ -58,15 +47,6 @@ class ScriptInputs:
     def length(self) -> RunLength:
         return run_length(self.args, len(self.train) if isinstance(self.train, Sized) else None)
 
-    def with_streams_read(self) -> "ScriptInputs":
-        """Returns a copy in which each stream is a list, read as far as the run will need it."""
-        train, held_out = self.train, self.held_out
-        if not isinstance(train, Sized):
-            length = self.length()
-            needed = math.ceil(length.max_steps / self.args.num_iterations) * length.prompts_per_step
-            train = list(itertools.islice(train, needed))
-        return replace(self, train=train, held_out=held_out if isinstance(held_out, Sized | None) else list(held_out))
-
     def config(self, model: Mapping[str, Any]) -> Config:
         """Builds the config. `model` holds the keys that `UserModel` returns."""
         args, length = self.args, self.length()
@@ -75,9 +55,9 @@ class ScriptInputs:
         trl["model_init_kwargs"] = dict(model["model_init_kwargs"])
         if args.trust_remote_code:
             trl["model_init_kwargs"]["trust_remote_code"] = True
-        data = {"train": {"path": self.train if isinstance(self.train, Sized) else []}}
+        data = {"train": {"path": self.train}}
         if self.held_out is not None:
-            data["eval"] = {"path": self.held_out if isinstance(self.held_out, Sized) else []}
+            data["eval"] = eval_sources(self.held_out)
             trl |= evaluation_options(args, length) | best_options(args)
         values = {"model": model["model"], "lora": model["lora"], "output_dir": self.output_dir, "data": data}
         rollout = {"completions_per_step": length.completions_per_step}

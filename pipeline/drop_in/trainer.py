@@ -22,7 +22,8 @@ from actors.scoring.calls import RewardRequest
 from pipeline.driver.evaluate import evaluate
 from pipeline.drop_in import hub, training
 from pipeline.drop_in.arguments import GRPOConfig
-from pipeline.drop_in.callbacks import Logs, default_callbacks, is_user_callback, prefixed, trl_logs
+from pipeline.drop_in.callbacks import Logs, default_callbacks, evaluation_logs, is_user_callback
+from pipeline.drop_in.datasets import for_callbacks, read_whole
 from pipeline.drop_in.model_io import tokenizer_for
 from pipeline.drop_in.output_dir import STARTING_MODELS
 from pipeline.drop_in.to_config import ScriptInputs, as_list, resolve_weights, reward_entries, with_fitting_prompts
@@ -121,14 +122,14 @@ class GRPOTrainer:
         if args.load_best_model_at_end and args.eval_strategy == "no":
             raise InputError("load_best_model_at_end needs evaluations to go by. Set eval_strategy.")
         has_callbacks = any(map(is_user_callback, self.callback_handler.callbacks))
-        # A script's callback may ask for an evaluation even if the arguments schedule none.
-        may_ask = has_callbacks and not isinstance(self.eval_dataset, Mapping)
         with self._busy():
-            script = self._script(self.train_dataset, self.eval_dataset if evaluates or may_ask else None)
+            train = for_callbacks(self.train_dataset, args) if has_callbacks else self.train_dataset
+            # A script's callback may ask for an evaluation even if the arguments schedule none.
+            script = self._script(train, read_whole(self.eval_dataset) if evaluates or has_callbacks else None)
             if args.push_to_hub:  # The script may have set this since, or its token may have expired.
                 hub.open_repo(args)
             self.is_in_train = True
-            output = training.train(self, script.with_streams_read(), self._user_model, resume_from_checkpoint)
+            output = training.train(self, script, self._user_model, resume_from_checkpoint)
         if args.push_to_hub:
             self.push_to_hub()
         return output
@@ -140,19 +141,16 @@ class GRPOTrainer:
             rows = self.eval_dataset[rows]
         if rows is None:
             raise InputError("there is nothing to evaluate on. Give evaluate(), or the trainer, an eval_dataset.")
-        if isinstance(rows, Mapping):
-            each = [self.evaluate(part, None, f"{metric_key_prefix}_{name}") for name, part in rows.items()]
-            return {name: value for logs in each for name, value in logs.items()}
         began = time.time()
-        rows = rows if hasattr(rows, "__len__") else list(rows)
+        rows = read_whole(rows)
         with self._busy(), tempfile.TemporaryDirectory() as scratch:
-            # The training rows only serve to find duplicates among the held-out rows, so a stream is not read.
-            script = self._script(self.train_dataset if hasattr(self.train_dataset, "__len__") else [], rows)
+            # The training rows only serve to find duplicates among the held-out rows.
+            script = self._script([] if self.train_dataset is None else self.train_dataset, rows)
             model = self._user_model.for_workers(self.processing_class, script.output_dir, Path(scratch))
             cursor = TrainingPosition(step=self.state.global_step)
             with self._user_model.offloaded_to_cpu():
                 (batch,) = with_fitting_prompts(lambda config: evaluate(config, [None], cursor), script.config(model))
-        logs = prefixed(metric_key_prefix, trl_logs(batch.metrics(), list(batch.records())))
+        logs = evaluation_logs(metric_key_prefix, batch.metrics(), list(batch.records()))
         logs |= speed_metrics(metric_key_prefix, began, num_samples=len(batch.groups))
         self.log(logs)
         self.control = self.callback_handler.on_evaluate(self.args, self.state, self.control, logs)

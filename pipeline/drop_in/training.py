@@ -14,7 +14,7 @@ from pipeline.config.ray_job import validate_output_dir
 from pipeline.drop_in import output_dir
 from pipeline.drop_in.arguments import RunLength
 from pipeline.drop_in.best import STATE, BestModel
-from pipeline.drop_in.callbacks import Logs, averaged, prefixed, trl_logs, user_callbacks
+from pipeline.drop_in.callbacks import Logs, averaged, evaluation_logs, trl_logs, user_callbacks
 from pipeline.drop_in.output_dir import link_checkpoints, save_state
 from pipeline.drop_in.to_config import ScriptInputs, warn_slow_rewards, with_fitting_prompts
 from pipeline.drop_in.user_model import UserModel
@@ -49,7 +49,7 @@ class CallbackBridge:
                     control |= self._step(step, trl_logs(metrics, records))
                 return control
             case Evaluated(step, metrics, records):
-                return self._evaluated(step, prefixed("eval", trl_logs(metrics, records)))
+                return self._evaluated(step, evaluation_logs("eval", metrics, records))
             case Saved(cursor):
                 link_checkpoints(self.output_dir)
                 self._save_state()

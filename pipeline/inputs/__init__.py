@@ -4,7 +4,9 @@ prepare       The entry point, which calls the other modules in order.
 model_source  Finds the model's files, loads its tokenizer, and records which weights its name stood for.
 model         Reads the model's limits, and checks the run against them.
 judges        Inspects the judge models that the run serves itself.
-prompt_sets   Reads the training and held-out prompts, and computes their digest.
+tables        Reads all of a run's sources, and keeps the held-out rows apart.
+prompt_sets   Tokenises the training and held-out prompts, joins named sets, and computes their digest.
+stream        Reads training prompts from a stream as the run goes.
 prompts       Turns one row into messages, and into the columns that reward functions get.
 encoding      Applies the chat template, tokenises, and stores the ids compactly.
 sampling      Turns TRL's sampling options into what the generators are asked for.

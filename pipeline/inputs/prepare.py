@@ -1,6 +1,7 @@
 """Prepares and checks everything about a run that can be known before Ray starts or any weights load."""
 
 import logging
+import math
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -19,10 +20,12 @@ from pipeline.config.stages import PER_STAGE
 from pipeline.inputs.judges import JudgeModel, inspect_judges
 from pipeline.inputs.model import StartingModel, inspect_model, validate_rope_lengths, validate_token_ids
 from pipeline.inputs.model_source import Identity
-from pipeline.inputs.prompt_sets import Prompts, check_rewards_on, read_tables, tokenise
+from pipeline.inputs.prompt_sets import Prompts, check_rewards_on, tokenise
 from pipeline.inputs.sampling import for_evaluation, for_training
 from pipeline.inputs.schedule import Schedule, StageSpan
 from pipeline.inputs.stages import Stage, StagePrompts, tokenise_stages, validate_stage_rewards, warn_unused
+from pipeline.inputs.stream import PromptStream
+from pipeline.inputs.tables import read_tables
 
 log = logging.getLogger("grpo")
 
@@ -66,6 +69,8 @@ def prepare(config: Config, recorded: Identity | None = None, runs_here: bool = 
     tables = read_tables(config.data, config.stages)
     model = inspect_model(config, recorded, runs_here)
     train, held_out = tokenise(tables, config, model.tokenizer, model.context_length)
+    if not tables.train:
+        train = PromptStream(config, model.tokenizer, model.context_length)
     stage_data = tokenise_stages(tables, config, model.tokenizer, model.context_length)
     prepared = assemble(config, model, train, held_out, config.output_dir, stage_data)
     if config.stages:
@@ -98,8 +103,15 @@ def assemble(
         raise InputError("rewards: every weight is 0 or eval_only, so nothing could be learned. Give one a weight.")
 
     data = [stage_data.get(index, train) for index in range(len(config.stages))]
-    spans = [StageSpan(stage.steps, len(data[n]), data.index(data[n])) for n, stage in enumerate(config.stages)]
-    schedule = Schedule(trl, len(train), config.completions_per_step, spans)
+    spans = [
+        StageSpan(stage.steps, len(prompts), data.index(prompts), prompts.shares)
+        for stage, prompts in zip(config.stages, data, strict=True)
+    ]
+    whole_run = StageSpan(None, len(train), shares=train.shares)
+    if isinstance(train, PromptStream):  # As in TRL, the whole run is one epoch.
+        groups = config.completions_per_step // trl.num_generations
+        whole_run = StageSpan(None, math.ceil(trl.max_steps / trl.num_iterations) * groups, is_stream=True)
+    schedule = Schedule(trl, len(train), config.completions_per_step, spans or [whole_run])
     options = LearnerOptions(**{name: getattr(trl, name) for name in LearnerOptions.model_fields})
     new_adapter = None if model.source.adapter else config.lora
     learner = LearnerSpec(

@@ -1,29 +1,31 @@
-"""Reads and tokenises a run's training and held-out prompts."""
+"""Tokenises a run's training and held-out prompts."""
 
+import bisect
 import datetime
 import hashlib
+import itertools
 import json
 import logging
 import math
 import re
 from array import array
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
+from fractions import Fraction
 from typing import Any
 
-from actors.errors import InputError, PromptLimitError, errors_under
+from actors.errors import InputError, PromptLimitError
 from actors.scoring.calls import KEYWORDS
 from actors.scoring.checks import check_rewards
 from actors.scoring.config import RewardConfig
 from pipeline.config.schema import Config
-from pipeline.config.stages import StageConfig
 from pipeline.data.config import DataConfig, DataSource
-from pipeline.data.held_out import HeldOutRows, PromptTable, split, without_copies
+from pipeline.data.held_out import HeldOutRows, PromptTable, without_copies
 from pipeline.data.messages import read_messages
-from pipeline.data.read import read_table
 from pipeline.data.table import Rows, Table
 from pipeline.inputs.encoding import CLOCK, TokenIds, encode, options_by_row, template_uses, validate_template_options
-from pipeline.inputs.prompts import PromptRow, is_text, named_columns, prompt_content, reward_columns, template_input
+from pipeline.inputs.prompts import PromptRow, named_columns, prompt_content, reward_columns
+from pipeline.inputs.tables import RunTables, Tables, read_sets, read_tables
 
 log = logging.getLogger("grpo")
 
@@ -42,6 +44,8 @@ class Prompts:
         self.has_chat = False
         self.left_out = 0  # held-out rows that were dropped as copies of training rows
         self.is_trained_on = False  # whether every held-out row is a training row too
+        self.sets: dict[str, Prompts] = {}  # by name, if the data is a list of sets
+        self.shares: tuple[tuple[int, Fraction], ...] = ()  # each set's size and share, if they are mixed by weight
         self._table = Table((), (), {}, {})
         self._ids = TokenIds()
         self._kept: Sequence[int] = ()  # the indices of the rows that fit
@@ -51,9 +55,10 @@ class Prompts:
         self._digest: str | None = None
 
     @classmethod
-    def of(cls, table: Table, config: Config, tokenizer: Any, context_length: int | None) -> "Prompts":
+    def of(cls, rows: PromptTable, config: Config, tokenizer: Any, context_length: int | None) -> "Prompts":
         """Tokenise a table, and drop the prompts that leave no room for a whole completion. None is ever cut."""
-        data = config.data
+        table, data = rows.table, config.data.with_prompt_column(rows.column)
+        config = config.model_copy(update={"data": data})
         options = config.trl.chat_template_kwargs or {}
         values = table.prompts(data.prompt_column)
         table = table.also_named(named_columns(config.all_rewards))
@@ -67,14 +72,14 @@ class Prompts:
         self._ids = encode(datetime.datetime.now(), table, by_row, config, tokenizer)
         self._has_date = _has_chat(values, data) and template_uses(CLOCK, tokenizer, options)
         stable_ids = encode(_FIXED_DAY, table, by_row, config, tokenizer) if self._has_date else self._ids
-        cause, self._max_tokens = _length_limit(config, context_length)
+        cause, self._max_tokens = length_limit(config, context_length)
         self._kept = _rows_that_fit(stable_ids.lengths, table, cause, self._max_tokens)
         self.lengths = [self._ids.lengths[row] for row in self._kept]
         self.longest = max(self.lengths)
         self.has_chat = _has_chat([values[row] for row in self._kept], data)
         if self._has_date:
             self._digest = self._hash(stable_ids)
-        _warn_unlikely_forms(table, values, data, tokenizer)
+        warn_unlikely_forms(table, values, data, tokenizer)
         return self
 
     def __len__(self) -> int:
@@ -91,8 +96,12 @@ class Prompts:
         return map(self.__getitem__, range(len(self)))
 
     def reward_rows(self) -> Rows:
+        return self._reward_table().by_place()
+
+    def _reward_table(self) -> Table:
         table = self._table if len(self) == len(self._table) else self._table.take(self._kept)
-        return replace(table, columns=reward_columns(table.columns)).by_place()
+        columns = reward_columns(table.columns)
+        return replace(table, written=columns, columns=columns)
 
     def digest(self) -> str:
         """Return the hash by which a resumed run tells whether its data has changed. Run folders store it."""
@@ -130,49 +139,58 @@ class Prompts:
         return digest.hexdigest()
 
 
-@dataclass(frozen=True)
-class RunTables:
-    """A run's rows, read but not yet tokenised."""
+class JoinedPrompts(Prompts):
+    """Several named sets, end to end. A row gets None in the columns that only other sets have."""
 
-    train: Table
-    held_out: HeldOutRows | None
-    stages: dict[int, PromptTable]  # for stages with other data. Stages that name the same data share one object.
+    def __init__(self, sets: dict[str, Prompts], weights: Sequence[float | None] = ()) -> None:
+        super().__init__()
+        self.sets = sets
+        self.lengths = [length for each in sets.values() for length in each.lengths]
+        self.longest = max(self.lengths)
+        self.has_chat = any(each.has_chat for each in sets.values())
+        self.left_out = sum(each.left_out for each in sets.values())
+        self.is_trained_on = all(each.is_trained_on for each in sets.values())
+        if any(weight is not None for weight in weights):
+            exact = [Fraction(str(1 if weight is None else weight)) for weight in weights]
+            self.shares = tuple((len(each), n / sum(exact)) for each, n in zip(sets.values(), exact, strict=True))
+        self._starts = [0, *itertools.accumulate(map(len, sets.values()))]
+        self._blank = {name: None for each in sets.values() for name in reward_columns(each._table.columns)}
 
+    def __len__(self) -> int:
+        return len(self.lengths)
 
-def read_tables(data: DataConfig, stages: Sequence[StageConfig] = ()) -> RunTables:
-    """Read each source once, and keep the held-out rows apart from all the rows that are trained on."""
-    train = _read(data.train, "train", data)
-    held_out = _read(data.eval, "eval", data) if data.eval else None
-    if data.eval_fraction:
-        count = len(train.table)
-        train, held_out = split(train, data.eval_fraction)
-        log.info("Holding out %d of %d rows (data.eval_fraction).", len(held_out.table), count)
+    def __getitem__(self, index: int) -> PromptRow:
+        index = range(len(self))[index]
+        number = bisect.bisect_right(self._starts, index) - 1
+        name = list(self.sets)[number]
+        row = self.sets[name][index - self._starts[number]]
+        return replace(row, columns=self._blank | row.columns, set_name=name)
 
-    by_source = {_source_id(data.train, data): train}
-    by_stage = []
-    for index, stage in enumerate(stages):
-        source = stage.data.train if stage.data else data.train
-        own = data.model_copy(update={"prompt_column": (stage.data and stage.data.prompt_column) or data.prompt_column})
-        source_id = _source_id(source, own)
-        if source_id not in by_source:
-            with errors_under(f"stages.{index}.data"):
-                by_source[source_id] = _read(source, "train", own)
-        by_stage.append(by_source[source_id])
-    trained_on = list(dict.fromkeys(by_stage)) or [train]
-    if data.eval_fraction:  # The split has already kept these two apart.
-        trained_on = [rows for rows in trained_on if rows is not train]
-    return RunTables(
-        train.table,
-        without_copies(held_out, trained_on, data.max_eval_prompts) if held_out else None,
-        {index: rows for index, rows in enumerate(by_stage) if rows is not train},
-    )
+    def _reward_table(self) -> Table:
+        return Table.joined([each._reward_table() for each in self.sets.values()])
+
+    def digest(self) -> str:
+        """It covers the shares, since they decide which prompt stands at a position."""
+        parts = [[each.digest() for each in self.sets.values()], [str(share) for _, share in self.shares]]
+        return hashlib.sha256(json.dumps(parts).encode()).hexdigest()
 
 
 def tokenise(tables: RunTables, config: Config, tokenizer: Any, context_length: int | None) -> tuple[Prompts, Prompts]:
     """Return the training prompts and the held-out prompts."""
-    _validate_options([tables.train, *([tables.held_out.table] if tables.held_out else [])], config, tokenizer)
-    train = Prompts.of(tables.train, config, tokenizer, context_length)
+    validate_template([*tables.train, *(each.rows for each in tables.held_out)], config, tokenizer)
+    train = tokenise_sets(tables.train, config, tokenizer, context_length)
     return train, _tokenise_held_out(tables.held_out, config, tokenizer, context_length)
+
+
+def tokenise_sets(tables: Tables, config: Config, tokenizer: Any, context_length: int | None) -> Prompts:
+    sets = {rows.name: Prompts.of(rows, config, tokenizer, context_length) for rows in tables}
+    prompts = _joined(sets, [rows.weight for rows in tables])
+    if prompts.shares:
+        shares = zip(sets, prompts.shares, strict=True)
+        log.info(
+            "Mixing %s.", ", ".join(f"{float(share):.0%} from {name} ({n} prompts)" for name, (n, share) in shares)
+        )
+    return prompts
 
 
 def held_out_prompts(config: Config, tokenizer: Any, context_length: int | None) -> Prompts:
@@ -181,15 +199,14 @@ def held_out_prompts(config: Config, tokenizer: Any, context_length: int | None)
     if not (data.eval or data.eval_fraction):
         raise InputError("there are no held-out prompts to evaluate on. Give some with data.eval=FILE.")
     try:
-        rows = read_tables(data, config.stages).held_out
+        held_out = read_tables(data, config.stages).held_out
     except InputError as error:
         if not data.eval:
             raise
-        rows = without_copies(_read(data.eval, "eval", data), [], data.max_eval_prompts)
+        held_out = [without_copies(rows, [], data.max_eval_prompts) for rows in read_sets(data.eval, "eval", data)]
         log.warning("Copies of training rows cannot be looked for among the held-out rows: %s", error)
-    assert rows
-    _validate_options([rows.table], config, tokenizer)
-    return _tokenise_held_out(rows, config, tokenizer, context_length)
+    validate_template([each.rows for each in held_out], config, tokenizer)
+    return _tokenise_held_out(held_out, config, tokenizer, context_length)
 
 
 def check_rewards_on(train: Prompts, held_out: Prompts, rewards: list[RewardConfig], search_path: list[str]) -> None:
@@ -199,40 +216,27 @@ def check_rewards_on(train: Prompts, held_out: Prompts, rewards: list[RewardConf
     check_rewards([reward for reward in rewards if reward.eval_only], search_path, datasets[1:])
 
 
-def _read(source: DataSource, role: str, data: DataConfig) -> PromptTable:
-    """Read a source, and parse the prompts that are messages written out as text."""
-    table = read_table(source, role, wanted=[data.prompt_column])
-    values = table.prompts(data.prompt_column)
-    written_out = [row for row, value in enumerate(values) if isinstance(value, str) and not is_text(value, data)]
-    if written_out:
-        parsed = list(values)
-        for row in written_out:
-            template_input(values[row], table.where(row), data)  # This names the row if it is broken.
-            parsed[row] = read_messages(values[row])
-        columns = {name: parsed if column is values else column for name, column in table.columns.items()}
-        table = replace(table, columns=columns).corrected("messages that are written out as text are messages")
-    return PromptTable(table, data.prompt_column)
+def validate_template(tables: Sequence[PromptTable], config: Config, tokenizer: Any) -> None:
+    if tables:
+        has_chat = any(_has_chat(rows.prompts, config.data) for rows in tables)
+        validate_template_options(config.trl.chat_template_kwargs or {}, tokenizer, has_chat)
 
 
-def _source_id(source: DataSource, data: DataConfig) -> tuple[Any, ...]:
-    options = (value for key, value in source if key != "path")
-    return tuple(source.names) or id(source.path), *options, data.prompt_column
+def _tokenise_held_out(
+    tables: list[HeldOutRows], config: Config, tokenizer: Any, context_length: int | None
+) -> Prompts:
+    sets = {}
+    for each in tables:
+        sets[each.rows.name] = prompts = Prompts.of(each.rows, config, tokenizer, context_length)
+        prompts.left_out, prompts.is_trained_on = each.left_out, each.is_trained_on
+    return _joined(sets)
 
 
-def _validate_options(tables: list[Table], config: Config, tokenizer: Any) -> None:
-    has_chat = any(_has_chat(table.prompts(config.data.prompt_column), config.data) for table in tables)
-    validate_template_options(config.trl.chat_template_kwargs or {}, tokenizer, has_chat)
+def _joined(sets: dict[str, Prompts], weights: Sequence[float | None] = ()) -> Prompts:
+    return JoinedPrompts(sets, weights) if any(sets) else sets.get("", Prompts())
 
 
-def _tokenise_held_out(rows: HeldOutRows | None, config: Config, tokenizer: Any, context_length: int | None) -> Prompts:
-    if rows is None:
-        return Prompts()
-    prompts = Prompts.of(rows.table, config, tokenizer, context_length)
-    prompts.left_out, prompts.is_trained_on = rows.left_out, rows.is_trained_on
-    return prompts
-
-
-def _length_limit(config: Config, context_length: int | None) -> tuple[str, float]:
+def length_limit(config: Config, context_length: int | None) -> tuple[str, float]:
     """Return the setting that limits a prompt's length most, and that limit in tokens."""
     contexts = {"the model's context": context_length, "generators.max_model_len": config.generators.max_model_len}
     completion = config.trl.max_completion_length
@@ -245,7 +249,8 @@ def _length_limit(config: Config, context_length: int | None) -> tuple[str, floa
 def _rows_that_fit(lengths: list[int], table: Table, cause: str, limit: float) -> Sequence[int]:
     if min(lengths) > limit:
         kind = PromptLimitError if cause == "data.max_prompt_tokens" else InputError
-        raise kind(f"no prompt fits: the shortest has {min(lengths)} tokens and {cause} is {limit}. Make more room.")
+        shortest = f"the shortest has {min(lengths)} tokens and {cause} is {limit}"
+        raise kind(f"no prompt fits: {shortest}. It is {table.where(lengths.index(min(lengths)))}. Make more room.")
     too_long = [row for row, length in enumerate(lengths) if length > limit]
     if too_long:
         message = "Dropped %d of %d prompts as longer than %d tokens (%s). The first is %s."
@@ -257,7 +262,7 @@ def _has_chat(values: list[Any], data: DataConfig) -> bool:
     return data.makes_text_a_chat or not all(isinstance(value, str) for value in values)
 
 
-def _warn_unlikely_forms(table: Table, values: list[Any], data: DataConfig, tokenizer: Any) -> None:
+def warn_unlikely_forms(table: Table, values: list[Any], data: DataConfig, tokenizer: Any) -> None:
     """Warn of plain text for a chat model, and of chats that end with the assistant, which older TRL continued."""
     if data.chat is None and not data.makes_text_a_chat and tokenizer.chat_template:
         markers = "|".join(re.escape(token) for token in tokenizer.get_added_vocab() if token.strip())

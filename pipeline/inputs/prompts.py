@@ -27,6 +27,7 @@ class PromptRow:
     content: Content  # as reward functions get it
     ids: tuple[int, ...]
     columns: dict[str, Any]
+    set_name: str = ""  # if the data is a list of sets
 
     @property
     def is_chat(self) -> bool:

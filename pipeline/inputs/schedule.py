@@ -44,6 +44,8 @@ class StageSpan:
     steps: int | None
     prompts: int
     data: int = 0  # Stages with the same number share their data, and continue one order of prompts.
+    shares: Sequence[tuple[int, Fraction]] = ()  # each set's size and share, if the data is mixed by weight
+    is_stream: bool = False
 
 
 class Schedule:
@@ -54,6 +56,7 @@ class Schedule:
         self._spans = spans or [StageSpan(None, prompts)]
         self._groups_per_batch = groups = batch_size // trl.num_generations
         *earlier, last = self._spans
+        self.is_streamed = last.is_stream
         self.stage_starts = [0, *itertools.accumulate(span.steps or 0 for span in earlier)]  # in steps
         self._start_positions = [step // trl.num_iterations * groups for step in self.stage_starts]
         last_steps = last.steps or math.ceil(trl.num_train_epochs * last.prompts / groups) * trl.num_iterations
@@ -87,17 +90,20 @@ class Schedule:
         return sum(start <= position for start in self._start_positions[1:])
 
     def row(self, position: int) -> int:
-        """Return the index, in its stage's data, of the prompt at a position. Each epoch is shuffled anew."""
-        span = self._spans[self.stage(position)]
-        before = sum(count for each, count in self._prompts_per_stage(position) if each.data == span.data)
-        epoch, offset = divmod(before, span.prompts)
+        """Return the index, in its stage's data, of the prompt at a position. Each epoch of a set is shuffled anew."""
+        if self.is_streamed:
+            return position
+        rows, taken = self._set_at(position)
+        epoch, offset = divmod(taken, len(rows))
         seed = self._trl.seed if self._trl.data_seed is None else self._trl.data_seed
-        return int(_permutation(seed, epoch, span.prompts)[offset]) if self._trl.shuffle_dataset else offset
+        return rows[_permutation(seed, epoch, rows)[offset] if self._trl.shuffle_dataset else offset]
 
     def redraw(self, position: int, number: int) -> tuple[int, int]:
-        """Return the row and seed of a group's `number`th replacement, which uses up no position."""
+        """Return the row and seed of a group's `number`th replacement, which is of its set and uses up no position."""
         random = np.random.default_rng([self._trl.seed, _RESAMPLING, position, number])
-        return int(random.integers(self._spans[self.stage(position)].prompts)), int(random.integers(2**62))
+        read = (position // self._groups_per_batch + 1) * self._groups_per_batch
+        rows = range(read) if self.is_streamed else self._set_at(position)[0]
+        return rows[random.integers(len(rows))], int(random.integers(2**62))
 
     def seed(self, position: int, evaluation: bool = False) -> int:
         """Return a group's seed. It has 62 bits, because vLLM seeds a group's completions with consecutive numbers."""
@@ -110,6 +116,22 @@ class Schedule:
     def interval(self, steps: float) -> int:
         """Return an interval in whole steps. As in TRL, a number below 1 is a share of the run."""
         return math.ceil(steps * self.max_steps) if steps < 1 else int(steps)
+
+    def _set_at(self, position: int) -> tuple[range, int]:
+        """Return the rows of the set whose turn it is at a position, and how many prompts that set gave before.
+
+        Each set in turn takes its share of the positions that the earlier sets leave, evenly spread. So every batch
+        has nearly the exact shares, which random draws would not give.
+        """
+        span = self._spans[self.stage(position)]
+        index = sum(count for each, count in self._prompts_per_stage(position) if each.data == span.data)
+        first, left = 0, Fraction(1)
+        for size, share in span.shares:
+            taken, next_taken = (math.floor(n * share / left + Fraction(1, 2)) for n in (index, index + 1))
+            if next_taken > taken:
+                return range(first, first + size), taken
+            index, first, left = index - taken, first + size, left - share
+        return range(span.prompts), index
 
     def _prompts_per_stage(self, position: int) -> list[tuple[StageSpan, int]]:
         """Count the prompts that each stage has used before this position."""
@@ -125,6 +147,7 @@ class Schedule:
         return end.step // self.interval(steps) > start.step // self.interval(steps)
 
 
-@functools.lru_cache(maxsize=2)
-def _permutation(seed: int, epoch: int, size: int) -> np.ndarray:
-    return np.random.default_rng([seed, _ORDER, epoch]).permutation(size)
+@functools.lru_cache(maxsize=32)  # enough for the sets of a mix
+def _permutation(seed: int, epoch: int, rows: range) -> np.ndarray:
+    of_set = [rows.start] if rows.start else []  # so that sets of one size have different orders
+    return np.random.default_rng([seed, _ORDER, epoch, *of_set]).permutation(len(rows))

@@ -8,8 +8,9 @@ from typing import Any
 from actors.errors import errors_under
 from actors.scoring.config import RewardConfig
 from pipeline.config.schema import Config
-from pipeline.inputs.prompt_sets import Prompts, RunTables, check_rewards_on
+from pipeline.inputs.prompt_sets import Prompts, check_rewards_on, tokenise_sets
 from pipeline.inputs.schedule import Schedule
+from pipeline.inputs.tables import RunTables
 
 log = logging.getLogger("grpo")
 
@@ -39,9 +40,8 @@ def tokenise_stages(tables: RunTables, config: Config, tokenizer: Any, context_l
     tokenised = {}
     for index, rows in tables.stages.items():
         if rows not in tokenised:
-            staged = config.model_copy(update={"data": config.data.model_copy(update={"prompt_column": rows.column})})
             with errors_under(f"stages.{index}.data"):
-                tokenised[rows] = Prompts.of(rows.table, staged, tokenizer, context_length)
+                tokenised[rows] = tokenise_sets(rows, config, tokenizer, context_length)
     return {index: tokenised[rows] for index, rows in tables.stages.items()}
 
 

@@ -1,6 +1,7 @@
 """A run's progress on stderr: a bar in a terminal, and otherwise one line per step."""
 
 import logging
+import re
 import time
 from collections.abc import Sequence
 from datetime import timedelta
@@ -15,6 +16,7 @@ from pipeline.text import printable, shortened
 
 log = logging.getLogger("grpo")
 
+_SET = re.compile("eval/(.+)/prompts_id")
 _MAX_CHARACTERS = 160  # per sample
 
 
@@ -59,9 +61,10 @@ class Progress:
             log.warning(message, step, self._skipped, extra={"step": step})
 
     def evaluation(self, step: int, metrics: Metrics) -> None:
-        prefix = "eval/rewards/"
-        scores = [f"{name.removeprefix(prefix)} {_format(v)}" for name, v in metrics.items() if name.startswith(prefix)]
-        log.info("%s at step %d: %s", evaluation_label(metrics), step, "  ".join(scores))
+        """Show each reward's mean over all prompts, and then over each named set."""
+        log.info("%s at step %d: %s", evaluation_label(metrics), step, _scores(metrics, "eval/rewards/"))
+        for name in (found[1] for found in map(_SET.fullmatch, metrics) if found):
+            log.info("  %s: %s", name, _scores(metrics, f"eval/{name}/rewards/"))
 
     def samples(self, step: int, records: Sequence[CompletionRecord], count: int) -> None:
         """Show `count` completions, from the best to the worst of each group. Groups with an advantage come first."""
@@ -91,3 +94,7 @@ def _format(value: float | str | None, digits: int = 3) -> str:
     if value is None:
         return "n/a"
     return value if isinstance(value, str) else f"{value:.{digits}f}"
+
+
+def _scores(metrics: Metrics, prefix: str) -> str:
+    return "  ".join(f"{key.removeprefix(prefix)} {_format(v)}" for key, v in metrics.items() if key.startswith(prefix))

@@ -31,9 +31,11 @@ def trained(
 
 def evaluated(spec: RunSpec, step: int, batch: ScoredBatch, seconds: Mapping[str, float]) -> Evaluated:
     held_out = spec.prepared.held_out
-    metrics = batch.metrics() | {"prompts_id": int(held_out.digest()[:12], 16)}  # Every metric has to be a number.
-    if held_out.is_trained_on:
-        metrics["on_training_prompts"] = 1
+    metrics = batch.metrics()
+    for prefix, prompts in {"": held_out, **{f"{name}/": each for name, each in held_out.sets.items()}}.items():
+        metrics[f"{prefix}prompts_id"] = int(prompts.digest()[:12], 16)  # Every metric has to be a number.
+        if prompts.is_trained_on:
+            metrics[f"{prefix}on_training_prompts"] = 1
     metrics |= {"time/evaluation": seconds["evaluation"], "time/waiting_for_evaluation": seconds["waiting"]}
     return Evaluated(step, metrics, list(batch.records()))
 

@@ -1,5 +1,6 @@
 """Scored groups, and what is made of them: the learner's samples, metrics and records."""
 
+import copy
 import json
 import math
 from collections import defaultdict
@@ -30,6 +31,7 @@ class ScoredGroup:
     group: Group
     call: RewardRequest
     results: list[RewardResult]  # one for each reward
+    set_name: str = ""  # if the data is a list of sets
 
 
 @dataclass(frozen=True)
@@ -109,7 +111,23 @@ class ScoredBatch:
     def size(self) -> int:
         return self._totals.size
 
+    def by_set(self) -> dict[str, "ScoredBatch"]:
+        """The groups of each named set, with the scores that they have in the whole batch."""
+        sets = {}
+        for name in dict.fromkeys(scored.set_name for scored in self.groups if scored.set_name):
+            rows = [index for index, scored in enumerate(self.groups) if scored.set_name == name]
+            sets[name] = part = copy.copy(self)
+            part.groups = [self.groups[index] for index in rows]
+            vars(part).update({key: array[rows] for key, array in vars(self).items() if isinstance(array, np.ndarray)})
+        return sets
+
     def metrics(self) -> Metrics:
+        """An evaluation also has each set's metrics, under the set's name."""
+        sets = self.by_set() if self.groups[0].call.evaluation else {}
+        by_set = {f"{name}/{key}": value for name, part in sets.items() for key, value in part._metrics().items()}
+        return self._metrics() | by_set
+
+    def _metrics(self) -> Metrics:
         completions = [completion for scored in self.groups for completion in scored.group.completions]
         logged = defaultdict(list)
         for name, value in (pair for scored in self.groups for result in scored.results for pair in result.metrics):
@@ -141,6 +159,7 @@ class ScoredBatch:
                 yield {
                     "position": scored.group.id,
                     "row": scored.call.where,
+                    **({"set": scored.set_name} if scored.set_name else {}),
                     "version": completion.last_version,
                     "prompt": scored.call.prompt,
                     "completion": scored.call.completions[number],

@@ -5,6 +5,7 @@ follow from its position alone, so the result does not depend on the order in wh
 """
 
 import asyncio
+import itertools
 import logging
 from collections import deque
 from collections.abc import Sequence
@@ -77,6 +78,11 @@ class Rollouts:
         """Start every batch for which this version of the weights is fresh enough."""
         while self._unstarted and self._oldest_version(self._unstarted[0]) <= version:
             self._started.append(self._start_batch(self._unstarted.popleft()))
+
+    def prompts_needed(self, version: int) -> int:
+        """How many prompts the batches that `start_ahead` would start reach to."""
+        fresh = itertools.takewhile(lambda plan: self._oldest_version(plan) <= version, self._unstarted)
+        return max((plan.end.position for plan in fresh), default=0)
 
     def next_scored(self) -> asyncio.Task[ScoredRounds]:
         """The oldest batch that has been started."""
@@ -167,7 +173,8 @@ class Rollouts:
                     part=part,
                     run=self._spec.start.policy.run,
                 )
-                return ScoredGroup(group, request, await task.pool.score(request, slot, task.is_training))
+                results = await task.pool.score(request, slot, task.is_training)
+                return ScoredGroup(group, request, results, row.set_name)
 
         async def score_all() -> list[ScoredGroup]:
             return await asyncio.gather(*map(score, range(len(draws))))

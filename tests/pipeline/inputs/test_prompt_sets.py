@@ -18,7 +18,8 @@ from pipeline.config.load import load_config
 from pipeline.data.messages import looks_like_messages, read_messages
 from pipeline.inputs import encoding, prompt_sets
 from pipeline.inputs.encoding import prompt_ids
-from pipeline.inputs.prompt_sets import DIGEST_VERSION, check_rewards_on, held_out_prompts, read_tables, tokenise
+from pipeline.inputs.prompt_sets import DIGEST_VERSION, check_rewards_on, held_out_prompts, tokenise
+from pipeline.inputs.tables import read_tables
 from tests.tiny import CHAT_TEMPLATE, make_tokenizer
 
 SHOTS = [{"role": "user", "content": "one"}, {"role": "assistant", "content": "two"}]
