@@ -14,7 +14,7 @@ from actors.generation.actor import Generator
 from actors.generation.config import EngineSpec
 from actors.generation.room import Room
 from actors.runtime.deadline import within
-from actors.runtime.placement import Placement, cannot_start
+from actors.runtime.placement import OUTSIDE_THE_CALLERS_GROUP, Placement, cannot_start
 from actors.types import Group, PolicyVersion, Request
 from actors.weights.transfer import GeneratorLostError
 
@@ -123,7 +123,7 @@ def start_actor(actor_class: type, placement: Placement, **options: Any) -> Any:
         max_concurrency=100_000,  # vLLM does its own queueing
         enable_task_events=False,  # Ray would keep a record of every call
         runtime_env={"env_vars": placement.env_vars()},
-        **placement.nodes() | options,
+        **OUTSIDE_THE_CALLERS_GROUP | placement.nodes() | options,
     )
     return actor.remote()
 

@@ -72,7 +72,8 @@ def run_on_workers(function: Callable[[], None], placement: Placement, requested
         return group
 
     on_gpu = placement.gpus > 0
-    resources = {"CPU": placement.cpus} | ({"GPU": placement.gpus} if on_gpu else {})
+    resources = {"CPU": placement.cpus} if placement.cpus else {"memory": 1}  # Ray refuses an empty bundle.
+    resources |= {"GPU": placement.gpus} if on_gpu else {}
     # Only Ray Train's controller uses the storage.
     with scratch_folder() as storage, patch.object(worker_group, "placement_group", request):
         _Trainer(

@@ -18,6 +18,8 @@ _KEEP_FREED_MEMORY = {
     "MALLOC_ARENA_MAX": "1",
     "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1",
 }
+# Ray would put the actors of a Tune trial in the trial's placement group, which has no room for them.
+OUTSIDE_THE_CALLERS_GROUP: dict[str, Any] = {"scheduling_strategy": "DEFAULT"}
 
 
 class PlacementConfig(Section):

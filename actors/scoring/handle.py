@@ -13,6 +13,7 @@ from ray.exceptions import OutOfMemoryError, RayActorError, RayTaskError
 
 from actors.errors import RunError, summary
 from actors.runtime.deadline import within
+from actors.runtime.placement import OUTSIDE_THE_CALLERS_GROUP
 from actors.scoring.actor import LoadedRewards, Process
 from actors.scoring.calls import RewardRequest
 from actors.scoring.config import DEFAULT_TIMEOUT_S, RewardPoolConfig
@@ -46,6 +47,7 @@ class WorkerHandle:
     def __init__(
         self, actor_class: type, setup: ray.ObjectRef, timeouts: WorkerTimeouts, cpus: float, **options: Any
     ) -> None:
+        options = OUTSIDE_THE_CALLERS_GROUP | options
         self.actor = ray.remote(actor_class).options(num_cpus=cpus, enable_task_events=False, **options).remote()
         self.cpus, self._timeouts = cpus, timeouts
         self.created = self._answered = time.monotonic()

@@ -53,6 +53,11 @@ def ray_cluster(gpus: int | None = None) -> Iterator[Hardware]:
                 os.environ.setdefault("RAY_COLOR_PREFIX", "0")
             address = _running_cluster()
             stack.enter_context(_joined(address) if address else private_ray(gpus))
+        elif _is_in_worker() and ray.get_gpu_ids():
+            raise InputError(
+                "this Ray task or Tune trial reserves GPUs, which the run's own actors would then wait for. Reserve "
+                "none, and limit each run with the override max_gpus. Or sweep with grpo-tune."
+            )
         yield survey()
 
 
@@ -65,7 +70,12 @@ def survey() -> Hardware:
     is_own = len(nodes) == 1 and ray._private.worker._global_node.head
     config = {} if is_own else autoscaler_config()
     nodes += nodes_to_come(config, nodes)
-    return Hardware(tuple(nodes), importlib.util.find_spec("vllm") is not None, is_own, most_gpus(config, nodes))
+    has_vllm = importlib.util.find_spec("vllm") is not None
+    return Hardware(tuple(nodes), has_vllm, is_own, most_gpus(config, nodes), _is_in_worker())
+
+
+def _is_in_worker() -> bool:
+    return ray._private.worker.global_worker.mode == ray.WORKER_MODE
 
 
 @contextmanager

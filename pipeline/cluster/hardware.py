@@ -40,6 +40,7 @@ class Hardware:
     has_vllm: bool
     is_own: bool = True  # one node, which this process started
     most_gpus: int | None = None  # under `max_gpus` and the autoscaler's limit on all nodes, if there is either
+    is_in_worker: bool = False  # this process is a Ray task or actor, such as a trial of the user's own Ray Tune
 
     @property
     def cpus(self) -> int:
@@ -76,7 +77,9 @@ def misfit(roles: Mapping[str, Placement], nodes: Sequence[Node]) -> str | None:
     for name, role in sorted(roles.items(), key=lambda item: (-item[1].gpus, len(suited[item[0]]), -item[1].cpus)):
         left = role.count
         for room in sorted(free[index] for index in suited[name]):
-            taken = int(min(left, room[0] // role.gpus if role.gpus else left, room[1] // role.cpus))
+            taken = int(
+                min(left, room[0] // role.gpus if role.gpus else left, room[1] // role.cpus if role.cpus else left)
+            )
             room[0] -= taken * role.gpus
             room[1] -= taken * role.cpus
             left -= taken

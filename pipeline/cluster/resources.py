@@ -31,6 +31,8 @@ class ResourceAllocator:
 
     @property
     def cpus(self) -> float:
+        if self.hardware.is_in_worker:  # Its own reservation covers the run, and other trials may hold all the rest.
+            return 0
         share = fraction(math.ceil(2 * self.actors / self.hardware.cpus))
         if self.hardware.is_own:
             return share
