@@ -1,8 +1,8 @@
-"""GRPO fine-tuning on Ray. The public interface of this package is `train`, `GRPOConfig` and `GRPOTrainer`.
+"""GRPO fine-tuning on Ray. The public interface of this package is `train`, and the names that scripts import.
 
 Imports point down this list:
 - `cli.py`: the arguments of the `grpo` command.
-- `commands/` and `drop_in/`: what the commands do, and the layer that runs TRL scripts.
+- `commands/`, `drop_in/` and `chat_templates.py`: what the commands do, and the layer for TRL and Unsloth scripts.
 - `run.py`: one run, from its config to its model.
 - `driver/`: starts each attempt, and records what it reports.
 - `coordinator.py`: the GRPO loop. Read this first.
@@ -25,18 +25,38 @@ from pipeline.name_clash import validate_package_names
 if TYPE_CHECKING:
     from pipeline.drop_in.arguments import GRPOConfig
     from pipeline.drop_in.trainer import GRPOTrainer
+    from pipeline.drop_in.unsloth.models import FastLanguageModel, is_bf16_supported
 
-__all__ = ["GRPOConfig", "GRPOTrainer", "train"]
+__all__ = ["FastLanguageModel", "GRPOConfig", "GRPOTrainer", "is_bf16_supported", "train"]
 
-_DROP_IN = {"GRPOConfig": "pipeline.drop_in.arguments", "GRPOTrainer": "pipeline.drop_in.trainer"}
+# The names that TRL and Unsloth scripts import, by the module that defines them.
+_FOR_SCRIPTS = {
+    "pipeline.drop_in.arguments": ("GRPOConfig",),
+    "pipeline.drop_in.trainer": ("GRPOTrainer",),
+    "pipeline.drop_in.unsloth.models": (
+        *("FastLanguageModel", "FastModel", "FastVisionModel", "PatchFastRL"),
+        *("is_bfloat16_supported", "is_bf16_supported"),
+    ),
+    "pipeline.drop_in.unsloth.generation": ("SamplingParams",),
+    "pipeline.drop_in.unsloth.sft": ("SFTConfig", "SFTTrainer"),
+    "pipeline.drop_in.unsloth.code_tools": (
+        *("check_python_modules", "create_locked_down_function", "execute_with_time_limit"),
+    ),
+    "pipeline.chat_templates": ("get_chat_template",),
+    "trl": (  # Scripts import these on the same line as the trainer.
+        *("ModelConfig", "ScriptArguments", "TrlParser", "DatasetMixtureConfig", "get_dataset", "get_peft_config"),
+        *("get_quantization_config", "apply_chat_template", "maybe_apply_chat_template", "clone_chat_template"),
+    ),
+}
 
 
 def __getattr__(name: str) -> Any:
     """These load torch and TRL, so they are imported on first use."""
-    if name not in _DROP_IN:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    validate_package_names()
-    return getattr(importlib.import_module(_DROP_IN[name]), name)
+    for module, names in _FOR_SCRIPTS.items():
+        if name in names:
+            validate_package_names()
+            return getattr(importlib.import_module(module), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 
 def train(config: str | os.PathLike[str] | Mapping[str, Any], overrides: Sequence[str] = ()) -> Path | str:

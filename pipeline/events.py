@@ -26,6 +26,7 @@ class Trained:
     plan: BatchPlan
     steps: list[Metrics]
     records: list[dict[str, Any]]  # the lines for `completions/`
+    tokens: int = 0  # of the completions, each with its prompt
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,13 @@ import json
 import torch
 from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
-from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, PreTrainedTokenizerFast
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    BitsAndBytesConfig,
+    PreTrainedTokenizerFast,
+)
 
 BOS, EOS, END_OF_TURN = 0, 1, 2
 VOCABULARY = 320
@@ -106,6 +112,19 @@ def save_mxfp4(folder):
         weights[f"{name}_blocks"] = torch.randint(256, (*blocks, 16), dtype=torch.uint8)
         weights[f"{name}_scales"] = torch.full(blocks, 121, dtype=torch.uint8)
     return rewrite(folder, weights, quantization_config={"quant_method": "mxfp4"})
+
+
+def save_in_4_bits(folder, base):
+    """As Unsloth uploads them: computing in bfloat16, with some layers left out, and with its mark in the config."""
+    options = {"bnb_4bit_quant_type": "nf4", "bnb_4bit_use_double_quant": True, "bnb_4bit_compute_dtype": "bfloat16"}
+    four_bits = BitsAndBytesConfig(
+        load_in_4bit=True, llm_int8_skip_modules=["lm_head", "model.layers.1.mlp"], **options
+    )
+    model = AutoModelForCausalLM.from_pretrained(base, dtype="bfloat16", quantization_config=four_bits)
+    model.config.unsloth_version = "2025.3"
+    model.save_pretrained(folder)
+    make_tokenizer().save_pretrained(folder)
+    return folder
 
 
 def save_fp8(folder, model_type="qwen3_moe"):

@@ -80,11 +80,16 @@ def load_base(source: ModelSource, dtype: str, packed: bool = False) -> Any:
     elif unpacks:
         model = model.dequantize()
         finish_dequantizing(model)
-    for module in model.modules():
-        if in_4_bits and hasattr(module, "support_avx512bf16_for_cpu"):
-            module.support_avx512bf16_for_cpu = False  # this kernel is for inference only, and rounds more
+    avoid_inference_kernel(model)
     load_embeddings(model, base_tensors(source))
     return model
+
+
+def avoid_inference_kernel(model: Any) -> None:
+    """On some CPUs, bitsandbytes would repack 4-bit layers for a kernel that cannot train and that rounds more."""
+    for module in model.modules():
+        if hasattr(module, "support_avx512bf16_for_cpu"):
+            module.support_avx512bf16_for_cpu = False
 
 
 def from_pretrained(source: ModelSource, config: Any, dtype: str, device_map: Any) -> Any:

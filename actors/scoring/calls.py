@@ -18,6 +18,12 @@ class TrainerState:
     max_steps: int = 0
     epoch: float = 0.0
     num_train_epochs: int = 0
+    train_batch_size: int | None = None
+    is_local_process_zero: bool = True
+    is_world_process_zero: bool = True
+
+    def __getattr__(self, name: str) -> Any:
+        raise AttributeError(f"trainer_state has no {name!r} in the reward pool, but only in a script's own process")
 
 
 @dataclass(frozen=True)

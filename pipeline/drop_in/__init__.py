@@ -9,4 +9,5 @@
 - `output_dir`: the run folder as TRL scripts expect it.
 - `best`: the run's best checkpoint, under TRL's names.
 - `hub`: pushes the model to the Hugging Face Hub.
+- `unsloth/`: `FastLanguageModel`, and Unsloth's other calls.
 """

@@ -41,7 +41,8 @@ class GRPOConfig(trl.GRPOConfig):
     `overrides` reaches the pipeline's own keys, as on the command line: `["learners.count=2"]`.
     """
 
-    log_completions: bool | None = None  # None stores completions locally. Only True also uploads them.
+    # None stores completions locally. Only True also uploads them. On a command line it is a flag, as in TRL.
+    log_completions: bool | None = dataclasses.field(default=None, metadata={"nargs": "?", "const": True})
     vllm_importance_sampling_mode: str = "token_truncate"
     overrides: list[str] | None = None
 

@@ -20,7 +20,7 @@ _IN_THE_LEARNERS = ("on_pre_optimizer_step", "on_optimizer_step", "on_substep_en
 
 Logs = dict[str, float]
 
-_LATEST = ("learning_rate", "grad_norm", "epoch")  # TRL logs the last value of these, and the mean of all others.
+_LATEST = ("learning_rate", "grad_norm", "epoch", "num_tokens")  # TRL logs their last value, and the mean of others.
 
 
 def reports_to_wandb(args: Any) -> bool:

@@ -11,18 +11,18 @@ from actors.errors import InputError, summary
 from pipeline.report.model_card import markdown_text, model_card, public_name
 
 
-def open_repo(args: Any, token: str | None = None) -> str:
+def open_repo(name: str, token: str | None, private: bool | None) -> str:
     """Creates the repository if need be, as TRL does at the start, and checks that the token can write to it."""
-    token = token or args.hub_token or get_token()
+    token = token or get_token()
     if not token:
         raise InputError("push_to_hub needs a Hugging Face token. Run `hf auth login`, or remove push_to_hub.")
-    api, name = HfApi(token=token), args.hub_model_id or Path(args.output_dir).resolve().name
+    api = HfApi(token=token)
     try:
-        repo = api.create_repo(name, private=args.hub_private_repo, exist_ok=True).repo_id
+        repo = api.create_repo(name, private=private, exist_ok=True).repo_id
         _check_write_access(api, repo)
     except Exception as error:
         raise InputError(
-            f"push_to_hub cannot write to {name} on the Hub ({summary(error)}). Check hub_model_id, and run "
+            f"push_to_hub cannot write to {name} on the Hub ({summary(error)}). Check its name, and run "
             "`hf auth login` with a token that may write to it. Or remove push_to_hub."
         ) from None
     return repo
@@ -44,9 +44,8 @@ def write_card(folder: Path, name: str, base: str, dataset: str | None, tags: li
     (folder / "README.md").write_text(card, encoding="utf-8")
 
 
-def push(folder: Path, repo: str, args: Any, message: str | None, token: str | None, revision: str | None) -> Any:
-    api = HfApi(token=token or args.hub_token)
-    revision = revision or args.hub_revision
+def push(folder: Path, repo: str, message: str | None, token: str | None, revision: str | None) -> Any:
+    api = HfApi(token=token or None)
     if revision:
         api.create_branch(repo, branch=revision, exist_ok=True)
     return api.upload_folder(repo_id=repo, folder_path=folder, commit_message=message, revision=revision)

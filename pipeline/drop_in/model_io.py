@@ -16,11 +16,19 @@ from typing import Any
 import torch
 from peft import LoraConfig, PeftConfig, PeftModel, get_peft_model_state_dict
 from safetensors.torch import save_file
-from transformers import AutoTokenizer, BitsAndBytesConfig, PreTrainedTokenizerBase
+from transformers import AutoConfig, AutoTokenizer, BitsAndBytesConfig, PreTrainedTokenizerBase
 from transformers.utils import find_adapter_config_file, has_file
 from trl.trainer.utils import create_model_from_path
 
 from actors.errors import InputError
+from actors.model.loading import (
+    ModelSource,
+    avoid_inference_kernel,
+    dequantizer_of,
+    finish_dequantizing,
+    load_base,
+    quantization_of,
+)
 from actors.model.quantization import Quantization, four_bit_options
 from pipeline.config.load import parse_section
 from pipeline.config.trl_options import drop_loading_options
@@ -30,11 +38,16 @@ from pipeline.run_folder.copies import files_digest
 log = logging.getLogger("grpo")
 
 ADAPTER_WEIGHTS = "adapter_model.safetensors"
+HUB_OPTIONS = ("revision", "trust_remote_code", "cache_dir", "local_files_only")
 
 # What peft adds to the names of the base's weights, and how it names its own.
 _WRAPPERS = re.compile(r"\.(base_layer|original_module|token_adapter)(?=\.)")
 _OF_AN_ADAPTER = re.compile(r"\.(lora_|modules_to_save\.|trainable_tokens_)")
-_NO_EFFECT_ON_TRAINING = {"dtype", "use_cache", "pad_token_id", "_name_or_path", "transformers_version"}
+_NO_EFFECT_ON_TRAINING = {
+    *("dtype", "use_cache", "_name_or_path", "transformers_version"),
+    *("bos_token_id", "eos_token_id", "pad_token_id"),  # The tokenizer and the generation config decide these.
+    "quantization_config",  # The workers get it as an option.
+}
 
 
 def options_for_name(args: Any, quantization_config: Any) -> dict[str, Any]:
@@ -48,8 +61,8 @@ def options_for_name(args: Any, quantization_config: Any) -> dict[str, Any]:
             raise InputError("quantization_config is given to the trainer and in model_init_kwargs. Remove one.")
         options["quantization_config"] = quantization_config
     if "quantization_config" in options:
-        options["quantization_config"] = _four_bits(options["quantization_config"])
-    return _with_usable_dtype({"trust_remote_code": args.trust_remote_code} | options)
+        options["quantization_config"] = four_bits(options["quantization_config"])
+    return with_usable_dtype({"trust_remote_code": args.trust_remote_code} | options)
 
 
 def options_of_model(model: Any) -> dict[str, Any]:
@@ -61,8 +74,8 @@ def options_of_model(model: Any) -> dict[str, Any]:
         "trust_remote_code": type(base).__module__.startswith("transformers_modules"),
     }
     if getattr(base, "is_quantized", False):
-        options["quantization_config"] = _four_bits(base.config.quantization_config)
-    return _with_usable_dtype(options)
+        options["quantization_config"] = four_bits(base.config.quantization_config)
+    return with_usable_dtype(options)
 
 
 def lora_section(config: LoraConfig) -> dict[str, Any]:
@@ -78,15 +91,27 @@ def lora_section(config: LoraConfig) -> dict[str, Any]:
 
 
 def load_model(name: str, options: Mapping[str, Any]) -> Any:
+    """Loads a model or an adapter. One that was saved quantised is loaded as the workers load it."""
     options = {"dtype": "float32", **options}
-    if "quantization_config" in options:
-        options["quantization_config"] = BitsAndBytesConfig(**options["quantization_config"])
+    given = options.pop("quantization_config", None)
     try:
         base = base_name(name)
+        config = AutoConfig.from_pretrained(base, **hub_options_in(options))
+        if given and not quantization_of(config):
+            options["quantization_config"] = BitsAndBytesConfig(**given)
         model = create_model_from_path(base, **options)
+        if dequantizer_of(config):
+            finish_dequantizing(model)
+        elif quantization_of(config):
+            _allow_saving(model)
+        avoid_inference_kernel(model)
         return model if base == name else PeftModel.from_pretrained(model, name, is_trainable=True)
     except (OSError, ValueError) as error:
         raise cannot_load(name, error) from None
+
+
+def hub_options_in(options: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in options.items() if key in HUB_OPTIONS}
 
 
 def base_name(name: str) -> str:
@@ -113,7 +138,7 @@ def tokenizer_for(name: str, given: Any, hub_options: Mapping[str, Any]) -> Any:
     return tokenizer
 
 
-def _with_usable_dtype(options: dict[str, Any]) -> dict[str, Any]:
+def with_usable_dtype(options: dict[str, Any]) -> dict[str, Any]:
     if "dtype" not in options:
         return options
     dtype = str(options["dtype"]).removeprefix("torch.")
@@ -123,12 +148,18 @@ def _with_usable_dtype(options: dict[str, Any]) -> dict[str, Any]:
     return options | {"dtype": dtype}
 
 
-def _four_bits(config: Any) -> dict[str, Any]:
+def four_bits(config: Any) -> dict[str, Any]:
     try:
         options = four_bit_options(config)
     except ValueError as error:
         raise InputError(f"quantization_config: {error}.") from None
     return parse_section(Quantization, options, "quantization_config").model_dump()
+
+
+def nf4(dtype: str) -> dict[str, Any]:
+    """Returns the 4-bit format of the QLoRA paper, which Unsloth uses."""
+    options = {"load_in_4bit": True, "bnb_4bit_quant_type": "nf4", "bnb_4bit_use_double_quant": True}
+    return options | {"bnb_4bit_compute_dtype": dtype}
 
 
 def location(name: str) -> str:
@@ -154,7 +185,16 @@ def base_of(model: Any) -> Any:
 
 
 def write_base(model: Any, folder: Path) -> None:
-    base_of(model).save_pretrained(folder, state_dict=_base_weights(model))
+    base = copy.copy(base_of(model))
+    if getattr(base, "is_quantized", False):
+        base.hf_quantizer = None  # With it, transformers ignores `state_dict`.
+        _allow_saving(base)
+    base.save_pretrained(folder, state_dict=_base_weights(model))
+
+
+def _allow_saving(quantized: Any) -> None:
+    """transformers would try to undo how it read a model that was saved in 4 bits, and fail."""
+    quantized._weight_conversions = None
 
 
 def adapter_weights(model: Any) -> dict[str, torch.Tensor]:
@@ -171,15 +211,19 @@ def write_adapter(model: Any, folder: Path) -> None:
 
 
 def is_unchanged(model: Any, name: str, **hub_options: Any) -> bool:
-    """Whether loading `name` gives this model, apart from its adapter and its precision."""
+    """Whether loading `name` gives this model, apart from its adapter and its precision, which may be 4 bits."""
     base = base_of(model)
     with suppress(OSError, ValueError, RuntimeError):
-        stored = type(base).from_pretrained(name, dtype="auto", local_files_only=True, **hub_options)
-        ours, theirs = _base_weights(model), stored.state_dict()
+        if dequantizer_of(AutoConfig.from_pretrained(name, local_files_only=True, **hub_options)):
+            stored = load_base(ModelSource(name, **hub_options), str(base.dtype).removeprefix("torch."))
+        else:
+            options = {"dtype": "auto", "device_map": "cpu", "local_files_only": True}
+            stored = type(base).from_pretrained(name, **options, **hub_options)
+        ours, theirs = _comparable(model), _comparable(stored)
         return (
             _settings(base) == _settings(stored)
             and ours.keys() == theirs.keys()
-            and all(torch.equal(tensor.cpu(), theirs[key].to(tensor.dtype)) for key, tensor in ours.items())
+            and all(_is_same(tensor, theirs[key]) for key, tensor in ours.items())
         )
     return False
 
@@ -191,16 +235,42 @@ def has_tokenizer(name: str, tokenizer: Any, **hub_options: Any) -> bool:
     return False
 
 
-def _base_weights(model: Any) -> dict[str, torch.Tensor]:
-    weights = base_of(model).state_dict()
+def _base_weights(model: Any, keep_vars: bool = False) -> dict[str, torch.Tensor]:
+    weights = base_of(model).state_dict(keep_vars=keep_vars)
     if not isinstance(model, PeftModel):
         return weights
     return {_WRAPPERS.sub("", name): tensor for name, tensor in weights.items() if not _OF_AN_ADAPTER.search(name)}
 
 
+def _comparable(model: Any) -> dict[str, torch.Tensor]:
+    """A 4-bit weight carries its own scales, so their separate entries are left out."""
+    return {name: tensor for name, tensor in _base_weights(model, keep_vars=True).items() if ".weight." not in name}
+
+
+@torch.no_grad()
+def _is_same(ours: Any, stored: Any) -> bool:
+    """Whether the stored weight equals ours, once it is rounded as ours was."""
+    state = getattr(ours, "quant_state", None)
+    if state is None:
+        return torch.equal(ours.cpu(), stored.to(ours.dtype))
+    from bitsandbytes.functional import dequantize_4bit, quantize_4bit
+
+    if hasattr(stored, "quant_state"):
+        stored = stored.to(ours.device)
+        theirs = stored.data, stored.quant_state
+    else:
+        format_ = {"blocksize": state.blocksize, "compress_statistics": state.nested, "quant_type": state.quant_type}
+        theirs = quantize_4bit(stored.to(ours.device, state.dtype), **format_)
+    return torch.equal(dequantize_4bit(ours.data, state), dequantize_4bit(*theirs))
+
+
 def _settings(model: Any) -> tuple[Any, ...]:
-    config = {key: value for key, value in model.config.to_dict().items() if key not in _NO_EFFECT_ON_TRAINING}
-    return config, getattr(getattr(model, "generation_config", None), "eos_token_id", None)
+    def relevant(config: dict[str, Any]) -> dict[str, Any]:
+        kept = config.keys() - _NO_EFFECT_ON_TRAINING
+        return {key: relevant(config[key]) if isinstance(config[key], dict) else config[key] for key in kept}
+
+    eos_ids = getattr(getattr(model, "generation_config", None), "eos_token_id", None)
+    return relevant(model.config.to_dict()), set(eos_ids) if isinstance(eos_ids, list) else {eos_ids}
 
 
 def _behaviour(tokenizer: Any) -> tuple[Any, ...]:

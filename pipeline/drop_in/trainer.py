@@ -11,6 +11,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import torch
 import trl
 from accelerate import Accelerator
 from transformers import TrainerControl, TrainerState, set_seed, trainer_pt_utils
@@ -39,6 +40,11 @@ _UNSUPPORTED = {
     **dict.fromkeys(("tools", "environment_factory"), _SINGLE_TURN),
     "rollout_func": "the pipeline's generators do the sampling. Remove it, or use TRL's own trainer",
 }
+# TRL's trainer copies these options from its arguments, and scripts read and set them there.
+_SETTINGS = (
+    *("beta", "temperature", "top_p", "top_k", "min_p", "repetition_penalty", "loss_type", "scale_rewards"),
+    *("num_generations", "num_iterations", "max_completion_length", "epsilon_high", "importance_sampling_level"),
+)
 
 
 class GRPOTrainer:
@@ -76,6 +82,7 @@ class GRPOTrainer:
         self.train_dataset, self.eval_dataset = train_dataset, eval_dataset
         self.reward_funcs, self.reward_processing_classes = as_list(reward_funcs), as_list(reward_processing_classes)
         self.state, self.control = TrainerState(), TrainerControl()
+        self.hub_model_id: str | None = None
         self._shown_notices: set[str] = set()
         self._is_busy = self.is_in_train = False
         self._bridge: training.CallbackBridge | None = None  # during `train`
@@ -84,14 +91,27 @@ class GRPOTrainer:
             self._user_model = UserModel(model, self.args, peft_config, quantization_config)
             given = tokenizer if processing_class is None else processing_class
             self.processing_class = tokenizer_for(self._user_model.name, given, self._user_model.hub_options)
-            self._given_weights = reward_weights
+            self._given_weights, self._first_weights = reward_weights, None
             script = self._script([None] if train_dataset is None else train_dataset, None)
+            self._first_weights = torch.tensor([reward["weight"] for reward in script.rewards], dtype=torch.float64)
+            self.reward_weights = self._first_weights.clone()
             self.reward_func_names = [reward.name for reward in script.config(self._user_model.sections()).rewards]
             if self.args.push_to_hub:
-                hub.open_repo(self.args)
+                self.init_hf_repo()
             every = [*default_callbacks(self.args), *(callbacks or ())]
             self.callback_handler = CallbackHandler(every, self._user_model.loaded, self.processing_class, None, None)
         self.control = self.callback_handler.on_init_end(self.args, self.state, self.control)
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in _SETTINGS:
+            raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
+        return getattr(self.args, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in _SETTINGS and "args" in vars(self):
+            setattr(self.args, name, value)
+        else:
+            super().__setattr__(name, value)
 
     @property
     def model(self) -> Any:
@@ -127,8 +147,8 @@ class GRPOTrainer:
             # A script's callback may ask for an evaluation even if the arguments schedule none.
             script = self._script(train, read_whole(self.eval_dataset) if evaluates or has_callbacks else None)
             if args.push_to_hub:  # The script may have set this since, or its token may have expired.
-                hub.open_repo(args)
-            self.is_in_train = True
+                self.init_hf_repo()
+            self.is_in_train, self._started_with = True, self._settings()
             output = training.train(self, script, self._user_model, resume_from_checkpoint)
         if args.push_to_hub:
             self.push_to_hub()
@@ -181,14 +201,22 @@ class GRPOTrainer:
         **card: Any,
     ) -> Any:
         """Uploads the model, tokenizer and card, and nothing else of the run."""
-        repo = hub.open_repo(self.args, token)
+        self.init_hf_repo(token)
         readme = Path(self.args.output_dir, "README.md")
         if card or not readme.exists():
             self.create_model_card(**card)
         with tempfile.TemporaryDirectory() as folder:
             self.save_model(folder, _internal_call=True)
             shutil.copy(readme, folder)
-            return hub.push(Path(folder), repo, self.args, commit_message, token, revision)
+            token, revision = token or self.args.hub_token, revision or self.args.hub_revision
+            return hub.push(Path(folder), str(self.hub_model_id), commit_message, token, revision)
+
+    def init_hf_repo(self, token: str | None = None) -> None:
+        name = self.args.hub_model_id or Path(self.args.output_dir).resolve().name
+        self.hub_model_id = hub.open_repo(name, token or self.args.hub_token, self.args.hub_private_repo)
+
+    def end(self) -> None:
+        """In TRL this closes the trackers and the process group. Here `train` has already done so."""
 
     def log(self, logs: Logs, start_time: float | None = None) -> None:
         logs["epoch"] = self.state.epoch
@@ -213,8 +241,21 @@ class GRPOTrainer:
         args, folder = self.args, Path(self.args.output_dir).expanduser().resolve() / STARTING_MODELS
         entries = reward_entries(self.reward_funcs, self.reward_processing_classes, folder, args.trust_remote_code)
         weights = resolve_weights(args, self._given_weights, len(entries))
+        if self._first_weights is not None and list(self.reward_weights) != list(self._first_weights):
+            weights = list(map(float, self.reward_weights))
         rewards = [entry | {"weight": weight} for entry, weight in zip(entries, weights, strict=True)]
         return ScriptInputs(args, rewards, train, held_out, self._state_for)
+
+    def _settings(self) -> dict[str, Any]:
+        weights = list(map(float, self.reward_weights))
+        return {name: getattr(self.args, name) for name in _SETTINGS} | {"reward_weights": weights}
+
+    def _warn_of_changed_settings(self) -> None:
+        now = self._settings()
+        for name in [name for name, value in self._started_with.items() if now[name] != value]:
+            del self._started_with[name]
+            way = "Keep the weight in a reward object." if name == "reward_weights" else "Train in several calls."
+            log.warning("trainer.%s was changed, which has no effect until the next call of train. %s", name, way)
 
     def _state_for(self, call: RewardRequest) -> TrainerState:
         """Returns the state for a script's reward: the trainer's own as in TRL, or a copy if the batch is ahead."""
@@ -223,7 +264,8 @@ class GRPOTrainer:
         if (self.state.global_step, self.state.max_steps) == (call.state.global_step, call.state.max_steps):
             return self.state
         ahead = copy.copy(self.state)
-        vars(ahead).update(vars(call.state))
+        ahead.global_step, ahead.max_steps, ahead.epoch = call.state.global_step, call.state.max_steps, call.state.epoch
+        ahead.num_train_epochs = call.state.num_train_epochs
         return ahead
 
     @contextmanager

@@ -1,5 +1,6 @@
 """One call of `GRPOTrainer.train`, in which the run's events become calls of transformers' callbacks."""
 
+import logging
 import math
 import statistics
 import time
@@ -19,11 +20,13 @@ from pipeline.drop_in.output_dir import link_checkpoints, save_state
 from pipeline.drop_in.to_config import ScriptInputs, warn_slow_rewards, with_fitting_prompts
 from pipeline.drop_in.user_model import UserModel
 from pipeline.events import Control, Evaluated, Event, Saved, Trained
-from pipeline.inputs.prepare import prepare
+from pipeline.inputs.prepare import PreparedRun, prepare
 from pipeline.run import run_prepared
 from pipeline.run_folder.checkpoint_files import step_of
 from pipeline.run_folder.folder import RunFolder
 from pipeline.run_folder.remote import open_run_folder
+
+log = logging.getLogger("grpo")
 
 
 @dataclass
@@ -38,15 +41,16 @@ class CallbackBridge:
     losses: dict[int, float] = field(default_factory=dict)  # by step
     seconds: float = 0.0  # the total time of the steps
     _unlogged: list[Logs] = field(default_factory=list)
+    _tokens_seen: dict[int, int] = field(default_factory=dict)  # by step, because the run may go back
     _in_epoch: bool = False
     _in_step: bool = False
 
     def __call__(self, event: Event) -> Control | None:
         match event:
-            case Trained(plan, steps, records):
-                control = Control()
+            case Trained(plan, steps, records, tokens):
+                control, seen = Control(), self._count(plan.start.step, plan.end.step, tokens)
                 for step, metrics in enumerate(steps, plan.start.step + 1):
-                    control |= self._step(step, trl_logs(metrics, records))
+                    control |= self._step(step, trl_logs(metrics, records) | {"num_tokens": seen})
                 return control
             case Evaluated(step, metrics, records):
                 return self._evaluated(step, evaluation_logs("eval", metrics, records))
@@ -80,6 +84,12 @@ class CallbackBridge:
             self.call("on_epoch_end")
             self._log_if_asked()
 
+    def _count(self, start: int, end: int, tokens: int) -> int:
+        state = self.trainer.state
+        before = self._tokens_seen.setdefault(start, state.num_input_tokens_seen)
+        self._tokens_seen[end] = state.num_input_tokens_seen = before + tokens
+        return before + tokens
+
     def _step(self, step: int, logs: Logs) -> Control:
         state = self.trainer.state
         if step <= state.global_step:  # The run has lost a worker and gone back to a checkpoint.
@@ -94,6 +104,7 @@ class CallbackBridge:
         self.seconds += logs.get("step_time", 0.0)
         self._unlogged.append(logs)
         self.call("on_step_end")
+        self.trainer._warn_of_changed_settings()
         self._log_if_asked()
         if step % self.length.steps_per_epoch == 0 or step == state.max_steps:
             self.end_epoch()
@@ -131,6 +142,7 @@ def train(trainer: Any, script: ScriptInputs, user_model: UserModel, resume: Any
     checkpoint = output_dir.wanted_checkpoint(folder, resume, args.resume_from_checkpoint)
     model = _starting_model(user_model, trainer.processing_class, folder, checkpoint)
     prepared = with_fitting_prompts(prepare, script.config(model))
+    _warn_of_max_seq_length(user_model.loaded, prepared)
     length = script.length()
     trainer.state, trainer.control = _state(args, length, prepared.schedule.max_steps, checkpoint), TrainerControl()
 
@@ -168,6 +180,17 @@ def train(trainer: Any, script: ScriptInputs, user_model: UserModel, resume: Any
     return TrainOutput(trainer.state.global_step, loss, metrics)
 
 
+def _warn_of_max_seq_length(model: Any, prepared: PreparedRun) -> None:
+    """Unsloth cuts every sequence to the length that was given to `FastLanguageModel`."""
+    limit = getattr(model, "max_seq_length", None)
+    if limit and (longest := max(prepared.train.lengths) + prepared.config.trl.max_completion_length) > limit:
+        log.warning(
+            "max_seq_length (%d) cuts nothing in training, where a prompt and its completion can have %d tokens. To "
+            "save memory, lower max_completion_length or max_prompt_length.",
+            *(limit, longest),
+        )
+
+
 def _starting_model(user_model: UserModel, tokenizer: Any, folder: Path, checkpoint: Path | None) -> dict[str, Any]:
     """A resumed run keeps its original model as the KL reference, since the one in memory has trained on."""
     if checkpoint is None or user_model.is_stored(tokenizer, folder):
@@ -186,6 +209,8 @@ def _state(args: Any, length: RunLength, max_steps: int, checkpoint: Path | None
             state = TrainerState.load_from_json(str(file))
         state.global_step = step = step_of(checkpoint.name)
         state.log_history = [e for e in state.log_history if e["step"] <= step and "train_runtime" not in e]
+        counts = [entry["num_tokens"] for entry in state.log_history if "num_tokens" in entry]
+        state.num_input_tokens_seen = int(max(counts, default=0))
     state.epoch = state.global_step / length.steps_per_epoch
     state.max_steps, state.num_train_epochs = max_steps, math.ceil(max_steps / length.steps_per_epoch)
     state.train_batch_size = length.completions_per_step

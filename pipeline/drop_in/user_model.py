@@ -17,6 +17,7 @@ from safetensors.torch import load_file
 from transformers import AutoConfig, PreTrainedModel, set_seed
 
 from actors.errors import InputError, summary
+from actors.model.loading import ModelSource, load_skeleton
 from pipeline.drop_in import model_io
 from pipeline.drop_in.model_io import ADAPTER_WEIGHTS, adapter_weights, base_of, location, lora_section, snapshot
 from pipeline.drop_in.output_dir import STARTING_MODELS
@@ -45,6 +46,8 @@ class UserModel:
             self.name, self._options = location(base_of(model).name_or_path), model_io.options_of_model(model)
             self.loaded = self._adapted(model)
         self.hub_options = {key: value for key, value in self._options.items() if key in _HUB_OPTIONS}
+        if peft_config and self.loaded is None:
+            self._peft_config = _fitted_to(self.name, peft_config, self.hub_options)
 
     def get(self) -> Any:
         if self.loaded is None:
@@ -113,9 +116,9 @@ class UserModel:
 
     @contextmanager
     def offloaded_to_cpu(self) -> Iterator[None]:
-        """Frees the GPU for the workers. A model that is quantised or spread over devices has to stay."""
+        """Frees the GPU for the workers. A model that is spread over several devices has to stay."""
         devices = set() if self.loaded is None else {parameter.device for parameter in self.loaded.parameters()}
-        home = devices.pop() if len(devices) == 1 and "quantization_config" not in self._options else None
+        home = devices.pop() if len(devices) == 1 else None
         if home is None or home.type != "cuda":
             yield
             return
@@ -127,17 +130,16 @@ class UserModel:
             self.loaded.to(home)
 
     def _adapted(self, model: Any) -> Any:
-        model = _with_adapter(model, self._peft_config, self._seed)
-        if not isinstance(model, PeftModel):
+        model = with_adapter(model, self._peft_config, self._seed)
+        if isinstance(model, PeftModel):
+            _drop_absent_targets(model.active_peft_config, model)
+        else:
             _validate_trainable_weights(model)
         return model
 
     def _origin(self, output_dir: Path) -> str | None:
         """Returns the name that the base model was loaded from, if that still gives the same model."""
         name = location(base_of(self.loaded).name_or_path)
-        if "quantization_config" in self._options:
-            log.info("Workers load %s and quantise it themselves. Of this model, they get the adapter.", name)
-            return name
         lasts = name and not _is_inside(name, output_dir)
         return name if lasts and model_io.is_unchanged(self.loaded, name, **self.hub_options) else None
 
@@ -156,15 +158,15 @@ def _is_inside(name: str, output_dir: Path) -> bool:
     return Path(name).is_relative_to(output_dir) and not Path(name).is_relative_to(output_dir / STARTING_MODELS)
 
 
-def _with_adapter(model: Any, peft_config: LoraConfig | None, seed: int) -> Any:
+def with_adapter(model: Any, peft_config: LoraConfig | None, seed: int) -> Any:
     """Returns the model to train. An existing adapter keeps training, unless `peft_config` describes another."""
     if isinstance(model, PeftModel):
         return model
-    existing = _as_peft_model(model)
+    existing = as_peft_model(model)
     if peft_config is None:
         return existing or model
     try:
-        if existing and _describes(peft_config, existing):
+        if existing and describes(peft_config, existing):
             log.warning(
                 "The model already holds an adapter that fits peft_config, so that adapter keeps training. For a blank "
                 "adapter, load the model again."
@@ -182,8 +184,10 @@ def _with_adapter(model: Any, peft_config: LoraConfig | None, seed: int) -> Any:
         raise InputError(f"peft_config: {summary(error)} Try target_modules='all-linear'.") from None
 
 
-def _as_peft_model(model: Any) -> Any:
-    """Wraps a plain model that holds LoRA layers, as an earlier trainer or `from_pretrained` may leave it."""
+def as_peft_model(model: Any) -> Any:
+    """Returns None without an adapter. A plain model may hold one, as a trainer or `from_pretrained` leaves it."""
+    if isinstance(model, PeftModel):
+        return model
     if not any(".lora_" in name for name in model.state_dict()):
         return None
     name, config = next(iter(model.peft_config.items()))
@@ -195,7 +199,7 @@ def _as_peft_model(model: Any) -> Any:
     return wrapped
 
 
-def _describes(peft_config: LoraConfig, existing: Any) -> bool:
+def describes(peft_config: LoraConfig, existing: Any) -> bool:
     """Whether `peft_config` would create an adapter with the same options on the same layers."""
     base = existing.get_base_model()
     with torch.device("meta"), warnings.catch_warnings(action="ignore"):
@@ -208,12 +212,32 @@ def _describes(peft_config: LoraConfig, existing: Any) -> bool:
     return ours == theirs and adapter_weights(asked).keys() == adapter_weights(existing).keys()
 
 
+def _fitted_to(name: str, peft_config: LoraConfig, hub_options: dict[str, Any]) -> LoraConfig:
+    """Returns a copy with only the targets that the named model has. The run's checks report any other problem."""
+    fitted = copy.deepcopy(peft_config)
+    with suppress(OSError, ValueError), warnings.catch_warnings(action="ignore"):
+        skeleton = load_skeleton(ModelSource(model_io.base_name(name), **hub_options))
+        with torch.device("meta"):
+            adapted = get_peft_model(skeleton, dataclasses.replace(copy.deepcopy(fitted), init_lora_weights=True))
+        _drop_absent_targets(fitted, adapted)
+    return fitted
+
+
+def _drop_absent_targets(config: LoraConfig, adapted: Any) -> None:
+    """Scripts use one list of targets for many architectures, and peft passes over those that a model lacks."""
+    targets = adapted.active_peft_config.target_modules  # peft has taken out those that became experts' weights
+    names = [f".{name}" for name, _ in adapted.named_modules()]
+    listed = () if isinstance(targets, str) or not config.target_modules else targets or ()
+    if absent := {target for target in listed if not any(name.endswith(f".{target}") for name in names)}:
+        log.warning("target_modules: the model has no %s, so only the others train.", ", ".join(sorted(absent)))
+        config.target_modules = set(config.target_modules) - absent
+
+
 def _validate_model(model: Any, peft_config: Any) -> None:
     if not isinstance(model, str) and _is_unsloth(model):
         raise InputError(
-            "this model is patched by Unsloth, and its patches cannot follow it to Ray's workers. For the same saving "
-            "of memory use QLoRA: remove the unsloth import, and give GRPOTrainer the model's name with "
-            "quantization_config=BitsAndBytesConfig(load_in_4bit=True) and peft_config=LoraConfig(...)."
+            "this model is patched by Unsloth, and its patches cannot follow it to Ray's workers. Remove every import "
+            "of unsloth, and import FastLanguageModel from pipeline, which loads the model for QLoRA as well."
         )
     if not isinstance(model, str | PreTrainedModel | PeftModel):
         raise InputError(f"model should be a name, a transformers model or a PeftModel, not a {type(model).__name__}.")
@@ -244,7 +268,9 @@ def _is_unsloth(model: Any) -> bool:
     for part in model.modules() if hasattr(model, "modules") else [model]:
         names = [type(part).__module__, type(part).__name__, *getattr(part, "__dict__", ())]
         names.append(str(getattr(getattr(part, "forward", None), "__module__", "")))
-        if any("unsloth" in name.lower() or name in ("fast_generate", "save_pretrained_merged") for name in names):
+        methods = [getattr(part, name) for name in ("fast_generate", "save_pretrained_merged") if name in names]
+        is_foreign = any(not getattr(method, "__module__", "").startswith("pipeline.") for method in methods)
+        if is_foreign or any("unsloth" in name.lower() for name in names):
             return True
     if not hasattr(getattr(model, "config", None), "unsloth_version"):
         return False

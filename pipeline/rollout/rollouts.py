@@ -139,7 +139,8 @@ class Rollouts:
         self, task: _Task, cursor: TrainingPosition, oldest_version: int, clock: Stopwatch, draws: Sequence[_Draw]
     ) -> asyncio.Task[list[ScoredGroup]]:
         prepared, schedule = self._spec.prepared, self._spec.schedule
-        state = TrainerState(cursor.step, schedule.max_steps, schedule.epoch(cursor.position), schedule.epochs)
+        epoch, batch_size = schedule.epoch(cursor.position), prepared.config.completions_per_step
+        state = TrainerState(cursor.step, schedule.max_steps, epoch, schedule.epochs, batch_size)
         sampling = prepared.sampling if task.is_training else prepared.eval_sampling
         rows = [task.prompts[draw.row] for draw in draws]
         requests = [
