@@ -1,9 +1,10 @@
 """Decides which prompts and seeds make each batch. They follow from the seed and the position, never from timing."""
 
+import copy
 import functools
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
 
@@ -53,6 +54,7 @@ class Schedule:
 
     def __init__(self, trl: TrlConfig, prompts: int, batch_size: int, spans: Sequence[StageSpan] = ()) -> None:
         self._trl = trl
+        self.samples: Mapping[int, Sequence[int]] = {}
         self._spans = spans or [StageSpan(None, prompts)]
         self._groups_per_batch = groups = batch_size // trl.num_generations
         *earlier, last = self._spans
@@ -63,6 +65,12 @@ class Schedule:
         self.max_steps = trl.max_steps if trl.max_steps > 0 else self.stage_starts[-1] + last_steps
         self.epochs = math.ceil(self.epoch(math.ceil(self.max_steps / trl.num_iterations) * groups))
 
+    def with_samples(self, samples: Mapping[int, Sequence[int]]) -> "Schedule":
+        """Return a schedule that also saves after these numbers of batches, and evaluates only these rows there."""
+        schedule = copy.copy(self)
+        schedule.samples = samples
+        return schedule
+
     def batches(self, start: TrainingPosition) -> list[BatchPlan]:
         trl = self._trl
         plans = []
@@ -70,7 +78,7 @@ class Schedule:
             step = min(start.step + trl.num_iterations, self.max_steps)
             end = TrainingPosition(step, start.version + 1, start.position + self._groups_per_batch)
             save = step == self.max_steps or self._is_due(trl.save_strategy, trl.save_steps, start, end)
-            plans.append(BatchPlan(start, end, self.evaluates_at(end), save))
+            plans.append(BatchPlan(start, end, self.evaluates_at(end), save or end.version in self.samples))
             start = end
         return plans
 
@@ -83,7 +91,7 @@ class Schedule:
         start = TrainingPosition(end.step - trl.num_iterations, end.version - 1, end.position - self._groups_per_batch)
         elapsed = self.epoch(end.position) if trl.eval_strategy == "epoch" else end.step
         is_due = elapsed >= trl.eval_delay and self._is_due(trl.eval_strategy, trl.eval_steps, start, end)
-        return is_due or end.step == self.max_steps
+        return is_due or end.step == self.max_steps or end.version in self.samples
 
     def stage(self, position: int) -> int:
         """Return the index of the stage at a position. The last stage lasts as long as the run does."""

@@ -33,8 +33,12 @@ def trained(
 def evaluated(spec: RunSpec, step: int, batch: ScoredBatch, seconds: Mapping[str, float]) -> Evaluated:
     held_out = spec.prepared.held_out
     metrics = batch.metrics()
+    # A sample's figures must not be compared with those of other prompts, so its size changes the id.
+    sample_size = len(batch.groups) if len(batch.groups) < len(held_out) else 0
+    if sample_size:
+        metrics["sample_size"] = sample_size
     for prefix, prompts in {"": held_out, **{f"{name}/": each for name, each in held_out.sets.items()}}.items():
-        metrics[f"{prefix}prompts_id"] = int(prompts.digest()[:12], 16)  # Every metric has to be a number.
+        metrics[f"{prefix}prompts_id"] = int(prompts.digest()[:12], 16) + sample_size  # Every metric is a number.
         if prompts.is_trained_on:
             metrics[f"{prefix}on_training_prompts"] = 1
     metrics |= {"time/evaluation": seconds["evaluation"], "time/waiting_for_evaluation": seconds["waiting"]}

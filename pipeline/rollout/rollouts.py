@@ -100,7 +100,7 @@ class Rollouts:
         task, schedule = self._held_out, self._spec.schedule
         draws = [
             _Draw(row, row, schedule.seed(row, evaluation=True), RewardStateChain(task.rewards, states).next())
-            for row in range(len(task.prompts))
+            for row in schedule.samples.get(cursor.version, range(len(task.prompts)))
         ]
         groups = self._start_round(task, cursor, cursor.version, Stopwatch(), draws)
 

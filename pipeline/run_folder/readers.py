@@ -19,6 +19,7 @@ CompletionRecord = dict[str, Any]  # one line of a file in completions/
 
 # What an evaluation's line in metrics.jsonl records about the prompts that were evaluated.
 PROMPTS_ID = "eval/prompts_id"
+SAMPLE_SIZE = "eval/sample_size"  # only where a sweep has evaluated some of the prompts
 ON_TRAINING_PROMPTS = "eval/on_training_prompts"
 NOTHING_HELD_OUT = (
     "Every row of the evaluation data is a training row too, so these figures are on training prompts, and say "

@@ -28,7 +28,7 @@ from pipeline.run_folder.folder import RunFolder
 from tests.clusters import kill_tree
 from tests.commands import assert_kept_to_itself
 from tests.judges import by_length, error, scripted_server
-from tests.projects import read_lines, snapshot, weights, write_project
+from tests.projects import read_lines, snapshot, weights, write_lines, write_project
 from tests.sweeps import trials, tune
 from tune.sweep import sweep
 
@@ -165,12 +165,56 @@ def test_best_yaml_run_alone_gives_the_same_weights_as_its_trial(swept, in_proce
     pipeline.train(folder / "run/best.yaml", ["trl.report_to=none"])
     best = folder / "run" / trials(folder / "run")[0]["trial"]
     torch.testing.assert_close(weights(folder / "run/best"), weights(best), rtol=0, atol=0)
-    assert "tune" not in yaml.safe_load((folder / "run/best.yaml").read_text())
+    written = yaml.safe_load((folder / "run/best.yaml").read_text())
+    assert "tune" not in written
+    assert written["trl"].keys() == yaml.safe_load((folder / "config.yaml").read_text())["trl"].keys()
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("in_process")
+def test_halving_pauses_trials_and_grows_and_its_winner_has_the_bits_of_a_run_alone(project, tiny_model, monkeypatch):
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")
+    write_sweep(project, tiny_model, space={"learning_rate": [1e-4, 3e-3, 1e-2]}, early_stopping="halving")
+    write_lines(project / "eval.jsonl", [{"question": f"What is {n} + 50?", "answer": "0"} for n in range(20)])
+    # No completion of the tiny model is right, so no trial can collapse, and the rungs alone decide the cost.
+    keys = ["trl.lr_scheduler_type=constant", "tune.metric=eval/rewards/strict_format", "tune.max_concurrent=1"]
+    keys += ['rewards=["mine.py:letters", {fn: strict_format, eval_only: true}]', "trl.eval_steps=null"]
+
+    def progress(rows):
+        return [(row["status"], int(row["completions"]), int(row["prompts"])) for row in rows]
+
+    rows = run_sweep(*keys, "trl.max_steps=3")
+    assert progress(rows) == [("completed", 48, 20), ("stopped", 16, 16), ("stopped", 16, 16)]
+    first_batches = {file: file.stat().st_mtime_ns for file in project.glob("run/*/completions/train-000001.jsonl")}
+
+    rows = run_sweep(*keys, "trl.max_steps=5", "tune.space.learning_rate=[1e-4, 3e-3, 1e-2, 2e-2]")
+    assert sorted(count for _, count, _ in progress(rows)) == [16, 16, 48, 80]
+    assert {file: file.stat().st_mtime_ns for file in first_batches} == first_batches
+
+    pipeline.train("run/best.yaml")
+    torch.testing.assert_close(
+        weights(project / "run/best"), weights(project / "run" / rows[0]["trial"]), rtol=0, atol=0
+    )
 
 
 @pytest.mark.long
 @pytest.mark.usefixtures("local_ray")
 class TestOnOneRay:
+    def test_halving_that_is_killed_at_each_rung_ends_as_an_unbroken_sweep(self, project, tiny_model, monkeypatch):
+        monkeypatch.setenv("OMP_NUM_THREADS", "1")
+        space = {"learning_rate": [1e-3, 3e-3, 1e-2, 2e-2]}
+        write_sweep(project, tiny_model, space=space, early_stopping="halving", reduction_factor=2, max_concurrent=1)
+        keys = ["trl.max_steps=8", "trl.eval_steps=2"]  # The rungs are at steps 2, 4 and 8.
+        for trial, step in [("trial-003", 2), ("", 3), ("", 4), ("", 7), ("", 8)]:
+            with held(project, trial, step) as is_waiting:
+                assert tune(project, "config.yaml", *keys, once=(is_waiting, kill_tree)).code
+        rows, expected = run_sweep(*keys), run_sweep(*keys, "output_dir=unbroken")
+        assert rows == expected
+        assert {row["status"] for row in rows} == {"completed", "stopped"}
+        for row in rows:
+            ours, theirs = (weights(project / folder / row["trial"]) for folder in ("run", "unbroken"))
+            torch.testing.assert_close(ours, theirs, rtol=0, atol=0)
+
     def test_a_sweep_resumes_after_signals_and_a_kill_and_ends_as_an_unbroken_one(
         self, project, tiny_model, monkeypatch, caplog
     ):

@@ -14,13 +14,12 @@ from pipeline.cluster.judge_storage import SWEEP_FILE
 from pipeline.config.load import Draft, parse_section, read_draft
 from pipeline.config.ray_job import validate_output_dir
 from pipeline.config.schema import Config
-from pipeline.inputs.model_source import Identity
 from pipeline.inputs.prepare import PreparedRun, prepare
 from pipeline.inputs.prompt_sets import check_rewards_on
 from tune.definition.config import TuneConfig
 from tune.definition.metric import Metric, check_metric
 from tune.definition.space import Point, Space, config_keys, identity
-from tune.definition.spec import CompletionBudget, SweepSpec, common_batch
+from tune.definition.spec import CompletionBudget, SweepSpec, common_batch, trial_count
 
 log = logging.getLogger("grpo")
 
@@ -59,11 +58,15 @@ def read_sweep_spec(source: str, overrides: Sequence[str]) -> SweepSpec:
     check_metric(tune.metric, [config.rewards for config in configs])
 
     validate_output_dir(base.output_dir)
-    widest = prepare(draft.with_keys(_widest_keys([base, *configs])).validated(), _recorded_identity(base.output_dir))
+    saved = _saved_sweep(base.output_dir)
+    if saved and "early_stopping" not in tune.model_fields_set:  # A sweep goes on in the way that it began.
+        tune = tune.model_copy(update={"early_stopping": saved.get("early_stopping", "asha")})
+    widest = prepare(draft.with_keys(_widest_keys([base, *configs])).validated(), saved.get("model_identity", {}))
     if not widest.held_out:
         raise InputError("a sweep ranks its trials on held-out prompts. Set data.eval or data.eval_fraction.")
     budget = CompletionBudget.of(base, widest.schedule, [config.completions_per_step for config in configs])
-    return SweepSpec(tune, space, keys, draft, base, widest, budget, Metric(tune.metric, tune.mode, configs[0].rewards))
+    metric, count = Metric(tune.metric, tune.mode, configs[0].rewards), trial_count(tune, space)
+    return SweepSpec(tune, space, keys, draft, base, widest, budget, metric, count, saved.get("rungs", ()))
 
 
 def check_points(spec: SweepSpec, planned: Sequence[Point]) -> list[PreparedRun]:
@@ -92,7 +95,7 @@ def check_points(spec: SweepSpec, planned: Sequence[Point]) -> list[PreparedRun]
         raise InputError(f"tune.space: the adapter in {shared.config.model} has its own options. Remove the lora keys.")
     for point in planned:
         with errors_under(_label(point)):
-            spec.trial_draft(point, spec.folder).validated()
+            spec.trial_config(point)
     return learners
 
 
@@ -105,14 +108,16 @@ def warn_unused_keys(spec: SweepSpec, overrides: Sequence[str]) -> None:
     if "lora.lora_dropout" in swept:
         log.warning("tune.space: lora.lora_dropout is always turned off, so its values all train alike.")
 
-    asha_keys = sorted(given & {"reduction_factor", "min_evaluations"})
+    rung_keys = sorted(given & {"reduction_factor", "min_evaluations"})
     if tune.early_stopping == "none":
-        for key in asha_keys:
+        for key in rung_keys:
             log.warning("tune.%s does not apply: tune.early_stopping is none.", key)
-    elif tune.min_evaluations >= evaluations and (asha_keys or "early_stopping" in given or base.trl.eval_steps):
+    elif (rung_keys or tune.early_stopping == "asha") and tune.min_evaluations >= evaluations:
         cause = f"evaluation {evaluations} is its last, and tune.min_evaluations is {tune.min_evaluations}"
         log.warning("No trial can be stopped early: %s. Lower trl.eval_steps.", cause)
-    if "leaders" in given and not tune.other_seeds(base.trl.seed):
+    if len(spec.rungs) > 1 and base.trl.save_strategy == "no":
+        log.warning("trl.save_strategy is 'no', but the trials save, because they go on from their checkpoints.")
+    if "leaders" in given and tune.early_stopping != "halving" and not tune.other_seeds(base.trl.seed):
         log.warning("tune.leaders does not apply: tune.seeds asks for no repeats.")
 
 
@@ -123,10 +128,10 @@ def _swept_group_sizes(space: Space) -> list[int]:
     return sizes if all(type(size) is int and size > 1 for size in sizes) else []
 
 
-def _recorded_identity(folder: StoragePath) -> Identity:
-    """Identifies the model that the sweep in `folder` started from. `SweepState` reports a damaged file later."""
-    with suppress(OSError, ValueError, KeyError, TypeError):
-        return dict(json.loads((folder / SWEEP_FILE).read_bytes())["model_identity"])
+def _saved_sweep(folder: StoragePath) -> dict[str, Any]:
+    """Returns the content of the folder's `sweep.json`, if it has one. `SweepState` reports a damaged file later."""
+    with suppress(OSError, ValueError, TypeError):
+        return dict(json.loads((folder / SWEEP_FILE).read_bytes()))
     return {}
 
 

@@ -19,7 +19,7 @@ class TuneConfig(Section):
     trials: PositiveInt | None = None
     time_budget_s: PositiveFloat | None = None
 
-    early_stopping: Literal["asha", "none"] = "asha"
+    early_stopping: Literal["halving", "asha", "none"] = "halving"
     reduction_factor: float = Field(default=2.0, gt=1)
     min_evaluations: PositiveInt = 1
 
@@ -32,12 +32,20 @@ class TuneConfig(Section):
 
     @field_validator("early_stopping", mode="plain")
     @classmethod
-    def _asha_or_none(cls, given: Any) -> str:
+    def _named_or_switched(cls, given: Any) -> str:
         """Also accepts true, false and null, because users write this key as a switch."""
-        name = {True: "asha", False: "none", None: "none"}[given] if isinstance(given, bool | None) else given
-        if str(name).lower() not in ("asha", "none"):
-            raise ValueError(f"should be asha or none, not {given!r:.80}")
+        name = {True: "halving", False: "none", None: "none"}[given] if isinstance(given, bool | None) else given
+        if str(name).lower() not in ("halving", "asha", "none"):
+            raise ValueError(f"should be halving, asha or none, not {given!r:.80}")
         return str(name).lower()
+
+    @property
+    def states_rungs(self) -> bool:
+        return bool(self.model_fields_set & {"reduction_factor", "min_evaluations"})
+
+    def finalists(self, own_seed: int) -> int:
+        """Returns the number of trials that successive halving takes to the end, at the least."""
+        return self.leaders if "leaders" in self.model_fields_set or self.other_seeds(own_seed) else 1
 
     def other_seeds(self, own: int) -> list[int]:
         """Returns the seeds for the repeats of a leader that trained with the seed `own`."""

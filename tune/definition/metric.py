@@ -29,6 +29,7 @@ class EvaluationScores:
     missing: dict[str, dict[int, float]]  # by reward and prompt: the share of completions that failed or were skipped
     extremes: dict[str, tuple[float, float]]  # by reward: its lowest and its highest score
     unasked: tuple[int, ...] = ()  # prompts that became held-out prompts only after this evaluation
+    sample: tuple[int, ...] = ()  # the prompts that were asked, if they were not all of them
 
 
 class Metric:
@@ -37,7 +38,7 @@ class Metric:
     def __init__(self, name: str, mode: Literal["max", "min"], rewards: Sequence[RewardConfig]) -> None:
         self.name, self._weights = name, _weights(name, rewards)
         # A reward's worst score follows from the sign of its weight, so flip the sign if less is better.
-        sign = 1 if mode == "max" else -1
+        self.sign = sign = 1 if mode == "max" else -1
         self._rewards = {
             str(reward.name): reward.model_copy(update={"weight": sign * self._weights[str(reward.name)]})
             for reward in rewards
@@ -81,7 +82,10 @@ class Metric:
             shares = {name: scores.missing.get(name, {}).get(position, 0) for name in worst}
             return scores.known[position] + sum(share * worst[name] for name, share in shares.items())
 
-        return [{position: value(each, position) for position in positions} for each in evaluations]
+        def asked(scores: EvaluationScores) -> list[int]:
+            return sorted(set(scores.sample).intersection(positions)) if scores.sample else positions
+
+        return [{position: value(each, position) for position in asked(each)} for each in evaluations]
 
 
 def check_metric(metric: str, variants: Sequence[Sequence[RewardConfig]]) -> None:

@@ -56,6 +56,12 @@ class Choice:
     def index(self, value: Any) -> int:
         return [identity(each) for each in self.values].index(identity(value))
 
+    def __contains__(self, value: Any) -> bool:
+        return identity(value) in map(identity, self.values)
+
+    def covers(self, other: "Dimension") -> bool:
+        return other.size <= self.size and all(value in self for value in other.probes())
+
 
 @dataclass(frozen=True)
 class Range:
@@ -73,6 +79,14 @@ class Range:
         if self.kind == "uniform":
             return self.rounded(rng.uniform(self.low, self.high))
         return self.rounded(math.exp(rng.uniform(math.log(self.low), math.log(self.high))))
+
+    def __contains__(self, value: Any) -> bool:
+        if self.kind == "randint":
+            return type(value) is int and self.low <= value < self.high
+        return type(value) in (int, float) and self.low <= value <= self.high
+
+    def covers(self, other: "Dimension") -> bool:
+        return all(value in self for value in other.probes())
 
     def rounded(self, value: float) -> float:
         """Rounds a drawn value to few enough digits that a user can read it and type it again."""
@@ -107,6 +121,14 @@ class Space:
             with errors_under(f"tune.space.{key}", ValueError):
                 dimensions[key] = _dimension(value)
         return cls(dimensions)
+
+    @classmethod
+    def of_plain(cls, plain: Mapping[str, Any]) -> "Space":
+        """Reads what `plain` wrote. Masking may have made the values of a list equal."""
+        return cls({key: Choice(each) if isinstance(each, list) else _dimension(each) for key, each in plain.items()})
+
+    def __contains__(self, point: Point) -> bool:
+        return all(point[key] in dimension for key, dimension in self.dimensions.items())
 
     @property
     def size(self) -> float:

@@ -5,6 +5,7 @@ import logging
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 from actors.errors import InputError
@@ -17,6 +18,7 @@ from pipeline.inputs.schedule import Schedule
 from pipeline.monitor.notices import each_notice_once
 from tune.definition.config import TuneConfig
 from tune.definition.metric import Metric
+from tune.definition.rungs import Rung, default_rungs, sampled_rows, stated_rungs
 from tune.definition.space import Point, Space
 
 log = logging.getLogger("grpo")
@@ -35,7 +37,9 @@ class CompletionBudget:
 
     total: int  # completions that each trial samples
     interval: int  # completions between two evaluations
-    unswept: tuple[int, int, int]  # the base config's completions_per_step, num_iterations and max_steps
+    unit: int  # the fewest completions that are whole batches in every trial
+    max_steps: int  # of the base config
+    unswept: tuple[int, int]  # its completions_per_step and num_iterations
 
     @classmethod
     def of(cls, base: Config, schedule: Schedule, batch_sizes: Sequence[int]) -> "CompletionBudget":
@@ -54,20 +58,22 @@ class CompletionBudget:
         if trl.eval_steps:
             every = schedule.interval(trl.eval_steps) / trl.num_iterations
         interval = min(total, math.ceil(every * size / unit) * unit)
-        return cls(total, interval, (size, trl.num_iterations, schedule.max_steps))
+        return cls(total, interval, unit, schedule.max_steps, (size, trl.num_iterations))
 
     @property
     def evaluations(self) -> int:
         return math.ceil(self.total / self.interval)
 
     def overrides(self, config: Config) -> dict[str, Any]:
-        """Returns the config keys that keep a trial with this config to the budget."""
-        size, iterations = config.completions_per_step, config.trl.num_iterations
-        steps = self.unswept[2] if (size, iterations) == self.unswept[:2] else self.total // size * iterations
-        keys = {"trl.max_steps": steps, "trl.eval_steps": self.interval // size * iterations}
-        if "save_steps" not in config.trl.model_fields_set:  # Frequent saves let a killed sweep lose little.
-            keys["trl.save_steps"] = keys["trl.eval_steps"]
-        return keys if "save_total_limit" in config.trl.model_fields_set else keys | {"trl.save_total_limit": 1}
+        """Returns the config keys that give a trial with this config the base config's length and evaluations."""
+        if (config.completions_per_step, config.trl.num_iterations) == self.unswept:
+            return {}
+        keys = {"trl.max_steps": self.steps(config, self.total)}
+        return keys | {"trl.eval_steps": self.steps(config, self.interval)} if config.trl.eval_steps else keys
+
+    @staticmethod
+    def steps(config: Config, completions: int) -> int:
+        return completions // config.completions_per_step * config.trl.num_iterations
 
 
 def common_batch(group_sizes: Sequence[int]) -> int:
@@ -91,29 +97,79 @@ class SweepSpec:
     widest: PreparedRun  # a run with the longest completions and the largest adapter of any trial
     budget: CompletionBudget
     metric: Metric
+    count: int  # of trials, without repeats
+    earlier_rungs: Sequence[int] = ()  # those of the sweep that this one resumes
 
     @property
     def folder(self) -> StoragePath:
         return self.base.output_dir
 
-    def trial_draft(self, point: Point, output_dir: StoragePath | str, seed: int | None = None) -> Draft:
+    @cached_property
+    def rungs(self) -> list[Rung]:
+        """Without successive halving, the only rung is the end of the run."""
+        tune, budget, trl = self.tune, self.budget, self.base.trl
+        finalists = tune.finalists(trl.seed)
+        if tune.early_stopping != "halving":
+            return [Rung(budget.total, self.count)]
+        if tune.states_rungs:
+            return stated_rungs(tune, self.count, finalists, budget.total, budget.interval)
+        warmup = self.widest.schedule.interval(trl.warmup_steps) * budget.total // budget.max_steps
+        return default_rungs(self.count, finalists, budget.total, budget.unit, warmup, self.earlier_rungs)
+
+    def describe(self) -> str:
+        if len(self.rungs) == 1:
+            return f"{self.count} trials of up to {self.budget.total} completions."
+        rungs = ", ".join(f"{rung.places} to {rung.at}" for rung in self.rungs)
+        return f"Trials train in rungs: {rungs} completions."
+
+    def trial_draft(self, point: Point) -> Draft:
+        """Returns the config that trains with these values alone, without the settings that only a sweep needs."""
         draft = self.draft.with_keys({self.keys[key]: value for key, value in point.items()})
         with each_notice_once():
-            budget_keys = self.budget.overrides(draft.validated())
-        return draft.with_keys(budget_keys | {"output_dir": output_dir} | ({} if seed is None else {"trl.seed": seed}))
+            return draft.with_keys(self.budget.overrides(draft.validated()))
+
+    def trial_config(self, point: Point) -> Config:
+        with each_notice_once():
+            return self.trial_draft(point).validated()
 
     def prepared(self, point: Point, name: str, seed: int | None = None) -> PreparedRun:
         """Prepares a trial's run. It reuses the prompts of `widest`, so they are tokenised only once."""
         shared, trl = self.widest, self.base.trl
-        keys = {"trl.run_name": f"{trl.run_name}-{name}"} if trl.run_name else {}
+        keys = self._recording_keys(self.trial_config(point)) | {"output_dir": self.folder / name}
+        keys |= {"trl.run_name": f"{trl.run_name}-{name}"} if trl.run_name else {}
+        keys |= {} if seed is None else {"trl.seed": seed}
         with each_notice_once():
-            config = self.trial_draft(point, self.folder / name, seed).with_keys(keys).validated()
+            config = self.trial_draft(point).with_keys(keys).validated()
             model = shared.model
             if config.lora and not model.source.adapter:
                 model = replace(model, adapter=checked_lora_config(config.lora))
             prepared = assemble(config, model, shared.train, shared.held_out, self.folder)
         unswept = replace(shared.eval_sampling, max_tokens=trl.max_completion_length)
-        return replace(prepared, judges=shared.judges, eval_sampling=unswept)
+        samples = {at // config.completions_per_step: rows for at, rows in self._sampled_rows.items()}
+        schedule = prepared.schedule.with_samples(samples)
+        return replace(prepared, judges=shared.judges, eval_sampling=unswept, schedule=schedule)
+
+    @property
+    def _evaluates_at_intervals(self) -> bool:
+        return self.tune.early_stopping != "halving" or self.tune.states_rungs or bool(self.base.trl.eval_steps)
+
+    @cached_property
+    def _sampled_rows(self) -> dict[int, list[int]]:
+        if self.tune.early_stopping != "halving":
+            return {}
+        shared, budget = self.widest, self.budget
+        others = range(budget.interval, budget.total, budget.interval) if self._evaluates_at_intervals else ()
+        return sampled_rows(self.rungs, others, len(shared.held_out), shared.eval_sampling.count, self.base.trl.seed)
+
+    def _recording_keys(self, config: Config) -> dict[str, Any]:
+        """Returns when a trial is evaluated and saved. Frequent saves let a killed sweep lose little."""
+        interval, given = self.budget.steps(config, self.budget.interval), config.trl.model_fields_set
+        keys: dict[str, Any] = {"trl.eval_steps": interval} if self._evaluates_at_intervals else {}
+        keys |= {} if "save_steps" in given else {"trl.save_steps": interval}
+        keys |= {} if "save_total_limit" in given else {"trl.save_total_limit": 1}
+        if len(self.rungs) > 1 and config.trl.save_strategy == "no":
+            keys["trl.save_strategy"] = "steps"
+        return keys
 
 
 def trial_count(tune: TuneConfig, space: Space) -> int:
@@ -136,5 +192,5 @@ def planned_points(tune: TuneConfig, space: Space, count: int) -> list[Point]:
     """
     if tune.search == "optuna":
         return []
-    in_order = count == space.size and space.is_lists and tune.early_stopping == "none" and tune.search != "random"
+    in_order = count == space.size and space.is_lists and tune.early_stopping != "asha" and tune.search != "random"
     return list(itertools.islice(space.grid() if in_order else space.draws(tune.seed), count))

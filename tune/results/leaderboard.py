@@ -4,7 +4,6 @@ import csv
 import io
 import json
 import math
-import statistics
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -13,18 +12,14 @@ from typing import Any
 from rich.text import Text
 
 from pipeline.report import cost
-from pipeline.report.intervals import Estimate, difference, estimate_over_runs
 from pipeline.run_folder.readers import NOTHING_HELD_OUT
 from pipeline.text import table
-from tune.definition.config import TuneConfig
-from tune.definition.spec import SweepSpec
 from tune.results.outcome import Outcome, comparable_outcomes
-from tune.results.state import TrialRecord
+from tune.results.result import Result
+from tune.results.sweep_file import SweepSummary, TrialRecord
 
 Trials = Sequence[tuple[TrialRecord, Outcome]]
-Runs = Sequence[dict[int, float]]  # each run's metric by prompt
 
-_ROUNDING = 1e-9
 _SHORTEST_HEADING = 8
 
 
@@ -32,61 +27,68 @@ _SHORTEST_HEADING = 8
 class LeaderboardRow:
     record: TrialRecord
     outcome: Outcome
-    own: Estimate | None  # of this run alone
-    runs: Runs  # this run and its finished repeats, or empty if only the mean is known
-    pooled: Estimate | None = None  # over those runs
+    own: Result | None  # of this run alone
+    pooled: Result | None  # over this run and its finished repeats
+    base: Result | None  # of the model that it started from
     rank: int | None = None
     is_tied: bool = False  # It cannot be told apart from the first row.
 
     @classmethod
-    def of(cls, record: TrialRecord, outcome: Outcome, repeats: Sequence[Outcome] = ()) -> "LeaderboardRow":
-        if outcome.by_prompt:
-            runs = [each.by_prompt for each in (outcome, *repeats) if each.by_prompt]
-            return cls(record, outcome, estimate_over_runs(_values(runs[:1])), runs, estimate_over_runs(_values(runs)))
-        own = _without_interval(outcome.results[-1] if outcome.results else None)
-        return cls(record, outcome, own, [], own)
+    def of(cls, record: TrialRecord, outcome: Outcome, sign: int, repeats: Sequence[Outcome] = ()) -> "LeaderboardRow":
+        at = outcome.evaluated_at
+        own = pooled = outcome.result(at, sign) if at else None
+        if own and own.runs and repeats:
+            pooled = Result.of(None, [each.by_prompt.get(at, {}) for each in (outcome, *repeats)], sign)
+        return cls(record, outcome, own, pooled, outcome.result(0, sign))
 
     @property
-    def base(self) -> "LeaderboardRow":
-        """The model that the trial started from, as a row to compare with."""
-        by_prompt = self.outcome.base_by_prompt
-        found = _without_interval(self.outcome.held_out.get(0))
-        return LeaderboardRow(self.record, self.outcome, found, [by_prompt] if by_prompt else [], found)
+    def result(self) -> Result:
+        """Only for a row that can be ranked."""
+        assert self.pooled
+        return self.pooled
+
+    @property
+    def seeds(self) -> int:
+        return len(self.pooled.runs) if self.pooled else 0
+
+    @property
+    def beats_base(self) -> bool:
+        return not self.base or self.result.lead_over(self.base) > 0
 
 
 @dataclass(frozen=True)
 class Leaderboard:
     metric: str
     rows: list[LeaderboardRow]  # in order of rank, each trial followed by its repeats
-    sign: int = 1  # -1 if less is better
     is_on_training_prompts: bool = False
 
     @classmethod
-    def of(cls, trials: Trials, tune: TuneConfig, with_repeats: bool = True) -> "Leaderboard":
-        """Ranks outcomes that are already on the same prompts. `of_sweep` makes them so first."""
+    def of(cls, trials: Trials, metric: str, sign: int, with_repeats: bool = True) -> "Leaderboard":
+        """Ranks outcomes that already have the same worst score. `of_sweep` gives them that first."""
         repeats = defaultdict(list)  # by the leader's name
         for record, outcome in trials:
             if with_repeats and record.repeats:
                 repeats[record.repeats].append((record, outcome))
-        rows = [
-            LeaderboardRow.of(record, outcome, [each for r, each in repeats[record.name] if r.status == "completed"])
-            for record, outcome in trials
-            if not record.repeats
+        rows = []
+        for record, outcome in (trial for trial in trials if not trial[0].repeats):
+            finished = [each for repeat, each in repeats[record.name] if repeat.status == "completed"]
+            rows.append(LeaderboardRow.of(record, outcome, sign, finished))
+        ranked = _ranked([row for row in rows if row.pooled and not row.record.has_failed])
+        ordered = [
+            replace(row, rank=n, is_tied=n > 1 and not ranked[0].result.differs_from(row.result))
+            for n, row in enumerate(ranked, 1)
         ]
-        board = cls(tune.metric, [], 1 if tune.mode == "max" else -1)
-        ranked = board._ranked([row for row in rows if row.pooled and row.record.status not in ("failed", "diverged")])
-        ordered = [replace(row, rank=n, is_tied=n > 1 and _tied(ranked[0], row)) for n, row in enumerate(ranked, 1)]
-        names = {row.record.name for row in ranked}
+        names, board = {row.record.name for row in ranked}, cls(metric, [])
         for row in ordered + [row for row in rows if row.record.name not in names]:
-            board.rows.extend([row, *(LeaderboardRow.of(*repeat) for repeat in repeats[row.record.name])])
+            board.rows.extend([row, *(LeaderboardRow.of(*repeat, sign) for repeat in repeats[row.record.name])])
         return board
 
     @classmethod
-    def of_sweep(cls, spec: SweepSpec, trials: Trials, with_repeats: bool = True) -> "Leaderboard":
-        outcomes = comparable_outcomes([outcome for _, outcome in trials], spec.metric)
+    def of_sweep(cls, sweep: SweepSummary, trials: Trials, with_repeats: bool = True) -> "Leaderboard":
+        outcomes = comparable_outcomes([outcome for _, outcome in trials], sweep.metric)
         counted = [(record, outcome) for (record, _), outcome in zip(trials, outcomes, strict=True)]
-        board = cls.of(counted, spec.tune, with_repeats)
-        return replace(board, is_on_training_prompts=spec.widest.held_out.is_trained_on)
+        board = cls.of(counted, sweep.metric.name, sweep.metric.sign, with_repeats)
+        return replace(board, is_on_training_prompts=sweep.is_on_training_prompts)
 
     @property
     def first(self) -> LeaderboardRow | None:
@@ -95,7 +97,8 @@ class Leaderboard:
     @property
     def best(self) -> LeaderboardRow | None:
         """The winner, or None if even the first row ended clearly below the base model."""
-        return None if not self.first or self._is_clearly_below(self.first, self.first.base) else self.first
+        first = self.first
+        return None if first and first.base and first.result.is_clearly_below(first.base) else first
 
     def verdict(self) -> str:
         if not self.first:
@@ -109,47 +112,13 @@ class Leaderboard:
             return f"{self.metric} has no value on any held-out prompt: its reward gives None for all."
         return "Raise tune.time_budget_s, or run the command again."
 
-    def beats_base(self, row: LeaderboardRow) -> bool:
-        return not row.base.pooled or self._signed_mean(row) > self._signed_mean(row.base) + _ROUNDING
-
-    def _ranked(self, rows: Sequence[LeaderboardRow]) -> list[LeaderboardRow]:
-        """Sorts by last result. The trial that ran longest is surer, so it leads unless another is clearly better."""
-
-        def order(row: LeaderboardRow) -> tuple[float, int, float]:
-            kl = math.inf if row.outcome.kl is None else row.outcome.kl
-            return self._signed_mean(row), row.outcome.evaluated_at, -kl
-
-        ranked = sorted(rows, key=order, reverse=True)
-        best_by_length = {row.outcome.evaluated_at: row for row in reversed(ranked)}
-        for _, row in sorted(best_by_length.items(), reverse=True):
-            is_as_good = self.beats_base(row) or not self.beats_base(ranked[0])
-            if is_as_good and not any(self._is_clearly_below(row, other) for other in ranked):
-                return [row, *(other for other in ranked if other is not row)]
-        return ranked
-
-    def _signed_mean(self, row: LeaderboardRow) -> float:
-        assert row.pooled
-        return self.sign * row.pooled.mean
-
-    def _is_clearly_below(self, row: LeaderboardRow, other: LeaderboardRow) -> bool:
-        """Whether the gap exceeds one standard error. With two, 0 of 3 prompts would pass for 2 of 3."""
-        gap = self._signed_mean(other) - self._signed_mean(row) if other.pooled else 0
-        if gap <= _ROUNDING:
-            return False
-        if not row.runs or not other.runs or len(row.runs[0]) < 2:
-            return True
-        means = [map(statistics.fmean, zip(*_values(each.runs), strict=True)) for each in (row, other)]
-        paired = [a - b for a, b in zip(*means, strict=True)]
-        return gap > statistics.stdev(paired) / math.sqrt(len(paired)) + _ROUNDING
-
     def _lead(self, first: LeaderboardRow) -> str:
         name, tied = first.record.name, [row.record.name for row in self.rows if row.is_tied]
-        if not self.beats_base(first):
-            assert first.pooled and first.base.pooled
+        if first.base and not first.beats_base:
             worse = "" if self.best else ", which is clearly worse, so no trial wins"
             return (
-                f"No trial beat the base model, whose {self.metric} is {first.base.pooled.mean:.3f}. {name} comes "
-                f"first with {first.pooled.mean:.3f}{worse}."
+                f"No trial beat the base model, whose {self.metric} is {first.base.estimate.mean:.3f}. {name} comes "
+                f"first with {first.result.estimate.mean:.3f}{worse}."
             )
         if tied:
             return (
@@ -158,14 +127,14 @@ class Leaderboard:
             )
         if sum(bool(row.rank) for row in self.rows) == 1:
             return f"{name} leads, and no other trial has a result."
-        luck = "" if len(first.runs) > 1 else " That leaves out the luck of the seed, which tune.seeds measures."
+        luck = "" if first.seeds > 1 else " That leaves out the luck of the seed, which tune.seeds measures."
         return f"{name} leads every trial by more than the 95% interval of their difference.{luck}"
 
     def _caveats(self, first: LeaderboardRow) -> Iterator[str]:
         """Yields a sentence for each thing that the leader's figure leaves out."""
         base, at = first.base, first.outcome.evaluated_at
-        if self.beats_base(first) and base.pooled and _tied(first, base):
-            yield f"Its gain over the base model's {base.pooled.mean:.3f} is within the 95% interval."
+        if base and first.beats_base and not first.result.differs_from(base):
+            yield f"Its gain over the base model's {base.estimate.mean:.3f} is within the 95% interval."
         if self.best and any(row.rank and row.outcome.evaluated_at > at for row in self.rows):
             yield f"Its figure is from {at} completions. The trials that ran longer ended lower, and best.yaml may too."
         for record in (row.record for row in self.rows if row.record.repeats == first.record.name and row.record.error):
@@ -174,16 +143,20 @@ class Leaderboard:
             yield NOTHING_HELD_OUT
 
 
-def _without_interval(mean: float | None) -> Estimate | None:
-    return None if mean is None else Estimate(mean, -math.inf, math.inf)
+def _ranked(rows: Sequence[LeaderboardRow]) -> list[LeaderboardRow]:
+    """Sorts by last result. The trial that ran longest is surer, so it leads unless another is clearly better."""
 
+    def order(row: LeaderboardRow) -> tuple[float, int, float]:
+        kl = math.inf if row.outcome.kl is None else row.outcome.kl
+        return row.result.merit, row.outcome.evaluated_at, -kl
 
-def _tied(first: LeaderboardRow, other: LeaderboardRow) -> bool:
-    return not (first.runs and other.runs and difference(_values(first.runs), _values(other.runs)).excludes_zero)
-
-
-def _values(runs: Runs) -> list[list[float]]:
-    return [[value for _, value in sorted(run.items())] for run in runs]
+    ranked = sorted(rows, key=order, reverse=True)
+    best_by_length = {row.outcome.evaluated_at: row for row in reversed(ranked)}
+    for _, row in sorted(best_by_length.items(), reverse=True):
+        is_as_good = row.beats_base or not ranked[0].beats_base
+        if is_as_good and not any(row.result.is_clearly_below(other.result) for other in ranked):
+            return [row, *(other for other in ranked if other is not row)]
+    return ranked
 
 
 def leaderboard_cells(
@@ -192,9 +165,9 @@ def leaderboard_cells(
     """Returns the header and the rows as text. `used` holds completion counts newer than the last evaluation."""
     rows = []
     for row in board.rows:
-        record, outcome, pooled = row.record, row.outcome, row.pooled
+        record, outcome, pooled = row.record, row.outcome, row.pooled.estimate if row.pooled else None
         rank = str(row.rank or "") + ("=" if row.is_tied else "")
-        name = f"{record.name} ({len(row.runs)} seeds)" if len(row.runs) > 1 else record.name
+        name = f"{record.name} ({row.seeds} seeds)" if row.seeds > 1 else record.name
         if record.seed is not None:
             name = f"{record.name} (seed {record.seed})"
         values = [as_text(record.masked_values[key]) for key in keys]
@@ -236,7 +209,7 @@ def trials_csv(board: Leaderboard, keys: Sequence[str]) -> str:
     lines = []
     for row in board.rows:
         record, outcome = row.record, row.outcome
-        pooled = _numbers(row.pooled if len(row.runs) > 1 else None)
+        pooled = _numbers(row.pooled if row.seeds > 1 else None)
         line = {"trial": record.name, "rank": row.rank, **{key: record.masked_values[key] for key in keys}}
         line |= {"status": record.status, "completions": outcome.used, "judge_calls": outcome.judge_calls}
         line |= {"metric_name": board.metric, **_numbers(row.own), "evaluated_at": outcome.evaluated_at}
@@ -245,6 +218,7 @@ def trials_csv(board: Leaderboard, keys: Sequence[str]) -> str:
         line |= {f"pooled_{name}": value for name, value in pooled.items()}
         counts = {kind: f"{count:.12g}" for kind, count in outcome.judge_counts.items()}
         line |= {f"judge_{kind}": counts.get(kind) for kind in cost.KINDS if kind != "calls"}
+        line |= {"prompts": len(row.own.runs[0]) if row.own and row.own.runs else None}
         lines.append(line | {"error": record.error})
     text = io.StringIO()
     if lines:
@@ -256,7 +230,8 @@ def as_text(value: Any) -> str:
     return value if isinstance(value, str) else json.dumps(value)
 
 
-def _numbers(found: Estimate | None) -> dict[str, float | None]:
+def _numbers(result: Result | None) -> dict[str, float | None]:
+    found = result.estimate if result else None
     ends = (found.low, found.high) if found and math.isfinite(found.low) else (None, None)
     return {"metric": found.mean if found else None, "ci_low": ends[0], "ci_high": ends[1]}
 

@@ -14,9 +14,10 @@ from actors.scoring.loading import traits
 from pipeline.config import yaml_text
 from pipeline.events import Evaluated
 from pipeline.report import cost
-from pipeline.run_folder.readers import PROMPTS_ID, CompletionRecord, MetricsLine, read_lines, read_metrics
+from pipeline.run_folder.readers import PROMPTS_ID, SAMPLE_SIZE, CompletionRecord, MetricsLine, read_lines, read_metrics
 from tune.definition.metric import EvaluationScores, Metric
-from tune.definition.spec import SweepSpec
+from tune.results.result import Result
+from tune.results.sweep_file import SweepSummary, TrialRecord
 
 FOLDER = "outcomes"
 
@@ -29,10 +30,11 @@ class Outcome:
     training: dict[int, float | None] = field(default_factory=dict)  # the training reward, by completions used
     held_out: dict[int, float | None] = field(default_factory=dict)  # the metric, by completions used
     scores: dict[int, EvaluationScores] = field(default_factory=dict)  # only where completions were seen
-    base_by_prompt: dict[int, float] = field(default_factory=dict)  # before training
+    by_prompt: dict[int, dict[int, float]] = field(default_factory=dict)  # follows from `scores`, and is not stored
+    training_s: float = 0
+    evaluation_s: float = 0  # the time that it waited for evaluations
 
     # These describe the last evaluation.
-    by_prompt: dict[int, float] = field(default_factory=dict)
     kl: float | None = None
     length: float | None = None
 
@@ -40,25 +42,29 @@ class Outcome:
     def evaluated_at(self) -> int:
         return max(self.held_out, default=0)
 
-    @property
-    def results(self) -> list[float | None]:
-        """The metric at each evaluation after step 0."""
-        return [value for used, value in self.held_out.items() if used]
+    def first_evaluation_from(self, used: int) -> int:
+        """Returns the completions at the first evaluation from `used` on, or else at the last one."""
+        return min((at for at in self.held_out if at >= used), default=self.evaluated_at)
+
+    def result(self, at: int, sign: int) -> Result | None:
+        return Result.of(self.held_out.get(at), [self.by_prompt.get(at, {})], sign)
 
 
 _FORMAT = TypeAdapter(Outcome)
 
 
-def updated_outcome(spec: SweepSpec, name: str, has_ended: bool, latest: Evaluated | None = None) -> Outcome:
-    """Reads a trial's outcome and stores it. `latest` is an evaluation that the trial has just made."""
-    file = spec.folder / FOLDER / f"{name}.json"
-    kept = Outcome()
-    with suppress(FileNotFoundError, ValidationError):  # It is then rebuilt from the run folder.
-        kept = _FORMAT.validate_json(file.read_bytes())
-    outcome = kept if has_ended and kept.used else _read(spec, spec.folder / name, kept, latest)
-    if outcome != kept:
-        atomic_write(file, _FORMAT.dump_json(outcome, exclude_defaults=True))
-    return comparable_outcomes([outcome], spec.metric)[0]
+def read_outcome(sweep: SweepSummary, record: TrialRecord, latest: Evaluated | None = None) -> Outcome:
+    """`latest` is an evaluation that the trial has just made."""
+    kept = _stored(sweep, record)
+    return kept if kept.used and not record.is_under_way else _read(sweep, sweep.folder / record.name, kept, latest)
+
+
+def updated_outcome(sweep: SweepSummary, record: TrialRecord, latest: Evaluated | None = None) -> Outcome:
+    """Reads a trial's outcome, and stores it."""
+    outcome = read_outcome(sweep, record, latest)
+    if outcome != _stored(sweep, record):
+        atomic_write(_file(sweep, record), _FORMAT.dump_json(outcome, exclude_defaults=True))
+    return comparable_outcomes([outcome], sweep.metric)[0]
 
 
 def comparable_outcomes(outcomes: Sequence[Outcome], metric: Metric) -> list[Outcome]:
@@ -68,9 +74,7 @@ def comparable_outcomes(outcomes: Sequence[Outcome], metric: Metric) -> list[Out
     for outcome in outcomes:
         own = {used: next(values) for used in outcome.scores}
         means = {used: fmean(by_prompt.values()) if by_prompt else None for used, by_prompt in own.items()}
-        last = own.get(outcome.evaluated_at, {}) if outcome.evaluated_at else {}
-        base = own.get(0, {})
-        counted.append(replace(outcome, held_out=outcome.held_out | means, base_by_prompt=base, by_prompt=last))
+        counted.append(replace(outcome, held_out=outcome.held_out | means, by_prompt=own))
     return counted
 
 
@@ -79,7 +83,17 @@ def has_results(folder: StoragePath) -> bool:
     return any(line["step"] and "eval/reward" in line for line in read_metrics(folder / "metrics.jsonl"))
 
 
-def _read(spec: SweepSpec, folder: StoragePath, kept: Outcome, latest: Evaluated | None) -> Outcome:
+def _file(sweep: SweepSummary, record: TrialRecord) -> StoragePath:
+    return sweep.folder / FOLDER / f"{record.name}.json"
+
+
+def _stored(sweep: SweepSummary, record: TrialRecord) -> Outcome:
+    with suppress(FileNotFoundError, ValidationError):  # It is then rebuilt from the run folder.
+        return _FORMAT.validate_json(_file(sweep, record).read_bytes())
+    return Outcome()
+
+
+def _read(sweep: SweepSummary, folder: StoragePath, kept: Outcome, latest: Evaluated | None) -> Outcome:
     lines = read_metrics(folder / "metrics.jsonl")
     if not lines:
         return Outcome()
@@ -93,11 +107,11 @@ def _read(spec: SweepSpec, folder: StoragePath, kept: Outcome, latest: Evaluated
     scores = {}
     for count, line in evaluated.items():
         if latest and latest.step == line["step"]:
-            scores[count] = spec.metric.scores(latest.records)
+            scores[count] = _scores(sweep, line, latest.records)
         elif count in kept.scores:
             scores[count] = kept.scores[count]
         elif records := read_lines(folder / "completions" / f"eval-{line['step']:06d}.jsonl"):
-            scores[count] = _stored_scores(spec, line, records)
+            scores[count] = _scores(sweep, line, records)
 
     at = max(evaluated, default=0)
     kls = [line.get(key) for line in lines if at and used(line) == at for key in ("kl", "sampled_kl")]
@@ -109,25 +123,29 @@ def _read(spec: SweepSpec, folder: StoragePath, kept: Outcome, latest: Evaluated
         judge_calls=round(spent.pop("calls", 0)),
         judge_counts=dict(spent),
         training={count: line["reward"] for count, line in batches.items() if "reward" in line},
-        held_out={count: line.get(spec.metric.name) for count, line in evaluated.items()},
+        held_out={count: line.get(sweep.metric.name) for count, line in evaluated.items()},
         scores=scores,
+        training_s=sum(line.get("step_time") or 0 for line in lines),
+        evaluation_s=sum(line.get("time/waiting_for_evaluation", line.get("time/evaluation")) or 0 for line in lines),
         kl=next((kl for kl in kls if kl is not None), None),
         length=evaluated[at].get("eval/completions/mean_length") if at else None,
     )
 
 
-def _stored_scores(spec: SweepSpec, line: MetricsLine, records: list[CompletionRecord]) -> EvaluationScores:
-    """Scores a stored evaluation. One without a prompts id has `adaptive`'s weight and training rows removed."""
+def _scores(sweep: SweepSummary, line: MetricsLine, records: list[CompletionRecord]) -> EvaluationScores:
+    """Scores an evaluation. One without a prompts id has `adaptive`'s weight and training rows removed."""
+    if SAMPLE_SIZE in line:
+        return replace(sweep.metric.scores(records), sample=tuple(sorted({each["position"] for each in records})))
     if PROMPTS_ID in line:
-        return spec.metric.scores(records)
-    for name in (str(reward.name) for reward in spec.base.rewards if traits(reward.fn).weighting):
+        return sweep.metric.scores(records)
+    for name in (str(reward.name) for reward in sweep.rewards if traits(reward.fn).weighting):
         weight = line.get(f"eval/logged/{name}/weight") or 1
         for record in records:
             record["rewards"][name] = record["rewards"][name] and record["rewards"][name] / weight
 
-    held_out = spec.widest.held_out
+    held_out = sweep.held_out
     if not held_out.left_out:
-        return spec.metric.scores(records)
+        return sweep.metric.scores(records)
     positions = {prompt.where: position for position, prompt in enumerate(held_out)}
     rows = [record["row"] for record in records]
     if positions.keys().isdisjoint(rows):  # The file was renamed, but its rows keep their numbers.
@@ -135,4 +153,4 @@ def _stored_scores(spec: SweepSpec, line: MetricsLine, records: list[CompletionR
         rows = [where.rpartition(" ")[2] for where in rows]
     records = [each | {"position": positions[row]} for each, row in zip(records, rows, strict=True) if row in positions]
     unasked = set(range(len(held_out))) - {record["position"] for record in records}
-    return replace(spec.metric.scores(records), unasked=tuple(sorted(unasked)))
+    return replace(sweep.metric.scores(records), unasked=tuple(sorted(unasked)))

@@ -1,9 +1,10 @@
-"""Running the trials. Ray Tune decides which trial runs and for how long, and the driver does the training.
+"""Running the trials. Ray Tune runs the jobs that the scheduler gives it, and the driver does the training.
 
 - `resources`: how many trials fit at once.
+- `scheduler`: which trial trains next, and how far. `halving` and `optuna_search` make its choices.
 - `runner`: owns the running sweep, and decides when it has to stop.
-- `trial`: one training run that pauses at each evaluation.
-- `tuner`, `trainable`, `optuna_search`: the bridge to Ray Tune, and Optuna's searcher.
+- `trial`: one job, in which a training run goes on until it pauses or ends.
+- `tuner`, `trainable`: the bridge to Ray Tune.
 - `shared_actors`, `shared_rewards`: the actors and the rewards that the trials share.
 - `baseline`: evaluates the starting model once for all trials.
 """

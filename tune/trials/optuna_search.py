@@ -1,6 +1,5 @@
-"""Optuna's search over a space."""
+"""Optuna's search over a space, through Ray Tune's searcher."""
 
-import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,51 +10,42 @@ from ray.tune.search.optuna import OptunaSearch
 from tune.definition.config import TuneConfig
 from tune.definition.space import Choice, Dimension, Point, Space, identity
 
+Tried = tuple[Point, float | None, bool]  # a point, its score if it has one yet, and whether it failed
 
-class OptunaSearcher(OptunaSearch):
-    """Suggests the `earlier` points again, whose results are on disk, and then new points. None comes twice."""
 
-    def __init__(self, space: Space, tune: TuneConfig, count: int, earlier: Sequence[Point]) -> None:
-        optuna.logging.set_verbosity(optuna.logging.ERROR)
-        self._sweep_space = space
-        self._draw_seed = tune.seed
-        self._tried: set[str] = set()
-        # Optuna starts with ten random trials by default, which would be most of a typical sweep.
-        sampler = optuna.samplers.TPESampler(
-            seed=(tune.seed + len(earlier)) % 2**32, n_startup_trials=min(10, max(3, count // 3))
-        )
-        distributions = {str(n): _distribution(each) for n, each in enumerate(space.dimensions.values())}
-        super().__init__(distributions, "score", tune.mode, [self._encoded(point) for point in earlier], sampler)
+def suggest(space: Space, tune: TuneConfig, count: int, tried: Sequence[Tried]) -> Point | None:
+    """Returns a point that is not among `tried`, if there is one. It keeps no state, so a restart changes nothing."""
+    optuna.logging.set_verbosity(optuna.logging.ERROR)
+    # Optuna starts with ten random trials by default, which would be most of a typical sweep.
+    sampler = optuna.samplers.TPESampler(
+        seed=(tune.seed + len(tried)) % 2**32, n_startup_trials=min(10, max(3, count // 3))
+    )
+    distributions = {str(n): _distribution(each) for n, each in enumerate(space.dimensions.values())}
+    search = OptunaSearch(distributions, "score", tune.mode, sampler=sampler)
+    for point, score, has_failed in tried:
+        if point in space and (has_failed or score is not None):  # A pruned point steers the search away from it.
+            search.add_evaluated_point(_encoded(space, point), score, pruned=has_failed)
 
-    def suggest(self, trial_id: str) -> Any:
-        point = self._decoded(super().suggest(trial_id))
-        if identity(point) in self._tried:
-            untried = (each for each in self._sweep_space.draws(self._draw_seed) if identity(each) not in self._tried)
-            fresh = next(untried, None)
-            if fresh is None:
-                return self.FINISHED
-            self._ot_study.tell(self._ot_trials.pop(trial_id), state=optuna.trial.TrialState.FAIL)
-            self._ot_study.enqueue_trial(self._encoded(fresh))
-            point = self._decoded(super().suggest(trial_id))
-        self._tried.add(identity(point))
-        return {"values": list(point.values())}
+    seen = {identity(point) for point, _, _ in tried}
+    point = _decoded(space, search.suggest("next"))
+    if identity(point) not in seen:
+        return point
+    return next((each for each in space.draws(tune.seed) if identity(each) not in seen), None)
 
-    def on_trial_complete(self, trial_id: str, result: dict[str, Any] | None = None, error: bool = False) -> None:
-        """Reports a trial without a score as pruned, which steers the search away from its point."""
-        super().on_trial_complete(trial_id, result if result and not math.isnan(result["score"]) else None, error)
 
-    def _encoded(self, point: Point) -> dict[str, Any]:
-        """Replaces each value from a list with its index, because Optuna accepts only plain values."""
-        return {
-            str(n): each.index(point[key]) if isinstance(each, Choice) else point[key]
-            for n, (key, each) in enumerate(self._sweep_space.dimensions.items())
-        }
+def _encoded(space: Space, point: Point) -> dict[str, Any]:
+    """Replaces each value from a list with its index, because Optuna accepts only plain values."""
+    return {
+        str(n): each.index(point[key]) if isinstance(each, Choice) else point[key]
+        for n, (key, each) in enumerate(space.dimensions.items())
+    }
 
-    def _decoded(self, suggested: dict[str, Any]) -> Point:
-        return {
-            key: each.values[suggested[str(n)]] if isinstance(each, Choice) else each.rounded(suggested[str(n)])
-            for n, (key, each) in enumerate(self._sweep_space.dimensions.items())
-        }
+
+def _decoded(space: Space, suggested: Any) -> Point:
+    return {
+        key: each.values[suggested[str(n)]] if isinstance(each, Choice) else each.rounded(suggested[str(n)])
+        for n, (key, each) in enumerate(space.dimensions.items())
+    }
 
 
 def _distribution(dimension: Dimension) -> Any:

@@ -26,6 +26,13 @@ class SweepPlan:
     def shares_generators(self) -> bool:
         return self.run.engine.lora_rank is not None
 
+    @property
+    def gpus(self) -> float:
+        """All that the sweep holds while every trial is running."""
+        own = ["learners"] if self.shares_generators else ["learners", "generators"]
+        counts = {name: self.concurrent_trials if name in own else 1 for name in self.run.roles}
+        return sum(counts[name] * role.count * role.gpus for name, role in self.run.roles.items())
+
     def for_trial(self, prepared: PreparedRun) -> Plan:
         shared = self.run.learner
         staleness = prepared.config.rollout.max_staleness

@@ -1,59 +1,34 @@
-"""The trainable that Ray Tune runs for a trial, and the mailbox through which it reaches the driver.
+"""The trainable that Ray Tune runs for a job. The shared actors do the work, so it only passes on the job's results.
 
-The shared actors do the work, so a trainable holds no state and loses nothing when it ends.
 This module is pickled by value, because a user's own `tune.py` would hide it from a worker.
 """
 
 import asyncio
-import itertools
+from collections import defaultdict
 from typing import Any
 
 import ray
-from ray.tune import Callback, Trainable
+from ray.tune import Trainable
 
 
-class Mailbox:
-    """An actor that holds each of Ray Tune's questions until the driver answers it."""
+class Results:
+    """An actor with a queue of results for each of Ray Tune's trials."""
 
     def __init__(self) -> None:
-        self._questions: asyncio.Queue[tuple[int, str, Any]] = asyncio.Queue()
-        self._answers: dict[int, asyncio.Future[Any]] = {}
-        self._tickets = itertools.count()
+        self._queues: dict[str, asyncio.Queue[dict[str, Any]]] = defaultdict(asyncio.Queue)
 
-    async def ask(self, kind: str, about: Any) -> Any:
-        ticket = next(self._tickets)
-        self._answers[ticket] = asyncio.get_running_loop().create_future()
-        self._questions.put_nowait((ticket, kind, about))
-        return await self._answers[ticket]
+    async def put(self, trial_id: str, result: dict[str, Any]) -> None:
+        self._queues[trial_id].put_nowait(result)
 
-    async def question(self) -> tuple[int, str, Any]:
-        return await self._questions.get()
-
-    async def answer(self, ticket: int, answer: Any) -> None:
-        self._answers.pop(ticket).set_result(answer)
+    async def get(self, trial_id: str) -> dict[str, Any]:
+        return await self._queues[trial_id].get()
 
 
 class GrpoTrial(Trainable):
-    """A step runs from one evaluation to the next."""
-
-    mailbox: Any
+    results: Any
 
     def step(self) -> dict[str, Any]:
-        return ray.get(self.mailbox.ask.remote("result", (self.config, self.iteration + 1)))
+        return ray.get(self.results.get.remote(self.config["id"]))
 
     def reset_config(self, new_config: dict[str, Any]) -> bool:
         return True
-
-
-class TrialEndCallback(Callback):
-    """Tells the driver when Ray Tune is done with a trial."""
-
-    def __init__(self, mailbox: Any) -> None:
-        self._mailbox = mailbox
-
-    def on_trial_complete(self, iteration: int, trials: Any, trial: Any, **info: Any) -> None:
-        ray.get(self._mailbox.ask.remote("stop", trial.config))
-
-    def on_trial_error(self, iteration: int, trials: Any, trial: Any, **info: Any) -> None:
-        """Ends the sweep, because the abandoned run would hold the learners of the next trial for ever."""
-        ray.get(self._mailbox.ask.remote("close", None))

@@ -1,27 +1,25 @@
-"""Runs Ray Tune, which decides which trial comes next and which trials stop early."""
+"""The bridge to Ray Tune, which runs each job as one of its trials, limits how many run at once, and applies ASHA."""
 
 import logging
 import math
 import os
-import threading
+import queue
 import warnings
-from collections.abc import Callable, Sequence
-from concurrent.futures import Future
-from dataclasses import dataclass
+from collections.abc import Callable
 from typing import Any
 from unittest.mock import patch
 
 import ray
 from ray import tune as ray_tune
 from ray.tune.schedulers import ASHAScheduler
+from ray.tune.search import Searcher
 
 from actors.errors import RunError, summary
 from actors.runtime.driver_files import on_node, this_node
 from actors.runtime.scratch import scratch_folder
-from tune.definition.config import TuneConfig
+from tune.definition.spec import SweepSpec
 from tune.trials import trainable
 
-_POLL_S = 0.2
 _TUNE_ENVIRONMENT = {
     "RAY_AIR_NEW_OUTPUT": "0",  # The new output prints a banner at any verbosity.
     "RAY_CHDIR_TO_TRIAL_DIR": "0",
@@ -33,117 +31,102 @@ _TUNE_ENVIRONMENT = {
 }
 
 
-@dataclass(frozen=True)
-class SearchPlan:
-    """Either `names` lists the trials, or `searcher` suggests `count` points."""
+class TuneTrial:
+    """A job's side of one of Ray Tune's trials."""
 
-    at_once: int
-    scheduler: Any = None
-    names: Sequence[str] = ()
-    searcher: Any = None
-    count: int = 1
+    def __init__(self, trial_id: str, results: Any) -> None:
+        self._id, self._results = trial_id, results
+        self.decisions: queue.SimpleQueue[bool] = queue.SimpleQueue()
+        self._is_lost = False
 
+    def goes_on(self, completions: int, score: float | None) -> bool:
+        """Reports an evaluation, and waits for ASHA's decision."""
+        self._results.put.remote(self._id, {"completions": completions, "score": math.nan if score is None else score})
+        return self._is_lost or self.decisions.get()
 
-def asha_scheduler(tune: TuneConfig, evaluations: int) -> Any:
-    if tune.early_stopping == "none" or tune.min_evaluations >= evaluations:
-        return None
-    return ASHAScheduler("evaluation", "score", tune.mode, evaluations, tune.min_evaluations, tune.reduction_factor)
+    def lose(self) -> None:
+        """Ray Tune will decide nothing more. Its trial held no state, so the job loses nothing, and goes on."""
+        self._is_lost = True
+        self.decisions.put(True)
 
-
-class _StopWhenClosing(ray_tune.Stopper):
-    _is_closing = False
-
-    def __call__(self, trial_id: str, result: dict[str, Any]) -> bool:
-        self._is_closing |= result["closing"]
-        return False
-
-    def stop_all(self) -> bool:
-        return self._is_closing
+    def end(self) -> None:
+        self._results.put.remote(self._id, {"completions": 0, "score": math.nan, "done": True})
 
 
-def run_search(
-    search: SearchPlan, trial_of: Callable[[dict[str, Any]], Any], closing: threading.Event, tick: Callable[[], None]
-) -> None:
-    """Answers Ray Tune's questions until it ends, which it does soon after `closing` is set. Polls `tick`."""
+class _JobSearcher(Searcher):
+    """Ray Tune asks it for a trial whenever there is room for one, and tells it what the scheduler has decided."""
+
+    def __init__(self, start: Callable[[TuneTrial], bool], is_over: Callable[[], bool], results: Any) -> None:
+        super().__init__("score", "max")
+        self._start, self._is_over, self._results = start, is_over, results
+        self.live: dict[str, TuneTrial] = {}
+
+    def suggest(self, trial_id: str) -> Any:
+        trial = TuneTrial(trial_id, self._results)
+        if not self._start(trial):
+            return self.FINISHED if self._is_over() else None
+        self.live[trial_id] = trial
+        return {"id": trial_id}
+
+    def on_trial_result(self, trial_id: str, result: dict[str, Any]) -> None:
+        self.live[trial_id].decisions.put(True)
+
+    def on_trial_complete(self, trial_id: str, result: dict[str, Any] | None = None, error: bool = False) -> None:
+        trial = self.live.pop(trial_id)
+        if error:
+            trial.lose()
+        else:
+            trial.decisions.put(False)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Ray Tune stores its searcher, but a sweep resumes from its own folder."""
+        return {}
+
+
+def run_tuner(spec: SweepSpec, at_once: int, start: Callable[[TuneTrial], bool], is_over: Callable[[], bool]) -> None:
+    """Calls `start`, which says whether it has started a job, until `is_over`."""
     ray.cloudpickle.register_pickle_by_value(trainable)
-    mailbox = ray.remote(trainable.Mailbox).options(num_cpus=0, **on_node(this_node())).remote()
-    ended: Future[None] = Future()
-
-    def answer(ticket: int, kind: str, about: Any) -> None:
-        reply = {"score": math.nan, "evaluation": 0, "done": True}
-        try:
-            if kind == "stop":
-                trial_of(about).stop()
-            elif kind == "close":
-                closing.set()
-            else:
-                reply = trial_of(about[0]).result(about[1])
-        except Exception as error:
-            failures.append(error)
-            closing.set()
-        mailbox.answer.remote(ticket, reply | {"closing": closing.is_set()})
-
-    def fit() -> None:
-        try:
-            _fit(search, mailbox)
-            ended.set_result(None)
-        except BaseException as error:
-            ended.set_exception(error)
-
-    failures: list[BaseException] = []
-    threading.Thread(target=fit, daemon=True).start()
-    question = mailbox.question.remote()
+    results = ray.remote(trainable.Results).options(num_cpus=0, **on_node(this_node())).remote()
+    searcher = _JobSearcher(start, is_over, results)
     try:
-        while not ended.done():
-            try:
-                if ray.wait([question], timeout=_POLL_S)[0]:
-                    asked, question = ray.get(question), mailbox.question.remote()
-                    threading.Thread(target=answer, args=asked, daemon=True).start()
-                tick()
-            except BaseException as error:  # On the first Ctrl-C too, the trials save before it is raised.
-                is_second = closing.is_set() and isinstance(error, KeyboardInterrupt)
-                if is_second or isinstance(error, ray.exceptions.RayError):
-                    raise
-                failures.append(error)
-                closing.set()
-    except ray.exceptions.RayError as error:
-        raise RunError(f"the sweep lost touch with Ray Tune ({summary(error)}). The same command resumes it.") from None
+        _fit(searcher, _asha(spec), at_once, results)
+    except Exception as error:
+        raise RunError(f"Ray Tune failed: {summary(error.__cause__ or error)}.") from None
     finally:
-        ray.kill(mailbox)
-    if failures:
-        raise failures[0]
-    if cause := ended.exception():
-        raise RunError(f"Ray Tune failed: {summary(cause)}. The same command resumes the sweep.")
+        for trial in searcher.live.values():
+            trial.lose()
+        ray.kill(results)
 
 
-def _fit(search: SearchPlan, mailbox: Any) -> None:
+def _asha(spec: SweepSpec) -> Any:
+    tune, budget = spec.tune, spec.budget
+    first = tune.min_evaluations * budget.interval
+    if tune.early_stopping != "asha" or first >= budget.total:
+        return None
+    return ASHAScheduler("completions", "score", tune.mode, budget.total, first, tune.reduction_factor)
+
+
+def _fit(searcher: Searcher, scheduler: Any, at_once: int, results: Any) -> None:
     # A trainable takes no CPU, so it always fits. It runs on the driver's node, where Tune's storage folder is.
     resources = ray_tune.PlacementGroupFactory([{"memory": 1}], bundle_label_selector=[{"ray.io/node-id": this_node()}])
-    attributes = {"mailbox": mailbox, "default_resource_request": lambda *_: resources}
-    kind = type("GrpoTrial", (trainable.GrpoTrial,), attributes)
+    attributes = {"results": results, "default_resource_request": lambda *_: resources}
     with scratch_folder() as storage, patch.dict(os.environ, _TUNE_ENVIRONMENT):
         logging.getLogger("ray.tune").setLevel(logging.ERROR)
         warnings.filterwarnings("ignore", module=r"ray\.tune")
-        results = ray_tune.Tuner(
-            kind,
-            param_space={"name": ray_tune.grid_search(list(search.names))} if search.names else None,
+        ray_tune.Tuner(
+            type("GrpoTrial", (trainable.GrpoTrial,), attributes),
             tune_config=ray_tune.TuneConfig(
-                search_alg=search.searcher,
-                scheduler=search.scheduler,
-                num_samples=search.count,
-                max_concurrent_trials=search.at_once,
+                search_alg=searcher,
+                scheduler=scheduler,
+                num_samples=-1,
+                max_concurrent_trials=at_once,
                 reuse_actors=True,
                 trial_dirname_creator=lambda trial: trial.trial_id,
             ),
             run_config=ray_tune.RunConfig(
                 name=storage.name,
                 storage_path=str(storage),
-                stop=_StopWhenClosing(),
-                callbacks=[trainable.TrialEndCallback(mailbox)],
-                failure_config=ray_tune.FailureConfig(max_failures=3),
                 checkpoint_config=ray_tune.CheckpointConfig(checkpoint_at_end=False),
                 verbose=0,
             ),
         ).fit()
-    if results.errors:
-        raise results.errors[0]

@@ -37,7 +37,7 @@ def spec(space, *overrides):
         (["tune.metric=eval/rewards/leters"], "Did you mean 'eval/rewards/letters'"),
         (["tune.metric=reward"], "Use eval/reward"),
         (["tune.trails=3"], "tune.trails: unknown key. Did you mean 'trials'"),
-        (["tune.early_stopping=pbt"], "asha or none"),
+        (["tune.early_stopping=pbt"], "halving, asha or none"),
         (["data.eval=null"], "held-out prompts"),
         (["tune.space.generators.count=[1, 2]"], "share the model"),
         (["tune.space.max_staleness=[0, 1]"], "rollout.max_staleness"),
@@ -67,7 +67,9 @@ def test_every_trial_samples_as_much_and_is_evaluated_alike(project):
         "{num_generations: [2, 8], rollout.completions_per_step: [8, 32], num_iterations: [1, 3], "
         "temperature: [0.5], max_completion_length: [4, 12], lora.r: [2, 16]}"
     )
-    sweep = spec(space, "trl.max_steps=10", "trl.eval_steps=3", "trl.num_generations_eval=2")
+    sweep = spec(
+        space, "trl.max_steps=10", "trl.eval_steps=3", "trl.num_generations_eval=2", "tune.early_stopping=asha"
+    )
     for point in sweep.space.grid():
         prepared = sweep.prepared(point, "trial")
         turns = prepared.schedule.batches(TrainingPosition())
@@ -143,7 +145,7 @@ def test_a_sweep_folder_is_resumed_only_by_the_same_sweep(project):
 
     assert statuses("tune.trials=9", "learners.count=2") == ["completed", "interrupted", "failed"]
     assert statuses("tune.retry_failed=true")[2] == "interrupted"
-    for change in ("trl.max_steps=8", "tune.space={beta: [0, 2]}", "tune.mode=min", "data.max_eval_prompts=2"):
+    for change in ("trl.seed=8", "tune.space={beta: [0, 2]}", "tune.mode=min", "data.max_eval_prompts=2"):
         with pytest.raises(InputError, match="holds a sweep that differs"):
             statuses(change)
     (project / "run/sweep.json").write_text('{"format_version": 2}')

@@ -11,7 +11,7 @@ from actors.scoring.config import RewardConfig
 from tune.definition.config import TuneConfig
 from tune.definition.space import Space, config_keys, identity
 from tune.definition.spec import planned_points, trial_count
-from tune.trials.optuna_search import OptunaSearcher
+from tune.trials.optuna_search import suggest
 
 REWARDS = [(name, options_not_swept(RewardConfig(fn=name))) for name in ("correctness", "my.own", "judge")]
 JUNK = st.recursive(
@@ -89,23 +89,22 @@ def test_keys_that_cannot_be_swept_are_refused(keys, message):
         config_keys(keys, REWARDS)
 
 
-def search(space, count, score, earlier=()):
-    searcher, points = OptunaSearcher(space, TuneConfig(), count, earlier), []
-    for trial in map(str, range(count)):
-        points.append(dict(zip(space.dimensions, searcher.suggest(trial)["values"], strict=True)))
-        searcher.on_trial_complete(trial, {"score": score(points[-1])})
-    return points
+def search(space, count, score):
+    tried = []
+    for _ in range(count):
+        point = suggest(space, TuneConfig(), count, tried)
+        tried.append((point, score(point), score(point) is None))
+    return [point for point, _, _ in tried]
 
 
-def test_optuna_closes_in_on_the_best_and_after_a_restart_first_repeats_its_points():
+def test_optuna_closes_in_on_the_best():
     space = Space.parse({"rate": {"loguniform": [1e-8, 1]}, "modules": [["q"], ["q", "v"]]})
 
     def score(point):
-        return math.nan if point["rate"] > 1e-2 else -abs(math.log10(point["rate"]) + 6)
+        return None if point["rate"] > 1e-2 else -abs(math.log10(point["rate"]) + 6)
 
     points = search(space, 40, score)
     assert sum(1e-7 < point["rate"] < 1e-5 for point in points[20:]) > 10  # by chance, 5
-    assert search(space, 8, score, points[:5])[:5] == points[:5]
 
 
 def test_optuna_never_repeats_a_point():

@@ -6,21 +6,20 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tune.definition.config import TuneConfig
 from tune.results.leaderboard import Leaderboard, leaderboard_cells, live_table, trials_csv
 from tune.results.outcome import Outcome
-from tune.results.state import TrialRecord
+from tune.results.sweep_file import TrialRecord
 
 
 def trial(name, right, at=96, status="completed", values=None, base=6, of=64, **more):
     before, after = ({position: float(position < count) for position in range(of)} for count in (base, right))
     held_out = {0: base / of, at: right / of}
-    outcome = Outcome(used=at, held_out=held_out, base_by_prompt=before, by_prompt=after, kl=0.1, length=5.0)
+    outcome = Outcome(used=at, held_out=held_out, by_prompt={0: before, at: after}, kl=0.1, length=5.0)
     return TrialRecord(name, values or {"beta": 0}, status=status, **more), outcome
 
 
-def board(*trials, **options):
-    return Leaderboard.of(trials, TuneConfig(**options))
+def board(*trials, mode="max"):
+    return Leaderboard.of(trials, "eval/reward", 1 if mode == "max" else -1)
 
 
 def names(found):
@@ -64,7 +63,15 @@ def test_a_winner_is_never_more_than_one_prompt_below_another_trial_or_the_base(
     if most >= base:
         assert found.best
     if found.best:
-        assert found.best.pooled.mean * 64 >= max(most, base) - 1
+        assert found.best.pooled.estimate.mean * 64 >= max(most, base) - 1
+
+
+def test_a_trial_that_was_evaluated_on_easy_prompts_is_compared_on_those_alone():
+    record, outcome = trial("sampled", 14, at=32, status="stopped")
+    sampled = {position: value for position, value in outcome.by_prompt[32].items() if position < 16}
+    found = board((record, replace(outcome, by_prompt=outcome.by_prompt | {32: sampled})), trial("long", 32))
+    assert [(row.record.name, row.result.estimate.mean) for row in found.rows] == [("long", 0.5), ("sampled", 0.875)]
+    assert [row["prompts"] for row in csv.DictReader(io.StringIO(trials_csv(found, [])))] == ["64", "16"]
 
 
 def test_leaders_that_cannot_be_told_apart_are_named():
@@ -77,7 +84,7 @@ def test_other_seeds_can_overturn_a_lucky_leader():
     repeats = [trial("a2", 20, seed=1, repeats="a"), trial("b2", 46, seed=1, repeats="b")]
     found = board(trial("a", 60), trial("b", 44), *repeats)
     assert names(found) == ["b", "b2", "a", "a2"]
-    assert (found.best.pooled.mean, found.best.own.mean) == (45 / 64, 44 / 64)
+    assert (found.best.pooled.estimate.mean, found.best.own.estimate.mean) == (45 / 64, 44 / 64)
     assert found.rows[2].is_tied
 
 
