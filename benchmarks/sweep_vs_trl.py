@@ -1,16 +1,19 @@
-"""`grpo-tune examples/sweep.yaml`, with and without early stopping, against its configs run in turn with stock TRL.
+"""`grpo-tune examples/sweep.yaml`, against its configs run in turn with stock TRL.
 
-    python benchmarks/sweep_vs_trl.py [FOLDER]
+    python benchmarks/sweep_vs_trl.py [FOLDER] [--without-early-stopping]
 
-TRL gets a process a config, as from a shell loop. It runs in float32 without gradient checkpointing, with the
-pipeline's settings for glibc's allocator, and is evaluated only at the end. FOLDER keeps the sweeps. The last line is
-JSON.
+TRL gets a process a config, as from a shell loop. One config is timed for each `beta`, and the times are scaled to all
+of them. It is the sweep's winner but for `beta`, whose completions are short, so that the choice does not favour the
+sweep. TRL runs in float32 without gradient checkpointing, with the pipeline's settings for glibc's allocator, and is
+evaluated only at the end. FOLDER keeps the sweeps. The last line is JSON.
 """
 
+import argparse
 import csv
-import itertools
 import json
+import math
 import os
+import statistics
 import sys
 import tempfile
 from pathlib import Path
@@ -50,53 +53,56 @@ def ours(folder: Path, early_stopping: str) -> dict[str, Any]:
     command = [sys.executable, "-m", "tune", CONFIG, f"output_dir={folder}", f"tune.early_stopping={early_stopping}"]
     seconds, peak = measure(command)
     rows = list(csv.DictReader((folder / "trials.csv").read_text().splitlines()))
-    winner = {key: float(rows[0][key]) for key in ("beta", "num_generations", "learning_rate")}
-    figures = {key: round(float(rows[0][key]), 3) for key in ("metric", "ci_low", "ci_high")}
-    completions = sum(int(row["completions"]) for row in rows)
+    lines = [json.loads(line) for file in folder.glob("*/metrics.jsonl") for line in file.read_text().splitlines()]
+    completions = [int(row["completions"]) for row in rows]
     return {
         "seconds": round(seconds),
         "peak_gb": round(peak, 1),
-        "completions": completions,
-        "winner": winner,
-        **figures,
+        "whole_runs": round(sum(completions) / max(completions), 2),
+        "evaluation_share": round(sum(line.get("time/evaluation", 0) for line in lines) / seconds, 3),
+        "winner": {key: json.loads(rows[0][key]) for key in ("beta", "num_generations", "learning_rate")},
+        **{key: round(float(rows[0][key]), 3) for key in ("metric", "ci_low", "ci_high")},
     }
 
 
-def stock(folder: Path) -> dict[str, Any]:
+def stock(folder: Path, winner: dict[str, Any]) -> dict[str, Any]:
     from pipeline.config import yaml_text
-    from pipeline.report.intervals import estimate
 
-    settings, trials, total, peak = yaml_text.read(CONFIG), [], 0.0, 0.0
+    settings, timed = yaml_text.read(CONFIG), []
     space = settings["tune"]["space"]
-    for number, values in enumerate(itertools.product(*space.values())):
-        point, result = dict(zip(space, values, strict=True)), folder / f"trl-{number}.json"
+    for beta in space["beta"]:
+        point, result = winner | {"beta": beta}, folder / f"trl-{beta}.json"
         command = [sys.executable, __file__, "--trial", json.dumps([settings, point]), result]
-        seconds, memory = measure(command, environment(tuned=True) | dict(os.environ))
-        total, peak = total + seconds, max(peak, memory)
-        trials.append((estimate(json.loads(result.read_text())), point))
-        print(f"TRL, {point}: {trials[-1][0].mean:.3f} in {seconds:.0f} s", flush=True)
-    best, winner = max(trials, key=lambda trial: trial[0].mean)
-    figures = {"metric": round(best.mean, 3), "ci_low": round(best.low, 3), "ci_high": round(best.high, 3)}
-    return {"seconds": round(total), "peak_gb": round(peak, 1), "winner": winner, **figures}
+        seconds, peak = measure(command, environment(tuned=True) | dict(os.environ))
+        metric = statistics.fmean(json.loads(result.read_text()))
+        timed.append(point | {"seconds": round(seconds), "peak_gb": round(peak, 1), "metric": round(metric, 3)})
+        print("TRL", timed[-1], flush=True)
+    configs = math.prod(map(len, space.values()))
+    return {"seconds": round(statistics.fmean(each["seconds"] for each in timed) * configs), "timed": timed}
 
 
-def main(folder: Path) -> None:
+def main(folder: Path, methods: list[str]) -> None:
     if folder.exists() and any(folder.iterdir()):
         sys.exit(f"{folder} is not empty, and a sweep would resume from it.")
     results: dict[str, Any] = {}
-    for name in ("asha", "none"):
+    for name in methods:
         results[name] = ours(folder / name, name)
         print(name, results[name], flush=True)
-    trl = stock(folder)
+    trl = stock(folder, results["halving"]["winner"])
     for each in results.values():
         each["speedup"] = round(trl["seconds"] / each["seconds"], 2)
-        each["winner_is_as_good"] = each["ci_high"] >= trl["metric"]
     print(json.dumps(results | {"trl": trl}))
 
 
 if __name__ == "__main__":
-    if sys.argv[1:2] == ["--trial"]:
-        stock_trial(*json.loads(sys.argv[2]), Path(sys.argv[3]))
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("folder", nargs="?")
+    parser.add_argument("--without-early-stopping", action="store_true", help="also run every trial to its end")
+    parser.add_argument("--trial", nargs=2, help=argparse.SUPPRESS)
+    arguments = parser.parse_args()
+    if arguments.trial:
+        stock_trial(*json.loads(arguments.trial[0]), Path(arguments.trial[1]))
     else:
         with tempfile.TemporaryDirectory() as temporary:
-            main(Path(sys.argv[1] if sys.argv[1:] else temporary).absolute())
+            methods = ["halving", "none"] if arguments.without_early_stopping else ["halving"]
+            main(Path(arguments.folder or temporary).absolute(), methods)

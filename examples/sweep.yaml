@@ -1,4 +1,4 @@
-# Runs eight trials on the quickstart's task, on a laptop's CPU.
+# Runs sixteen trials on the quickstart's task, on a laptop's CPU. The weak ones are stopped early.
 # Run it with: grpo-tune examples/sweep.yaml
 model: HuggingFaceTB/SmolLM2-135M-Instruct
 output_dir: runs/sweep
@@ -17,10 +17,9 @@ rewards:
 lora: {r: 16, lora_alpha: 32, target_modules: all-linear}
 
 trl:
-  lr_scheduler_type: constant
+  lr_scheduler_type: constant # so that a higher max_steps takes the leaders further
   max_completion_length: 24
-  max_steps: 6
-  eval_steps: 3 # a weak trial can be stopped at this evaluation
+  max_steps: 16
 
 rollout: {completions_per_step: 32}
 learners: {micro_batch_tokens: 256}
@@ -30,4 +29,4 @@ tune:
   space:
     beta: [0.0, 0.04]
     num_generations: [4, 8]
-    learning_rate: [1e-6, 7e-4] # the first rate is too small to learn anything in so few steps
+    learning_rate: [1e-6, 1e-5, 1e-4, 7e-4]

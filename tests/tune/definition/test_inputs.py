@@ -10,7 +10,8 @@ from tune.definition.checks import read_sweep_spec, warn_unused_keys
 from tune.results.leaderboard import Leaderboard
 from tune.results.outcome import Outcome
 from tune.results.report import write_results
-from tune.results.state import SweepState, TrialRecord
+from tune.results.state import SweepState
+from tune.results.sweep_file import TrialRecord
 
 
 def spec(*overrides):
@@ -18,8 +19,9 @@ def spec(*overrides):
 
 
 def best_yaml(sweep, point):
-    outcome = Outcome(used=16, held_out={16: 0.5}, by_prompt={0: 0.0, 1: 1.0})
-    write_results(sweep, Leaderboard.of([(TrialRecord("trial-001", point, status="completed"), outcome)], sweep.tune))
+    outcome = Outcome(used=16, held_out={16: 0.5}, by_prompt={16: {0: 0.0, 1: 1.0}})
+    board = Leaderboard.of([(TrialRecord("trial-001", point, status="completed"), outcome)], sweep.tune.metric, 1)
+    write_results(sweep, SweepState(sweep), board)
     return sweep.folder / "best.yaml"
 
 
@@ -57,9 +59,10 @@ def test_the_usual_space_can_be_searched_as_a_grid(project):
     [
         (["trl.learning_rate=1e-4"], "trl.learning_rate is swept"),
         (["tune.space.lora.lora_dropout=[0.0, 0.1]"], "all train alike"),
-        (["trl.eval_steps=50"], "No trial can be stopped early"),
+        (["trl.eval_steps=50", "tune.early_stopping=asha"], "No trial can be stopped early"),
         (["tune.early_stopping=off", "tune.reduction_factor=3"], "tune.reduction_factor does not apply"),
-        (["tune.leaders=3"], "tune.leaders does not apply"),
+        (["tune.leaders=3", "tune.early_stopping=none"], "tune.leaders does not apply"),
+        (["trl.save_strategy=no"], "the trials save"),
         (["tune.leaders=3", "tune.seeds=2", "trl.eval_steps=2", "tune.reduction_factor=3"], None),
     ],
 )
