@@ -11,6 +11,7 @@ from actors.learning.checks import check_learner
 from actors.runtime.storage import StoragePath
 from actors.scoring.built_ins import options_not_swept
 from pipeline.cluster.judge_storage import SWEEP_FILE
+from pipeline.config.best import best_rule
 from pipeline.config.load import Draft, parse_section, read_draft
 from pipeline.config.ray_job import validate_output_dir
 from pipeline.config.schema import Config
@@ -55,7 +56,7 @@ def read_sweep_spec(source: str, overrides: Sequence[str]) -> SweepSpec:
         draft = draft.with_keys({_GROUP: configs[0].trl.num_generations})
         base = draft.validated()
     _validate_comparable(base, configs)
-    check_metric(tune.metric, [config.rewards for config in configs])
+    check_metric(tune.metric, [config.rewards for config in configs], base.data.eval_sets)
 
     validate_output_dir(base.output_dir)
     saved = _saved_sweep(base.output_dir)
@@ -117,6 +118,8 @@ def warn_unused_keys(spec: SweepSpec, overrides: Sequence[str]) -> None:
         log.warning("No trial can be stopped early: %s. Lower trl.eval_steps.", cause)
     if len(spec.rungs) > 1 and base.trl.save_strategy == "no":
         log.warning("trl.save_strategy is 'no', but the trials save, because they go on from their checkpoints.")
+    if best_rule(base):
+        log.warning("The trials are ranked by their last step, so only best.yaml keeps the best checkpoint.")
     if "leaders" in given and tune.early_stopping != "halving" and not tune.other_seeds(base.trl.seed):
         log.warning("tune.leaders does not apply: tune.seeds asks for no repeats.")
 

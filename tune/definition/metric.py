@@ -1,8 +1,9 @@
 """The number that trials are ranked by."""
 
 import logging
+import re
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from statistics import fmean
 from typing import Any, Literal
@@ -19,6 +20,7 @@ _TOTAL = "eval/reward"
 _ONE_REWARD = "eval/rewards/"
 _LENGTH = "eval/completions/mean_length"
 _CUT_OFF = "eval/completions/clipped_ratio"
+_OF_ONE_SET = re.compile(r"eval/(?!rewards/|completions/)(.+?)/(reward|rewards/.+|completions/.+)")
 
 
 @dataclass(frozen=True)
@@ -36,7 +38,9 @@ class Metric:
     """Computes `tune.metric` for each held-out prompt, so that trials can be compared on the same prompts."""
 
     def __init__(self, name: str, mode: Literal["max", "min"], rewards: Sequence[RewardConfig]) -> None:
-        self.name, self._weights = name, _weights(name, rewards)
+        self.name = name
+        self.set_name, self._measure = _split(name)
+        self._weights = _weights(self._measure, rewards)
         # A reward's worst score follows from the sign of its weight, so flip the sign if less is better.
         self.sign = sign = 1 if mode == "max" else -1
         self._rewards = {
@@ -48,12 +52,12 @@ class Metric:
     def scores(self, records: Sequence[CompletionRecord]) -> EvaluationScores:
         """Summarises the records of one evaluation, as they are stored in `completions/`."""
         values, misses, seen = defaultdict(list), defaultdict(list), defaultdict(list)
-        for record in records:
+        for record in (each for each in records if not self.set_name or each.get("set") == self.set_name):
             missing = [name for name, reward in self._rewards.items() if _is_missing(reward, record)]
             given = {name: record["rewards"].get(name) for name in self._rewards if name not in missing}
             given = {name: score for name, score in given.items() if score is not None}
-            if self.name in (_LENGTH, _CUT_OFF):
-                value = record["tokens"] if self.name == _LENGTH else record["finish_reason"] == "length"
+            if self._measure in (_LENGTH, _CUT_OFF):
+                value = record["tokens"] if self._measure == _LENGTH else record["finish_reason"] == "length"
             elif given or missing:
                 value = sum(self._weights[name] * score for name, score in given.items())
             else:
@@ -88,10 +92,11 @@ class Metric:
         return [{position: value(each, position) for position in asked(each)} for each in evaluations]
 
 
-def check_metric(metric: str, variants: Sequence[Sequence[RewardConfig]]) -> None:
+def check_metric(metric: str, variants: Sequence[Sequence[RewardConfig]], sets: Collection[str]) -> None:
     """Checks that the metric exists and means the same under all `variants`, the rewards at different points."""
     names = [str(reward.name) for reward in variants[0]]
     known = [_TOTAL, *(_ONE_REWARD + name for name in names), _LENGTH, _CUT_OFF]
+    known += [each.replace("eval/", f"eval/{name}/", 1) for name in sets for each in known]
     if f"eval/{metric}" in known:
         raise InputError(
             f"tune.metric {metric} is measured on each trial's own training samples, so it cannot rank them. "
@@ -113,6 +118,12 @@ def check_metric(metric: str, variants: Sequence[Sequence[RewardConfig]]) -> Non
         log.warning("%s depends on the state of %r, which differs between trials.", metric, min(stateful))
 
 
+def _split(metric: str) -> tuple[str, str]:
+    """Returns the held-out set that a metric is limited to, if any, and the metric's name without it."""
+    match = _OF_ONE_SET.fullmatch(metric)
+    return (match[1], f"eval/{match[2]}") if match else ("", metric)
+
+
 def _is_missing(reward: RewardConfig, record: CompletionRecord) -> bool:
     """Whether the reward failed or was skipped. Without a `skipped` list, the `only_if` score tells."""
     if reward.name in record["failures"]:
@@ -132,7 +143,7 @@ def _weights(metric: str, rewards: Sequence[RewardConfig]) -> dict[str, float]:
 def _definition(metric: str, rewards: Sequence[RewardConfig]) -> dict[str, Any]:
     """Returns, by reward, every setting that the metric's value depends on."""
     by_name = {str(reward.name): reward for reward in rewards}
-    parts, definition = _weights(metric, rewards), {}
+    parts, definition = _weights(_split(metric)[1], rewards), {}
     while parts:
         name, weight = parts.popitem()
         reward = by_name[name]

@@ -57,18 +57,18 @@ def stated_rungs(tune: TuneConfig, trials: int, finalists: int, total: int, inte
 
 
 def sampled_rows(
-    rungs: Sequence[Rung], others: Sequence[int], prompts: int, per_prompt: int, seed: int
+    rungs: Sequence[Rung], others: Sequence[int], rows: Sequence[int], per_prompt: int, seed: int
 ) -> dict[int, list[int]]:
     """Returns the held-out rows of each evaluation before the last, by the completions that it comes after.
 
     `others` are the evaluations that are no rung. Every sample is the start of one shuffled order, so any two results
     can be paired on the prompts of the smaller sample.
     """
-    order = np.random.default_rng(seed).permutation(prompts).tolist()
+    order = np.random.default_rng(seed).permutation(rows).tolist()
     *early, total = (rung.at for rung in rungs)
-    rows = {}
+    samples = {}
     for counts in ([at for at in others if at < total], early):
         for before, at in itertools.pairwise([0, *counts]):
             size = max(_FEWEST_PROMPTS, (at - before) // (_TRAINED_PER_EVALUATED * per_prompt))
-            rows[at] = sorted(order[:size])
-    return rows
+            samples[at] = sorted(order[:size])
+    return samples

@@ -11,6 +11,7 @@ from typing import Any
 from actors.errors import InputError
 from actors.learning.checks import checked_lora_config
 from actors.runtime.storage import StoragePath
+from pipeline.config.best import best_rule
 from pipeline.config.load import Draft
 from pipeline.config.schema import Config
 from pipeline.inputs.prepare import PreparedRun, assemble
@@ -159,7 +160,8 @@ class SweepSpec:
             return {}
         shared, budget = self.widest, self.budget
         others = range(budget.interval, budget.total, budget.interval) if self._evaluates_at_intervals else ()
-        return sampled_rows(self.rungs, others, len(shared.held_out), shared.eval_sampling.count, self.base.trl.seed)
+        rows = [n for n, row in enumerate(shared.held_out) if self.metric.set_name in ("", row.set_name)]
+        return sampled_rows(self.rungs, others, rows, shared.eval_sampling.count, self.base.trl.seed)
 
     def _recording_keys(self, config: Config) -> dict[str, Any]:
         """Returns when a trial is evaluated and saved. Frequent saves let a killed sweep lose little."""
@@ -167,7 +169,13 @@ class SweepSpec:
         keys: dict[str, Any] = {"trl.eval_steps": interval} if self._evaluates_at_intervals else {}
         keys |= {} if "save_steps" in given else {"trl.save_steps": interval}
         keys |= {} if "save_total_limit" in given else {"trl.save_total_limit": 1}
-        if len(self.rungs) > 1 and config.trl.save_strategy == "no":
+        if best_rule(config):  # A trial's model has to be the one that it was ranked by.
+            keys |= {
+                "trl.load_best_model_at_end": False,
+                "trl.metric_for_best_model": None,
+                "trl.greater_is_better": None,
+            }
+        if config.trl.save_strategy == "best" or (config.trl.save_strategy == "no" and len(self.rungs) > 1):
             keys["trl.save_strategy"] = "steps"
         return keys
 

@@ -34,7 +34,7 @@ class SweepState:
         self._spec = spec
         self._writing = threading.RLock()
         tune, prepared = spec.tune, spec.widest
-        is_trained_on = prepared.held_out.is_trained_on
+        is_trained_on = prepared.held_out.sets.get(spec.metric.set_name, prepared.held_out).is_trained_on
         self.summary = SweepSummary(
             spec.folder,
             spec.base.model,

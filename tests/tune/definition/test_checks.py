@@ -5,7 +5,7 @@ import tune.sweep
 from actors.errors import InputError
 from pipeline.cluster.hardware import Hardware, Node
 from pipeline.inputs.schedule import TrainingPosition
-from tests.projects import write_project
+from tests.projects import write_lines, write_project
 from tune.cli import app
 from tune.definition.checks import read_sweep_spec
 from tune.results.state import SweepState
@@ -84,6 +84,28 @@ def test_every_trial_samples_as_much_and_is_evaluated_alike(project):
         assert prepared.model.lora_rank == point["lora.r"]
         assert prepared.train is sweep.widest.train
     assert (sweep.widest.model.lora_rank, sweep.widest.sampling.max_tokens) == (16, 12)
+
+
+def test_a_named_set_can_rank_the_trials_and_then_supplies_the_samples(project):
+    for name, count in (("easy", 30), ("hard", 20)):
+        write_lines(project / f"{name}.jsonl", [{"question": f"{name} {n}?", "answer": "0"} for n in range(count)])
+    sets = "data.eval=[{path: easy.jsonl}, {path: hard.jsonl}]"
+    sweep = spec("{beta: [0, 1]}", sets, "tune.metric=eval/hard/rewards/letters")
+    (rows,) = sweep.prepared({"beta": 0}, "trial").schedule.samples.values()
+    assert (len(rows), min(rows) >= 30) == (16, True)
+    records = [
+        {"position": n, "set": name, "rewards": {"letters": n}, "failures": {}}
+        for n, name in enumerate(["easy", "hard"])
+    ]
+    assert sweep.metric.by_prompt([sweep.metric.scores(records)]) == [{1: 1}]
+    with pytest.raises(InputError, match="Did you mean 'eval/hard/reward'"):
+        spec("{beta: [0, 1]}", sets, "tune.metric=eval/herd/reward")
+
+
+def test_a_trial_keeps_its_last_model_and_the_winners_config_its_best(project):
+    sweep = spec("{beta: [0, 1]}", "trl.load_best_model_at_end=true", "trl.eval_steps=2")
+    assert not sweep.prepared({"beta": 0}, "trial").config.trl.load_best_model_at_end
+    assert sweep.trial_config({"beta": 0}).trl.load_best_model_at_end
 
 
 def test_an_unset_batch_holds_whole_groups_of_every_size(project):

@@ -114,7 +114,7 @@ def test_stated_rungs_follow_the_two_keys():
 
 
 def test_samples_are_nested_spread_over_the_file_and_sized_by_the_training_before_them():
-    rows = sampled_rows([Rung(32, 16), Rung(832, 4), Rung(9000, 2), Rung(9999, 1)], [], 1000, 2, seed=0)
+    rows = sampled_rows([Rung(32, 16), Rung(832, 4), Rung(9000, 2), Rung(9999, 1)], [], range(1000), 2, seed=0)
     assert {at: len(each) for at, each in rows.items()} == {32: 16, 832: 100, 9000: 1000}
     assert set(rows[32]) < set(rows[832])
     assert max(rows[832]) > 500
