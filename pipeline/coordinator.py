@@ -79,8 +79,7 @@ class Coordinator:
             self._can_save = False
             with self._clock.timing("training"):
                 measure_kl = self.spec.measures_kl and plan.evaluate
-                async with self.weights.learners_turn():
-                    metrics = await self.learners.train(Batch.of(batch.samples(), plan.steps, measure_kl))
+                metrics = await self.learners.train(Batch.of(batch.samples(), plan.steps, measure_kl))
             await self._sync_weights(plan.end.version)
             self._unreported.append((trained(self.spec, plan, batch, metrics, self._clock.take()), batch.reward_states))
             self._can_save = True

@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import Sequence
-from contextlib import AbstractAsyncContextManager, suppress
+from contextlib import suppress
 from dataclasses import dataclass, field
 
 from actors.errors import LostError, RunError
@@ -53,9 +53,6 @@ class GeneratorRouter:
                 raise LostError("no generator is left to end the evaluation, and there is no room for one")
             unfinished = [task for task in self._current.work if not task.done()]
             await asyncio.wait([*unfinished, self.none_left], return_when=asyncio.FIRST_COMPLETED)
-
-    def asleep(self) -> AbstractAsyncContextManager[None]:
-        return self._pool.asleep()
 
     def switch_to(self, transfer: Transfer) -> None:
         """Serve later requests with these weights. The earlier version is released once its requests have ended."""

@@ -74,7 +74,7 @@ def lora_config(section: LoraSection) -> LoraConfig:
     return LoraConfig(**({"task_type": "CAUSAL_LM"} | section.model_dump()))
 
 
-def defer_base(spec: LearnerSpec) -> DeferredBase | None:
+def defer_base(spec: LearnerSpec, shards: dict[str, torch.Tensor] | None = None) -> DeferredBase | None:
     """The base without its weights, for a rank that will read only its shards. None if it has to be loaded whole."""
     folder = safetensors_folder(spec.source)
     if spec.lora and lora_config(spec.lora).use_dora:
@@ -82,13 +82,14 @@ def defer_base(spec: LearnerSpec) -> DeferredBase | None:
     elif folder is None:
         cause = f"{spec.source.base} is not stored as safetensors"
     else:
-        return DeferredBase(spec.source, base_dtype(spec), folder)
+        return DeferredBase(spec.source, base_dtype(spec), folder, shards)
     print(f"warning: this learner loads the whole model into host memory before it shards it, because {cause}.")
     return None
 
 
-def load_policy(spec: LearnerSpec, deferred: DeferredBase | None = None) -> Any:
-    model = deferred.model if deferred else load_base(spec.source, base_dtype(spec), packed=True)
+def load_policy(spec: LearnerSpec, base: Any = None) -> Any:
+    """Loads the base too, unless one is given."""
+    model = load_base(spec.source, base_dtype(spec), packed=True) if base is None else base
     # TRL zeroes dropout modules. Attention dropout and router noise are plain numbers that it misses.
     for module in model.modules():
         for name, value in vars(module).items():

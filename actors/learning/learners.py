@@ -1,22 +1,27 @@
 """All the learners of a run, seen as one."""
 
 import asyncio
+import copy
+import math
 import pickle
 import time
-from collections.abc import AsyncIterator, Callable, Iterator, Sequence
+from collections.abc import AsyncIterator, Callable, Coroutine, Iterator
+from contextlib import AbstractAsyncContextManager, contextmanager, nullcontext
+from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
 import ray
 
 from actors.errors import LostError, RunError
 from actors.learning.actor import LearnerGroup
-from actors.learning.commands import Assign, Command, Done, Reply, Save, SendWeights, Sent, Train
+from actors.learning.commands import Assign, Command, Done, Release, Reply, Save, SendWeights, Sent, Train
 from actors.runtime.deadline import within
 from actors.runtime.driver_files import on_node, this_node
 from actors.runtime.placement import Placement
 from actors.types import Batch, Metrics
 
 T = TypeVar("T")
+GpuTurn = Callable[[], AbstractAsyncContextManager[None]]
 
 _STOP_WAIT_S = 10
 _HURRIED_S = 30
@@ -32,48 +37,83 @@ _RAY_TRAIN_SETTINGS = {
 _FEW_KERNELS = {"ONEDNN_PRIMITIVE_CACHE_CAPACITY": "64", "LRU_CACHE_CAPACITY": "64"}
 
 
+@dataclass
+class _Shared:
+    """What all the runs on one set of learners have in common."""
+
+    turn: asyncio.Lock = field(default_factory=asyncio.Lock)
+    commands: dict[asyncio.Task[Any], int] = field(default_factory=dict)  # those under way, and the trial of each
+    saves: int = 0
+    trials: int = 0
+    failure: RunError | None = None  # after which the ranks take no more commands
+
+
 class Learners:
-    """Each method sends one command to every rank and waits for it. Commands take turns."""
+    """Each method sends one command to every rank and waits for it. Commands take turns.
+
+    A command goes on to its end even if its caller is cancelled, so that no later one is given its replies.
+    """
 
     def __init__(self, placement: Placement, ddp_timeout: int) -> None:
         """Starts the processes, which belong to no run until `assign`."""
         self._count = placement.count
         self._group = start_group(placement, ddp_timeout)
-        self._turn = asyncio.Lock()
-        self._saves = 0
+        self._shared = _Shared()
+        self._trial = self._last_save = 0
+        self._timeouts = {"timeout_s": math.inf, "start_timeout_s": math.inf}
+        self._with_gpu: GpuTurn = nullcontext
+
+    @property
+    def have_failed(self) -> bool:
+        return self._shared.failure is not None
+
+    @contextmanager
+    def for_trial(self) -> Iterator["Learners"]:
+        """The same processes, for one of several runs that take turns on them. They forget the run afterwards."""
+        learners = copy.copy(self)
+        learners._trial = self._shared.trials = self._shared.trials + 1
+        try:
+            yield learners
+        finally:
+            learners._in_background(learners._release())
 
     async def placed(self) -> None:
         await _answer(self._group.placed.remote())
 
-    async def assign(self, assignment: Assign) -> None:
+    async def assign(self, assignment: Assign, with_gpu: GpuTurn | None = None) -> None:
+        """If a generator shares their GPU, the learners load and train only within `with_gpu`."""
         self._timeouts = {"timeout_s": assignment.spec.timeout_s, "start_timeout_s": assignment.spec.start_timeout_s}
         self._longest_silence_s = 0.0
-        await self._run([assignment] * self._count, "start_timeout_s")
+        self._with_gpu = with_gpu or nullcontext
+        await self._run(replace(assignment, frees_cache=bool(with_gpu)), "start_timeout_s")
 
     async def train(self, batch: Batch) -> list[Metrics]:
         """Returns the metrics of each optimiser step."""
         pickled = ray.put(pickle.dumps(batch))  # Ray's own pickler would run Python code for each object
-        return await self._run([Train(pickled)] * self._count, "timeout_s")
+        return await self._run(Train(pickled), "timeout_s")
 
     async def send_weights(self, sender: Callable[[Any], Iterator[T]]) -> AsyncIterator[T]:
         """Call `sender` with the `Learner` on every rank, and pass on what it yields on rank 0."""
-        async with self._turn:
-            self._group.deliver.remote([SendWeights(sender)] * self._count)
-            while isinstance(reply := await self._next_reply("timeout_s"), Sent):
-                yield reply.item
+        replies: asyncio.Queue[Sent | None] = asyncio.Queue()
+        sending = self._in_background(self._exchange(SendWeights(sender), "timeout_s", replies.put_nowait))
+        sending.add_done_callback(lambda _: replies.put_nowait(None))
+        while reply := await replies.get():
+            yield reply.item
+        await sending
 
     async def save(self) -> None:
         """Returns once the ranks have copied their state. They write it in the background."""
-        self._saves += 1
-        await self._run([Save(self._saves)] * self._count, "start_timeout_s")
+        self._last_save = self._shared.saves = self._shared.saves + 1
+        await self._run(Save(self._last_save), "start_timeout_s")
 
     async def written(self) -> None:
         """Waits until the files of the last `save` are stored. Other commands may run meanwhile."""
         seconds = self._timeouts["start_timeout_s"]
         try:
-            error = await within(_answer(self._group.written.remote(self._saves)), lambda: seconds)
+            error = await within(_answer(self._group.written.remote(self._last_save)), lambda: seconds)
         except TimeoutError:
-            raise LostError(f"a checkpoint was not written within {seconds:g} s (learners.start_timeout_s)") from None
+            error = LostError(f"a checkpoint was not written within {seconds:g} s (learners.start_timeout_s)")
+            self._shared.failure = error
         if error:
             raise error
 
@@ -83,16 +123,44 @@ class Learners:
         self._timeouts["timeout_s"] = min(self._timeouts["timeout_s"], limit)
 
     def close(self) -> None:
+        for command in self._shared.commands:
+            command.cancel()
         ray.wait([self._group.stop.remote()], timeout=_STOP_WAIT_S)
         ray.kill(self._group)
 
-    async def _run(self, commands: Sequence[Command], timeout: str) -> Any:
-        async with self._turn:
-            self._group.deliver.remote(commands)
-            while True:
-                reply = await self._next_reply(timeout)
-                if isinstance(reply, Done):
-                    return reply.result
+    async def _release(self) -> None:
+        mine = {task for task, trial in self._shared.commands.items() if trial == self._trial}
+        if earlier := mine - {asyncio.current_task()}:
+            await asyncio.wait(earlier)
+        await self._exchange(Release(), "start_timeout_s")
+
+    async def _run(self, command: Command, timeout: str) -> Any:
+        return await asyncio.shield(self._in_background(self._exchange(command, timeout)))
+
+    def _in_background(self, work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
+        task = asyncio.create_task(work)
+        self._shared.commands[task] = self._trial
+        task.add_done_callback(self._shared.commands.pop)
+        task.add_done_callback(lambda _: task.cancelled() or task.exception())  # its caller may have gone
+        return task
+
+    async def _exchange(self, command: Command, timeout: str, on_sent: Callable[[Sent], None] | None = None) -> Any:
+        shared = self._shared
+        async with self._with_gpu() if isinstance(command, Assign | Train) else nullcontext(), shared.turn:
+            if shared.failure:  # which may be another trial's fault, and so is worth a restart
+                cause = str(shared.failure).partition("\n")[0]
+                raise LostError(f"the learners have ended ({cause.rstrip('.')})")
+            self._group.deliver.remote([replace(command, trial=self._trial)] * self._count)
+            try:
+                while not isinstance(reply := await self._next_reply(timeout), Done):
+                    if on_sent and isinstance(reply, Sent):
+                        on_sent(reply)
+            except RunError as error:
+                shared.failure = error
+                raise
+        if reply.error:
+            raise reply.error
+        return reply.result
 
     async def _next_reply(self, timeout: str) -> Reply:
         """`timeout` names the setting that limits the wait. Loading and saving may take far longer than a pass."""

@@ -13,7 +13,7 @@ from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 from transformers.modeling_layers import GradientCheckpointingLayer
 
-from actors.model.deferred import allocate
+from actors.model.deferred import DeferredBase, allocate
 
 # These update each number on its own, so a shard's update is a shard of the whole update.
 OPTIMISERS = ("adamw_torch_fused", "adamw_torch", "sgd", "adagrad", "rmsprop")
@@ -27,7 +27,7 @@ class Sharded(torch.nn.Module):
     Unlike DDP it has no `no_sync`: gradients are scattered after each micro-batch, and accumulate as shards.
     """
 
-    def __init__(self, module: Any, args: Any) -> None:
+    def __init__(self, module: Any, args: Any, deferred: DeferredBase | None = None) -> None:
         super().__init__()
         self.module = module
         if args.device.type == "cuda":
@@ -40,17 +40,25 @@ class Sharded(torch.nn.Module):
         for layer in reversed(layers(module)):  # inner ones first
             allocate(layer, args.device)
             _reduce_unused_weights_too(fully_shard(layer, mesh=mesh, mp_policy=mixed))
+            _take_shards(layer, deferred)
         allocate(module, args.device)
         # peft freezes an adapter through the parameters that it finds, which between passes must be the shards.
         root = fully_shard(
             self, mesh=mesh, mp_policy=exact if args.cast_lm_head_to_fp32 else mixed, reshard_after_forward=True
         )
+        _take_shards(root, deferred)
         # FSDP would note the gradients' types in the first pass, which may be the reference's, with nothing to train.
         root._get_fsdp_state()._lazy_init()
         self.register_forward_hook(lambda *_: None if torch.is_grad_enabled() else _forget_passes(root))
 
     def forward(self, **inputs: Any) -> Any:
         return self.module(**inputs)
+
+
+def _take_shards(unit: Any, deferred: DeferredBase | None) -> None:
+    """Unit by unit, so that the device never holds the base twice."""
+    if deferred and deferred.take_shards():
+        unit._apply(lambda tensor: tensor, recurse=False)  # after which FSDP looks for each shard's memory again
 
 
 def _reduce_unused_weights_too(unit: Any) -> None:

@@ -26,6 +26,7 @@ from actors.learning.config import LearnerSpec
 from actors.learning.forward import Scores, backbone_of, start_forward
 from actors.learning.micro_batches import deal
 from actors.learning.sharding import Sharded, gather_adapter
+from actors.learning.shared_base import SharedBase
 from actors.learning.snapshot import Snapshot
 from actors.learning.step_metrics import StepMetrics
 from actors.model.loading import dtype_of, load_config
@@ -77,11 +78,18 @@ class Learner(GRPOTrainer):
     accelerator: Any
     ref_model: Any
 
-    def __init__(self, spec: LearnerSpec, tokenizer: Any, on_progress: Callable[[], None] = lambda: None) -> None:
+    def __init__(
+        self,
+        spec: LearnerSpec,
+        tokenizer: Any,
+        on_progress: Callable[[], None] = lambda: None,
+        shared: SharedBase | None = None,
+    ) -> None:
         args = trl_arguments(spec)
         self._is_sharded = spec.strategy == "fsdp" and args.world_size > 1
-        self._deferred = defer_base(spec) if self._is_sharded else None
-        policy = load_policy(spec, self._deferred)
+        self._deferred = defer_base(spec, shared.shards if shared else None) if self._is_sharded else None
+        base = shared.model_for(spec, args.device) if shared and not self._is_sharded else None
+        policy = load_policy(spec, self._deferred.model if self._deferred else base)
         args.gradient_checkpointing &= policy.supports_gradient_checkpointing
         self._pad_token_id = getattr(policy.config.get_text_config(), "pad_token_id", None)
         continued = {p: p.data for p in policy.parameters() if p.requires_grad} if spec.source.adapter else {}
@@ -306,7 +314,7 @@ class Learner(GRPOTrainer):
 
     def _prepare_for_training(self, *args: Any, **kwargs: Any) -> Any:
         if self._is_sharded:  # the optimiser is not yet made
-            self.model_wrapped = Sharded(self.model, self.args)
+            self.model_wrapped = Sharded(self.model, self.args, self._deferred)
         elif self.args.world_size == 1:
             # A single learner needs neither DDP's copy of the gradients nor its broadcast of the weights. This mode
             # applies mixed precision alone, and accelerate does not wrap a model that it has already prepared.

@@ -9,19 +9,32 @@ import threading
 import traceback
 from collections.abc import Callable
 from dataclasses import replace
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
 import ray
 
 from actors.errors import LostError, RunError, advice, kind_of, summary
-from actors.learning.commands import Assign, Command, Done, Reply, Save, SendWeights, Sent, Train, Working, Written
+from actors.learning.commands import (
+    Assign,
+    Command,
+    Done,
+    Release,
+    Reply,
+    Save,
+    SendWeights,
+    Sent,
+    Train,
+    Working,
+    Written,
+)
 from actors.model.loading import quieten_libraries
 from actors.model.tokenizer import unpickle_tokenizer
 from actors.runtime.compiler import check_compiler
 from actors.runtime.garbage import rare_gc
 from actors.runtime.scratch import scratch_folder
-from actors.runtime.storage import RemotePath
+from actors.runtime.storage import RemotePath, StoragePath
 
 _LOST_A_PEER = ("gloo", "NCCL", "Connection closed", "Connection reset")
 MEMORY_FIX = "Lower learners.micro_batch_tokens, or use lora, trl.gradient_checkpointing or learners.strategy=fsdp"
@@ -45,7 +58,7 @@ def serve(group: Any, ddp_timeout: int) -> None:
             tempfile.tempdir = str(scratch)  # so that a kill leaves no weights behind for good
             with rare_gc():
                 rank = join_process_group(ddp_timeout)
-                importlib.import_module("actors.learning.trainer")  # now, while the driver may be checking the input
+                importlib.import_module("actors.learning.runs")  # now, while the driver may be checking the input
                 gc.freeze()  # the trainer collects garbage several times, and need not search the libraries each time
             worker = LearnerWorker(rank, scratch, reply)
             while True:
@@ -61,65 +74,84 @@ class LearnerWorker:
     """One rank. It brings the learner's files to this node, and writes its checkpoints in a thread."""
 
     def __init__(self, rank: int, scratch: Path, reply: Callable[[Reply], None]) -> None:
+        from actors.learning.runs import Runs
+
         self._rank = rank
         self._scratch = scratch
         self._reply = reply
-        self._learner: Any = None
+        self._runs = Runs()
+        self._checkpoint_folders: dict[int, StoragePath] = {}
+        self._unpickle_tokenizer = lru_cache(maxsize=1)(unpickle_tokenizer)
+        self._frees_cache = False
         self._writer: threading.Thread | None = None
 
     def carry_out(self, command: Command) -> None:
-        result = None
+        import torch
+
+        try:
+            done = Done(self._result_of(command))
+        except Exception as error:
+            if not command.trial or not _can_go_on():
+                raise
+            cause = explained(error)
+            done = Done(error=type(cause)(*cause.args))  # without the traceback, which holds the trial's tensors
+        if done.error:
+            self._runs.drop(command.trial)
+        if self._frees_cache:  # torch keeps the GPU memory that it has freed, where another process cannot use it
+            torch.cuda.empty_cache()
+        self._reply(done)
+
+    def is_writing(self) -> bool:
+        return self._writer is not None and self._writer.is_alive()
+
+    def _result_of(self, command: Command) -> Any:
         match command:
             case Assign():
                 self._assign(command)
             case Train(batch):
-                result = self._learner.train_on(pickle.loads(ray.get(batch)))
+                return self._runs.use(command.trial).train_on(pickle.loads(ray.get(batch)))
             case SendWeights(sender):
-                for item in sender(self._learner):
+                for item in sender(self._runs.use(command.trial)):
                     self._reply(Sent(item))
-            case Save(number):
-                self._save(number)
-        self._reply(Done(result))
-
-    def is_writing(self) -> bool:
-        return self._writer is not None and self._writer.is_alive()
+            case Save():
+                self._save(command)
+            case Release():
+                self._runs.drop(command.trial)
+        return None
 
     def _assign(self, assignment: Assign) -> None:
         source = assignment.spec.source.on_this_node()  # first, because it also sets the storage's credentials
         import torch
 
-        from actors.learning.trainer import Learner
-
         self._wait_for_writer()
-        self._learner = None
-        gc.collect()  # a trainer refers to itself, so only this frees the earlier run's model
         quieten_libraries()
-        spec = assignment.spec
+        spec, trial = assignment.spec, assignment.trial
         if spec.on_gpu and not torch.cuda.is_available():
             print("warning: Ray gave this learner a GPU that torch cannot use, so it computes on the CPU.")
             os.environ["ACCELERATE_TORCH_DEVICE"] = "cpu"
             spec = replace(spec, on_gpu=False)
         self._validate_storage(assignment)
-        self._checkpoint_folder = assignment.checkpoint_folder
+        self._checkpoint_folders[trial], self._frees_cache = assignment.checkpoint_folder, assignment.frees_cache
         local = replace(spec, source=source, output_dir=self._scratch, resume_from=assignment.resume_from)
-        self._learner = Learner(local, unpickle_tokenizer(assignment.tokenizer), lambda: self._reply(Working()))
+        tokenizer = self._unpickle_tokenizer(assignment.tokenizer)
+        learner = self._runs.add(trial, local, tokenizer, lambda: self._reply(Working()))
         if source.base != spec.source.base:  # an adapter must not name this node's copy as its base
-            for config in getattr(self._learner.model, "peft_config", {}).values():
+            for config in getattr(learner.model, "peft_config", {}).values():
                 config.base_model_name_or_path = spec.source.base
-        self._learner.start()
 
-    def _save(self, number: int) -> None:
+    def _save(self, save: Save) -> None:
         self._wait_for_writer()  # so that host memory holds one snapshot at most
-        snapshot = self._learner.snapshot()
-        self._writer = threading.Thread(target=self._write, args=(snapshot, number), daemon=True)
+        snapshot = self._runs.use(save.trial).snapshot()
+        arguments = (snapshot, self._checkpoint_folders[save.trial], save.number)
+        self._writer = threading.Thread(target=self._write, args=arguments, daemon=True)
         self._writer.start()
         if not snapshot.is_copy:
             self._wait_for_writer()
 
-    def _write(self, snapshot: Any, number: int) -> None:
+    def _write(self, snapshot: Any, folder: StoragePath, number: int) -> None:
         failure = None
         try:
-            snapshot.write(self._checkpoint_folder)
+            snapshot.write(folder)
         except Exception as error:
             cause = explained(error)
             failure = type(cause)(f"{snapshot.name} was not written: {cause}")
@@ -148,6 +180,20 @@ class LearnerWorker:
                     f"a learner's node cannot write to {destination} ({summary(error)}). Give the learners' nodes a "
                     "role that can, or set the AWS_ variables where the driver runs."
                 ) from None
+
+
+def _can_go_on() -> bool:
+    """After an error, several ranks may be out of step, and some errors of a GPU fail all that it is given later."""
+    import torch
+
+    if torch.distributed.is_initialized() and torch.distributed.get_world_size() > 1:
+        return False
+    try:
+        if torch.cuda.is_initialized():
+            torch.cuda.synchronize()
+    except RuntimeError:
+        return False
+    return True
 
 
 def explained(error: Exception) -> RunError:

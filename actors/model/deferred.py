@@ -11,6 +11,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
+from torch.distributed.tensor import DTensor
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import (
     Concatenate,
@@ -79,12 +80,17 @@ class DeferredBase:
 
     They are on the CPU, because on the meta device peft would lose the values of a new adapter. Give them memory with
     `allocate`, shard them, and then call `read`. An adapter may be added in between.
+
+    Models whose base stays frozen may be given the same `shards`. The first to be read fills that, and the others take
+    its memory with `take_shards`.
     """
 
-    def __init__(self, source: ModelSource, dtype: str, folder: StoragePath) -> None:
+    def __init__(
+        self, source: ModelSource, dtype: str, folder: StoragePath, shards: dict[str, torch.Tensor] | None = None
+    ) -> None:
         config = load_config(source)
         self.model = model = from_pretrained(source, config, dtype, device_map="meta")
-        self._folder = folder
+        self._folder, self._shards = folder, shards
         self._sources = _sources(model, folder, model._weight_conversions)
         if dequantizer_of(config):
             finish_dequantizing(model)
@@ -103,7 +109,23 @@ class DeferredBase:
             load_embeddings(model, embeddings)
 
     def read(self) -> None:
+        sharded = self._sharded()
         self._read(list(self._owners))
+        if self._shards is not None and not self._shards:
+            self._shards.update({name: weight._local_tensor.detach() for name, weight in sharded.items()})
+
+    def take_shards(self) -> bool:
+        """Point the weights that are sharded by now at the rows that were read before. Returns whether any were."""
+        shards, unread = self._shards or {}, len(self._owners)
+        for name, weight in self._sharded().items() if shards else ():
+            if name in shards and shards[name].dtype == weight.dtype:  # a run may have cast the head
+                weight._local_tensor = shards[name].detach()
+                del self._owners[name]
+        return len(self._owners) < unread
+
+    def _sharded(self) -> dict[str, DTensor]:
+        weights = {name: getattr(owner, name.rpartition(".")[2]) for name, owner in self._owners.items()}
+        return {name: weight for name, weight in weights.items() if isinstance(weight, DTensor)}
 
     def _read(self, names: list[str]) -> None:
         targets = {name: getattr(self._owners.pop(name), name.rpartition(".")[2]) for name in names}

@@ -100,8 +100,7 @@ class StreamedVersion(FileTransfer):
             return [shard async for shard in self._learners.send_weights(partial(write_shards_of, step=self._step))]
 
         self._writing = self._writing or asyncio.create_task(write())
-        # If it were cancelled, the learners' next command would be given the replies to this one.
-        self._shards = await asyncio.shield(self._writing)
+        self._shards = await asyncio.shield(self._writing)  # other generators may be waiting for it too
         if not self._shards:
             raise SupersededError
         await super()._copy_missing(generator)

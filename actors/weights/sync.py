@@ -1,10 +1,7 @@
 """Making a new version of the policy the one that generators sample with."""
 
 import asyncio
-from collections.abc import AsyncIterator, Iterator
-from contextlib import asynccontextmanager
 from dataclasses import dataclass, replace
-from typing import Any
 
 from actors.types import PolicyVersion
 from actors.weights.files import FileTransfer
@@ -21,7 +18,6 @@ class WeightSync:
     waits_for_copies: bool  # if not, the learners go on with the next batch, however slow a generator is
     starts_as_base: bool = False  # version 0 is the model that the generators have loaded by themselves
     stream: WeightStream | None = None
-    generators_sleep: bool = False  # they share their GPU with the learners
 
     async def sync(self, version: int) -> None:
         """Send the learners' current weights. Every request from now on is served with them, or with newer ones."""
@@ -30,19 +26,7 @@ class WeightSync:
         # Version 0 is streamed too, because that is how the stream is checked against the model's own files.
         streamed = await self.stream.send(policy) if self.stream else None
         transfer = streamed or await self._send_files(policy)
-        if self.generators_sleep:
-            await self._free_learners_cache()
         self.generators.switch_to(transfer)
-
-    @asynccontextmanager
-    async def learners_turn(self) -> AsyncIterator[None]:
-        """The learners compute within this, so that on a shared GPU they have its memory to themselves."""
-        if not self.generators_sleep:
-            yield
-            return
-        async with self.generators.asleep():
-            yield
-            await self._free_learners_cache()
 
     async def _send_files(self, policy: PolicyVersion) -> FileTransfer:
         transfer = FileTransfer(policy)
@@ -51,15 +35,3 @@ class WeightSync:
         if self.waits_for_copies:
             await transfer.delivered()
         return transfer
-
-    async def _free_learners_cache(self) -> None:
-        async for _ in self.learners.send_weights(free_cache):
-            pass
-
-
-def free_cache(learner: Any) -> Iterator[None]:
-    """torch keeps the GPU memory that it has freed, where another process cannot use it."""
-    import torch
-
-    torch.cuda.empty_cache()
-    yield from ()

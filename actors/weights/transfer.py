@@ -4,7 +4,6 @@ These are protocols because `learning/` and `generation/` lie above this package
 """
 
 from collections.abc import AsyncIterator, Callable, Iterator
-from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass
 from typing import Any, Protocol, TypeVar
 
@@ -43,9 +42,6 @@ class GeneratorSide(Protocol):
 
     def switch_to(self, transfer: Transfer) -> None:
         """Serve later requests with these weights."""
-
-    def asleep(self) -> AbstractAsyncContextManager[None]:
-        """Within this, the generators have no work and have given up their GPU's memory."""
 
 
 class Receiver(Protocol):

@@ -35,13 +35,15 @@ async def attempt(spec: RunSpec, driver: DriverChannel, started_early: Iterator[
             generators = actors.start_generators(plan.engine, plan.generators)
             learners = await actors.start_learners(plan, generators, next(started_early, None))
             await actors.placed()
-        await actors.started(learners.assign(assignment(spec)))
+        await actors.started(assign(spec, learners, generators))
         async with coordinating(spec, driver, generators, rewards, learners) as coordinator:
             await coordinator.run()
 
 
-def assignment(spec: RunSpec) -> Assign:
-    return Assign(spec.plan.learner, spec.plan.engine.tokenizer, spec.checkpoint_folder, spec.start.checkpoint)
+async def assign(spec: RunSpec, learners: Learners, generators: GeneratorPool) -> None:
+    engine = spec.plan.engine
+    assignment = Assign(spec.plan.learner, engine.tokenizer, spec.checkpoint_folder, spec.start.checkpoint)
+    await learners.assign(assignment, generators.asleep if engine.sleeps else None)
 
 
 @asynccontextmanager
@@ -85,5 +87,4 @@ def _weight_sync(spec: RunSpec, learners: Learners, router: GeneratorRouter, tas
         waits_for_copies=not spec.plan.max_staleness,
         starts_as_base=engine.lora_rank is None,
         stream=stream,
-        generators_sleep=engine.sleeps,
     )

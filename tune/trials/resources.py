@@ -21,6 +21,11 @@ class SweepPlan:
 
     run: Plan  # the plan of a single trial
     concurrent_trials: int
+    learner_sets: int
+
+    @property
+    def trials_per_set(self) -> int:
+        return math.ceil(self.concurrent_trials / self.learner_sets)
 
     @property
     def shares_generators(self) -> bool:
@@ -78,7 +83,7 @@ def plan_sweep(widest: PreparedRun, tune: TuneConfig, trials: int, hardware: Har
             roles[name] = replace(roles[name], count=roles[name].count * concurrent_trials)
         if not misfit(roles, allowed.nodes) and (not allowed.gpus or plan.run.layout.engines[0].fits(ROOMY.sequences)):
             return plan
-    return SweepPlan(alone, 1)
+    return SweepPlan(alone, 1, 1)
 
 
 def _most_at_once(alone: Plan, tune: TuneConfig) -> int:
@@ -104,7 +109,9 @@ def _divided(alone: Plan, trials: int) -> SweepPlan:
         return replace(role, cpus=cpus, threads=max(1, role.threads // per_node))
 
     if not shares_generators:
-        return SweepPlan(replace(alone, learners=share(alone.learners), generators=share(alone.generators)), trials)
+        return SweepPlan(
+            replace(alone, learners=share(alone.learners), generators=share(alone.generators)), trials, trials
+        )
     # They serve every trial, so they have work most of the time, and hold the adapters of all.
     generators = replace(alone.generators, threads=max(1, alone.generators.threads // 2))
     size = alone.layout.engines[0]
@@ -112,4 +119,4 @@ def _divided(alone: Plan, trials: int) -> SweepPlan:
     engine = replace(alone.engine, config=size.config, live_versions=alone.engine.live_versions * trials)
     layout = replace(alone.layout, generators=size)
     run = replace(alone, layout=layout, learners=share(alone.learners), generators=generators, engine=engine)
-    return SweepPlan(run, trials)
+    return SweepPlan(run, trials, trials)

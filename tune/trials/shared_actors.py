@@ -3,7 +3,7 @@
 import asyncio
 import math
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager, closing
+from contextlib import asynccontextmanager, closing, nullcontext
 from dataclasses import dataclass
 from functools import partial
 
@@ -14,7 +14,7 @@ from actors.scoring.pool import RewardPool
 from pipeline.cluster.actors import Actors
 from pipeline.cluster.gathering import Gathering, gpu_admission
 from pipeline.cluster.shipping import RewardPoolSpec
-from pipeline.driver.attempt import assignment, coordinating
+from pipeline.driver.attempt import assign, coordinating
 from pipeline.driver.supervisor import as_run_error
 from pipeline.events import DriverChannel
 from pipeline.rollout.spec import RunSpec
@@ -25,21 +25,21 @@ from tune.trials.shared_rewards import OutageCheck
 
 @dataclass(eq=False)
 class _Slot:
-    """The actors of one running trial. The learners are its own, and without LoRA so are the generators."""
+    """One set of learners, which with LoRA several trials can have at once. Without, it has its own generators."""
 
     rewards: RewardPool
     generators: GeneratorPool
     learners: Learners
     has_failed: bool = False
-    is_taken: bool = False
+    trials: int = 0  # that have it now
 
     @property
     def is_usable(self) -> bool:
-        return not self.has_failed and not self.generators.none_left.done()
+        return not (self.has_failed or self.learners.have_failed or self.generators.none_left.done())
 
 
 class SharedActors:
-    """Keeps the reward pool and a slot for each concurrent trial running, and lends a slot to each attempt."""
+    """Keeps the reward pool and the slots running, and lends a slot to each attempt."""
 
     def __init__(self, plan: SweepPlan, reward_spec: RewardPoolSpec, outages: OutageCheck, timeout_s: float) -> None:
         self.error: Exception | None = None  # of generators that can serve no trial
@@ -48,7 +48,7 @@ class SharedActors:
         self._timeout_s = timeout_s  # for gathering the resources of one trial
         self._baseline = Baseline(outages)
         self._slots: list[_Slot] = []
-        self._wanted = plan.concurrent_trials
+        self._wanted = plan.learner_sets
         self._changed = asyncio.Condition()
 
     async def serve(self) -> None:
@@ -59,20 +59,20 @@ class SharedActors:
             except* LostError:
                 pass
 
-    async def need(self, slots: int) -> None:
-        """Give idle slots beyond this number back to the cluster."""
+    async def need(self, trials: int) -> None:
+        """Give idle slots back to the cluster, beyond one for each of this many trials."""
         async with self._changed:
-            self._wanted = max(1, slots)
+            self._wanted = max(1, trials)
             self._changed.notify_all()
 
     async def attempt(self, spec: RunSpec, driver: DriverChannel) -> None:
-        async with self._free_slot() as slot:
+        async with self._free_slot() as (slot, learners):
             rewards = slot.rewards.view(spec.reward_spec.rewards)
             rollouts = partial(TrialRollouts, baseline=self._baseline)
-            await slot.learners.assign(assignment(spec))
+            await assign(spec, learners, slot.generators)
             await slot.generators.any_ready()  # the first weights are sent to the generators that are up
             try:
-                async with coordinating(spec, driver, slot.generators, rewards, slot.learners, rollouts) as coordinator:
+                async with coordinating(spec, driver, slot.generators, rewards, learners, rollouts) as coordinator:
                     await coordinator.run()
             except Exception as error:
                 # A reward may keep failing because of what this trial writes, or because its service is down.
@@ -81,21 +81,23 @@ class SharedActors:
                 raise
 
     @asynccontextmanager
-    async def _free_slot(self) -> AsyncIterator[_Slot]:
+    async def _free_slot(self) -> AsyncIterator[tuple[_Slot, Learners]]:
         def free() -> list[_Slot]:
-            return [slot for slot in self._slots if slot.is_usable and not slot.is_taken]
+            return [slot for slot in self._slots if slot.is_usable and slot.trials < self._plan.trials_per_set]
 
         async with self._changed:
-            slot, *_ = await self._changed.wait_for(free)
-            slot.is_taken = True
+            self._changed.notify_all()  # an idle slot may have failed since anyone looked
+            slot = min(await self._changed.wait_for(free), key=lambda slot: slot.trials)
+            slot.trials += 1
         try:
-            yield slot
+            with slot.learners.for_trial() if self._plan.shares_generators else nullcontext(slot.learners) as learners:
+                yield slot, learners
         except BaseException:
-            slot.has_failed = True  # its learners may be in the middle of a step
+            slot.has_failed = not self._plan.shares_generators  # its generators may hold a part of some weights
             self.error = self.error or slot.generators.error
             raise
         finally:
-            slot.is_taken = False
+            slot.trials -= 1
             async with self._changed:
                 self._changed.notify_all()
 
@@ -119,7 +121,7 @@ class SharedActors:
                 tasks.create_task(keep_slot(gathering, first_is_placed))
                 await first_is_placed.wait()
                 await asyncio.gather(scoring.placed(), sampling.placed())
-                for _ in range(self._plan.concurrent_trials - 1):
+                for _ in range(self._plan.learner_sets - 1):
                     tasks.create_task(keep_slot(None, asyncio.Event()))
 
     async def _keep_slot(
@@ -147,14 +149,14 @@ class SharedActors:
                 raise LostError
             if shared and shared.none_left.done():
                 async with self._changed:
-                    await self._changed.wait_for(lambda: not any(slot.is_taken for slot in self._slots))
+                    await self._changed.wait_for(lambda: not any(slot.trials for slot in self._slots))
                 raise LostError
 
     async def _lend(self, slot: _Slot) -> None:
         """Offer the slot to trials, until it has failed or is no longer needed."""
 
         def is_done_with() -> bool:
-            return not slot.is_taken and (not slot.is_usable or len(self._slots) > self._wanted)
+            return not slot.trials and (not slot.is_usable or len(self._slots) > self._wanted)
 
         async with self._changed:
             self._slots.append(slot)

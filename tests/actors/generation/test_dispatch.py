@@ -216,7 +216,7 @@ def test_an_engine_sleeps_only_after_its_work_and_gets_none_until_the_learners_a
             router.generate(requests(1))
             await settle()
             asyncio.get_running_loop().call_later(0.01, engine.finish)
-            async with router.asleep():
+            async with router._pool.asleep():
                 router.generate(requests(1, first=1))  # as another trial of a sweep would
                 await settle()
                 assert (engine.is_asleep, list(engine.running)) == (True, [0])
@@ -237,7 +237,7 @@ def test_a_generator_that_dies_asleep_is_replaced_only_when_the_learners_are_don
         async with routing(1) as (router, _):
             await settle()
             (first,) = generators = router._pool.generators
-            async with router.asleep():
+            async with router._pool.asleep():
                 dies.set()
                 await settle()
                 assert (generators, first.is_ready) == ([first], False)

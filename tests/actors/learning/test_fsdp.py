@@ -28,8 +28,9 @@ from actors.learning.sharding import OPTIMISERS, layers
 from actors.model.loading import ModelSource
 from actors.types import Batch
 from tests.actors.kernels.plain_varlen import varlen_on_the_cpu
+from tests.actors.learning.test_runs import assert_turns_change_nothing, spec_of
 from tests.learners import LORA, Harness, as_sampled_by, random_samples
-from tests.tiny import make_model, nudge, save_model
+from tests.tiny import VOCABULARY, make_model, nudge, save_model
 
 pytestmark = pytest.mark.slow
 
@@ -362,3 +363,10 @@ def test_a_single_learner_has_mixed_precision_without_ddp(tiny_model, tmp_path, 
         [(wrapper, dtypes)] = on_one_rank(wrapper_and_arithmetic, tiny_model, tmp_path)
     assert wrapper != "DistributedDataParallel"
     assert dtypes == {torch.bfloat16}
+
+
+@pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
+def test_trials_that_take_turns_on_two_ranks_share_the_base_and_nothing_else(on_two_ranks, tmp_path, strategy):
+    model = save_model(tmp_path / "model", vocab_size=VOCABULARY + 1)  # its rows do not divide either
+    varied = [(LORA, {"beta": 0.1, "gradient_checkpointing": True}), (ODD_LORA, {"seed": 1})]
+    on_two_ranks(assert_turns_change_nothing, [spec_of(model, tmp_path, *each, strategy) for each in varied])

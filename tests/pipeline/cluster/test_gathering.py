@@ -11,6 +11,7 @@ import ray
 from actors.errors import RunError
 from actors.generation.config import EngineSpec, GeneratorsConfig
 from actors.generation.handle import GeneratorHandle
+from actors.learning.commands import Assign
 from actors.learning.learners import Learners
 from actors.runtime.driver_files import DriverFiles
 from actors.runtime.placement import Placement
@@ -124,6 +125,6 @@ def test_gpu_actors_on_a_node_without_a_compiler_fail_before_they_load_a_model(t
             with pytest.raises(RunError, match=message):
                 await generator.start(is_replacement=False)
             with pytest.raises(RunError, match=message):
-                await learners.assign(SimpleNamespace(spec=SimpleNamespace(timeout_s=120, start_timeout_s=120)))
+                await learners.assign(Assign(SimpleNamespace(timeout_s=120, start_timeout_s=120), b"", tmp_path))
 
     asyncio.run(scenario())
