@@ -107,7 +107,8 @@ class LearnerWorker:
     def _result_of(self, command: Command) -> Any:
         match command:
             case Assign():
-                self._assign(command)
+                with rare_gc():
+                    self._assign(command)
             case Train(batch):
                 return self._runs.use(command.trial).train_on(pickle.loads(ray.get(batch)))
             case SendWeights(sender):

@@ -10,14 +10,18 @@ from pipeline.cluster.layout import ROOMY
 from pipeline.cluster.plan import Plan, make_plan
 from pipeline.cluster.resources import fraction
 from pipeline.inputs.prepare import PreparedRun
+from pipeline.sizing.gpus import CONTEXT_BYTES, GB
 from tune.definition.config import TuneConfig
 
 _CORES_PER_LEARNER = 4  # With fewer cores each, concurrent trials cost memory and gain no speed.
+# Unless tune.max_concurrent asks for more, these limit the trials on one learner, and the host memory of those waiting.
+_TRIALS_PER_LEARNER, _WAITING_BYTES = 8, 8 * GB
+_BYTES_PER_WEIGHT = 12  # of an adapter, with AdamW's state
 
 
 @dataclass(frozen=True)
 class SweepPlan:
-    """Each running trial has its own learners. Without LoRA it also has its own generators."""
+    """With LoRA, trials share the generators and may take turns on a set of learners. Without, each has its own."""
 
     run: Plan  # the plan of a single trial
     concurrent_trials: int
@@ -63,6 +67,8 @@ class SweepPlan:
 
     def describe(self) -> str:
         shared = "the generators and the reward pool" if self.shares_generators else "the reward pool"
+        if self.trials_per_set > 1:
+            shared += f", and up to {self.trials_per_set} taking turns on each learner"
         return f"{self.run.describe()}\n  {'trials':<16}{self.concurrent_trials} at a time, sharing {shared}"
 
 
@@ -75,18 +81,14 @@ def plan_sweep(widest: PreparedRun, tune: TuneConfig, trials: int, hardware: Har
         limit = "" if allowed is hardware else f" That is under tune.max_gpus ({tune.max_gpus})."
         raise InputError(f"one trial does not fit: {error}{limit}") from None
     wanted = min(trials, tune.max_concurrent or trials)
-    for concurrent_trials in range(min(wanted, _most_at_once(alone, tune)), 1, -1):
-        plan = _divided(alone, concurrent_trials)
-        roles = plan.run.roles
-        per_trial = ["learners"] if plan.shares_generators else ["learners", "generators"]
-        for name in per_trial:
-            roles[name] = replace(roles[name], count=roles[name].count * concurrent_trials)
-        if not misfit(roles, allowed.nodes) and (not allowed.gpus or plan.run.layout.engines[0].fits(ROOMY.sequences)):
-            return plan
-    return SweepPlan(alone, 1, 1)
+    divided = (_divided(alone, sets) for sets in range(min(wanted, _most_learner_sets(alone, tune)), 1, -1))
+    apart = next(filter(_fits, divided), SweepPlan(alone, 1, 1))
+    most = min(wanted, _most_trials(apart, tune))
+    in_turns = (_with_trials(apart, trials) for trials in range(most, apart.learner_sets, -1))
+    return next((plan for plan in in_turns if _fits(plan) and _has_room_for_turns(plan)), apart)
 
 
-def _most_at_once(alone: Plan, tune: TuneConfig) -> int:
+def _most_learner_sets(alone: Plan, tune: TuneConfig) -> int:
     hardware, learners = alone.hardware, alone.learners
     if not hardware.gpus:
         cores = 1 if tune.max_concurrent else _CORES_PER_LEARNER
@@ -98,25 +100,71 @@ def _most_at_once(alone: Plan, tune: TuneConfig) -> int:
     return 1 + int((hardware.gpus - used) // sum(role.count * role.gpus for role in own))
 
 
-def _divided(alone: Plan, trials: int) -> SweepPlan:
-    """Divides the cores that one trial would have among the trials that run at once."""
+def _most_trials(apart: SweepPlan, tune: TuneConfig) -> int:
+    """By default, trials take turns only where that is faster and costs nothing else.
+
+    It is faster with vLLM on a GPU, which samples for several adapters in little more time than for one. Several ranks
+    cannot go on after one trial's fault, and Optuna chooses worse with fewer results.
+    """
+    run = apart.run
+    if not apart.shares_generators:
+        return apart.learner_sets
+    if tune.max_concurrent:
+        return tune.max_concurrent
+    if not (run.hardware.gpus and run.engine.config.engine == "vllm") or run.learners.count > 1:
+        return apart.learner_sets
+    waiting = int(_WAITING_BYTES // (_BYTES_PER_WEIGHT * run.layout.engines[0].shape.in_adapter))
+    return apart.learner_sets * (1 if tune.search == "optuna" else min(_TRIALS_PER_LEARNER, 1 + waiting))
+
+
+def _fits(plan: SweepPlan) -> bool:
+    roles, hardware = plan.run.roles, plan.run.hardware
+    for name in ["learners"] if plan.shares_generators else ["learners", "generators"]:
+        roles[name] = replace(roles[name], count=roles[name].count * plan.learner_sets)
+    has_memory = not hardware.gpus or plan.run.layout.engines[0].fits(ROOMY.sequences)
+    return has_memory and not misfit(roles, hardware.nodes)
+
+
+def _has_room_for_turns(plan: SweepPlan) -> bool:
+    """vLLM must have a place for every trial's completions. A waiting trial leaves only DDP's buckets on a GPU."""
+    run, generators, learners = plan.run, plan.run.layout.engines[0], plan.run.layout.learners
+    if not run.hardware.gpus or not learners:
+        return True
+    completions = generators.batches_at_once * generators.batch.completions
+    if generators.is_vllm and completions > generators.count * run.engine.config.vllm_args["max_num_seqs"]:
+        return False
+    if learners.count == 1 or learners.strategy == "fsdp":
+        return True
+    buckets = (plan.trials_per_set - 1) * 4 * generators.shape.in_adapter
+    free = ROOMY.memory * run.hardware.gpu_of(run.learners).memory - CONTEXT_BYTES
+    return sum(learners.memory.values()) + buckets <= free
+
+
+def _divided(alone: Plan, sets: int) -> SweepPlan:
+    """Divides the cores that one trial would have among so many sets of learners, with a trial on each."""
     shares_generators = alone.engine.lora_rank is not None
     nodes = max(1, sum(node.suits(alone.learners) and node.cpus > 0 for node in alone.hardware.nodes))
-    per_node = math.ceil(trials / nodes) + (1 if shares_generators else 0)
+    per_node = math.ceil(sets / nodes) + (1 if shares_generators else 0)
 
     def share(role: Placement) -> Placement:
-        cpus = max(0.001, role.cpus * fraction(trials) // 0.001 / 1000)
+        cpus = max(0.001, role.cpus * fraction(sets) // 0.001 / 1000)
         return replace(role, cpus=cpus, threads=max(1, role.threads // per_node))
 
     if not shares_generators:
-        return SweepPlan(
-            replace(alone, learners=share(alone.learners), generators=share(alone.generators)), trials, trials
-        )
-    # They serve every trial, so they have work most of the time, and hold the adapters of all.
+        return SweepPlan(replace(alone, learners=share(alone.learners), generators=share(alone.generators)), sets, sets)
+    # They serve every trial, so they have work most of the time.
     generators = replace(alone.generators, threads=max(1, alone.generators.threads // 2))
-    size = alone.layout.engines[0]
-    size = replace(size, adapter_ranks=size.adapter_ranks * trials, batches_at_once=size.batches_at_once * trials)
-    engine = replace(alone.engine, config=size.config, live_versions=alone.engine.live_versions * trials)
-    layout = replace(alone.layout, generators=size)
-    run = replace(alone, layout=layout, learners=share(alone.learners), generators=generators, engine=engine)
-    return SweepPlan(run, trials, trials)
+    return _with_trials(SweepPlan(replace(alone, learners=share(alone.learners), generators=generators), 1, sets), sets)
+
+
+def _with_trials(plan: SweepPlan, trials: int) -> SweepPlan:
+    """Sizes the shared generators for the adapters and the batches of so many trials."""
+    run, size = plan.run, plan.run.layout.engines[0]
+
+    def scaled(amount: int) -> int:
+        return amount // plan.concurrent_trials * trials
+
+    size = replace(size, adapter_ranks=scaled(size.adapter_ranks), batches_at_once=scaled(size.batches_at_once))
+    engine = replace(run.engine, config=size.config, live_versions=scaled(run.engine.live_versions))
+    run = replace(run, layout=replace(run.layout, generators=size), engine=engine)
+    return replace(plan, run=run, concurrent_trials=trials)

@@ -120,31 +120,36 @@ def test_an_eval_only_reward_ranks_a_sweep_of_weights(project, tiny_model):
 
 
 @pytest.mark.parametrize(
-    ("nodes", "overrides", "concurrent_trials"),
+    ("nodes", "overrides", "learner_sets", "concurrent_trials"),
     [
-        ([(2, 0)], [], 1),
-        ([(2, 0)], ["tune.max_concurrent=5"], 2),
-        ([(16, 0)], [], 4),
-        ([(8, 1)], ["tune.max_concurrent=4"], 1),
-        ([(32, 8)], [], 7),
-        ([(32, 8)], ["tune.max_concurrent=3"], 3),
-        ([(32, 8)], ["tune.max_gpus=4"], 3),
-        ([(32, 8)], ["tune.max_gpus=1"], 1),
-        ([(32, 8)], ["learners.count=2", "generators.count=3"], 2),
-        ([(32, 8)], ["lora=null"], 4),
-        ([(8, 3), (8, 3)], ["lora=null", "generators.tensor_parallel=2"], 2),
-        ([(8, 8)] * 4, [], 8),
+        ([(2, 0)], [], 1, 1),
+        ([(2, 0)], ["tune.max_concurrent=5"], 2, 5),
+        ([(2, 0)], ["tune.max_concurrent=5", "lora=null"], 2, 2),
+        ([(16, 0)], [], 4, 4),
+        ([(8, 1)], [], 1, 8),
+        ([(8, 1)], ["tune.max_concurrent=4"], 1, 4),
+        ([(8, 1)], ["generators.vllm_args.max_num_seqs=50"], 1, 3),
+        ([(8, 1)], ["generators.engine=transformers"], 1, 1),
+        ([(8, 1)], ["tune.search=optuna"], 1, 1),
+        ([(8, 1)], ["lora=null"], 1, 1),
+        ([(32, 8)], [], 7, 8),
+        ([(32, 8)], ["tune.max_concurrent=3"], 3, 3),
+        ([(32, 8)], ["tune.max_gpus=4"], 3, 8),
+        ([(32, 8)], ["tune.max_gpus=1"], 1, 8),
+        ([(32, 8)], ["learners.count=2", "generators.count=3"], 2, 2),
+        ([(32, 8)], ["learners.count=2", "generators.count=3", "tune.max_concurrent=4"], 2, 4),
+        ([(32, 8)], ["lora=null"], 4, 4),
+        ([(8, 3), (8, 3)], ["lora=null", "generators.tensor_parallel=2"], 2, 2),
+        ([(8, 8)] * 4, [], 8, 8),
     ],
 )
-def test_trials_run_at_once_as_far_as_they_all_fit(project, nodes, overrides, concurrent_trials):
+def test_trials_run_at_once_as_far_as_they_all_fit(project, nodes, overrides, learner_sets, concurrent_trials):
     sweep = spec("{beta: [0, 1]}", *overrides)
     plan = plan_sweep(sweep.widest, sweep.tune, 8, Hardware(tuple(Node(*size) for size in nodes), has_vllm=True))
-    assert plan.concurrent_trials == concurrent_trials
+    assert (plan.learner_sets, plan.concurrent_trials) == (learner_sets, concurrent_trials)
     fleets = 1 if sweep.base.lora else concurrent_trials
     run = plan.run
-    gpus = (
-        fleets * run.generators.count * run.generators.gpus + concurrent_trials * run.learners.count * run.learners.gpus
-    )
+    gpus = fleets * run.generators.count * run.generators.gpus + learner_sets * run.learners.count * run.learners.gpus
     assert gpus <= (sweep.tune.max_gpus or sum(count for _, count in nodes))
     assert run.engine.live_versions == (run.max_staleness + 1) * concurrent_trials // fleets
 
