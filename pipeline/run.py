@@ -90,7 +90,7 @@ def run_prepared(
         # A finished run that only lacks its model needs no cluster.
         context = None if start.finished else stack.enter_context(open_context(prepared))
         sweep = context.sweep if context else None
-        tracker = stack.enter_context(tracking(config, start.policy.run, sweep))
+        tracker = stack.enter_context(tracking(config, start.policy.run, sweep, start.cursor.step))
 
         # All input has been accepted by now, and nothing in the folder has changed yet.
         stack.enter_context(storage_errors(RunError))

@@ -12,6 +12,7 @@ from hypothesis import settings
 os.environ.update(
     AWS_EC2_METADATA_DISABLED="true",
     HF_HUB_DISABLE_TELEMETRY="1",
+    MLFLOW_DISABLE_TELEMETRY="true",
     OMP_NUM_THREADS="1",  # tests run side by side, and a tiny model gains nothing from more
     RAY_AUTH_TOKEN=secrets.token_hex(16),
     RAY_ENABLE_AUTO_CONNECT="0",  # a test that forgets `local_ray` fails, instead of starting a stock Ray
@@ -22,6 +23,7 @@ os.environ.update(
     WANDB_ERROR_REPORTING="false",
     WANDB_MODE="offline",
 )
+os.environ["TRACKIO_DIR"] = os.path.join(os.environ["RAY_TMPDIR"], "trackio")  # removed with that folder
 os.environ.pop("RAY_ADDRESS", None)
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)

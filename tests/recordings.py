@@ -43,12 +43,12 @@ VARIED = records_of([[(f"right {n}", 1.0), (f"wrong {n}", 0.0)] for n in range(4
 
 
 @contextmanager
-def attempt(config, first_step=0, quiet=False):
+def attempt(config, first_step=0, quiet=False, group=None):
     schedule, start = Schedule(config.trl, 100, config.completions_per_step), TrainingPosition(first_step, first_step)
     folder, turns = open_run_folder(config.output_dir), iter(schedule.batches(start))
     with (
         folder.locked(),
-        tracking(config, "abc123") as track,
+        tracking(config, "abc123", group, first_step) as track,
         folder.attempt(config.plain() | {"run": {"format_version": 1}}, start),
         recording(SimpleNamespace(config=config, schedule=schedule), folder, track, start, quiet) as record,
     ):

@@ -23,6 +23,7 @@ from pipeline.config.schema import Config
 from pipeline.driver.score import OfflineScorer
 from pipeline.inputs.prepare import PreparedRun, prepare
 from pipeline.inputs.schedule import TrainingPosition
+from pipeline.monitor.tracking import tracker_callbacks
 from pipeline.run import storage_errors
 from pipeline.run_folder.remote import open_run_folder
 from pipeline.run_folder.resume import find_start
@@ -65,6 +66,7 @@ def _here(
     validate_output_dir(config.output_dir)
     prepared = prepare(config)
     _validate_writable(config.output_dir)
+    tracker_callbacks(config)
     with storage_errors(InputError):
         start = find_start(open_run_folder(config.output_dir), prepared)
     write(_prompts(prepared))

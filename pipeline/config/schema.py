@@ -24,6 +24,7 @@ from pydantic import (
 )
 
 from actors.config import Section
+from actors.errors import suggest
 from actors.generation.config import GeneratorsConfig
 from actors.learning.config import LearnerOptions, LearnersConfig, LoraSection
 from actors.masking import is_masked, leaves, masked_values, remember_secrets, restored
@@ -116,7 +117,10 @@ class TrlConfig(LearnerOptions):
     log_completions: bool | None = None  # When it is unset, completions are kept and shown, but not sent to wandb.
     num_completions_to_print: NonNegativeInt | None = None
     disable_tqdm: bool = False
-    report_to: Literal["none", "wandb"] = "none"
+    report_to: str | list[str] = "none"
+    logging_dir: str | None = None
+    trackio_space_id: str | None = None
+    trackio_bucket_id: str | None = None
     run_name: str | None = None
     project: str | None = None
 
@@ -133,6 +137,30 @@ class TrlConfig(LearnerOptions):
             )
             values["vllm_importance_sampling_correction"] = False
         return values
+
+    @property
+    def trackers(self) -> list[str]:
+        return [
+            name for name in ([self.report_to] if isinstance(self.report_to, str) else self.report_to) if name != "none"
+        ]
+
+    @field_validator("report_to", mode="before")
+    @classmethod
+    def _name_trackers(cls, given: Any) -> Any:
+        """A single name is stored as text, however it was written."""
+        names = [name for name in (given if isinstance(given, list) else [given]) if name not in (None, "none")]
+        if names in ([], ["wandb"]):  # These need no import of transformers, which takes seconds.
+            return "wandb" if names else "none"
+        from transformers.integrations.integration_utils import (
+            INTEGRATION_TO_CALLBACK,
+            get_available_reporting_integrations,
+        )
+
+        names = get_available_reporting_integrations() if names == ["all"] else list(dict.fromkeys(map(str, names)))
+        for name in names:
+            if name not in INTEGRATION_TO_CALLBACK:
+                raise ValueError(f"{name!r} is not a tracker. {suggest(name, INTEGRATION_TO_CALLBACK).rstrip('.')}")
+        return names[0] if len(names) == 1 else names
 
     @field_validator("max_steps")
     @classmethod

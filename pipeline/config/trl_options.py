@@ -89,7 +89,7 @@ FOR_SCRIPTS = _by_option(
             push_to_hub hub_model_id hub_private_repo hub_revision""",
         "metrics.jsonl has every step, and trl.logging_steps sets the interval elsewhere": """
             logging_strategy logging_first_step""",
-        "metrics go to the run folder": "logging_dir trackio_space_id trackio_bucket_id trackio_static_space_id",
+        "no copy of the Space is published": "trackio_static_space_id",
         "the same command resumes a run from its last checkpoint": "resume_from_checkpoint",
     }
 )
@@ -169,8 +169,8 @@ def _respell(trl: dict[str, Any]) -> None:
     for key in ("eval_strategy", "evaluation_strategy", "save_strategy"):
         if trl.get(key) is False:
             trl[key] = "no"
-    if trl.get("report_to", "none") in (None, [], ["none"], ["wandb"]):
-        trl["report_to"] = "wandb" if trl["report_to"] == ["wandb"] else "none"
+    if trl.get("report_to", "") is None:
+        del trl["report_to"]
     if trl.get("top_k", 0) in (-1, None):  # These are how vLLM and older TRL spell no limit.
         del trl["top_k"]
     if trl.get("loss_type") == "bnpo":

@@ -2,7 +2,7 @@
 
 - `supervisor.py`: runs one attempt in the background, and passes its events to the callbacks.
 - `attempt.py`: what that attempt does. It starts the actors and hands them to the coordinator.
-- `recorder.py`: the callback that writes the run folder, the terminal and wandb.
+- `recorder.py`: the callback that writes the run folder, the terminal and the trackers.
 - `final_model.py`: writes `model/` from the last checkpoint or the best.
 - `script_rewards.py`: calls the rewards that stay in a TRL script's process.
 - `evaluate.py` and `score.py`: the same actors without learners, for `grpo eval` and `grpo score`.

@@ -1,4 +1,4 @@
-"""Writing down what happened: to the run folder, the terminal and wandb."""
+"""Writing down what happened: to the run folder, the terminal and the trackers."""
 
 import logging
 import math

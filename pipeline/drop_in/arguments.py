@@ -12,6 +12,7 @@ import trl
 from transformers import TrainingArguments
 
 from actors.errors import InputError
+from actors.masking import masked_values, remember_secrets
 from pipeline.config.trl_options import BATCH_SIZE, FOR_SCRIPTS, completions_per_step
 
 log = logging.getLogger("grpo")
@@ -26,7 +27,8 @@ _FOR_THE_LEARNERS: dict[str, Any] = {
 _HANDLED_HERE = {
     *FOR_SCRIPTS,
     *BATCH_SIZE,
-    *("output_dir", "overrides", "reward_weights", "model_init_kwargs", "report_to", "hub_token"),
+    *("output_dir", "overrides", "reward_weights", "model_init_kwargs", "hub_token"),
+    *("report_to", "logging_dir", "trackio_space_id", "trackio_bucket_id"),
     *("max_steps", "num_train_epochs", "save_strategy", "save_steps"),
     *("eval_strategy", "evaluation_strategy", "eval_steps", "eval_delay", "eval_on_start", "num_generations_eval"),
     *("load_best_model_at_end", "metric_for_best_model", "greater_is_better"),
@@ -85,6 +87,13 @@ class GRPOConfig(trl.GRPOConfig):
         values.update(_FOR_THE_LEARNERS)
         TrainingArguments.__post_init__(self)
         values.update(kept)
+
+    def to_dict(self) -> dict[str, Any]:
+        """Trackers record this, and `overrides` may hold a secret."""
+        values = {key: _plain(value) for key, value in super().to_dict().items()}
+        given = (override.partition("=") for override in self.overrides or ())
+        remember_secrets({key.rpartition(".")[2]: text for key, _, text in given})
+        return masked_values(values)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -9,10 +9,9 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from transformers import DefaultFlowCallback, TrainerCallback
-from transformers.integrations import TensorBoardCallback, get_reporting_integration_callbacks
 
-from actors.errors import InputError, summary
 from actors.types import Metrics
+from pipeline.monitor.integrations import integration_callbacks
 
 log = logging.getLogger("grpo")
 
@@ -29,25 +28,12 @@ def reports_to_wandb(args: Any) -> bool:
 
 
 def default_callbacks(args: Any) -> list[Any]:
-    callbacks = [DefaultFlowCallback()]
-    for service in _services(args):
-        if service == "wandb" and reports_to_wandb(args):
-            continue
-        try:
-            callbacks += [kind() for kind in get_reporting_integration_callbacks(service)]
-        except (ValueError, RuntimeError, ImportError) as error:
-            raise InputError(f"report_to {service!r}: {summary(error)} Install it, or remove it.") from None
-    if folder := getattr(args, "logging_dir", None):
-        boards = [callback for callback in callbacks if isinstance(callback, TensorBoardCallback)]
-        for board in boards:
-            board.logging_dir = str(folder)
-        if not boards:
-            log.warning("logging_dir is not needed: metrics go to metrics.jsonl in output_dir.")
-    return callbacks
+    names = [name for name in _services(args) if name != "wandb" or not reports_to_wandb(args)]
+    return [DefaultFlowCallback(), *integration_callbacks(names, getattr(args, "logging_dir", None))]
 
 
 def is_user_callback(callback: Any) -> bool:
-    return not type(callback).__module__.startswith("transformers.")
+    return not type(callback).__module__.startswith(("transformers.", integration_callbacks.__module__))
 
 
 def user_callbacks(callbacks: Sequence[Any]) -> list[Any]:

@@ -34,6 +34,7 @@ _FIXED_OPTIONS = {
     **dict.fromkeys(("eval_strategy", "evaluation_strategy", "eval_steps", "eval_delay", "eval_on_start"), _RECORDING),
     **dict.fromkeys(("num_generations_eval", "save_strategy", "save_steps", "save_total_limit"), _RECORDING),
     **dict.fromkeys(("load_best_model_at_end", "metric_for_best_model", "greater_is_better"), _RECORDING),
+    **dict.fromkeys(("logging_dir", "trackio_space_id", "trackio_bucket_id"), _RECORDING),
     **dict.fromkeys(("logging_steps", "log_completions", "report_to", "run_name", "project", "output_dir"), _RECORDING),
 }
 _SECTIONS = ("model", "data", "generators", "judge_generators", "learners", "reward_pool", "coordinator")

@@ -115,7 +115,7 @@ def test_the_resolved_config_loads_as_itself():
         ("trl.max_steps=0", "trl.max_steps: should be 1 or more"),
         ("trl.temperature=0", "trl.temperature: should be greater than 0"),
         ("trl.num_generations=1", "trl.num_generations: should be greater than or equal to 2"),
-        ("trl.report_to=tensorboard", "trl.report_to: should be 'none' or 'wandb'"),
+        ("trl.report_to=[wandb, mlflo]", "trl.report_to: 'mlflo' is not a tracker. Did you mean 'mlflow'"),
         ("trl=5", "trl: should be a section"),
         ("generators.engine=sglang", "generators.engine: should be 'auto', 'vllm' or 'transformers'"),
         ("generators.vllm_args.logprobs_mode=raw", "logprobs_mode cannot be changed"),
@@ -149,7 +149,7 @@ def test_trls_reward_weights_become_the_rewards_own():
 
 def test_defaults_are_trls_except_those_in_the_docs():
     theirs = {field.name: field.default for field in dataclasses.fields(GRPOConfig)}
-    different = {name for name, field in TrlConfig.model_fields.items() if field.default != theirs[name]}
+    different = {name for name, field in TrlConfig.model_fields.items() if field.default != theirs.get(name)}
     assert different == {
         *("vllm_importance_sampling_mode", "eval_strategy", "eval_on_start", "logging_steps", "log_completions"),
         *("model_init_kwargs", "generation_kwargs", "disable_tqdm", "project"),
