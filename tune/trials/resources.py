@@ -36,11 +36,17 @@ class SweepPlan:
         return self.run.engine.lora_rank is not None
 
     @property
+    def roles(self) -> dict[str, Placement]:
+        """The placements of the whole sweep."""
+        roles = self.run.roles
+        for name in ["learners"] if self.shares_generators else ["learners", "generators"]:
+            roles[name] = replace(roles[name], count=roles[name].count * self.learner_sets)
+        return roles
+
+    @property
     def gpus(self) -> float:
         """All that the sweep holds while every trial is running."""
-        own = ["learners"] if self.shares_generators else ["learners", "generators"]
-        counts = {name: self.concurrent_trials if name in own else 1 for name in self.run.roles}
-        return sum(counts[name] * role.count * role.gpus for name, role in self.run.roles.items())
+        return sum(role.count * role.gpus for role in self.roles.values())
 
     def for_trial(self, prepared: PreparedRun) -> Plan:
         shared = self.run.learner
@@ -118,11 +124,9 @@ def _most_trials(apart: SweepPlan, tune: TuneConfig) -> int:
 
 
 def _fits(plan: SweepPlan) -> bool:
-    roles, hardware = plan.run.roles, plan.run.hardware
-    for name in ["learners"] if plan.shares_generators else ["learners", "generators"]:
-        roles[name] = replace(roles[name], count=roles[name].count * plan.learner_sets)
+    hardware = plan.run.hardware
     has_memory = not hardware.gpus or plan.run.layout.engines[0].fits(ROOMY.sequences)
-    return has_memory and not misfit(roles, hardware.nodes)
+    return has_memory and not misfit(plan.roles, hardware.nodes)
 
 
 def _has_room_for_turns(plan: SweepPlan) -> bool:

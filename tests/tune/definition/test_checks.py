@@ -150,6 +150,7 @@ def test_trials_run_at_once_as_far_as_they_all_fit(project, nodes, overrides, le
     fleets = 1 if sweep.base.lora else concurrent_trials
     run = plan.run
     gpus = fleets * run.generators.count * run.generators.gpus + learner_sets * run.learners.count * run.learners.gpus
+    assert plan.gpus == pytest.approx(gpus)
     assert gpus <= (sweep.tune.max_gpus or sum(count for _, count in nodes))
     assert run.engine.live_versions == (run.max_staleness + 1) * concurrent_trials // fleets
 
