@@ -37,7 +37,7 @@ _FOR_SCRIPTS = {
         *("FastLanguageModel", "FastModel", "FastVisionModel", "PatchFastRL"),
         *("is_bfloat16_supported", "is_bf16_supported"),
     ),
-    "pipeline.drop_in.unsloth.generation": ("SamplingParams",),
+    "pipeline.drop_in.unsloth.generation": ("SamplingParams", "vLLMSamplingParams"),
     "pipeline.drop_in.unsloth.sft": ("SFTConfig", "SFTTrainer"),
     "pipeline.drop_in.unsloth.code_tools": (
         *("check_python_modules", "create_locked_down_function", "execute_with_time_limit"),

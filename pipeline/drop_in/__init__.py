@@ -8,6 +8,7 @@
 - `callbacks`: transformers' callbacks, and the logs that they get.
 - `output_dir`: the run folder as TRL scripts expect it.
 - `best`: the run's best checkpoint, under TRL's names.
+- `local_copies`: folders on this machine for an `output_dir` that is a URI.
 - `hub`: pushes the model to the Hugging Face Hub.
 - `unsloth/`: `FastLanguageModel`, and Unsloth's other calls.
 """

@@ -8,6 +8,7 @@ from huggingface_hub import HfApi, get_token
 from huggingface_hub.errors import HfHubHTTPError
 
 from actors.errors import InputError, summary
+from actors.runtime.storage import StoragePath, atomic_write
 from pipeline.report.model_card import markdown_text, model_card, public_name
 
 
@@ -37,11 +38,10 @@ def _check_write_access(api: HfApi, repo: str) -> None:
             raise
 
 
-def write_card(folder: Path, name: str, base: str, dataset: str | None, tags: list[str]) -> None:
+def write_card(folder: StoragePath, name: str, base: str, dataset: str | None, tags: list[str]) -> None:
     text = markdown_text(f"{public_name(base) or 'A language model'}, fine-tuned with GRPO by ray-grpo.")
     card = model_card(base, name, [text], tags, model_name=name, datasets=dataset)
-    folder.mkdir(parents=True, exist_ok=True)
-    (folder / "README.md").write_text(card, encoding="utf-8")
+    atomic_write(folder / "README.md", card.encode())
 
 
 def push(folder: Path, repo: str, message: str | None, token: str | None, revision: str | None) -> Any:

@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 from transformers import AutoModelForSequenceClassification, AutoTokenizer, PreTrainedModel
 
 from actors.errors import InputError, PromptLimitError
+from actors.runtime.storage import StoragePath
 from actors.scoring.built_ins import as_scored, by_name
 from actors.scoring.config import RewardConfig
 from actors.scoring.loading import InScript, comes_from_library, traits, without_partials
@@ -19,6 +20,7 @@ from pipeline.drop_in.best import best_options
 from pipeline.drop_in.callbacks import reports_to_wandb
 from pipeline.drop_in.datasets import eval_sources, validate_datasets
 from pipeline.drop_in.model_io import location, snapshot
+from pipeline.drop_in.output_dir import located
 
 log = logging.getLogger("grpo")
 
@@ -39,10 +41,8 @@ class ScriptInputs:
         validate_datasets(self.train, self.held_out)
 
     @property
-    def output_dir(self) -> Path:
-        if "://" in str(self.args.output_dir):
-            raise InputError("output_dir should be a folder here. For a URI, use pipeline.train or `grpo train`.")
-        return Path(self.args.output_dir).expanduser().resolve()
+    def output_dir(self) -> StoragePath:
+        return located(self.args.output_dir)
 
     def length(self) -> RunLength:
         return run_length(self.args, len(self.train) if isinstance(self.train, Sized) else None)

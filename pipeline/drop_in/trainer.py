@@ -3,7 +3,6 @@
 import copy
 import logging
 import os
-import shutil
 import tempfile
 import time
 from collections.abc import Iterator, Mapping, Sequence
@@ -25,8 +24,9 @@ from pipeline.drop_in import hub, training
 from pipeline.drop_in.arguments import GRPOConfig
 from pipeline.drop_in.callbacks import Logs, default_callbacks, evaluation_logs, is_user_callback
 from pipeline.drop_in.datasets import for_callbacks, read_whole
+from pipeline.drop_in.local_copies import STARTING_MODELS, local_folder, to_upload
 from pipeline.drop_in.model_io import tokenizer_for
-from pipeline.drop_in.output_dir import STARTING_MODELS
+from pipeline.drop_in.output_dir import located, save_metrics, save_state
 from pipeline.drop_in.to_config import ScriptInputs, as_list, resolve_weights, reward_entries, with_fitting_prompts
 from pipeline.drop_in.user_model import UserModel
 from pipeline.inputs.schedule import TrainingPosition
@@ -51,8 +51,6 @@ class GRPOTrainer:
     """Takes the arguments of `trl.GRPOTrainer`, and trains on Ray. Bad input raises ValueError."""
 
     log_metrics = trainer_pt_utils.log_metrics
-    save_metrics = trainer_pt_utils.save_metrics
-    save_state = trainer_pt_utils.save_state
 
     def __init__(
         self,
@@ -166,7 +164,7 @@ class GRPOTrainer:
         with self._busy(), tempfile.TemporaryDirectory() as scratch:
             # The training rows only serve to find duplicates among the held-out rows.
             script = self._script([] if self.train_dataset is None else self.train_dataset, rows)
-            model = self._user_model.for_workers(self.processing_class, script.output_dir, Path(scratch))
+            model = self._user_model.for_workers(self.processing_class, local_folder(script.output_dir), Path(scratch))
             cursor = TrainingPosition(step=self.state.global_step)
             with self._user_model.offloaded_to_cpu():
                 (batch,) = with_fitting_prompts(lambda config: evaluate(config, [None], cursor), script.config(model))
@@ -180,17 +178,23 @@ class GRPOTrainer:
         """Writes the adapter or the whole model, and the tokenizer. The default is `args.output_dir`."""
         if self.is_in_train:
             log.warning("During training, save_model writes the last checkpoint's weights. Set control.should_save.")
-        folder = Path(output_dir or self.args.output_dir).expanduser()
-        self._user_model.save(folder)
-        self.processing_class.save_pretrained(folder)
+        with to_upload(located(output_dir or self.args.output_dir)) as folder:
+            self._user_model.save(folder)
+            self.processing_class.save_pretrained(folder)
         if self.args.push_to_hub and not _internal_call:
             self.push_to_hub("Model save")
+
+    def save_metrics(self, split: str, metrics: Logs, combined: bool = True) -> None:
+        save_metrics(located(self.args.output_dir), split, metrics, combined)
+
+    def save_state(self) -> None:
+        save_state(located(self.args.output_dir), self.state)
 
     def create_model_card(
         self, model_name: str | None = None, dataset_name: str | None = None, tags: Any = None
     ) -> None:
-        folder = Path(self.args.output_dir)
-        hub.write_card(folder, model_name or folder.resolve().name, self._user_model.name, dataset_name, as_list(tags))
+        folder = located(self.args.output_dir)
+        hub.write_card(folder, model_name or folder.name, self._user_model.name, dataset_name, as_list(tags))
 
     def push_to_hub(
         self,
@@ -202,17 +206,17 @@ class GRPOTrainer:
     ) -> Any:
         """Uploads the model, tokenizer and card, and nothing else of the run."""
         self.init_hf_repo(token)
-        readme = Path(self.args.output_dir, "README.md")
+        readme = located(self.args.output_dir) / "README.md"
         if card or not readme.exists():
             self.create_model_card(**card)
         with tempfile.TemporaryDirectory() as folder:
             self.save_model(folder, _internal_call=True)
-            shutil.copy(readme, folder)
+            Path(folder, "README.md").write_bytes(readme.read_bytes())
             token, revision = token or self.args.hub_token, revision or self.args.hub_revision
             return hub.push(Path(folder), str(self.hub_model_id), commit_message, token, revision)
 
     def init_hf_repo(self, token: str | None = None) -> None:
-        name = self.args.hub_model_id or Path(self.args.output_dir).resolve().name
+        name = self.args.hub_model_id or located(self.args.output_dir).name
         self.hub_model_id = hub.open_repo(name, token or self.args.hub_token, self.args.hub_private_repo)
 
     def end(self) -> None:
@@ -238,7 +242,7 @@ class GRPOTrainer:
     is_local_process_zero = is_world_process_zero
 
     def _script(self, train: Any, held_out: Any) -> ScriptInputs:
-        args, folder = self.args, Path(self.args.output_dir).expanduser().resolve() / STARTING_MODELS
+        args, folder = self.args, local_folder(located(self.args.output_dir)) / STARTING_MODELS
         entries = reward_entries(self.reward_funcs, self.reward_processing_classes, folder, args.trust_remote_code)
         weights = resolve_weights(args, self._given_weights, len(entries))
         if self._first_weights is not None and list(self.reward_weights) != list(self._first_weights):

@@ -1,5 +1,6 @@
 """One call of `GRPOTrainer.train`, in which the run's events become calls of transformers' callbacks."""
 
+import json
 import logging
 import math
 import statistics
@@ -11,19 +12,22 @@ from typing import Any
 from transformers import TrainerControl, TrainerState
 from transformers.trainer_utils import TrainOutput, speed_metrics
 
+from actors.errors import InputError
+from actors.runtime.storage import StoragePath
 from pipeline.config.ray_job import validate_output_dir
 from pipeline.drop_in import output_dir
 from pipeline.drop_in.arguments import RunLength
 from pipeline.drop_in.best import STATE, BestModel
 from pipeline.drop_in.callbacks import Logs, averaged, evaluation_logs, trl_logs, user_callbacks
+from pipeline.drop_in.local_copies import local_folder, restored, upload_starting_models
 from pipeline.drop_in.output_dir import link_checkpoints, save_state
 from pipeline.drop_in.to_config import ScriptInputs, warn_slow_rewards, with_fitting_prompts
 from pipeline.drop_in.user_model import UserModel
 from pipeline.events import Control, Evaluated, Event, Saved, Trained
 from pipeline.inputs.prepare import PreparedRun, prepare
-from pipeline.run import run_prepared
+from pipeline.run import run_prepared, storage_errors
 from pipeline.run_folder.checkpoint_files import step_of
-from pipeline.run_folder.folder import RunFolder
+from pipeline.run_folder.readers import require_config
 from pipeline.run_folder.remote import open_run_folder
 
 log = logging.getLogger("grpo")
@@ -35,7 +39,7 @@ class CallbackBridge:
 
     trainer: Any
     length: RunLength
-    output_dir: Path
+    output_dir: StoragePath
     best: BestModel
     on_checkpoint: Any  # called with each checkpoint before the callbacks hear of it
     losses: dict[int, float] = field(default_factory=dict)  # by step
@@ -139,8 +143,9 @@ def train(trainer: Any, script: ScriptInputs, user_model: UserModel, resume: Any
     began = time.time()
     args, folder = script.args, script.output_dir
     validate_output_dir(folder)
-    checkpoint = output_dir.wanted_checkpoint(folder, resume, args.resume_from_checkpoint)
-    model = _starting_model(user_model, trainer.processing_class, folder, checkpoint)
+    with storage_errors(InputError):
+        checkpoint = output_dir.wanted_checkpoint(folder, resume, args.resume_from_checkpoint)
+        model = _starting_model(user_model, trainer.processing_class, local_folder(folder), checkpoint)
     prepared = with_fitting_prompts(prepare, script.config(model))
     _warn_of_max_seq_length(user_model.loaded, prepared)
     length = script.length()
@@ -152,9 +157,11 @@ def train(trainer: Any, script: ScriptInputs, user_model: UserModel, resume: Any
     handler.processing_class = trainer.processing_class
     run_folder = open_run_folder(folder)
     best = BestModel(run_folder, prepared.config, args)
-    checkpoint = output_dir.prepare_output_dir(folder, checkpoint)
-    if checkpoint:
-        best.inherit(checkpoint)
+    with storage_errors(InputError):
+        checkpoint = output_dir.prepare_output_dir(folder, checkpoint)
+        upload_starting_models(folder)
+        if checkpoint:
+            best.inherit(checkpoint)
     best.update_state(trainer.state, trainer.state.global_step)
     on_checkpoint = user_model.load_checkpoint if wants_model else lambda checkpoint: None
     trainer._bridge = bridge = CallbackBridge(trainer, length, folder, best, on_checkpoint)
@@ -191,22 +198,27 @@ def _warn_of_max_seq_length(model: Any, prepared: PreparedRun) -> None:
         )
 
 
-def _starting_model(user_model: UserModel, tokenizer: Any, folder: Path, checkpoint: Path | None) -> dict[str, Any]:
+def _starting_model(
+    user_model: UserModel, tokenizer: Any, folder: Path, checkpoint: StoragePath | None
+) -> dict[str, Any]:
     """A resumed run keeps its original model as the KL reference, since the one in memory has trained on."""
     if checkpoint is None or user_model.is_stored(tokenizer, folder):
         return user_model.for_workers(tokenizer, folder)
     user_model.load_checkpoint(checkpoint)
-    saved = RunFolder(checkpoint.parents[1]).saved_config() or {}
+    run = checkpoint.parent.parent
+    saved = require_config(run)
+    saved["model"] = restored(saved["model"], run)
+    user_model.name_base_as(saved["model"])
     remote_code = {"trust_remote_code": saved["trl"]["trust_remote_code"]}
     return saved | {"model_init_kwargs": saved["trl"]["model_init_kwargs"] | remote_code}
 
 
-def _state(args: Any, length: RunLength, max_steps: int, checkpoint: Path | None) -> TrainerState:
+def _state(args: Any, length: RunLength, max_steps: int, checkpoint: StoragePath | None) -> TrainerState:
     """Returns the `TrainerState` to start with, rewound to the checkpoint if there is one."""
     state = TrainerState()
     if checkpoint:
-        if (file := checkpoint.parents[1] / STATE).exists():
-            state = TrainerState.load_from_json(str(file))
+        if (file := checkpoint.parent.parent / STATE).exists():
+            state = TrainerState(**json.loads(file.read_bytes()))
         state.global_step = step = step_of(checkpoint.name)
         state.log_history = [e for e in state.log_history if e["step"] <= step and "train_runtime" not in e]
         counts = [entry["num_tokens"] for entry in state.log_history if "num_tokens" in entry]

@@ -18,9 +18,10 @@ from transformers import AutoConfig, PreTrainedModel, set_seed
 
 from actors.errors import InputError, summary
 from actors.model.loading import ModelSource, load_skeleton
+from actors.runtime.storage import StoragePath
 from pipeline.drop_in import model_io
+from pipeline.drop_in.local_copies import STARTING_MODELS, downloaded
 from pipeline.drop_in.model_io import ADAPTER_WEIGHTS, adapter_weights, base_of, location, lora_section, snapshot
-from pipeline.drop_in.output_dir import STARTING_MODELS
 
 log = logging.getLogger("grpo")
 
@@ -86,25 +87,22 @@ class UserModel:
         return self.sections() | {"model": source}
 
     @torch.no_grad()
-    def load_checkpoint(self, folder: Path) -> None:
+    def load_checkpoint(self, checkpoint: StoragePath) -> None:
         """Loads a checkpoint into the script's model object. It uses float32, or small updates would round away."""
         model = self.get().eval()
-        try:
-            if isinstance(model, PeftModel):
-                weights = load_file(folder / ADAPTER_WEIGHTS)
-                if weights.keys() != adapter_weights(model).keys():
-                    raise ValueError("its adapter is on other layers")
-                _upcast_trained_weights(model)
-                set_peft_model_state_dict(model, weights, adapter_name=model.active_adapter)
-            elif (folder / ADAPTER_WEIGHTS).exists():
-                raise ValueError("it holds an adapter")
-            else:
-                trained = type(model).from_pretrained(folder, dtype=torch.float32)
-                model.float().load_state_dict(trained.state_dict())
-        except (OSError, ValueError, RuntimeError) as error:
-            raise InputError(
-                f"{folder} does not fit this model ({summary(error)}). Give the model and peft_config that trained it."
-            ) from None
+        with downloaded(checkpoint) as folder:
+            try:
+                _load_weights(model, folder)
+            except (OSError, ValueError, RuntimeError) as error:
+                raise InputError(
+                    f"{checkpoint} does not fit this model ({summary(error)}). Give the model and peft_config that "
+                    "trained it."
+                ) from None
+
+    def name_base_as(self, starting_model: str) -> None:
+        """Makes the adapter name the base that a resumed run started from, which may be a copy of a modified model."""
+        if isinstance(self.loaded, PeftModel) and os.path.isdir(starting_model):
+            self.loaded.active_peft_config.base_model_name_or_path = model_io.base_name(starting_model)
 
     def save(self, folder: Path) -> None:
         folder.mkdir(parents=True, exist_ok=True)
@@ -142,6 +140,20 @@ class UserModel:
         name = location(base_of(self.loaded).name_or_path)
         lasts = name and not _is_inside(name, output_dir)
         return name if lasts and model_io.is_unchanged(self.loaded, name, **self.hub_options) else None
+
+
+def _load_weights(model: Any, folder: Path) -> None:
+    if isinstance(model, PeftModel):
+        weights = load_file(folder / ADAPTER_WEIGHTS)
+        if weights.keys() != adapter_weights(model).keys():
+            raise ValueError("its adapter is on other layers")
+        _upcast_trained_weights(model)
+        set_peft_model_state_dict(model, weights, adapter_name=model.active_adapter)
+    elif (folder / ADAPTER_WEIGHTS).exists():
+        raise ValueError("it holds an adapter")
+    else:
+        trained = type(model).from_pretrained(folder, dtype=torch.float32)
+        model.float().load_state_dict(trained.state_dict())
 
 
 def _upcast_trained_weights(model: Any) -> None:

@@ -31,6 +31,8 @@ class SamplingParams:
     top_k: int = 0
     min_p: float = 0.0
     repetition_penalty: float = 1.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
     seed: int | None = None
     max_tokens: int | None = 16
     min_tokens: int = 0
@@ -39,6 +41,9 @@ class SamplingParams:
     ignore_eos: bool = False
     include_stop_str_in_output: bool = False
     skip_special_tokens: bool = True
+
+
+vLLMSamplingParams = SamplingParams
 
 
 @dataclass(frozen=True)
@@ -175,7 +180,7 @@ def _complete(
     stop_ids = {*(params.stop_token_ids or ()), *(() if params.ignore_eos else eos_ids)}
     ends = _Ends(tokenizer, start, stop_ids, params)
     # Every option is given, because transformers would fill a missing one from the model's generation config.
-    options = {"temperature": params.temperature, "top_p": params.top_p, "top_k": max(params.top_k, 0)}
+    options = {"temperature": float(params.temperature), "top_p": params.top_p, "top_k": max(params.top_k, 0)}
     sequences = model.generate(
         **inputs,
         **options | {"min_p": params.min_p} if params.temperature else {},

@@ -5,9 +5,9 @@ import threading
 from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
-from huggingface_hub import constants
+from huggingface_hub import HfApi, constants
 
-from pipeline import GRPOConfig, GRPOTrainer
+from pipeline import FastLanguageModel, GRPOConfig, GRPOTrainer
 
 
 class Hub(BaseHTTPRequestHandler):
@@ -54,3 +54,17 @@ def test_a_good_token_passes_and_is_checked_again_when_training_starts(tiny_mode
     with pytest.raises(ValueError, match="cannot write"):
         made.train()
     assert not list(tmp_path.iterdir())
+
+
+def test_a_merged_model_is_pushed_with_its_tokenizer_and_a_card(tiny_model, monkeypatch):
+    def upload_folder(api, repo_id, folder_path, **options):
+        return api.token, repo_id, {file.name for file in folder_path.iterdir()}
+
+    monkeypatch.setattr(HfApi, "upload_folder", upload_folder)
+    model, tokenizer = FastLanguageModel.from_pretrained(tiny_model, load_in_4bit=False)
+    model = FastLanguageModel.get_peft_model(model)
+    with pytest.raises(ValueError, match="cannot write"):
+        model.push_to_hub_merged("me/model", tokenizer, token="reads")
+    token, repo, files = model.push_to_hub_merged("me/model", tokenizer, save_method="merged_16bit", token="writes")
+    assert (token, repo) == ("writes", "me/model")
+    assert {"model.safetensors", "config.json", "tokenizer.json", "README.md"} <= files

@@ -1,5 +1,6 @@
 """Unsloth's calls, apart from training. test_tutorials.py runs whole scripts."""
 
+import copy
 import json
 import os
 import signal
@@ -10,6 +11,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from peft import LoraConfig, get_peft_model
+from ray import cloudpickle
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from actors.model.loading import load_adapter, load_base
@@ -230,10 +232,23 @@ def test_fast_generate_samples_and_stops_as_vllm_does(tiny_model):
     assert (cut.text, cut.token_ids) == ("", whole.token_ids[:1])
 
 
+@pytest.mark.vllm
+def test_vllms_own_sampling_params_mean_the_same(tiny_model):
+    theirs = pytest.importorskip("vllm").SamplingParams
+    model, _ = FastLanguageModel.from_pretrained(tiny_model, load_in_4bit=False)
+    for options in ({}, {"temperature": 0}, {"n": 3, "temperature": 2, "top_k": 5, "min_p": 0.1, "stop": "e"}):
+        expected = model.fast_generate("one", SamplingParams(seed=1, **options))
+        assert model.fast_generate("one", theirs(seed=1, **options)) == expected
+    with pytest.raises(ValueError, match="logprobs"):
+        model.fast_generate("one", theirs(logprobs=1))
+
+
 def test_a_chat_is_a_list_of_ids_unless_tensors_are_asked_for(tiny_model):
     _, tokenizer = FastLanguageModel.from_pretrained(tiny_model, load_in_4bit=False)
     ids = tokenizer.apply_chat_template(CHAT, return_tensors="pt")["input_ids"][0].tolist()
     assert tokenizer.apply_chat_template(CHAT) == ids
+    for copied in (copy.deepcopy(tokenizer), cloudpickle.loads(cloudpickle.dumps(tokenizer))):
+        assert copied.apply_chat_template(CHAT) == ids
     assert tokenizer(images=None, text="one") == tokenizer("one")
 
 
