@@ -55,11 +55,11 @@ class Harness:
         self.checkpoints = folder
         self._saves, self._strategy = options.pop("save", False), strategy
         source, on_gpu = ModelSource(str(model), adapter and str(adapter)), options.pop("on_gpu", False)
-        section = lora and LoraSection(**lora)
+        section, frozen = lora and LoraSection(**lora), options.pop("freeze", ())
         spec = LearnerSpec(
             source, section, LearnerOptions(**OPTIONS | options), steps, folder, tokens, on_gpu, resume_from, strategy
         )
-        self.learner = Learner(spec, make_tokenizer())
+        self.learner = Learner(replace(spec, freeze=frozen), make_tokenizer())
         self.model = self.learner.model
 
     def run(self, *batches):

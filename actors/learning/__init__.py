@@ -8,7 +8,7 @@ A command travels from the coordinator down this list:
 - `runs.py`: the runs that a rank holds, which in a sweep are several. They have one base, in `shared_base.py`.
 - `trainer.py`: the `Learner`, a subclass of TRL's trainer that runs without Ray.
 
-The parts of a step are `micro_batches.py`, `forward.py`, `sharding.py` (FSDP) and `step_metrics.py`.
+The parts of a step are `micro_batches.py`, `forward.py`, `entropy.py`, `sharding.py` (FSDP) and `step_metrics.py`.
 `checkpoints.py` says what a checkpoint holds, and `snapshot.py` divides the copying and writing among the ranks.
 `config.py` has the settings, and the `LearnerSpec` that carries them to a learner. `checks.py` validates them, and
 `build.py` makes the model and TRL's arguments.

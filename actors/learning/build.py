@@ -23,6 +23,7 @@ def trl_arguments(spec: LearnerSpec) -> GRPOConfig:
         options |= {"bf16": arithmetic == "bfloat16", "fp16": arithmetic == "float16"}
     else:
         options |= {"bf16": False, "fp16": False, "tf32": None}
+    options["sync_ref_model"] &= spec.options.beta != 0  # TRL refuses it where there is no reference
     if options["gradient_checkpointing"] is None:
         options["gradient_checkpointing"] = spec.on_gpu
     if options["ddp_find_unused_parameters"] is None:  # only a vision tower or an expert can go unused

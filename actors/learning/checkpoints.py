@@ -1,7 +1,8 @@
 """What a learner's checkpoint holds, and how a learner resumes from one.
 
 The model is stored as `save_pretrained` would store it. The optimiser's files each hold the `state_dict` of some of the
-weights. Both are the same for any strategy, and any number of learners can read them.
+weights. Both are the same for any strategy, and any number of learners can read them. A reference model that
+has moved is stored by its weights' names, and not as safetensors, which vLLM would take for a part of the model.
 """
 
 import json
@@ -20,6 +21,7 @@ from torch.utils._pytree import tree_map_only
 from transformers.core_model_loading import revert_weight_conversion
 from transformers.trainer import OPTIMIZER_NAME, SCALER_NAME, SCHEDULER_NAME, TRAINER_STATE_NAME
 
+from actors.learning import entropy
 from actors.learning.sharding import gather_adapter
 from actors.learning.snapshot import Snapshot, Writer, copy_to_host, deal, file_limit, fits_on_hosts, pack, size_of
 from actors.model.deferred import read_weights
@@ -31,6 +33,8 @@ from actors.runtime.storage import StoragePath, files_in, read_with
 
 _WEIGHTS, _INDEX = MODEL_FILES[:2]
 _OPTIMISER_FILE = re.compile(r"optimizer(-\d+-of-\d+)?\.pt")
+_REFERENCE = "reference.pt"
+_REFERENCE_FILE = re.compile(r"reference(-\d+-of-\d+)?\.pt")
 
 
 class Checkpoints:
@@ -49,8 +53,11 @@ class Checkpoints:
         weights = [] if self._is_adapter else saved_layers(learner.model)
         optimiser = learner.optimizer.state_dict()
         states = [{index: state} for index, state in sorted(optimiser["state"].items())]
-        limit = file_limit(size_of([weights, states]), accelerator.num_processes)
+        has_moved = learner.args.sync_ref_model and learner.state.global_step >= learner.args.ref_model_sync_steps
+        reference = [{name: weight} for name, weight in self._reference_weights().items()] if has_moved else []
+        limit = file_limit(size_of([weights, states, reference]), accelerator.num_processes)
         packed = (pack(weights, _WEIGHTS, limit) if weights else {}) | pack(states, OPTIMIZER_NAME, limit)
+        packed |= pack(reference, _REFERENCE, limit) if reference else {}
         dealt, rank = deal(packed, accelerator.num_processes), accelerator.process_index
         is_copy = learner._is_sharded or fits_on_hosts(dealt)  # shards have to be gathered somewhere
         mine = copy_to_host(dealt, rank) if is_copy else tree_map_only(torch.Tensor, torch.Tensor.detach, dealt[rank])
@@ -65,6 +72,9 @@ class Checkpoints:
                 state = {index: state for part in parts for index, state in part.items()}
                 groups = [dict(group) for group in optimiser["param_groups"]]
                 files[name] = partial(torch.save, {"state": state, "param_groups": groups})
+                continue
+            if _REFERENCE_FILE.fullmatch(name):
+                files[name] = partial(torch.save, {key: weight for part in parts for key, weight in part.items()})
                 continue
             tensors: dict[str, torch.Tensor] = {}
             while parts:  # a conversion may copy, so each part is freed before the next is converted
@@ -95,6 +105,10 @@ class Checkpoints:
         if not self._is_adapter:
             read_weights(learner.model, checkpoint)
         _read_optimiser(learner.optimizer, [checkpoint / name for name in names if _OPTIMISER_FILE.fullmatch(name)])
+        if learner.args.sync_ref_model:
+            self._read_reference([checkpoint / name for name in names if _REFERENCE_FILE.fullmatch(name)])
+        if learner.args.use_adaptive_entropy and entropy.STATE_FILE in names:
+            learner.entropy_bonus.restore((checkpoint / entropy.STATE_FILE).read_bytes())
         learner.state.global_step = json.loads((checkpoint / TRAINER_STATE_NAME).read_bytes())["global_step"]
         load = partial(torch.load, weights_only=True)
         if learner.accelerator.scaler and SCALER_NAME in names:
@@ -106,6 +120,14 @@ class Checkpoints:
         schedule._last_lr = [rate * factor(schedule.last_epoch) for factor in schedule.lr_lambdas]
         for group, current in zip(learner.optimizer.param_groups, schedule._last_lr, strict=True):
             group["lr"], group["initial_lr"] = current, rate
+
+    def _reference_weights(self) -> dict[str, torch.Tensor]:
+        reference = self._learner.ref_model
+        return dict((reference.module if self._learner._is_sharded else reference).named_parameters())
+
+    def _read_reference(self, files: list[StoragePath]) -> None:
+        stored, weights = (each for part in open_pickles(files) for each in part.items()), self._reference_weights()
+        run_reads(read for name, tensor in stored for read in tensor.reads_into(weights[name]))
 
     def _small_files(self) -> dict[str, bytes]:
         """A collective. Rank 0 gets everything but the optimiser's state and a whole model's weights."""
@@ -123,6 +145,8 @@ class Checkpoints:
             copy_side_files(self._side_files, folder)
             learner.state.save_to_json(str(folder / TRAINER_STATE_NAME))
             torch.save(learner.lr_scheduler.state_dict(), folder / SCHEDULER_NAME)
+            if learner.args.use_adaptive_entropy:
+                (folder / entropy.STATE_FILE).write_bytes(learner.entropy_bonus.state())
             if learner.accelerator.scaler:
                 torch.save(learner.accelerator.scaler.state_dict(), folder / SCALER_NAME)
             return {file: (folder / file).read_bytes() for file in files_in(folder, recursive=True)}

@@ -4,6 +4,7 @@ import copy
 import dataclasses
 import logging
 import warnings
+from collections.abc import Sequence
 from contextlib import suppress
 from importlib.util import find_spec
 from pathlib import Path
@@ -13,7 +14,7 @@ import torch
 from accelerate.utils import gather_object
 from huggingface_hub import get_safetensors_metadata
 from huggingface_hub.errors import NotASafetensorsRepoError
-from peft import LoraConfig, get_peft_model
+from peft import LoraConfig, PeftModel, get_peft_model
 from peft.tuners import lora
 from peft.tuners.tuners_utils import BaseTunerLayer
 from transformers import Trainer, get_scheduler
@@ -23,6 +24,7 @@ from actors.errors import InputError, RunError, suggest, summary
 from actors.learning.build import lora_config, trl_arguments
 from actors.learning.config import LearnerSpec, LoraSection
 from actors.learning.sharding import OPTIMISERS, layers
+from actors.model.freezing import matching, weights_by_name
 from actors.model.loading import (
     DEQUANTIZED,
     ModelSource,
@@ -75,8 +77,15 @@ def check_learner(spec: LearnerSpec, adapter: LoraConfig | None, runs_here: bool
         raise InputError("quantization_config needs bitsandbytes. Install this package's extra 'qlora'.")
     if spec.options.gradient_checkpointing and not model.supports_gradient_checkpointing:
         raise InputError(f"trl.gradient_checkpointing: a {type(model).__name__} does not support it. Remove it.")
-    if adapter:
-        _check_adapter(model, adapter)
+    if adapter and spec.options.sync_ref_model:
+        raise InputError(
+            "trl.sync_ref_model: as in TRL, an adapter has no reference model of its own to move. Remove it, or train "
+            "every weight."
+        )
+    if spec.options.use_adaptive_entropy and spec.options.entropy_coef_min > spec.options.entropy_coef_max:
+        raise InputError("trl.entropy_coef_min is above trl.entropy_coef_max. Lower it.")
+    policy = _check_adapter(model, adapter) if adapter else model
+    _check_freeze(spec.freeze, policy)
     _check_optimiser(spec, model)
 
 
@@ -106,7 +115,8 @@ def splits_experts(adapter: LoraConfig) -> bool:
     return len(names & {"gate_up_proj", "down_proj"}) == 1
 
 
-def _check_adapter(model: Any, adapter: LoraConfig) -> None:
+def _check_adapter(model: Any, adapter: LoraConfig) -> Any:
+    """Returns the model with the adapter on it."""
     for key in unusual_options(adapter):
         if key not in _TRANSFORMERS_ENGINE_ONLY:
             raise InputError(f"lora.{key} is not supported: generators could not serve that adapter. Remove it.")
@@ -146,6 +156,19 @@ def _check_adapter(model: Any, adapter: LoraConfig) -> None:
         raise InputError("lora.target_modules: this model's embeddings are also its output head. Remove them.")
     if isinstance(model.get_output_embeddings(), BaseTunerLayer):
         raise InputError("lora.target_modules: TRL cannot train an adapter on the output head. Remove lm_head.")
+    return model
+
+
+def _check_freeze(patterns: Sequence[str], policy: Any) -> None:
+    weights, owner = weights_by_name(policy), "adapter" if isinstance(policy, PeftModel) else "model"
+    for pattern in patterns:
+        if not matching(policy, [pattern]):
+            raise InputError(
+                f"freeze: {pattern!r} matches no weight of the {owner}. Give the start of a name such as "
+                f"{list(weights)[len(weights) // 2]}, with * for any text."
+            )
+    if patterns and matching(policy, patterns).issuperset(weights.values()):
+        raise InputError("freeze matches every weight, so nothing could be learned. Leave some out.")
 
 
 def _check_attention(name: str, model: Any) -> None:

@@ -56,6 +56,9 @@ class LearnerOptions(Section):
     loss_type: Literal["grpo", "dapo", "dr_grpo", "cispo", "sapo", "luspo", "vespo"] = "dapo"
     beta: NonNegativeFloat = 0.0
     use_bias_correction_kl: bool = True
+    sync_ref_model: bool = False
+    ref_model_mixup_alpha: float = Field(default=0.6, ge=0, le=1)
+    ref_model_sync_steps: PositiveInt = 512
     num_iterations: PositiveInt = 1
     epsilon: NonNegativeFloat = 0.2
     epsilon_high: NonNegativeFloat | None = None
@@ -75,6 +78,14 @@ class LearnerOptions(Section):
     )
     vllm_importance_sampling_clip_max: PositiveFloat | None = 3.0
     vllm_importance_sampling_clip_min: NonNegativeFloat | None = None
+
+    top_entropy_quantile: float = Field(default=1.0, ge=0, le=1)
+    entropy_coef: float = 0.0
+    use_adaptive_entropy: bool = False
+    entropy_target: NonNegativeFloat = 0.2
+    entropy_coef_delta: NonNegativeFloat = 0.005
+    entropy_coef_min: float = 0.0
+    entropy_coef_max: float = 1.0
 
     learning_rate: NonNegativeFloat = 1e-6
     lr_scheduler_type: str = "linear"
@@ -100,6 +111,14 @@ class LearnerOptions(Section):
     ddp_bucket_cap_mb: PositiveInt | None = None
     ddp_timeout: PositiveInt = 1800
 
+    @property
+    def has_entropy_bonus(self) -> bool:
+        return self.entropy_coef != 0 or self.use_adaptive_entropy
+
+    @property
+    def trains_on_entropy(self) -> bool:
+        return self.has_entropy_bonus or self.top_entropy_quantile < 1
+
 
 @dataclass(frozen=True)
 class LearnerSpec:
@@ -118,3 +137,4 @@ class LearnerSpec:
     start_timeout_s: float = math.inf  # for loading the model, or writing a checkpoint
     generator_dtype: str = "float32"  # whole weights are published in it
     max_sampler_gap: float | None = None  # on the first batch, if both compute in float32; None checks nothing
+    freeze: tuple[str, ...] = ()  # patterns of the weights that do not train

@@ -103,10 +103,10 @@ def layers(model: Any) -> list[torch.nn.Module]:
 
 @torch.no_grad()
 def gather_adapter(model: Any) -> dict[str, torch.Tensor]:
-    """A collective. Rank 0 gets the weights that train, in host memory."""
+    """A collective. Rank 0 gets the weights of the adapter that trains, in host memory."""
     whole = {}
     for name, weight in model.state_dict(keep_vars=True).items():
-        if weight.requires_grad:
+        if ".lora_" in name and ".default." in name:
             weight = weight.full_tensor() if isinstance(weight, DTensor) else weight
             if not dist.is_initialized() or dist.get_rank() == 0:
                 whole[name] = weight.to("cpu", copy=True)

@@ -16,6 +16,7 @@ from peft import PeftModel
 from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import DataLoader
 from trl import GRPOTrainer
+from trl.trainer.callbacks import SyncRefModelCallback
 from trl.trainer.utils import use_adapter
 
 from actors.kernels.cpu_linear import fuse_lora
@@ -23,12 +24,14 @@ from actors.learning.build import defer_base, load_policy, lora_config, trl_argu
 from actors.learning.checkpoints import Checkpoints
 from actors.learning.checks import check_agreement
 from actors.learning.config import LearnerSpec
+from actors.learning.entropy import EntropyBonus, least_high_entropy
 from actors.learning.forward import Scores, backbone_of, start_forward
 from actors.learning.micro_batches import deal
 from actors.learning.sharding import Sharded, gather_adapter
 from actors.learning.shared_base import SharedBase
 from actors.learning.snapshot import Snapshot
 from actors.learning.step_metrics import StepMetrics
+from actors.model.freezing import freeze
 from actors.model.loading import dtype_of, load_config
 from actors.model.weight_files import MODEL_FILES
 from actors.types import Batch, Completion, Metrics, Prompt, Sample
@@ -44,6 +47,7 @@ class _MicroBatch:
     samples: list[Sample]
     inputs: dict[str, torch.Tensor]  # as TRL's loss takes them
     weight: float  # turns its own mean loss into its share of the whole batch's loss
+    chosen: torch.Tensor  # the tokens that the policy's loss and the entropy bonus act on
 
 
 @dataclass(frozen=True)
@@ -108,6 +112,7 @@ class Learner(GRPOTrainer):
         for parameter in self.model.parameters():
             if parameter.requires_grad:  # on a 4-bit base, TRL has rounded the adapter to bfloat16
                 parameter.data = continued.get(parameter, parameter.data).to(parameter.device, torch.float32)
+        freeze(self.model, spec.freeze)
         for config in getattr(self.model, "peft_config", {}).values():
             config.revision = spec.source.revision  # so that peft loads the saved adapter onto the same commit
         if self.ref_model is not None:
@@ -120,12 +125,14 @@ class Learner(GRPOTrainer):
             fuse_lora(self.model)
         self.use_vllm = True  # from here on, this only makes TRL's loss correct for the sampler's log-probabilities
         self.current_gradient_accumulation_steps = 1  # TRL's loss divides by it
+        self._entropy_bonus_enabled = False  # `_backward` adds it
+        self.entropy_bonus = EntropyBonus(spec.options)
         self._spec = spec
         self._on_progress = on_progress
         self._checkpoints = Checkpoints(self, spec.source)
         self._generator_dtype = getattr(torch, dtype_of(load_config(spec.source), spec.generator_dtype))
         self._has_trained = False
-        self._forward = start_forward(_base_of(self.model), self.args)
+        self._forward = start_forward(_base_of(self.model), self.args, spec.options.trains_on_entropy)
 
     def start(self) -> None:
         """Have the `Trainer` wrap the model and make the optimiser and its schedule, and load any checkpoint."""
@@ -152,10 +159,12 @@ class Learner(GRPOTrainer):
             if batch.measure_kl and not steps:
                 self._measure_kl(batch, metrics)
             preparing = self._now() - began
-            loss = self._backward(micro_batches, metrics)
+            if self.top_entropy_quantile < 1:
+                self._choose_tokens(micro_batches)
+            losses = self._backward(micro_batches, metrics)
             update = self._update()
             spent = self._now() - began
-            steps.append(metrics.reduce() | update | {"loss": loss, "time/reference": preparing, "time/learner": spent})
+            steps.append(metrics.reduce() | update | losses | {"time/reference": preparing, "time/learner": spent})
             began += spent
         return steps
 
@@ -182,22 +191,45 @@ class Learner(GRPOTrainer):
 
     # One step
 
-    def _backward(self, micro_batches: list[_MicroBatch], metrics: StepMetrics) -> float:
+    def _choose_tokens(self, micro_batches: list[_MicroBatch]) -> None:
+        """Keep the tokens of the highest entropy. The threshold needs all of them, and so passes of its own."""
+        pairs = [(micro, self._own_scores(micro.samples).entropy) for micro in micro_batches]
+        mine = torch.cat([entropy[micro.inputs["completion_mask"].bool()] for micro, entropy in pairs])
+        least = least_high_entropy(mine, self.top_entropy_quantile)
+        for micro, entropy in pairs:
+            micro.chosen = micro.inputs["completion_mask"] * (entropy >= least)
+
+    def _backward(self, micro_batches: list[_MicroBatch], metrics: StepMetrics) -> Metrics:
         """Accumulate the whole batch's gradient, and return its loss."""
-        model = self.model_wrapped
-        total = torch.zeros((), device=self.args.device)
+        model, has_bonus = self.model_wrapped, self._spec.options.has_entropy_bonus
+        total, entropy = torch.zeros((), device=self.args.device), torch.zeros((), device=self.args.device)
+        tokens = self._mean_of_ranks(sum(micro.chosen.sum() for micro in micro_batches)) if has_bonus else 0
         for micro in micro_batches:
             with nullcontext() if micro is micro_batches[-1] else self.accelerator.no_sync(model):
-                self._scores = self._score(model, micro.samples, self.aux_loss_enabled)
+                self._scores, self._chosen = self._score(model, micro.samples, self.aux_loss_enabled), micro.chosen
                 # On a batch's first step the policy has not moved, so this pass is the old policy's too.
                 old = micro.inputs.setdefault("old_per_token_logps", self._scores.logprobs.detach())
                 loss = self._compute_loss(model, micro.inputs) * micro.weight
+                if tokens:  # the bonus is a mean over tokens, whatever the loss is a mean over
+                    assert self._scores.entropy is not None
+                    share = (self._scores.entropy * micro.chosen).sum() / tokens
+                    loss = loss - self.entropy_bonus.weight * share
+                    entropy += share.detach()
                 self.accelerator.backward(loss)
             total += loss.detach()
             gaps = (old - micro.inputs["sampling_per_token_logps"])[micro.inputs["completion_mask"].bool()]
             metrics.add(self._metrics["train"], gaps, rows=len(micro.samples))
             self._metrics["train"].clear()
-        return sum(gather_object([total.item()])) / self.accelerator.num_processes
+        whole = self._mean_of_ranks(total)
+        if not has_bonus:
+            return {"loss": whole}
+        mean_entropy = self._mean_of_ranks(entropy)
+        policy_loss = whole + self.entropy_bonus.weight * mean_entropy
+        self.entropy_bonus.observe(mean_entropy)
+        return {"loss": whole, "policy_loss": policy_loss, "entropy_coef": self.entropy_bonus.coefficient}
+
+    def _mean_of_ranks(self, value: Any) -> float:
+        return sum(gather_object([value.item()])) / self.accelerator.num_processes
 
     def _update(self) -> Metrics:
         """Clip and apply the gradient as the `Trainer` does, except that one which is not finite changes nothing."""
@@ -214,6 +246,8 @@ class Learner(GRPOTrainer):
             self.lr_scheduler.step()
         model.zero_grad()
         self.state.global_step += 1
+        if self.args.sync_ref_model and self.state.global_step % self.args.ref_model_sync_steps == 0:
+            SyncRefModelCallback.sync_target_model(self.model, self.ref_model, self.args.ref_model_mixup_alpha)
         return metrics
 
     def _now(self) -> float:
@@ -232,6 +266,9 @@ class Learner(GRPOTrainer):
     def _get_per_token_logps_and_entropies(self, *args: Any, **kwargs: Any) -> tuple[Any, Any, Any]:
         return self._scores.logprobs, self._scores.entropy, self._scores.aux_loss
 
+    def get_high_entropy_mask(self, *args: Any) -> torch.Tensor:
+        return self._chosen
+
     def _score(self, model: Any, samples: Sequence[Sample], with_aux_loss: bool = False) -> Scores:
         self._on_progress()
         bare = model.module if isinstance(model, Sharded) else self.accelerator.unwrap_model(model)
@@ -239,8 +276,11 @@ class Learner(GRPOTrainer):
             return self._forward(model, backbone, samples, with_aux_loss)
 
     @torch.no_grad()
+    def _own_scores(self, samples: Sequence[Sample]) -> Any:
+        return self._score(self.model_wrapped if self._is_sharded else self.model, samples)
+
     def _own_logprobs(self, samples: Sequence[Sample]) -> torch.Tensor:
-        return self._score(self.model_wrapped if self._is_sharded else self.model, samples).logprobs
+        return self._own_scores(samples).logprobs
 
     @torch.no_grad()
     def _reference_logprobs(self, samples: Sequence[Sample]) -> torch.Tensor:
@@ -248,7 +288,9 @@ class Learner(GRPOTrainer):
             return self._score(self.ref_model, samples).logprobs
         # TRL keeps a frozen copy of an adapter that training continues from.
         with use_adapter(self.model, "ref" if "ref" in self.model.peft_config else None):
-            return self._own_logprobs(samples)
+            logprobs = self._own_logprobs(samples)
+        freeze(self.model, self._spec.freeze)  # peft has just made the whole adapter trainable again
+        return logprobs
 
     def _measure_kl(self, batch: Batch, metrics: StepMetrics) -> None:
         """Above `beta` 0 the loss reports KL anyway. At 0, only a new adapter has a reference model: its base."""
@@ -271,14 +313,15 @@ class Learner(GRPOTrainer):
 
     def _micro_batches(self, batch: Batch) -> list[_MicroBatch]:
         """This rank's passes, each with its weight in the loss and the reference's scores."""
-        needs_every_row = self.beta != 0 or self.aux_loss_enabled
+        needs_every_row = self.beta != 0 or self.aux_loss_enabled or self._spec.options.trains_on_entropy
         useful = [sample for sample in batch.samples if sample.loss_tokens and (sample.advantage or needs_every_row)]
         prepared = []
         for samples in self._my_passes(useful):
             tokens = sum(sample.loss_tokens for sample in samples)
             count, whole = (tokens, batch.tokens) if self.loss_type in _MEAN_OVER_TOKENS else (len(samples), batch.rows)
             weight = count / whole * self.accelerator.num_processes if tokens else 0.0  # DDP and FSDP average the ranks
-            prepared.append(_MicroBatch(samples, self._loss_inputs(samples), weight))
+            inputs = self._loss_inputs(samples)
+            prepared.append(_MicroBatch(samples, inputs, weight, inputs["completion_mask"]))
         if self.beta != 0:
             for micro in prepared:
                 micro.inputs["ref_per_token_logps"] = self._reference_logprobs(micro.samples)

@@ -2,6 +2,7 @@
 
 - `loading`: `ModelSource` says where the policy starts, and `load_base` and `load_adapter` load it.
 - `deferred`: builds a model without its weights, and later reads only the parts of them that one rank keeps.
+- `freezing`: finds the weights that the config's `freeze` names.
 - `merging`: merges an adapter into its base model.
 - `quantization`: the options of a 4-bit base model.
 - `saving`: writes a model with all its weights and accompanying files.

@@ -211,6 +211,7 @@ class Config(Section):
     data: DataConfig
     rewards: list[RewardConfig] = Field(min_length=1)
     lora: LoraSection | None = None
+    freeze: list[str] = Field(default_factory=list)
     trl: TrlConfig = TrlConfig()
     stages: list[StageConfig] = Field(default_factory=list)
     rollout: RolloutConfig = RolloutConfig()

@@ -61,7 +61,7 @@ class ScriptInputs:
             trl |= evaluation_options(args, length) | best_options(args)
         values = {"model": model["model"], "lora": model["lora"], "output_dir": self.output_dir, "data": data}
         rollout = {"completions_per_step": length.completions_per_step}
-        values |= {"rewards": self.rewards, "trl": trl, "rollout": rollout}
+        values |= {"rewards": self.rewards, "trl": trl, "rollout": rollout, "freeze": model.get("freeze", [])}
         overrides = getattr(args, "overrides", None) or ()
         return keep_rewards_in_script(load_config(values, overrides), overrides, self.state_for)
 

@@ -17,6 +17,7 @@ from safetensors.torch import load_file
 from transformers import AutoConfig, PreTrainedModel, set_seed
 
 from actors.errors import InputError, summary
+from actors.model.freezing import frozen_patterns, weights_by_name
 from actors.model.loading import ModelSource, load_skeleton
 from actors.runtime.storage import StoragePath
 from pipeline.drop_in import model_io
@@ -58,7 +59,8 @@ class UserModel:
     def sections(self) -> dict[str, Any]:
         """Returns the config keys for the model that `name` refers to."""
         lora = lora_section(self._peft_config) if self._peft_config and self.loaded is None else None
-        return {"model": self.name or "unnamed", "lora": lora, "model_init_kwargs": dict(self._options)}
+        keys = {"model": self.name or "unnamed", "lora": lora, "model_init_kwargs": dict(self._options)}
+        return keys | {"freeze": [] if self.loaded is None else frozen_patterns(self.loaded)}
 
     def is_stored(self, tokenizer: Any, output_dir: Path) -> bool:
         """Whether workers can simply load `name`."""
@@ -131,8 +133,7 @@ class UserModel:
         model = with_adapter(model, self._peft_config, self._seed)
         if isinstance(model, PeftModel):
             _drop_absent_targets(model.active_peft_config, model)
-        else:
-            _validate_trainable_weights(model)
+            _warn_of_trainable_base(model)
         return model
 
     def _origin(self, output_dir: Path) -> str | None:
@@ -266,14 +267,10 @@ def _validate_model(model: Any, peft_config: Any) -> None:
         raise InputError(f"a {type(peft_config).__name__} is not supported as peft_config. Use a peft.LoraConfig.")
 
 
-def _validate_trainable_weights(model: Any) -> None:
-    """Rejects a partly frozen model. A fully frozen one is fine, because `merge_and_unload` leaves it so."""
-    frozen = [name for name, parameter in model.named_parameters() if not parameter.requires_grad]
-    if 0 < len(frozen) < len(list(model.parameters())):
-        raise InputError(
-            f"{frozen[0]} is frozen, but without an adapter every weight trains. Call model.requires_grad_(True), or "
-            "give a peft_config with target_modules."
-        )
+def _warn_of_trainable_base(model: Any) -> None:
+    of_adapter = set(weights_by_name(model).values())
+    if names := [name for name, each in model.named_parameters() if each.requires_grad and each not in of_adapter]:
+        log.warning("%s requires a gradient, but only the adapter trains. Merge that to train other weights.", names[0])
 
 
 def _is_unsloth(model: Any) -> bool:

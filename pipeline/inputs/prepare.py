@@ -29,6 +29,11 @@ from pipeline.inputs.tables import read_tables
 
 log = logging.getLogger("grpo")
 
+_NEED_A_SWITCH = {
+    "sync_ref_model": ("ref_model_mixup_alpha", "ref_model_sync_steps"),
+    "use_adaptive_entropy": ("entropy_target", "entropy_coef_delta", "entropy_coef_min", "entropy_coef_max"),
+}
+
 
 @dataclass(frozen=True)
 class PreparedRun:
@@ -124,6 +129,7 @@ def assemble(
         timeout_s=config.learners.timeout_s,
         start_timeout_s=config.learners.start_timeout_s,
         max_sampler_gap=_max_sampler_gap(config),
+        freeze=tuple(config.freeze),
     )
     validate_rope_lengths(model, [train, held_out, *data], config)
     sampling = for_training(trl, model, chat=any(prompts.has_chat for prompts in (train, held_out, *data)))
@@ -151,6 +157,12 @@ def _warn_ineffective_options(prepared: PreparedRun) -> None:
         if key in trl.model_fields_set and prepared.schedule.interval(getattr(trl, key) or 0) % trl.num_iterations:
             message = "trl.%s falls inside a batch of %d steps, so it waits for the batch to end."
             log.warning(message, key, trl.num_iterations)
+    if trl.sync_ref_model and not trl.beta:
+        log.warning("trl.sync_ref_model is not needed: at trl.beta 0 there is no reference model.")
+    for switch, keys in _NEED_A_SWITCH.items():
+        for key in keys:
+            if not getattr(trl, switch) and getattr(trl, key) != getattr(LearnerOptions(), key):
+                log.warning("trl.%s is not needed: trl.%s is false.", key, switch)
     for reward in config.rewards:
         if reward.eval_only and not prepared.held_out:
             message = "Reward %r is eval_only. Without data.eval or data.eval_fraction, it will never be measured."

@@ -32,8 +32,11 @@ WEIGHTS = re.compile(r"(adapter_model|model)(-\d+-of-\d+)?\.safetensors(\.index\
 
 _NEEDED = ("*.safetensors", "scheduler.pt", "trainer_state.json")
 _OPTIMISER = ("optimizer.pt", "optimizer-*-of-*.pt")
-_TRAINING_STATE = (CURSOR, "trainer_state.json", *_OPTIMISER, "scheduler.pt", "scaler.pt", "rng_state*")
-_SHARD = re.compile(r"(model|optimizer)-\d{5}-of-(\d{5})\.(safetensors|pt)")
+_TRAINING_STATE = (
+    *(CURSOR, "trainer_state.json", *_OPTIMISER, "scheduler.pt", "scaler.pt", "rng_state*"),
+    *("reference.pt", "reference-*-of-*.pt", "entropy_ctrl_state.json"),
+)
+_SHARD = re.compile(r"(model|optimizer|reference)-\d{5}-of-(\d{5})\.(safetensors|pt)")
 _LONGEST_HEADER = 10**8  # the limit of safetensors
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json")
 _NOT_COMPARED = ("base_model_name_or_path", "dtype", "peft_version", "transformers_version")

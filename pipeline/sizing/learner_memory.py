@@ -6,6 +6,7 @@ from functools import cached_property
 
 from actors.kernels.paths import KEYS_PER_TOKEN, ForwardPath, forward_path
 from actors.learning.config import LearnerSpec
+from actors.model.freezing import matching
 from pipeline.sizing.batch_size import BatchSize
 from pipeline.sizing.gpus import Gpu
 from pipeline.sizing.model_shape import ModelShape
@@ -55,6 +56,10 @@ class LearnerModel:
         from actors.learning.checks import why_not_sharded
 
         return why_not_sharded(self.spec, self.shape.skeleton)
+
+    @cached_property
+    def frozen(self) -> int:
+        return sum(weight.numel() for weight in matching(self.shape.skeleton, self.spec.freeze))
 
     @property
     def recomputes(self) -> bool:
@@ -198,7 +203,7 @@ class LearnerMemory:
 
     @property
     def trained(self) -> int:
-        return self.model.shape.in_adapter or self.model.shape.parameters
+        return self.model.shape.in_adapter or self.model.shape.parameters - self.model.frozen
 
     @property
     def width(self) -> int:

@@ -1,6 +1,7 @@
 """`pipeline.train`, on a Ray that the caller has started."""
 
 import asyncio
+import shutil
 import statistics
 
 import pytest
@@ -11,7 +12,7 @@ from datasets import Dataset
 from safetensors.torch import load_file
 
 import pipeline
-from tests.projects import read_lines, untimed, weights
+from tests.projects import assert_same_run, read_lines, untimed, weights
 
 pytestmark = pytest.mark.usefixtures("in_process")
 
@@ -44,6 +45,25 @@ def test_two_learners_and_two_generators_match_one_of_each(project, tiny_model):
 
     every_cpu = ray.remote(num_cpus=ray.cluster_resources()["CPU"])(lambda: "free")
     assert ray.get(every_cpu.remote(), timeout=30) == "free"
+
+
+def test_sampling_and_loss_options_work_together_and_resume_exactly(project, tiny_model):
+    options = ["lora=null", "freeze=[model.layers.0]", "trl.learning_rate=1e-3", "trl.save_steps=2", "trl.beta=0.1"]
+    options += ["trl.top_p=0.9", "trl.min_p=0.05", "trl.generation_kwargs={stop: [e, s], suppress_tokens: [9]}"]
+    options += ["trl.use_adaptive_entropy=true", "trl.entropy_target=9", "trl.top_entropy_quantile=0.5"]
+    options += ["trl.sync_ref_model=true", "trl.ref_model_sync_steps=1", "trl.mask_truncated_completions=true"]
+    run = pipeline.train("config.yaml", options)
+    for line in read_lines(run / "metrics.jsonl")[1:]:
+        assert line["sampling/sampling_logp_difference/max"] < 1e-3
+        assert line["entropy_coef"] == pytest.approx(0.005 * line["step"])
+        assert 0 < line["completions/clipped_ratio"] < 1
+    start, trained = load_file(tiny_model / "model.safetensors"), weights(run)
+    assert all(torch.equal(start[name], trained[name]) == (".layers.0." in name) for name in start)
+    assert not list((run / "model").glob("*.pt")) + list((run / "model").glob("entropy*"))
+
+    again = shutil.copytree(run, project / "again", ignore=shutil.ignore_patterns("model", "checkpoint-4"))
+    assert_same_run(pipeline.train("config.yaml", [*options, "output_dir=again"]), run, but="time")
+    assert (again / "checkpoints/checkpoint-4/reference.pt").exists()
 
 
 def test_it_learns_from_callables_and_a_dataset_while_the_stages_overlap(tmp_path, tiny_model):

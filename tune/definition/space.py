@@ -255,7 +255,7 @@ def _config_key(key: str, rewards: Sequence[tuple[str, Collection[str]]]) -> str
         raise ValueError(f"is not an option of TRL. Write it as rollout.{key}.")
     if section == "rewards":
         return _reward_key(rest, rewards)
-    if section in ("lora", "rollout"):
+    if section in ("lora", "rollout", "freeze"):
         return key
     option = rest if section == "trl" else key
     if reason := _FIXED_OPTIONS.get(option.partition(".")[0]):

@@ -29,7 +29,7 @@ from actors.model.loading import ModelSource
 from actors.types import Batch
 from tests.actors.kernels.plain_varlen import varlen_on_the_cpu
 from tests.actors.learning.test_runs import assert_turns_change_nothing, spec_of
-from tests.learners import LORA, Harness, as_sampled_by, random_samples
+from tests.learners import LORA, Harness, as_sampled_by, random_samples, with_candidates
 from tests.tiny import VOCABULARY, make_model, nudge, save_model
 
 pytestmark = pytest.mark.slow
@@ -185,6 +185,34 @@ def test_two_ranks_match_one_learner(on_two_ranks, tiny_model, tmp_path, lora, b
     metrics = assert_matches_one_learner(on_two_ranks, tiny_model, tmp_path, make_batches(3, steps=2), **options)
     assert all(step["grad_norm"] > 0.2 for step in metrics), "nothing was clipped"
     assert not beta or metrics[-1]["kl"] > 1e-5
+
+
+ENTROPY = {"use_adaptive_entropy": True, "entropy_target": 9.0, "entropy_coef_delta": 0.2, "top_entropy_quantile": 0.5}
+MOVING = {"sync_ref_model": True, "ref_model_sync_steps": 1, "freeze": ("model.embed_tokens", "*.1.mlp")}
+
+
+@pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
+@pytest.mark.parametrize("kind", [MOVING, {"lora": ODD_LORA, "freeze": ("*.lora_A",)}], ids=["full", "lora"])
+def test_candidates_entropy_freezing_and_a_moving_reference_match_one_learner_and_resume_exactly(
+    on_two_ranks, tiny_model, tmp_path, kind, strategy
+):
+    options = ENTROPY | kind | {"steps": 3, "beta": 0.1}
+    batches = [Batch.of(as_sampled_by(make_model(), with_candidates(batch.samples))) for batch in make_batches(3)]
+    expected = train(tiny_model, tmp_path / "one", batches, strategy="ddp", **options)
+    metrics, _ = on_two_ranks(train, tiny_model, tmp_path / "two", batches, strategy, **options)
+    assert_same_metrics(metrics, expected)
+    assert [step["entropy_coef"] for step in metrics] == pytest.approx([0.2, 0.4, 0.6])
+    assert_same_update(tmp_path / "two/published-3", tmp_path / "one/published-3", tmp_path / "one/published-0")
+    start, end = weights(tmp_path / "two/published-0"), weights(tmp_path / "two/checkpoint-3")
+    frozen = {name for name in start if any(part in name for part in ("embed_tokens", "1.mlp", "lora_A"))}
+    frozen -= {name for name in start if "lora_B" in name}
+    assert {name for name in start if torch.equal(start[name], end[name])} == frozen != set()
+
+    checkpoint = tmp_path / "two/checkpoint-1"
+    resumed, _ = on_two_ranks(train, tiny_model, tmp_path / "again", batches[1:], strategy, checkpoint, **options)
+    assert resumed == metrics[1:]
+    assert contents(tmp_path / "again/published-2") == contents(tmp_path / "two/published-3")
+    assert_same_metrics(train(tiny_model, tmp_path / "alone", batches[1:], "ddp", checkpoint, **options), metrics[1:])
 
 
 def test_an_existing_adapter_goes_on_training_and_is_the_reference(on_two_ranks, tiny_model, tmp_path):

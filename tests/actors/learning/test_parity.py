@@ -43,7 +43,7 @@ def on_the_cpu(model, device):
     model.to(device)
 
 
-def stock_trl(model, folder, lora, device, options, samples):
+def stock_trl(model, folder, lora, device, options, samples, accumulation, frozen):
     class WithCandidates(GRPOTrainer):
         def _generate(self, prompts):
             """As TRL's own vLLM would return them. A `rollout_func` cannot."""
@@ -61,9 +61,8 @@ def stock_trl(model, folder, lora, device, options, samples):
     args = GRPOConfig(
         **OPTIONS | {"gradient_checkpointing": False, "bf16": False} | options,
         output_dir=str(folder),
-        max_steps=STEPS,
-        per_device_train_batch_size=4,
-        gradient_accumulation_steps=3,
+        per_device_train_batch_size=len(SAMPLES) // accumulation,
+        gradient_accumulation_steps=accumulation,
         reward_weights=WEIGHTS,
         use_cpu=device == "cpu",
         logging_steps=1,
@@ -80,33 +79,46 @@ def stock_trl(model, folder, lora, device, options, samples):
         rollout_func=rollouts,
         callbacks=[gradients],
     )
+    for name, weight in trainer.model.named_parameters():
+        if any(part in name for part in frozen):
+            weight.requires_grad_(False)
     with on_the_cpu(trainer.model, device) as policy:
         nudge(policy)
     trainer.train()
-    return trainer.state.log_history[:STEPS], gradients.steps
+    return trainer.state.log_history[: args.max_steps], gradients.steps
 
 
-def compare(model, folder, lora, device="cpu", samples=SAMPLES, sampler_gap=0.0, **options):
+def compare(model, folder, lora, device="cpu", samples=SAMPLES, sampler_gap=0.0, accumulation=3, frozen=(), **options):
     """`make gpu-check` gives a device, and `bf16`."""
     rtol, atol = (0.05, 2e-3) if options.get("bf16") else (1e-4, 1e-6)
-    options["num_iterations"] = STEPS
-    logs, gradients = stock_trl(model, folder, lora, device, options, samples)
+    batches, iterations = options.pop("batches", 1), options.setdefault("num_iterations", STEPS)
+    steps = options["max_steps"] = batches * iterations
+    logs, gradients = stock_trl(model, folder, lora, device, options, samples, accumulation, frozen)
 
     section = TrlConfig(**options)
     for_learner = {key: getattr(section, key) for key in section.model_fields_set & LearnerOptions.model_fields.keys()}
-    ours = Harness(model, folder, lora, steps=STEPS, on_gpu=device != "cpu", **for_learner)
+    patterns = [f"*{part}" for part in frozen]
+    ours = Harness(model, folder, lora, steps=steps, freeze=patterns, on_gpu=device != "cpu", **for_learner)
     assert ours.learner.accelerator.mixed_precision == ("bf16" if options.get("bf16") else "no")
     with on_the_cpu(ours.model, device) as policy:
         samples = as_sampled_by(nudge(policy), samples, options.get("temperature", 1.0), sampler_gap)
     batch = scored_batch(TABLE, samples, WEIGHTS, **options)
-    ours.run(Batch.of(batch.samples(), steps=STEPS))
+    ours.run(*[Batch.of(batch.samples(), steps=iterations)] * batches)
 
-    assert len(ours.metrics) == len(logs) == STEPS
-    for step in range(STEPS):
+    assert len(ours.metrics) == len(logs) == steps
+    for step in range(steps):
+        if "entropy_coef" in logs[step]:
+            for name in ("entropy_coef", "policy_loss", "entropy"):
+                assert ours.metrics[step][name] == pytest.approx(logs[step][name], rel=rtol, abs=1e-5), name
         torch.testing.assert_close(ours.metrics[step]["loss"], logs[step]["loss"], rtol=rtol, atol=atol)
         assert_same_gradient(ours.gradients[step], gradients[step], rtol)
     assert batch.metrics()["reward"] == pytest.approx(logs[0]["reward"])
     return logs
+
+
+def batches_of(count):
+    """The same rollouts serve for every batch, so the sampler's log-probabilities must not count."""
+    return {"batches": count, "num_iterations": 1, "vllm_importance_sampling_correction": False}
 
 
 @pytest.fixture(autouse=True)
@@ -157,11 +169,47 @@ def test_a_repetition_penalty_is_not_corrected_for_as_in_trl(tiny_model, tmp_pat
     compare(tiny_model, tmp_path, LORA, sampler_gap=0.3, repetition_penalty=1.3, learning_rate=0.5)
 
 
-def test_metrics_do_not_depend_on_the_micro_batches(tiny_model, tmp_path):
-    samples = random_samples()
+@pytest.mark.parametrize(
+    ("lora", "options"),
+    [
+        (LORA, {"entropy_coef": 0.5}),
+        (None, {"entropy_coef": 0.5, "loss_type": "grpo", "mask_truncated_completions": True}),
+        (LORA, {"entropy_coef": -0.5, "loss_type": "dr_grpo", "samples": with_candidates(SAMPLES)}),
+        (LORA, {"top_entropy_quantile": 0.4}),
+        (None, {"top_entropy_quantile": 0.2, "entropy_coef": 0.5, "loss_type": "grpo", "beta": 0.1}),
+    ],
+    ids=lambda value: ",".join(value or ["full"]),
+)
+def test_entropy_options_match_trl_with_the_whole_step_in_one_micro_batch(tiny_model, tmp_path, lora, options):
+    compare(tiny_model, tmp_path, lora, accumulation=1, **options)
+
+
+def test_the_adaptive_entropy_bonus_matches_trl_on_both_sides_of_its_target(tiny_model, tmp_path):
+    options = {"entropy_target": 5.12, "entropy_coef": 1.0, "entropy_coef_delta": 0.5, "entropy_coef_max": 1.8}
+    logs = compare(tiny_model, tmp_path, None, accumulation=1, use_adaptive_entropy=True, **options | batches_of(5))
+    coefficients = [step["entropy_coef"] for step in logs]
+    assert coefficients[-1] < max(coefficients) == 1.8, [step["entropy"] for step in logs]
+
+
+@pytest.mark.parametrize(
+    ("lora", "frozen"), [(None, ("embed_tokens", "layers.0")), (None, ("mlp",)), (LORA, ("lora_A",))], ids=str
+)
+def test_a_partly_frozen_model_matches_trl(tiny_model, tmp_path, lora, frozen):
+    compare(tiny_model, tmp_path, lora, frozen=frozen, beta=0.0 if lora else 0.1, gradient_checkpointing=True)
+
+
+def test_a_moving_reference_matches_trl(tiny_model, tmp_path):
+    options = {"beta": 0.5, "sync_ref_model": True, "ref_model_sync_steps": 2, "ref_model_mixup_alpha": 0.7}
+    logs = compare(tiny_model, tmp_path, None, **options | batches_of(3))
+    assert logs[2]["kl"] < logs[1]["kl"] / 2
+
+
+@pytest.mark.parametrize("options", [{}, {"entropy_coef": 0.5, "top_entropy_quantile": 0.3}], ids=["plain", "entropy"])
+def test_metrics_do_not_depend_on_the_micro_batches(tiny_model, tmp_path, options):
+    samples = with_candidates(SAMPLES) if options else SAMPLES
     runs = []
     for tokens in (10_000, 40, 1):
-        harness = Harness(tiny_model, tmp_path / str(tokens), LORA, steps=2, tokens=tokens, beta=0.1)
+        harness = Harness(tiny_model, tmp_path / str(tokens), LORA, steps=2, tokens=tokens, beta=0.1, **options)
         runs.append(harness.run(Batch.of(as_sampled_by(nudge(harness.model), samples, noise=0.3), steps=2)))
     for run in runs[1:]:
         assert run.metrics[1] == pytest.approx(runs[0].metrics[1], rel=1e-3)

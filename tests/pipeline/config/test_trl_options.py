@@ -16,11 +16,6 @@ from pipeline.drop_in.to_config import ScriptInputs
 ROWS = [{"prompt": "one"}] * 100
 FIELDS = {field.name: field for field in dataclasses.fields(GRPOConfig) if field.name != "overrides"}
 TABLES = [getattr(trl_options, name) for name in ("MOVED", "CONVERTED", "NOT_NEEDED", "FOR_SCRIPTS", "REFUSED")]
-TO_COME = {
-    *("top_entropy_quantile", "sync_ref_model"),
-    *("ref_model_mixup_alpha", "ref_model_sync_steps", "load_best_model_at_end", "metric_for_best_model"),
-    *("greater_is_better", *(name for name in FIELDS if "entropy" in name)),
-} - set(TrlConfig.model_fields)
 # Other options get a value from their default.
 VALUES = {
     "accelerator_config": {"split_batches": True},
@@ -68,12 +63,12 @@ def other_value(name):
 def test_each_option_of_the_installed_trl_is_in_exactly_one_table():
     """If this fails after an upgrade of TRL, decide what the new option means here."""
     places = {name: sum(name in table for table in (TrlConfig.model_fields, *TABLES)) for name in FIELDS}
-    assert {name: count for name, count in places.items() if count != 1 and name not in TO_COME} == {}
+    assert {name: count for name, count in places.items() if count != 1} == {}
     assert {name for table in TABLES for name in table} - set(FIELDS) == set()
     assert len([field for field in dataclasses.fields(trl.GRPOConfig) if field.name in trl_options.REFUSED]) <= 10
 
 
-@pytest.mark.parametrize("name", [name for name in FIELDS if name not in {*TrlConfig.model_fields, *TO_COME}])
+@pytest.mark.parametrize("name", [name for name in FIELDS if name not in TrlConfig.model_fields])
 def test_an_option_that_is_not_honoured_as_it_is_gets_a_notice_or_an_error(name, caplog):
     options = {name: other_value(name)}
     if name in trl_options.REFUSED:

@@ -86,3 +86,12 @@ def test_an_adapter_as_the_model_is_continued(project, tiny_model):
         )
     with pytest.raises(InputError, match=r"lora\.r is 8, but the adapter"):
         prepared(project, "model=adapter", "lora.r=8")
+
+
+def test_loss_options_that_cannot_work_are_refused_and_those_that_change_nothing_are_named(project, caplog):
+    with pytest.raises(InputError, match="sync_ref_model"):
+        prepared(project, "trl.sync_ref_model=true", "trl.beta=0.1")
+    with pytest.raises(InputError, match="entropy_coef_min"):
+        prepared(project, "trl.use_adaptive_entropy=true", "trl.entropy_coef_min=2")
+    prepared(project, "lora=null", "trl.sync_ref_model=true", "trl.entropy_target=1")
+    assert all(f"trl.{key} is not needed" in caplog.text for key in ("sync_ref_model", "entropy_target"))

@@ -108,6 +108,22 @@ def test_a_trial_keeps_its_last_model_and_the_winners_config_its_best(project):
     assert sweep.trial_config({"beta": 0}).trl.load_best_model_at_end
 
 
+def test_sampling_and_loss_options_can_be_swept_and_leave_the_evaluation_alone(project):
+    space = (
+        "{top_p: [1.0, 0.9], repetition_penalty: [1.0, 1.2], generation_kwargs.stop: [[], [a]], entropy_coef: [0.1], "
+        "sync_ref_model: [true], freeze: [[], [lm_head]]}"
+    )
+    sweep = spec(space, "lora=null", "trl.beta=0.1")
+    for point in sweep.space.grid():
+        prepared = sweep.prepared(point, "trial")
+        sampling, learner, is_plain = prepared.sampling, prepared.learner, point["repetition_penalty"] == 1
+        assert (sampling.top_p, list(sampling.stop_strings)) == (point["top_p"], point["generation_kwargs.stop"])
+        assert bool(sampling.most_candidates) == (is_plain and point["top_p"] < 1)
+        assert learner.options.vllm_importance_sampling_correction == is_plain
+        assert (list(learner.freeze), learner.options.entropy_coef) == (point["freeze"], 0.1)
+        assert prepared.eval_sampling == sweep.widest.eval_sampling
+
+
 def test_an_unset_batch_holds_whole_groups_of_every_size(project):
     sweep = spec("{num_generations: [4, 6]}", "rollout=null")
     assert {sweep.prepared(point, "trial").config.completions_per_step for point in sweep.space.grid()} == {36}
