@@ -16,7 +16,7 @@ from pipeline.commands.exit_codes import command, exit_codes, exit_with, stdout_
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 
 ConfigFile = Annotated[str, typer.Argument(help="A YAML file, or a run folder.", metavar="CONFIG")]
-Run = Annotated[str, typer.Argument(help="A run folder or its URI, or one of its checkpoints.", metavar="RUN")]
+Run = Annotated[str, typer.Argument(help="A run folder, a checkpoint or a sweep folder, or its URI.", metavar="RUN")]
 Overrides = Annotated[list[str] | None, typer.Argument(help="Keys to replace.", metavar="[SECTION.KEY=VALUE]...")]
 Gold = Annotated[str | None, typer.Option(help="The audit's column of gold answers.", metavar="COLUMN")]
 
@@ -115,7 +115,10 @@ def score(
 @app.command("eval")
 def evaluate(
     run: Run,
-    overrides: Overrides = None,
+    arguments: Annotated[
+        list[str] | None,
+        typer.Argument(help="More runs to compare, and keys to replace.", metavar="[RUN]... [SECTION.KEY=VALUE]..."),
+    ] = None,
     samples: Annotated[
         int | None, typer.Option(help="Completions to sample per prompt. Default: as in the run.", min=1, metavar="N")
     ] = None,
@@ -126,17 +129,14 @@ def evaluate(
     pass_score: Annotated[float | None, typer.Option(help="Its lowest passing score. Default: 1.", metavar="X")] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON instead of a table.")] = False,
 ) -> None:
-    """Compare a run's model with the one it started from, on held-out prompts."""
+    """Compare a run with the model that it started from, or several runs with the first, on held-out prompts."""
+    overrides = [word for word in arguments or () if re.match(r"[^/]*=", word) and not os.path.exists(word)]
+    runs = [run, *(word for word in arguments or () if word not in overrides)]
+    sampling = [f"trl.num_generations_eval={samples}"] if samples else []
     with command() as write:
-        from pipeline.commands.eval import describe, evaluated_run
-        from pipeline.commands.trained_run import open_run
+        from pipeline.commands.eval import Options, evaluate
 
-        sampling = [f"trl.num_generations_eval={samples}"] if samples else []
-        with (
-            open_run(run, [*(overrides or ()), *sampling]) as opened,
-            evaluated_run(opened, k or (), pass_reward, pass_score) as result,
-        ):
-            write(json.dumps(result) if as_json else describe(result))
+        evaluate(runs, [*overrides, *sampling], Options(k or (), pass_reward, pass_score, as_json), write)
 
 
 @app.command()
@@ -183,12 +183,11 @@ def chat(
 
 @app.command()
 def report(run: Run) -> None:
-    """Write a run's report.html again, and print where."""
+    """Write the report.html of a run or a sweep again, and print where."""
     with command() as write:
-        from pipeline.commands.trained_run import find_run
-        from pipeline.report.run_report import write_report
+        from pipeline.commands.report import report
 
-        write(str(write_report(find_run(run)[0])))
+        write(str(report(run)))
 
 
 def main() -> None:

@@ -5,5 +5,6 @@
   `labels`, `agreement` and `label_report` are the input, statistics and output of `score --labels`.
   `planning` is the part of `check` about hardware.
 - `trained_run`, `trained_model`: open a run folder, and load its weights as one model.
-- `eval`, `export`, `chat`: the commands that come after a run. `comparison` has the statistics of `eval`.
+- `eval`, `export`, `chat`, `report`: the commands that come after a run.
+  `comparison` has the statistics of `eval`, and `pairing` makes several runs comparable.
 """

@@ -1,25 +1,17 @@
-"""The statistics of `grpo eval`: each model's means over prompts, and their paired difference, with intervals."""
+"""The statistics of `grpo eval`: each model's means over prompts, and their paired differences, with intervals."""
 
 import math
 import statistics
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import asdict, dataclass
 from functools import partial
 from typing import Any
 
 from actors.scoring.config import RewardConfig, worst_score
 from pipeline.report.intervals import Estimate, difference, estimate
-from pipeline.run_folder.readers import NOTHING_HELD_OUT, CompletionRecord, groups_of
+from pipeline.run_folder.evaluations import Interval, Measure, PassRule
+from pipeline.run_folder.readers import CompletionRecord, groups_of
 
 Records = list[CompletionRecord]
-
-
-@dataclass(frozen=True)
-class PassRule:
-    """A completion passes if this reward, unweighted, gives it a score of `at_least` or more."""
-
-    reward: str
-    at_least: float
 
 
 def pass_at(k: int, samples: int, passed: int) -> float:
@@ -32,14 +24,14 @@ def mean_of_known(values: Iterable[float | None]) -> float | None:
     return statistics.fmean(known) if known else None
 
 
-def compare(
-    base: Records, trained: Records, rewards: Sequence[RewardConfig], passing: PassRule | None, ks: Sequence[int]
-) -> dict[str, Any]:
-    """Return the figures of each measure. Every prompt counts, except where a reward does not apply to it."""
-    sides = [groups_of(records) for records in _with_one_worst_score([base, trained], rewards)]
-    names = base[0]["rewards"]
+def compare(models: Sequence[Records], passing: PassRule | None, ks: Sequence[int]) -> dict[str, Measure]:
+    """Return the figures of each measure. Every prompt counts, except where a reward does not apply to it.
+
+    Each model's records have the same prompts at the same positions, and unscored ones have `with_one_worst_score`.
+    """
+    sides = [groups_of(records) for records in models]
     measures: dict[str, Callable[[Records], float | None]] = {"reward": partial(_mean, "reward")}
-    measures |= {f"rewards/{name}": partial(_mean_score, name) for name in names}
+    measures |= {f"rewards/{name}": partial(_mean_score, name) for name in models[0][0]["rewards"]}
     if passing:
         groups = [group for side in sides for group in side]
         applies = {group[0]["position"] for group in groups if _scores(passing.reward, group)}
@@ -48,54 +40,23 @@ def compare(
 
     results = {}
     for name, measure in measures.items():
-        pairs = [(measure(a), measure(b)) for a, b in zip(*sides, strict=True)]
-        known = [(a, b) for a, b in pairs if a is not None and b is not None]
-        before, after = [a for a, _ in known], [b for _, b in known]
+        by_prompt = [[measure(group) for group in groups] for groups in zip(*sides, strict=True)]
+        known: list[list[Any]] = [values for values in by_prompt if None not in values]
+        if not known:
+            results[name] = Measure(prompts=0, means=[None] * len(sides), differences=[None] * len(sides))
+            continue
+        first, *others = zip(*known, strict=True)
         low, high = (0.0, 1.0) if name.startswith("pass@") else (-math.inf, math.inf)
-        results[name] = {
-            "prompts": len(known),
-            "base": _as_json(estimate(before), low, high) if known else None,
-            "trained": _as_json(estimate(after), low, high) if known else None,
-            "difference": _as_json(difference([after], [before]), -high, high) if known else None,
-        }
+        results[name] = Measure(
+            prompts=len(known),
+            means=[_clipped(estimate(values), low, high) for values in (first, *others)],
+            differences=[None, *(_clipped(difference([values], [first]), -high, high) for values in others)],
+        )
     return results
 
 
-def as_rows(result: dict[str, Any]) -> list[list[str]]:
-    """Return the result as the rows of a table, with the header first."""
-    rows = [["", "base", "trained", "difference", "prompts"]]
-    for name, found in result["measures"].items():
-        models = [_format_estimate(found[model]) for model in ("base", "trained")]
-        rows.append([name, *models, _format_estimate(found["difference"], "+"), str(found["prompts"])])
-    return rows
-
-
-def caption(result: dict[str, Any]) -> str:
-    samples, passing = result["samples"], result["pass"]
-    how = f"{samples} sampled at temperature {result['temperature']:g}" if result["temperature"] else "one greedy"
-    kind = "training" if result.get("on_training_prompts") else "held-out"
-    prompts = f"{result['prompts']} {kind} prompts"
-    sentences = [f"Step {result['step']} against the model that training started from, on {prompts}."]
-    if result.get("on_training_prompts"):
-        sentences.append(NOTHING_HELD_OUT)
-    if result.get("left_out"):
-        sentences.append(f"Left out, because they are training rows too: {result['left_out']}.")
-    sentences.append(
-        f"Completions per prompt: {how}. In brackets are 95% intervals over prompts; the difference is paired, and has "
-        "a star if its interval excludes 0."
-    )
-    if passing:
-        sentences.append(f"A pass is {passing['reward']} of at least {passing['at_least']:g}.")
-    for name, counts in result.get("failures", {}).items():
-        sentences.append(
-            f"{name} failed on {counts['base']} completions of the base and {counts['trained']} of the trained model, "
-            "which get its worst score."
-        )
-    return " ".join(sentences)
-
-
-def _with_one_worst_score(sides: list[Records], rewards: Sequence[RewardConfig]) -> list[Records]:
-    """Give unscored completions the worst score of either model.
+def with_one_worst_score(sides: list[Records], rewards: Sequence[RewardConfig]) -> list[Records]:
+    """Give unscored completions the worst score of any model.
 
     Each evaluation filled in the worst score that it saw itself, which would favour the model with fewer bad scores.
     """
@@ -140,17 +101,7 @@ def _passes(passing: PassRule, k: int, applies: set[int], group: Records) -> flo
     return pass_at(k, len(group), sum(value >= passing.at_least for value in values))
 
 
-def _as_json(found: Estimate, low: float, high: float) -> dict[str, float | None]:
+def _clipped(found: Estimate, low: float, high: float) -> Interval:
     """Clip the interval to these bounds, and write infinity as None because JSON lacks it."""
-    within = Estimate(found.mean, max(low, found.low), min(high, found.high))
-    return {name: value if math.isfinite(value) else None for name, value in asdict(within).items()}
-
-
-def _format_estimate(found: dict[str, Any] | None, sign: str = "") -> str:
-    if found is None:
-        return "n/a"
-    mean, low, high = found["mean"], found["low"], found["high"]
-    if low is None or high is None:
-        return f"{mean:{sign}.3f}"
-    star = " *" if sign and Estimate(mean, low, high).excludes_zero else ""
-    return f"{mean:{sign}.3f} [{low:{sign}.3f}, {high:{sign}.3f}]{star}"
+    bounds = [bound if math.isfinite(bound) else None for bound in (max(low, found.low), min(high, found.high))]
+    return Interval(mean=found.mean, low=bounds[0], high=bounds[1])

@@ -1,6 +1,7 @@
-"""`grpo eval`: is the trained model better than the one it started from?"""
+"""`grpo eval`: is the trained model better than the one it started from, or than other runs and checkpoints?"""
 
 import glob
+import hashlib
 import json
 import logging
 import math
@@ -8,80 +9,210 @@ import os
 import re
 import textwrap
 from collections import Counter
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
-from dataclasses import asdict
-from typing import Any
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack, nullcontext
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from typing import TYPE_CHECKING, Any
 
-from actors.errors import InputError, RunError, suggest
-from actors.masking import leaves
-from actors.runtime.storage import atomic_write
+from actors.errors import InputError, RunError, errors_under, suggest
+from actors.masking import leaves, masked_values
 from actors.scoring.built_ins import as_scored
 from actors.scoring.loading import traits
-from pipeline.commands.comparison import PassRule, as_rows, caption, compare
-from pipeline.commands.trained_run import TrainedRun
+from pipeline.commands.comparison import Records, compare, with_one_worst_score
+from pipeline.commands.pairing import common_configs, setup_of, shared_positions
+from pipeline.commands.trained_run import TrainedRun, open_run
 from pipeline.config.schema import Config
+from pipeline.monitor.notices import each_notice_once
 from pipeline.report import cost
+from pipeline.report.results import as_rows, caption, heading
+from pipeline.report.run_report import write_report
+from pipeline.report.selection import TEST, data_names, role, selections
 from pipeline.rollout.batch import ScoredBatch
+from pipeline.run_folder.evaluations import (
+    EvaluatedModel,
+    PassRule,
+    Result,
+    prompt_hashes,
+    write_last_result,
+    write_result,
+)
+from pipeline.run_folder.readers import groups_of
 from pipeline.text import escaped, table
+
+if TYPE_CHECKING:  # It imports TRL, which a refusal of bad input should not have to wait for.
+    from pipeline.inputs.prepare import PreparedRun
 
 log = logging.getLogger("grpo")
 
-_FILE = "evaluation.json"
-_FORMAT_VERSION = 1
+_ALL_SETS = "all sets"
 
 
-@contextmanager
-def evaluated_run(
-    run: TrainedRun, ks: Sequence[int], pass_reward: str | None, pass_score: float | None
-) -> Iterator[dict[str, Any]]:
-    """Evaluate both models. The result is stored and yielded before Ray shuts down, so a crash there loses nothing."""
-    config = run.config
-    samples = config.trl.num_generations_eval or 1
-    if max(ks, default=1) > samples:
-        raise InputError(f"pass@{max(ks)} takes at least that many completions per prompt. Add --samples {max(ks)}.")
-    passing = _pass_rule(config, pass_reward, pass_score, is_needed=bool(ks))
-    _validate_inputs_exist(config)
-    from pipeline.driver.evaluate import evaluating
+@dataclass(frozen=True)
+class Options:
+    ks: Sequence[int]
+    pass_reward: str | None
+    pass_score: float | None
+    as_json: bool
 
-    ks = sorted(set(ks) or {samples, *(2**power for power in range(samples.bit_length()))})
-    recorded = run.saved["run"].get("model_identity")
-    with evaluating(config, [None, run.weights], run.cursor, run.reward_states, recorded) as (held_out, batches):
-        base, trained = batches
-        result = {
-            "format_version": _FORMAT_VERSION,
-            "step": run.cursor.step,
-            "weights": run.fingerprint(),
-            "prompts": len(base.groups),
-            "left_out": held_out.left_out,
-            "on_training_prompts": held_out.is_trained_on,
-            "samples": samples,
-            "temperature": config.trl.temperature if config.trl.num_generations_eval else 0.0,
-            "pass": passing and asdict(passing),
-            "failures": _failures(base, trained),
-            "judges": cost.in_metrics(batch.metrics() for batch in batches),
-            "measures": compare(list(base.records()), list(trained.records()), config.rewards, passing, ks),
-        }
-        try:
-            atomic_write(run.folder / _FILE, json.dumps(result, indent=2).encode())
-        except OSError as error:
-            log.warning("The result cannot be kept in %s, so a model card will lack it: %s.", run.folder, error)
+
+@dataclass(frozen=True)
+class _Model:
+    """One of the models that are compared, and the rows that it is compared on."""
+
+    run: TrainedRun
+    prepared: "PreparedRun"
+    positions: list[int]  # among its own held-out prompts
+    is_base: bool = False  # it is the model that the run started from
+
+
+def evaluate(names: Sequence[str], overrides: Sequence[str], options: Options, write: Callable[[str], None]) -> None:
+    """Compare one run with its base, or several with the first of them.
+
+    The result is stored and printed before Ray shuts down, so a crash there loses nothing.
+    """
+    with ExitStack() as stack:
+        runs = [stack.enter_context(open_run(names[0], overrides))]
+        runs += [stack.enter_context(open_run(name, overrides, uses_rewards=False)) for name in names[1:]]
+        config = runs[0].config
+        samples = config.trl.num_generations_eval or 1
+        if (k := max(options.ks, default=1)) > samples:
+            raise InputError(f"pass@{k} takes at least that many completions per prompt. Add --samples {k}.")
+        ks = sorted(set(options.ks) or {samples, *(2**power for power in range(samples.bit_length()))})
+        passing = _pass_rule(config, options.pass_reward, options.pass_score, is_needed=bool(options.ks))
+        models = _models(runs)
+        from pipeline.driver.evaluate import evaluating
+
+        weights = [(model.prepared, None if model.is_base else model.run.weights) for model in models]
+        batches = stack.enter_context(evaluating(weights, runs[0].cursor, runs[0].reward_states))
+        _validate_rewards_worked(models, batches)
+        records = with_one_worst_score(list(map(_paired_records, models, batches)), config.rewards)
+        by_set, created = _by_set(records), datetime.now(UTC).isoformat()
+        results = {name: _result(name, models, each, passing, ks, created) for name, each in by_set.items()}
+        results[""].judges = cost.in_metrics(batch.metrics() for batch in dict.fromkeys(batches))
+        for run in {str(run.folder): run for run in reversed(runs)}.values():
+            try:
+                _store(run, models, results, by_set)
+            except (OSError, InputError) as error:
+                log.warning("The report and the model card of %s may lack this result: %s", run.name, error)
         if passing and samples == 1:
             log.info("For pass@k above 1, add --samples 8.")
-        yield result
+        write(json.dumps(_printed(results)) if options.as_json else _described(results))
 
 
-def describe(result: dict[str, Any]) -> str:
-    return f"{table(as_rows(result))}\n\n{escaped(textwrap.fill(caption(result), 100))}"
+def _models(runs: Sequence[TrainedRun]) -> list[_Model]:
+    """Read and check every run's model and prompts. Runs that differ only in their weights share that work."""
+    configs = common_configs(runs)
+    setups: dict[str, PreparedRun] = {}
+    prepared = []
+    for run, config in zip(runs, configs, strict=True):
+        with errors_under(run.name) if len(runs) > 1 else nullcontext(), each_notice_once():
+            _validate_inputs_exist(config)
+            from pipeline.driver.evaluate import prepare_evaluation
+
+            if (setup := setup_of(run, config)) not in setups:
+                setups[setup] = prepare_evaluation(config, run.saved["run"].get("model_identity") or {})
+            prepared.append(setups[setup])
+    models = list(map(_Model, runs, prepared, shared_positions(runs, [each.held_out for each in prepared])))
+    return models if len(models) > 1 else [_Model(runs[0], prepared[0], models[0].positions, is_base=True), *models]
 
 
-def stored_result(run: TrainedRun) -> dict[str, Any] | None:
-    """Return the result of the last `grpo eval`, if it was made with these weights."""
-    with suppress(OSError, ValueError, KeyError, TypeError):
-        result = json.loads((run.folder / _FILE).read_bytes())
-        if result["format_version"] == _FORMAT_VERSION and result["weights"] == run.fingerprint():
-            return result
-    return None
+def _paired_records(model: _Model, batch: ScoredBatch) -> Records:
+    """Return the completions of the shared rows, numbered alike for every model."""
+    groups = groups_of(batch.records())
+    return [record | {"position": new} for new, old in enumerate(model.positions) for record in groups[old]]
+
+
+def _by_set(records: list[Records]) -> dict[str, list[Records]]:
+    """Return every model's records under the empty name, and then those of each of the first model's named sets."""
+    sets = {record["position"]: record.get("set", "") for record in records[0]}
+    return {
+        name: [[record for record in each if name in ("", sets[record["position"]])] for each in records]
+        for name in dict.fromkeys(["", *sets.values()])
+    }
+
+
+def _result(
+    set_name: str, models: list[_Model], records: list[Records], passing: PassRule | None, ks: list[int], created: str
+) -> Result:
+    config, held_out = models[0].prepared.config, models[0].prepared.held_out
+    prompts, count = held_out.sets.get(set_name, held_out), len(groups_of(records[0]))
+    sources = data_names(config.plain()["data"])
+    data = sources.get(set_name) or ", ".join(sources.values())
+    described = []
+    for model, own in zip(models, records, strict=True):
+        failures = Counter(reward for record in own for reward in record["failures"])
+        if model.is_base:
+            described.append(EvaluatedModel(name="base", failures=failures))
+        else:
+            name, step = "trained" if models[0].is_base else model.run.name, model.run.cursor.step
+            described.append(EvaluatedModel(name=name, step=step, weights=model.run.fingerprint, failures=failures))
+    return Result(
+        name=set_name or (_ALL_SETS if held_out.sets else data),
+        data=data,
+        created=created,
+        prompts=count,
+        left_out=prompts.left_out,
+        not_shared=len(prompts) - count,
+        on_training_prompts=prompts.is_trained_on,
+        samples=config.trl.num_generations_eval or 1,
+        temperature=config.trl.temperature if config.trl.num_generations_eval else 0.0,
+        passing=passing,
+        models=described,
+        measures=compare(records, passing, ks),
+    )
+
+
+def _printed(results: dict[str, Result]) -> dict[str, Any]:
+    sets = {name: result.printed() for name, result in results.items() if name}
+    return results[""].printed() | ({"sets": sets} if sets else {})
+
+
+def _described(results: dict[str, Result]) -> str:
+    blocks = []
+    for result in results.values():
+        named = [escaped(heading(result))] if len(results) > 1 else []
+        blocks += [*named, table(as_rows(result)), escaped(textwrap.fill(caption(result), 100))]
+    return "\n\n".join(blocks)
+
+
+def _store(
+    run: TrainedRun, models: list[_Model], results: dict[str, Result], records: dict[str, list[Records]]
+) -> None:
+    """Give a run the results, with the completions of its own models, and write its report again."""
+    sets = {name: result for name, result in results.items() if name}
+    for name, result in (sets or results).items():
+        result, completions = result.model_copy(deep=True), {}
+        for model, described, of_model in zip(models, result.models, records[name], strict=True):
+            if str(model.run.folder) == str(run.folder):
+                of_model = masked_values(of_model)
+                result.prompt_hashes = prompt_hashes(of_model)
+                if run.config.trl.log_completions is not False:
+                    described.completions = "base.jsonl" if model.is_base else f"step-{described.step}.jsonl"
+                    completions[described.completions] = of_model
+        folder = write_result(run.folder, _folder_name(result, models), result, completions)
+        log.info("The result is kept in %s.", folder)
+        chosen_by = selections(run.folder, run.cursor.step)
+        if chosen_by and not (worth := role(result, chosen_by)).startswith(TEST):
+            log.warning("For %s, %s is %s. Test it with data.eval=FILE.", run.name, heading(result), worth)
+    if models[0].is_base:
+        write_last_result(run.folder, _printed(results))
+    write_report(run.folder)
+
+
+def _folder_name(result: Result, models: list[_Model]) -> str:
+    """Name a result after its data. Only a repeat of the very same evaluation gets the same name, and replaces it."""
+    first = models[0].prepared
+    definition = [
+        result.model_dump(include={"samples", "temperature", "passing", "prompt_hashes"}),
+        [[model.weights for model in result.models], list(result.measures)],
+        [[model.prepared.held_out.digest() for model in models], first.config.plain()["rewards"]],
+        [first.config.trl.seed, first.config.trl.max_completion_length],
+    ]
+    digest = hashlib.sha256(json.dumps(definition).encode()).hexdigest()[:8]
+    name = re.sub(r"[^\w.-]+", "-", str(result.name), flags=re.ASCII).strip("-.")[:60] or "prompts"
+    what = f"step-{result.models[1].step}" if result.is_against_base else f"{len(models)}-models"
+    return f"{name}-{what}-{digest}"
 
 
 def _pass_rule(config: Config, given: str | None, at_least: float | None, is_needed: bool) -> PassRule | None:
@@ -93,7 +224,7 @@ def _pass_rule(config: Config, given: str | None, at_least: float | None, is_nee
         raise InputError("--pass-score should be a finite number.")
     checks = [str(reward.name) for reward in config.rewards if traits(as_scored(reward).fn).checks_answer]
     if given or len(checks) == 1:
-        return PassRule(given or checks[0], 1.0 if at_least is None else at_least)
+        return PassRule(reward=given or checks[0], at_least=1.0 if at_least is None else at_least)
     question = f"say which reward decides a pass: add --pass-reward with one of {', '.join(checks or names)}."
     if is_needed or at_least is not None:
         raise InputError(question)
@@ -125,19 +256,23 @@ def _validate_inputs_exist(config: Config) -> None:
         raise InputError(f"cannot find {', '.join(gone.values())}. Say where it is now, by adding: {keys}")
 
 
-def _failures(base: ScoredBatch, trained: ScoredBatch) -> dict[str, dict[str, int]]:
-    """Count each reward's failures. A broken reward is an error, or it would look like a model that is always wrong."""
-    size = base.size + trained.size
-    counts = {}
-    for name, of_base in base.failures().items():
-        failures = [*of_base, *trained.failures()[name]]
-        if not failures:
-            continue
-        fatal = [failure for failure in failures if failure.stops_the_run]
-        cause, _ = Counter(failure.cause for failure in fatal or failures).most_common(1)[0]
-        problem = f"{name!r} failed on {len(failures)} of {size} completions"
-        if fatal or len(failures) == size:
-            raise RunError(f"reward {problem}: {cause}.")
-        log.warning("Reward %s, which get its worst score: %s.", problem, cause)
-        counts[name] = {"base": len(of_base), "trained": len(failures) - len(of_base)}
-    return counts
+def _validate_rewards_worked(models: list[_Model], batches: list[ScoredBatch]) -> None:
+    """A broken reward is an error, or it would look like a model that is always wrong.
+
+    Models that are prompted in another way are checked apart, because a reward may be unable to read their completions.
+    """
+    for prepared in {id(model.prepared): model.prepared for model in models}.values():
+        alike = {
+            batch: model.run.name for model, batch in zip(models, batches, strict=True) if model.prepared is prepared
+        }
+        size, whose = sum(batch.size for batch in alike), " and ".join(dict.fromkeys(alike.values()))
+        for reward in prepared.config.rewards:
+            failures = [failure for batch in alike for failure in batch.failures()[str(reward.name)]]
+            if not failures:
+                continue
+            fatal = [failure for failure in failures if failure.stops_the_run]
+            cause, _ = Counter(failure.cause for failure in fatal or failures).most_common(1)[0]
+            problem = f"{reward.name!r} failed on {len(failures)} of {size} completions of {whose}"
+            if fatal or len(failures) == size:
+                raise RunError(f"reward {problem}: {cause}.")
+            log.warning("Reward %s, which get its worst score: %s.", problem, cause)

@@ -16,12 +16,13 @@ from actors.masking import masked_values
 from actors.model.saving import check_saved, copy_side_files, side_files
 from actors.runtime.scratch import scratch_folder
 from actors.runtime.storage import StoragePath
-from pipeline.commands.comparison import as_rows, caption
-from pipeline.commands.eval import stored_result
 from pipeline.commands.trained_model import TrainedModel, load_trained
 from pipeline.commands.trained_run import TrainedRun
 from pipeline.report.model_card import markdown_code, markdown_table, markdown_text, model_card, public_name
+from pipeline.report.results import as_rows, caption, heading
+from pipeline.report.selection import TEST, role, selections
 from pipeline.run_folder.checkpoint_files import copy_model
+from pipeline.run_folder.evaluations import Result, read_results
 
 log = logging.getLogger("grpo")
 
@@ -93,12 +94,7 @@ def _card(run: TrainedRun, trained: TrainedModel) -> str:
     ]
     if trained.preamble and trained.preamble[0]["role"] == "system":
         blocks += ["## System prompt", markdown_code(trained.preamble[0]["content"])]
-    evaluation = stored_result(run)
-    if evaluation:
-        blocks += ["## Evaluation", markdown_table(as_rows(evaluation)), markdown_text(caption(evaluation))]
-    else:
-        log.info("The model card has no evaluation. Run grpo eval on these weights first to give it one.")
-        blocks += ["## Evaluation", "None was recorded."]
+    blocks += ["## Evaluation", *_evaluation(run)]
     blocks += ["## Rewards", _rewards_table(run.saved["rewards"])]
     for number, stage in enumerate(run.saved.get("stages") or (), 1):
         length = f"for {stage['steps']} steps" if stage["steps"] else "to the end"
@@ -109,6 +105,38 @@ def _card(run: TrainedRun, trained: TrainedModel) -> str:
             blocks.append(_rewards_table(stage["rewards"]))
     blocks += ["## Settings", _settings_table(run.saved)]
     return model_card(base, f"{public_name(base)}, trained with GRPO", blocks)
+
+
+def _evaluation(run: TrainedRun) -> list[str]:
+    """Say which prompts chose these weights and which tested them, and then give every result, tests first."""
+    chosen_by, weights = selections(run.folder, run.cursor.step), run.fingerprint
+    results = [each for each in read_results(run.folder).values() if weights in (one.weights for one in each.models)]
+    results.sort(key=lambda result: not role(result, chosen_by).startswith(TEST))
+    tests = dict.fromkeys(heading(result) for result in results if role(result, chosen_by).startswith(TEST))
+    if not tests:
+        log.info("The model card has no test. To give it one, first run grpo eval on these weights with new prompts.")
+    lines = list(map(str, chosen_by)) or ["The run did not choose this model by its held-out results."]
+    lines.append(f"Tested on {'; '.join(tests)}." if tests else "No test was recorded.")
+    compared = dict.fromkeys(heading(result) for result in results if not result.is_against_base)
+    if compared:
+        lines.append(
+            f"It was compared with other trained models on {'; '.join(compared)}. If that is why it was picked, its "
+            "results there are optimistic."
+        )
+    blocks = ["\n".join(f"- {markdown_text(line)}" for line in lines)]
+    for result in (_without_paths(result, weights) for result in results):
+        blocks.append(f"### {markdown_text(f'{heading(result)}: {role(result, chosen_by)}')}")
+        blocks += [markdown_table(as_rows(result)), markdown_text(caption(result))]
+    return blocks
+
+
+def _without_paths(result: Result, weights: str) -> Result:
+    """Rename the models of a comparison, because the user named them by their folders."""
+    if result.is_against_base:
+        return result
+    names = ["this model" if each.weights == weights else f"model {n}" for n, each in enumerate(result.models, 1)]
+    models = [each.model_copy(update={"name": name}) for each, name in zip(result.models, names, strict=True)]
+    return result.model_copy(update={"models": models})
 
 
 def _usage(run: TrainedRun, trained: TrainedModel) -> str:

@@ -7,6 +7,7 @@ import re
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +20,7 @@ from pipeline.config.load import load_config
 from pipeline.config.schema import Config, allowing_masks
 from pipeline.inputs.reward_files import edited_files, recorded_digests, reward_digests
 from pipeline.inputs.schedule import TrainingPosition
+from pipeline.report.selection import is_sweep, sweep_winner
 from pipeline.run_folder import checkpoint_files
 from pipeline.run_folder.best import checkpoint_at, read_choice
 from pipeline.run_folder.checkpoint_files import checkpoint_damage, model_damage, step_of, weights_damage
@@ -36,6 +38,7 @@ _PATH_KEY = re.compile(r"(model|data\.(train|eval)(\.\d+)?\.path)(\.\d+)?")
 class TrainedRun:
     """A run, with the weights that a command should use."""
 
+    name: str  # as the user gave it
     folder: StoragePath
     config: Config  # with the overrides
     saved: dict[str, Any]  # config.yaml as it is stored
@@ -43,6 +46,7 @@ class TrainedRun:
     cursor: TrainingPosition
     reward_states: States
 
+    @cached_property
     def fingerprint(self) -> str:
         """Hash the weights. Their step would not identify them, because a run can start over."""
         return files_digest(sorted(self.weights.glob("*.safetensors")))
@@ -56,7 +60,10 @@ class TrainedRun:
 
 
 def find_run(name: str) -> tuple[StoragePath, StoragePath | None]:
-    """Return the run folder, and the checkpoint if `name` is one. `model/` and `config.yaml` stand for their run."""
+    """Return the run folder, and the checkpoint if `name` is one. `model/` and `config.yaml` stand for their run.
+
+    A sweep stands for its winner.
+    """
     try:
         place = locate(name)
         checkpoint = place if re.fullmatch(r"checkpoint-\d+", place.name) and place.exists() else None
@@ -64,12 +71,29 @@ def find_run(name: str) -> tuple[StoragePath, StoragePath | None]:
             place = place.parent.parent
         elif place.name in ("model", "config.yaml") and not (place / "config.yaml").is_file():
             place = place.parent
+        if is_sweep(place):
+            place = _winner(place)
         require_config(place)
     except InputError:
         raise
     except (ValueError, OSError) as error:
         raise InputError(f"cannot open the run: {error}.") from None
     return place, checkpoint
+
+
+def _winner(sweep: StoragePath) -> StoragePath:
+    winner = sweep_winner(sweep)
+    if not winner:
+        raise InputError(
+            f"the sweep in {sweep} has no winner, because no trial has a result or all ended below the base model. "
+            f"Give one of its trials, as in {sweep / 'trial-001'}."
+        )
+    if not (winner / "config.yaml").is_file():
+        raise InputError(
+            f"{winner}, which won the sweep, is gone. Train it again with grpo train {sweep / 'best.yaml'}."
+        )
+    log.info("Using %s, which leads the sweep.", winner.name)
+    return winner
 
 
 def empty_folder(name: str) -> StoragePath:
@@ -85,12 +109,18 @@ def empty_folder(name: str) -> StoragePath:
 
 
 @contextmanager
-def open_run(name: str, overrides: Sequence[str] = (), trust_folder: bool = True) -> Iterator[TrainedRun]:
+def open_run(
+    name: str, overrides: Sequence[str] = (), trust_folder: bool = True, uses_rewards: bool = True
+) -> Iterator[TrainedRun]:
     """Open a run without writing to it, so that it may still be training.
 
     Without `trust_folder`, no code that the folder names may run: its rewards need no secrets, and only `overrides`
-    can set `trl.trust_remote_code`.
+    can set `trl.trust_remote_code`. Without `uses_rewards`, they need none either, and overrides of them are left out.
     """
+    overrides = [each for each in overrides if uses_rewards or not re.match(r"rewards[.=]", each)]
+    if any(re.match(r"data\.eval[.=]", each) and each != "data.eval=null" for each in overrides):
+        overrides = ["data.eval_fraction=null", *overrides]
+    uses_rewards &= trust_folder
     place, checkpoint = find_run(name)
     folder = open_run_folder(place)
     with ExitStack() as stack:
@@ -101,7 +131,7 @@ def open_run(name: str, overrides: Sequence[str] = (), trust_folder: bool = True
             choice = read_choice(place) if is_final else None
             cursor, states = _position(place, checkpoint_at(place, choice.step) if choice else checkpoint)
             overrides = overrides if trust_folder else [*_without_trust(saved), *overrides]
-            with nullcontext() if trust_folder else allowing_masks():
+            with nullcontext() if uses_rewards else allowing_masks():
                 config = load_config(getattr(place, "uri", str(place)), [*_moved_inputs(saved, place), *overrides])
             if choice:
                 log.info("The model is %s.", choice)
@@ -116,9 +146,10 @@ def open_run(name: str, overrides: Sequence[str] = (), trust_folder: bool = True
         damage = model_damage(weights)
         if damage:
             raise InputError(f"{source} is damaged: {damage}. Give a sound checkpoint of the run instead.")
-        if trust_folder:
+        if uses_rewards:
             _warn_about_edits(place, saved, config)
-        yield TrainedRun(place, config, saved, weights, cursor, states)
+        shown = str(locate(name)).partition("?")[0] if "://" in name else os.path.normpath(name)  # without credentials
+        yield TrainedRun(shown, place, config, saved, weights, cursor, states)
 
 
 def _weights_to_use(folder: RunFolder, asked_for: StoragePath | None) -> tuple[StoragePath, StoragePath | None]:

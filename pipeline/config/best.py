@@ -16,6 +16,7 @@ log = logging.getLogger("grpo")
 class BestRule:
     metric: str  # as in metrics.jsonl
     greater_is_better: bool
+    set_name: str = ""  # if the metric is of one named set
 
     def ranked(self, lines: Iterable[Mapping[str, Any]]) -> list[Mapping[str, Any]]:
         """Return the lines of metrics.jsonl that have the metric, best first. The earlier step wins a tie.
@@ -23,8 +24,9 @@ class BestRule:
         Evaluations on other prompts than the latest one's are left out. Release 0.1.0 did not record the prompts.
         """
         measured = [line for line in lines if line.get(self.metric) is not None]
-        latest = measured[-1].get("eval/prompts_id") if measured else None
-        comparable = [line for line in measured if line.get("eval/prompts_id", latest) == latest]
+        prompts_id = f"eval/{self.set_name}/prompts_id" if self.set_name else "eval/prompts_id"
+        latest = measured[-1].get(prompts_id) if measured else None
+        comparable = [line for line in measured if line.get(prompts_id, latest) == latest]
         return sorted(comparable, key=lambda line: line[self.metric], reverse=self.greater_is_better)
 
 
@@ -36,7 +38,13 @@ def best_rule(config: Config) -> BestRule | None:
     name = _without_prefix(trl.metric_for_best_model or "reward")
     if name == "loss":
         return BestRule("eval/reward", True)
-    return BestRule(f"eval/{_metric_name(name, config)}", trl.greater_is_better is not False)
+    metric = f"eval/{_metric_name(name, config)}"
+    return BestRule(metric, trl.greater_is_better is not False, set_of(metric, config.data.eval_sets))
+
+
+def set_of(metric: str, set_names: Iterable[str]) -> str:
+    """Return the held-out set that a metric is measured on, or the empty name if it covers all prompts."""
+    return max((name for name in set_names if metric.startswith(f"eval/{name}/")), key=len, default="")
 
 
 def validate_best_options(config: Config) -> None:

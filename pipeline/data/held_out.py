@@ -44,7 +44,7 @@ class HeldOutRows:
 
 def split(rows: PromptTable, fraction: float) -> tuple[PromptTable, PromptTable]:
     """Hold out the prompts with the lowest hashes, so that neither seed nor order matters and copies stay together."""
-    hashes = list(map(_prompt_hash, rows.prompts))
+    hashes = list(map(prompt_hash, rows.prompts))
     counts = Counter(hashes)
     if len(counts) < 2:
         where = f" in {rows.name}" if rows.name else ""
@@ -64,12 +64,12 @@ def split(rows: PromptTable, fraction: float) -> tuple[PromptTable, PromptTable]
 def without_copies(held_out: PromptTable, trained_on: Sequence[PromptTable], most: int | None) -> HeldOutRows:
     """Return up to `most` of the held-out rows that are not exact copies of a training row."""
     table = held_out.table
-    hashes = list(map(_prompt_hash, held_out.prompts))
+    hashes = list(map(prompt_hash, held_out.prompts))
     held_out_hashes = set(hashes)
     copies: set[int] = set()
     alike: set[int] = set()  # the rows whose prompt is trained on, though the rest of the row may differ
     for train in trained_on:
-        suspects = {n: digest for n, digest in enumerate(map(_prompt_hash, train.prompts)) if digest in held_out_hashes}
+        suspects = {n: digest for n, digest in enumerate(map(prompt_hash, train.prompts)) if digest in held_out_hashes}
         shared = set(suspects.values())
         matches = [index for index, digest in enumerate(hashes) if digest in shared]
         names = sorted(train.other_columns().keys() & held_out.other_columns().keys())
@@ -119,7 +119,7 @@ def _messages(prompt: Any) -> Messages:
     return [{"role": "user", "content": str(prompt).strip()}]
 
 
-def _prompt_hash(prompt: Any) -> bytes:
+def prompt_hash(prompt: Any) -> bytes:
     """Hash a prompt, ignoring case, spacing and whether it is a message. Stored runs depend on these values."""
     if not isinstance(prompt, str):
         prompt = " ".join(message["content"] for message in _messages(prompt) if message["role"] != "system")

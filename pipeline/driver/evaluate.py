@@ -16,6 +16,7 @@ from actors.generation.router import GeneratorRouter
 from actors.learning.config import LearnersConfig
 from actors.scoring.built_ins import for_this_run
 from actors.scoring.checks import check_rewards
+from actors.scoring.config import RewardConfig
 from actors.scoring.states import States
 from actors.types import PolicyVersion
 from actors.weights.files import FileTransfer, put_shards
@@ -31,7 +32,7 @@ from pipeline.inputs.judges import inspect_judges
 from pipeline.inputs.model import inspect_model
 from pipeline.inputs.model_source import Identity, validate_same_weights
 from pipeline.inputs.prepare import PreparedRun, assemble
-from pipeline.inputs.prompt_sets import Prompts, held_out_prompts
+from pipeline.inputs.prompt_sets import held_out_prompts
 from pipeline.inputs.schedule import TrainingPosition
 from pipeline.report import cost
 from pipeline.rollout.batch import ScoredBatch
@@ -60,42 +61,46 @@ def evaluate(
 
     Sampling follows `trl.num_generations_eval`. The rewards see `cursor` as the run's progress.
     """
-    with evaluating(config, weights, cursor) as (_, batches):
+    prepared = prepare_evaluation(config, {})
+    with evaluating([(prepared, folder) for folder in weights], cursor) as batches:
         return batches
 
 
 @contextmanager
 def evaluating(
-    config: Config,
-    weights: Sequence[Path | None],
+    models: Sequence[tuple[PreparedRun, Path | None]],
     cursor: TrainingPosition | None = None,
     reward_states: States | None = None,
-    recorded: Identity | None = None,
-) -> Iterator[tuple[Prompts, list[ScoredBatch]]]:
-    """As `evaluate`, with the prompts, and while Ray is still up. `recorded` is the model that a run started from."""
-    prepared = _prepare(config, recorded or {})
-    candidates = [_candidate(folder, prepared) for folder in weights]
-    rewards = for_this_run(prepared.config.rewards, config.output_dir, prepared.model.tokenizer.name_or_path, _ACCOUNT)
-    packed = pack(prepared.config, rewards)
+) -> Iterator[list[ScoredBatch]]:
+    """As `evaluate`, but while Ray is still up. The models that have the same prepared run share their actors."""
+    runs = {id(prepared): prepared for prepared, _ in models}
+    candidates = [(id(prepared), _candidate(folder, prepared)) for prepared, folder in models]
+    packed = {key: pack(prepared.config, _rewards(prepared)) for key, prepared in runs.items()}
     policy = PolicyVersion(uuid.uuid4().hex[:12], 1, 0)
     start = ResumePoint(cursor or TrainingPosition(), None, policy, "", reward_states=reward_states or {})
-    batches: list[ScoredBatch] = []
+    batches: dict[int, dict[_Candidate, ScoredBatch]] = {}
 
     async def attempt(spec: RunSpec, driver: DriverChannel) -> None:
-        batches.extend(await _evaluate(spec, candidates, driver))
+        own = [candidate for key, candidate in candidates if key == id(spec.prepared)]
+        batches[id(spec.prepared)] = await _evaluate(spec, own, driver)
 
-    with ray_cluster() as hardware, sent_from_here(packed) as reward_spec:
-        spec = RunSpec(prepared, make_plan(prepared, hardware, trains=False), reward_spec, start, config.output_dir)
-        kind = "training" if prepared.held_out.is_trained_on else "held-out"
-        log.info("Evaluating on %d %s prompts.", len(prepared.held_out), kind)
-        # As in a run, this thread stays free to call the rewards that live in a script's process.
-        supervise(attempt, spec)
-        cost.log_costs(cost.in_metrics(batch.metrics() for batch in dict.fromkeys(batches)))
-        yield prepared.held_out, batches
+    with ray_cluster() as hardware:
+        plans = {key: make_plan(prepared, hardware, trains=False) for key, prepared in runs.items()}
+        for key, prepared in runs.items():
+            kind = "training" if prepared.held_out.is_trained_on else "held-out"
+            log.info("Evaluating on %d %s prompts.", len(prepared.held_out), kind)
+            with sent_from_here(packed[key]) as reward_spec:
+                # As in a run, this thread stays free to call the rewards that live in a script's process.
+                supervise(attempt, RunSpec(prepared, plans[key], reward_spec, start, prepared.config.output_dir))
+        cost.log_costs(cost.in_metrics(batch.metrics() for each in batches.values() for batch in each.values()))
+        yield [batches[key][candidate] for key, candidate in candidates]
 
 
-def _prepare(config: Config, recorded: Identity) -> PreparedRun:
-    """A run whose held-out prompts also stand in for its training prompts, so that those are not tokenised."""
+def prepare_evaluation(config: Config, recorded: Identity) -> PreparedRun:
+    """A run whose held-out prompts also stand in for its training prompts, so that those are not tokenised.
+
+    `recorded` is the model that the run started from.
+    """
     model = inspect_model(config, recorded)
     validate_same_weights(recorded, model.identity, model.source, "Put it back, or say where it is with model=FOLDER.")
     held_out = held_out_prompts(config, model.tokenizer, model.context_length)
@@ -104,6 +109,11 @@ def _prepare(config: Config, recorded: Identity) -> PreparedRun:
     prepared = assemble(config, model, held_out, held_out, config.output_dir)
     check_rewards(prepared.rewards, config.search_path, [held_out.reward_rows()])
     return replace(prepared, judges=inspect_judges(prepared.rewards))
+
+
+def _rewards(prepared: PreparedRun) -> list[RewardConfig]:
+    config = prepared.config
+    return for_this_run(config.rewards, config.output_dir, prepared.model.tokenizer.name_or_path, _ACCOUNT)
 
 
 def _candidate(folder: Path | None, prepared: PreparedRun) -> _Candidate:
@@ -123,7 +133,9 @@ def _candidate(folder: Path | None, prepared: PreparedRun) -> _Candidate:
     return _Candidate(folder.resolve())
 
 
-async def _evaluate(spec: RunSpec, candidates: list[_Candidate], driver: DriverChannel) -> list[ScoredBatch]:
+async def _evaluate(
+    spec: RunSpec, candidates: list[_Candidate], driver: DriverChannel
+) -> dict[_Candidate, ScoredBatch]:
     plan, cursor = spec.plan, spec.start.cursor
     batches: dict[_Candidate, ScoredBatch] = {}
     gathering = Gathering(spec.prepared.config.coordinator.resources_timeout_s)
@@ -145,7 +157,7 @@ async def _evaluate(spec: RunSpec, candidates: list[_Candidate], driver: DriverC
                         files = candidate.adapter.glob("adapter_*") if candidate.adapter else ()
                         router.switch_to(FileTransfer(policy, put_shards(files)))
                         batches[candidate] = await rollouts.evaluation(cursor, spec.start.reward_states)
-    return [batches[candidate] for candidate in candidates]
+    return batches
 
 
 def _engine(planned: EngineSpec, candidates: list[_Candidate]) -> EngineSpec:

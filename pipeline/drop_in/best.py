@@ -38,8 +38,7 @@ class BestModel:
         if self._rule:  # `EarlyStoppingCallback` reads these.
             given = args.metric_for_best_model
             if given in (None, "loss", "eval_loss") or given.startswith("eval/"):
-                sets = [name for name in config.data.eval_sets if self._rule.metric.startswith(f"eval/{name}/")]
-                parts = ["eval", *sets[:1], ""]
+                parts = ["eval", self._rule.set_name, ""] if self._rule.set_name else ["eval", ""]
                 args.metric_for_best_model = self._rule.metric.replace("/".join(parts), "_".join(parts), 1)
             args.greater_is_better = self._rule.greater_is_better
 

@@ -19,7 +19,7 @@ from pipeline.run_folder.remote import open_run_folder
 
 log = logging.getLogger("grpo")
 
-_HISTORY = [name for name in CONTENTS if name not in ("checkpoints", "model", "report.html", "evaluation.json")]
+_HISTORY = [name for name in CONTENTS if not name.startswith(("checkpoints", "model", "report.html", "evaluation"))]
 
 
 def located(name: str | os.PathLike[str]) -> StoragePath:

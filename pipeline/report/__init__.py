@@ -4,5 +4,6 @@
 - `page`, `charts`: HTML blocks and SVG charts, which a sweep's report uses too.
 - `cost`: what the judges have cost, which every command's summary gives too.
 - `intervals`: confidence intervals for means over prompts.
+- `results`: a result of `grpo eval` as a table. `selection` says what chose a model, and so which results test it.
 - `model_card`: the README of a trained model.
 """

@@ -15,10 +15,20 @@ from pipeline.config import yaml_text
 from pipeline.report.bottleneck import OVERLAPPING, PHASES, Lines, busy_shares, seconds, verdict
 from pipeline.report.charts import Pair, Series, line_chart
 from pipeline.report.cost import cost_blocks, of_run
-from pipeline.report.page import Block, Section, figures, folded, is_number, macro, render, table
+from pipeline.report.page import Block, Link, Section, figures, folded, is_number, macro, render, table
+from pipeline.report.results import as_rows, caption, heading
+from pipeline.report.selection import role, selections
 from pipeline.run_folder import readers
 from pipeline.run_folder.checkpoint_files import step_of
-from pipeline.run_folder.readers import ON_TRAINING_PROMPTS, PROMPTS_ID, CompletionRecord, MetricsLine, WarningEntry
+from pipeline.run_folder.evaluations import read_results
+from pipeline.run_folder.readers import (
+    ON_TRAINING_PROMPTS,
+    PROMPTS_ID,
+    SAMPLE_SIZE,
+    CompletionRecord,
+    MetricsLine,
+    WarningEntry,
+)
 from pipeline.text import shortened
 
 # Each chart's title, with a pattern for the metrics that it draws.
@@ -50,6 +60,7 @@ _TIME_CHARTS = {
 
 # These limits on the completions keep the page small, however large the run is.
 _MAX_FILES = {"train": 5, "eval": 2}
+_MAX_RESULTS_WITH_COMPLETIONS = 4
 _MAX_GROUPS = 8
 _MAX_GROUP_ROWS = 16
 _MAX_UNGROUPED_ROWS = 48
@@ -69,6 +80,7 @@ def write_report(folder: StoragePath, metrics_file: StoragePath | None = None) -
         costs = of_run(folder, lines, (config.get("trl") or {}).get("num_iterations") or 1)
         sections = [
             Section("Summary", _summary(config, lines, evaluations, warnings)),
+            Section("Model and tests", _tests(folder)),
             Section("Curves", _curves(lines, evaluations)),
             Section("Time", timing(lines)),
             Section("Cost", cost_blocks(costs)),
@@ -133,12 +145,32 @@ def _summary(
         blocks.append("A judge ranks each group in training, so its mean stays near 0.5. Evaluations show its scores.")
     if is_trained_on:
         blocks.append(readers.NOTHING_HELD_OUT)
-    if len(evaluations) > 1:
+    if any(SAMPLE_SIZE in line for line in lines):
+        blocks.append("The sweep made some of the evaluations on only a sample of the held-out prompts.")
+    elif len(evaluations) > 1:
         blocks.append(
             f"The held-out prompts changed before step {latest[0]['step']}, so earlier evaluations are left out here. "
             "grpo eval compares the model with its base on the present prompts."
         )
     return [*blocks, *_rewards_table(lines, compared, has_trained=bool(training))]
+
+
+def _tests(folder: StoragePath) -> list[Block]:
+    """Return what chose the model, and each result of `grpo eval`, newest first."""
+    chosen_by = selections(folder)
+    blocks: list[Block] = list(map(str, chosen_by))
+    for number, (file, result) in enumerate(reversed(read_results(folder).items())):
+        header, *rows = as_rows(result)
+        body = [table(header, rows), caption(result)]
+        beside = file.rpartition("/")[0]
+        kept = {f"{beside}/{each.completions}": each for each in result.models if each.completions}
+        body.append(table(["Files"], [[Link(path, path)] for path in (file, *kept)]))
+        for path, model in list(kept.items())[-1:] if number < _MAX_RESULTS_WITH_COMPLETIONS else ():
+            records = readers.read_lines(folder / path, position=int, rewards=dict, prompt=object, completion=object)
+            body.append(_folded_completions(f"Completions of {model.name}", records, is_open=False))
+        models = f"step {result.models[1].step}" if result.is_against_base else f"{len(result.models)} models"
+        blocks.append(folded(f"{heading(result)}, {models}: {role(result, chosen_by)}", body, is_open=True))
+    return blocks
 
 
 def _rewards_table(lines: Lines, evaluations: Lines, has_trained: bool) -> list[Block]:
@@ -149,7 +181,18 @@ def _rewards_table(lines: Lines, evaluations: Lines, has_trained: bool) -> list[
         if key.startswith("rewards/"):
             training = (_first_and_last_tenth(lines, key) or (None, None)) if has_trained else ()
             rows.append([key.removeprefix("rewards/"), *training, *(line.get(f"eval/{key}") for line in evaluations)])
+    for name in _set_names(evaluations):
+        prefix, untrained = f"eval/{name}/rewards/", [None, None] if has_trained else []
+        for key in dict.fromkeys(key for line in evaluations for key in line if key.startswith(prefix)):
+            rows.append(
+                [f"{key.removeprefix(prefix)}, on {name}", *untrained, *(line.get(key) for line in evaluations)]
+            )
     return [table(["Reward, unweighted", *header], rows)] if rows else []
+
+
+def _set_names(lines: Lines) -> list[str]:
+    found = (re.fullmatch("eval/(.+)/prompts_id", key) for line in lines if PROMPTS_ID in line for key in line)
+    return list(dict.fromkeys(match[1] for match in found if match))
 
 
 def _first_and_last_tenth(lines: Lines, key: str) -> tuple[float, float] | None:
@@ -163,15 +206,17 @@ def _curves(lines: Lines, evaluations: Sequence[Lines]) -> list[Block]:
     keys = list(dict.fromkeys(key for line in lines for key, value in line.items() if value is not None))
     names = [key.removeprefix("eval/") for key in keys]
 
+    held_out = "|".join(["eval/", *(re.escape(f"eval/{name}/") for name in _set_names(lines))])
+
     def chart_for_each(prefix: str) -> dict[str, str]:
-        return {name: f"(eval/)?{re.escape(name)}" for name in names if name.startswith(prefix)}
+        return {name: f"({held_out})?{re.escape(name)}" for name in names if name.startswith(prefix)}
 
     def charts(patterns: dict[str, str]) -> list[Block]:
         found = {title: [key for key in keys if re.fullmatch(pattern, key)] for title, pattern in patterns.items()}
         drawn = [line_chart(title, _series(lines, evaluations, each), "step") for title, each in found.items() if each]
         return [macro("grid", drawn)] if drawn else []
 
-    main = charts({"Total reward": "(eval/)?reward"} | chart_for_each("rewards/") | _MAIN_CHARTS)
+    main = charts({"Total reward": f"({held_out})?reward"} | chart_for_each("rewards/") | _MAIN_CHARTS)
     more = charts(_MORE_CHARTS | chart_for_each("logged/"))
     return [*main, folded("More curves", more)] if more else main
 
@@ -230,18 +275,22 @@ def _completions(folder: StoragePath, lines: Lines) -> list[Block]:
     by_step = {line["step"]: line for line in lines}
     for kind, step in _files_to_show(folder):
         records = readers.read_completions(folder, kind, step)
-        groups = readers.groups_of(records)
-        if len(groups) == len(records):  # as in a greedy evaluation
-            count = min(len(groups), _MAX_UNGROUPED_ROWS)
-            body = [_table(records[:count], with_prompts=True)]
-        else:
-            count = min(len(groups), _MAX_GROUPS)
-            body = [_group(group, is_open=number == 0) for number, group in enumerate(groups[:count])]
         label = readers.evaluation_label(by_step.get(step, {})).capitalize() if kind == "eval" else "Training"
-        blocks.append(folded(f"{label}, step {step}: {count} of {len(groups)} prompts", body, is_open=not blocks))
+        blocks.append(_folded_completions(f"{label}, step {step}", records, is_open=not blocks))
     if not blocks:
         return ["There are none in the run folder. They are kept while trl.log_completions is true."]
     return ["A selection, with long texts shortened. completions/ has them all.", *blocks]
+
+
+def _folded_completions(label: str, records: list[CompletionRecord], is_open: bool) -> Block:
+    groups = readers.groups_of(records)
+    if len(groups) == len(records):  # as in a greedy evaluation
+        count = min(len(groups), _MAX_UNGROUPED_ROWS)
+        body = [_table(records[:count], with_prompts=True)]
+    else:
+        count = min(len(groups), _MAX_GROUPS)
+        body = [_group(group, is_open=number == 0) for number, group in enumerate(groups[:count])]
+    return folded(f"{label}: {count} of {len(groups)} prompts", body, is_open)
 
 
 def _files_to_show(folder: StoragePath) -> list[tuple[str, int]]:

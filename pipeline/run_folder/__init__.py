@@ -6,5 +6,6 @@
 - `checkpoint_files`: the files of a checkpoint, and how damage to them is found.
 - `best`: which checkpoint is the best, and the record that `model/` holds it.
 - `copies`: the copies of the rewards' files and of an uploaded model.
+- `evaluations`: the results of `grpo eval`.
 - `readers`: reads the folder back, for reports, sweeps and the commands that follow training.
 """

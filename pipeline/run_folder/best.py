@@ -61,5 +61,11 @@ def best_checkpoint(run: StoragePath, rule: BestRule | None, last_step: int) -> 
         checkpoint = checkpoint_at(run, line["step"])
         is_saved = checkpoint.name in present and not weights_damage(checkpoint)
         if is_saved or (exported and exported.step == line["step"] and not model_damage(run / "model")):
-            return Choice(step=line["step"], last_step=last_step, value=line[rule.metric], **vars(rule))
+            return Choice(
+                step=line["step"],
+                last_step=last_step,
+                metric=rule.metric,
+                greater_is_better=rule.greater_is_better,
+                value=line[rule.metric],
+            )
     return None

@@ -33,8 +33,8 @@ log = logging.getLogger("grpo")
 
 _OWN_NAMES = ("metrics.jsonl", "completions", "checkpoints", "model", "warnings.jsonl", "report.html", "config.yaml")
 # Everything that belongs to one run. The config is moved last, because without it the rest would be refused.
-CONTENTS = ("reward_files", "evaluation.json", "judge.sqlite", "judge.sqlite-journal", *_OWN_NAMES)
-_NOT_FOR_UPLOAD = b"/checkpoints/\n/completions/\n/model/\n/wandb/\n/.partial/\n/judge.sqlite\n"
+CONTENTS = ("reward_files", "evaluations", "evaluation.json", "judge.sqlite", "judge.sqlite-journal", *_OWN_NAMES)
+_NOT_FOR_UPLOAD = b"/checkpoints/\n/completions/\n/evaluations/\n/model/\n/wandb/\n/.partial/\n/judge.sqlite\n"
 
 
 class RunFolder:
@@ -167,8 +167,7 @@ class RunFolder:
 
     def write_completions(self, kind: str, step: int, records: Iterable[dict[str, Any]]) -> None:
         self.begin()
-        text = "".join(json.dumps(record, default=lambda value: masked(str(value))) + "\n" for record in records)
-        atomic_write(self.path / f"completions/{kind}-{step:06d}.jsonl", text.encode())
+        atomic_write(self.path / f"completions/{kind}-{step:06d}.jsonl", as_json_lines(records))
 
     def commit_checkpoint(
         self,
@@ -292,6 +291,10 @@ class RunFolder:
             shutil.move(file, moved)
         for changed in (target, target.parent, root):
             sync(changed)
+
+
+def as_json_lines(records: Iterable[dict[str, Any]]) -> bytes:
+    return "".join(json.dumps(record, default=lambda value: masked(str(value))) + "\n" for record in records).encode()
 
 
 def _copy_mode_to_siblings(file: Path) -> None:

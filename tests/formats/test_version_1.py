@@ -16,6 +16,7 @@ from typer.testing import CliRunner
 import pipeline
 from pipeline.cli import app
 from pipeline.config.load import load_config
+from pipeline.run_folder.evaluations import read_results
 from rewards import judge
 from tests.judges import scripted_server
 from tests.projects import read_lines, snapshot, weights
@@ -92,6 +93,16 @@ def test_runs_export_the_model_that_they_trained(stored, run, kind):
     assert ("pass@1" in Path("exported/README.md").read_text()) == (run == "lora")  # from its evaluation.json
 
 
+def test_a_sweep_is_reported_from_its_folder_alone_and_exports_its_winner(stored):
+    grpo("export", "sweep", "exported")
+    assert "Chosen on eval.jsonl: the model is the winner" in Path("exported/README.md").read_text()
+    for name in ("sweep.yaml", "train.jsonl", "eval.jsonl", "mine.py", "sweep/report.html"):
+        (stored / name).unlink()
+    shutil.rmtree(stored / "base")
+    assert grpo("report", "sweep") == f"{stored / 'sweep/report.html'}\n"
+    assert "trial-002" in Path("sweep/report.html").read_text()
+
+
 @pytest.mark.slow
 @pytest.mark.usefixtures("in_process")
 class TestOnRay:
@@ -102,6 +113,8 @@ class TestOnRay:
             grpo("eval", "lora", moved, ONE_WORKER)
             now = json.loads(Path("lora/evaluation.json").read_text())
             pipeline.train("lora.yaml", [moved, "trl.max_steps=3", ONE_WORKER])
+        earlier_result, _ = read_results(stored / "lora").values()
+        assert earlier_result.printed().items() >= then.items()
         for name, measure in then["measures"].items():
             assert now["measures"][name]["trained"]["mean"] == pytest.approx(measure["trained"]["mean"]), name
         *earlier, last = read_lines(stored / "lora/metrics.jsonl")

@@ -9,18 +9,25 @@ from hypothesis import strategies as st
 
 from actors.scoring.calls import Failure
 from actors.scoring.config import RewardConfig
-from pipeline.commands.comparison import PassRule, as_rows, compare, pass_at
+from pipeline.commands.comparison import compare, pass_at, with_one_worst_score
+from pipeline.report.results import as_rows
+from pipeline.run_folder.evaluations import EvaluatedModel, PassRule, Result
 from tests.scored import scored_batch
 
 FAILED = Failure("it raised")
 
 
-def compared(base, trained, ks=(1,), at_least=1.0, weight=1.0):
-    batches = [
-        scored_batch([[scores] for scores in side], weights=[weight], evaluation=True) for side in (base, trained)
-    ]
+def result_of(*sides, ks=(1,), at_least=1.0, weight=1.0):
+    batches = [scored_batch([[scores] for scores in side], weights=[weight], evaluation=True) for side in sides]
     rewards = [RewardConfig(fn="length", name="r0", weight=weight)]
-    return compare(*(list(batch.records()) for batch in batches), rewards, PassRule("r0", at_least), ks)
+    records = with_one_worst_score([list(batch.records()) for batch in batches], rewards)
+    measures = compare(records, PassRule(reward="r0", at_least=at_least), ks)
+    models = [EvaluatedModel(name=f"m{number}") for number in range(len(sides))]
+    return Result(prompts=len(sides[0]), samples=1, temperature=0, models=models, measures=measures)
+
+
+def compared(base, trained, **options):
+    return result_of(base, trained, **options).printed()["measures"]
 
 
 def means(found):
@@ -47,7 +54,7 @@ def test_a_small_gain_on_every_prompt_shows_because_the_prompts_are_paired():
     reward = found["rewards/r0"]
     assert reward["trained"]["low"] < reward["base"]["mean"]
     assert 0.1 < reward["difference"]["low"] < reward["difference"]["high"] < 0.11
-    assert as_rows({"measures": found})[2][3].endswith("*")
+    assert as_rows(result_of(base, [[n + 0.1 + n / 1000] for (n,) in base]))[2][3].endswith("*")
 
 
 def test_every_prompt_counts_when_a_reward_fails():
@@ -75,8 +82,17 @@ def test_the_passing_score_counts_and_shares_stay_between_0_and_1():
 
 
 def test_one_prompt_or_none_gives_no_interval_and_valid_json():
-    found = compared([[0.3]], [[0.5]]) | {"never": compared([[None]], [[None]])["rewards/r0"]}
-    json.dumps(found, allow_nan=False)
-    rows = as_rows({"measures": found})
-    assert rows[2] == ["rewards/r0", "0.300", "0.500", "+0.200", "1"]
-    assert rows[-1] == ["never", "n/a", "n/a", "n/a", "0"]
+    one, none = result_of([[0.3]], [[0.5]]), result_of([[None]], [[None]])
+    json.dumps([one.printed(), none.printed()], allow_nan=False)
+    assert as_rows(one)[2] == ["rewards/r0", "0.300", "0.500", "+0.200", "1"]
+    assert as_rows(none)[2] == ["rewards/r0", "n/a", "n/a", "n/a", "0"]
+
+
+@given(st.lists(st.tuples(*[st.none() | st.integers(-3, 3).map(float)] * 3), min_size=1, max_size=8))
+def test_each_of_several_models_differs_from_the_first_as_it_would_alone_on_the_prompts_of_all(scores):
+    found = result_of(*([[each] for each in side] for side in zip(*scores, strict=True))).measures["rewards/r0"]
+    known = [row for row in scores if None not in row]
+    assert found.prompts == len(known)
+    for other in (1, 2) if known else ():
+        alone = result_of([[row[0]] for row in known], [[row[other]] for row in known]).measures["rewards/r0"]
+        assert (found.means[other], found.differences[other]) == (alone.means[1], alone.differences[1])

@@ -2,7 +2,6 @@ import json
 import shutil
 import statistics
 from contextlib import contextmanager
-from types import SimpleNamespace
 
 import pytest
 import yaml
@@ -15,7 +14,6 @@ from pipeline.driver.evaluate import evaluate
 from tests.answers import greedy_answer
 from tests.projects import read_lines, write_lines
 from tests.recordings import config_for
-from tests.scored import scored_batch
 
 
 def answers(model, project):
@@ -75,20 +73,6 @@ def test_a_secret_in_a_stored_config_reaches_neither_the_card_nor_the_report(grp
         assert ("Call the service with" in text, "plum" in text) == (True, False)
 
 
-def test_figures_on_training_prompts_say_so(grpo, make_run, project, monkeypatch):
-    @contextmanager
-    def evaluating(*_):
-        batch = scored_batch([[[1.0]], [[0.0]]], evaluation=True)
-        yield SimpleNamespace(left_out=0, is_trained_on=True), (batch, batch)
-
-    monkeypatch.setattr(evaluation, "evaluating", evaluating)
-    run, _ = make_run("rewards=[{fn: correctness, name: r0}]")
-    assert "on 2 training prompts" in grpo("eval", run).stdout
-    assert json.loads((run / "evaluation.json").read_text())["on_training_prompts"] is True
-    grpo("export", run, "out")
-    assert "on 2 training prompts" in (project / "out/README.md").read_text()
-
-
 def test_a_run_from_python_says_how_to_give_its_objects(grpo, make_run, project):
     run, _ = make_run()
     saved = yaml.safe_load((run / "config.yaml").read_text())
@@ -129,7 +113,7 @@ def test_a_moved_run_is_compared_with_its_base_and_the_result_outlives_a_crash_i
     assert "| pass@1 |" in (project / "out/README.md").read_text()
     assert "they are training rows too: 2." in (project / "out/README.md").read_text()
     newer, _ = make_run(r=2)
-    shutil.copy(run / "evaluation.json", newer)
+    shutil.copytree(run / "evaluations", newer / "evaluations")
     grpo("export", newer, "other")
     assert "pass@1" not in (project / "other/README.md").read_text()
 

@@ -245,3 +245,12 @@ def test_the_report_of_a_released_run_gives_what_its_judge_recorded(tmp_path):
     names = {"judge": "judge", "eval/judge": "judge, in grpo eval"}
     assert rows == [(names[name], str(calls), "0", "0", "0", f"{tokens:,}") for name, calls, tokens in spent] != []
     assert (run / "judge.sqlite").read_bytes() == (RELEASED_RUN / "judge.sqlite").read_bytes()
+
+
+def test_each_named_set_has_its_curves_and_its_rows(tmp_path):
+    with attempt(config_for(tmp_path, trl={"max_steps": 1})) as made:
+        made.train()
+        metrics = {"reward": 0.5, "rewards/correctness": 0.5, "prompts_id": 1}
+        made.evaluate(1, metrics | {"a+b/reward": 0.125, "a+b/rewards/correctness": 0.125, "a+b/prompts_id": 2})
+    page = (tmp_path / "report.html").read_text()
+    assert all(text in page for text in ("correctness, on a+b", "eval/a+b/reward<", "eval/a+b/rewards/correctness"))

@@ -11,6 +11,7 @@ from safetensors.torch import load_file
 
 import pipeline
 from actors.errors import InputError
+from actors.runtime.storage import locate
 from pipeline.commands.trained_run import open_run
 from pipeline.config.best import BestRule, best_rule
 from pipeline.config.load import load_config
@@ -18,13 +19,19 @@ from pipeline.events import Evaluated
 from pipeline.run import prepare_to_resume, run_prepared
 from pipeline.run_folder.best import read_choice
 from pipeline.run_folder.checkpoint_files import step_of
+from pipeline.run_folder.evaluations import read_results
 from pipeline.run_folder.folder import RunFolder
+from tests import commands
 from tests.projects import snapshot, weights
 from tests.recordings import config_for
 from tests.stored_runs import WEIGHTS, record_steps, step_in
 
 BEST = ["trl.load_best_model_at_end=true", "trl.eval_steps=1"]
 SCORES = {1: 0.2, 2: 0.7, 3: 0.5, 4: 0.7}
+PEAKS_AT_STEP_2 = """
+def letters(completion_ids, trainer_state):
+    return [ids[0] % 2 - 10 * abs(trainer_state.global_step - 2) for ids in completion_ids]
+"""
 
 
 def steps(folder):
@@ -47,6 +54,14 @@ def opened(folder):
 def test_the_metric_can_be_spelled_as_here_or_as_in_trl(name, metric):
     config = config_for(trl={"load_best_model_at_end": True, "metric_for_best_model": name})
     assert best_rule(config) == BestRule(metric, greater_is_better=True)
+
+
+@pytest.mark.parametrize("name", ["eval/dev/rewards/audit", "eval_dev_rewards/audit/mean", "dev/rewards/audit"])
+def test_the_metric_of_a_named_set_still_counts_when_another_set_changes(name):
+    data = {"train": "train.jsonl", "eval": [{"path": "dev.jsonl"}, {"path": "test.jsonl"}]}
+    rule = best_rule(config_for(data=data, trl={"metric_for_best_model": name}))
+    lines = [{"eval/dev/rewards/audit": -n, "eval/dev/prompts_id": 7, "eval/prompts_id": n} for n in (1, 2)]
+    assert rule.ranked(lines) == lines
 
 
 @pytest.mark.parametrize(
@@ -128,10 +143,7 @@ def test_a_damaged_best_gives_way_to_the_next_with_a_warning(project, caplog):
     [(0, "steps"), (1, "steps"), *(pytest.param(staleness, "best", marks=pytest.mark.long) for staleness in (0, 1))],
 )
 def test_a_run_that_crashes_at_its_best_step_still_ends_with_that_model(project, in_process, staleness, strategy):
-    (project / "mine.py").write_text(
-        "def letters(completion_ids, trainer_state):\n"
-        "    return [ids[0] % 2 - 10 * abs(trainer_state.global_step - 2) for ids in completion_ids]"
-    )
+    (project / "mine.py").write_text(PEAKS_AT_STEP_2)
     options = [*BEST, "trl.save_total_limit=1", f"trl.save_strategy={strategy}", f"rollout.max_staleness={staleness}"]
     run = project / "run"
 
@@ -146,3 +158,22 @@ def test_a_run_that_crashes_at_its_best_step_still_ends_with_that_model(project,
     best, last = (load_file(run / f"checkpoints/checkpoint-{step}" / WEIGHTS) for step in (2, 4))
     torch.testing.assert_close(weights(run), best, rtol=0, atol=0)
     assert any(not torch.equal(best[name], last[name]) for name in best)
+
+
+@pytest.mark.long
+def test_a_run_in_a_bucket_is_killed_resumed_and_compared_with_its_last_checkpoint(project, new_uri):
+    (project / "mine.py").write_text(PEAKS_AT_STEP_2)
+    uri = new_uri()
+    run = locate(uri)
+    options = ["config.yaml", *BEST, "trl.max_steps=6", "reward_pool.max_workers=1", f"output_dir={uri}"]
+    has_passed_the_best = (run / "checkpoints/checkpoint-3/cursor.json").is_file
+    assert commands.train(project, *options, once=(has_passed_the_best, lambda process: process.kill())).code == -9
+    resumed = commands.train(project, *options)
+    assert (resumed.code, "Resuming from step" in resumed.stderr) == (0, True), resumed.stderr
+    assert (run / "model" / WEIGHTS).read_bytes() == (run / "checkpoints/checkpoint-2" / WEIGHTS).read_bytes()
+
+    last = str(run / "checkpoints/checkpoint-6")
+    compared = commands.train(project, uri, last, "--json", program=("pipeline", "eval"))
+    assert [model["step"] for model in json.loads(compared.stdout)["models"]] == [2, 6], compared.stderr
+    (result,) = read_results(run).values()
+    assert [model.completions for model in result.models] == ["step-2.jsonl", "step-6.jsonl"]
