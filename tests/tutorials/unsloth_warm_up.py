@@ -8,7 +8,7 @@ from peft import get_peft_model_state_dict
 from pipeline import FastLanguageModel, GRPOConfig, GRPOTrainer, SamplingParams, SFTConfig, SFTTrainer
 
 LONGEST = 32
-model, tokenizer = FastLanguageModel.from_pretrained(os.environ["MODEL"], LONGEST, load_in_4bit=False)
+model, tokenizer = FastLanguageModel.from_pretrained(os.environ["MODEL"], LONGEST)
 model = FastLanguageModel.get_peft_model(model, r=4, lora_alpha=8, random_state=7)
 tokenizer.chat_template = (
     "{% for m in messages %}{{ m.content + (eos_token if m.role == 'assistant' else '') }}{% endfor %}"

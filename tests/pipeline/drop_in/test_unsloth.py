@@ -8,11 +8,12 @@ from pathlib import Path
 
 import pytest
 import torch
+from datasets import Dataset
 from hypothesis import given
 from hypothesis import strategies as st
 from peft import LoraConfig, get_peft_model
 from ray import cloudpickle
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoTokenizer, TrainingArguments
 
 from actors.model.loading import load_adapter, load_base
 from pipeline import (
@@ -21,6 +22,7 @@ from pipeline import (
     GRPOConfig,
     GRPOTrainer,
     SamplingParams,
+    SFTTrainer,
     check_python_modules,
     create_locked_down_function,
     execute_with_time_limit,
@@ -144,11 +146,11 @@ def test_options_are_honoured_noticed_or_refused(tiny_model, saved_in_4_bits, ca
 
 
 @pytest.mark.parametrize("family", ["gemma3", "gemma4", "mistral3", "qwen3_moe", "gpt_oss", "phi3"])
-@pytest.mark.parametrize("targets", [None, sorted(PROJECTIONS)], ids=["by default", "listed"])
+@pytest.mark.parametrize("targets", [None, sorted(PROJECTIONS)], ids=["by default", "listed, in 4 bits"])
 def test_every_family_gets_an_adapter_on_its_language_model_that_the_workers_take(family, targets, tmp_path):
     make_family(family).save_pretrained(tmp_path / "model")
     make_tokenizer().save_pretrained(tmp_path / "model")
-    model, _ = FastModel.from_pretrained(tmp_path / "model", load_in_4bit=False)
+    model, _ = FastModel.from_pretrained(tmp_path / "model", load_in_4bit=bool(targets))
     model = nudge(FastModel.get_peft_model(model, r=2, target_modules=targets))
     assert not any("vision" in name for name, weight in model.named_parameters() if weight.requires_grad)
     source, theirs = as_workers_load(model, tmp_path / "run")
@@ -298,3 +300,11 @@ def test_written_code_sees_no_name_of_the_script_and_gets_limited_time():
         execute_with_time_limit(0.02)(endless)()
     assert execute_with_time_limit(60)(json.loads)("3") == 3
     assert (signal.getsignal(signal.SIGALRM), signal.getitimer(signal.ITIMER_REAL)) == (handler, (0, 0))
+
+
+def test_the_warm_up_takes_plain_training_arguments_and_the_options_of_older_trl(tiny_model, tmp_path):
+    model, tokenizer = FastLanguageModel.from_pretrained(tiny_model, max_seq_length=9, load_in_4bit=False)
+    args, rows = TrainingArguments(tmp_path, learning_rate=0.5), Dataset.from_dict({"mine": ["one two " * 20]})
+    for options, length in (({}, 9), ({"max_seq_length": 5, "packing": False}, 5)):
+        trainer = SFTTrainer(model, args, train_dataset=rows, tokenizer=tokenizer, dataset_text_field="mine", **options)
+        assert (len(trainer.train_dataset[0]["input_ids"]), trainer.args.learning_rate) == (length, 0.5)
