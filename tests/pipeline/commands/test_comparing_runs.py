@@ -12,12 +12,14 @@ import yaml
 from hypothesis import given
 from hypothesis import strategies as st
 
+from actors.runtime.storage import copy_files, locate
 from pipeline.driver import evaluate as evaluation
 from pipeline.rollout.batch import ScoredBatch
 from pipeline.run_folder.evaluations import Result, read_results
 from tests.answers import greedy_answer
 from tests.projects import read_lines, write_lines
 from tests.scored import scored_batch
+from tests.stored_runs import gcs_server
 from tests.tiny import nudge
 
 RELEASED = Path(__file__).parents[2] / "formats/v1"
@@ -103,7 +105,7 @@ def test_runs_on_different_prompts_are_refused_until_they_are_given_the_same(grp
 
     copied = json.loads(grpo("eval", "a", "copied", "--json").stdout)
     assert copied["measures"]["reward"]["differences"][1] == {"mean": 0, "low": 0, "high": 0}
-    shown = grpo("eval", "a", "data.eval=other.jsonl", "other", "part").stdout
+    shown = " ".join(grpo("eval", "a", "data.eval=other.jsonl", "other", "part").stdout.split())
     assert all(text in shown for text in ("difference from a", "part", "2 held-out prompts"))
     assert answer_as_score[0] is answer_as_score[1], "runs that differ only in their weights share their generators"
 
@@ -193,6 +195,21 @@ def test_a_sweep_stands_for_its_winner_whose_card_says_what_chose_it(grpo, make_
 
     shutil.rmtree(sweep / "trial-002")
     assert "best.yaml" in grpo("export", sweep, "elsewhere", code=2).stderr
+
+
+def test_results_are_kept_in_a_bucket_too(grpo, make_run, answer_as_score):
+    run, _ = make_run()
+    make_best(run)
+    with gcs_server() as new_uri:
+        remote = locate(new_uri())
+        copy_files(run, remote)
+        grpo("eval", remote)
+        shown = grpo("eval", run, remote / "checkpoints/checkpoint-4").stdout
+        assert ("checkpoint-4" in shown, "endpoint_override" in shown) == (True, False)
+        kept = [[model.completions for model in result.models] for result in read_results(remote).values()]
+        assert kept == [["base.jsonl", "step-4.jsonl"], [None, "step-4.jsonl"]]
+        assert "eval.jsonl, 2 models" in (remote / "report.html").read_bytes().decode()
+        assert card(grpo, remote).count("### eval.jsonl: not a test") == 2
 
 
 def test_a_result_of_the_first_release_opens_whole():

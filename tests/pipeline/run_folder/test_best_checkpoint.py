@@ -19,7 +19,6 @@ from pipeline.events import Evaluated
 from pipeline.run import prepare_to_resume, run_prepared
 from pipeline.run_folder.best import read_choice
 from pipeline.run_folder.checkpoint_files import step_of
-from pipeline.run_folder.evaluations import read_results
 from pipeline.run_folder.folder import RunFolder
 from tests import commands
 from tests.projects import snapshot, weights
@@ -161,7 +160,7 @@ def test_a_run_that_crashes_at_its_best_step_still_ends_with_that_model(project,
 
 
 @pytest.mark.long
-def test_a_run_in_a_bucket_is_killed_resumed_and_compared_with_its_last_checkpoint(project, new_uri):
+def test_a_run_in_a_bucket_that_is_killed_after_its_best_step_still_ends_with_that_model(project, new_uri):
     (project / "mine.py").write_text(PEAKS_AT_STEP_2)
     uri = new_uri()
     run = locate(uri)
@@ -171,9 +170,3 @@ def test_a_run_in_a_bucket_is_killed_resumed_and_compared_with_its_last_checkpoi
     resumed = commands.train(project, *options)
     assert (resumed.code, "Resuming from step" in resumed.stderr) == (0, True), resumed.stderr
     assert (run / "model" / WEIGHTS).read_bytes() == (run / "checkpoints/checkpoint-2" / WEIGHTS).read_bytes()
-
-    last = str(run / "checkpoints/checkpoint-6")
-    compared = commands.train(project, uri, last, "--json", program=("pipeline", "eval"))
-    assert [model["step"] for model in json.loads(compared.stdout)["models"]] == [2, 6], compared.stderr
-    (result,) = read_results(run).values()
-    assert [model.completions for model in result.models] == ["step-2.jsonl", "step-6.jsonl"]
