@@ -69,6 +69,9 @@ def sweep(source: str, overrides: Sequence[str], write: Callable[[str], None]) -
 def _add_trials(spec: SweepSpec, state: SweepState, points: Sequence[Point]) -> None:
     """Without `tune.trials`, a grid is completed whatever other trials the sweep has from before it grew."""
     room = math.inf if spec.space.is_lists and not spec.tune.trials else spec.count - len(state.searched)
+    if state.has_grown and room <= 0:
+        message = "tune.space has grown, but no new value is tried until tune.trials is above %d."
+        log.warning(message, len(state.searched))
     before = len(state.trials)
     for point in points:
         if len(state.trials) - before < room:

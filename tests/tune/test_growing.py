@@ -12,7 +12,10 @@ from tests.projects import write_project
 from tests.sweeps import trials
 from tests.tune.test_resuming import SPACE, again, finished
 from tune.definition.checks import read_sweep_spec
+from tune.results.outcome import Outcome
 from tune.results.report import rewrite_report
+from tune.results.state import SweepState
+from tune.trials.scheduler import Scheduler
 
 CONSTANT = "trl.lr_scheduler_type=constant"
 NONE = "tune.early_stopping=none"
@@ -95,8 +98,13 @@ def test_more_steps_take_the_leaders_further_at_a_constant_rate(jobs, keys, expe
     assert {name for name, (_, until) in found.items() if until == 128} == found.keys() == expected
 
 
-def test_a_leader_whose_checkpoint_is_gone_is_trained_anew(jobs, caplog):
+@pytest.mark.parametrize("status", ["completed", "running"])
+def test_a_leader_whose_checkpoint_is_gone_is_trained_anew(jobs, caplog, status):
     folder = with_checkpoints(CONSTANT)
+    saved = json.loads((folder / "sweep.json").read_text())
+    saved["trials"][1]["status"] = status
+    (folder / "sweep.json").write_text(json.dumps(saved))
+    (folder / "trial-002/model").mkdir()
     shutil.rmtree(folder / "trial-002/checkpoints")
     assert jobs(CONSTANT, "trl.max_steps=8") == {"trial-003": (0.1, 16)}
     assert "trial-002 has no checkpoint" in caplog.text
@@ -111,6 +119,43 @@ def test_more_steps_outdate_trials_whose_schedule_depends_on_the_length_until_th
     assert "a schedule for 4 steps" in rewrite_report(folder).read_text()
     again(*keys)
     assert trials(folder) == before
+
+
+def test_outdated_trials_leave_no_rungs_behind(jobs):
+    def rungs(steps):
+        return read_sweep_spec("config.yaml", [f"trl.max_steps={steps}"]).rungs
+
+    fresh = {steps: rungs(steps) for steps in (4, 30)}
+    with_checkpoints()
+    assert rungs(30) == fresh[30]
+    jobs("trl.max_steps=30")
+    assert rungs(4) == fresh[4]
+
+
+def test_new_values_that_no_trial_is_left_for_are_not_passed_over_in_silence(jobs, caplog):
+    with_checkpoints()
+    again("tune.space.beta=[0.1, 0]", "tune.trials=2")
+    assert "has grown" not in caplog.text
+    again("tune.space.beta={uniform: [0, 1]}", "tune.trials=2")
+    assert "until tune.trials is above 2" in caplog.text
+
+
+@pytest.mark.parametrize(
+    "keys",
+    [("tune.space.warmup_steps=[0, 8]",), ("trl.warmup_steps=4", "tune.space.rollout.completions_per_step=[16, 32]")],
+)
+def test_the_first_rung_lies_after_the_longest_warm_up(jobs, keys):
+    assert read_sweep_spec("config.yaml", ["trl.max_steps=16", *keys]).rungs[0].at > 8 * 16
+
+
+def test_the_learners_of_the_next_rung_are_kept_while_the_last_trial_of_this_one_trains(jobs):
+    spec = read_sweep_spec("config.yaml", ["tune.space.beta={uniform: [0, 1]}", "tune.trials=16", "trl.max_steps=16"])
+    state = SweepState(spec)
+    records = [state.get_or_add({"beta": n / 16}) for n in range(16)]
+    scheduler = Scheduler(spec, state)
+    for record in records[1:]:
+        scheduler.update(record, Outcome(held_out={spec.rungs[0].at: 0.5}))
+    assert scheduler.work_left() == spec.rungs[1].places > 1
 
 
 def test_a_sweep_from_before_halving_goes_on_with_asha(jobs):

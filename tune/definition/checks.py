@@ -65,7 +65,7 @@ def read_sweep_spec(source: str, overrides: Sequence[str]) -> SweepSpec:
     widest = prepare(draft.with_keys(_widest_keys([base, *configs])).validated(), saved.get("model_identity", {}))
     if not widest.held_out:
         raise InputError("a sweep ranks its trials on held-out prompts. Set data.eval or data.eval_fraction.")
-    budget = CompletionBudget.of(base, widest.schedule, [config.completions_per_step for config in configs])
+    budget = CompletionBudget.of(base, widest.schedule, configs)
     metric, count = Metric(tune.metric, tune.mode, configs[0].rewards), trial_count(tune, space)
     return SweepSpec(tune, space, keys, draft, base, widest, budget, metric, count, saved.get("rungs", ()))
 
@@ -116,6 +116,9 @@ def warn_unused_keys(spec: SweepSpec, overrides: Sequence[str]) -> None:
     elif (rung_keys or tune.early_stopping == "asha") and tune.min_evaluations >= evaluations:
         cause = f"evaluation {evaluations} is its last, and tune.min_evaluations is {tune.min_evaluations}"
         log.warning("No trial can be stopped early: %s. Lower trl.eval_steps.", cause)
+    elif tune.early_stopping == "halving" and len(spec.rungs) == 1 and spec.count > tune.finalists(base.trl.seed):
+        cause = "the trials have no common batch end between their warm-up and their last step"
+        log.warning("No trial can be stopped early: %s. Raise trl.max_steps, or lower trl.warmup_steps.", cause)
     if len(spec.rungs) > 1 and base.trl.save_strategy == "no":
         log.warning("trl.save_strategy is 'no', but the trials save, because they go on from their checkpoints.")
     if best_rule(base):

@@ -40,7 +40,7 @@ def default_rungs(
         previous = max(round(total / _GROWTH**power / unit), previous // unit + 1) * unit
         counts.append(previous)
     counts = [at for at in counts if at < total]
-    kept = [at for at in earlier if at < total and at % unit == 0]
+    kept = [at for at in earlier if warmup < at < total and at % unit == 0]
     counts = [*(kept if len(kept) >= len(counts) else counts), total]
     ratio = (finalists / trials) ** (1 / max(1, len(counts) - 1))
     return [Rung(at, round(trials * ratio**number)) for number, at in enumerate(counts)]

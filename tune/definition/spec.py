@@ -13,7 +13,7 @@ from actors.learning.checks import checked_lora_config
 from actors.runtime.storage import StoragePath
 from pipeline.config.best import best_rule
 from pipeline.config.load import Draft
-from pipeline.config.schema import Config
+from pipeline.config.schema import Config, TrlConfig
 from pipeline.inputs.prepare import PreparedRun, assemble
 from pipeline.inputs.schedule import Schedule
 from pipeline.monitor.notices import each_notice_once
@@ -31,6 +31,8 @@ _LARGEST_BATCH = 256
 _DEFAULT_TRIALS = 8
 _MOST_TRIALS = 10_000
 
+_SCHEDULES_WITHOUT_END = ("constant", "constant_with_warmup", "inverse_sqrt")
+
 
 @dataclass(frozen=True)
 class CompletionBudget:
@@ -39,27 +41,30 @@ class CompletionBudget:
     total: int  # completions that each trial samples
     interval: int  # completions between two evaluations
     unit: int  # the fewest completions that are whole batches in every trial
+    warmup: int  # completions until the learning rate has warmed up in every trial
     max_steps: int  # of the base config
     unswept: tuple[int, int]  # its completions_per_step and num_iterations
 
     @classmethod
-    def of(cls, base: Config, schedule: Schedule, batch_sizes: Sequence[int]) -> "CompletionBudget":
+    def of(cls, base: Config, schedule: Schedule, trials: Sequence[Config]) -> "CompletionBudget":
         """Takes the length of the base config's run, with evaluations where a batch of every size ends."""
         trl, size = base.trl, base.completions_per_step
+        batch_sizes = {config.completions_per_step for config in trials}
         unit = math.lcm(*batch_sizes)
         batches = math.ceil(schedule.max_steps / trl.num_iterations)
         total = batches * size
         if total % unit:
             steps = math.lcm(unit, size) // size * trl.num_iterations
             raise InputError(
-                f"tune.space: the batch sizes {', '.join(map(str, sorted(set(batch_sizes))))} do not all divide "
+                f"tune.space: the batch sizes {', '.join(map(str, sorted(batch_sizes)))} do not all divide "
                 f"the run's {total} completions. Set trl.max_steps to a multiple of {steps}."
             )
         every = batches / _DEFAULT_EVALUATIONS
         if trl.eval_steps:
             every = schedule.interval(trl.eval_steps) / trl.num_iterations
         interval = min(total, math.ceil(every * size / unit) * unit)
-        return cls(total, interval, unit, schedule.max_steps, (size, trl.num_iterations))
+        warmup = max(_warmup(config, total) for config in trials)
+        return cls(total, interval, unit, warmup, schedule.max_steps, (size, trl.num_iterations))
 
     @property
     def evaluations(self) -> int:
@@ -75,6 +80,17 @@ class CompletionBudget:
     @staticmethod
     def steps(config: Config, completions: int) -> int:
         return completions // config.completions_per_step * config.trl.num_iterations
+
+
+def _warmup(config: Config, total: int) -> int:
+    """Returns the completions of a trial's warm-up. As in TRL, a number below 1 is a share of the run."""
+    given, steps = config.trl.warmup_steps, CompletionBudget.steps(config, total)
+    return (math.ceil(given * steps) if given < 1 else int(given)) * total // steps
+
+
+def depends_on_length(trl: TrlConfig) -> bool:
+    """Whether the first steps of a longer run would have other learning rates."""
+    return trl.lr_scheduler_type not in _SCHEDULES_WITHOUT_END or 0 < trl.warmup_steps < 1
 
 
 def common_batch(group_sizes: Sequence[int]) -> int:
@@ -114,8 +130,9 @@ class SweepSpec:
             return [Rung(budget.total, self.count)]
         if tune.states_rungs:
             return stated_rungs(tune, self.count, finalists, budget.total, budget.interval)
-        warmup = self.widest.schedule.interval(trl.warmup_steps) * budget.total // budget.max_steps
-        return default_rungs(self.count, finalists, budget.total, budget.unit, warmup, self.earlier_rungs)
+        are_outdated = budget.total not in self.earlier_rungs[-1:] and depends_on_length(trl)
+        earlier = () if are_outdated else self.earlier_rungs
+        return default_rungs(self.count, finalists, budget.total, budget.unit, budget.warmup, earlier)
 
     def describe(self) -> str:
         if len(self.rungs) == 1:

@@ -9,7 +9,7 @@ from typing import Any
 from actors.errors import InputError
 from actors.masking import MASK, masked_values
 from pipeline.cluster.judge_storage import SWEEP_FILE
-from pipeline.config.schema import TrlConfig, with_defaults
+from pipeline.config.schema import with_defaults
 from pipeline.inputs.model_source import validate_same_weights
 from pipeline.inputs.reward_files import edited_files, recorded_digests
 from pipeline.inputs.schedule import Schedule
@@ -25,7 +25,6 @@ _AFFECTS_RANKING = ("data.", "eval_only_rewards.", "rollout.", "trl.eval_", "trl
 _LENGTH = ("max_steps", "num_train_epochs")
 # The base config's value of these decides the budget or the evaluation, even if every trial replaces it.
 _USED_UNSWEPT = ("rollout.completions_per_step", "trl.num_iterations", "trl.temperature", "trl.max_completion_length")
-_SCHEDULES_WITHOUT_END = ("constant", "constant_with_warmup", "inverse_sqrt")
 _UNKNOWN = object()
 
 
@@ -60,9 +59,10 @@ def saved_max_steps(saved: dict[str, Any], spec: SweepSpec) -> int:
     return Schedule(trl, len(spec.widest.train), spec.base.completions_per_step).max_steps
 
 
-def depends_on_length(trl: TrlConfig) -> bool:
-    """Whether the first steps of a longer run would have other learning rates."""
-    return trl.lr_scheduler_type not in _SCHEDULES_WITHOUT_END or 0 < trl.warmup_steps < 1
+def has_grown(saved: dict[str, Any], spec: SweepSpec) -> bool:
+    """Whether the space has a key or a value that it did not have when the sweep last ran."""
+    before, now = (Space.of_plain(masked_values(each)).dimensions for each in (saved["space"], spec.space.plain()))
+    return not all(key in before and before[key].covers(dimension) for key, dimension in now.items())
 
 
 def _space_changes(saved: dict[str, Any], spec: SweepSpec) -> Iterator[str]:

@@ -1,6 +1,7 @@
 """What the trials say about the space: which keys mattered, and whether the best value lies at an edge."""
 
 import math
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -28,13 +29,14 @@ class Effect:
 
 
 def key_effects(sweep: SweepSummary, board: Leaderboard) -> tuple[int, list[Effect]]:
-    """Compares the trials at the last evaluation that all reached, and returns its completions too.
+    """Compares the trials at the last evaluation that the most of them have, and returns its completions too.
 
     Later results would show only the values that early stopping kept. A trial that failed counts as the worst.
     """
     ranked = [row for row in board.rows if row.rank]
-    at = min((row.outcome.evaluated_at for row in ranked), default=0)
-    results = [(row, row.outcome.result(row.outcome.first_evaluation_from(at), sweep.metric.sign)) for row in ranked]
+    trials_at = Counter(used for row in ranked for used in row.outcome.held_out if used)
+    at = max(trials_at, key=lambda used: (trials_at[used], used), default=0)
+    results = [(row, row.outcome.result(at, sweep.metric.sign)) for row in ranked]
     scored = [(row.record, result.merit) for row, result in results if result]
     if len(scored) < 2:
         return at, []

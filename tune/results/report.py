@@ -147,7 +147,7 @@ def _effects(sweep: SweepSummary, board: Leaderboard) -> list[Any]:
     if not effects:
         return [*edges(sweep.space, board)]
     rows = [[each.key, f"{each.share:.0%}", each.p_value, each.best] for each in effects]
-    note = f"The trials are compared after {at} completions, which all of them reached. A key may matter only later."
+    note = f"The trials are compared after {at} completions. A key may matter only later."
     header = ["key", "share of the variance", "p-value", "best on average"]
     return [summary_of(effects), *edges(sweep.space, board), table(header, rows), note]
 

@@ -17,8 +17,8 @@ from pipeline.cluster.judge_storage import SWEEP_FILE
 from pipeline.inputs.prompt_sets import DIGEST_VERSION
 from pipeline.inputs.reward_files import edited_files, reward_digests
 from tune.definition.space import Choice, Point, identity
-from tune.definition.spec import SweepSpec
-from tune.results.changes import depends_on_length, refused_changes, saved_max_steps, values_of_new_keys
+from tune.definition.spec import SweepSpec, depends_on_length
+from tune.results.changes import has_grown, refused_changes, saved_max_steps, values_of_new_keys
 from tune.results.outcome import FOLDER, has_results, read_outcome
 from tune.results.sweep_file import FORMAT_VERSION, SweepSummary, TrialRecord, read_sweep_file, value_in
 
@@ -66,6 +66,7 @@ class SweepState:
         self._clock: tuple[float, float] | None = None  # when the seconds were last counted, and the GPUs in use
         self.trials: list[TrialRecord] = []
         self.outdated: list[TrialRecord] = []  # They are not ranked, but their folders stay.
+        self.has_grown = False  # The space has new keys or values.
         self._foreign_names = present - {record.name for record in saved.get("trials", [])}
         if saved and self._may_resume(saved):
             self._restore(saved)
@@ -154,6 +155,7 @@ class SweepState:
 
     def _restore(self, saved: dict[str, Any]) -> None:
         spec = self._spec
+        self.has_grown = has_grown(saved, spec)
         steps_before, added = saved_max_steps(saved, spec), values_of_new_keys(saved, spec)
         for key, value in added.items():
             log.info("The earlier trials trained with %s=%s, and keep their results.", key, value)

@@ -39,13 +39,13 @@ class _Entrant:
         training = fmean(rewards[half:]) - fmean(rewards[:half]) if half else 0
         return self.result.lead_over(previous) if previous else self.result.merit, training
 
-    def has_collapsed(self, waiting: Sequence[Result]) -> bool:
+    def has_collapsed(self, waiting: Sequence[tuple[int, Result]]) -> bool:
         """Whether it has fallen far from its own best, or is now clearly below a trial that it was preferred to."""
         result = self.result
         if not result:
             return False
         has_fallen = any(best.lead_over(result) > 0 and best.differs_from(result) for best in self.earlier)
-        return has_fallen or any(map(result.is_clearly_below, waiting))
+        return has_fallen or any(result.is_clearly_below(other) for at, other in waiting if at <= self.at)
 
 
 def due_trials(
@@ -54,11 +54,12 @@ def due_trials(
     """Returns the trials that have to reach a rung before the next decision, best first, and that rung's completions.
 
     A trial that fails or collapses gives up its place at every rung, and the choices are made again without it.
+    Trials compete only with those that entered a rung after as much training. They all have, unless the rungs changed.
     """
     remaining = [(record, outcome) for record, outcome in trials if not record.has_failed]
     while True:
         placed = remaining
-        waiting: list[Result] = []  # the best result that was left behind at each rung
+        waiting: list[tuple[int, Result]] = []  # the best result that each choice left behind, with its completions
         for rung, following in zip(rungs, [*rungs[1:], None], strict=True):
             if behind := [record for record, outcome in placed if outcome.evaluated_at < rung.at]:
                 return behind, rung.at
@@ -66,10 +67,12 @@ def due_trials(
             collapsed = {each.record.name for each in entrants if waiting and each.has_collapsed(waiting)}
             if collapsed or not following:
                 break
-            ranked = list(_ranked(entrants, following.places))
-            placed = [(each.record, each.outcome) for each in ranked[: following.places]]
-            if left := [each.result for each in ranked[following.places :] if each.result]:
-                waiting.append(max(left, key=lambda result: result.merit))
+            placed = []
+            for at in sorted({each.at for each in entrants}):
+                ranked = list(_ranked([each for each in entrants if each.at == at], following.places))
+                placed += [(each.record, each.outcome) for each in ranked[: following.places]]
+                if left := [each.result for each in ranked[following.places :] if each.result]:
+                    waiting.append((at, max(left, key=lambda result: result.merit)))
         if not collapsed:
             return [], rungs[-1].at
         remaining = [(record, outcome) for record, outcome in remaining if record.name not in collapsed]
@@ -80,7 +83,7 @@ def _ranked(entrants: Sequence[_Entrant], places: int) -> Iterator[_Entrant]:
     scored = sorted(((each.result, each) for each in entrants if each.result), key=lambda pair: -pair[0].merit)
     above, tied, below = [], [], []
     for result, each in scored:
-        last = scored[:places][-1][0]
+        last = scored[min(places, len(scored)) - 1][0]
         if last.is_clearly_below(result):
             above.append(each)
         elif result.is_clearly_below(last):

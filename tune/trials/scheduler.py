@@ -44,10 +44,13 @@ class Scheduler:
 
     def work_left(self) -> int:
         """The most jobs that are likely to run at once from here on, which is 0 only if the sweep is finished."""
-        tune = self._spec.tune
-        searching = len(self._search_jobs()) + self._count - len(self._state.searched)
-        repeats = tune.leaders * len(tune.other_seeds(self._spec.base.trl.seed))
-        return max(searching, repeats) if searching else len(self._repeat_jobs())
+        spec, jobs = self._spec, self._search_jobs()
+        searching = len(jobs) + self._count - len(self._state.searched)
+        if not searching:
+            return len(self._repeat_jobs())
+        until = min((job.until for job in jobs), default=0)
+        later = [rung.places for rung in spec.rungs if rung.at > until]
+        return max(searching, *later, spec.tune.leaders * len(spec.tune.other_seeds(spec.base.trl.seed)))
 
     def take(self, busy: Collection[str]) -> Job | None:
         """Returns a job for a trial that is not `busy`, or None if all that is due is under way."""
@@ -58,7 +61,7 @@ class Scheduler:
             self._add_suggestion()
             jobs = self._search_jobs()
         job = next((job for job in jobs or self._repeat_jobs() if job.record.name not in busy), None)
-        if job and self._has_lost_its_checkpoint(job.record):
+        if job and self._has_lost_its_checkpoint(job):
             new = self._state.replace(job.record)
             log.warning("%s has no checkpoint to go on from, so %s trains its values anew.", job.record.name, new.name)
             return self.take(busy)
@@ -120,6 +123,9 @@ class Scheduler:
         outcomes = comparable_outcomes([self.outcome(record) for record in searched], self._spec.metric)
         return list(zip(searched, outcomes, strict=True))
 
-    def _has_lost_its_checkpoint(self, record: TrialRecord) -> bool:
-        is_waiting = record.status in ("paused", "stopped")
-        return is_waiting and not open_run_folder(self._spec.folder / record.name).checkpoints()
+    def _has_lost_its_checkpoint(self, job: Job) -> bool:
+        """A trial that has never paused starts over in its own folder. One that has would pass for a finished run."""
+        record, folder = job.record, open_run_folder(self._spec.folder / job.record.name)
+        if not 0 < self.outcome(record).evaluated_at < job.until:
+            return False
+        return (record.status in ("paused", "stopped") or folder.model.exists()) and not folder.checkpoints()

@@ -1,4 +1,5 @@
 import itertools
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -6,7 +7,10 @@ from scipy.stats import f_oneway
 
 from tests.tune.results.test_leaderboard import board, trial
 from tune.definition.space import Space
-from tune.results.effects import edges, effects_of, summary_of
+from tune.results.effects import edges, effects_of, key_effects, summary_of
+from tune.results.leaderboard import Leaderboard
+from tune.results.outcome import Outcome
+from tune.results.sweep_file import TrialRecord
 
 GRID = list(itertools.product("abcd", "xy", "pq"))
 LEVELS = {key: [point[n] for point in GRID] for n, key in enumerate(["rate", "beta", "group"])}
@@ -32,6 +36,14 @@ def test_noise_seldom_makes_a_key_matter():
     random = np.random.default_rng(0)
     alarms = sum(any(each.is_clear for each in effects_of(LEVELS, random.normal(size=16))) for _ in range(400))
     assert alarms < 0.08 * 400
+
+
+def test_a_value_gains_nothing_from_trials_that_were_first_evaluated_later():
+    curves = [(0, {5: 0.9}), (0, {5: 0.9}), (0, {2: 0.1}), (1, {2: 0.3}), (1, {2: 0.3})]
+    trials = [(TrialRecord(str(n), {"beta": beta}), Outcome(held_out=each)) for n, (beta, each) in enumerate(curves)]
+    sweep = SimpleNamespace(space=Space.parse({"beta": [0, 1]}), metric=SimpleNamespace(sign=1))
+    at, (effect,) = key_effects(sweep, Leaderboard.of(trials, "eval/reward", 1))
+    assert (at, effect.best) == (2, "1")
 
 
 def test_too_few_trials_or_equal_results_prove_nothing():

@@ -73,6 +73,14 @@ def test_if_all_the_fast_trials_collapse_a_slow_one_gets_its_turn():
     assert halve({"a": [1, 2, 3], "b": [5, 20, 50], "c": [20, 30, 0], "d": [30, 50, 0]})[0]["b"] == 4
 
 
+def test_trials_from_before_a_new_first_rung_do_not_take_its_places_with_their_later_results():
+    trials = [(TrialRecord(name, {}), Outcome()) for name in ("old", "older", "best", "second", "third")]
+    for (_, outcome), at, right in zip(trials, (2, 2, 1, 1, 1), (30, 28, 20, 10, 0), strict=True):
+        evaluate(outcome, at, right)
+    due, until = due_trials(trials, THREE, 1)
+    assert ([record.name for record in due], until) == (["best", "second"], 2)
+
+
 curve = st.lists(st.integers(0, 64) | st.integers(0, 64) | st.none(), min_size=3, max_size=3)
 
 
