@@ -142,7 +142,8 @@ class Coordinator:
         """Start an evaluation of the current weights. Waits for it only if the learners cannot go on beside it."""
         if not self.spec.prepared.held_out:
             return Control()
-        trl, overlaps = self.spec.trl, self.spec.plan.max_staleness > 0
+        trl = self.spec.trl
+        overlaps = self.spec.plan.max_staleness > 0 and self._position.version != self.spec.schedule.pause
         may_be_best = trl.load_best_model_at_end and trl.save_strategy != "best"  # which saves once it is known to be
         if may_be_best or (overlaps and trl.save_strategy != "no"):
             await self._save_in_background(is_interim=True)

@@ -55,6 +55,7 @@ class Schedule:
     def __init__(self, trl: TrlConfig, prompts: int, batch_size: int, spans: Sequence[StageSpan] = ()) -> None:
         self._trl = trl
         self.samples: Mapping[int, Sequence[int]] = {}
+        self.pause: int | None = None  # the number of batches after which a sweep will end this attempt
         self._spans = spans or [StageSpan(None, prompts)]
         self._groups_per_batch = groups = batch_size // trl.num_generations
         *earlier, last = self._spans
@@ -65,11 +66,16 @@ class Schedule:
         self.max_steps = trl.max_steps if trl.max_steps > 0 else self.stage_starts[-1] + last_steps
         self.epochs = math.ceil(self.epoch(math.ceil(self.max_steps / trl.num_iterations) * groups))
 
-    def with_samples(self, samples: Mapping[int, Sequence[int]]) -> "Schedule":
+    def with_samples(self, samples: Mapping[int, Sequence[int]], pause: int | None = None) -> "Schedule":
         """Return a schedule that also saves after these numbers of batches, and evaluates only these rows there."""
         schedule = copy.copy(self)
-        schedule.samples = samples
+        schedule.samples, schedule.pause = samples, pause
         return schedule
+
+    def oldest_version(self, plan: BatchPlan, max_staleness: int) -> int:
+        """Return the oldest weights that may sample a batch. None is sampled ahead of a pause, which would drop it."""
+        oldest = plan.start.version - max_staleness
+        return max(oldest, self.pause) if self.pause and plan.start.version >= self.pause else oldest
 
     def batches(self, start: TrainingPosition) -> list[BatchPlan]:
         trl = self._trl

@@ -110,7 +110,7 @@ class Rollouts:
         return self._tasks.create_task(collect())
 
     def _oldest_version(self, plan: BatchPlan) -> int:
-        return plan.start.version - self._spec.plan.max_staleness
+        return self._spec.schedule.oldest_version(plan, self._spec.plan.max_staleness)
 
     def _start_batch(self, plan: BatchPlan) -> asyncio.Task[ScoredRounds]:
         schedule, clock = self._spec.schedule, Stopwatch()

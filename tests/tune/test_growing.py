@@ -8,6 +8,7 @@ import pytest
 
 import tune.sweep
 from actors.errors import InputError
+from pipeline.inputs.schedule import TrainingPosition
 from tests.projects import write_project
 from tests.sweeps import trials
 from tests.tune.test_resuming import SPACE, again, finished
@@ -156,6 +157,12 @@ def test_the_learners_of_the_next_rung_are_kept_while_the_last_trial_of_this_one
     for record in records[1:]:
         scheduler.update(record, Outcome(held_out={spec.rungs[0].at: 0.5}))
     assert scheduler.work_left() == spec.rungs[1].places > 1
+
+
+def test_no_batch_is_sampled_ahead_of_a_pause(jobs):
+    spec = read_sweep_spec("config.yaml", ["trl.max_steps=6"])
+    schedule = spec.prepared({"beta": 0}, "trial", until=spec.rungs[0].at).schedule
+    assert [schedule.oldest_version(plan, 2) for plan in schedule.batches(TrainingPosition())] == [-2, -1, 2, 2, 2, 3]
 
 
 def test_a_sweep_from_before_halving_goes_on_with_asha(jobs):

@@ -150,8 +150,8 @@ class SweepSpec:
         with each_notice_once():
             return self.trial_draft(point).validated()
 
-    def prepared(self, point: Point, name: str, seed: int | None = None) -> PreparedRun:
-        """Prepares a trial's run. It reuses the prompts of `widest`, so they are tokenised only once."""
+    def prepared(self, point: Point, name: str, seed: int | None = None, until: int = 0) -> PreparedRun:
+        """Prepares a trial's run, which will pause after `until` completions. It reuses the prompts of `widest`."""
         shared, trl = self.widest, self.base.trl
         keys = self._recording_keys(self.trial_config(point)) | {"output_dir": self.folder / name}
         keys |= {"trl.run_name": f"{trl.run_name}-{name}"} if trl.run_name else {}
@@ -164,7 +164,7 @@ class SweepSpec:
             prepared = assemble(config, model, shared.train, shared.held_out, self.folder)
         unswept = replace(shared.eval_sampling, max_tokens=trl.max_completion_length)
         samples = {at // config.completions_per_step: rows for at, rows in self._sampled_rows.items()}
-        schedule = prepared.schedule.with_samples(samples)
+        schedule = prepared.schedule.with_samples(samples, until // config.completions_per_step or None)
         return replace(prepared, judges=shared.judges, eval_sampling=unswept, schedule=schedule)
 
     @property

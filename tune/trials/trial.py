@@ -70,7 +70,7 @@ class Trial:
 
     def _prepare(self) -> PreparedRun:
         try:
-            return self._sweep.spec.prepared(self._record.values, self._record.name, self._record.seed)
+            return self._sweep.spec.prepared(self._record.values, self._record.name, self._record.seed, self._job.until)
         except InputError as error:  # A point inside a range may be invalid although both ends are valid.
             raise TrainingError(str(error)) from None
 
