@@ -95,7 +95,7 @@ class Checkpoints:
         """Call this before the model is sharded. An adapter is small, and peft needs it whole."""
         if self._is_adapter:
             stored = open_safetensors([checkpoint / ADAPTER_FILES[0]])
-            tensors = {name: torch.empty_like(tensor.like, device="cpu") for name, tensor in stored.items()}
+            tensors = {name: tensor.empty() for name, tensor in stored.items()}
             run_reads(read for name in stored for read in stored[name].reads_into(tensors[name]))
             set_peft_model_state_dict(self._learner.model, tensors)
 
@@ -157,11 +157,11 @@ def _read_optimiser(optimiser: torch.optim.Optimizer, files: list[StoragePath]) 
 
     def empty(parameter: torch.Tensor, stored: LazyTensor) -> torch.Tensor:
         if not stored.like.ndim:  # a count of steps, which torch moves to where the optimiser wants it
-            tensor = torch.empty_like(stored.like, device="cpu")
+            tensor = stored.empty()
         elif isinstance(parameter, DTensor):
             tensor = torch.empty_like(parameter)
         else:
-            tensor = torch.empty_like(stored.like, device=parameter.device)
+            tensor = stored.empty(parameter.device)
         reads.extend(stored.reads_into(tensor))
         return tensor
 

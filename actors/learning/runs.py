@@ -14,6 +14,7 @@ from actors.learning.config import LearnerSpec
 from actors.learning.shared_base import SharedBase, base_key
 from actors.learning.trainer import Learner
 from actors.model.tensor_files import local_rows
+from actors.types import Batch, Metrics
 
 
 @dataclass
@@ -76,6 +77,16 @@ class Runs:
             self._active = number
             self._runs[number].enter_device()
         return self._runs[number].learner
+
+    def train(self, number: int, batch: Batch) -> list[Metrics]:
+        """Checking that the sampler computes the same model takes a pass over the batch, so a base gets that once."""
+        learner, base = self.use(number), self._runs[number].base
+        if base and base.has_trained:
+            learner.checks_sampler = False
+        metrics = learner.train_on(batch)
+        if base:
+            base.has_trained = True
+        return metrics
 
     def drop(self, number: int) -> None:
         self._runs.pop(number, None)

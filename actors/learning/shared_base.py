@@ -38,6 +38,7 @@ class SharedBase:
     def __init__(self, key: tuple[Any, ...]) -> None:
         self.key = key
         self.shards: dict[str, torch.Tensor] = {}  # this rank's rows of each weight, which `DeferredBase` fills
+        self.has_trained = False  # whether any trial has made a step on it
         self._model: Any = None
 
     def model_for(self, spec: LearnerSpec, device: torch.device) -> Any:

@@ -131,7 +131,7 @@ class Learner(GRPOTrainer):
         self._on_progress = on_progress
         self._checkpoints = Checkpoints(self, spec.source)
         self._generator_dtype = getattr(torch, dtype_of(load_config(spec.source), spec.generator_dtype))
-        self._has_trained = False
+        self.checks_sampler = spec.max_sampler_gap is not None  # on the next batch
         self._forward = start_forward(_base_of(self.model), self.args, spec.options.trains_on_entropy)
 
     def start(self) -> None:
@@ -149,9 +149,9 @@ class Learner(GRPOTrainer):
         """Make the batch's optimiser steps, and return the metrics of each. Every rank is given the whole batch."""
         began = self._now()
         self.model_wrapped.train()
-        if not self._has_trained and self._spec.max_sampler_gap is not None:
+        if self.checks_sampler:
             check_agreement(self._sampler_gaps(batch, self._own_logprobs), self._spec)
-        self._has_trained = True
+        self.checks_sampler = False
         micro_batches = self._micro_batches(batch)
         steps: list[Metrics] = []
         for _ in range(batch.steps):

@@ -110,7 +110,7 @@ class LearnerWorker:
                 with rare_gc():
                     self._assign(command)
             case Train(batch):
-                return self._runs.use(command.trial).train_on(pickle.loads(ray.get(batch)))
+                return self._runs.train(command.trial, pickle.loads(ray.get(batch)))
             case SendWeights(sender):
                 for item in sender(self._runs.use(command.trial)):
                     self._reply(Sent(item))

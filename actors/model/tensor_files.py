@@ -33,9 +33,13 @@ class LazyTensor:
     start: int  # the offset of its first number
     like: torch.Tensor  # on the meta device, with its shape, strides and type
 
+    def empty(self, device: torch.device | str = "cpu") -> torch.Tensor:
+        """Room for it. `empty_like` of a meta tensor runs in Python, which is slow for an adapter's many tensors."""
+        return torch.empty(self.like.shape, dtype=self.like.dtype, device=device)
+
     def read(self) -> torch.Tensor:
         if not self.like.numel():
-            return torch.empty_like(self.like, device="cpu")
+            return self.empty()
         last = sum((size - 1) * stride for size, stride in zip(self.like.shape, self.like.stride(), strict=True))
         size = (last + 1) * self.like.itemsize
         data = read_part(self.file, self.start, size)
@@ -57,7 +61,7 @@ class LazyTensor:
         """The reads that fill the part of `target` that this rank has."""
         if target.shape != self.like.shape:
             raise ValueError(f"{self.file} has a tensor of shape {list(self.like.shape)}, not {list(target.shape)}")
-        if not target.ndim:
+        if not target.ndim or (self.like.nbytes <= _PIECE_BYTES and not isinstance(target, DTensor)):
             return [partial(self._copy_to, target.detach())]
         local, rows = local_rows(target)
         return [

@@ -28,8 +28,10 @@ class SweepPlan:
     learner_sets: int
 
     @property
-    def trials_per_set(self) -> int:
-        return math.ceil(self.concurrent_trials / self.learner_sets)
+    def trials_per_set(self) -> list[int]:
+        """How many trials each set of learners takes, with the most first."""
+        each, left = divmod(self.concurrent_trials, self.learner_sets)
+        return [each + (number < left) for number in range(self.learner_sets)]
 
     @property
     def shares_generators(self) -> bool:
@@ -73,8 +75,8 @@ class SweepPlan:
 
     def describe(self) -> str:
         shared = "the generators and the reward pool" if self.shares_generators else "the reward pool"
-        if self.trials_per_set > 1:
-            shared += f", and up to {self.trials_per_set} taking turns on each learner"
+        if self.trials_per_set[0] > 1:
+            shared += f", and up to {self.trials_per_set[0]} taking turns on each learner"
         return f"{self.run.describe()}\n  {'trials':<16}{self.concurrent_trials} at a time, sharing {shared}"
 
 
@@ -139,7 +141,7 @@ def _has_room_for_turns(plan: SweepPlan) -> bool:
         return False
     if learners.count == 1 or learners.strategy == "fsdp":
         return True
-    buckets = (plan.trials_per_set - 1) * 4 * generators.shape.in_adapter
+    buckets = (plan.trials_per_set[0] - 1) * 4 * generators.shape.in_adapter
     free = ROOMY.memory * run.hardware.gpu_of(run.learners).memory - CONTEXT_BYTES
     return sum(learners.memory.values()) + buckets <= free
 

@@ -30,6 +30,7 @@ class _Slot:
     rewards: RewardPool
     generators: GeneratorPool
     learners: Learners
+    most_trials: int
     has_failed: bool = False
     trials: int = 0  # that have it now
 
@@ -83,7 +84,7 @@ class SharedActors:
     @asynccontextmanager
     async def _free_slot(self) -> AsyncIterator[tuple[_Slot, Learners]]:
         def free() -> list[_Slot]:
-            return [slot for slot in self._slots if slot.is_usable and slot.trials < self._plan.trials_per_set]
+            return [slot for slot in self._slots if slot.is_usable and slot.trials < slot.most_trials]
 
         async with self._changed:
             self._changed.notify_all()  # an idle slot may have failed since anyone looked
@@ -118,17 +119,19 @@ class SharedActors:
                 keep_slot = partial(self._keep_slot, scoring, rewards, generators)
                 # Only the first slot is waited for. With that one the sweep can end, whatever other jobs hold.
                 first_is_placed = asyncio.Event()
-                tasks.create_task(keep_slot(gathering, first_is_placed))
+                first, *others = self._plan.trials_per_set
+                tasks.create_task(keep_slot(first, gathering, first_is_placed))
                 await first_is_placed.wait()
                 await asyncio.gather(scoring.placed(), sampling.placed())
-                for _ in range(self._plan.learner_sets - 1):
-                    tasks.create_task(keep_slot(None, asyncio.Event()))
+                for most_trials in others:
+                    tasks.create_task(keep_slot(most_trials, None, asyncio.Event()))
 
     async def _keep_slot(
         self,
         scoring: Actors,
         rewards: RewardPool,
         shared: GeneratorPool | None,
+        most_trials: int,
         gathering: Gathering | None,
         placed: asyncio.Event,
     ) -> None:
@@ -144,7 +147,7 @@ class SharedActors:
                 placed.set()
                 gathering = gathering and Gathering(math.inf)  # from now on, other slots may be running trials
                 await asyncio.shield(scoring.started())
-                await self._lend(_Slot(rewards, generators, learners))
+                await self._lend(_Slot(rewards, generators, learners, most_trials))
             if plan.hardware.has_contested_gpus and not self._slots:
                 raise LostError
             if shared and shared.none_left.done():

@@ -11,6 +11,7 @@ import pytest
 import torch
 from peft import LoraConfig, get_peft_model
 
+from actors.errors import RunError
 from actors.learning import shared_base
 from actors.learning.config import LearnerOptions, LearnerSpec, LoraSection
 from actors.learning.runs import Runs
@@ -170,3 +171,17 @@ def test_a_waiting_trial_holds_nothing_on_the_device_but_the_base(tiny_model, tm
     held = [weight.untyped_storage().nbytes() > 0 for weight in waiting.model.parameters()]
     assert held == [not weight.requires_grad for weight in waiting.model.parameters()]
     assert {state["exp_avg"].untyped_storage().nbytes() for state in waiting.optimizer.state.values()} == {0}
+
+
+def test_the_sampler_is_checked_until_one_trial_on_the_base_has_passed(tiny_model, tmp_path):
+    runs, spec = Runs(), replace(spec_of(tiny_model, tmp_path, LORA), max_sampler_gap=0.01)
+    wrong, right = Batch.of(random_samples(1)), Batch.of(as_sampled_by(make_model(), random_samples(1)))
+    for number in (1, 2, 3, 0):
+        add(runs, number, spec)
+    for number in (1, 2):
+        with pytest.raises(RunError, match="different models"):
+            runs.train(number, wrong)
+    runs.train(2, right)
+    assert len(runs.train(3, wrong)) == 1
+    with pytest.raises(RunError, match="different models"):
+        runs.train(0, wrong)  # it has a base of its own

@@ -163,6 +163,7 @@ def test_trials_run_at_once_as_far_as_they_all_fit(project, nodes, overrides, le
     sweep = spec("{beta: [0, 1]}", *overrides)
     plan = plan_sweep(sweep.widest, sweep.tune, 8, Hardware(tuple(Node(*size) for size in nodes), has_vllm=True))
     assert (plan.learner_sets, plan.concurrent_trials) == (learner_sets, concurrent_trials)
+    assert sum(plan.trials_per_set) == concurrent_trials
     fleets = 1 if sweep.base.lora else concurrent_trials
     run = plan.run
     gpus = fleets * run.generators.count * run.generators.gpus + learner_sets * run.learners.count * run.learners.gpus

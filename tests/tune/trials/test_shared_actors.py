@@ -1,13 +1,16 @@
-"""Trials in flight on one learner, with the real loop and the models in this process."""
+"""Several trials in flight on one learner."""
 
 import asyncio
 import itertools
+import os
+import signal
 import threading
 from contextlib import asynccontextmanager, closing
 from dataclasses import replace
 from functools import partial
 
 import pytest
+import ray
 import torch
 
 import pipeline
@@ -23,7 +26,8 @@ from actors.model.loading import ModelSource
 from actors.model.tokenizer import pickle_tokenizer
 from actors.runtime.placement import Placement
 from pipeline.coordinator import Coordinator
-from tests.in_process import LocalLearners
+from pipeline.run_folder.folder import RunFolder
+from tests.in_process import LocalLearners, models_in_this_process
 from tests.projects import weights
 from tests.tiny import make_tokenizer
 from tests.tune.test_sweep import run_sweep, write_sweep
@@ -33,6 +37,25 @@ from tune.trials import resources
 def noting(monkeypatch, happened, owner, name, label):
     method = getattr(owner, name)
     monkeypatch.setattr(owner, name, lambda *given, **named: happened.append(label) or method(*given, **named))
+
+
+def start_together(monkeypatch, trials):
+    """Ray Tune may take longer to start a trial than a tiny one takes to end."""
+    run, barrier, started = Coordinator.run, asyncio.Barrier(trials), itertools.count()
+
+    async def together(coordinator):
+        if next(started) < trials:
+            await barrier.wait()
+        await run(coordinator)
+
+    monkeypatch.setattr(Coordinator, "run", together)
+
+
+def assert_same_as_alone(project, row, key, section=""):
+    with models_in_this_process():
+        keys = [f"output_dir=alone-{row['trial']}", f"{section}{key}={row[key]}", "trl.eval_strategy=no"]
+        alone = pipeline.train("config.yaml", keys)
+    torch.testing.assert_close(weights(project / "run" / row["trial"]), weights(alone), rtol=0, atol=0)
 
 
 @pytest.mark.slow
@@ -50,15 +73,10 @@ def test_on_one_gpu_trials_share_their_turns_and_one_that_fails_costs_the_others
             raise torch.OutOfMemoryError("CUDA out of memory")
         return real_train_on(learner, batch)
 
-    async def run_together(coordinator):
-        await all_have_loaded.wait()
-        await real_run(coordinator)
-
     write_sweep(project, tiny_model, space={"beta": [0, 0.1, 0.2]})
     happened, trained, make_plan, real_train_on = [], [], resources.make_plan, Learner.train_on
-    all_have_loaded, real_run = asyncio.Barrier(3), Coordinator.run
     monkeypatch.setattr(Learner, "train_on", train_on)
-    monkeypatch.setattr(Coordinator, "run", run_together)
+    start_together(monkeypatch, 3)
     monkeypatch.setattr(resources, "make_plan", with_a_sleeping_engine)
     monkeypatch.setattr(resources, "_most_learner_sets", lambda *_: 1)
     monkeypatch.setattr("actors.learning.runs._is_on_device", lambda _: True)
@@ -75,11 +93,29 @@ def test_on_one_gpu_trials_share_their_turns_and_one_that_fails_costs_the_others
     assert len(list(itertools.groupby(trained))) > 3, "they took turns"
     assert happened.count("load") == 1
     assert ("awake", "learner") not in itertools.pairwise(happened)
+    assert_same_as_alone(project, next(row for row in rows if row["beta"] == "0.1"), "beta", "trl.")
 
-    monkeypatch.setattr(Coordinator, "run", real_run)
-    (name,) = (row["trial"] for row in rows if row["beta"] == "0.1")
-    alone = pipeline.train("config.yaml", ["output_dir=alone", "trl.beta=0.1", "trl.eval_strategy=no"])
-    torch.testing.assert_close(weights(project / "run" / name), weights(alone), rtol=0, atol=0)
+
+@pytest.mark.long
+@pytest.mark.usefixtures("local_ray")
+def test_trials_on_a_learner_that_is_killed_go_on_from_their_checkpoints(project, tiny_model, monkeypatch, caplog):
+    def kill_once_both_have_saved(folder, *arguments):
+        commit(folder, *arguments)
+        if len(list(project.glob("run/*/checkpoints/checkpoint-1"))) == 2 and not killed:
+            actors = ray._private.state.actors().values()
+            killed.extend(a["Pid"] for a in actors if (a["ActorClassName"], a["State"]) == ("RayTrainWorker", "ALIVE"))
+            os.kill(killed[0], signal.SIGKILL)
+
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")
+    write_sweep(project, tiny_model, space={"lora.r": [2, 8]}, max_concurrent=2)
+    killed, commit = [], RunFolder.commit_checkpoint
+    monkeypatch.setattr(resources, "_most_learner_sets", lambda *_: 1)
+    monkeypatch.setattr(RunFolder, "commit_checkpoint", kill_once_both_have_saved)
+    start_together(monkeypatch, 2)
+    rows = run_sweep("trl.save_total_limit=4")
+    assert len(killed) == 1 and caplog.text.count("The attempt has ended") == 2
+    for row in rows:
+        assert_same_as_alone(project, row, "lora.r")
 
 
 def rank_of(learner, first=lambda: None):
