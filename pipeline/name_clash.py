@@ -9,6 +9,11 @@ class NameClashError(ValueError):
     """Bad input that cannot be an `InputError`, because the clash is what keeps that class from being imported."""
 
 
+def is_checkout(folder: Path) -> bool:
+    """Whether the folder holds ray-grpo's own packages."""
+    return (folder / "actors/generation/router.py").exists()
+
+
 def validate_package_names(*more_folders: Path) -> None:
     """Workers import `actors` by name, with the working folder and the script's folder first on their path.
 
@@ -22,5 +27,5 @@ def validate_package_names(*more_folders: Path) -> None:
     for path in candidates:
         folder = path.parent if path.name == "__init__.py" else path
         # A checkout of ray-grpo is no clash, even where the command comes from an installed copy.
-        if path.exists() and not (folder / "generation/router.py").exists():
+        if path.exists() and not is_checkout(folder.parent):
             raise NameClashError(f"{path.resolve()} hides ray-grpo's own package 'actors'. Rename it.")

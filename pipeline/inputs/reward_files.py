@@ -19,11 +19,11 @@ from actors.runtime.storage import StoragePath
 from actors.scoring.built_ins import as_scored
 from actors.scoring.config import RewardConfig
 from actors.scoring.loading import InScript, comes_from_library, traits, without_partials
+from pipeline.name_clash import is_checkout
 
 Copies = Mapping[str, tuple[str, bytes]]  # each file's name in the run folder and its contents, by its path
 
 _OWN_ROOT = Path(__file__).resolve().parents[2]
-_OWN_PACKAGES = ("actors", "pipeline", "rewards", "tune")
 _MAX_FILES, _MAX_BYTES = 1000, 10**8  # for each folder or file that a source names
 _MAX_SECRET_FILE_BYTES = 2**14
 _ASSIGNMENT = re.compile(r"""([\w-]{1,80})["']?[ \t]*[:=][ \t]*["']?(\w[^\s"',]{5,})""")
@@ -34,12 +34,15 @@ def sources(rewards: Sequence[RewardConfig], search_path: Sequence[str]) -> list
     folders = [Path(folder) for folder in search_path]
     pending = [file for reward in map(as_scored, rewards) for file in _own_files(reward.fn, folders)]
     found: set[Path] = set()
+    followed: set[Path] = set()  # Each file of a package imports that package, which need be listed only once.
     while pending:
         file = pending.pop()
         if file not in found:
             found.add(file)
-            for name in _imported_modules(file):
-                pending += _module_files(name, [file.parent, *folders])
+            modules = {_module(name, [file.parent, *folders]) for name in _imported_modules(file)}
+            for module in filter(None, modules - followed):
+                followed.add(module)
+                pending += _module_files(module)
     return sorted(found)
 
 
@@ -174,7 +177,9 @@ def _own_files(fn: Any, folders: list[Path]) -> list[Path]:
         return []
     if module.endswith(".py") and isinstance(fn, str):
         return [Path(module)]
-    return _script() if module == "__main__" else _module_files(module, folders)
+    if module == "__main__":
+        return _script()
+    return _module_files(found) if (found := _module(module, folders)) else []
 
 
 def _script() -> list[Path]:
@@ -182,20 +187,30 @@ def _script() -> list[Path]:
     return [Path(name).absolute()] if os.path.isfile(name) else []
 
 
-def _module_files(name: str, folders: list[Path]) -> list[Path]:
-    """Return the user's files for a module. A package is taken whole, which covers its relative imports."""
+def _module(name: str, folders: list[Path]) -> Path | None:
+    """Return the user's file or top-level package for a module."""
     top = name.partition(".")[0]
-    if not top:
-        return []
-    for folder in folders:
-        if top in _OWN_PACKAGES and folder.resolve() == _OWN_ROOT:
+    for folder in folders if top else ():
+        if _is_ours(top, folder):
             continue
         if (folder / f"{top}.py").is_file():
-            return [folder / f"{top}.py"]
+            return folder / f"{top}.py"
         is_package = (folder / top / "__init__.py").is_file()
         if is_package or ((folder / top).is_dir() and top not in sys.stdlib_module_names and not _is_installed(top)):
-            return [file for file in _files_in(folder / top) if file.suffix == ".py"]
-    return []
+            return folder / top
+    return None
+
+
+def _is_ours(package: str, folder: Path) -> bool:
+    """A checkout need not be the installed copy. Its `rewards` then counts as the user's, who may have added to it."""
+    if package == "rewards":
+        return folder.resolve() == _OWN_ROOT
+    return package in ("actors", "pipeline", "tune") and is_checkout(folder)
+
+
+def _module_files(module: Path) -> list[Path]:
+    """A package is taken whole, which covers its relative imports."""
+    return [file for file in _files_in(module) if file.suffix == ".py"] if module.is_dir() else [module]
 
 
 def _is_installed(name: str) -> bool:

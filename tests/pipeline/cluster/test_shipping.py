@@ -46,6 +46,16 @@ def test_a_rewards_helpers_and_data_are_found_and_only_its_code_is_kept(tmp_path
     assert [name for name, _ in files_to_keep(rewards, search_path).values()] == [f"reward_files/{n}" for n in code]
 
 
+@pytest.mark.parametrize("is_checkout", [False, True])
+def test_another_checkout_of_ray_grpo_is_not_the_rewards_code(tmp_path, is_checkout):
+    names = ["mine.py", "pipeline/__init__.py", *["actors/generation/router.py"] * is_checkout]
+    for file in (tmp_path / name for name in names):
+        file.parent.mkdir(parents=True, exist_ok=True)
+        file.write_text("import pipeline")
+    found = sources([RewardConfig(fn=f"{tmp_path}/mine.py:f")], [str(tmp_path)])
+    assert found == [tmp_path / name for name in names[: 1 if is_checkout else 2]]
+
+
 @pytest.mark.parametrize(
     ("root", "given", "expected"),
     [
