@@ -97,7 +97,16 @@ def fast_generate(
     ]
 
 
-METHODS = (fast_generate, load_lora)
+def generate(model: Any, inputs: Any = None, *arguments: Any, **options: Any) -> Any:
+    """Scripts pass what `apply_chat_template` returns as the ids, since that was a tensor in transformers 4."""
+    if isinstance(options.get("input_ids"), Mapping):
+        inputs = options.pop("input_ids")
+    if isinstance(inputs, Mapping):
+        inputs, options = None, {**inputs, **options}
+    return type(model).generate(model, inputs, *arguments, **options)
+
+
+METHODS = (fast_generate, generate, load_lora)
 
 
 def _encoded(prompt: Any, tokenizer: Any) -> tuple[str | None, list[int]]:

@@ -40,7 +40,7 @@ class SFTTrainer(trl.SFTTrainer):
         if args is None:
             args = SFTConfig()
         elif not isinstance(args, trl.SFTConfig):
-            args = SFTConfig(**{key: getattr(args, key) for key in args.to_dict() if key in vars(SFTConfig())})
+            args = SFTConfig(**{key: getattr(args, key) for key in args.to_dict().keys() & vars(SFTConfig())})
         args = copy.copy(args)
         if args.max_length == trl.SFTConfig.max_length:
             args.max_length = getattr(model, "max_seq_length", None) or args.max_length

@@ -254,6 +254,18 @@ def test_a_chat_is_a_list_of_ids_unless_tensors_are_asked_for(tiny_model):
     assert tokenizer(images=None, text="one") == tokenizer("one")
 
 
+def test_generate_takes_a_chat_in_each_way_that_scripts_pass_it(tiny_model):
+    model, tokenizer = trained(tiny_model, load_in_4bit=False)
+    inputs = tokenizer.apply_chat_template(CHAT, return_tensors="pt")
+    options = {"max_new_tokens": 3, "do_sample": False}
+    for each in (model, model.get_base_model()):
+        expected = type(each).generate(each, **inputs, **options)
+        assert torch.equal(each.generate(**inputs, **options), expected)
+        for ids in (inputs, inputs["input_ids"]):
+            assert torch.equal(each.generate(ids, **options), expected)
+            assert torch.equal(each.generate(input_ids=ids, **options), expected)
+
+
 @pytest.mark.parametrize("name", _TEMPLATES)
 def test_each_chat_template_ends_a_turn_with_a_token_that_stops_the_model(name):
     for has_token in (False, True):
