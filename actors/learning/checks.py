@@ -22,8 +22,8 @@ from transformers.quantizers import AutoHfQuantizer
 
 from actors.errors import InputError, RunError, suggest, summary
 from actors.learning.build import lora_config, trl_arguments
-from actors.learning.config import LearnerSpec, LoraSection
-from actors.learning.sharding import OPTIMISERS, layers
+from actors.learning.config import SHARDING_OPTIMISERS, LearnerSpec, LoraSection
+from actors.learning.sharding import layers
 from actors.model.freezing import matching, weights_by_name
 from actors.model.loading import (
     DEQUANTIZED,
@@ -193,10 +193,10 @@ def why_not_sharded(spec: LearnerSpec, model: Any) -> str | None:
     options, kind = spec.options, type(model).__name__
     if spec.source.quantization:
         return "quantization_config: learners.strategy fsdp cannot shard weights in 4 bits. Use ddp."
-    if options.optim not in OPTIMISERS:
+    if options.optim not in SHARDING_OPTIMISERS:
         return (
             f"trl.optim {options.optim} cannot update the sharded weights of learners.strategy fsdp. "
-            f"Use one of {', '.join(OPTIMISERS)}."
+            f"Use one of {', '.join(SHARDING_OPTIMISERS)}."
         )
     if not layers(model):
         return f"learners.strategy: fsdp finds no layers in a {kind} to gather one at a time. Use ddp."

@@ -13,6 +13,9 @@ from actors.model.quantization import DTYPE_BY_NAME, Quantization, four_bit_opti
 from actors.runtime.placement import PlacementConfig
 from actors.runtime.storage import StoragePath
 
+# These update each number on its own, so a shard's update is a shard of the whole update.
+SHARDING_OPTIMISERS = ("adamw_torch_fused", "adamw_torch", "sgd", "adagrad", "rmsprop")
+
 
 class LearnersConfig(PlacementConfig):
     """None and `auto` leave a key to the hardware plan."""

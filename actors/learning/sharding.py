@@ -15,9 +15,6 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 
 from actors.model.deferred import DeferredBase, allocate
 
-# These update each number on its own, so a shard's update is a shard of the whole update.
-OPTIMISERS = ("adamw_torch_fused", "adamw_torch", "sgd", "adagrad", "rmsprop")
-
 
 class Sharded(torch.nn.Module):
     """Shards `module` in place, moving one layer at a time to the device. Every pass through it is a collective.

@@ -10,6 +10,7 @@ from collections.abc import Mapping
 from typing import Any, get_args
 
 from actors.errors import InputError, suggest
+from actors.learning.config import SHARDING_OPTIMISERS
 from pipeline.config.schema import TrlConfig
 
 log = logging.getLogger("grpo")
@@ -263,6 +264,7 @@ def _move_sharding(values: dict[str, Any]) -> None:
     trl, learners = values["trl"], values["learners"]
     init = trl.get("model_init_kwargs")
     is_quantised = isinstance(init, dict) and init.get("quantization_config")
+    can_shard = not is_quantised and trl.get("optim", TrlConfig().optim) in SHARDING_OPTIMISERS
     for key in ("fsdp", "deepspeed"):
         value = trl.pop(key, None)
         if not value:
@@ -270,7 +272,8 @@ def _move_sharding(values: dict[str, Any]) -> None:
         if learners.get("strategy", "auto") != "auto":
             log.warning("trl.%s is not needed: learners.strategy is %s.", key, learners["strategy"])
             continue
-        learners["strategy"] = "ddp" if is_quantised or (key == "fsdp" and "no_shard" in str(value).lower()) else "fsdp"
+        is_switched_off = key == "fsdp" and "no_shard" in str(value).lower()
+        learners["strategy"] = "fsdp" if can_shard and not is_switched_off else "ddp"
         log.warning("trl.%s is read as learners.strategy=%s. Its own settings are not used.", key, learners["strategy"])
 
 

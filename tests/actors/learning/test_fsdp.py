@@ -23,8 +23,8 @@ from actors.errors import InputError
 from actors.kernels.varlen import VarlenTree
 from actors.learning.build import trl_arguments
 from actors.learning.checks import check_learner
-from actors.learning.config import LearnerOptions, LearnerSpec
-from actors.learning.sharding import OPTIMISERS, layers
+from actors.learning.config import SHARDING_OPTIMISERS, LearnerOptions, LearnerSpec
+from actors.learning.sharding import layers
 from actors.model.loading import ModelSource
 from actors.types import Batch
 from tests.actors.kernels.plain_varlen import varlen_on_the_cpu
@@ -248,7 +248,7 @@ def test_resuming_gives_the_same_bits_and_works_across_strategies(on_two_ranks, 
         assert_same_update(tmp_path / name / "published-2", tmp_path / "one/published-3", theirs)
 
 
-@pytest.mark.parametrize("optim", [name for name in OPTIMISERS if name != ADAM["optim"]])
+@pytest.mark.parametrize("optim", [name for name in SHARDING_OPTIMISERS if name != ADAM["optim"]])
 def test_every_accepted_optimiser_goes_on_from_one_learners_state(on_two_ranks, tiny_model, tmp_path, optim):
     options = ADAM | {"lora": ODD_LORA | {"r": 1}, "steps": 2, "optim": optim}  # some of rank 1's shards are empty
     options["optim_args"] = {"sgd": "momentum=0.9", "adagrad": "eps=1e-3", "rmsprop": "eps=1e-3"}.get(optim)

@@ -147,6 +147,8 @@ def test_a_file_has_no_batch_size_but_the_one_that_it_names():
         ({"fsdp": ["no_shard"]}, [], "ddp"),
         ({"fsdp": ""}, [], "auto"),
         ({"deepspeed": "zero3.json"}, [], "fsdp"),
+        ({"deepspeed": "zero2.json", "optim": "paged_adamw_8bit"}, [], "ddp"),
+        ({"deepspeed": "zero3.json", "optim": "adamw_torch"}, [], "fsdp"),
         ({"deepspeed": "zero3.json"}, ["learners.strategy=ddp"], "ddp"),
         ({"deepspeed": "zero2.json"}, ["trl.model_init_kwargs.quantization_config.load_in_4bit=true"], "ddp"),
     ],
