@@ -4,6 +4,7 @@ import gc
 import importlib
 import os
 import pickle
+import sys
 import tempfile
 import threading
 import traceback
@@ -40,6 +41,15 @@ _LOST_A_PEER = ("gloo", "NCCL", "Connection closed", "Connection reset")
 MEMORY_FIX = "Lower learners.micro_batch_tokens, or use lora, trl.gradient_checkpointing or learners.strategy=fsdp"
 
 
+def import_trainer() -> None:
+    """Hides the trackers meanwhile. TRL would spend seconds importing those installed, and only the driver uses one."""
+    hidden = {"mlflow", "trackio", "wandb"} - sys.modules.keys()
+    sys.modules.update(dict.fromkeys(hidden))  # type: ignore[arg-type]
+    importlib.import_module("actors.learning.runs")
+    for name in hidden:
+        del sys.modules[name]
+
+
 def serve(group: Any, ddp_timeout: int) -> None:
     """Take commands from the `LearnerGroup` until this process fails or is killed."""
     from actors.learning.ray_train import join_process_group
@@ -58,7 +68,7 @@ def serve(group: Any, ddp_timeout: int) -> None:
             tempfile.tempdir = str(scratch)  # so that a kill leaves no weights behind for good
             with rare_gc():
                 rank = join_process_group(ddp_timeout)
-                importlib.import_module("actors.learning.runs")  # now, while the driver may be checking the input
+                import_trainer()  # now, while the driver may be checking the input
                 gc.freeze()  # the trainer collects garbage several times, and need not search the libraries each time
             worker = LearnerWorker(rank, scratch, reply)
             while True:

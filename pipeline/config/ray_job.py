@@ -5,13 +5,21 @@ import os
 import re
 from pathlib import Path
 
-from actors.errors import InputError
-from actors.runtime.storage import StoragePath
+from actors.errors import InputError, errors_under
+from actors.runtime.storage import StoragePath, locate
 
 OUTPUT_ROOT = "GRPO_OUTPUT_ROOT"
 
 _JOB_CONFIG = "RAY_JOB_CONFIG_JSON_ENV_VAR"
 _WORKING_COPY = re.compile(r"^/.*/runtime_resources/working_dir_files/[^/]+")
+
+
+def located(name: str | os.PathLike[str]) -> StoragePath:
+    """Returns a script's folder or URI. What Ray would delete with the job goes under `GRPO_OUTPUT_ROOT` instead."""
+    with errors_under("output_dir", ValueError):
+        path, root = locate(name), os.environ.get(OUTPUT_ROOT)
+        in_job = in_working_copy(str(path))
+        return locate(root) / in_job.lstrip("/") if root and in_job else path
 
 
 def validate_output_dir(output_dir: StoragePath) -> None:

@@ -12,7 +12,7 @@ import trl
 from transformers import TrainingArguments
 
 from actors.errors import InputError
-from actors.masking import masked_values, remember_secrets
+from actors.masking import MASK, is_secret, masked_values
 from pipeline.config.trl_options import BATCH_SIZE, FOR_SCRIPTS, completions_per_step
 
 log = logging.getLogger("grpo")
@@ -91,8 +91,7 @@ class GRPOConfig(trl.GRPOConfig):
     def to_dict(self) -> dict[str, Any]:
         """Trackers record this, and `overrides` may hold a secret."""
         values = {key: _plain(value) for key, value in super().to_dict().items()}
-        given = (override.partition("=") for override in self.overrides or ())
-        remember_secrets({key.rpartition(".")[2]: text for key, _, text in given})
+        values["overrides"] = self.overrides and list(map(_without_secret, self.overrides))
         return masked_values(values)
 
 
@@ -153,6 +152,11 @@ def _interval_options(kind: str, strategy: Any, steps: float, length: RunLength)
     if strategy not in ("steps", "epoch"):
         raise InputError(f"{kind}_strategy should be 'steps', 'epoch' or 'no', not {strategy!r}.")
     return {f"{kind}_strategy": "steps", f"{kind}_steps": length.steps_per_epoch if strategy == "epoch" else steps}
+
+
+def _without_secret(override: str) -> str:
+    key, _, text = override.partition("=")
+    return f"{key}={MASK}" if any(is_secret(name, text) for name in key.split(".")) else override
 
 
 def _plain(value: Any) -> Any:

@@ -9,9 +9,9 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from actors.errors import InputError, errors_under
-from actors.runtime.storage import RemotePath, StoragePath, atomic_write, copy_files, listing, locate, remove_tree
-from pipeline.config.ray_job import OUTPUT_ROOT, in_working_copy
+from actors.errors import InputError
+from actors.runtime.storage import RemotePath, StoragePath, atomic_write, copy_files, listing, remove_tree
+from pipeline.config.ray_job import located
 from pipeline.drop_in.best import STATE, best_in_root
 from pipeline.run_folder.checkpoint_files import CURSOR
 from pipeline.run_folder.folder import CONTENTS, RunFolder
@@ -20,14 +20,6 @@ from pipeline.run_folder.remote import open_run_folder
 log = logging.getLogger("grpo")
 
 _HISTORY = [name for name in CONTENTS if not name.startswith(("checkpoints", "model", "report.html", "evaluation"))]
-
-
-def located(name: str | os.PathLike[str]) -> StoragePath:
-    """Returns a script's folder or URI. What Ray would delete with the job goes under `GRPO_OUTPUT_ROOT` instead."""
-    with errors_under("output_dir", ValueError):
-        path, root = locate(name), os.environ.get(OUTPUT_ROOT)
-        in_job = in_working_copy(str(path))
-        return locate(root) / in_job.lstrip("/") if root and in_job else path
 
 
 def wanted_checkpoint(output_dir: StoragePath, asked: Any, in_config: Any) -> StoragePath | None:

@@ -14,13 +14,13 @@ from actors.scoring.built_ins import as_scored, by_name
 from actors.scoring.config import RewardConfig
 from actors.scoring.loading import InScript, comes_from_library, traits, without_partials
 from pipeline.config.load import load_config
+from pipeline.config.ray_job import located
 from pipeline.config.schema import Config
 from pipeline.drop_in.arguments import RunLength, evaluation_options, run_length, trl_section
 from pipeline.drop_in.best import best_options
 from pipeline.drop_in.callbacks import reports_to_wandb
 from pipeline.drop_in.datasets import eval_sources, validate_datasets
 from pipeline.drop_in.model_io import location, snapshot
-from pipeline.drop_in.output_dir import located
 
 log = logging.getLogger("grpo")
 

@@ -19,6 +19,7 @@ from transformers.trainer_utils import TrainOutput, speed_metrics
 
 from actors.errors import InputError
 from actors.scoring.calls import RewardRequest
+from pipeline.config.ray_job import located
 from pipeline.driver.evaluate import evaluate
 from pipeline.drop_in import hub, training
 from pipeline.drop_in.arguments import GRPOConfig
@@ -26,7 +27,7 @@ from pipeline.drop_in.callbacks import Logs, default_callbacks, evaluation_logs,
 from pipeline.drop_in.datasets import for_callbacks, read_whole
 from pipeline.drop_in.local_copies import STARTING_MODELS, local_folder, to_upload
 from pipeline.drop_in.model_io import tokenizer_for
-from pipeline.drop_in.output_dir import located, save_metrics, save_state
+from pipeline.drop_in.output_dir import save_metrics, save_state
 from pipeline.drop_in.to_config import ScriptInputs, as_list, resolve_weights, reward_entries, with_fitting_prompts
 from pipeline.drop_in.user_model import UserModel
 from pipeline.inputs.schedule import TrainingPosition

@@ -23,7 +23,9 @@ from transformers.integrations import (
 )
 
 from actors.errors import InputError, summary
-from actors.masking import leaves, masked
+from actors.masking import leaves
+from actors.runtime.storage import StoragePath
+from pipeline.config.ray_job import located
 from pipeline.config.schema import Config
 
 log = logging.getLogger("grpo")
@@ -69,7 +71,7 @@ class ResumingTensorBoard(TensorBoardCallback):
         self._given_dir = self.logging_dir
         if self.logging_dir and state.trial_name:
             self.logging_dir = os.path.join(self.logging_dir, state.trial_name)
-        self.logging_dir = self.logging_dir or str(_events_folder(str(args.output_dir), state.global_step > 0))
+        self.logging_dir = self.logging_dir or str(_events_folder(located(args.output_dir), state.global_step > 0))
         self._open(state.global_step + 1 if state.global_step else None)
         super().on_train_begin(args, state, control, **kwargs)
 
@@ -92,14 +94,18 @@ class ResumingTensorBoard(TensorBoardCallback):
         self._step = 0
 
 
-def _events_folder(output_dir: str, resumes: bool) -> Path:
+def _place(output_dir: StoragePath) -> str:
+    """Names a run folder without a URI's options, which may change between starts or hold a secret."""
+    return str(output_dir) if isinstance(output_dir, Path) else str(output_dir).partition("?")[0]
+
+
+def _events_folder(output_dir: StoragePath, resumes: bool) -> Path:
     """Each run in `output_dir` gets a numbered folder under runs/. For a URI, that is in the home folder."""
-    runs = Path(output_dir, "runs")
-    if "://" in output_dir:
-        location = output_dir.partition("?")[0]
-        runs = (
-            Path.home() / "tensorboard" / f"{Path(location).name}-{hashlib.sha256(location.encode()).hexdigest()[:8]}"
-        )
+    if isinstance(output_dir, Path):
+        runs = output_dir / "runs"
+    else:
+        digest = hashlib.sha256(_place(output_dir).encode()).hexdigest()[:8]
+        runs = Path.home() / "tensorboard" / f"{output_dir.name}-{digest}"
         log.info("TensorBoard's files go to %s, because output_dir is a URI. trl.logging_dir moves them.", runs)
     last = max((int(path.name) for path in runs.glob("*") if path.name.isdecimal()), default=0)
     return runs / str(last if resumes and last else last + 1)
@@ -111,8 +117,7 @@ class ResumingMLflow(MLflowCallback):
     _run = ""
 
     def setup(self, args: Any, state: Any, model: Any) -> None:
-        mlflow, folder = self._ml_flow, masked(str(args.output_dir))
-        tag = folder if "://" in folder else os.path.abspath(folder)
+        mlflow, tag = self._ml_flow, _place(located(args.output_dir))
         if (active := mlflow.active_run()) and active.info.run_id in _open_mlflow_runs:
             mlflow.end_run("KILLED")  # An earlier `train` of the script ended in an error.
         with _starting:

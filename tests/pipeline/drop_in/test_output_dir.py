@@ -10,7 +10,7 @@ from transformers import AutoModelForCausalLM, TrainerCallback
 
 from actors.runtime.storage import listing, locate
 from pipeline import GRPOConfig, GRPOTrainer
-from pipeline.drop_in.output_dir import located
+from pipeline.config.ray_job import located
 from tests.stored_runs import gcs_server
 from tests.tiny import nudge
 

@@ -110,10 +110,25 @@ def test_a_scripts_own_mlflow_run_is_used_but_not_one_that_an_error_left_open(cl
 
 
 def test_what_trackers_record_of_a_script_has_no_secret():
-    args = GRPOConfig(hub_token="hf_mine", overrides=["rewards.0.args.api_key=marlin-4567", "learners.count=2"])
+    secrets = {"rewards.0.args.api_key": "marlin-4567", "rewards.1.args.api_key": "short", "a.credentials.user": "bo"}
+    args = GRPOConfig(hub_token="hf_mine", overrides=[*map("=".join, secrets.items()), "learners.count=2"])
     recorded = json.loads(args.to_json_string())
-    assert recorded["overrides"] == ["rewards.0.args.api_key=<masked secret>", "learners.count=2"]
+    assert recorded["overrides"] == [*(f"{key}=<masked secret>" for key in secrets), "learners.count=2"]
     assert "hf_mine" not in str(recorded)
+
+
+def test_a_scripts_curves_outlast_its_job_and_go_on_in_the_next(tmp_path, client, monkeypatch):
+    monkeypatch.setenv("GRPO_OUTPUT_ROOT", str(tmp_path / "root"))
+    for step in (1, 2):
+        (job := tmp_path / f"runtime_resources/working_dir_files/_ray_pkg_{step}").mkdir(parents=True)
+        monkeypatch.chdir(job)
+        for callback in integration_callbacks(["tensorboard", "mlflow"], None):
+            callback.on_train_begin(ConfigArguments("out"), TrainerState(global_step=step - 1), None)
+            callback.on_log(None, TrainerState(global_step=step), None, {"reward": step})
+            callback.on_train_end(None, None, None)
+    (run,) = mlflow_runs(client)
+    assert in_mlflow(client, run, "reward") == {1: 1, 2: 2}
+    assert in_tensorboard(tmp_path / "root/out/runs/1", "train/reward") == [(1, 1), (2, 2)]
 
 
 def test_steps_that_are_done_again_replace_their_first_values(tmp_path, client):
@@ -186,6 +201,17 @@ def test_a_tracker_that_is_missing_or_cannot_start_is_refused(tmp_path, client, 
         tracking(config_with(tmp_path, "mlflow"), ""),
     ):
         pass
+
+
+@pytest.mark.slow
+def test_a_learner_imports_no_tracker():
+    code = """if True:
+        import sys
+        from actors.learning.worker import import_trainer
+        import_trainer()
+        assert "trl.trainer.grpo_trainer" in sys.modules
+        assert not {"wandb", "mlflow", "trackio"} & sys.modules.keys()"""
+    subprocess.run([sys.executable, "-c", code], check=True)
 
 
 def test_by_default_no_tracker_is_even_imported(tmp_path):
