@@ -40,14 +40,8 @@ _MAY_CHANGE = (
     *("trl.max_steps", "trl.num_train_epochs", "trl.beta", "trl.learning_rate", "trl.gradient_checkpointing"),
     *("trl.eval_strategy", "trl.eval_steps", "trl.save_strategy", "trl.save_steps", "trl.save_total_limit"),
     *("trl.logging_steps", "trl.log_completions", "trl.disable_tqdm", "trl.report_to", "trl.run_name", "trl.project"),
-    *(
-        "trl.num_completions_to_print",
-        "trl.eval_delay",
-        "trl.logging_dir",
-        "trl.trackio_space_id",
-        "trl.trackio_bucket_id",
-    ),
-    *("rollout.resample"),
+    *("trl.num_completions_to_print", "trl.eval_delay", "rollout.resample"),
+    *("trl.logging_dir", "trl.trackio_space_id", "trl.trackio_bucket_id"),
 )
 _NOT_COMPARED = ("run", "tune", "output_dir", "data.train")  # the training data is compared by its hash
 # A key that is left to the hardware plan is compared as the value that it has on a CPU.

@@ -296,3 +296,8 @@ def test_a_file_is_held_to_the_checksum_that_it_was_given_under_an_earlier_limit
     assert checkpoint_damage(checkpoint) is None
     (checkpoint / WEIGHTS).write_bytes(zeroed((checkpoint / WEIGHTS).read_bytes()))
     assert checkpoint_damage(checkpoint) == f"{WEIGHTS} is not as it was written"
+
+
+def test_resampling_may_change_when_a_run_resumes(project):
+    record_steps([2])
+    assert start_of("data.eval=null", "rollout.resample=2").cursor.step == 2
