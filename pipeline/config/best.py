@@ -61,10 +61,13 @@ def validate_best_options(config: Config) -> None:
             f"{option or 'trl.metric_for_best_model'} needs held-out prompts to go by. Give data.eval or "
             "data.eval_fraction, or remove it."
         )
-    if option and trl.eval_strategy == "no":
+    if trl.load_best_model_at_end and trl.eval_strategy == "no":
         raise InputError(f"{option} needs evaluations to go by, and trl.eval_strategy is 'no'. Set that to 'steps'.")
     if trl.load_best_model_at_end and trl.save_strategy == "no":
         raise InputError(f"{option} needs checkpoints, and trl.save_strategy is 'no'. Set that to 'best'.")
+    if option and trl.eval_strategy == "no":
+        message = "trl.eval_strategy is 'no', so %s saves only the last step, unless a script's callback evaluates."
+        log.warning(message, option)
     if option and trl.eval_strategy == "steps" and not trl.eval_steps:
         log.warning("Only the last step is evaluated, so %s has no other to choose. Set trl.eval_steps.", option)
     if _without_prefix(trl.metric_for_best_model or "") == "loss":

@@ -31,7 +31,9 @@ def write_model(prepared: PreparedRun, folder: RunFolder) -> None:
         if folder.has_begun and any(line["step"] for line in folder.metrics.read(prepared.schedule.max_steps)):
             raise RunError(f"the run has trained, but {folder.path} shows no checkpoint, so there is no model.")
         return  # a callback ended the run before its first step
-    if rule:  # The last evaluation came after the last checkpoint, and may have displaced the best one.
+    # The last evaluation came after the last checkpoint, and may have displaced the best one. A finished run that only
+    # chooses again deletes nothing, so that the user can go back to the earlier choice.
+    if rule and not folder.holds_final_model():
         folder.prune(checkpoints[-1], trl.save_total_limit, rule)
     had_choice, choice = read_choice(folder.path), folder.choice_for(prepared.config)
     folder.export_model(choice)

@@ -123,6 +123,27 @@ def test_a_finished_run_chooses_again_without_training(project):
         assert snapshot(folder.path) == before
 
 
+def test_choosing_again_deletes_nothing_so_that_it_can_be_undone(project):
+    options, scores = [*BEST, "trl.save_total_limit=1"], SCORES | {4: 0.1}
+    folder = record_steps(scores, *options, scores=scores)
+    for greater, step in [("false", 4), ("true", 2)]:
+        pipeline.train("config.yaml", [*options, f"trl.greater_is_better={greater}"])
+        assert (steps(folder), opened(folder)) == ([2, 4], ({step}, step))
+
+
+def test_a_run_that_was_killed_after_its_last_evaluation_is_pruned_when_it_is_run_again(project):
+    options, scores = [*BEST, "trl.save_total_limit=1"], SCORES | {4: 0.9}
+    folder = record_steps(scores, *options, scores=scores, export=False)
+    assert steps(folder) == [2, 4]
+    pipeline.train("config.yaml", options)
+    assert (steps(folder), opened(folder)) == ([4], ({4}, 4))
+
+
+def test_a_callback_may_be_the_only_one_to_ask_for_the_evaluations_that_decide_what_is_saved(project, caplog):
+    prepare_to_resume(load_config("config.yaml", ["trl.save_strategy=best", "trl.eval_strategy=no"]))
+    assert "unless a script's callback evaluates" in caplog.text
+
+
 def test_a_best_that_only_the_model_still_holds_is_not_replaced_by_a_worse_one(project):
     folder = record_steps(SCORES, *BEST, scores=SCORES | {4: 0.6})
     shutil.rmtree(folder.path / "checkpoints/checkpoint-2")
