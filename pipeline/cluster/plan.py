@@ -170,7 +170,7 @@ def place_learners_on_cpus(config: Config, hardware: Hardware) -> Placement:
 
 def _staleness(config: Config, hardware: Hardware) -> int:
     default = 1 if hardware.gpus > 1 else 0
-    return default if config.rollout.max_staleness is None else config.rollout.max_staleness
+    return default if config.max_staleness is None else config.max_staleness
 
 
 def _wanted(prepared: "PreparedRun", hardware: Hardware, trains: bool) -> Layout:

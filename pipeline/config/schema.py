@@ -133,7 +133,7 @@ class TrlConfig(LearnerOptions):
         if values.get("repetition_penalty", 1) != 1 and "vllm_importance_sampling_correction" not in values:
             log.warning(
                 "trl.repetition_penalty turns trl.vllm_importance_sampling_correction off, as TRL requires: the "
-                "learner does not apply the penalty."
+                "learner does not apply the penalty. rollout.max_staleness then defaults to 0."
             )
             values["vllm_importance_sampling_correction"] = False
         return values
@@ -189,6 +189,10 @@ class TrlConfig(LearnerOptions):
     def replays_candidates(self) -> bool:
         """Whether the learner normalises over the tokens that the sampler chose from. As in TRL, it is a correction."""
         return self._truncates and self.vllm_importance_sampling_correction
+
+    @property
+    def penalises_without_correction(self) -> bool:
+        return self.repetition_penalty != 1 and not self.vllm_importance_sampling_correction
 
     @property
     def learner_follows_sampler(self) -> bool:
@@ -284,6 +288,13 @@ class Config(Section):
                 f"Set it to {sizes}"
             )
         return self
+
+    @property
+    def max_staleness(self) -> int | None:
+        """None leaves it to the hardware plan, which must not choose stale samples that nothing would correct for."""
+        if self.rollout.max_staleness is None and self.trl.penalises_without_correction:
+            return 0
+        return self.rollout.max_staleness
 
     @property
     def completions_per_step(self) -> int:

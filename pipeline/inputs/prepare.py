@@ -157,6 +157,11 @@ def _warn_ineffective_options(prepared: PreparedRun) -> None:
         if key in trl.model_fields_set and prepared.schedule.interval(getattr(trl, key) or 0) % trl.num_iterations:
             message = "trl.%s falls inside a batch of %d steps, so it waits for the batch to end."
             log.warning(message, key, trl.num_iterations)
+    if trl.penalises_without_correction and config.max_staleness:
+        log.warning(
+            "With trl.repetition_penalty, nothing corrects for stale samples. Set rollout.max_staleness=0, or "
+            "trl.vllm_importance_sampling_correction=true."
+        )
     if trl.sync_ref_model and not trl.beta:
         log.warning("trl.sync_ref_model is not needed: at trl.beta 0 there is no reference model.")
     for switch, keys in _NEED_A_SWITCH.items():

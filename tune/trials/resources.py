@@ -52,7 +52,7 @@ class SweepPlan:
 
     def for_trial(self, prepared: PreparedRun) -> Plan:
         shared = self.run.learner
-        staleness = prepared.config.rollout.max_staleness
+        staleness = prepared.config.max_staleness
         learner = replace(
             prepared.learner,
             source=shared.source,

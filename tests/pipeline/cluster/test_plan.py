@@ -48,6 +48,15 @@ def test_with_more_gpus_each_role_has_its_own_and_they_overlap(plan):
     assert "7 of 8 GPUs" in apart.describe()
 
 
+def test_a_repetition_penalty_gives_no_uncorrected_stale_samples_unless_they_are_asked_for(plan, caplog):
+    penalty = [(16, 4)], "trl.repetition_penalty=1.1"
+    assert plan(*penalty).max_staleness == 0
+    assert plan(*penalty, "trl.vllm_importance_sampling_correction=true").max_staleness == 1
+    assert "nothing corrects" not in caplog.text
+    assert plan(*penalty, "rollout.max_staleness=2").max_staleness == 2
+    assert "nothing corrects" in caplog.text
+
+
 def test_a_judge_that_the_run_serves_gets_a_share_or_gpus_of_its_own(plan, tiny_model):
     judge = f"rewards.1={{fn: judge, args: {{model: {tiny_model}, rubric: r}}}}"
     shared, apart = plan([(8, 1)], judge), plan([(16, 4)], judge, "judge_generators.count=2")
