@@ -12,7 +12,7 @@ from typing import Any
 
 from actors.errors import InputError, RunError, suggest
 from actors.generation.config import EngineSpec
-from actors.generation.vllm_sampling import report_candidates, sampling_params
+from actors.generation.vllm_sampling import keep_prompts_from_stop_strings, report_candidates, sampling_params
 from actors.generation.vllm_weights import BACKEND, WholeWeights
 from actors.model.loading import is_adapter_tensor, load_base, quieten_libraries
 from actors.model.saving import copy_side_files, side_files
@@ -99,6 +99,7 @@ class VllmEngine:
             arguments["enable_sleep_mode"] = True
         self._llm = AsyncLLM.from_engine_args(AsyncEngineArgs(**arguments))
         report_candidates(self._llm.output_processor)
+        keep_prompts_from_stop_strings(self._llm.output_processor)
         self._pickled_tokenizer = spec.tokenizer  # the run's, which may differ from the model's; for stop strings
         self._whole = WholeWeights(self._llm, not is_converted, self._advance) if spec.updates_in_place else None
         self._adapters: dict[PolicyVersion, Any] = {}  # a LoRARequest, or None for the base

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+from tokenizers.decoders import DecodeStream
 
 from actors.errors import InputError
 from actors.generation.candidates import candidate_set
@@ -63,6 +64,22 @@ def sampling_params(sampling: Sampling, seed: int, vocabulary: int) -> Any:
         output_kind=RequestOutputKind.DELTA,
         stream_interval=_REPORT_EVERY,
     )
+
+
+def keep_prompts_from_stop_strings(processor: Any) -> None:
+    """Have vLLM's `OutputProcessor` decode each completion without its prompt, as the transformers engine does.
+
+    If a prompt ends in U+FFFD, the decoder takes that for half a character, and gives the whole prompt as new text.
+    """
+    add = processor.add_request
+
+    def without_prompt(request: Any, *arguments: Any, **keywords: Any) -> None:
+        add(request, *arguments, **keywords)
+        detokenizer = processor.request_states[request.request_id].detokenizer
+        if hasattr(detokenizer, "stream"):  # only with stop strings and a fast tokenizer
+            detokenizer.stream = DecodeStream(skip_special_tokens=False)
+
+    processor.add_request = without_prompt
 
 
 def report_candidates(processor: Any) -> None:

@@ -191,14 +191,15 @@ def test_penalties_biases_and_bans_give_the_same_distribution_on_either_engine(s
         torch.testing.assert_close(torch.tensor(completion.logprobs), expected, rtol=0, atol=served.tolerance)
 
 
-@pytest.mark.parametrize("least", [0, 4])
-def test_a_stop_string_ends_a_completion_with_the_token_that_completes_it(served, tmp_path, least):
+@pytest.mark.parametrize(("least", "ending"), [(0, "a"), (4, "a"), (0, "\ufffd")])
+def test_a_stop_string_ends_a_completion_with_the_token_that_completes_it(served, tmp_path, least, ending):
     _, policy = served.serve(tmp_path)
     tokenizer, stops = make_tokenizer(), ["ab", "c<|end|>"]
     letters = [*tokenizer.convert_tokens_to_ids(["a", "b", "c", "<|end|>"])]
     options = {"allowed_token_ids": letters, "min_tokens": least, "temperature": 2}
     sampling = sampling_for(served.model, num_generations=32, generation_kwargs=options)
-    prompt = (BOS, *letters, letters[0])  # a stop string does not count in the prompt, nor across its end
+    # A stop string does not count in the prompt, nor across its end.
+    prompt = (BOS, *letters, *tokenizer.encode(ending, add_special_tokens=False))
     requests = [asking(0, prompt, 0, sampling), asking(1, prompt, 0, replace(sampling, stop_strings=tuple(stops)))]
     free, stopped = served.run(served.groups(policy, requests))
     for whole, completion in zip(free.completions, stopped.completions, strict=True):
