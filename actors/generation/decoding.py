@@ -62,7 +62,7 @@ def _decode_batch(
         on_step()
         going_on = []
         for index, row in enumerate(rows):
-            has_stopped = _has_stopped(partials[row].ids, sampling, tokenizer)
+            has_stopped = is_at_stop(partials[row].ids, sampling, tokenizer)
             if not has_stopped and step + 1 < sampling.max_tokens:
                 going_on.append(index)
                 continue
@@ -94,7 +94,7 @@ def _record(rows: list[PartialCompletion], tokens: torch.Tensor, logprobs: torch
         row.logprobs.append(score)
 
 
-def _has_stopped(ids: list[int], sampling: Sampling, tokenizer: Any) -> bool:
+def is_at_stop(ids: list[int], sampling: Sampling, tokenizer: Any) -> bool:
     """Whether the last token is a stop token, or completes a stop string."""
     if ids[-1] in sampling.stop_ids:
         return True

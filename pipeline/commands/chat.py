@@ -10,6 +10,8 @@ import torch
 from transformers import TextStreamer
 
 from actors.errors import InputError
+from actors.generation.decoding import is_at_stop
+from actors.types import Sampling
 from pipeline.commands.trained_model import TrainedModel, load_trained
 from pipeline.commands.trained_run import TrainedRun
 from pipeline.config.schema import Config
@@ -43,15 +45,22 @@ class Conversation:
         asked = {"role": "user", "content": question}
         ids = self._prompt(asked)
         prompt = torch.tensor([ids], device=model.device)
+        stop_strings = self._config.trl.generation_kwargs.all_stop_strings
+        stops = Sampling(1, self._max_tokens, 0.0, tuple(model.generation_config.eos_token_id), stop_strings)
+
+        def has_ended(sequences: torch.Tensor, *_: Any, **__: Any) -> bool:
+            return is_at_stop(sequences[0, len(ids) :].tolist(), stops, tokenizer)
+
         output = model.generate(
             prompt,
             attention_mask=torch.ones_like(prompt),
             max_new_tokens=self._max_tokens,
             streamer=_Streamer(tokenizer, skip_prompt=True, skip_special_tokens=True),
+            stopping_criteria=[has_ended],
             use_cache=True,
             **self._sampling,
         )[0, len(ids) :].tolist()
-        if output[-1] not in model.generation_config.eos_token_id:
+        if not is_at_stop(output, stops, tokenizer):
             log.info("(cut off at %d tokens; --max-tokens allows more)", self._max_tokens)
         self.turns += [asked, {"role": "assistant", "content": tokenizer.decode(output, skip_special_tokens=True)}]
 

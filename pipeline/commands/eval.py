@@ -11,7 +11,7 @@ import textwrap
 from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, nullcontext
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from datetime import UTC, datetime
 from typing import TYPE_CHECKING, Any
 
@@ -23,6 +23,7 @@ from pipeline.commands.comparison import Records, compare, with_one_worst_score
 from pipeline.commands.pairing import common_configs, setup_of, shared_positions
 from pipeline.commands.trained_run import TrainedRun, open_run
 from pipeline.config.schema import Config
+from pipeline.inputs.reward_files import reward_digests
 from pipeline.monitor.notices import each_notice_once
 from pipeline.report import cost
 from pipeline.report.results import as_rows, caption, heading
@@ -202,12 +203,14 @@ def _store(
 
 def _folder_name(result: Result, models: list[_Model]) -> str:
     """Name a result after its data. Only a repeat of the very same evaluation gets the same name, and replaces it."""
-    first = models[0].prepared
+    first, prepared = models[0].prepared, [model.prepared for model in models]
     definition = [
         result.model_dump(include={"samples", "temperature", "passing", "prompt_hashes"}),
         [[model.weights for model in result.models], list(result.measures)],
-        [[model.prepared.held_out.digest() for model in models], first.config.plain()["rewards"]],
-        [first.config.trl.seed, first.config.trl.max_completion_length],
+        [[each.held_out.digest() for each in prepared], first.config.plain()["rewards"]],
+        reward_digests(first.config.rewards, first.config.search_path),
+        [[asdict(each.eval_sampling), each.config.plain()["trl"]["model_init_kwargs"]] for each in prepared],
+        first.config.trl.seed,
     ]
     digest = hashlib.sha256(json.dumps(definition).encode()).hexdigest()[:8]
     name = re.sub(r"[^\w.-]+", "-", str(result.name), flags=re.ASCII).strip("-.")[:60] or "prompts"

@@ -156,7 +156,9 @@ def _usage(run: TrainedRun, trained: TrainedModel) -> str:
         lines.append(f'inputs = tokenizer.apply_chat_template(messages, {options}return_tensors="pt")')
     else:
         lines.append('inputs = tokenizer("QUESTION", return_tensors="pt")')
-    lines.append(f"output = model.generate(**inputs, max_new_tokens={trl.max_completion_length})")
+    stops = list(trl.generation_kwargs.all_stop_strings)
+    stopping = f", stop_strings={stops!r}, tokenizer=tokenizer" if stops else ""
+    lines.append(f"output = model.generate(**inputs, max_new_tokens={trl.max_completion_length}{stopping})")
     lines.append('print(tokenizer.decode(output[0, inputs["input_ids"].shape[1] :], skip_special_tokens=True))')
     return "\n".join(lines)
 

@@ -14,10 +14,11 @@ from pipeline.inputs.prompt_sets import Prompts
 
 log = logging.getLogger("grpo")
 
-# These belong to a model, because it was trained to be prompted so. Every other key is taken from the first run.
+# These belong to a model, because it was trained to be prompted and stopped so. Every other key is the first run's.
 _OWN_SECTIONS = ("model", "lora", "data", "stages")
-_OWN_TRL_KEYS = ("model_init_kwargs", "chat_template_kwargs", "trust_remote_code")
+_OWN_TRL_KEYS = ("model_init_kwargs", "chat_template_kwargs", "generation_kwargs", "trust_remote_code")
 
+_SAMPLING_KEYS = ("temperature", "top_k", "top_p", "min_p")  # greedy decoding has no use for them
 _GIVE_DATA = "Give prompts for all of them with data.eval=FILE."
 
 
@@ -31,8 +32,9 @@ def common_configs(runs: Sequence[TrainedRun]) -> list[Config]:
     for run in runs:
         if _weights(run) != _weights(first):
             log.warning("%s was trained on other rewards, and is scored with those of %s.", run.name, first.name)
-        if first.config.trl.num_generations_eval and run.config.trl.temperature != first.config.trl.temperature:
-            log.warning("%s has another trl.temperature, and is sampled at that of %s.", run.name, first.name)
+        for key in ("repetition_penalty", *(_SAMPLING_KEYS if first.config.trl.num_generations_eval else ())):
+            if getattr(run.config.trl, key) != getattr(first.config.trl, key):
+                log.warning("%s has another trl.%s, and is evaluated with that of %s.", run.name, key, first.name)
         own = {key: getattr(run.config.trl, key) for key in _OWN_TRL_KEYS} | {"max_completion_length": longest}
         sections = {key: getattr(run.config, key) for key in _OWN_SECTIONS}
         configs.append(first.config.model_copy(update=sections | {"trl": first.config.trl.model_copy(update=own)}))

@@ -55,10 +55,12 @@ def load_trained(run: TrainedRun) -> TrainedModel:
     prompts = run.recorded_prompts()
     chats = [prompt for prompt in prompts if isinstance(prompt, list)]
     is_chat = bool(chats) if prompts else run.config.data.chat is not False and bool(tokenizer.chat_template)
+    options = run.config.trl.generation_kwargs
     # The generation config is replaced, because the base model's top-k or repetition penalty took no part in training.
+    # It has no stop strings, because `generate` would then refuse to run without a tokenizer.
     model.generation_config = GenerationConfig(
         bos_token_id=tokenizer.bos_token_id,
-        eos_token_id=list(found.stop_ids(is_chat)),
+        eos_token_id=sorted({*found.stop_ids(is_chat), *options.eos_token_id, *options.stop_token_ids}),
         pad_token_id=tokenizer.eos_token_id if tokenizer.pad_token_id is None else tokenizer.pad_token_id,
     )
     return TrainedModel(model, tokenizer, source, found.context_length, is_chat, _preamble(run, chats))

@@ -73,6 +73,10 @@ class GenerationKwargs(Section):
     eta_cutoff: float = Field(default=0.0, ge=0, lt=1)
 
     @property
+    def all_stop_strings(self) -> tuple[str, ...]:
+        return (*self.stop_strings, *self.stop)
+
+    @property
     def truncates(self) -> bool:
         """Whether it leaves few tokens to sample from."""
         return bool(self.allowed_token_ids or self.typical_p < 1 or self.epsilon_cutoff or self.eta_cutoff)

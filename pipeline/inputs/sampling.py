@@ -30,7 +30,7 @@ def for_training(trl: TrlConfig, model: StartingModel, chat: bool) -> Sampling:
         trl.max_completion_length,
         trl.temperature,
         stop_ids=tuple(sorted(stop_ids.union(() if options.ignore_eos else model.stop_ids(chat)))),
-        stop_strings=(*options.stop_strings, *options.stop),
+        stop_strings=options.all_stop_strings,
         min_tokens=max(options.min_new_tokens, options.min_tokens),
         choices=tuple(sorted(set(options.allowed_token_ids))),
         biases=tuple(biases.items()),

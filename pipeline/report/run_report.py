@@ -5,6 +5,7 @@ import math
 import re
 from collections.abc import Iterator, Sequence
 from datetime import timedelta
+from functools import cache, partial
 from typing import Any
 
 from actors.errors import InputError
@@ -157,8 +158,8 @@ def _summary(
 
 def _tests(folder: StoragePath) -> list[Block]:
     """Return what chose the model, and each result of `grpo eval`, newest first."""
-    chosen_by = selections(folder)
-    blocks: list[Block] = list(map(str, chosen_by))
+    selections_at = cache(partial(selections, folder))
+    blocks: list[Block] = list(map(str, selections_at(None)))
     for number, (file, result) in enumerate(reversed(read_results(folder).items())):
         header, *rows = as_rows(result)
         body = [table(header, rows), caption(result)]
@@ -169,6 +170,8 @@ def _tests(folder: StoragePath) -> list[Block]:
             records = readers.read_lines(folder / path, position=int, rewards=dict, prompt=object, completion=object)
             body.append(_folded_completions(f"Completions of {model.name}", records, is_open=False))
         models = f"step {result.models[1].step}" if result.is_against_base else f"{len(result.models)} models"
+        own = result.models[1:] if result.is_against_base else kept.values()
+        chosen_by = [each for model in own for each in selections_at(model.step)] if own else selections_at(None)
         blocks.append(folded(f"{heading(result)}, {models}: {role(result, chosen_by)}", body, is_open=True))
     return blocks
 

@@ -1,11 +1,11 @@
-"""What chose a model: the best checkpoint's metric, or a sweep. A result on the prompts that chose it is no test."""
+"""What chose a model: a metric, a sweep or an early end. A result on the prompts that chose it is no test."""
 
 import csv
 import io
 import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from actors.errors import InputError
@@ -16,7 +16,7 @@ from pipeline.report.model_card import public_name
 from pipeline.run_folder.best import read_choice
 from pipeline.run_folder.checkpoint_files import step_of
 from pipeline.run_folder.evaluations import Result, prompt_hashes
-from pipeline.run_folder.readers import read_completions, read_config
+from pipeline.run_folder.readers import read_completions, read_config, read_metrics
 
 TEST = "a test"
 
@@ -30,9 +30,11 @@ class Selection:
     what: str  # ends the sentence "The model is …"
     data: list[str]  # the names of the files
     hashes: frozenset[str]  # of the prompts. It is empty if the run kept no completions.
+    is_known: bool = True  # otherwise the choice was a person's or a callback's, whose reasons are not recorded
 
     def __str__(self) -> str:
-        return f"Chosen on {', '.join(self.data)}: the model is {self.what}."
+        chosen = "Chosen" if self.is_known else "Possibly chosen"
+        return f"{chosen} on {', '.join(self.data)}: the model is {self.what}."
 
 
 def is_sweep(folder: StoragePath) -> bool:
@@ -54,6 +56,9 @@ def selections(run: StoragePath, step: int | None = None) -> list[Selection]:
     choice = read_choice(run)
     if choice and step in (None, choice.step):
         found.append(_selection(run, str(choice), choice.metric))
+    elif step and not found and _is_early_and_evaluated(run, step):
+        what = f"that of step {step}, before the planned end of a run that evaluated as it trained"
+        found.append(replace(_selection(run, what, "eval/reward"), is_known=False))
     return found
 
 
@@ -65,12 +70,13 @@ def role(result: Result, chosen_by: Sequence[Selection]) -> str:
         return "not known to be a test, because its prompts were not recorded"
     hashes = frozenset().union(*(each.hashes for each in chosen_by))
     shared = sum(each in hashes for each in result.prompt_hashes)
+    chose = "chose" if any(each.is_known for each in chosen_by) else "may have chosen"
     if 0 < shared < result.prompts:
-        return f"not a clean test, because {shared} of these {result.prompts} prompts chose the model"
+        return f"not a clean test, because {shared} of these {result.prompts} prompts {chose} the model"
     only_by_name = [each for each in chosen_by if not (each.hashes and result.prompt_hashes)]
     if shared or any(result.data in each.data for each in only_by_name):
-        return "not a test, because these prompts chose the model"
-    return f"{TEST}, unless it shares prompts with what chose the model" if only_by_name else TEST
+        return f"not a test, because these prompts {chose} the model"
+    return f"{TEST}, unless it shares prompts with what {chose} the model" if only_by_name else TEST
 
 
 def data_names(data: Mapping[str, Any]) -> dict[str, str]:
@@ -83,6 +89,17 @@ def data_names(data: Mapping[str, Any]) -> dict[str, str]:
         name = public_name(source["path"]) + (f" ({parts})" if parts else "")
         names[source.get("name", "")] = f"the held-out part of {name}" if fraction else name
     return names
+
+
+def _is_early_and_evaluated(run: StoragePath, step: int) -> bool:
+    """Whether held-out results could have led someone to take this step's checkpoint, or to stop the run there."""
+    lines = read_metrics(run / "metrics.jsonl")
+    if not any(line["step"] and "eval/reward" in line for line in lines):
+        return False
+    max_steps = ((read_config(run) or {}).get("trl") or {}).get("max_steps") or -1
+    if max_steps > 0:  # as in every script's run, which is the only kind that can stop early and still have a model
+        return step < max_steps
+    return step < lines[-1]["step"] or not (run / "model").exists()
 
 
 def _trials(sweep: StoragePath) -> list[dict[str, str]]:

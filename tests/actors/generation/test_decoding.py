@@ -5,7 +5,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from actors.generation.decoding import _has_stopped, decode, pick
+from actors.generation.decoding import decode, is_at_stop, pick
 from actors.kernels.paths import MULTIMODAL, SHAREABLE
 from actors.kernels.shared_kv_cache import can_share
 from actors.types import Prompt, Request, Sampling
@@ -82,7 +82,7 @@ def test_a_completion_stops_with_the_token_that_completes_a_stop_string(text, st
     sampling = replace(SAMPLING, stop_ids=(), stop_strings=("never", stop))
     lengths = range(1, len(ids) + 1)
     expected = next(length for length in lengths if stop in TOKENIZER.decode(ids[:length]))
-    assert next(length for length in lengths if _has_stopped(ids[:length], sampling, TOKENIZER)) == expected
+    assert next(length for length in lengths if is_at_stop(ids[:length], sampling, TOKENIZER)) == expected
 
 
 def test_what_prompts_begin_with_is_computed_once_and_long_completions_stay_exact():

@@ -140,6 +140,47 @@ def test_every_result_is_kept_and_only_new_prompts_count_as_a_test(grpo, make_ru
     assert all(text in report for text in ("Chosen on eval.jsonl", "mixed.jsonl", "renamed.jsonl", "what is 13 plus"))
 
 
+def test_an_evaluation_with_other_sampling_options_or_edited_rewards_replaces_no_result(
+    grpo, make_run, project, answer_as_score
+):
+    run, _ = make_run()
+    for overrides in ([], ["trl.repetition_penalty=1.5"], ["trl.generation_kwargs.stop=x"], []):
+        grpo("eval", run, *overrides)
+    assert len(read_results(run)) == 3
+    (project / "mine.py").write_text((project / "mine.py").read_text() + "\nEDITED = True\n")
+    grpo("eval", run)
+    assert len(read_results(run)) == 4
+
+
+def test_each_model_keeps_its_own_stop_strings_and_all_get_the_first_ones_penalty(grpo, make_run, answer_as_score):
+    make_run("output_dir=a")
+    run, _ = make_run("output_dir=b")
+    saved = yaml.safe_load((run / "config.yaml").read_text())
+    saved["trl"] |= {"generation_kwargs": {"stop": ["</answer>"]}, "repetition_penalty": 1.2}
+    (run / "config.yaml").write_text(yaml.safe_dump(saved))
+    assert "b has another trl.repetition_penalty" in grpo("eval", "a", "b").stderr
+    samplings = [each.eval_sampling for each in answer_as_score]
+    assert [(each.stop_strings, each.repetition_penalty) for each in samplings] == [((), 1), (("</answer>",), 1)]
+
+
+@pytest.mark.parametrize(
+    ("max_steps", "last_step", "is_test"), [(4, 4, True), (9, 4, False), (-1, 4, True), (-1, 9, False)]
+)
+def test_the_runs_own_prompts_test_only_the_weights_of_its_planned_end(
+    grpo, make_run, project, answer_as_score, max_steps, last_step, is_test
+):
+    run, _ = make_run(f"trl.max_steps={max_steps}")
+    write_lines(run / "metrics.jsonl", [{"step": step, "eval/reward": 0.5} for step in (2, last_step)])
+    record_evaluation(run, rows(9, 10, 11))
+    checkpoint = run / "checkpoints/checkpoint-4"
+    grpo("eval", checkpoint)
+    grpo("eval", checkpoint, f"data.eval={write_lines(project / 'test.jsonl', rows(13, 14))}")
+    text = card(grpo, checkpoint)
+    assert "test.jsonl: a test" in text
+    assert ("eval.jsonl: a test" in text, "Possibly chosen on eval.jsonl" in text) == (is_test, not is_test)
+    assert ("eval.jsonl, step 4: a test" in (run / "report.html").read_text()) == is_test
+
+
 def test_without_completions_the_name_of_the_data_tells_what_chose_the_model(grpo, make_run, project, answer_as_score):
     run, _ = make_run()
     make_best(run)

@@ -190,3 +190,22 @@ def test_vllm_loads_the_export_and_answers_as_the_adapter_did(grpo, make_run, pr
         llm.llm_engine.engine_core.shutdown()
     answer = llm.get_tokenizer().decode(list(output.outputs[0].token_ids), skip_special_tokens=True)
     assert answer == greedy_answer(model, [QUESTION])
+
+
+def test_chat_and_the_export_stop_where_training_did(grpo, make_run, project, capsys):
+    run, model = make_run("trl.max_completion_length=40")
+    whole = greedy_answer(model, [QUESTION], 40)
+    stop = re.search("[a-zA-Z0-9]", whole)[0]
+    saved = yaml.safe_load((run / "config.yaml").read_text())
+    saved["trl"]["generation_kwargs"] = {"stop": [stop], "stop_token_ids": [7]}
+    (run / "config.yaml").write_text(yaml.safe_dump(saved))
+    expected = next(text for length in range(40) if stop in (text := greedy_answer(model, [QUESTION], length)))
+    assert expected != whole
+
+    answered = grpo("chat", run, stdin="QUESTION\n")
+    assert (answered.stdout, "cut off" in answered.stderr) == (f"{escaped(expected)}\n", False)
+    grpo("export", run, "FOLDER")
+    assert 7 in json.loads((project / "FOLDER/generation_config.json").read_text())["eos_token_id"]
+    capsys.readouterr()
+    exec(re.search("```+python\n(.*?)```", (project / "FOLDER/README.md").read_text(), re.DOTALL)[1], {})
+    assert capsys.readouterr().out == f"{expected}\n"
