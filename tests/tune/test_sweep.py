@@ -215,6 +215,17 @@ class TestOnOneRay:
             ours, theirs = (weights(project / folder / row["trial"]) for folder in ("run", "unbroken"))
             torch.testing.assert_close(ours, theirs, rtol=0, atol=0)
 
+    @pytest.mark.usefixtures("in_process")
+    def test_above_staleness_0_a_pause_drops_no_sampled_batch(self, project, tiny_model):
+        write_sweep(project, tiny_model, space={"beta": [0, 0.1, 0.2]}, early_stopping="halving", seeds=2, leaders=1)
+        rows = run_sweep("rollout.max_staleness=1", "trl.max_steps=6", "tune.max_concurrent=1")
+        assert [(row["status"], row["repeat_of"]) for row in rows[:2]] == [
+            ("completed", ""),
+            ("completed", rows[0]["trial"]),
+        ]
+        groups = sum(line.endswith(" 4") for line in (project / "calls.txt").read_text().splitlines())
+        assert 4 * groups == sum(int(row["completions"]) for row in rows)
+
     def test_a_sweep_resumes_after_signals_and_a_kill_and_ends_as_an_unbroken_one(
         self, project, tiny_model, monkeypatch, caplog
     ):
