@@ -29,6 +29,7 @@ class Outcome:
     judge_counts: dict[str, float] = field(default_factory=dict)  # all judges' tokens, rejections and cost
     training: dict[int, float | None] = field(default_factory=dict)  # the training reward, by completions used
     held_out: dict[int, float | None] = field(default_factory=dict)  # the metric, by completions used
+    held_out_reward: dict[int, float | None] = field(default_factory=dict)  # the rewards' total, likewise
     scores: dict[int, EvaluationScores] = field(default_factory=dict)  # only where completions were seen
     by_prompt: dict[int, dict[int, float]] = field(default_factory=dict)  # follows from `scores`, and is not stored
     training_s: float = 0
@@ -124,6 +125,7 @@ def _read(sweep: SweepSummary, folder: StoragePath, kept: Outcome, latest: Evalu
         judge_counts=dict(spent),
         training={count: line["reward"] for count, line in batches.items() if "reward" in line},
         held_out={count: line.get(sweep.metric.name) for count, line in evaluated.items()},
+        held_out_reward={count: line["eval/reward"] for count, line in evaluated.items()},
         scores=scores,
         training_s=sum(line.get("step_time") or 0 for line in lines),
         evaluation_s=sum(line.get("time/waiting_for_evaluation", line.get("time/evaluation")) or 0 for line in lines),

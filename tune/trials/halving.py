@@ -30,14 +30,24 @@ class _Entrant:
         earlier = [outcome.result(used, sign) for used in outcome.held_out if 0 < used < at]
         return cls(record, outcome, at, outcome.result(at, sign), [result for result in earlier if result])
 
-    def rise(self) -> tuple[float, float]:
-        """The gain since the last evaluation, and then the training reward's, which tells apart equal gains."""
+    def rise(self) -> tuple[float, ...]:
+        """The signs that it is rising, the most reliable first. Each one tells apart trials that are equal so far.
+
+        Early in a run, the metric has often not moved for any trial, while a reward that gives partial credit has.
+        If nothing has moved, a higher learning rate shows its effect sooner, and gives up its place if it collapses.
+        """
         assert self.result
         previous = self.earlier[-1] if self.earlier else self.outcome.result(0, self.result.sign)
-        rewards = [reward for used, reward in self.outcome.training.items() if used <= self.at and reward is not None]
-        half = len(rewards) // 2
-        training = fmean(rewards[half:]) - fmean(rewards[:half]) if half else 0
-        return self.result.lead_over(previous) if previous else self.result.merit, training
+        values = self.record.values
+        return (
+            self.result.lead_over(previous) if previous else self.result.merit,
+            _growth(self._so_far(self.outcome.held_out_reward)[-2:]),
+            _growth(self._so_far(self.outcome.training)),
+            float(values.get("learning_rate", values.get("trl.learning_rate", 0))),
+        )
+
+    def _so_far(self, curve: dict[int, float | None]) -> list[float]:
+        return [value for used, value in curve.items() if used <= self.at and value is not None]
 
     def has_collapsed(self, waiting: Sequence[tuple[int, Result]]) -> bool:
         """Whether it has fallen far from its own best, or is now clearly below a trial that it was preferred to."""
@@ -76,6 +86,12 @@ def due_trials(
         if not collapsed:
             return [], rungs[-1].at
         remaining = [(record, outcome) for record, outcome in remaining if record.name not in collapsed]
+
+
+def _growth(values: Sequence[float]) -> float:
+    """Returns the later half's mean less the earlier half's, without rounding errors."""
+    half = len(values) // 2
+    return round(fmean(values[half:]) - fmean(values[:half]), 9) if half else 0
 
 
 def _ranked(entrants: Sequence[_Entrant], places: int) -> Iterator[_Entrant]:

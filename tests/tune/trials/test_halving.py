@@ -62,6 +62,24 @@ def test_the_training_reward_decides_between_equal_results():
     assert halve({"a": [0, 9], "b": [0, 9]}, [Rung(2, 2), Rung(6, 1)], training=training)[0] == {"a": 2, "b": 6}
 
 
+@pytest.mark.parametrize("key", ["learning_rate", "trl.learning_rate"])
+def test_before_the_metric_moves_the_held_out_reward_decides_and_then_the_learning_rate(key):
+    trials = []
+    for name, rate, reward in [
+        ("slow", 1e-6, 0.07),
+        ("rising", 1e-5, 0.08),
+        ("middle", 1e-4, 0.07),
+        ("fast", 1e-3, 0.07),
+    ]:
+        training = {1: 0.2, 2: 0.1} if name == "rising" else {}
+        outcome = Outcome(training=training, held_out_reward={0: 0.1, 2: reward})
+        evaluate(outcome, 0, 0)
+        evaluate(outcome, 2, 0)
+        trials.append((TrialRecord(name, {key: rate}), outcome))
+    due, _ = due_trials(trials, [Rung(2, 4), Rung(5, 2), Rung(16, 1)], 1)
+    assert [record.name for record in due] == ["rising", "fast"]
+
+
 @pytest.mark.parametrize("end", [None, 0, 31])
 def test_a_trial_that_collapses_gives_its_place_to_the_next_best(end):
     reached, trials = halve({"a": [5, 6, 7], "b": [10, 12, 14], "c": [20, 30, 40], "d": [30, 50, end]})
