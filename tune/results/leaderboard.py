@@ -128,7 +128,9 @@ class Leaderboard:
         if sum(bool(row.rank) for row in self.rows) == 1:
             return f"{name} leads, and no other trial has a result."
         luck = "" if first.seeds > 1 else " That leaves out the luck of the seed, which tune.seeds measures."
-        return f"{name} leads every trial by more than the 95% interval of their difference.{luck}"
+        was_stopped = any(row.record.status == "stopped" for row in self.rows)
+        early = " Stopped trials count with their last result." if was_stopped else ""
+        return f"{name} leads every trial by more than the 95% interval of their difference.{early}{luck}"
 
     def _caveats(self, first: LeaderboardRow) -> Iterator[str]:
         """Yields a sentence for each thing that the leader's figure leaves out."""
@@ -174,7 +176,7 @@ def leaderboard_cells(
         completions = str((used or {}).get(record.name, outcome.used))
         mean = f"{pooled.mean:.3f}" if pooled else ""
         interval = f"{pooled.low:.3f} to {pooled.high:.3f}" if pooled and math.isfinite(pooled.low) else ""
-        kl = "" if outcome.kl is None else f"{outcome.kl:.4f}"
+        kl = "" if outcome.kl is None else f"{outcome.kl:z.4f}"
         length = "" if outcome.length is None else f"{outcome.length:.1f}"
         rows.append([rank, name, *values, record.status, completions, mean, interval, kl, length])
     return ["rank", "trial", *keys, "status", "completions", board.metric, "95% interval", "KL", "length"], rows

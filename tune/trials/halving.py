@@ -43,7 +43,7 @@ class _Entrant:
             self.result.lead_over(previous) if previous else self.result.merit,
             _growth(self._so_far(self.outcome.held_out_reward)[-2:]),
             _growth(self._so_far(self.outcome.training)),
-            float(values.get("learning_rate", values.get("trl.learning_rate", 0))),
+            float(values.get("learning_rate") or values.get("trl.learning_rate") or 0),
         )
 
     def _so_far(self, curve: dict[int, float | None]) -> list[float]:
