@@ -167,7 +167,8 @@ def test_best_yaml_run_alone_gives_the_same_weights_as_its_trial(swept, in_proce
     torch.testing.assert_close(weights(folder / "run/best"), weights(best), rtol=0, atol=0)
     written = yaml.safe_load((folder / "run/best.yaml").read_text())
     assert "tune" not in written
-    assert written["trl"].keys() == yaml.safe_load((folder / "config.yaml").read_text())["trl"].keys()
+    in_config = yaml.safe_load((folder / "config.yaml").read_text())["trl"]
+    assert written["trl"].keys() == {*in_config, "report_to"}  # The command line set that one.
 
 
 @pytest.mark.slow
