@@ -7,10 +7,7 @@ import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
-import mlflow
 import pytest
-from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
-from trackio.sqlite_storage import SQLiteStorage
 from transformers import TrainerState
 from transformers.integrations import integration_utils
 
@@ -21,6 +18,11 @@ from pipeline.monitor.integrations import ConfigArguments, integration_callbacks
 from pipeline.monitor.tracking import tracking
 from tests.projects import read_lines
 from tests.recordings import attempt, config_for
+
+# The environment of the vLLM tests collects this file too, and has no trackers.
+mlflow = pytest.importorskip("mlflow")
+EventAccumulator = pytest.importorskip("tensorboard.backend.event_processing.event_accumulator").EventAccumulator
+SQLiteStorage = pytest.importorskip("trackio.sqlite_storage").SQLiteStorage
 
 SECRET = "swordfish-0123"
 
