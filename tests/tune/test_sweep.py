@@ -208,7 +208,9 @@ class TestOnOneRay:
         keys = ["trl.max_steps=8", "trl.eval_steps=2"]  # The rungs are at steps 2, 4 and 8.
         for trial, step in [("trial-003", 2), ("", 3), ("", 4), ("", 7), ("", 8)]:
             with held(project, trial, step) as is_waiting:
-                assert tune(project, "config.yaml", *keys, once=(is_waiting, kill_tree)).code
+                tune(project, "config.yaml", *keys, once=(is_waiting, kill_tree))
+                assert is_waiting()
+            assert "running" in statuses(project)
         rows, expected = run_sweep(*keys), run_sweep(*keys, "output_dir=unbroken")
         assert rows == expected
         assert {row["status"] for row in rows} == {"completed", "stopped"}
