@@ -27,6 +27,7 @@ from actors.learning.config import SHARDING_OPTIMISERS, LearnerOptions, LearnerS
 from actors.learning.sharding import layers
 from actors.model.loading import ModelSource
 from actors.types import Batch
+from pipeline.config.schema import TrlConfig
 from tests.actors.kernels.plain_varlen import varlen_on_the_cpu
 from tests.actors.learning.test_runs import assert_turns_change_nothing, spec_of
 from tests.learners import LORA, Harness, as_sampled_by, random_samples, with_candidates
@@ -213,6 +214,16 @@ def test_candidates_entropy_freezing_and_a_moving_reference_match_one_learner_an
     assert resumed == metrics[1:]
     assert contents(tmp_path / "again/published-2") == contents(tmp_path / "two/published-3")
     assert_same_metrics(train(tiny_model, tmp_path / "alone", batches[1:], "ddp", checkpoint, **options), metrics[1:])
+
+
+def test_a_repetition_penalty_is_not_corrected_for_on_two_ranks(on_two_ranks, tiny_model, tmp_path):
+    corrects = TrlConfig(repetition_penalty=1.3).vllm_importance_sampling_correction
+    options = {"lora": ODD_LORA, "vllm_importance_sampling_correction": corrects}
+    samples = random_samples(groups=2)
+    penalised, plain = ([Batch.of(as_sampled_by(make_model(), samples, noise=noise))] for noise in (0.3, 0.0))
+    assert_matches_one_learner(on_two_ranks, tiny_model, tmp_path, penalised, **options)
+    train(tiny_model, tmp_path / "plain", plain, strategy="ddp", steps=1, **options)
+    assert_same_update(tmp_path / "two/published-1", tmp_path / "plain/published-1", tmp_path / "plain/published-0")
 
 
 def test_an_existing_adapter_goes_on_training_and_is_the_reference(on_two_ranks, tiny_model, tmp_path):

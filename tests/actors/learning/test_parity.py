@@ -1,6 +1,7 @@
 """The learner against stock `GRPOTrainer`, on the same rollouts and from the rewards onwards."""
 
 from contextlib import contextmanager
+from dataclasses import replace
 
 import pytest
 import torch
@@ -167,6 +168,17 @@ def test_candidates_are_replayed_as_in_trl_for_the_policy_and_the_reference(tiny
 
 def test_a_repetition_penalty_is_not_corrected_for_as_in_trl(tiny_model, tmp_path):
     compare(tiny_model, tmp_path, LORA, sampler_gap=0.3, repetition_penalty=1.3, learning_rate=0.5)
+
+
+@pytest.mark.parametrize(
+    "kwargs",
+    [{"stop_strings": ["a"]}, {"suppress_tokens": [0], "min_new_tokens": 1}, {"no_repeat_ngram_size": 4}],
+    ids=",".join,
+)
+def test_stop_strings_and_bans_give_the_loss_of_trl(tiny_model, tmp_path, kwargs):
+    """The completions without an end token count as ended by a stop string."""
+    samples = [replace(sample, completion=replace(sample.completion, finish_reason="stop")) for sample in SAMPLES]
+    compare(tiny_model, tmp_path, LORA, samples=samples, generation_kwargs=kwargs, beta=0.1, learning_rate=0.5)
 
 
 @pytest.mark.parametrize(
