@@ -19,10 +19,7 @@ from pipeline.monitor.tracking import tracking
 from tests.projects import read_lines
 from tests.recordings import attempt, config_for
 
-# The environment of the vLLM tests collects this file too, and has no trackers.
-mlflow = pytest.importorskip("mlflow")
-EventAccumulator = pytest.importorskip("tensorboard.backend.event_processing.event_accumulator").EventAccumulator
-SQLiteStorage = pytest.importorskip("trackio.sqlite_storage").SQLiteStorage
+# The trackers are imported where they are used, because the vLLM environment collects this file and lacks them.
 
 SECRET = "swordfish-0123"
 
@@ -35,6 +32,8 @@ def database(tmp_path_factory):
 @pytest.fixture
 def client(database, tmp_path, monkeypatch):
     """MLflow's reader. Each test has an experiment of its own."""
+    import mlflow
+
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("MLFLOW_TRACKING_URI", database)
     monkeypatch.setenv("MLFLOW_EXPERIMENT_NAME", tmp_path.name)
@@ -44,6 +43,8 @@ def client(database, tmp_path, monkeypatch):
 
 
 def mlflow_runs(client):
+    import mlflow
+
     mlflow.flush_async_logging()
     return client.search_runs([client.get_experiment_by_name(os.environ["MLFLOW_EXPERIMENT_NAME"]).experiment_id])
 
@@ -55,6 +56,8 @@ def in_mlflow(client, run, name):
 
 
 def in_tensorboard(folder, name):
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
     return [(event.step, event.value) for event in EventAccumulator(str(folder)).Reload().Scalars(name)]
 
 
@@ -79,6 +82,8 @@ def test_a_resumed_run_is_one_curve_with_the_values_of_metrics_jsonl(project, in
 
 
 def test_a_script_logs_through_the_same_callbacks(tiny_model, tmp_path, in_process, client):
+    import mlflow
+
     def train(steps, **options):
         small = {"per_device_train_batch_size": 2, "num_generations": 2, "max_completion_length": 4, "logging_steps": 1}
         args = GRPOConfig("out", max_steps=steps, report_to=["tensorboard", "mlflow"], logging_dir="board", **small)
@@ -97,6 +102,8 @@ def test_a_script_logs_through_the_same_callbacks(tiny_model, tmp_path, in_proce
 
 
 def test_a_scripts_own_mlflow_run_is_used_but_not_one_that_an_error_left_open(client):
+    import mlflow
+
     def begin():
         (callback,) = integration_callbacks(["mlflow"], None)
         callback.on_train_begin(ConfigArguments("out"), TrainerState(), None)
@@ -169,6 +176,8 @@ def test_trials_in_threads_keep_their_own_runs_across_a_pause(tmp_path, client):
 
 
 def test_trackio_has_each_trial_by_step(tmp_path):
+    from trackio.sqlite_storage import SQLiteStorage
+
     def trial(number, step):
         with tracking(config_with(tmp_path / f"t{number}", "trackio"), "id", "sweep", step - 5) as track:
             track(step, {"reward": 10 * number + step})
@@ -185,7 +194,7 @@ def test_a_tracker_that_fails_does_not_end_the_run(tmp_path, client, monkeypatch
     def refuse(**_):
         raise ConnectionError("the server is gone")
 
-    monkeypatch.setattr(mlflow, "log_metrics", refuse)
+    monkeypatch.setattr("mlflow.log_metrics", refuse)
     with tracking(config_with(tmp_path / "run", "mlflow", "tensorboard"), "id") as track:
         for step in (1, 2):
             track(step, {"reward": 1})
