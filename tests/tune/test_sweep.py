@@ -168,7 +168,7 @@ def test_best_yaml_run_alone_gives_the_same_weights_as_its_trial(swept, in_proce
     written = yaml.safe_load((folder / "run/best.yaml").read_text())
     assert "tune" not in written
     in_config = yaml.safe_load((folder / "config.yaml").read_text())["trl"]
-    assert written["trl"].keys() == {*in_config, "report_to"}  # The command line set that one.
+    assert written["trl"].keys() == {*in_config, "report_to"}  # report_to came from the command line.
 
 
 @pytest.mark.slow

@@ -29,7 +29,7 @@ class Outcome:
     judge_counts: dict[str, float] = field(default_factory=dict)  # all judges' tokens, rejections and cost
     training: dict[int, float | None] = field(default_factory=dict)  # the training reward, by completions used
     held_out: dict[int, float | None] = field(default_factory=dict)  # the metric, by completions used
-    held_out_reward: dict[int, float | None] = field(default_factory=dict)  # the rewards' total, likewise
+    held_out_reward: dict[int, float | None] = field(default_factory=dict)  # eval/reward, by completions used
     scores: dict[int, EvaluationScores] = field(default_factory=dict)  # only where completions were seen
     by_prompt: dict[int, dict[int, float]] = field(default_factory=dict)  # follows from `scores`, and is not stored
     training_s: float = 0

@@ -31,10 +31,10 @@ class _Entrant:
         return cls(record, outcome, at, outcome.result(at, sign), [result for result in earlier if result])
 
     def rise(self) -> tuple[float, ...]:
-        """The signs that it is rising, the most reliable first. Each one tells apart trials that are equal so far.
+        """Orders tied trials: by gain in the metric, in held-out reward and in training reward, then by learning rate.
 
         Early in a run, the metric has often not moved for any trial, while a reward that gives partial credit has.
-        If nothing has moved, a higher learning rate shows its effect sooner, and gives up its place if it collapses.
+        If nothing has moved, the higher learning rate goes on, because it will show its effect sooner.
         """
         assert self.result
         previous = self.earlier[-1] if self.earlier else self.outcome.result(0, self.result.sign)
@@ -89,7 +89,7 @@ def due_trials(
 
 
 def _growth(values: Sequence[float]) -> float:
-    """Returns the later half's mean less the earlier half's, without rounding errors."""
+    """Returns the later half's mean minus the earlier half's. It is rounded, so that equal gains compare as equal."""
     half = len(values) // 2
     return round(fmean(values[half:]) - fmean(values[:half]), 9) if half else 0
 
