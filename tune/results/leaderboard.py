@@ -129,8 +129,8 @@ class Leaderboard:
             return f"{name} leads, and no other trial has a result."
         luck = "" if first.seeds > 1 else " That leaves out the luck of the seed, which tune.seeds measures."
         was_stopped = any(row.record.status == "stopped" for row in self.rows)
-        early = " Stopped trials count with their last result." if was_stopped else ""
-        return f"{name} leads every trial by more than the 95% interval of their difference.{early}{luck}"
+        early = " Stopped trials are ranked by their last result." if was_stopped else ""
+        return f"{name} leads every trial by more than the 95% interval of their difference.{luck}{early}"
 
     def _caveats(self, first: LeaderboardRow) -> Iterator[str]:
         """Yields a sentence for each thing that the leader's figure leaves out."""
