@@ -3,6 +3,7 @@
 _length, _format, _patterns, _variety, _thinking, _json_format  score the form of a completion
 _correctness, _code                                             check its answer
 _judge, _reward_model                                           ask another model
+_environment                                                    reports an environment's own reward
 _adaptive                                                       weights another reward
 _text, _reasoning                                               read a completion's text and its reasoning section
 _traits, _options, _failure                                     declare options, validate them, and report a failure
@@ -15,6 +16,7 @@ A stored reward state may hold a pickled built-in, so the modules and classes th
 from ._adaptive import adaptive
 from ._code import code
 from ._correctness import correctness
+from ._environment import environment_reward
 from ._format import incremental_format, integer, soft_format, strict_format
 from ._json_format import json_format
 from ._judge import judge
@@ -29,6 +31,7 @@ __all__ = [
     "code",
     "correctness",
     "diversity",
+    "environment_reward",
     "incremental_format",
     "integer",
     "json_format",
