@@ -5,6 +5,7 @@ _correctness, _code                                             check its answer
 _judge, _reward_model                                           ask another model
 _environment                                                    reports an environment's own reward
 _adaptive                                                       weights another reward
+tools                                                           has tools for the model to call, and no rewards
 _text, _reasoning                                               read a completion's text and its reasoning section
 _traits, _options, _failure                                     declare options, validate them, and report a failure
 _checker, _checker_main                                         limit the time that a check may take
@@ -13,6 +14,7 @@ A stored reward state may hold a pickled built-in, so the modules and classes th
 """
 
 # Imports in this package are relative, so that it can be loaded under another name beside a user's own rewards.py.
+from . import tools as tools
 from ._adaptive import adaptive
 from ._code import code
 from ._correctness import correctness

@@ -24,7 +24,16 @@ from .._traits import Traits
 from .leetcode import assumed_imports
 from .rows import TEST_COLUMNS, Columns, RowTests, read_tests
 from .runner import score_pairs, score_script
-from .sandbox import NotRunError, Sandbox, SandboxLimits, no_sandbox_error, start_command
+from .sandbox import (
+    MEMORY_MB,
+    MIN_MEMORY_MB,
+    OUTPUT_MB,
+    NotRunError,
+    Sandbox,
+    SandboxLimits,
+    no_sandbox_error,
+    start_command,
+)
 from .source import extract_answer, module_pieces, program_pieces
 
 _LIMIT_OPTIONS = ("test_time_s", "total_time_s", "memory_mb", "output_mb", "unsafe_no_sandbox")
@@ -44,8 +53,8 @@ def code(
     answer_tag: str = "answer",
     test_time_s: float | None = None,
     total_time_s: float | None = None,
-    memory_mb: int = 1024,
-    output_mb: int = 16,
+    memory_mb: int = MEMORY_MB,
+    output_mb: int = OUTPUT_MB,
     unsafe_no_sandbox: bool = False,
     **columns: Any,
 ) -> list[float | None]:
@@ -129,8 +138,10 @@ def _limits(
     test_time_s = _TEST_TIME_S if test_time_s is None else test_time_s
     if not 0 < test_time_s < math.inf or not (total_time_s is None or 0 < total_time_s < math.inf):
         raise ValueError("test_time_s and total_time_s must be numbers of seconds above 0")
-    if memory_mb < 64 or output_mb < 1:
-        raise ValueError("memory_mb must be at least 64, which Python itself needs, and output_mb at least 1")
+    if memory_mb < MIN_MEMORY_MB or output_mb < 1:
+        raise ValueError(
+            f"memory_mb must be at least {MIN_MEMORY_MB}, which Python itself needs, and output_mb at least 1"
+        )
     return SandboxLimits(test_time_s, total_time_s or math.inf, memory_mb, output_mb, sandboxed=unsafe is not True)
 
 

@@ -18,7 +18,7 @@ from .script import ScriptStep, TestScript
 from .source import Piece
 
 _TICK_S = 0.02
-_MAX_THREADS = 64
+MAX_THREADS = 64
 _MAX_TIMEOUTS = 3
 _WALL_FACTOR = 10
 _WAITING_FOR_THE_MACHINE = (psutil.STATUS_RUNNING, psutil.STATUS_DISK_SLEEP)
@@ -63,7 +63,7 @@ class TimeLimiter:
                     last = now
                     if replied:
                         return sandbox.receive()
-                    if used >= allowed or len(states) > _MAX_THREADS:
+                    if used >= allowed or len(states) > MAX_THREADS:
                         self._timeouts += used >= allowed
                         return None
                     if self._wall_left <= 0:
@@ -89,7 +89,7 @@ def _thread_states(processes: list[psutil.Process]) -> list[str]:
         with suppress(psutil.Error):
             if sys.platform != "linux" or (count := process.num_threads()) == 1:
                 states.append(process.status())
-            elif count > _MAX_THREADS:
+            elif count > MAX_THREADS:
                 states += [psutil.STATUS_RUNNING] * count
             else:
                 states += [psutil.Process(thread.id).status() for thread in process.threads()]

@@ -25,6 +25,9 @@ from .._failure import Unavailable
 from ._harness.start import READY
 from .seccomp import MACHINES, syscall_filter
 
+MEMORY_MB, OUTPUT_MB = 1024, 16  # the default caps
+MIN_MEMORY_MB = 64  # Python itself needs this much.
+
 _HARNESS_TIMEOUT_S = 20  # This applies only to steps that run none of a completion's code.
 _SCRATCH_BYTES = 64 << 20
 _HARNESS = Path(__file__).resolve().parent / "_harness"
@@ -36,7 +39,7 @@ _START = "import sys; sys.path.insert(0, {!r}); from _harness.start import main;
 
 @dataclass(frozen=True)
 class SandboxLimits:
-    """The caps on one completion, from the options of `code`."""
+    """The caps on one completion, from the options of `code`, or on one call of the Python tool."""
 
     test_time_s: float
     total_time_s: float
@@ -66,6 +69,7 @@ class Sandbox(AbstractContextManager["Sandbox"]):
         files: Mapping[str, bytes] = {},
     ) -> None:
         self._limits = limits
+        self._is_stopped = False
         with ExitStack() as stack:
             source, self._stdout, self._stderr = map(stack.enter_context, map(_anonymous_file, (stdin, b"", b"")))
             home, copies = None, {}
@@ -117,14 +121,27 @@ class Sandbox(AbstractContextManager["Sandbox"]):
 
     def output(self) -> bytes | None:
         """Return what the process printed, or None if it failed or exceeded the cap on output."""
-        try:
-            succeeded = self._outer.wait(_HARNESS_TIMEOUT_S) == 0
-        except subprocess.TimeoutExpired:
+        if not self.succeeded():
             return None
         output = _contents(self._stdout)
-        return output if succeeded and len(output) < self._limits.output_mb << 20 else None
+        return output if len(output) < self._limits.output_mb << 20 else None
+
+    def succeeded(self) -> bool:
+        """Wait for a process that is ending, and return whether it exited with 0."""
+        try:
+            return self._outer.wait(_HARNESS_TIMEOUT_S) == 0
+        except subprocess.TimeoutExpired:
+            return False
+
+    def streams(self) -> tuple[bytes, bytes]:
+        """Stop the process, and return what it wrote to stdout and to stderr."""
+        self._stop()
+        return _contents(self._stdout), _contents(self._stderr)
 
     def _stop(self) -> None:
+        if self._is_stopped:  # Its process id may be another's by now.
+            return
+        self._is_stopped = True
         # Stop the innermost process first, so that each is reaped by its parent. A container's init may reap nothing.
         with suppress(AttributeError, psutil.Error, subprocess.TimeoutExpired):
             self.process.kill()
@@ -159,11 +176,21 @@ def _contents(file: IO[bytes]) -> bytes:
     return file.read()
 
 
-def no_sandbox_error(cause: str) -> Unavailable:
+def missing_requirement() -> str | None:
+    if shutil.which("bwrap") is None:
+        return "bwrap is not on PATH"
+    if platform.machine() not in MACHINES:
+        return f"its system call filter is for {' and '.join(MACHINES)}, not {platform.machine()}"
+    return None
+
+
+def no_sandbox_error(
+    cause: str, user: str = "code", opt_out: str = "set `unsafe_no_sandbox: true` in its args"
+) -> Unavailable:
     return Unavailable(
-        f"code has no working sandbox: {cause}. It needs Linux and bubblewrap (`apt install bubblewrap`) on every "
+        f"{user} has no working sandbox: {cause}. It needs Linux and bubblewrap (`apt install bubblewrap`) on every "
         "node, with user namespaces allowed; Docker's default profiles and Ubuntu's AppArmor rules can forbid them. "
-        "To let completions run with your files and network instead, set `unsafe_no_sandbox: true` in its args"
+        f"To let completions run with your files and network instead, {opt_out}"
     )
 
 
@@ -173,11 +200,9 @@ def start_command(sandboxed: bool, copies: Mapping[str, int] = {}) -> list[str]:
     python = [_INTERPRETER, "-S", "-P", "-B", "-X", "utf8", "-c"]
     if not sandboxed:
         return [*python, _START.format(str(_HARNESS.parent))]
-    bwrap = shutil.which("bwrap")
-    if bwrap is None:
-        raise no_sandbox_error("bwrap is not on PATH")
-    if platform.machine() not in MACHINES:
-        raise no_sandbox_error(f"its system call filter is for {' and '.join(MACHINES)}, not {platform.machine()}")
+    if cause := missing_requirement():
+        raise no_sandbox_error(cause)
+    bwrap = str(shutil.which("bwrap"))
     visible = dict.fromkeys([*_SYSTEM_LIBRARIES, _INTERPRETER, _PYTHON_LIBRARIES, *_packages()])
     return [
         *(bwrap, "--unshare-all", "--hostname", "sandbox", "--cap-drop", "ALL"),

@@ -3,8 +3,9 @@
 A solution and its tests run in separate sandboxes. The tests hold the expected values and give the verdict, and the
 solution can only answer their calls.
 
-start     applies the limits, and runs one of the next three modules
+start     applies the limits, and runs one of the next four modules
 program   runs a completion's code as a script
+snippet   runs the code of a call to the Python tool
 solution  loads a completion's code, and answers the tests' calls
 tester    runs the tests, and reports each verdict
 entry     calls the function or the method of `Solution` that a row names

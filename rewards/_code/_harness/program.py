@@ -12,11 +12,11 @@ _DESCRIPTORS = {"/dev/stdout": 1, "/dev/stderr": 2}
 
 
 def run(control_stream: BufferedReader, pieces: list[tuple[str, bool]]) -> None:
-    builtins.open = _open
+    builtins.open = open_with_streams
     load("__main__", pieces)
 
 
-def _open(file: Any, *args: Any, **keywords: Any) -> Any:
+def open_with_streams(file: Any, *args: Any, **keywords: Any) -> Any:
     """The sandbox has no /proc, through which the paths of the standard streams lead."""
     return io.open(os.dup(_DESCRIPTORS[file]) if file in _DESCRIPTORS else file, *args, **keywords)  # noqa: UP020
 
