@@ -1,5 +1,6 @@
-"""The three kinds of actor, and what they share. Imports point down this list.
+"""The four kinds of actor, and what they share. Imports point down this list.
 
+- `environments/`: CPU workers run tools and hold environments. They are built from the parts of the reward pool.
 - `generation/`: generators sample completions, with vLLM or transformers.
 - `scoring/`: the reward pool runs reward functions on CPU workers.
 - `learning/`: learners update the policy with TRL's loss, under Ray Train.
@@ -10,5 +11,5 @@
 - `types.py`: what passes between the actors. Read this first.
 - `config.py`, `errors.py`, `masking.py`: the base of config sections, the errors that users see, and hiding secrets.
 
-The three kinds do not import each other. `pipeline/coordinator.py` connects them.
+Generation, scoring and learning do not import each other. `pipeline/coordinator.py` connects them.
 """

@@ -11,6 +11,9 @@ from typing import Any, Literal
 
 Content = str | list[dict[str, Any]]  # text, or chat messages
 Metrics = dict[str, float | None]
+# Only an episode with tools ends in the last three ways: a result did not fit in the completion, the model called a
+# tool after the last round that is allowed, or the episode could not be played to its end.
+FinishReason = Literal["stop", "length", "tool_budget", "tool_limit", "failed"]
 
 
 @dataclass(frozen=True)
@@ -71,6 +74,7 @@ class Request:
     seed: int
     oldest_version: int = 0  # older weights must not serve it
     takes_updates: bool = False  # newer weights may take over, even in the middle of a completion
+    tools: Sequence[dict[str, Any]] = ()  # their JSON schemas, which give the arguments of parsed calls their types
 
 
 @dataclass(frozen=True)
@@ -86,17 +90,34 @@ class Candidates:
 
 
 @dataclass(frozen=True)
+class ToolUse:
+    """How often an episode called a tool, and how many of those calls gave an error."""
+
+    calls: int = 0
+    errors: int = 0
+
+
+@dataclass(frozen=True)
 class Completion:
-    """Sampled tokens, which end with the stop token or the stop string if there was one."""
+    """Sampled tokens, which end with the stop token or the stop string if there was one.
+
+    An episode's completion holds all its turns, with the tokens of the tools' results between them.
+    """
 
     prompt: Prompt
     ids: Sequence[int]
     logprobs: Sequence[float]  # the sampler's, at its temperature and among the candidates
     loss_mask: Sequence[int]  # true for the tokens to train on
-    finish_reason: Literal["stop", "length"]
+    finish_reason: FinishReason
     first_version: int = 0  # of the weights that sampled its first token
     last_version: int = 0  # and of those that sampled its last
     candidates: Candidates | None = None  # None stands for the whole vocabulary
+    tool_use: ToolUse | None = None  # None in a run without tools or an environment
+
+    @property
+    def loss_tokens(self) -> int:
+        """The tokens to train on. Unless the completion has been masked, these are all that the model wrote."""
+        return self.loss_mask.count(True)
 
     def packed(self) -> "Completion":
         """The form for travel between processes. Arrays take a ninth of the memory of tuples, and pickle at once."""
@@ -120,7 +141,7 @@ class PartialCompletion:
 
     def ended(self, has_stopped: bool, first_version: int, last_version: int) -> Completion:
         tokens = tuple(self.ids), tuple(self.logprobs), (True,) * len(self.ids)
-        reason: Literal["stop", "length"] = "stop" if has_stopped else "length"
+        reason: FinishReason = "stop" if has_stopped else "length"
         candidates = self.candidates if self.candidates.counts else None
         return Completion(self.prompt, *tokens, reason, first_version, last_version, candidates)
 
@@ -150,7 +171,7 @@ class Sample:
 
     @property
     def loss_tokens(self) -> int:
-        return self.completion.loss_mask.count(True)
+        return self.completion.loss_tokens
 
 
 @dataclass(frozen=True)

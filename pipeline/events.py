@@ -1,17 +1,18 @@
 """What the coordinator tells the driver, and what the driver answers.
 
 Both are in one process. The coordinator runs on an event loop in its own thread. The driver is the thread that started
-the run: it alone writes the run folder and calls a script's callbacks, rewards and stream.
+the run: it alone writes the run folder and calls a script's callbacks, rewards, tools and stream.
 """
 
 import asyncio
 import queue
 import time
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import Any
 
+from actors.environments.calls import Call, Outcome
 from actors.errors import TrainingError
 from actors.scoring.calls import Failure, RewardRequest, RewardResult
 from actors.scoring.states import States
@@ -83,6 +84,14 @@ class ScriptRewardCall:
 
 
 @dataclass(frozen=True)
+class ScriptToolCall:
+    """Asks the driver to begin a call of a tool or an environment in the script's own process."""
+
+    call: Call
+    answer: Future[Future[Outcome]] = field(default_factory=Future)
+
+
+@dataclass(frozen=True)
 class StreamRead:
     """Asks the driver to read the training stream up to a number of prompts, once the callbacks have had their say."""
 
@@ -90,7 +99,7 @@ class StreamRead:
     answer: Future[None] = field(default_factory=Future)
 
 
-Message = Event | ControlRequest | ScriptRewardCall | StreamRead
+Message = Event | ControlRequest | ScriptRewardCall | ScriptToolCall | StreamRead
 
 
 class DriverChannel:
@@ -118,6 +127,11 @@ class DriverChannel:
         message = ScriptRewardCall(reward, request)
         self._messages.put(message)
         return await asyncio.wrap_future(message.answer)
+
+    async def call_script_tool(self, call: Call) -> Awaitable[Outcome]:
+        message = ScriptToolCall(call)
+        self._messages.put(message)
+        return asyncio.wrap_future(await asyncio.wrap_future(message.answer))
 
     async def read_stream(self, count: int) -> None:
         message = StreamRead(count)

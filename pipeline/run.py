@@ -86,7 +86,7 @@ def run_prepared(
         if start.finished and (not start.checkpoint or folder.holds_model_for(config)):
             log.info("This run is finished. A higher trl.max_steps trains it further.")
             return folder.path
-        files, record = files_to_keep(prepared.rewards, config.search_path), _files_record(prepared)
+        files, record = files_to_keep(prepared.user_code, config.search_path), _files_record(prepared)
         # A finished run that only lacks its model needs no cluster.
         context = None if start.finished else stack.enter_context(open_context(prepared))
         sweep = context.sweep if context else None
@@ -152,11 +152,11 @@ def _restart(
 
 def _files_record(prepared: PreparedRun) -> dict[str, Any]:
     """Which files the run folder has no copy of, and which models it has, for the `run` section of `config.yaml`."""
-    for path in files_with_secrets(prepared.rewards, prepared.config.search_path):
+    for path in files_with_secrets(prepared.user_code, prepared.config.search_path):
         message = "%s holds a secret, so the run folder keeps no copy of it. Read the secret from a variable instead."
         log.warning(message, Path(path).name)
     record = {
-        "files_left_out": files_left_out(prepared.rewards, prepared.config.search_path),
+        "files_left_out": files_left_out(prepared.user_code, prepared.config.search_path),
         "model_copies": copies_needed(prepared.model.source),
     }
     return {key: value for key, value in record.items() if value}

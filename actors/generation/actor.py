@@ -2,9 +2,10 @@
 
 import asyncio
 from collections import Counter
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
+from typing import Any
 
 from actors.generation.completion_reader import CompletionReader
 from actors.generation.config import EngineSpec
@@ -83,12 +84,13 @@ class Generator:
         assert self._engine
         with self._using(policy):
             groups = self._engine.generate(policy, requests)
+            tools = {request.id: request.tools for request in requests}
             while True:
                 with self._clock.timing("busy"):  # which leaves out the time that Ray takes to fetch a group
                     group = await anext(groups, None)
                 if group is None:
                     return
-                yield self._decoded(group)
+                yield self._decoded(group, tools[group.id])
 
     async def generate_all(self, policy: PolicyVersion, requests: list[Request]) -> list[Group]:
         return [group async for group in self.generate(policy, requests)]
@@ -105,8 +107,8 @@ class Generator:
     async def close(self) -> None:
         self._cleanup.close()
 
-    def _decoded(self, group: Group) -> Group:
-        contents = tuple(self._reader.content(completion.prompt, completion.ids) for completion in group.completions)
+    def _decoded(self, group: Group, tools: Sequence[dict[str, Any]]) -> Group:
+        contents = tuple(self._reader.content(each.prompt, each.ids, tools=tools) for each in group.completions)
         return replace(
             group,
             completions=tuple(completion.packed() for completion in group.completions),

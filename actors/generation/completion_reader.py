@@ -6,6 +6,7 @@ Decoding drops special tokens, but some models mark their reasoning or their ans
 import logging
 import re
 from collections.abc import Callable, Collection, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -70,12 +71,15 @@ class CompletionReader:
     def decode(self, ids: Sequence[int], skip_special_tokens: bool = False) -> str:
         return self._tokenizer.decode(list(ids), skip_special_tokens=skip_special_tokens)
 
-    def content(self, prompt: Prompt, ids: Sequence[int], text: str | None = None) -> Content:
+    def content(
+        self, prompt: Prompt, ids: Sequence[int], text: str | None = None, tools: Sequence[dict[str, Any]] = ()
+    ) -> Content:
         """The completion as text or messages. If the ids were encoded from a text, pass that `text` too."""
         if prompt.is_chat and self._has_parser:
             from trl.chat_template_utils import parse_response
 
-            return [parse_response(self._tokenizer, list(ids), prefix=list(prompt.ids))]
+            with suppress(RecursionError):  # a call that is nested too deeply is plain text, like any malformed one
+                return [parse_response(self._tokenizer, list(ids), list(prompt.ids), list(tools) or None)]
         self._warn_of_dropped_markup(ids)
         if text is None:
             has_markup = self._kept and not self._kept.isdisjoint(ids)

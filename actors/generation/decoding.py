@@ -7,7 +7,9 @@ keeps finished rows in the batch and draws from one global random stream.
 import inspect
 import logging
 import math
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -33,12 +35,14 @@ def decode(
     on_step: Callable[[], None] = lambda: None,
     tokenizer: Any = None,
 ) -> Iterator[Group]:
-    """Yield each request's group when its last completion ends. Requests that sample alike form one batch.
+    """Yield each request's group when its last completion ends. Only stop strings need the `tokenizer`.
 
-    Only stop strings need the `tokenizer`.
+    Requests that sample alike form one batch, whatever their limits of length.
     """
-    for sampling in dict.fromkeys(request.sampling for request in requests):
-        alike = [request for request in requests if request.sampling == sampling]
+    batches = defaultdict(list)
+    for request in requests:
+        batches[replace(request.sampling, max_tokens=0)].append(request)
+    for alike in batches.values():
         yield from _decode_batch(model, alike, version, on_step, tokenizer)
 
 
@@ -46,9 +50,10 @@ def decode(
 def _decode_batch(
     model: Any, requests: Sequence[Request], version: int, on_step: Callable[[], None], tokenizer: Any
 ) -> Iterator[Group]:
-    sampling = requests[0].sampling
+    limits = [request.sampling.max_tokens for request in requests]
+    sampling = replace(requests[0].sampling, max_tokens=max(limits))
     count, rules = sampling.count, LogitsRules(sampling)
-    draws = torch.cat([_draws(request) for request in requests]).to(model.device)  # (rows, max_tokens)
+    draws = torch.cat([_draws(request, max(limits)) for request in requests]).to(model.device)  # (rows, max_tokens)
     partials = [PartialCompletion(request.prompt) for request in requests for _ in range(count)]
     done: dict[int, Completion] = {}
 
@@ -63,7 +68,7 @@ def _decode_batch(
         going_on = []
         for index, row in enumerate(rows):
             has_stopped = is_at_stop(partials[row].ids, sampling, tokenizer)
-            if not has_stopped and step + 1 < sampling.max_tokens:
+            if not has_stopped and step + 1 < limits[row // count]:
                 going_on.append(index)
                 continue
             done[row] = partials[row].ended(has_stopped, version, version)
@@ -127,10 +132,11 @@ def pick(logprobs: torch.Tensor, draws: torch.Tensor | None) -> torch.Tensor:
     return tokens[:, 0].clamp(max=logprobs.size(-1) - 1)
 
 
-def _draws(request: Request) -> torch.Tensor:
+def _draws(request: Request, width: int) -> torch.Tensor:
     """A group's own random numbers, so that its samples do not depend on what it is batched with."""
     shape = (request.sampling.count, request.sampling.max_tokens)
-    return torch.from_numpy(np.random.default_rng(request.seed).random(shape))
+    draws = torch.from_numpy(np.random.default_rng(request.seed).random(shape))
+    return torch.nn.functional.pad(draws, (0, width - draws.size(1)))
 
 
 def _cache_works(model: Any) -> bool:

@@ -66,10 +66,11 @@ class GeneratorPool:
         async with self._routing:
             await asyncio.sleep(0)
             generator = await self._until(least_loaded)
-        generator.room.take(completions)
-        if generator.room.is_full and self.spec.config.engine == "vllm" and generator not in self._listening:
-            self._listening[generator] = self._in_background(self._listen_for_room(generator))
-        return generator
+        return self._book(generator, completions)
+
+    def take_room_on(self, generator: GeneratorHandle, completions: int) -> GeneratorHandle | None:
+        """Book room on this generator even if it is full, ahead of all who wait. None means that it cannot serve."""
+        return self._book(generator, completions) if generator.is_ready and not self._sleep_requests else None
 
     def free_room(self, generator: GeneratorHandle, completions: int) -> None:
         generator.room.free(completions)
@@ -111,6 +112,12 @@ class GeneratorPool:
         for task in self._tasks:
             task.cancel()
         end_actors([generator.actor for generator in self.generators])
+
+    def _book(self, generator: GeneratorHandle, completions: int) -> GeneratorHandle:
+        generator.room.take(completions)
+        if generator.room.is_full and self.spec.config.engine == "vllm" and generator not in self._listening:
+            self._listening[generator] = self._in_background(self._listen_for_room(generator))
+        return generator
 
     def _in_background(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
         task = asyncio.create_task(work)

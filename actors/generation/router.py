@@ -21,8 +21,22 @@ class _ServedVersion:
 
     weights: Transfer
     may_load: asyncio.Task[None]
-    work: list[asyncio.Task[None]] = field(default_factory=list)
+    work: list[asyncio.Future[None]] = field(default_factory=list)
     is_replaced: asyncio.Event = field(default_factory=asyncio.Event)
+
+
+@dataclass
+class Session:
+    """The turns of an episode, which get one version of the weights and, on vLLM, the generator with their prefix."""
+
+    pinned: _ServedVersion | None  # None if newer weights may take over
+    ended: asyncio.Future[None]
+    generator: GeneratorHandle | None = None
+
+    def close(self) -> None:
+        if not self.ended.done():
+            self.ended.set_result(None)
+        self.pinned = None
 
 
 class GeneratorRouter:
@@ -37,6 +51,7 @@ class GeneratorRouter:
     def __init__(self, pool: GeneratorPool, tasks: asyncio.TaskGroup) -> None:
         self.none_left = pool.none_left
         self.updates_in_place = pool.spec.updates_in_place
+        self.samples_in_chunks = pool.spec.config.engine != "vllm"  # a result's low bits depend on its chunk
         self._pool = pool
         self._tasks = tasks
         self._current: _ServedVersion | None = None
@@ -67,15 +82,26 @@ class GeneratorRouter:
             old.is_replaced.set()
             self._tasks.create_task(self._release(old))
 
-    def generate(self, requests: Sequence[Request]) -> list[asyncio.Future[Group]]:
+    def open_session(self, takes_updates: bool) -> Session:
+        """The current version stays served until the session is closed, unless newer weights may take over."""
+        assert self._current, "switch_to comes first"
+        session = Session(None, asyncio.get_running_loop().create_future())
+        if not (self.updates_in_place and takes_updates):
+            session.pinned = self._current
+            self._current.work.append(session.ended)
+        return session
+
+    def generate(self, requests: Sequence[Request], session: Session | None = None) -> list[asyncio.Future[Group]]:
         """Start the requests. Each future resolves as soon as its own group is back."""
         assert self._current, "switch_to comes first"
         policy = self._current.weights.policy
         if any(request.oldest_version > policy.version for request in requests):
             raise RuntimeError(f"a request needs newer weights than {policy}")
         groups = {request.id: asyncio.get_running_loop().create_future() for request in requests}
-        for chunk in self._chunks(requests):
-            if self.updates_in_place and all(request.takes_updates for request in chunk):
+        for chunk in self.chunks(requests):
+            if session:
+                self._tasks.create_task(self._sample(session.pinned, chunk, groups, session))
+            elif self.updates_in_place and all(request.takes_updates for request in chunk):
                 self._tasks.create_task(self._sample(None, chunk, groups))
             else:
                 self._current.work.append(self._tasks.create_task(self._sample(self._current, chunk, groups)))
@@ -86,7 +112,7 @@ class GeneratorRouter:
         for policy in self._unreleased:
             self._pool.release_soon(policy)
 
-    def _chunks(self, requests: Sequence[Request]) -> list[list[Request]]:
+    def chunks(self, requests: Sequence[Request]) -> list[list[Request]]:
         """The requests that go to a generator together.
 
         For transformers, fixed chunks keep the low bits the same on any generator. vLLM batches by itself, so it gets
@@ -108,7 +134,11 @@ class GeneratorRouter:
         return chunks
 
     async def _sample(
-        self, pinned: _ServedVersion | None, chunk: list[Request], groups: dict[int, asyncio.Future[Group]]
+        self,
+        pinned: _ServedVersion | None,
+        chunk: list[Request],
+        groups: dict[int, asyncio.Future[Group]],
+        session: Session | None = None,
     ) -> None:
         """A chunk that is lost with its generator is redone whole, so its groups come out as they would have."""
 
@@ -116,10 +146,18 @@ class GeneratorRouter:
             assert self._current
             return pinned or self._current
 
+        def candidates(ready: list[GeneratorHandle]) -> list[GeneratorHandle]:
+            return serving().weights.candidates(ready)
+
         completions, losses = sum(request.sampling.count for request in chunk), 0
         await serving().may_load
         while True:
-            generator = await self._pool.take_room(completions, lambda ready: serving().weights.candidates(ready))
+            generator = None
+            if session and session.generator in candidates(self._pool.ready()) and not self.samples_in_chunks:
+                generator = self._pool.take_room_on(session.generator, completions)
+            generator = generator or await self._pool.take_room(completions, candidates)
+            if session:
+                session.generator = generator
             policy, is_replaced = serving().weights.policy, serving().is_replaced
             try:
                 await serving().weights.catch_up(generator)

@@ -6,6 +6,7 @@
 - `search`: retries a failed call, and finds the completions that cause the failure.
 - `workers`: chooses a worker for each call, batches quick calls, and watches the workers' memory through `usage`.
 - `sync_workers`: the workers that take one call at a time, and grow in number with the backlog.
+- `scaling`: starts and ends workers as the backlog and the memory allow. The environment pool uses it too.
 - `async_worker`: the worker that runs many calls to async rewards at once.
 - `handle`, `actor`: the two ends of one worker, in the pool's process and in its own.
 - `scorer`, `reward`: call a reward as TRL does, and notice when it changes its own attributes.

@@ -1,12 +1,12 @@
 """The requests that go to a reward, and the results that come back."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 KEYWORDS = ("prompts", "completions", "completion_ids", "trainer_state", "log_extra", "log_metric")  # what TRL passes
-OUR_KEYWORDS = ("prompt_texts", "finish_reasons")  # passed only to a function that names them
+OUR_KEYWORDS = ("prompt_texts", "finish_reasons", "environment_rewards")  # passed only to a function that names them
 REASON = "{}/reason"  # the extra that holds a judge's reason, by the name of its reward
 
 
@@ -32,7 +32,7 @@ class Row:
 
     where: str
     columns: dict[str, Any]
-    prompt: Any = None  # replaces the request's prompt, if the request holds several groups
+    prompt: Any = None  # replaces the request's prompt, if the request's completions have different prompts
     prompt_text: str | None = None
 
 
@@ -43,6 +43,15 @@ class BatchPart:
     batch: str
     index: int
     groups: int
+
+
+@dataclass(frozen=True)
+class EpisodeEnd:
+    """What an episode leaves for the rewards, besides its messages."""
+
+    environment: Callable[[], Any] | None = None  # returns its instance, or a handle on it
+    rewards: Mapping[str, float | str | None] = field(default_factory=dict)  # from `get_reward`; text is an error
+    failure: "Failure | None" = None  # it could not be played to its end, so no reward is asked
 
 
 @dataclass(frozen=True)
@@ -59,27 +68,33 @@ class RewardRequest:
     rows: list[Row] | None = None  # given if each completion has its own row, as in `grpo score`
     reward_state: bytes | None = None  # for a stateful reward; None means its initial state
     args: dict[str, Any] | None = None  # replaces the args that the reward was loaded with
-    finish_reasons: Sequence[str | None] | None = None  # "stop", "length", or None where it is unknown
+    finish_reasons: Sequence[str | None] | None = None  # a `FinishReason`, or None where it is unknown
     evaluation: bool = False  # in an evaluation, every completion needs a score
     part: BatchPart | None = None
     run: str = ""  # the run's id, because the trials of a sweep share their workers
+    episodes: Sequence[EpisodeEnd] = ()  # one for each completion, in a run with tools or an environment
 
     @classmethod
     def joined(cls, calls: Sequence["RewardRequest"]) -> "RewardRequest":
-        rows = [
-            replace(call.row(index), prompt=call.prompt, prompt_text=call.prompt_text)
-            for call in calls
-            for index in range(len(call.completions))
-        ]
+        rows = [call.row_with_prompt(index) for call in calls for index in range(len(call.completions))]
         completions = [completion for call in calls for completion in call.completions]
         ids = [each for call in calls for each in call.completion_ids or ()]
         reasons = [reason for call in calls for reason in call.finish_reasons or ()]
-        return replace(
-            calls[0], completions=completions, completion_ids=ids or None, finish_reasons=reasons or None, rows=rows
-        )
+        first = replace(calls[0], rows=rows, episodes=[episode for call in calls for episode in call.episodes])
+        return replace(first, completions=completions, completion_ids=ids or None, finish_reasons=reasons or None)
 
     def row(self, index: int) -> Row:
         return self.rows[index] if self.rows else Row(f"completion {index + 1} for {self.where}", self.columns)
+
+    def row_with_prompt(self, index: int) -> Row:
+        row = self.row(index)
+        return replace(row, prompt=self.prompt, prompt_text=self.prompt_text) if row.prompt is None else row
+
+    def without_environments(self) -> "RewardRequest":
+        """The request as it can be kept, once its instances have gone on to other episodes."""
+        if not self.episodes:
+            return self
+        return replace(self, episodes=[replace(episode, environment=None) for episode in self.episodes])
 
     def only(self, *indices: int) -> "RewardRequest":
         """The same request with only these completions."""
@@ -92,6 +107,7 @@ class RewardRequest:
             completions=picked(self.completions),
             completion_ids=picked(self.completion_ids),
             finish_reasons=picked(self.finish_reasons),
+            episodes=picked(self.episodes),
             rows=[self.row(index) for index in indices],
             part=None,
         )
@@ -137,6 +153,14 @@ class RewardResult:
             [extra for result in results for extra in result.extras],
             [count for result in results for count in result.counts],
         )
+
+    def spread(self, indices: Sequence[int], others: Sequence[Score]) -> "RewardResult":
+        """Undo `RewardRequest.only`. `others` has a score for every completion, which holds outside `indices`."""
+        scores = list(others)
+        extras: list[dict[str, str]] = [{} for _ in others]
+        for index, score, extra in zip(indices, self.scores, self.extras, strict=True):
+            scores[index], extras[index] = score, extra
+        return replace(self, scores=scores, extras=extras, skipped=frozenset(indices[n] for n in self.skipped))
 
     def split(self, sizes: Sequence[int]) -> list["RewardResult"]:
         """Undo `joined`. The metrics and counts belong to no completion, so they go with the first piece."""

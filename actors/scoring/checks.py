@@ -29,7 +29,7 @@ _CHECK_SECONDS = 10  # of processor time, per built-in and dataset
 
 
 def check_rewards(
-    configs: Sequence[RewardConfig], search_path: Sequence[str], datasets: Sequence[Rows]
+    configs: Sequence[RewardConfig], search_path: Sequence[str], datasets: Sequence[Rows], has_environment: bool = False
 ) -> list[Reward]:
     """Import each reward and compare what it asks for with its `args` and the data. No user's function is called."""
     rewards = []
@@ -43,7 +43,7 @@ def check_rewards(
                 _check_args(reward, built_in)
                 try:
                     for rows in datasets:
-                        _check_columns(reward, rows, built_in)
+                        _check_columns(reward, rows, built_in, has_environment)
                         _check_rows(reward, rows, built_in)
                 except OSError as error:
                     fix = "Check the paths in its args, and this machine's limits on disk, memory and processes."
@@ -89,7 +89,7 @@ def _check_args(reward: Reward, built_in: bool) -> None:
                 raise InputError(f"args.{key}: {error.errors()[0]['msg']}, not {value!r}.") from None
 
 
-def _check_columns(reward: Reward, rows: Rows, built_in: bool) -> None:
+def _check_columns(reward: Reward, rows: Rows, built_in: bool, has_environment: bool) -> None:
     """Check that every required parameter gets a value, and try a built-in on the first row."""
     where, row = next(iter(rows.items()))
     for name, parameter in reward.parameters.items():
@@ -99,7 +99,10 @@ def _check_columns(reward: Reward, rows: Rows, built_in: bool) -> None:
             raise InputError(f"{name!r} is positional-only, and rewards are called with keywords. Remove the '/'.")
         if parameter.kind is parameter.KEYWORD_ONLY and built_in and name not in reward.args:
             raise InputError(f"it needs args.{name}. Add that.")
-        if name not in (*KEYWORDS, *row, *reward.args, *OUR_KEYWORDS, *(["state"] if reward.stateful else [])):
+        if name == "environments" and name not in row:
+            if not has_environment:
+                raise InputError("it needs 'environments', and there are none. Give the run an environment.")
+        elif name not in (*KEYWORDS, *row, *reward.args, *OUR_KEYWORDS, *(["state"] if reward.stateful else [])):
             advice = suggest(name, [*KEYWORDS, *row])
             raise InputError(f"it needs {name!r}, which is not a column of the data ({where}) or in args. {advice}")
     try:

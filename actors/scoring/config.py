@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 from pydantic import Field, PositiveFloat, PositiveInt, field_validator, model_validator
 
@@ -132,16 +132,16 @@ def worst_score(reward: RewardConfig, seen: Iterable[float]) -> float:
     return min([0.0, high or 0.0, *seen]) if low is None else low
 
 
-class RewardPoolConfig(PlacementConfig):
-    """The `reward_pool` section."""
+class WorkerPoolConfig(PlacementConfig):
+    """The keys of any pool of CPU workers that grows with its backlog."""
+
+    usual_max_workers: ClassVar[int] = 16
 
     min_workers: PositiveInt | None = None
     max_workers: PositiveInt | None = None
     cpus_per_worker: float | None = Field(default=None, ge=0.001)
     max_memory_gb: PositiveFloat | None = None
     idle_timeout_s: PositiveFloat = 30.0
-    max_async_calls: PositiveInt = 256
-    timeout_s: PositiveFloat = 30.0
     start_timeout_s: PositiveFloat = 1800.0
 
     @field_validator("cpus_per_worker")
@@ -164,4 +164,11 @@ class RewardPoolConfig(PlacementConfig):
 
     @property
     def largest_size(self) -> int:
-        return self.max_workers or max(16, self.size)
+        return self.max_workers or max(self.usual_max_workers, self.size)
+
+
+class RewardPoolConfig(WorkerPoolConfig):
+    """The `reward_pool` section."""
+
+    max_async_calls: PositiveInt = 256
+    timeout_s: PositiveFloat = 30.0

@@ -6,6 +6,7 @@ import math
 import time
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 from typing import Any
 
 import ray
@@ -14,9 +15,9 @@ from ray.exceptions import OutOfMemoryError, RayActorError, RayTaskError
 from actors.errors import RunError, summary
 from actors.runtime.deadline import within
 from actors.runtime.placement import OUTSIDE_THE_CALLERS_GROUP
-from actors.scoring.actor import LoadedRewards, Process
+from actors.scoring.actor import Process
 from actors.scoring.calls import RewardRequest
-from actors.scoring.config import DEFAULT_TIMEOUT_S, RewardPoolConfig
+from actors.scoring.config import DEFAULT_TIMEOUT_S
 from actors.scoring.usage import ask_node, is_stopped
 
 log = logging.getLogger("grpo")
@@ -31,18 +32,32 @@ class WorkerEndedError(Exception):
 WORKER_DEATHS = (RayActorError, OutOfMemoryError, WorkerEndedError)
 
 
+@dataclass(frozen=True)
+class PoolNames:
+    """How messages name a pool's parts."""
+
+    section: str
+    worker: str
+    code: str  # what a worker loads
+
+
+REWARD_POOL = PoolNames("reward_pool", "reward worker", "the rewards")
+
+
 class WorkerTimeouts:
     """The deadlines for starting a worker. Its replacements share them, and so learn from a slow start."""
 
-    def __init__(self, config: RewardPoolConfig) -> None:
-        self.timeout_s, self.start_timeout_s = config.timeout_s, config.start_timeout_s
-        self.arrival_s = 2 * config.timeout_s
+    def __init__(self, timeout_s: float, start_timeout_s: float) -> None:
+        self.timeout_s, self.start_timeout_s = timeout_s, start_timeout_s
+        self.arrival_s = 2 * timeout_s
         # When loading first took too long, by the reward that was warmed up. None stands for importing all rewards.
         self.late_since: dict[int | None, float] = {}
 
 
 class WorkerHandle:
-    """Starts a worker, has it load the rewards, and ends it if it stops answering."""
+    """Starts a worker, has it load the user's code, and ends it if it stops answering."""
+
+    names = REWARD_POOL
 
     def __init__(
         self, actor_class: type, setup: ray.ObjectRef, timeouts: WorkerTimeouts, cpus: float, **options: Any
@@ -52,7 +67,7 @@ class WorkerHandle:
         self.cpus, self._timeouts = cpus, timeouts
         self.created = self._answered = time.monotonic()
         self.process: Process | None = None  # None until the worker has found a node and started
-        self.loaded: LoadedRewards | None = None
+        self.loaded: Any = None  # what its `load` returned, which has its `memory`
         self.memory_at_rest = 0
         self.ended_because: str | None = None
         self._waits: set[asyncio.Timeout] = set()
@@ -97,7 +112,7 @@ class WorkerHandle:
                 await self.answer(reference, timeout_s)
                 return
             if self._answered == before and not self.is_warming:
-                raise self._give_up(f"it gave no answer for reward_pool.timeout_s ({timeout_s:g} s)")
+                raise self._give_up(f"it gave no answer for {self.names.section}.timeout_s ({timeout_s:g} s)")
 
     async def warm_up(self, index: int) -> None:
         """Wait until the reward is ready, so that start-up and loading a model do not count against a deadline."""
@@ -142,32 +157,32 @@ class WorkerHandle:
     async def _loaded(self, loading: ray.ObjectRef, index: int | None) -> Any:
         """Wait for loading to end. The worker cannot answer pings meanwhile, so check its process from outside."""
         assert self.process
-        timeouts = self._timeouts
+        timeouts, worker, code = self._timeouts, self.names.worker, self.names.code
         began = time.monotonic()
-        too_long = f"within reward_pool.start_timeout_s ({timeouts.start_timeout_s:g} s)"
+        too_long = f"within {self.names.section}.start_timeout_s ({timeouts.start_timeout_s:g} s)"
         checks = math.ceil(timeouts.start_timeout_s / timeouts.timeout_s)
         for check in range(checks):
             try:
                 value = await self.answer(loading, timeouts.start_timeout_s / checks)
             except RayTaskError as error:
-                fix = " Install it on the reward workers' nodes." if isinstance(error.cause, ImportError) else ""
-                raise RunError(f"a reward worker could not load the rewards: {summary(error.cause)}.{fix}") from None
+                fix = f" Install it on the {worker}s' nodes." if isinstance(error.cause, ImportError) else ""
+                raise RunError(f"a {worker} could not load {code}: {summary(error.cause)}.{fix}") from None
             except TimeoutError:
                 if await ask_node(self.process.node, timeouts.timeout_s, is_stopped, self.process.pid):
-                    raise self._give_up("its process was stopped while it loaded the rewards") from None
+                    raise self._give_up(f"its process was stopped while it loaded {code}") from None
             else:
                 timeouts.late_since.pop(index, None)
                 return value
             if check == 0:
-                log.info("A reward worker is still loading the rewards.")
+                log.info("A %s is still loading %s.", worker, code)
         if began > timeouts.late_since.setdefault(index, time.monotonic()):  # an earlier worker was too slow as well
             self.end()
-            raise RunError(f"the rewards do not load {too_long}. Find out what they wait for, or raise the limit.")
-        raise self._give_up(f"it did not load the rewards {too_long}")
+            raise RunError(f"{code} do not load {too_long}. Find out what they wait for, or raise the limit.")
+        raise self._give_up(f"it did not load {code} {too_long}")
 
     def _give_up(self, because: str) -> WorkerEndedError:
         if not self.ended_because:
-            log.warning("A reward worker is replaced, because %s.", because)
+            log.warning("A %s is replaced, because %s.", self.names.worker, because)
         return WorkerEndedError(self.end(f"its worker was replaced, because {because}"))
 
 

@@ -19,11 +19,13 @@ from actors.runtime.driver_files import DriverFiles
 
 if TYPE_CHECKING:
     from rewards._traits import Traits
+
+USER_FILE = "_reward_file_"  # how the name of a module begins that was loaded by its path
 _sources: dict[str, bytes] = {}  # by real path
 
 
 class InScript:
-    """Stands in a config for a reward that stays in the script's process.
+    """Stands in a config for a reward, a tool or an environment that stays in the script's process.
 
     Other processes get only its name, so `function` need not be picklable. `state_for` gets each request before the
     function does, and returns the `trainer_state` for that call.
@@ -101,7 +103,7 @@ def temporary_imports(search_path: Sequence[str]) -> Iterator[None]:
         added = [Path(folder) for folder in sys.path if folder not in path]
         sys.path[:] = path
         new = set(sys.modules) - known
-        own = {name for name in new if name.startswith("_reward_file_") or _is_module_in(name, added)}
+        own = {name for name in new if name.startswith(USER_FILE) or _is_module_in(name, added)}
         for name in new:
             if name.partition(".")[0] in own:
                 del sys.modules[name]
@@ -112,7 +114,7 @@ def _is_module_in(name: str, folders: list[Path]) -> bool:
 
 
 def _load_file(path: Path) -> ModuleType:
-    name = f"_reward_file_{hashlib.sha256(bytes(path)).hexdigest()[:12]}"
+    name = f"{USER_FILE}{hashlib.sha256(bytes(path)).hexdigest()[:12]}"
     if name in sys.modules:
         return sys.modules[name]
     if not path.is_file():

@@ -92,6 +92,8 @@ class RewardPool:
 
         If the completions will not be `ranked`, no call is spent on finding out whether their text causes a NaN.
         """
+        if any(episode.failure for episode in call.episodes):
+            return await self._without_failed_episodes(call, slot, training, ranked)
         slot = slot or RewardStateChain(self._rewards, {}).next()
         tasks: _Tasks = {}
         for index, reward in enumerate(self._rewards):
@@ -108,6 +110,18 @@ class RewardPool:
         self._rules = [weighting(reward) for reward in rewards]
         self._trained_on = trained_on(rewards)
         self._failures: Counter[str | None] = Counter()
+
+    async def _without_failed_episodes(
+        self, call: RewardRequest, slot: RewardStateSlot | None, training: bool, ranked: bool
+    ) -> list[RewardResult]:
+        """Score the other completions. A failed episode counts as a failure of every reward."""
+        for reward in self._scored:
+            if self._script and call.part and isinstance(reward.fn, InScript):
+                await self._script.leave_out(str(reward.name), call.part)
+        failures = [episode.failure for episode in call.episodes]
+        played = [number for number, failure in enumerate(failures) if not failure]
+        results = await self.score(call.only(*played), slot, training, ranked)
+        return [result.spread(played, failures) for result in results]
 
     async def _modified(
         self, index: int, call: RewardRequest, slot: RewardStateSlot, others: _Tasks, ranked: bool
@@ -191,11 +205,8 @@ def _with_skipped(result: RewardResult, conditions: list[Score], reward: RewardC
     """Put back the completions that did not pass. Being skipped is never better than being scored."""
     worst = worst_score(reward, _numbers(result))
     scores: list[Score] = [None if isinstance(condition, Failure) else worst for condition in conditions]
-    extras: list[dict[str, str]] = [{} for _ in conditions]
     passed = [number for number, condition in enumerate(conditions) if passes(condition)]
-    for number, score, extra in zip(passed, result.scores, result.extras, strict=True):
-        scores[number], extras[number] = score, extra
-    return replace(result, scores=scores, extras=extras, skipped=frozenset(range(len(conditions))).difference(passed))
+    return replace(result.spread(passed, scores), skipped=frozenset(range(len(conditions))).difference(passed))
 
 
 def _weighted(result: RewardResult, name: str, rule: Any, state: bytes | None, evaluation: bool) -> RewardResult:

@@ -124,6 +124,7 @@ class _Invocation:
         ours = {
             "prompt_texts": call.prompt_text and [row.prompt_text or call.prompt_text for row in own],
             "finish_reasons": list(call.finish_reasons or [None] * self._count),
+            "environment_rewards": [dict(episode.rewards) for episode in call.episodes],
             "log_count": lambda name, value: self._counts.append((name, value)),
         }
         offered: dict[str, Any] = {key: [copy.deepcopy(row[key]) for row in rows] for key in rows[0]}
@@ -135,6 +136,8 @@ class _Invocation:
         }
         if call.completion_ids is not None:
             offered["completion_ids"] = [list(ids) for ids in call.completion_ids]
+        if environments := [episode.environment() for episode in call.episodes if episode.environment]:
+            offered["environments"] = environments
         if reward.stateful:
             reward.restore(call.reward_state)
         return reward(offered)

@@ -14,7 +14,7 @@ from actors.scoring.loading import InScript
 log = logging.getLogger("grpo")
 
 _Outcome = RewardResult | Failure
-_Waiting = dict[int, tuple[RewardRequest, asyncio.Future[_Outcome]]]  # by the group's place in its batch
+_Waiting = dict[int, tuple[RewardRequest, asyncio.Future[_Outcome]] | None]  # by the group's place in its batch
 AskScript = Callable[[str, RewardRequest], Awaitable[_Outcome]]  # takes the reward's name and the request
 
 
@@ -45,17 +45,28 @@ class ScriptCalls:
     async def call(self, name: str, call: RewardRequest) -> _Outcome:
         if call.part is None or (name, call.part.batch) in self._sent:
             return await self._ask(name, call)
-        key = (name, call.part.batch)
         outcome: asyncio.Future[_Outcome] = asyncio.get_running_loop().create_future()
-        self._waiting[key][call.part.index] = (call, outcome)
-        if len(self._waiting[key]) == call.part.groups:
-            self._sent.add(key)
-            arrived = self._waiting.pop(key)
-            calls, futures = zip(*(arrived[index] for index in sorted(arrived)), strict=True)
-            for future, each in zip(futures, await self._batch(name, calls), strict=True):
-                if not future.done():
-                    future.set_result(each)
+        self._waiting[name, call.part.batch][call.part.index] = (call, outcome)
+        await self._send_if_complete(name, call.part)
         return await outcome
+
+    async def leave_out(self, name: str, part: BatchPart) -> None:
+        """Let the batch go without this group, which lacks a completion."""
+        if (name, part.batch) not in self._sent:
+            self._waiting[name, part.batch][part.index] = None
+            await self._send_if_complete(name, part)
+
+    async def _send_if_complete(self, name: str, part: BatchPart) -> None:
+        key = (name, part.batch)
+        if len(self._waiting[key]) < part.groups:
+            return
+        self._sent.add(key)
+        arrived = self._waiting.pop(key)
+        if waiting := [each for index in sorted(arrived) if (each := arrived[index])]:
+            calls, futures = zip(*waiting, strict=True)
+            for future, outcome in zip(futures, await self._batch(name, calls), strict=True):
+                if not future.done():
+                    future.set_result(outcome)
 
     async def _batch(self, name: str, calls: Sequence[RewardRequest]) -> Sequence[_Outcome]:
         """Score a batch. If that raises, find the groups that pass alone, and score those together again.

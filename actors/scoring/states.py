@@ -17,6 +17,10 @@ class RewardStateSlot:
     before: dict[str, asyncio.Future[bytes | None]]
     after: dict[str, asyncio.Future[bytes | None]]
 
+    def again(self) -> "RewardStateSlot":
+        """A slot for scoring the same group once more. The next group has its states already, so these are dropped."""
+        return RewardStateSlot(self.before, {name: asyncio.get_running_loop().create_future() for name in self.after})
+
     async def states_after(self) -> States:
         return {name: await asyncio.shield(state) for name, state in self.after.items()}
 

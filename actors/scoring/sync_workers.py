@@ -1,97 +1,37 @@
-"""The workers that take one call at a time: which call gets the next free worker, and how many workers run."""
+"""The workers that take one call at a time: which call gets the next free worker, and how many are needed."""
 
 import asyncio
-import logging
-import statistics
 import time
 from collections import defaultdict, deque
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from functools import partial
 
 import ray
 from ray.exceptions import RayTaskError
 
-from actors.errors import RunError, summary
 from actors.runtime.placement import Placement
 from actors.scoring.actor import LoadedRewards, RewardWorker, deadline_missed
 from actors.scoring.calls import Failure, Inconclusive, RewardRequest, RewardResult
 from actors.scoring.config import RewardPoolConfig
-from actors.scoring.handle import WORKER_DEATHS, PinnedWorkers, WorkerHandle, WorkerTimeouts
+from actors.scoring.handle import REWARD_POOL, WORKER_DEATHS, PinnedWorkers, WorkerHandle, WorkerTimeouts
+from actors.scoring.scaling import PLACEMENT_WAIT_S, Backlog, CallStats, ScalingWorkers, cpus_each
 
-log = logging.getLogger("grpo")
-
-_START_UP_S = 1.0  # a worker is worth starting for about this much work
-_SHARES = (0.05, 0.25, 0.5, 1.0)  # the fractions of a CPU that a worker may reserve
-_ROUND_DOWN = 0.15  # even a worker that mostly waits is sometimes seen computing
 _NO_REWARD = -1  # the index under which `first_loaded` waits for any worker
-_STARTS_TRIED = 3
-_PLACEMENT_WAIT_S = 5  # after this, a worker that has not started is taken to have no room
 _FIRST_CALL_S = 10  # how long other calls wait for a reward object's first call
 
 
-@dataclass
-class CallStats:
-    """How long one reward's recent calls took, and whether they were seen computing or waiting."""
-
-    seconds: deque[float] = field(default_factory=lambda: deque(maxlen=15))
-    computing: deque[bool] = field(default_factory=lambda: deque(maxlen=50))
-
-    @property
-    def usual_s(self) -> float:
-        return statistics.median(self.seconds or [0.0])
-
-
-@dataclass(frozen=True)
-class Backlog:
-    """One reward's running and queued calls."""
-
-    stats: CallStats
-    running: Sequence[float]  # how many seconds each call has run
-    queued: int
-    waited_s: float  # by the oldest queued call
-
-    @property
-    def workers(self) -> int:
-        """One worker per running call and per second of queued work, and at least one if nothing moves."""
-        seconds = max(self.stats.usual_s, min(self.running, default=0.0))
-        more = min(self.queued, int(self.queued * seconds / _START_UP_S))
-        if self.queued and not self.running and self.waited_s > _START_UP_S / 2:
-            return max(more, 1)
-        return len(self.running) + more
-
-
-def cpus_each(backlogs: Sequence[Backlog]) -> float:
-    """The CPUs for a new worker to reserve, which is about the share of its time that it will spend computing."""
-    seen = [backlog for backlog in backlogs if backlog.stats.computing and backlog.workers]
-    if not seen:
-        return _SHARES[0]
-    busy = statistics.fmean([statistics.fmean(b.stats.computing) for b in seen], [b.workers for b in seen])
-    return next(share for share in _SHARES if share >= busy - _ROUND_DOWN)
-
-
-class SyncWorkers:
-    """Gives each call a worker to itself, so that a deadline times only that call and can kill it.
-
-    A worker that Ray has no room for stays pending, which is how the autoscaler learns of the need.
-    """
+class SyncWorkers(ScalingWorkers[WorkerHandle]):
+    """Gives each call a worker to itself, so that a deadline times only that call and can kill it."""
 
     def __init__(
         self, setup: ray.ObjectRef, config: RewardPoolConfig, placement: Placement, pins: PinnedWorkers
     ) -> None:
-        self._setup, self._config, self.placement, self._pins = setup, config, placement, pins
-        self._timeouts = WorkerTimeouts(config)
-        self.workers: list[WorkerHandle] = []  # oldest first
+        self._pins = pins
         self.running: dict[WorkerHandle, tuple[int, float]] = {}  # the reward's index, and the call's start
         self.stats: defaultdict[int, CallStats] = defaultdict(CallStats)
         self._queues: defaultdict[int, deque[tuple[asyncio.Future[WorkerHandle], float]]] = defaultdict(deque)
-        self._wanted: dict[int, float] = {}  # when each pool size was last needed
-        self._failed_starts = 0
-        self._error: BaseException | None = None
-        self._fill_to_minimum()
-
-    @property
-    def is_at_minimum(self) -> bool:
-        return max(self._wanted, default=0) <= self._config.size == len(self.workers)
+        start = partial(WorkerHandle, RewardWorker, setup, WorkerTimeouts(config.timeout_s, config.start_timeout_s))
+        super().__init__(start, config, placement, REWARD_POOL)
 
     async def first_loaded(self) -> LoadedRewards:
         worker = await self._take(_NO_REWARD)
@@ -137,32 +77,10 @@ class SyncWorkers:
                 self._give_back(worker)
 
     def resize(self, room: int) -> None:
-        """Grow at once, by at most the `room` more workers that fit in memory. Shrink to the largest recent need."""
-        now = time.monotonic()
-        config, pinned = self._config, self._pins.workers
-        backlogs = self._backlogs()
-        needed = min(max(len(pinned) + sum(backlog.workers for backlog in backlogs), config.size), config.largest_size)
-        self._wanted = {size: at for size, at in self._wanted.items() if now - at < config.idle_timeout_s}
-        self._wanted[needed] = now
-        cpus = config.cpus_per_worker or cpus_each(backlogs)
-        self._fill_to_minimum()
-        for worker in self.workers[config.size :]:
-            has_no_room = not worker.loaded and now - worker.created > _PLACEMENT_WAIT_S
-            if has_no_room and needed > config.size and worker.cpus > cpus:
-                self._remove(worker)  # a smaller reservation may fit
-        ready = sum(bool(worker.loaded) for worker in self.workers)
-        while len(self.workers) < min(needed, ready + room) and not self._error:
-            self._add(cpus)
-        spare = [worker for worker in self.workers if worker not in self.running and worker not in pinned]
-        spare.sort(key=lambda worker: not worker.loaded)
-        while spare and len(self.workers) > max(self._wanted):
-            self._remove(spare.pop())
+        pinned, backlogs = self._pins.workers, self._backlogs()
+        needed = len(pinned) + sum(backlog.workers for backlog in backlogs)
+        self._scale(needed, cpus_each(backlogs), room, in_use={*self.running, *pinned})
         self._hand_out()  # `_idle_for` holds some calls back for a limited time
-
-    def close(self) -> None:
-        self._error = RunError("the reward pool is closed")
-        for worker in self.workers:
-            worker.end()
 
     def _backlogs(self) -> list[Backlog]:
         now = time.monotonic()
@@ -223,40 +141,6 @@ class SyncWorkers:
             return []
         # Killing a hung call would lose the attributes of a reward pinned to that worker, so prefer other workers.
         others = [worker for worker in self.workers if worker not in pinned and not worker.ended_because]
-        if any(worker.process or now - worker.created < _PLACEMENT_WAIT_S for worker in others):
+        if any(worker.process or now - worker.created < PLACEMENT_WAIT_S for worker in others):
             return [worker for worker in idle if worker not in pinned]
         return idle
-
-    def _fill_to_minimum(self) -> None:
-        self.workers = [worker for worker in self.workers if not worker.ended_because]
-        while len(self.workers) < self._config.size and not self._error:
-            self._add(self._config.cpus_per_worker or self.placement.cpus)
-
-    def _add(self, cpus: float) -> None:
-        worker = WorkerHandle(RewardWorker, self._setup, self._timeouts, cpus, **self.placement.nodes())
-        worker.loading.add_done_callback(lambda _: self._started(worker))
-        self.workers.append(worker)
-
-    def _started(self, worker: WorkerHandle) -> None:
-        """Put a worker to use once it has loaded the rewards, or replace it if that failed."""
-        if worker.loading.cancelled():
-            return
-        error = worker.loading.exception()
-        if worker.ended_because and not isinstance(error, RunError):  # the pool ended it, so no reward is at fault
-            if not self._error and not any(other.process for other in self.workers):
-                log.info("Waiting for a reward worker to start.")
-            self._fill_to_minimum()
-            return
-        self._failed_starts = self._failed_starts + 1 if error else 0
-        if error:
-            worker.end()
-            if isinstance(error, RunError):
-                self._error = error
-            elif self._failed_starts >= _STARTS_TRIED + self._config.largest_size:  # more than a lost node explains
-                self._error = RunError(f"reward workers keep dying while they load the rewards: {summary(error)}")
-            self._fill_to_minimum()
-        self._hand_out()
-
-    def _remove(self, worker: WorkerHandle) -> None:
-        worker.end()
-        self.workers.remove(worker)

@@ -21,16 +21,14 @@ from actors.scoring.calls import Outcome, RewardRequest
 from actors.scoring.config import RewardConfig, RewardPoolConfig
 from actors.scoring.handle import PinnedWorkers, WorkerHandle, WorkerTimeouts
 from actors.scoring.loading import is_built_in, traits
+from actors.scoring.scaling import inspect_workers
 from actors.scoring.sync_workers import SyncWorkers
-from actors.scoring.usage import NodeUsage, ask_node, measure
 
 log = logging.getLogger("grpo")
 
 _TICK_S = 0.2
-_MEASURE_WAIT_S = 2
 _START_WAIT_S = 30
 _JUDGE_CALLS = 10_000  # judges have limits of their own
-_MEMORY_SHARE = 0.25  # of its node's memory, which a worker may use if max_memory_gb is not set
 _QUICK_S = 0.005  # a reward is quick if its calls usually take less
 _MAX_BATCH = 16
 _BUSY_CALLS, _GATHER_S = 64, 0.05  # above this many calls per second, a message waits this long for more calls
@@ -50,7 +48,8 @@ class RewardWorkers:
         self._batcher = CallBatcher(self._sync)
 
         def async_worker(loads: ray.ObjectRef, max_calls: int, cpus: float, nodes: Callable[[], Any]) -> AsyncWorker:
-            start = partial(WorkerHandle, AsyncRewardWorker, loads, WorkerTimeouts(config), cpus)
+            timeouts = WorkerTimeouts(config.timeout_s, config.start_timeout_s)
+            start = partial(WorkerHandle, AsyncRewardWorker, loads, timeouts, cpus)
             return AsyncWorker(lambda: start(max_concurrency=100_000, **nodes()), PinnedWorkers(names), max_calls)
 
         self._shared = async_worker(shared_setup, config.max_async_calls, 0.001, lambda: self._sync.placement.nodes())
@@ -147,30 +146,11 @@ class RewardWorkers:
 
     async def _inspect(self) -> None:
         """Measure every worker, note which are computing, and end those that use too much memory."""
-        by_node = defaultdict(list)
-        for worker in (*self._sync.workers, self._shared.worker):
-            if worker and worker.process and worker.loaded and not worker.ended_because:
-                by_node[worker.process.node].append(worker)
         running = dict(self._sync.running)
-        nodes = await asyncio.gather(*(self._measure(node, workers) for node, workers in by_node.items()))
-        self._room = 0
-        for workers, node in zip(by_node.values(), nodes, strict=True):
-            if node is None:
-                continue
-            cap = (self._config.max_memory_gb or 0) * 1e9 or _MEMORY_SHARE * node.total_memory
-            usages = [node.processes[worker.process.pid] for worker in workers if worker.process]
-            self._room += max(0, node.free_memory) // max(1, 2 * max(usage.memory for usage in usages))
-            for worker, usage in zip(workers, usages, strict=True):
-                if worker in running:
-                    self._sync.stats[running[worker][0]].computing.append(usage.computing)
-                if not worker.is_warming and usage.memory - worker.memory_at_rest > cap:
-                    worker.end(f"its worker grew by more than reward_pool.max_memory_gb ({cap / 1e9:.3g} GB)")
-
-    async def _measure(self, node: str, workers: list[WorkerHandle]) -> NodeUsage | None:
-        pids = [worker.process.pid for worker in workers if worker.process]
-        if node == self._node:
-            return await asyncio.to_thread(measure, pids)
-        return await ask_node(node, _MEASURE_WAIT_S, measure, pids)
+        workers = filter(None, (*self._sync.workers, self._shared.worker))
+        self._room, computing = await inspect_workers(workers, self._config)
+        for worker in running.keys() & computing.keys():
+            self._sync.stats[running[worker][0]].computing.append(computing[worker])
 
     def _announce(self) -> None:
         """Log the pool's size when it doubles or reaches either limit, so that a growing pool takes few lines."""

@@ -10,6 +10,9 @@ from contextlib import ExitStack, closing
 from dataclasses import replace
 from typing import Any
 
+from actors.environments.calls import Environments
+from actors.environments.in_script import ScriptEnvironments, StartInScript
+from actors.environments.pool import EnvironmentPool
 from actors.errors import LostError
 from actors.generation.config import EngineSpec
 from actors.generation.judge_server import JudgeServer
@@ -24,6 +27,7 @@ from pipeline.cluster.gathering import Gathering
 from pipeline.cluster.hardware import Hardware
 from pipeline.cluster.plan import Plan
 from pipeline.cluster.shipping import RewardPoolSpec
+from pipeline.config.schema import Config
 
 _QUIET_S = 15  # before the user is told of a wait
 _QUIET_FOR_LEARNERS_S = 45  # Ray Train takes that long even when there is room
@@ -67,6 +71,21 @@ class Actors:
         )
         self._stack.callback(pool.close)
         self._starting.append(self._wait_for_room("reward workers", workers, pool.placed))
+        self._starting.append(self._in_background(pool.started()))
+        return pool
+
+    def start_environments(
+        self, config: Config, spec: RewardPoolSpec, workers: Placement | None, script: StartInScript | None = None
+    ) -> Environments | None:
+        """Where the run's tools are called. `workers` is None if they stay in the script, or if there are none."""
+        if not workers:
+            has_instances = config.environment is not None
+            return ScriptEnvironments(script, has_instances) if script and config.tools_are_in_script else None
+        pool = EnvironmentPool(
+            config.tool_sources, spec.search_path, workers, config.environment_pool, spec.driver_files, spec.code
+        )
+        self._stack.callback(pool.close)
+        self._starting.append(self._wait_for_room("environment workers", workers, pool.placed))
         self._starting.append(self._in_background(pool.started()))
         return pool
 

@@ -46,11 +46,15 @@ class Plan:
     learners: Placement
     judges: list[ServedJudge]
     most_reward_workers: int
+    environment_workers: Placement | None = None  # None if the run has no tools, or calls them in a script's process
+    most_environment_workers: int = 0
 
     @property
     def roles(self) -> dict[str, Placement]:
         """Each role's placement, by the section of the config that describes it."""
         roles = {"generators": self.generators, "learners": self.learners, "reward_pool": self.reward_workers}
+        if self.environment_workers:
+            roles["environment_pool"] = self.environment_workers
         return roles | _judge_roles(self.judges)
 
     @property
@@ -85,6 +89,7 @@ class Plan:
         learners = [f"{self.learners.count} x {trainer}", weights, each(self.learners)]
         learners += [f"micro-batches of {self.learner.micro_batch_tokens} tokens"] * bool(gpus)
         workers = dict.fromkeys([self.reward_workers.count, self.most_reward_workers])
+        tool_workers = self.environment_workers and [self.environment_workers.count, self.most_environment_workers]
         judges = [
             f"{j.placement.count} x {j.engine.config.engine} for {j.model.name}, {each(j.placement)}"
             for j in self.judges
@@ -93,6 +98,7 @@ class Plan:
         roles = {
             "generators": ", ".join(generators),
             "reward workers": " to ".join(map(str, workers)) if self.most_reward_workers else "none, in this process",
+            "tool workers": tool_workers and " to ".join(map(str, dict.fromkeys(tool_workers))),
             "judges": "; ".join(judges),
             "learners": ", ".join(learners),
             "slow path": self.slow_path,
@@ -141,6 +147,8 @@ def make_plan(prepared: "PreparedRun", hardware: Hardware, spreads: bool = True,
         _place(layout.learners, layout, allocator) if layout.learners else Placement(0, allocator.cpus),
         _serve(prepared.judges, layout, allocator),
         config.reward_pool.largest_size if needs_workers(prepared.rewards) else 0,
+        allocator.workers(config.environment_pool) if _has_tool_workers(config) else None,
+        config.environment_pool.largest_size,
     )
     allocator.check(plan.roles)
     return plan
@@ -214,7 +222,12 @@ def _decide(wanted: Layout, hardware: Hardware, config: Config, spreads: bool) -
 
 def _allocator(config: Config, hardware: Hardware, with_models: int, staleness: int) -> ResourceAllocator:
     overlap = staleness > 0 or hardware.gpus > 0
-    return ResourceAllocator(hardware, with_models + config.reward_pool.size, overlap)
+    tool_workers = config.environment_pool.size if _has_tool_workers(config) else 0
+    return ResourceAllocator(hardware, with_models + config.reward_pool.size + tool_workers, overlap)
+
+
+def _has_tool_workers(config: Config) -> bool:
+    return config.has_episodes and not config.tools_are_in_script
 
 
 def _place(size: GeneratorSize | LearnerSize, layout: Layout, allocator: ResourceAllocator) -> Placement:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 from actors.errors import InputError
 from actors.runtime.placement import Placement, PlacementConfig
-from actors.scoring.config import RewardPoolConfig
+from actors.scoring.config import WorkerPoolConfig
 from pipeline.cluster.hardware import Hardware, misfit
 from pipeline.config.ray_job import users_variable
 
@@ -47,10 +47,13 @@ class ResourceAllocator:
         threads = users_variable("OMP_NUM_THREADS")
         return replace(role, threads=(int(threads) if threads.isdecimal() else 0) or max(1, cores // count))
 
-    def reward_workers(self, config: RewardPoolConfig) -> Placement:
-        """The workers that always run."""
-        role = replace(self.placement(config, config.size, 0), cpus=config.cpus_per_worker or self.cpus)
-        return self._preferring(role, _FOR_REWARDS)
+    def workers(self, config: WorkerPoolConfig) -> Placement:
+        """The workers of a pool that always run."""
+        return replace(self.placement(config, config.size, 0), cpus=config.cpus_per_worker or self.cpus)
+
+    def reward_workers(self, config: WorkerPoolConfig) -> Placement:
+        """These hold nothing that could be lost, so they go to the nodes that are meant for them, often spot nodes."""
+        return self._preferring(self.workers(config), _FOR_REWARDS)
 
     def check(self, roles: Mapping[str, Placement]) -> None:
         nodes = self.hardware.nodes

@@ -35,7 +35,7 @@ STORAGE_SECRETS = r"AWS_(ACCESS_KEY_ID|SECRET_ACCESS_KEY|SESSION_TOKEN|REGION|DE
 
 @dataclass(frozen=True)
 class RewardPoolSpec:
-    """What the reward pool is made from."""
+    """What the reward pool is made from. The environment pool gets the same files and code."""
 
     rewards: list[RewardConfig]
     pool: RewardPoolConfig
@@ -45,16 +45,17 @@ class RewardPoolSpec:
 
 
 def pack(config: Config, rewards: Sequence[RewardConfig]) -> RewardPoolSpec:
-    """Take a snapshot of the rewards' files, so that a worker which starts later cannot read a later edit."""
-    code = sources(rewards, [*config.search_path, str(Path(sys.argv[0]).absolute().parent)])
-    remember_secrets_of(rewards, code)
+    """Take a snapshot of the user's files, so that a worker which starts later cannot read a later edit."""
+    user_code = [*rewards, *config.tool_code]
+    code = sources(user_code, [*config.search_path, str(Path(sys.argv[0]).absolute().parent)])
+    remember_secrets_of(user_code, code)
     files = FileBundle.of({*code, *named_data(code, Path.cwd()), *option_files(rewards)})
     # A judge's model is loaded by the generators that serve it, and not by a reward worker.
     in_workers = [reward for reward in map(as_scored, rewards) if not traits(reward.fn).is_judge]
     named = [reward.args.get(traits(reward.fn).model or "") for reward in in_workers]
     folders = [name for value in named for name in (value if isinstance(value, list) else [value])]
     variables = [str(endpoint.key_variable) for judge in judges(rewards).values() for endpoint in judge.endpoints]
-    environment = _secrets(r".*_API_KEY", *map(re.escape, variables)) | named_variables(rewards, code)
+    environment = _secrets(r".*_API_KEY", *map(re.escape, variables)) | named_variables(user_code, code)
     driver_files = DriverFiles(None, environment, (files, *_model_bundles(folders)))
     snapshot = CodeSnapshot({str(file): file.read_bytes() for file in code}, os.getcwd())
     return RewardPoolSpec(list(rewards), config.reward_pool, config.search_path, driver_files, snapshot)

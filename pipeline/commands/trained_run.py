@@ -192,7 +192,7 @@ def _position(place: StoragePath, checkpoint: StoragePath | None) -> tuple[Train
 
 def _warn_about_edits(place: StoragePath, saved: dict[str, Any], config: Config) -> None:
     with suppress(OSError):  # loading the rewards will report a missing file
-        digests = reward_digests(config.all_rewards, config.search_path)
+        digests = reward_digests([*config.all_rewards, *config.tool_code], config.search_path)
         for name in edited_files(recorded_digests(place, saved), digests):
             log.warning("%s was edited since the run used it, so scores may differ from the run's own.", name)
 

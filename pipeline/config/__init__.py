@@ -2,6 +2,8 @@
 
 schema       `Config`, whose fields are the sections, and the sections that the pipeline itself reads.
 stages       The `stages` section.
+tokenizer    The `tokenizer` section.
+tools        The keys `tools` and `environment`, and the rewards that an environment adds.
 best         Which evaluation is the best, according to `trl.metric_for_best_model`.
 generation   `trl.generation_kwargs`, in the spellings of transformers and of vLLM.
 load         The entry point, `load_config`: overrides, shorthand, relative paths and error messages.

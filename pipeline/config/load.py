@@ -17,8 +17,10 @@ from pipeline.config import yaml_text
 from pipeline.config.ray_job import in_working_folder
 from pipeline.config.schema import Config
 from pipeline.config.stored import reopen_stored_config
+from pipeline.config.tokenizer import FILE_ENDINGS
+from pipeline.config.tools import environment_rewards, key_of
 from pipeline.config.trl_options import translate_trl_options
-from pipeline.data.config import lists_sets
+from pipeline.data.config import FROM_ENVIRONMENT, lists_sets
 from pipeline.data.read import names_a_file
 from pipeline.name_clash import validate_package_names
 
@@ -78,7 +80,8 @@ def read_draft(source: str | os.PathLike[str] | Mapping[str, Any], overrides: Se
             raise InputError(f"{path} holds no keys. It needs at least model, data.train and rewards.")
     folder = path.parent if isinstance(path, Path) else Path.cwd()
     validate_package_names(folder)
-    if isinstance(values.get("run"), dict) and "format_version" in values["run"]:
+    is_stored = isinstance(values.get("run"), dict) and "format_version" in values["run"]
+    if is_stored:
         folder = reopen_stored_config(values, path.parent if path else folder) or folder
         if path and (isinstance(path, RemotePath) or os.path.isdir(str(source))):  # The run folder may have moved.
             values["output_dir"] = str(path.parent) if isinstance(path, Path) else path.parent
@@ -91,6 +94,12 @@ def read_draft(source: str | os.PathLike[str] | Mapping[str, Any], overrides: Se
     overridden = [_override(values, override) for override in overrides]
     _expand_shorthand(values)
     _resolve_paths(values, folder, overridden)
+    # A stored config has these rewards already, and opening a run folder must not run its code.
+    if values.get("environment") and not is_stored and isinstance(values.get("rewards"), list | None):
+        listed = values.get("rewards") or []
+        values["rewards"] = [*listed, *environment_rewards(values["environment"], listed, [str(folder), os.getcwd()])]
+        if not values["rewards"]:
+            raise InputError("rewards: there are none, and the environment has no method get_reward. Add either.")
     return Draft(values, folder), Path(path.name).stem if path else "grpo"
 
 
@@ -165,8 +174,16 @@ def _expand_shorthand(values: dict[str, Any]) -> None:
     for section in _SECTIONS:
         if values.get(section) is None:
             values[section] = {}
-    if values.get("stages") is None:
-        values["stages"] = []
+    for key in ("stages", "tools"):
+        if values.get(key) is None:
+            values[key] = []
+    if not isinstance(values["tools"], list):
+        values["tools"] = [values["tools"]]
+    if (values["tools"] or values.get("environment")) and type(values["data"]) is dict:
+        if values["data"].get("chat") is None:
+            values["data"]["chat"] = True
+        if values.get("environment") and values["data"].get("train") is None:
+            values["data"]["train"] = FROM_ENVIRONMENT
     for prefix, level in _levels(values):
         if isinstance(level.get("rewards"), list):
             level["rewards"] = [entry if type(entry) is dict else {"fn": entry} for entry in level["rewards"]]
@@ -204,6 +221,14 @@ def _resolve_paths(values: dict[str, Any], config_folder: Path, overridden: list
 
     if isinstance(values.get("model"), str):
         values["model"] = resolve("model", values["model"])
+    values["tools"] = [_resolve_code(each, f"tools.{n}", resolve) for n, each in enumerate(values["tools"])]
+    if type(named := values.get("environment")) is dict:
+        values["environment"] = {name: _resolve_code(each, key_of(name), resolve) for name, each in named.items()}
+    elif named:
+        values["environment"] = _resolve_code(named, "environment", resolve)
+    for key, value in values["tokenizer"].items() if type(values["tokenizer"]) is dict else ():
+        if isinstance(value, str) and value.endswith(FILE_ENDINGS.get(key, ())):
+            values["tokenizer"][key] = resolve(f"tokenizer.{key}", value, is_path=True)
     for prefix, level in _levels(values):
         for key in ("train", "eval"):
             given = level["data"].get(key) if type(level.get("data")) is dict else None
@@ -220,14 +245,19 @@ def _is_within(key: str, given: str) -> bool:
     return any(f"{each}.".startswith(f"{given}.") for each in (key, key.replace(".path.", ".")))
 
 
+def _resolve_code(source: Any, key: str, resolve: Callable[..., str]) -> Any:
+    """Resolve the file in `file.py:name`. A module beside the config counts as a file, as its name may be taken."""
+    if not isinstance(source, str) or ":" not in source:
+        return source
+    where, _, name = source.rpartition(":")
+    file = resolve(key, where.removesuffix(".py") + ".py", is_path=True)
+    return f"{file}:{name}" if where.endswith(".py") or os.path.exists(file) else source
+
+
 def _resolve_reward(entry: dict[str, Any], fn_key: str, key: str, resolve: Callable[..., str]) -> None:
     fn, args = entry.get(fn_key), entry.get("args")
-    if isinstance(fn, str) and ":" in fn:
-        where, _, function = fn.rpartition(":")
-        file = resolve(f"{key}.{fn_key}", where.removesuffix(".py") + ".py", is_path=True)
-        # A module beside the config is loaded as a file, because its name (`rewards`) may be taken.
-        if where.endswith(".py") or os.path.exists(file):
-            entry[fn_key] = f"{file}:{function}"
+    if isinstance(fn, str):
+        entry[fn_key] = _resolve_code(fn, f"{key}.{fn_key}", resolve)
     if not isinstance(fn, str) or type(args) is not dict:
         return
     declared = traits(fn)

@@ -24,6 +24,8 @@ from pydantic import (
 )
 
 from actors.config import Section
+from actors.environments.calls import Sources
+from actors.environments.config import EnvironmentPoolConfig
 from actors.errors import suggest
 from actors.generation.config import GeneratorsConfig
 from actors.learning.config import LearnerOptions, LearnersConfig, LoraSection
@@ -35,7 +37,9 @@ from actors.scoring.loading import InScript
 from pipeline.config.generation import GenerationKwargs, sort_out_generation_kwargs
 from pipeline.config.ray_job import OUTPUT_ROOT
 from pipeline.config.stages import StageConfig, resolve_stages
-from pipeline.data.config import DataConfig, DataSource
+from pipeline.config.tokenizer import TokenizerConfig
+from pipeline.config.tools import factories
+from pipeline.data.config import FROM_ENVIRONMENT, DataConfig, DataSource
 
 log = logging.getLogger("grpo")
 
@@ -96,6 +100,8 @@ class TrlConfig(LearnerOptions):
     min_p: float | None = Field(default=None, ge=0, le=1)
     repetition_penalty: PositiveFloat = 1.0
     generation_kwargs: GenerationKwargs = GenerationKwargs()
+
+    max_tool_calling_iterations: NonNegativeInt | None = None
 
     scale_rewards: Literal["group", "batch", "none"] = "group"
     multi_objective_aggregation: Literal["sum_then_normalize", "normalize_then_sum"] = "sum_then_normalize"
@@ -214,6 +220,9 @@ class Config(Section):
     output_dir: InstanceOf[Path] | InstanceOf[RemotePath]
     data: DataConfig
     rewards: list[RewardConfig] = Field(min_length=1)
+    tools: list[Any] = Field(default_factory=list)
+    environment: Any = None  # a factory, or a mapping of names to factories
+    tokenizer: TokenizerConfig = TokenizerConfig()
     lora: LoraSection | None = None
     freeze: list[str] = Field(default_factory=list)
     trl: TrlConfig = TrlConfig()
@@ -221,6 +230,7 @@ class Config(Section):
     rollout: RolloutConfig = RolloutConfig()
     generators: GeneratorsConfig = GeneratorsConfig()
     reward_pool: RewardPoolConfig = RewardPoolConfig()
+    environment_pool: EnvironmentPoolConfig = EnvironmentPoolConfig()
     judge_generators: GeneratorsConfig = GeneratorsConfig()
     learners: LearnersConfig = LearnersConfig()
     max_gpus: NonNegativeInt | None = None
@@ -254,6 +264,36 @@ class Config(Section):
         rewards = with_names(rewards)
         check_conditions(rewards)
         return rewards
+
+    @field_validator("tools", "environment")
+    @classmethod
+    def _validate_sources(cls, given: Any, info: ValidationInfo) -> Any:
+        if isinstance(given, Mapping) and not (given and all(isinstance(name, str) for name in given)):
+            raise ValueError("should give each environment a name, as in {chess: 'games.py:Chess'}")
+        for source in given if info.field_name == "tools" else factories(given).values():
+            if not callable(source) and not (isinstance(source, str) and source):
+                raise ValueError(f"should name code as 'file.py:name' or 'module:name', not {source!r:.80}")
+        return given
+
+    @model_validator(mode="after")
+    def _validate_episodes(self) -> Self:
+        self.data._has_environment = self.environment is not None
+        if self.has_episodes and not self.data.chat:
+            raise ValueError("data.chat is false, but tools and environments need the chat template. Remove it")
+        if isinstance(self.data.train, DataSource) and self.data.train.names == [FROM_ENVIRONMENT]:
+            if isinstance(self.environment, Mapping | None):
+                raise ValueError("data.train is required, unless there is a single environment that writes the prompts")
+            if self.trl.max_steps < 1 or self.data.eval_fraction:
+                raise ValueError("without data.train, set trl.max_steps, and give any held-out rows in data.eval")
+        most, group = (
+            self.environment_pool.max_instances,
+            max(self.trl.num_generations, self.trl.num_generations_eval or 1),
+        )
+        if most and most < group:
+            raise ValueError(
+                f"a group is scored with all its instances. Raise environment_pool.max_instances to {group}"
+            )
+        return self
 
     @field_validator("stages")
     @classmethod
@@ -310,6 +350,25 @@ class Config(Section):
         return list(by_names.values())
 
     @property
+    def has_episodes(self) -> bool:
+        """Whether a completion can have several turns, or needs an environment."""
+        return bool(self.tools) or self.environment is not None
+
+    @property
+    def tool_sources(self) -> Sources:
+        return Sources(self.tools, factories(self.environment))
+
+    @property
+    def tools_are_in_script(self) -> bool:
+        return any(isinstance(code.fn, InScript) for code in self.tool_code)
+
+    @property
+    def tool_code(self) -> list[RewardConfig]:
+        """The tools and factories in the form of rewards, because their files travel and are kept in the same way."""
+        sources = [*self.tools, *factories(self.environment).values()]
+        return [RewardConfig(fn=source, name=f"tool_{index}") for index, source in enumerate(sources)]
+
+    @property
     def search_path(self) -> list[str]:
         """Where a reward's module is looked for first: beside the config, then in the working folder."""
         return list(dict.fromkeys([str(self._folder), str(Path.cwd())]))
@@ -317,6 +376,7 @@ class Config(Section):
     def plain(self) -> dict[str, Any]:
         """Return the config as YAML can hold it, with secrets masked and with callables and datasets described."""
         values = masked_values(_plain(self))
+        values |= masked_values({"tools": _named(self.tools), "environment": _named(self.environment)})
         values["rollout"]["completions_per_step"] = self.completions_per_step
         return values
 
@@ -351,6 +411,15 @@ def _section_types(annotation: Any) -> list[type[Section]]:
     if isinstance(annotation, type) and issubclass(annotation, Section):
         return [annotation]
     return [kind for argument in get_args(annotation) for kind in _section_types(argument)]
+
+
+def _named(source: Any) -> Any:
+    """Describe tools or factories, so that a resumed run notices if another callable has taken the place of one."""
+    if isinstance(source, list):
+        return list(map(_named, source))
+    if isinstance(source, Mapping):
+        return {name: _named(each) for name, each in source.items()}
+    return f"<callable {RewardConfig(fn=source).function_name}>" if callable(source) else source
 
 
 def _plain(value: Any) -> Any:

@@ -70,8 +70,8 @@ def _moved_with_run(path: str, old_folder: str | None, run_folder: StoragePath) 
 
 
 def _replace_paths(values: dict[str, Any], places: dict[str, str]) -> None:
-    for key in ("rewards", "stages"):
-        values[key] = with_paths(values.get(key), lambda path: places.get(path, path))
+    for key in values.keys() & {"rewards", "stages", "tools", "environment"}:
+        values[key] = with_paths(values[key], lambda path: places.get(path, path))
 
 
 def _validated_copy_name(run_folder: StoragePath, name: str) -> str:

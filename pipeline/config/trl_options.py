@@ -67,7 +67,7 @@ NOT_NEEDED = _by_option(
         "learners.count and learners.strategy say how learners share the work": """
             accelerator_config parallelism_config fsdp_config ddp_backend ddp_broadcast_buffers ddp_static_graph""",
         "dropout is always off": "disable_dropout",
-        "training here is text-only and single-turn": "log_multimodal max_tool_calling_iterations",
+        "training here is text-only": "log_multimodal",
         "this process does the logging": """
             log_on_each_node log_level log_level_replica local_rank skip_memory_metrics debug""",
         "metrics.jsonl has every step's loss, lengths and throughput": """

@@ -10,6 +10,7 @@ from pydantic import (
     Field,
     NonNegativeFloat,
     PositiveInt,
+    PrivateAttr,
     Tag,
     field_validator,
     model_validator,
@@ -20,6 +21,7 @@ from actors.runtime.storage import RemotePath
 from pipeline.data.table import folded
 
 USUAL_SPLITS = {"train": ("train",), "eval": ("validation", "test")}
+FROM_ENVIRONMENT = "<environment>"  # stands for `data.train` where an environment's `reset` writes every prompt
 # A set's metrics are eval/NAME/…, beside the metrics of all sets that start with these words.
 _METRIC_GROUPS = ("rewards", "reward_failures", "completions", "judges", "logged", "time")
 
@@ -125,23 +127,29 @@ class DataConfig(Section):
     eval_fraction: float | None = Field(default=None, ge=0, lt=1)
     prompt_column: str = "prompt"
     system_prompt: str | None = None
-    few_shot: list[dict[str, Annotated[str, Field(coerce_numbers_to_str=True)]]] | None = None
+    few_shot: list[dict[str, Annotated[str, Field(coerce_numbers_to_str=True)] | list[dict[str, Any]]]] | None = None
     chat: bool | None = None
     max_prompt_tokens: PositiveInt | None = None
     max_eval_prompts: PositiveInt | None = None
 
+    _has_environment: bool = PrivateAttr(default=False)
+
     @field_validator("few_shot")
     @classmethod
-    def _validate_few_shot(cls, messages: list[dict[str, str]] | None) -> list[dict[str, str]] | None:
+    def _validate_few_shot(cls, messages: list[dict[str, Any]] | None) -> list[dict[str, Any]] | None:
+        role, unanswered = "user", 0
         for index, message in enumerate(messages or ()):
-            role = ("user", "assistant")[index % 2]
-            if message.get("role") != role or "content" not in message:
+            if message.get("tool_calls"):
+                message.setdefault("content", "")
+            if message.get("role") != role or not isinstance(message.get("content"), str):
                 raise ValueError(
                     f"message {index + 1} should be {{role: {role}, content: …}}; the user and the assistant take "
-                    "turns, and a system message goes in data.system_prompt"
+                    "turns, each tool call gets a result, and a system message goes in data.system_prompt"
                 )
-        if messages and len(messages) % 2:
-            raise ValueError("ends with a user's message; add the assistant's answer to it")
+            unanswered = unanswered - 1 if role == "tool" else len(message.get("tool_calls") or ())
+            role = "tool" if unanswered else "user" if role == "assistant" else "assistant"
+        if role != "user":
+            raise ValueError("ends before the assistant's answer; add that")
         return messages
 
     @model_validator(mode="after")
@@ -161,6 +169,11 @@ class DataConfig(Section):
         sources = self.train if self.eval_fraction else self.eval
         return {each.name: each for each in sources} if isinstance(sources, list) else {}
 
+    @property
+    def has_environment(self) -> bool:
+        """If so, `reset` makes a task of a row's columns, and the row needs no prompt. The whole config sets this."""
+        return self._has_environment
+
     def with_prompt_column(self, column: str | None) -> Self:
         return self.model_copy(update={"prompt_column": column or self.prompt_column})
 
@@ -169,7 +182,7 @@ class DataConfig(Section):
         return bool(self.chat or self.system_prompt or self.few_shot)
 
     @property
-    def leading_messages(self) -> list[dict[str, str]]:
+    def leading_messages(self) -> list[dict[str, Any]]:
         """The system prompt and the few-shot examples, which precede every prompt."""
         system = [{"role": "system", "content": self.system_prompt}] if self.system_prompt else []
         return system + (self.few_shot or [])

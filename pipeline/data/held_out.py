@@ -24,10 +24,18 @@ class PromptTable:
     column: str
     name: str = ""  # only one of several sets has a name
     weight: float | None = None
+    has_environment: bool = False  # then all columns make up the task, and the prompts may be alike
 
     @property
     def prompts(self) -> list[Any]:
         return self.table.columns[self.column]
+
+    def hashes(self) -> list[bytes]:
+        """Each row's task as a hash."""
+        if not self.has_environment:
+            return list(map(prompt_hash, self.prompts))
+        rows = _whole_rows(self, sorted(self.other_columns()), list(range(len(self.table))))
+        return [hashlib.blake2b(ascii(row).encode(), digest_size=8).digest() for row in rows.values()]
 
     def other_columns(self) -> Columns:
         """Return the other columns by their folded names. A column without a name is a row index, so it is skipped."""
@@ -44,7 +52,7 @@ class HeldOutRows:
 
 def split(rows: PromptTable, fraction: float) -> tuple[PromptTable, PromptTable]:
     """Hold out the prompts with the lowest hashes, so that neither seed nor order matters and copies stay together."""
-    hashes = list(map(prompt_hash, rows.prompts))
+    hashes = rows.hashes()
     counts = Counter(hashes)
     if len(counts) < 2:
         where = f" in {rows.name}" if rows.name else ""
@@ -64,12 +72,12 @@ def split(rows: PromptTable, fraction: float) -> tuple[PromptTable, PromptTable]
 def without_copies(held_out: PromptTable, trained_on: Sequence[PromptTable], most: int | None) -> HeldOutRows:
     """Return up to `most` of the held-out rows that are not exact copies of a training row."""
     table = held_out.table
-    hashes = list(map(prompt_hash, held_out.prompts))
+    hashes = held_out.hashes()
     held_out_hashes = set(hashes)
     copies: set[int] = set()
     alike: set[int] = set()  # the rows whose prompt is trained on, though the rest of the row may differ
     for train in trained_on:
-        suspects = {n: digest for n, digest in enumerate(map(prompt_hash, train.prompts)) if digest in held_out_hashes}
+        suspects = {n: digest for n, digest in enumerate(train.hashes()) if digest in held_out_hashes}
         shared = set(suspects.values())
         matches = [index for index, digest in enumerate(hashes) if digest in shared]
         names = sorted(train.other_columns().keys() & held_out.other_columns().keys())

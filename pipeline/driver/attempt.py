@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import asynccontextmanager, closing, suppress
 
+from actors.environments.calls import Environments
 from actors.errors import RunError
 from actors.generation.pool import GeneratorPool
 from actors.generation.router import GeneratorRouter
@@ -32,11 +33,14 @@ async def attempt(spec: RunSpec, driver: DriverChannel, started_early: Iterator[
             rewards = await actors.start_reward_pool(
                 spec.reward_spec, plan.reward_workers, plan.judges, driver.call_script_reward
             )
+            environments = actors.start_environments(
+                spec.prepared.config, spec.reward_spec, plan.environment_workers, driver.call_script_tool
+            )
             generators = actors.start_generators(plan.engine, plan.generators)
             learners = await actors.start_learners(plan, generators, next(started_early, None))
             await actors.placed()
         await actors.started(assign(spec, learners, generators))
-        async with coordinating(spec, driver, generators, rewards, learners) as coordinator:
+        async with coordinating(spec, driver, generators, rewards, environments, learners) as coordinator:
             await coordinator.run()
 
 
@@ -52,14 +56,16 @@ async def coordinating(
     driver: DriverChannel,
     generators: GeneratorPool,
     rewards: RewardPool,
+    environments: Environments | None,
     learners: Learners,
-    make_rollouts: Callable[[RunSpec, GeneratorRouter, RewardPool, asyncio.TaskGroup], Rollouts] = Rollouts,
+    make_rollouts: Callable[..., Rollouts] = Rollouts,
 ) -> AsyncIterator[Coordinator]:
     """A coordinator over actors that are running. An error in any of its background work cancels the body."""
     tasks = asyncio.TaskGroup()
     with closing(GeneratorRouter(generators, tasks)) as router:
         weights = _weight_sync(spec, learners, router, tasks)
-        coordinator = Coordinator(spec, make_rollouts(spec, router, rewards, tasks), learners, weights, driver, tasks)
+        rollouts = make_rollouts(spec, router, rewards, environments, tasks)
+        coordinator = Coordinator(spec, rollouts, learners, weights, driver, tasks)
         try:
             async with tasks:
                 yield coordinator

@@ -103,11 +103,11 @@ def prepare_evaluation(config: Config, recorded: Identity) -> PreparedRun:
     """
     model = inspect_model(config, recorded)
     validate_same_weights(recorded, model.identity, model.source, "Put it back, or say where it is with model=FOLDER.")
-    held_out = held_out_prompts(config, model.tokenizer, model.context_length)
+    held_out = held_out_prompts(config, model.tokenizer, model.context_length, model.toolset)
     in_turns = config.rollout.model_copy(update={"max_staleness": 0})
     config = config.model_copy(update={"learners": LearnersConfig(), "rollout": in_turns, "stages": []})
     prepared = assemble(config, model, held_out, held_out, config.output_dir)
-    check_rewards(prepared.rewards, config.search_path, [held_out.reward_rows()])
+    check_rewards(prepared.rewards, config.search_path, [held_out.reward_rows()], held_out.has_environment)
     return replace(prepared, judges=inspect_judges(prepared.rewards))
 
 
@@ -143,6 +143,9 @@ async def _evaluate(
         pool = await scoring.start_reward_pool(
             spec.reward_spec, plan.reward_workers, plan.judges, driver.call_script_reward
         )
+        environments = scoring.start_environments(
+            spec.prepared.config, spec.reward_spec, plan.environment_workers, driver.call_script_tool
+        )
         # Adapters share one base model. A whole model gets generators of its own.
         for whole in dict.fromkeys(candidate.whole for candidate in candidates):
             sharing = [candidate for candidate in dict.fromkeys(candidates) if candidate.whole == whole]
@@ -151,7 +154,7 @@ async def _evaluate(
                 await sampling.started(scoring.started())
                 async with asyncio.TaskGroup() as tasks:
                     router = GeneratorRouter(generators, tasks)
-                    rollouts = Rollouts(spec, router, pool, tasks)
+                    rollouts = Rollouts(spec, router, pool, environments, tasks)
                     for candidate in sharing:
                         policy = replace(spec.start.policy, version=cursor.version + len(batches))
                         files = candidate.adapter.glob("adapter_*") if candidate.adapter else ()

@@ -58,7 +58,7 @@ class ScriptRewards:
 
         if self._scorer.rewards[index].is_async:
             self._running = [running for running in self._running if not running.done()]
-            self._running.append(asyncio.run_coroutine_threadsafe(score_async(), _loop_thread().loop))
+            self._running.append(asyncio.run_coroutine_threadsafe(score_async(), loop_thread().loop))
         else:
             finish(self._scorer.score(index, request))
 
@@ -68,7 +68,7 @@ class ScriptRewards:
 
 
 @functools.cache
-def _loop_thread() -> LoopThread:
+def loop_thread() -> LoopThread:
     """One for the whole process, because an async client is tied to its first loop and outlives a call of `train`."""
     return LoopThread()
 

@@ -16,7 +16,17 @@ from pipeline.cluster.hardware import misfit
 from pipeline.cluster.plan import Plan
 from pipeline.driver.event_loop import Background, LoopThread
 from pipeline.driver.script_rewards import ScriptRewards
-from pipeline.events import Callback, Control, ControlRequest, DriverChannel, ScriptRewardCall, StreamRead, Trained
+from pipeline.driver.script_tools import ScriptTools
+from pipeline.events import (
+    Callback,
+    Control,
+    ControlRequest,
+    DriverChannel,
+    ScriptRewardCall,
+    ScriptToolCall,
+    StreamRead,
+    Trained,
+)
 from pipeline.inputs.stream import PromptStream
 from pipeline.rollout.spec import RunSpec
 
@@ -45,6 +55,7 @@ def supervise(
         stack.callback(running.end)
         running.outcome.add_done_callback(lambda _: channel.close())
         script_rewards = stack.enter_context(closing(ScriptRewards(spec.reward_spec.rewards)))
+        script_tools = stack.enter_context(closing(ScriptTools(spec.prepared.config)))
         cluster = _ShrinkWatch(spec.plan)
         control = Control()
         has_trained = is_stopping = False
@@ -69,6 +80,8 @@ def supervise(
                     control = Control()
                 case ScriptRewardCall():
                     script_rewards.score(message)
+                case ScriptToolCall():
+                    script_tools.start(message)
                 case StreamRead():
                     _read_stream(spec, message)
                 case event:

@@ -117,7 +117,7 @@ def run_length(args: Any, prompts: int | None) -> RunLength:
         log.warning("trl.max_steps=null is read as -1.")
     steps = max(args.max_steps or 0, 0)
     if prompts is None and not steps:
-        raise InputError("train_dataset is a stream, with no length to count epochs by. Set max_steps.")
+        raise InputError("train_dataset is a stream or None, with no length to count epochs by. Set max_steps.")
     per_epoch = steps if prompts is None else max(prompts // groups, 1) * args.num_iterations
     if not steps and not (args.num_train_epochs or 0) > 0:
         raise InputError(f"num_train_epochs is {args.num_train_epochs}. Set it, or max_steps, above 0.")

@@ -52,7 +52,11 @@ def read_whole(held_out: Any) -> Any:
 
 def for_callbacks(train: Any, args: Any) -> Any:
     """A shuffle reads 1,000 rows ahead, which would hold back whatever a callback changes in a script's generator."""
-    if isinstance(train, Sized) or not args.shuffle_dataset or getattr(train, "builder_name", None) != "generator":
+    if (
+        isinstance(train, Sized | None)
+        or not args.shuffle_dataset
+        or getattr(train, "builder_name", None) != "generator"
+    ):
         return train
     log.warning(
         "train_dataset is read in its generator's order, so that a callback's change to it reaches the next batch. "

@@ -1,6 +1,8 @@
 """Turns the datasets, rewards and arguments that a script gave its trainer into a config."""
 
+import inspect
 import logging
+import re
 from collections.abc import Callable, Mapping, Sequence, Sized
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,6 +18,7 @@ from actors.scoring.loading import InScript, comes_from_library, traits, without
 from pipeline.config.load import load_config
 from pipeline.config.ray_job import located
 from pipeline.config.schema import Config
+from pipeline.config.tools import factories
 from pipeline.drop_in.arguments import RunLength, evaluation_options, run_length, trl_section
 from pipeline.drop_in.best import best_options
 from pipeline.drop_in.callbacks import reports_to_wandb
@@ -36,6 +39,8 @@ class ScriptInputs:
     train: Any
     held_out: Any
     state_for: Callable[[Any], Any] | None = None  # returns the `trainer_state` for a call of a script's reward
+    tools: Sequence[Any] = ()
+    environment: Any = None
 
     def __post_init__(self) -> None:
         validate_datasets(self.train, self.held_out)
@@ -55,15 +60,17 @@ class ScriptInputs:
         trl["model_init_kwargs"] = dict(model["model_init_kwargs"])
         if args.trust_remote_code:
             trl["model_init_kwargs"]["trust_remote_code"] = True
-        data = {"train": {"path": self.train}}
+        data = {} if self.train is None else {"train": {"path": self.train}}
         if self.held_out is not None:
             data["eval"] = eval_sources(self.held_out)
             trl |= evaluation_options(args, length) | best_options(args)
         values = {"model": model["model"], "lora": model["lora"], "output_dir": self.output_dir, "data": data}
         rollout = {"completions_per_step": length.completions_per_step}
         values |= {"rewards": self.rewards, "trl": trl, "rollout": rollout, "freeze": model.get("freeze", [])}
+        values |= {"tools": list(self.tools), "environment": self.environment}
         overrides = getattr(args, "overrides", None) or ()
-        return keep_rewards_in_script(load_config(values, overrides), overrides, self.state_for)
+        config = keep_rewards_in_script(load_config(values, overrides), overrides, self.state_for)
+        return keep_tools_in_script(config, overrides)
 
 
 def with_fitting_prompts(use: Callable[[Config], T], config: Config) -> T:
@@ -97,8 +104,6 @@ def resolve_weights(args: Any, given_to_trainer: Any, count: int) -> list[float]
 
 def reward_entries(funcs: list[Any], tokenizers: list[Any], folder: Path, remote_code: bool) -> list[dict[str, Any]]:
     """Returns the config's `rewards`. A reward model whose weights or tokenizer are in memory is saved in `folder`."""
-    if not funcs:
-        raise InputError("reward_funcs is empty. Give a function, a reward model's name, or a list of them.")
     if tokenizers and len(tokenizers) != len(funcs):
         raise InputError(
             f"reward_processing_classes has {len(tokenizers)} entries for {len(funcs)} reward_funcs. Give one for "
@@ -144,6 +149,32 @@ def keep_rewards_in_script(config: Config, overrides: Sequence[str], state_for: 
     moved = {int(key[1]) for key in keys if key[0] == "rewards"}
     rewards = [each if index in moved else _in_script(each, state_for) for index, each in enumerate(config.rewards)]
     return config.model_copy(update={"rewards": rewards})
+
+
+def keep_tools_in_script(config: Config, overrides: Sequence[str]) -> Config:
+    """An override of `environment_pool` moves the tools and environments to that pool, as does naming one by file."""
+    is_moved = any(re.match(r"environment_pool[.=]", override) for override in overrides)
+    if is_moved or not config.has_episodes or any(isinstance(code.fn, str) for code in config.tool_code):
+        return config
+    if config.environment is not None:
+        _validate_rewards_reach_environments(config)
+    tools = [_kept(tool) for tool in config.tools]
+    named = {name: _kept(factory) for name, factory in factories(config.environment).items()}
+    return config.model_copy(update={"tools": tools, "environment": named.get(None, named or None)})
+
+
+def _kept(source: Any) -> InScript:
+    return InScript(RewardConfig(fn=source).function_name, source)
+
+
+def _validate_rewards_reach_environments(config: Config) -> None:
+    for reward in map(as_scored, config.rewards):
+        is_in_pool = _is_user_reward(reward.fn) and not isinstance(reward.fn, InScript)
+        if is_in_pool and "environments" in inspect.signature(reward.fn).parameters:
+            raise InputError(
+                f"reward {reward.name!r} runs in the reward pool, and cannot read environments in this process. Move "
+                "those too, with an override such as environment_pool.max_workers=16."
+            )
 
 
 def warn_slow_rewards(config: Config, step_seconds: float) -> None:

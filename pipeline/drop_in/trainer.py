@@ -20,6 +20,7 @@ from transformers.trainer_utils import TrainOutput, speed_metrics
 from actors.errors import InputError
 from actors.scoring.calls import RewardRequest
 from pipeline.config.ray_job import located
+from pipeline.config.tools import environment_rewards
 from pipeline.driver.evaluate import evaluate
 from pipeline.drop_in import hub, training
 from pipeline.drop_in.arguments import GRPOConfig
@@ -35,10 +36,8 @@ from pipeline.monitor.notices import each_notice_once, notices
 
 log = logging.getLogger("grpo")
 
-_SINGLE_TURN = "training here is single-turn. Remove it, or use TRL's own trainer"
 _UNSUPPORTED = {
     "optimizers": "the learners build their own. Choose one with optim and lr_scheduler_type",
-    **dict.fromkeys(("tools", "environment_factory"), _SINGLE_TURN),
     "rollout_func": "the pipeline's generators do the sampling. Remove it, or use TRL's own trainer",
 }
 # TRL's trainer copies these options from its arguments, and scripts read and set them there.
@@ -74,9 +73,8 @@ class GRPOTrainer:
         tokenizer: Any = None,
     ) -> None:
         _validate_overrides(type(self))
-        _validate_arguments(
-            optimizers=optimizers, tools=tools, rollout_func=rollout_func, environment_factory=environment_factory
-        )
+        _validate_arguments(optimizers=optimizers, rollout_func=rollout_func)
+        self.tools, self.environment_factory = as_list(tools), environment_factory
         self.args = args or GRPOConfig(f"{Path(getattr(model, 'name_or_path', str(model))).name}-GRPO")
         self.train_dataset, self.eval_dataset = train_dataset, eval_dataset
         self.reward_funcs, self.reward_processing_classes = as_list(reward_funcs), as_list(reward_processing_classes)
@@ -90,8 +88,10 @@ class GRPOTrainer:
             self._user_model = UserModel(model, self.args, peft_config, quantization_config)
             given = tokenizer if processing_class is None else processing_class
             self.processing_class = tokenizer_for(self._user_model.name, given, self._user_model.hub_options)
+            self._environment_rewards = environment_rewards(environment_factory, [], [])
             self._given_weights, self._first_weights = reward_weights, None
-            script = self._script([None] if train_dataset is None else train_dataset, None)
+            has_prompts = train_dataset is not None or environment_factory is not None
+            script = self._script(train_dataset if has_prompts else [None], None)
             self._first_weights = torch.tensor([reward["weight"] for reward in script.rewards], dtype=torch.float64)
             self.reward_weights = self._first_weights.clone()
             self.reward_func_names = [reward.name for reward in script.config(self._user_model.sections()).rewards]
@@ -133,7 +133,7 @@ class GRPOTrainer:
     def train(self, resume_from_checkpoint: bool | str | os.PathLike[str] | None = None) -> TrainOutput:
         """Starts afresh from `self.model` unless told to resume, here or in the config. An earlier run is kept."""
         args = self.args
-        if self.train_dataset is None:
+        if self.train_dataset is None and self.environment_factory is None:
             raise InputError("there is nothing to train on. Give the trainer a train_dataset.")
         evaluates = args.eval_strategy != "no" or args.eval_on_start
         if evaluates and self.eval_dataset is None:
@@ -245,11 +245,17 @@ class GRPOTrainer:
     def _script(self, train: Any, held_out: Any) -> ScriptInputs:
         args, folder = self.args, local_folder(located(self.args.output_dir)) / STARTING_MODELS
         entries = reward_entries(self.reward_funcs, self.reward_processing_classes, folder, args.trust_remote_code)
-        weights = resolve_weights(args, self._given_weights, len(entries))
+        weights = resolve_weights(args, self._given_weights, len(entries)) + [1.0] * len(self._environment_rewards)
+        entries += self._environment_rewards
+        if not entries:
+            raise InputError(
+                "reward_funcs is empty. Give a function, a reward model's name or a list of them, or an "
+                "environment_factory whose environment has a method get_reward."
+            )
         if self._first_weights is not None and list(self.reward_weights) != list(self._first_weights):
             weights = list(map(float, self.reward_weights))
         rewards = [entry | {"weight": weight} for entry, weight in zip(entries, weights, strict=True)]
-        return ScriptInputs(args, rewards, train, held_out, self._state_for)
+        return ScriptInputs(args, rewards, train, held_out, self._state_for, self.tools, self.environment_factory)
 
     def _settings(self) -> dict[str, Any]:
         weights = list(map(float, self.reward_weights))

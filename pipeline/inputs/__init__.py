@@ -4,6 +4,8 @@ prepare       The entry point, which calls the other modules in order.
 model_source  Finds the model's files, loads its tokenizer, and records which weights its name stood for.
 model         Reads the model's limits, and checks the run against them.
 judges        Inspects the judge models that the run serves itself.
+toolset       Describes the tools for the model, and checks its template and parser.
+tool_text     Turns what tools and environments write into token ids.
 tables        Reads all of a run's sources, and keeps the held-out rows apart.
 prompt_sets   Tokenises the training and held-out prompts, joins named sets, and computes their digest.
 stream        Reads training prompts from a stream as the run goes.

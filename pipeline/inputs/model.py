@@ -22,8 +22,9 @@ from actors.model.loading import (
 )
 from actors.model.quantization import Quantization
 from pipeline.config.schema import Config
-from pipeline.inputs.model_source import Identity, cannot_load, find_source, identify, load_tokenizer
+from pipeline.inputs.model_source import Identity, cannot_load, find_source, identify, load_tokenizer, set_templates
 from pipeline.inputs.prompt_sets import Prompts
+from pipeline.inputs.toolset import Toolset, inspect_tools
 
 log = logging.getLogger("grpo")
 
@@ -40,6 +41,7 @@ class StartingModel:
     identity: Identity
     embedding_rows: int | None
     rope_switch: int | None  # the length past which LongRoPE switches to its long scale
+    toolset: Toolset | None = None  # None in a run without tools or an environment
 
     @property
     def lora_rank(self) -> int | None:
@@ -47,7 +49,8 @@ class StartingModel:
 
     def stop_ids(self, chat: bool) -> tuple[int, ...]:
         """Return the ids that end a completion. As in TRL, a chat also ends on the token that closes a turn."""
-        end_of_turn = get_chat_template_end_of_turn_token_id(self.tokenizer) if chat else None
+        template = self.toolset.chat_template if self.toolset else None
+        end_of_turn = get_chat_template_end_of_turn_token_id(self.tokenizer, chat_template=template) if chat else None
         return tuple(sorted({*self.eos_ids, *([] if end_of_turn is None else [end_of_turn])}))
 
 
@@ -58,6 +61,8 @@ def inspect_model(config: Config, recorded: Identity | None = None, has_weights:
         model = inspect_source(find_source(config, recorded), has_weights)
     if model.adapter:
         _validate_continued_adapter(config, model.adapter)
+    set_templates(model.tokenizer, config.tokenizer)
+    model = replace(model, toolset=inspect_tools(config, model.tokenizer))
     return replace(model, source=_with_saved_quantization(model.source), adapter=model.adapter or adapter)
 
 

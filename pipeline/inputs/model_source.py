@@ -6,10 +6,11 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from actors.errors import InputError, summary
+from actors.errors import InputError, suggest, summary
 from actors.model.loading import ModelSource, find_file
 from actors.model.weight_files import ADAPTER_FILES, MODEL_FILES, fingerprint, weight_files
 from pipeline.config.schema import Config
+from pipeline.config.tokenizer import TokenizerConfig
 
 log = logging.getLogger("grpo")
 
@@ -69,6 +70,28 @@ def load_tokenizer(source: ModelSource) -> Any:
         return tokenizer
     except Exception as error:
         raise cannot_load(source.adapter or source.base, error) from None
+
+
+def set_templates(tokenizer: Any, section: TokenizerConfig) -> None:
+    """Apply the config's `tokenizer` section. Checkpoints and exports then have these templates too."""
+    from trl import chat_template_utils
+
+    tokenizer.chat_template = section.chat_template or tokenizer.chat_template
+    parser = section.response_template
+    if isinstance(parser, str):
+        known = {
+            k.removesuffix("_template"): v for k, v in vars(chat_template_utils).items() if k.endswith("_template")
+        }
+        known = {name: value for name, value in known.items() if isinstance(value, dict)}
+        if parser not in known:
+            raise InputError(f"tokenizer.response_template: TRL has none named {parser!r}. {suggest(parser, known)}")
+        parser = known[parser]
+    if parser is not None:
+        try:
+            tokenizer.get_response_parser(parser, prefix="")
+        except Exception as error:
+            raise InputError(f"tokenizer.response_template is not valid ({summary(error)}). Correct it.") from None
+        tokenizer.response_template = parser
 
 
 def _separate_template(source: ModelSource) -> str | None:

@@ -5,14 +5,16 @@ import math
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+from actors.environments.config import EnvironmentPoolConfig
 from actors.errors import InputError
 from actors.generation.config import GeneratorsConfig
 from actors.learning.checks import check_learner
 from actors.learning.config import LearnerOptions, LearnerSpec
 from actors.model.loading import is_blank
 from actors.runtime.storage import StoragePath
-from actors.scoring.built_ins import for_this_run
+from actors.scoring.built_ins import as_scored, for_this_run
 from actors.scoring.config import RewardConfig
+from actors.scoring.loading import InScript, traits
 from actors.types import Sampling
 from pipeline.config.best import validate_best_options
 from pipeline.config.schema import Config, HealthConfig
@@ -61,6 +63,11 @@ class PreparedRun:
         return stages
 
     @property
+    def user_code(self) -> list[RewardConfig]:
+        """All that has files for the run folder to keep, and for a resumed run to compare."""
+        return [*self.rewards, *self.config.tool_code]
+
+    @property
     def prompt_sets(self) -> list[Prompts]:
         return [self.train, self.held_out, *self.stage_data.values()]
 
@@ -73,10 +80,10 @@ def prepare(config: Config, recorded: Identity | None = None, runs_here: bool = 
     validate_best_options(config)
     tables = read_tables(config.data, config.stages)
     model = inspect_model(config, recorded, runs_here)
-    train, held_out = tokenise(tables, config, model.tokenizer, model.context_length)
+    train, held_out = tokenise(tables, config, model.tokenizer, model.context_length, model.toolset)
     if not tables.train:
-        train = PromptStream(config, model.tokenizer, model.context_length)
-    stage_data = tokenise_stages(tables, config, model.tokenizer, model.context_length)
+        train = PromptStream(config, model.tokenizer, model.context_length, model.toolset)
+    stage_data = tokenise_stages(tables, config, model.tokenizer, model.context_length, model.toolset)
     prepared = assemble(config, model, train, held_out, config.output_dir, stage_data)
     if config.stages:
         validate_stage_rewards(config, prepared.stages, held_out, prepared.rewards)
@@ -106,6 +113,8 @@ def assemble(
     rewards = for_this_run(config.all_rewards, judge_folder, model.tokenizer.name_or_path)
     if not any(reward.weight and not reward.eval_only for reward in config.rewards):
         raise InputError("rewards: every weight is 0 or eval_only, so nothing could be learned. Give one a weight.")
+
+    _validate_instance_limit(config, rewards)
 
     data = [stage_data.get(index, train) for index in range(len(config.stages))]
     spans = [
@@ -137,6 +146,24 @@ def assemble(
     return PreparedRun(
         config, model, rewards, [], train, held_out, schedule, sampling, eval_sampling, learner, stage_data
     )
+
+
+def _validate_instance_limit(config: Config, rewards: list[RewardConfig]) -> None:
+    """Refuse a limit under which groups that hold instances would wait for ever for groups that need some."""
+    most, batch = config.environment_pool.max_instances, config.completions_per_step
+    if not most or config.environment is None:
+        return
+    if most < batch and any(isinstance(as_scored(reward).fn, InScript) for reward in rewards):
+        raise InputError(
+            f"a reward in the script's process gets a whole batch of {batch} instances. Raise "
+            "environment_pool.max_instances to that, or move the rewards with an override of reward_pool."
+        )
+    has_state = any(reward.stateful or traits(reward.fn).weighting for reward in rewards)
+    if config.rollout.resample and has_state and config.max_staleness != 0:
+        raise InputError(
+            "environment_pool.max_instances, rollout.resample and a stateful reward work together only at "
+            "rollout.max_staleness=0. Set that, or remove one of them."
+        )
 
 
 def _max_sampler_gap(config: Config) -> float | None:
@@ -172,5 +199,11 @@ def _warn_ineffective_options(prepared: PreparedRun) -> None:
         if reward.eval_only and not prepared.held_out:
             message = "Reward %r is eval_only. Without data.eval or data.eval_fraction, it will never be measured."
             log.warning(message, reward.name)
+    if not config.has_episodes and trl.max_tool_calling_iterations is not None:
+        log.warning("trl.max_tool_calling_iterations is not needed: the run has no tools.")
+    if not config.has_episodes and config.environment_pool != EnvironmentPoolConfig():
+        log.warning("environment_pool is set, but the run has neither tools nor an environment.")
+    if config.tools and config.environment is None and config.environment_pool.max_instances:
+        log.warning("environment_pool.max_instances is not needed: plain tools have no instances.")
     if not prepared.judges and config.judge_generators != GeneratorsConfig():
         log.warning("judge_generators is set, but the run serves no judge. It serves only those without base_url.")

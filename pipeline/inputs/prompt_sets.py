@@ -23,13 +23,24 @@ from pipeline.data.config import DataConfig, DataSource
 from pipeline.data.held_out import HeldOutRows, PromptTable, without_copies
 from pipeline.data.messages import read_messages
 from pipeline.data.table import Rows, Table
-from pipeline.inputs.encoding import CLOCK, TokenIds, encode, options_by_row, template_uses, validate_template_options
+from pipeline.inputs.encoding import (
+    CLOCK,
+    RowOptions,
+    TokenIds,
+    encode,
+    options_by_row,
+    template_uses,
+    validate_template_options,
+)
 from pipeline.inputs.prompts import PromptRow, named_columns, prompt_content, reward_columns
 from pipeline.inputs.tables import RunTables, Tables, read_sets, read_tables
+from pipeline.inputs.toolset import Toolset
 
 log = logging.getLogger("grpo")
 
 DIGEST_VERSION = 2  # It is stored beside each digest. A digest without a version is of version 1.
+
+_LEAST_ROOM = 2048  # tokens for a prompt that is not known yet, if the config sets no limit
 
 # If the template writes the date, this day decides the digest and which prompts fit. No date is longer in words.
 _FIXED_DAY = datetime.datetime(2026, 9, 30, 23, 59, 59)
@@ -40,7 +51,8 @@ class Prompts:
 
     def __init__(self) -> None:
         self.lengths: list[int] = []  # in tokens
-        self.longest = 0
+        self.longest = 0  # for prompts that are not known yet, the length above which they are refused
+        self.has_environment = False  # whose `reset` adds to each prompt
         self.has_chat = False
         self.left_out = 0  # held-out rows that were dropped as copies of training rows
         self.is_trained_on = False  # whether every held-out row is a training row too
@@ -55,7 +67,9 @@ class Prompts:
         self._digest: str | None = None
 
     @classmethod
-    def of(cls, rows: PromptTable, config: Config, tokenizer: Any, context_length: int | None) -> "Prompts":
+    def of(
+        cls, rows: PromptTable, config: Config, tokenizer: Any, context_length: int | None, toolset: Toolset | None
+    ) -> "Prompts":
         """Tokenise a table, and drop the prompts that leave no room for a whole completion. None is ever cut."""
         table, data = rows.table, config.data.with_prompt_column(rows.column)
         config = config.model_copy(update={"data": data})
@@ -68,6 +82,8 @@ class Prompts:
 
         self = cls()
         self._table = table.corrected("the template gets each row's tools and options") if by_row else table
+        by_row = _with_tools(by_row, table, toolset) if toolset else by_row
+        self.has_environment = data.has_environment
         self._data = data.model_copy(update={"train": self._data.train, "eval": None})  # without rows given in memory
         self._ids = encode(datetime.datetime.now(), table, by_row, config, tokenizer)
         self._has_date = _has_chat(values, data) and template_uses(CLOCK, tokenizer, options)
@@ -76,6 +92,8 @@ class Prompts:
         self._kept = _rows_that_fit(stable_ids.lengths, table, cause, self._max_tokens)
         self.lengths = [self._ids.lengths[row] for row in self._kept]
         self.longest = max(self.lengths)
+        if self.has_environment:
+            _, self.longest = limit_for_unseen(config, context_length, self.longest)
         self.has_chat = _has_chat([values[row] for row in self._kept], data)
         if self._has_date:
             self._digest = self._hash(stable_ids)
@@ -146,7 +164,8 @@ class JoinedPrompts(Prompts):
         super().__init__()
         self.sets = sets
         self.lengths = [length for each in sets.values() for length in each.lengths]
-        self.longest = max(self.lengths)
+        self.longest = max(each.longest for each in sets.values())
+        self.has_environment = any(each.has_environment for each in sets.values())
         self.has_chat = any(each.has_chat for each in sets.values())
         self.left_out = sum(each.left_out for each in sets.values())
         self.is_trained_on = all(each.is_trained_on for each in sets.values())
@@ -175,15 +194,19 @@ class JoinedPrompts(Prompts):
         return hashlib.sha256(json.dumps(parts).encode()).hexdigest()
 
 
-def tokenise(tables: RunTables, config: Config, tokenizer: Any, context_length: int | None) -> tuple[Prompts, Prompts]:
+def tokenise(
+    tables: RunTables, config: Config, tokenizer: Any, context_length: int | None, toolset: Toolset | None = None
+) -> tuple[Prompts, Prompts]:
     """Return the training prompts and the held-out prompts."""
     validate_template([*tables.train, *(each.rows for each in tables.held_out)], config, tokenizer)
-    train = tokenise_sets(tables.train, config, tokenizer, context_length)
-    return train, _tokenise_held_out(tables.held_out, config, tokenizer, context_length)
+    train = tokenise_sets(tables.train, config, tokenizer, context_length, toolset)
+    return train, _tokenise_held_out(tables.held_out, config, tokenizer, context_length, toolset)
 
 
-def tokenise_sets(tables: Tables, config: Config, tokenizer: Any, context_length: int | None) -> Prompts:
-    sets = {rows.name: Prompts.of(rows, config, tokenizer, context_length) for rows in tables}
+def tokenise_sets(
+    tables: Tables, config: Config, tokenizer: Any, context_length: int | None, toolset: Toolset | None
+) -> Prompts:
+    sets = {rows.name: Prompts.of(rows, config, tokenizer, context_length, toolset) for rows in tables}
     prompts = _joined(sets, [rows.weight for rows in tables])
     if prompts.shares:
         shares = zip(sets, prompts.shares, strict=True)
@@ -193,7 +216,9 @@ def tokenise_sets(tables: Tables, config: Config, tokenizer: Any, context_length
     return prompts
 
 
-def held_out_prompts(config: Config, tokenizer: Any, context_length: int | None) -> Prompts:
+def held_out_prompts(
+    config: Config, tokenizer: Any, context_length: int | None, toolset: Toolset | None = None
+) -> Prompts:
     """Return the prompts that a run of this config evaluates on. With `data.eval`, the training data may be gone."""
     data = config.data
     if not (data.eval or data.eval_fraction):
@@ -206,14 +231,14 @@ def held_out_prompts(config: Config, tokenizer: Any, context_length: int | None)
         held_out = [without_copies(rows, [], data.max_eval_prompts) for rows in read_sets(data.eval, "eval", data)]
         log.warning("Copies of training rows cannot be looked for among the held-out rows: %s", error)
     validate_template([each.rows for each in held_out], config, tokenizer)
-    return _tokenise_held_out(held_out, config, tokenizer, context_length)
+    return _tokenise_held_out(held_out, config, tokenizer, context_length, toolset)
 
 
 def check_rewards_on(train: Prompts, held_out: Prompts, rewards: list[RewardConfig], search_path: list[str]) -> None:
     """Check each reward against the rows that it will score."""
     datasets = [prompts.reward_rows() for prompts in (train, held_out) if prompts]
-    check_rewards([reward for reward in rewards if not reward.eval_only], search_path, datasets)
-    check_rewards([reward for reward in rewards if reward.eval_only], search_path, datasets[1:])
+    check_rewards([reward for reward in rewards if not reward.eval_only], search_path, datasets, train.has_environment)
+    check_rewards([reward for reward in rewards if reward.eval_only], search_path, datasets[1:], train.has_environment)
 
 
 def validate_template(tables: Sequence[PromptTable], config: Config, tokenizer: Any) -> None:
@@ -223,11 +248,11 @@ def validate_template(tables: Sequence[PromptTable], config: Config, tokenizer: 
 
 
 def _tokenise_held_out(
-    tables: list[HeldOutRows], config: Config, tokenizer: Any, context_length: int | None
+    tables: list[HeldOutRows], config: Config, tokenizer: Any, context_length: int | None, toolset: Toolset | None
 ) -> Prompts:
     sets = {}
     for each in tables:
-        sets[each.rows.name] = prompts = Prompts.of(each.rows, config, tokenizer, context_length)
+        sets[each.rows.name] = prompts = Prompts.of(each.rows, config, tokenizer, context_length, toolset)
         prompts.left_out, prompts.is_trained_on = each.left_out, each.is_trained_on
     return _joined(sets)
 
@@ -244,6 +269,22 @@ def length_limit(config: Config, context_length: int | None) -> tuple[str, float
     if config.data.max_prompt_tokens:
         limits["data.max_prompt_tokens"] = config.data.max_prompt_tokens
     return min(limits.items(), key=lambda item: item[1], default=("", math.inf))
+
+
+def limit_for_unseen(config: Config, context_length: int | None, longest_seen: int) -> tuple[str, int]:
+    """As `length_limit`, for prompts that are made during the run. The engines are sized for this length."""
+    cause, limit = length_limit(config, context_length)
+    room = max(_LEAST_ROOM, 2 * longest_seen)
+    if room < limit and not (config.data.max_prompt_tokens or config.generators.max_model_len):
+        return "a default limit, which data.max_prompt_tokens raises", room
+    return cause, int(limit)
+
+
+def _with_tools(by_row: RowOptions, table: Table, toolset: Toolset) -> RowOptions:
+    if any("tools" in options for options in by_row.values()):
+        log.warning("The model does not see the column 'tools'. It sees the tools that it can call in this run.")
+    rows = ((index, table.row(index)) for index in range(len(table)))
+    return {index: by_row.get(index, {}) | toolset.template_options(row, table.where(index)) for index, row in rows}
 
 
 def _rows_that_fit(lengths: list[int], table: Table, cause: str, limit: float) -> Sequence[int]:

@@ -11,6 +11,7 @@ from pipeline.config.schema import Config
 from pipeline.inputs.prompt_sets import Prompts, check_rewards_on, tokenise_sets
 from pipeline.inputs.schedule import Schedule
 from pipeline.inputs.tables import RunTables
+from pipeline.inputs.toolset import Toolset
 
 log = logging.getLogger("grpo")
 
@@ -35,13 +36,15 @@ def only_in_stages(config: Config) -> set[str | None]:
     return {reward.name for reward in config.all_rewards} - {reward.name for reward in config.rewards}
 
 
-def tokenise_stages(tables: RunTables, config: Config, tokenizer: Any, context_length: int | None) -> StagePrompts:
+def tokenise_stages(
+    tables: RunTables, config: Config, tokenizer: Any, context_length: int | None, toolset: Toolset | None
+) -> StagePrompts:
     """Tokenise the stages' own data. Stages that name the same data get the same object."""
     tokenised = {}
     for index, rows in tables.stages.items():
         if rows not in tokenised:
             with errors_under(f"stages.{index}.data"):
-                tokenised[rows] = tokenise_sets(rows, config, tokenizer, context_length)
+                tokenised[rows] = tokenise_sets(rows, config, tokenizer, context_length, toolset)
     return {index: tokenised[rows] for index, rows in tables.stages.items()}
 
 

@@ -13,12 +13,13 @@ from pipeline.data.config import DataSource
 from pipeline.data.held_out import PromptTable
 from pipeline.data.table import Rows, Table
 from pipeline.inputs.encoding import prompt_ids, row_options
-from pipeline.inputs.prompt_sets import Prompts, length_limit, validate_template, warn_unlikely_forms
+from pipeline.inputs.prompt_sets import Prompts, length_limit, limit_for_unseen, validate_template, warn_unlikely_forms
 from pipeline.inputs.prompts import PromptRow, named_columns, prompt_content, reward_columns, template_input
+from pipeline.inputs.tables import with_prompts
+from pipeline.inputs.toolset import Toolset
 
 log = logging.getLogger("grpo")
 
-_LEAST_ROOM = 2048  # tokens for a prompt, if the config sets no limit
 _MOST_DROPPED = 1000  # in a row
 
 
@@ -29,11 +30,12 @@ class PromptStream(Prompts):
     known, so `longest` is the length above which a prompt is dropped.
     """
 
-    def __init__(self, config: Config, tokenizer: Any, context_length: int | None) -> None:
+    def __init__(self, config: Config, tokenizer: Any, context_length: int | None, toolset: Toolset | None) -> None:
         super().__init__()
         if config.trl.max_steps < 1:
             raise InputError("data.train is a stream, with no length to count epochs by. Set trl.max_steps.")
-        self._config, self._tokenizer = config, tokenizer
+        self._config, self._tokenizer, self._toolset = config, tokenizer, toolset
+        self.has_environment = config.data.has_environment
         self._wanted = [config.data.prompt_column, *named_columns(config.all_rewards)]
         self._rows: list[PromptRow] = []
         self._tables = self._read_rows()
@@ -48,10 +50,8 @@ class PromptStream(Prompts):
         validate_template([first], config, tokenizer)
         warn_unlikely_forms(first.table, first.prompts, config.data, tokenizer)
 
-        room = max(_LEAST_ROOM, 2 * max(self.lengths))
-        if room < self._max_tokens and not (config.data.max_prompt_tokens or config.generators.max_model_len):
-            self._cause, self._max_tokens = "a stream's limit, which data.max_prompt_tokens raises", room
-        self.longest = int(self._max_tokens)
+        self._cause, self.longest = limit_for_unseen(config, context_length, max(self.lengths))
+        self._max_tokens = self.longest
         self.has_chat = any(row.is_chat for row in self._rows)
         self._digest = hashlib.sha256(json.dumps([row.ids for row in self._rows]).encode()).hexdigest()
 
@@ -99,6 +99,7 @@ class PromptStream(Prompts):
             number = 0
             for number, row in enumerate(_reported(stream), 1):
                 table = Table.of_unchecked("data.train", [row], number, is_arrow).also_named(self._wanted)
+                table = with_prompts(table, self._config.data)
                 if isinstance(stream, Iterator):
                     once.append(table)
                 yield table
@@ -111,6 +112,8 @@ class PromptStream(Prompts):
         (value,) = table.prompts(data.prompt_column)
         content = template_input(value, where, data)
         options = None if isinstance(content, str) else row_options(row, where, table.has_filled_keys)
+        if self._toolset:
+            options = (options or {}) | self._toolset.template_options(row, where)
         ids = prompt_ids(content, where, self._config, self._tokenizer, options)
         return PromptRow(where, prompt_content(value, where, data), ids, reward_columns(row))
 

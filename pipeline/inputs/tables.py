@@ -7,7 +7,7 @@ from typing import Any
 
 from actors.errors import InputError, errors_under
 from pipeline.config.stages import StageConfig
-from pipeline.data.config import DataConfig, DataSource, Sources, is_stream
+from pipeline.data.config import FROM_ENVIRONMENT, DataConfig, DataSource, Sources, is_stream
 from pipeline.data.held_out import HeldOutRows, PromptTable, split, without_copies
 from pipeline.data.messages import read_messages
 from pipeline.data.read import read_table
@@ -17,6 +17,8 @@ from pipeline.inputs.prompts import is_text, template_input
 log = logging.getLogger("grpo")
 
 Tables = tuple[PromptTable, ...]  # one for each named set, or a single one without a name
+
+_BLANK_ROWS = 1024  # that stand for the data of a run that has none
 
 
 @dataclass(frozen=True)
@@ -62,13 +64,14 @@ def read_tables(data: DataConfig, stages: Sequence[StageConfig] = ()) -> RunTabl
 
 def read_sets(sources: Sources, role: str, data: DataConfig) -> Tables:
     if isinstance(sources, DataSource):
-        return (PromptTable(_read(sources, role, f"data.{role}", data), data.prompt_column),)
+        table = _read(sources, role, f"data.{role}", data)
+        return (PromptTable(table, data.prompt_column, has_environment=data.has_environment),)
     sets = []
     for index, source in enumerate(sources):
         own = data.with_prompt_column(source.prompt_column)
         table = _read(source, role, f"data.{role}.{index}", own)
         table = replace(table, places=tuple(f"{source.name}: {place}" for place in table.places))
-        sets.append(PromptTable(table, own.prompt_column, source.name, source.weight))
+        sets.append(PromptTable(table, own.prompt_column, source.name, source.weight, data.has_environment))
     return tuple(sets)
 
 
@@ -83,9 +86,18 @@ def training_table(data: DataConfig) -> Table:
     )
 
 
+def with_prompts(table: Table, data: DataConfig) -> Table:
+    """As in TRL, rows without a prompt get an empty message, which an environment's `reset` then fills."""
+    if not data.has_environment or data.prompt_column in table.columns or data.prompt_column != "prompt":
+        return table
+    return replace(table, columns=table.columns | {"prompt": [[{"role": "user", "content": ""}]] * len(table)})
+
+
 def _read(source: DataSource, role: str, label: str, data: DataConfig) -> Table:
     """Read a source, and parse the prompts that are messages written out as text."""
-    table = read_table(source, role, label, wanted=[data.prompt_column])
+    if source.names == [FROM_ENVIRONMENT]:
+        return with_prompts(Table.of("environment task", ((n + 1, {}) for n in range(_BLANK_ROWS))), data)
+    table = with_prompts(read_table(source, role, label, wanted=[data.prompt_column]), data)
     values = table.prompts(data.prompt_column)
     written_out = [row for row, value in enumerate(values) if isinstance(value, str) and not is_text(value, data)]
     if not written_out:

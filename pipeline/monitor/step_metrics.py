@@ -26,7 +26,8 @@ def trained(
     shared |= busy_and_waiting(batch, spec.plan.generators.count, steps, total_s)
     if spec.prepared.stages:
         shared["stage"] = spec.schedule.stage(plan.start.position) + 1
-    tokens = sum(len(each.prompt.ids) + len(each.ids) for scored in batch.groups for each in scored.group.completions)
+    completions = [completion for scored in batch.groups for completion in scored.group.completions]
+    tokens = sum(len(completion.prompt.ids) + completion.loss_tokens for completion in completions)
     return Trained(plan, [shared | step for step in steps], list(batch.records()), tokens)
 
 

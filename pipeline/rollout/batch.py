@@ -15,14 +15,14 @@ from actors.scoring.built_ins import gold_column
 from actors.scoring.calls import Failure, RewardRequest, RewardResult
 from actors.scoring.config import RewardConfig, trained_on, worst_score
 from actors.scoring.states import States
-from actors.types import Group, Metrics, Sample
+from actors.types import Completion, Group, Metrics, Sample
 from pipeline.config.schema import TrlConfig
 from pipeline.rollout.advantages import Mask, advantages, bounded, ranked_last, spread, totals
 from pipeline.text import shortened
 
 # Unscaled advantages can overflow the learner's float32. Shrinking a whole batch keeps its gradient's direction.
 _LARGEST_ADVANTAGE = 1e9
-_COUNTS = ("judges/", "reward_failures/")  # metrics that are sums, not means
+_COUNTS = ("judges/", "reward_failures/", "tools/failed_episodes")  # metrics that are sums, not means
 _MAX_GOLD_CHARACTERS = 4000  # every completion's record repeats it
 
 
@@ -32,6 +32,10 @@ class ScoredGroup:
     call: RewardRequest
     results: list[RewardResult]  # one for each reward
     set_name: str = ""  # if the data is a list of sets
+
+    @property
+    def has_failures(self) -> bool:
+        return any(isinstance(score, Failure) for result in self.results for score in result.scores)
 
 
 @dataclass(frozen=True)
@@ -143,8 +147,9 @@ class ScoredBatch:
                 for name, count in result.counts:
                     key = f"judges/{reward}/{name}"
                     metrics[key] = (metrics.get(key) or 0) + count
-        metrics["completions/mean_length"] = _mean(len(completion.ids) for completion in completions)
+        metrics["completions/mean_length"] = _mean(completion.loss_tokens for completion in completions)
         metrics["completions/clipped_ratio"] = _mean(c.finish_reason == "length" for c in completions)
+        metrics |= _tool_metrics(completions)
         return metrics | {f"logged/{name}": _mean(values) for name, values in logged.items()}
 
     def records(self) -> Iterator[dict[str, Any]]:
@@ -161,10 +166,10 @@ class ScoredBatch:
                     "row": scored.call.where,
                     **({"set": scored.set_name} if scored.set_name else {}),
                     "version": completion.last_version,
-                    "prompt": scored.call.prompt,
+                    "prompt": scored.call.row_with_prompt(number).prompt if scored.call.rows else scored.call.prompt,
                     "completion": scored.call.completions[number],
                     "gold": gold,
-                    "tokens": len(completion.ids),
+                    "tokens": completion.loss_tokens,
                     "finish_reason": completion.finish_reason,
                     "reward": _or_none(total),
                     "advantage": advantage,
@@ -180,6 +185,20 @@ class ScoredBatch:
                 scores = self._scores[..., column]
                 worst = worst_score(reward, scores[~np.isnan(scores)].tolist())
                 self._scores[..., column] = np.where(where[..., column], worst, scores)
+
+
+def _tool_metrics(completions: Sequence[Completion]) -> Metrics:
+    """The first two are TRL's: calls per episode, and the share of calls that gave an error."""
+    uses = [completion.tool_use for completion in completions if completion.tool_use]
+    if not uses:
+        return {}
+    calls, reasons = sum(use.calls for use in uses), [completion.finish_reason for completion in completions]
+    return {
+        "tools/call_frequency": calls / len(uses),
+        "tools/failure_frequency": sum(use.errors for use in uses) / max(calls, 1),
+        "tools/over_budget_ratio": reasons.count("tool_budget") / len(uses),
+        "tools/failed_episodes": reasons.count("failed"),
+    }
 
 
 def _gold_text(value: object) -> str | None:
@@ -219,7 +238,7 @@ class TrainingBatch(ScoredBatch):
         first = scored.rounds[0]
         sampled = [group for groups in scored.rounds for group in groups]
         self.seconds = scored.seconds
-        self.tokens = sum(len(completion.ids) for each in sampled for completion in each.group.completions)
+        self.tokens = sum(completion.loss_tokens for each in sampled for completion in each.group.completions)
         self.generator_seconds = sum(each.group.busy_s for each in sampled)  # summed over all generators
         self._resampling: Metrics = {}
         self._first_and_all = []

@@ -13,6 +13,7 @@ from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
 
+from actors.environments.calls import Environments
 from actors.generation.router import GeneratorRouter
 from actors.runtime.stopwatch import Stopwatch
 from actors.scoring.calls import RewardRequest, TrainerState
@@ -20,11 +21,12 @@ from actors.scoring.config import RewardConfig
 from actors.scoring.pool import RewardPool
 from actors.scoring.script_calls import parts_for
 from actors.scoring.states import RewardStateChain, RewardStateSlot, States
-from actors.types import Request
+from actors.types import Group, Request
 from pipeline.inputs.prompt_sets import Prompts
 from pipeline.inputs.schedule import BatchPlan, TrainingPosition
 from pipeline.inputs.stages import only_in_stages
 from pipeline.rollout.batch import ScoredBatch, ScoredGroup, ScoredRounds, is_flat
+from pipeline.rollout.episodes import Episodes
 from pipeline.rollout.spec import RunSpec
 
 log = logging.getLogger("grpo")
@@ -53,10 +55,18 @@ class _Draw:
 class Rollouts:
     """Work starts as soon as it is asked for, with the weights that the generators serve at that moment."""
 
-    def __init__(self, spec: RunSpec, generators: GeneratorRouter, pool: RewardPool, tasks: asyncio.TaskGroup) -> None:
+    def __init__(
+        self,
+        spec: RunSpec,
+        generators: GeneratorRouter,
+        pool: RewardPool,
+        environments: Environments | None,
+        tasks: asyncio.TaskGroup,
+    ) -> None:
         self.no_generator_left = generators.none_left
         self._spec = spec
         self._generators = generators
+        self._episodes = Episodes(spec, generators, environments, tasks)
         self._tasks = tasks
         self._unstarted = deque(spec.schedule.batches(spec.start.cursor))
         self._started: deque[asyncio.Task[ScoredRounds]] = deque()
@@ -147,19 +157,16 @@ class Rollouts:
             Request(draw.position, row.prompt, sampling, draw.seed, oldest_version, takes_updates=task.is_training)
             for draw, row in zip(draws, rows, strict=True)
         ]
-        groups = self._generators.generate(requests)
+        groups = self._episodes.start(requests, rows, clock)
         parts = parts_for(task.rewards, len(draws), prepared.config.completions_per_step // sampling.count)
 
-        async def score(index: int) -> ScoredGroup:
-            row, slot, part = rows[index], draws[index].state_slot, parts[index]
-            _pass_states_on(slot, scored_by=task.rewards)
-            with clock.timing("generation"):
-                group = await groups[index]
+        async def score(index: int, group: Group, slot: RewardStateSlot) -> ScoredGroup:
+            row, part = rows[index], parts[index]
             for warning in sorted(set(group.warnings) - self._warned):
                 log.warning("%s", warning)
             self._warned.update(group.warnings)
             # A script's reward takes the whole batch, and waiting for the batch's other groups is not scoring.
-            is_early = part and not all(other.done() for other in groups)
+            is_early = part and not all(other.sampled.done() for other in groups)
             with nullcontext() if is_early else clock.timing("scoring"):
                 request = RewardRequest(
                     row.where,
@@ -174,11 +181,25 @@ class Rollouts:
                     part=part,
                     run=self._spec.start.policy.run,
                 )
+                request = groups[index].for_rewards(request)
                 results = await task.pool.score(request, slot, task.is_training)
-                return ScoredGroup(group, request, results, row.set_name)
+                return ScoredGroup(group, request.without_environments(), results, row.set_name)
+
+        async def play_and_score(index: int) -> ScoredGroup:
+            slot = draws[index].state_slot
+            _pass_states_on(slot, scored_by=task.rewards)
+            with clock.timing("generation"):
+                group: Group | None = await groups[index].sampled
+            while group:
+                scored = await score(index, group, slot)
+                # A reward fails if an instance is lost while it reads it, which another episode's tool may cause.
+                group = await groups[index].mended() if scored.has_failures else None
+                slot = slot.again()
+            groups[index].close()
+            return scored
 
         async def score_all() -> list[ScoredGroup]:
-            return await asyncio.gather(*map(score, range(len(draws))))
+            return await asyncio.gather(*map(play_and_score, range(len(draws))))
 
         return self._tasks.create_task(score_all())
 

@@ -36,7 +36,7 @@ _CHOICE_OF_MODEL = ("trl.load_best_model_at_end", "trl.metric_for_best_model", "
 _MAY_CHANGE = (
     *_CHOICE_OF_MODEL,
     *("generators", "learners", "reward_pool", "rollout.max_staleness", "data.eval", "data.max_eval_prompts"),
-    *("judge_generators", "max_gpus", "coordinator", "health", "eval_only_rewards"),
+    *("environment_pool", "judge_generators", "max_gpus", "coordinator", "health", "eval_only_rewards"),
     *("trl.max_steps", "trl.num_train_epochs", "trl.beta", "trl.learning_rate", "trl.gradient_checkpointing"),
     *("trl.eval_strategy", "trl.eval_steps", "trl.save_strategy", "trl.save_steps", "trl.save_total_limit"),
     *("trl.logging_steps", "trl.log_completions", "trl.disable_tqdm", "trl.report_to", "trl.run_name", "trl.project"),
@@ -102,7 +102,7 @@ def find_start(folder: RunFolder, prepared: PreparedRun, digests: dict[str, str]
         prepared.train.digest(),
         stage_hashes={key: prompts.digest() for key, prompts in _stage_prompts(prepared).items()},
         model_identity=prepared.model.identity,
-        digests=reward_digests(prepared.rewards, prepared.config.search_path) if digests is None else digests,
+        digests=reward_digests(prepared.user_code, prepared.config.search_path) if digests is None else digests,
     )
     if saved is None or not (checkpoint or damaged or folder.model.exists()):
         if saved:
@@ -285,9 +285,10 @@ def _comparable(config: dict[str, Any]) -> dict[str, Any]:
 def _flat(value: Any, key: str = "") -> dict[str, Any]:
     """Flatten a config to dotted keys, and remove differences that have no effect."""
     last = key.rpartition(".")[2]
-    if last in declared_options("nested") and isinstance(value, list):
+    if (key == "tools" or last in declared_options("nested")) and isinstance(value, list):
         value = dict(enumerate(value))
-    if last in ("fn", "reward", *declared_options("files")) and isinstance(value, str) and value.startswith("/"):
+    names_a_file = last in ("fn", "reward", *declared_options("files")) or _within(key, ("tools", "environment"))
+    if names_a_file and isinstance(value, str) and value.startswith("/"):
         value = Path(value).name  # without its folder, so that a project can move
     if key in _ON_A_CPU and (value is None or (last, value) == ("strategy", "auto")):
         value = _ON_A_CPU[key]

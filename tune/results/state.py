@@ -55,7 +55,7 @@ class SweepState:
             "data_hashes": [prepared.train.digest(), prepared.held_out.digest()],
             "digest_version": DIGEST_VERSION,
             "on_training_prompts": is_trained_on,
-            "reward_digests": reward_digests(prepared.rewards, prepared.config.search_path),
+            "reward_digests": reward_digests(prepared.user_code, prepared.config.search_path),
             "model_identity": dict(prepared.model.identity),
             "config": spec.base.plain(),
         }
@@ -106,7 +106,7 @@ class SweepState:
         """Returns the reward files that have changed since this state was opened."""
         prepared = self._spec.widest
         with suppress(FileNotFoundError):  # An editor may be replacing a file right now.
-            digests = reward_digests(prepared.rewards, prepared.config.search_path)
+            digests = reward_digests(prepared.user_code, prepared.config.search_path)
             return edited_files(self._definition["reward_digests"], digests)
         return []
 

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from actors.environments.calls import Environments
 from actors.generation.router import GeneratorRouter
 from actors.scoring.built_ins import for_evaluation
 from actors.scoring.config import RewardConfig
@@ -31,9 +32,15 @@ class TrialRollouts(Rollouts):
     """Reuses the baseline for step 0, and scores it again only if this trial's rewards differ."""
 
     def __init__(
-        self, spec: RunSpec, generators: GeneratorRouter, pool: RewardPool, tasks: asyncio.TaskGroup, baseline: Baseline
+        self,
+        spec: RunSpec,
+        generators: GeneratorRouter,
+        pool: RewardPool,
+        environments: Environments | None,
+        tasks: asyncio.TaskGroup,
+        baseline: Baseline,
     ) -> None:
-        super().__init__(spec, generators, pool, tasks)
+        super().__init__(spec, generators, pool, environments, tasks)
         self._pool, self._baseline = pool, baseline
         self._starting_model: list[asyncio.Task[Any]] = []
 
@@ -62,6 +69,8 @@ class TrialRollouts(Rollouts):
                 return batch
         if _scoring(rewards) == baseline.scoring:
             results = [[replace(result, counts=[]) for result in scored.results] for scored in baseline.groups]
+        elif self._spec.prepared.held_out.has_environment:  # the rewards read instances, which have moved on
+            return await self._checked(super().evaluation(cursor, states))
         else:
             results = await asyncio.gather(*(self._pool.score(scored.call) for scored in baseline.groups))
         groups = [replace(scored, results=each) for scored, each in zip(baseline.groups, results, strict=True)]

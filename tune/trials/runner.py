@@ -57,8 +57,8 @@ class SweepRunner:
         self.board = self._scheduler.board()
 
         self._thread = LoopThread()
-        outages, coordinator = OutageCheck(self._spec, self._reward_spec.rewards), self._spec.base.coordinator
-        self._actors = SharedActors(self._plan, self._reward_spec, outages, coordinator.resources_timeout_s)
+        outages = OutageCheck(self._spec, self._reward_spec.rewards)
+        self._actors = SharedActors(self._plan, self._spec.widest.config, self._reward_spec, outages)
         self._serving = Background(self._thread, self._actors.serve())
 
     def run(self, deadline: float) -> None:

@@ -7,6 +7,7 @@ from contextlib import asynccontextmanager, closing, nullcontext
 from dataclasses import dataclass
 from functools import partial
 
+from actors.environments.calls import Environments
 from actors.errors import FailingRewardError, LostError
 from actors.generation.pool import GeneratorPool
 from actors.learning.learners import Learners
@@ -14,6 +15,7 @@ from actors.scoring.pool import RewardPool
 from pipeline.cluster.actors import Actors
 from pipeline.cluster.gathering import Gathering, gpu_admission
 from pipeline.cluster.shipping import RewardPoolSpec
+from pipeline.config.schema import Config
 from pipeline.driver.attempt import assign, coordinating
 from pipeline.driver.supervisor import as_run_error
 from pipeline.events import DriverChannel
@@ -28,6 +30,7 @@ class _Slot:
     """One set of learners, which with LoRA several trials can have at once. Without, it has its own generators."""
 
     rewards: RewardPool
+    environments: Environments | None
     generators: GeneratorPool
     learners: Learners
     most_trials: int
@@ -42,11 +45,12 @@ class _Slot:
 class SharedActors:
     """Keeps the reward pool and the slots running, and lends a slot to each attempt."""
 
-    def __init__(self, plan: SweepPlan, reward_spec: RewardPoolSpec, outages: OutageCheck, timeout_s: float) -> None:
+    def __init__(self, plan: SweepPlan, config: Config, reward_spec: RewardPoolSpec, outages: OutageCheck) -> None:
         self.error: Exception | None = None  # of generators that can serve no trial
         self._plan = plan
         self._reward_spec = reward_spec
-        self._timeout_s = timeout_s  # for gathering the resources of one trial
+        self._config = config
+        self._timeout_s = config.coordinator.resources_timeout_s  # for gathering the resources of one trial
         self._baseline = Baseline(outages)
         self._slots: list[_Slot] = []
         self._wanted = plan.learner_sets
@@ -73,7 +77,9 @@ class SharedActors:
             await assign(spec, learners, slot.generators)
             await slot.generators.any_ready()  # the first weights are sent to the generators that are up
             try:
-                async with coordinating(spec, driver, slot.generators, rewards, learners, rollouts) as coordinator:
+                async with coordinating(
+                    spec, driver, slot.generators, rewards, slot.environments, learners, rollouts
+                ) as coordinator:
                     await coordinator.run()
             except Exception as error:
                 # A reward may keep failing because of what this trial writes, or because its service is down.
@@ -111,12 +117,13 @@ class SharedActors:
         ):
             async with asyncio.TaskGroup() as tasks, gpu_admission(plan.hardware):
                 rewards = await scoring.start_reward_pool(self._reward_spec, plan.reward_workers, plan.judges)
+                environments = scoring.start_environments(self._config, self._reward_spec, plan.environment_workers)
                 generators = None
                 if self._plan.shares_generators:
                     generators = sampling.start_generators(plan.engine, plan.generators)
                 tasks.create_task(scoring.started())
                 tasks.create_task(sampling.placed())  # so that a missed deadline ends the wait for the first slot
-                keep_slot = partial(self._keep_slot, scoring, rewards, generators)
+                keep_slot = partial(self._keep_slot, scoring, rewards, environments, generators)
                 # Only the first slot is waited for. With that one the sweep can end, whatever other jobs hold.
                 first_is_placed = asyncio.Event()
                 first, *others = self._plan.trials_per_set
@@ -130,6 +137,7 @@ class SharedActors:
         self,
         scoring: Actors,
         rewards: RewardPool,
+        environments: Environments | None,
         shared: GeneratorPool | None,
         most_trials: int,
         gathering: Gathering | None,
@@ -147,7 +155,7 @@ class SharedActors:
                 placed.set()
                 gathering = gathering and Gathering(math.inf)  # from now on, other slots may be running trials
                 await asyncio.shield(scoring.started())
-                await self._lend(_Slot(rewards, generators, learners, most_trials))
+                await self._lend(_Slot(rewards, environments, generators, learners, most_trials))
             if plan.hardware.has_contested_gpus and not self._slots:
                 raise LostError
             if shared and shared.none_left.done():

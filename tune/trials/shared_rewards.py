@@ -93,7 +93,7 @@ class OutageCheck:
         return self._example.get("prompts") == self._held_out.digest()
 
     def _remember(self, batch: ScoredBatch) -> None:
-        if self._has_example():
+        if self._has_example() or self._held_out.has_environment:  # a group cannot be stored with its instances
             return
         failed = {record["position"] for record in batch.records() if self._checked_rewards & set(record["failures"])}
         if scored := next((each for each in batch.groups if each.group.id not in failed), None):

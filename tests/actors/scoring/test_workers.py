@@ -10,7 +10,7 @@ import pytest
 import ray
 
 from actors.scoring.calls import Failure
-from actors.scoring.sync_workers import Backlog, CallStats, cpus_each
+from actors.scoring.scaling import Backlog, CallStats, cpus_each
 from tests.commands import titled
 from tests.judges import by_length, error, scripted_server
 from tests.pools import running_pool, score, scores, until
