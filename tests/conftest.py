@@ -68,6 +68,14 @@ def tiny_model(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def agent_model(tmp_path_factory):
+    """A tiny model that calls the tool `lookup`."""
+    from tests.agents import save_agent
+
+    return save_agent(tmp_path_factory.mktemp("agent"))
+
+
+@pytest.fixture(scope="session")
 def _shared_ray():
     with ExitStack() as running:
         yield running
