@@ -7,6 +7,7 @@ _environment                                                    reports an envir
 _adaptive                                                       weights another reward
 tools                                                           has tools for the model to call, and no rewards
 _text, _reasoning                                               read a completion's text and its reasoning section
+_transcript                                                     writes an episode out for another model
 _traits, _options, _failure                                     declare options, validate them, and report a failure
 _checker, _checker_main                                         limit the time that a check may take
 

@@ -7,8 +7,8 @@ import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from ._reasoning import Prompts, PromptTexts, as_written, opened_by_prompts, outside_reasoning, with_opening
-from ._text import Completion, FinishReasons, cut_off, tagged, text_of, validate_tags
+from ._reasoning import Prompts, PromptTexts, as_written, final_turns_opened, outside_reasoning, with_opening
+from ._text import Completion, FinishReasons, cut_off, final_turns, tagged, text_of, validate_tags
 from ._traits import Traits
 
 
@@ -19,6 +19,7 @@ def _format_reward(score: Callable[[str, list[str]], float]) -> Callable[..., li
         completions: Sequence[Completion],
         prompts: Prompts = None,
         prompt_texts: PromptTexts = None,
+        finish_reasons: FinishReasons = None,
         *,
         reasoning_tag: str = "reasoning",
         answer_tag: str = "answer",
@@ -27,9 +28,9 @@ def _format_reward(score: Callable[[str, list[str]], float]) -> Callable[..., li
     ) -> list[float]:
         validate_tags(reasoning_tag=reasoning_tag, answer_tag=answer_tag)
         tags = [f"<{reasoning_tag}>", f"</{reasoning_tag}>", f"<{answer_tag}>", f"</{answer_tag}>"]
-        opened = opened_by_prompts(tags[0], len(completions), prompts, prompt_texts, template_opens)
+        opened = final_turns_opened(tags[0], completions, prompts, prompt_texts, template_opens)
         scores = []
-        for completion, is_open in zip(completions, opened, strict=True):
+        for completion, is_open in zip(final_turns(completions, finish_reasons), opened, strict=True):
             text = text_of(completion)
             if tags[0] not in text:  # Parsed reasoning counts as the section, unless the content has its own.
                 text = as_written(completion, reasoning_tag)
@@ -85,7 +86,7 @@ def integer(
         answers = {answer.strip() for answer in found}
         return float(len(answers) == 1 and re.fullmatch(r"[+-]?[0-9]+", answers.pop()) is not None)
 
-    return list(map(score, completions, cut_off(finish_reasons, len(completions))))
+    return list(map(score, final_turns(completions, finish_reasons), cut_off(finish_reasons, len(completions))))
 
 
 def _pieces(text: str, tags: list[str]) -> list[str] | None:

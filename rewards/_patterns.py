@@ -6,11 +6,12 @@ from typing import Any
 
 from ._checker import CpuBudget, seconds_needed
 from ._reasoning import as_written
-from ._text import Completion
+from ._text import Completion, FinishReasons, final_turns
 
 
 def regex(
     completions: Sequence[Completion],
+    finish_reasons: FinishReasons = None,
     *,
     wanted: str | list[str] | None = None,
     unwanted: str | list[str] | None = None,
@@ -36,7 +37,7 @@ def regex(
         except (TimeoutError, MemoryError):
             return 0.0
 
-    return [score(as_written(completion)) for completion in completions]
+    return [score(as_written(completion)) for completion in final_turns(completions, finish_reasons)]
 
 
 regex.seconds_needed = seconds_needed  # type: ignore[attr-defined]

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Collection, Sequence
 
-from ._text import Completion, text_of
+from ._text import Completion, is_episode, text_of
 
 Prompts = Sequence[Completion] | None
 PromptTexts = Sequence[str | None] | None
@@ -18,6 +18,18 @@ def opened_by_prompts(
     texts = prompt_texts or [None] * count
     endings = (texts[i] or _ending(prompts[i] if prompts else None) for i in range(count))
     return [None if ending is None else ending.rstrip().endswith(marker.strip()) for ending in endings]
+
+
+def final_turns_opened(
+    marker: str,
+    completions: Sequence[Completion],
+    prompts: Prompts,
+    prompt_texts: PromptTexts,
+    known: bool | None = None,
+) -> list[bool | None]:
+    """Like `opened_by_prompts`, for each completion's last turn. A prompt tells only how the first turn begins."""
+    opened = opened_by_prompts(marker, len(completions), prompts, prompt_texts, known)
+    return [known if is_episode(each) else first for each, first in zip(completions, opened, strict=True)]
 
 
 def _ending(prompt: Completion | None) -> str | None:

@@ -1,18 +1,62 @@
 """Reading the text of a completion."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, TypeGuard
 
-Completion = str | Sequence[Mapping[str, Any]]
+Message = Mapping[str, Any]
+Completion = str | Sequence[Message]
 FinishReasons = Sequence[str | None] | None
+
+_ENDED_WITHOUT_ANSWER = ("tool_budget", "tool_limit", "failed")
 
 
 def text_of(completion: Completion) -> str:
     """Return what the model wrote, whether TRL passes it as a string or as chat messages."""
     if isinstance(completion, str):
         return completion
-    contents = (message.get("content") or "" for message in completion if message.get("role") in (None, "assistant"))
-    return "".join(item if isinstance(item, str) else "".join(p.get("text") or "" for p in item) for item in contents)
+    return "".join(map(content_of, own_turns(completion)))
+
+
+def own_turns(messages: Sequence[Message]) -> list[Message]:
+    return [message for message in messages if message.get("role") in (None, "assistant")]
+
+
+def content_of(message: Message) -> str:
+    """Return a message's text. TRL passes on any list that a tool returns, whether or not it holds text parts."""
+    content = message.get("content") or ""
+    if not isinstance(content, list | tuple):
+        return str(content)
+    if message.get("role") != "tool" or all(isinstance(part, Mapping) and "type" in part for part in content):
+        return "".join(part.get("text") or "" for part in content)
+    return str(content)
+
+
+def calls_of(message: Message) -> list[tuple[str, Any]]:
+    """Return the name and the arguments of each tool call. The arguments are whatever the model wrote."""
+    functions = (call.get("function") or call for call in message.get("tool_calls") or ())
+    return [(str(function.get("name")), function.get("arguments")) for function in functions]
+
+
+def has_tool_use(messages: Sequence[Message]) -> bool:
+    return any(message.get("tool_calls") or message.get("role") == "tool" for message in messages)
+
+
+def is_episode(completion: Completion) -> TypeGuard[Sequence[Message]]:
+    """Whether it is more than a single turn of text."""
+    return not isinstance(completion, str) and (len(completion) > 1 or has_tool_use(completion))
+
+
+def final_turns(completions: Sequence[Completion], finish_reasons: FinishReasons) -> list[Completion]:
+    """Return the turn that gives each completion's answer. It is empty if the episode ended on a call or a result."""
+
+    def final_turn(completion: Completion, reason: str | None) -> Completion:
+        if reason in _ENDED_WITHOUT_ANSWER:
+            return ""
+        if isinstance(completion, str):
+            return completion
+        return "" if has_tool_use(completion[-1:]) else completion[-1:]
+
+    return list(map(final_turn, completions, finish_reasons or [None] * len(completions)))
 
 
 def cut_off(finish_reasons: FinishReasons, count: int) -> list[bool]:

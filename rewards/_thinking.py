@@ -7,7 +7,8 @@ from functools import cache, partial
 from typing import Any, NamedTuple
 
 from ._length import band
-from ._reasoning import Prompts, PromptTexts, opened_by_prompts
+from ._reasoning import Prompts, PromptTexts, opened_by_prompts, parsed_reasoning
+from ._text import Completion, is_episode, text_of
 from ._traits import Traits
 
 
@@ -23,6 +24,7 @@ def thinking(
     completion_ids: Sequence[Sequence[int]],
     prompts: Prompts = None,
     prompt_texts: PromptTexts = None,
+    completions: Sequence[Completion] | None = None,
     *,
     tokenizer: Any = None,
     start_marker: str = "<think>",
@@ -36,6 +38,7 @@ def thinking(
     """0 without a closed, filled thinking section. Otherwise the score that `length` gives the section's tokens.
 
     `tokenizer` is the policy's: a Hub id, a folder or the object. Ids are read because decoding drops special tokens.
+    In an episode with tools, the section is that of the first turn.
     """
     if not (start_marker.strip() and end_marker.strip()):
         raise ValueError("start_marker and end_marker must not be empty; give the text that the model writes")
@@ -43,14 +46,24 @@ def thinking(
     vocabulary = _vocabulary_of(tokenizer)
     opened = opened_by_prompts(start_marker, len(completion_ids), prompts, prompt_texts, template_opens)
     scores = []
-    for ids, is_open in zip(completion_ids, opened, strict=True):
-        section = _section(list(ids), start_marker, end_marker, is_open, vocabulary)
+    for ids, completion, is_open in zip(completion_ids, completions or [""] * len(opened), opened, strict=True):
+        own = _first_thought(list(ids), completion, end_marker, vocabulary)
+        section = _section(own, start_marker, end_marker, is_open, vocabulary)
         filled = vocabulary.decode(section, skip_special_tokens=True).replace(start_marker, "").strip()
         scores.append(score(len(section)) if filled else 0.0)
     return scores
 
 
 thinking.warm_up = partial(thinking, [])  # type: ignore[attr-defined]
+
+
+def _first_thought(ids: list[int], completion: Completion, end: str, vocabulary: Vocabulary) -> list[int]:
+    """Cut an episode's ids where its first turn stops thinking. Later ids may be a tool's, and nothing marks them."""
+    if not is_episode(completion):
+        return ids
+    has_thought = parsed_reasoning(completion[:1]) or end in text_of(completion[:1])
+    closing = _find(end, ids, vocabulary) if has_thought else None
+    return ids[: closing.stop] if closing else []
 
 
 def _section(ids: list[int], start: str, end: str, opened: bool | None, vocabulary: Vocabulary) -> list[int]:

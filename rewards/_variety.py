@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from ._reasoning import Prompts, parsed_reasoning
-from ._text import Completion, text_of
+from ._text import Completion, calls_of, is_episode, own_turns, text_of
 
 # Thai, Lao, Myanmar, Khmer, kana and Han are written without spaces, so each character is a unit.
 _LETTER = r"[^\W_\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff]"
@@ -58,7 +58,15 @@ def _validate_ngram(ngram: int) -> None:
 
 
 def _whole_text(completion: Completion) -> str:
-    return f"{parsed_reasoning(completion)} {text_of(completion)}".casefold()
+    """Return all that the model wrote. Of a call, that is the name and the values: the rest is the same in all."""
+    if not is_episode(completion):
+        return f"{parsed_reasoning(completion)} {text_of(completion)}".casefold()
+    pieces = []
+    for turn in own_turns(completion):
+        pieces += [parsed_reasoning([turn]), text_of([turn])]
+        for name, arguments in calls_of(turn):
+            pieces += [name, *map(str, arguments.values() if isinstance(arguments, dict) else [arguments])]
+    return " ".join(filter(None, pieces)).casefold()
 
 
 def _ngrams(units: list[str], size: int) -> list[tuple[str, ...]]:

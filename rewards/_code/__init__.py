@@ -19,7 +19,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from .._failure import Failed, Unavailable
-from .._text import Completion, FinishReasons, cut_off, text_of
+from .._text import Completion, FinishReasons, cut_off, final_turns, text_of
 from .._traits import Traits
 from .leetcode import assumed_imports
 from .rows import TEST_COLUMNS, Columns, RowTests, read_tests
@@ -73,7 +73,7 @@ def code(
     score = functools.cache(functools.partial(_score, answer_tag=answer_tag, limits=limits))
     scores: list[float | None] = []
     cut = cut_off(finish_reasons, len(completions))
-    for index, completion in enumerate(completions):
+    for index, completion in enumerate(final_turns(completions, finish_reasons)):
         row = {name: columns[name][index] for name in names.read if name in columns}
         tests = _usable_tests(pickle.dumps((row, prompts[index] if prompts else None)), names)
         scores.append(None if tests is None else score(text_of(completion), cut[index], tests))

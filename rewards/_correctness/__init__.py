@@ -23,8 +23,8 @@ from itertools import islice
 from typing import Any
 
 from .._checker import CpuBudget, seconds_needed
-from .._reasoning import Prompts, PromptTexts, opened_by_prompts, outside_reasoning, parsed_reasoning
-from .._text import Completion, FinishReasons, cut_off, tagged, text_of, validate_tags
+from .._reasoning import Prompts, PromptTexts, final_turns_opened, outside_reasoning, parsed_reasoning
+from .._text import Completion, FinishReasons, cut_off, final_turns, tagged, text_of, validate_tags
 from .._traits import Traits
 from .answers import AnswerSpan, IsChoice, closed_answers, labelled_answers, phrase_answers, stated_answers
 from .choices import declared_letters, mentions_letter, stated_letter
@@ -84,10 +84,10 @@ def correctness(
     if column not in columns:
         raise ValueError(f"the data has no column {column!r}; name the one with the gold answers in args.column")
     tags = {reasoning_tag, "think", "thinking"} - {answer_tag}
-    opened = [opened_by_prompts(f"<{tag}>", len(completions), prompts, prompt_texts) for tag in tags]
+    opened = [final_turns_opened(f"<{tag}>", completions, prompts, prompt_texts) for tag in tags]
     scores: list[float | None] = []
-    cut = cut_off(finish_reasons, len(completions))
-    for completion, value, is_cut, *is_open in zip(completions, columns[column], cut, *opened, strict=True):
+    answers, cut = final_turns(completions, finish_reasons), cut_off(finish_reasons, len(completions))
+    for completion, value, is_cut, *is_open in zip(answers, columns[column], cut, *opened, strict=True):
         text, unclosed = outside_reasoning(text_of(completion), tags, any(is_open) and not parsed_reasoning(completion))
         if not is_cut and tagged(unclosed, answer_tag) and not tagged(text, answer_tag):
             text = unclosed  # The model only forgot to close its reasoning.

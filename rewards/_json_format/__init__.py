@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from .._checker import Checker, CpuBudget, seconds_needed
-from .._reasoning import Prompts, PromptTexts, opened_by_prompts, with_opening
-from .._text import Completion, FinishReasons, cut_off, tagged, text_of, validate_tags
+from .._reasoning import Prompts, PromptTexts, final_turns_opened, with_opening
+from .._text import Completion, FinishReasons, cut_off, final_turns, tagged, text_of, validate_tags
 from .._traits import Traits
 
 _MAX_DEPTH = 100  # The parser recurses in C, so deeper nesting could overflow the stack.
@@ -51,8 +51,8 @@ def json_format(
             text = _only([body for language, body, closed in blocks if closed and language.lower() in ("", "json")])
         return float(_is_json(text) and (schema_json is None or _SCHEMAS.passes(CpuBudget(), schema_json, text)))
 
-    opened = opened_by_prompts("<think>", len(completions), prompts, prompt_texts)
-    return list(map(score, completions, opened, cut_off(finish_reasons, len(completions))))
+    opened = final_turns_opened("<think>", completions, prompts, prompt_texts)
+    return list(map(score, final_turns(completions, finish_reasons), opened, cut_off(finish_reasons, len(completions))))
 
 
 json_format.seconds_needed = seconds_needed  # type: ignore[attr-defined]

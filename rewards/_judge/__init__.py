@@ -28,14 +28,14 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from .._failure import Failed, Unavailable
-from .._text import Completion, text_of
+from .._text import Completion
 from .._traits import Traits
 from .client import Send
 from .endpoint import Endpoint, read_text
 from .options import JudgeOptions
 from .ranking import Outcomes, all_finished, percentile_rank
 from .reply import NoVerdictError
-from .rubric import Rubric, Task
+from .rubric import Rubric, Task, response_of
 from .session import files
 from .store import Memory, check_file
 from .trl_call import group_size
@@ -101,7 +101,7 @@ class judge:
         counts = self._zero_counts()
         size = group_size(log_metric) if self._options.verdict == "rank" else 1
         groups = self._groups(prompts or [""] * len(completions), columns, size)
-        judging = (self._judge(task, [text_of(completions[i]) for i in group], counts) for task, group in groups)
+        judging = (self._judge(task, [response_of(completions[i]) for i in group], counts) for task, group in groups)
         try:
             judged = await all_finished(judging)
         finally:

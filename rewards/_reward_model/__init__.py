@@ -1,4 +1,8 @@
-"""A reward from a trained sequence classifier, or the mean of several. `classifier` loads and runs one model."""
+"""A reward from a trained sequence classifier, or the mean of several.
+
+classifier  loads and runs one model
+chat        writes messages as the text that it reads
+"""
 
 import functools
 import threading

@@ -1,7 +1,7 @@
 """One sequence-classification model and its tokenizer. Importing this module loads torch."""
 
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +10,7 @@ from transformers import AutoConfig, AutoModelForSequenceClassification, AutoTok
 
 from .._failure import Failed
 from .._text import Completion
+from .chat import ChatWriter
 
 
 def describe(name: str, trust_remote_code: bool) -> tuple[Any, Any]:
@@ -43,6 +44,7 @@ class Classifier:
         self.name = name
         self._lock = threading.Lock()  # A tokenizer's truncation settings are shared between threads.
         _, self._tokenizer = describe(name, trust_remote_code)
+        self._chat = ChatWriter(self._tokenizer)
         model, loading = AutoModelForSequenceClassification.from_pretrained(
             name,
             dtype=dtype,
@@ -72,12 +74,8 @@ class Classifier:
         if isinstance(prompt, str) and isinstance(completion, str):
             text = prompt + completion
         else:
-            messages = [*_messages(prompt, "user"), *_messages(completion, "assistant")]
             templated = bool(self._tokenizer.chat_template)
-            if templated:
-                text = self._tokenizer.apply_chat_template(messages, tokenize=False)
-            else:
-                text = "\n\n".join(message["content"] for message in messages if message.get("content"))
+            text = self._chat.write(prompt, completion)
         if special_tokens is None:  # TRL adds no special tokens, but an encoder's head reads [CLS].
             special_tokens = not templated and self._tokenizer.cls_token_id is not None
         with self._lock:
@@ -106,10 +104,6 @@ class Classifier:
             ids_tensor, mask_tensor = torch.tensor([ids, mask], device=self._model.device)  # (batch, width) each
             result[batch] = self._model(input_ids=ids_tensor, attention_mask=mask_tensor).logits.float().cpu()
         return result
-
-
-def _messages(value: Completion, role: str) -> Sequence[Mapping[str, Any]]:
-    return [{"role": role, "content": value}] if isinstance(value, str) else value
 
 
 def _context(model: Any, tokenizer: Any) -> int:
