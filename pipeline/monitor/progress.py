@@ -11,13 +11,14 @@ import rich.progress
 
 from actors.types import Metrics
 from pipeline.monitor.notices import console
-from pipeline.run_folder.readers import CompletionRecord, evaluation_label, groups_of, scores_of, text_of
+from pipeline.run_folder.readers import CompletionRecord, evaluation_label, groups_of, scores_of
+from pipeline.run_folder.transcripts import ending_of, transcript_of, turns_of, uses_tools
 from pipeline.text import printable, shortened
 
 log = logging.getLogger("grpo")
 
 _SET = re.compile("eval/(.+)/prompts_id")
-_MAX_CHARACTERS = 160  # per sample
+_MAX_CHARACTERS = 160  # per sample, or per turn of an episode
 
 
 class Progress:
@@ -75,14 +76,23 @@ class Progress:
                 break
             count -= shown
             ranked = sorted(group, key=lambda record: (record["reward"] is None, -(record["reward"] or 0)))
-            lines.append(f"  prompt: {_one_line(text_of(group[0]['prompt']))}")
+            prompt = None
             for n in range(shown):
                 record = ranked[round(n * (len(group) - 1) / max(shown - 1, 1))]
-                scores = ", ".join(f"{name} {_format(score, 2)}" for name, score in scores_of(record).items())
-                cut_off = ", cut off" if record["finish_reason"] == "length" else ""
-                text = _one_line(text_of(record["completion"]))
-                lines.append(f"    {_format(record['reward'], 2):>6} ({scores}{cut_off})  {text}")
+                if record["prompt"] != prompt:  # an environment's reset() adds to each prompt
+                    prompt = record["prompt"]
+                    lines.append(f"  prompt: {_one_line(transcript_of(prompt))}")
+                lines += _sample(record)
         log.info("%s", "\n".join(lines))
+
+
+def _sample(record: CompletionRecord) -> list[str]:
+    notes = [*(f"{name} {_format(score, 2)}" for name, score in scores_of(record).items()), ending_of(record)]
+    heading = f"    {_format(record['reward'], 2):>6} ({', '.join(filter(None, notes))})"
+    completion = record["completion"]
+    if not uses_tools(completion):
+        return [f"{heading}  {_one_line(transcript_of(completion))}"]
+    return [heading, *(f"           {turn.label}: {_one_line(turn.text)}" for turn in turns_of(completion))]
 
 
 def _one_line(text: str) -> str:

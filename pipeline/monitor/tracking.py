@@ -12,7 +12,8 @@ from typing import Any, Protocol
 from actors.errors import InputError, StoppedError, summary
 from actors.types import Metrics
 from pipeline.config.schema import Config
-from pipeline.run_folder.readers import CompletionRecord, reasons_of, text_of
+from pipeline.run_folder.readers import CompletionRecord, reasons_of
+from pipeline.run_folder.transcripts import transcript_of
 from pipeline.text import shortened
 
 log = logging.getLogger("grpo")
@@ -154,7 +155,7 @@ def _wandb(config: Config, run_id: str, group: str | None) -> Iterator[Tracker]:
 
 
 def _row(step: int, record: CompletionRecord) -> dict[str, Any]:
-    texts = {"prompt": text_of(record["prompt"], roles=True), "completion": text_of(record["completion"])}
+    texts = {"prompt": transcript_of(record["prompt"], roles=True), "completion": transcript_of(record["completion"])}
     texts["gold"] = record.get("gold") or ""
     texts["reasons"] = "\n".join(f"{name}: {reason}" for name, reason in reasons_of(record).items())
     return (

@@ -4,6 +4,7 @@ import functools
 import math
 import re
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from datetime import timedelta
 from functools import cache, partial
 from typing import Any
@@ -30,6 +31,7 @@ from pipeline.run_folder.readers import (
     MetricsLine,
     WarningEntry,
 )
+from pipeline.run_folder.transcripts import ending_of, turns_of, uses_tools
 from pipeline.text import shortened
 
 # Each chart's title, with a pattern for the metrics that it draws.
@@ -37,6 +39,10 @@ _MAIN_CHARTS = {
     "Spread of rewards within groups": r"reward_std|frac_reward_zero_std",
     "Completion length, in tokens": r"(eval/)?completions/mean_length",
     "Share of completions cut off": r"(eval/)?completions/clipped_ratio",
+    "Tool calls per episode": r"(eval/)?tools/call_frequency",
+    "Share of tool calls that failed": r"(eval/)?tools/failure_frequency",
+    "Share of episodes over the budget": r"(eval/)?tools/over_budget_ratio",
+    "Failed episodes": r"(eval/)?tools/failed_episodes",
     "KL from the reference": r"kl|sampled_kl",
     "Entropy": r"entropy",
     "Stage": r"stage",
@@ -66,6 +72,7 @@ _MAX_GROUPS = 8
 _MAX_GROUP_ROWS = 16
 _MAX_UNGROUPED_ROWS = 48
 _MAX_CHARACTERS = 1500
+_MAX_TRANSCRIPT_CHARACTERS = 6000
 
 
 def write_report(folder: StoragePath, metrics_file: StoragePath | None = None) -> StoragePath:
@@ -289,7 +296,7 @@ def _folded_completions(label: str, records: list[CompletionRecord], is_open: bo
     groups = readers.groups_of(records)
     if len(groups) == len(records):  # as in a greedy evaluation
         count = min(len(groups), _MAX_UNGROUPED_ROWS)
-        body = [_table(records[:count], with_prompts=True)]
+        body = [_table(records[:count], with_prompts=True, is_group=False)]
     else:
         count = min(len(groups), _MAX_GROUPS)
         body = [_group(group, is_open=number == 0) for number, group in enumerate(groups[:count])]
@@ -313,15 +320,17 @@ def _group(group: list[CompletionRecord], is_open: bool) -> Block:
     totals = [record["reward"] for record in group if record.get("reward") is not None]
     span = f"reward {min(totals):.3g} to {max(totals):.3g}" if totals else "not scored"
     gold = [] if group[0].get("gold") is None else ["Gold answer:", _text(group[0]["gold"])]
-    body = [_text(prompt, roles=True), *gold, _table(group[:_MAX_GROUP_ROWS], with_prompts=False)]
+    is_shared = all(record["prompt"] == prompt for record in group)  # an environment's reset() adds to each
+    body = [_text(prompt, roles=True)] if is_shared else []
+    body += [*gold, _table(group[:_MAX_GROUP_ROWS], with_prompts=not is_shared, is_group=True)]
     if len(group) > _MAX_GROUP_ROWS:
         body.append(f"And {len(group) - _MAX_GROUP_ROWS} more.")
     return folded(f"{shortened(masked(question), 110)} ({span})", body, is_open)
 
 
-def _table(records: list[CompletionRecord], with_prompts: bool) -> Block:
+def _table(records: list[CompletionRecord], with_prompts: bool, is_group: bool) -> Block:
     names = list(dict.fromkeys(name for record in records for name in record["rewards"]))
-    has_gold = with_prompts and any(record.get("gold") is not None for record in records)
+    has_gold = not is_group and any(record.get("gold") is not None for record in records)
     explained = list(dict.fromkeys(name for record in records for name in readers.reasons_of(record)))
 
     def cells(record: CompletionRecord) -> Iterator[tuple[str, Any]]:
@@ -331,7 +340,7 @@ def _table(records: list[CompletionRecord], with_prompts: bool) -> Block:
         if has_gold:
             yield "Gold answer", _short(record.get("gold") or "")
         yield "Reward", record.get("reward")
-        if not with_prompts:
+        if is_group:
             yield "Advantage", record.get("advantage")
         yield from ((name, readers.scores_of(record).get(name)) for name in names)
         yield from ((f"Reason of {name}", _short(readers.reasons_of(record).get(name, ""))) for name in explained)
@@ -342,6 +351,12 @@ def _table(records: list[CompletionRecord], with_prompts: bool) -> Block:
 
 
 def _text(value: Any, roles: bool = False) -> Block:
+    if uses_tools(value):
+        turns = turns_of(value)
+        most = _MAX_CHARACTERS
+        while sum(min(len(turn.text), most) for turn in turns) > _MAX_TRANSCRIPT_CHARACTERS:
+            most = most * 3 // 4
+        return macro("transcript", [replace(turn, text=shortened(turn.text, most)) for turn in turns])
     # Masking comes first, because shortening could cut a secret in two and so hide it from the mask.
     return macro("preformatted", shortened(masked(readers.text_of(value, roles)), _MAX_CHARACTERS))
 
@@ -353,5 +368,5 @@ def _short(text: Any) -> str:
 def _notes(record: CompletionRecord) -> str:
     reasons = {REASON.format(name) for name in record["rewards"]}
     logged = (record.get("failures") or {}) | (record.get("extra") or {})
-    notes = ["cut off"] if record.get("finish_reason") == "length" else []
+    notes = [ending] if (ending := ending_of(record)) else []
     return _short("\n".join([*notes, *(f"{key}: {text}" for key, text in logged.items() if key not in reasons)]))

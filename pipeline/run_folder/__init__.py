@@ -8,4 +8,5 @@
 - `copies`: the copies of the rewards' files and of an uploaded model.
 - `evaluations`: the results of `grpo eval`.
 - `readers`: reads the folder back, for reports, sweeps and the commands that follow training.
+- `transcripts`: reads an episode in `completions/` as the turns to show.
 """
