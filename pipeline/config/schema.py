@@ -62,6 +62,7 @@ class HealthConfig(Section):
     flat_reward: Action = "warn"
     identical: Action = "warn"
     cut_off: Action = "warn"
+    tool_budget: Action = "warn"
     constant_reward: Action = "warn"
     failing_reward: Action = "stop"
     held_out: Action = "warn"
@@ -71,6 +72,7 @@ class HealthConfig(Section):
     max_kl: PositiveFloat = 0.5
     flat_steps: int = Field(default=50, ge=4)
     max_cut_off: float = Field(default=0.7, ge=0, lt=1)
+    max_over_budget: float = Field(default=0.1, ge=0, lt=1)
     max_sampler_gap: PositiveFloat = 0.1
 
 

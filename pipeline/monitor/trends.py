@@ -13,7 +13,8 @@ from actors.scoring.config import trained_on
 from pipeline.config.schema import Config
 from pipeline.events import Control
 from pipeline.monitor.health import MOSTLY, PATIENCE, warn_or_stop
-from pipeline.run_folder.readers import PROMPTS_ID, CompletionRecord, MetricsLine, groups_of, text_of
+from pipeline.run_folder.readers import PROMPTS_ID, CompletionRecord, MetricsLine, groups_of
+from pipeline.run_folder.transcripts import written_by_model
 
 log = logging.getLogger("grpo")
 
@@ -151,10 +152,14 @@ def _flat_reward(history: History, config: Config) -> Findings:
 
 
 def _identical(history: History, config: Config) -> Findings:
-    groups = [group for batch in history.recent for group in batch]
+    # Episodes that failed are alike through no choice of the model's.
+    ended = (
+        [each for each in group if each["finish_reason"] != "failed"] for batch in history.recent for group in batch
+    )
+    groups = [group for group in ended if len(group) > 1]
     if not groups or not history.has_enough(len(history.recent)):
         return {}
-    texts = [[text_of(record["completion"]) for record in group] for group in groups]
+    texts = [[written_by_model(record["completion"]) for record in group] for group in groups]
     counts = Counter(text for group in texts for text in group)
     text, count = counts.most_common(1)[0]
     if count >= MOSTLY * counts.total() and len({str(group[0]["prompt"]) for group in groups}) > PATIENCE:
@@ -174,6 +179,17 @@ def _cut_off(history: History, config: Config) -> Findings:
         return {}
     cause = f"{mean(shares):.0%} of completions are cut off at {config.trl.max_completion_length} tokens"
     return {"": f"{cause}, so the rewards see no ending. Raise trl.max_completion_length, or add a length reward."}
+
+
+def _tool_budget(history: History, config: Config) -> Findings:
+    shares = history.last("tools/over_budget_ratio")
+    if not shares or median(shares) <= config.health.max_over_budget:
+        return {}
+    cause = (
+        f"{median(shares):.0%} of episodes end without an answer, because a tool's result does not fit in "
+        f"{config.trl.max_completion_length} tokens"
+    )
+    return {"": f"{cause}. Raise trl.max_completion_length, or have the tools return less."}
 
 
 def _constant_reward(history: History, config: Config) -> Findings:
@@ -223,6 +239,7 @@ _AFTER_A_BATCH: dict[str, Rule] = {
     "flat_reward": _flat_reward,
     "identical": _identical,
     "cut_off": _cut_off,
+    "tool_budget": _tool_budget,
     "constant_reward": _constant_reward,
     "sampler": _sampler,
 }

@@ -11,12 +11,23 @@ from pipeline.config.schema import HealthConfig
 from pipeline.monitor.health import Health
 from pipeline.monitor.trends import History, Trends, has_risen
 from tests.recordings import STEP, VARIED, config_for, records_of
+from tests.rewards.messages import calls, result, says
 from tests.scored import scored_batch
 
 GAP, CUT_OFF = "sampling/sampling_logp_difference/mean", "completions/clipped_ratio"
 ALIKE = records_of([[(f"answer {n}", n % 2)] * 4 for n in range(4)])
 COLLAPSED = records_of([[("42", n % 2)] * 4 for n in range(4)])
 CONSTANT = records_of([[(f"a{n}", 0.0), (f"b{n}", 0.0)] for n in range(4)])
+OVER_BUDGET = "tools/over_budget_ratio"
+
+
+def episodes(make, **more):
+    """Four groups of four. `make` gets the numbers of the prompt and of the completion."""
+    return [record | {"completion": make(*divmod(n, 4))} | more for n, record in enumerate(ALIKE)]
+
+
+SAME_CALLS = episodes(lambda prompt, n: [calls({"name": prompt}), result(f"at 12:0{n}"), says("Done.")])
+OTHER_CALLS = episodes(lambda prompt, n: [calls({"name": n}), result("ok"), says("Done.")])
 
 
 def held_out(right, of=64):
@@ -53,6 +64,8 @@ UNHEALTHY = {
     "collapsed": ("identical", [s | {"records": COLLAPSED} for s in RISING], None, 3, "whatever the prompt.*'42'"),
     "cut off": ("cut_off", [{CUT_OFF: 0.9}] * 8, None, 5, "90% of completions are cut off.*max_completion_length"),
     "cut off and short": ("cut_off", [{CUT_OFF: 1}] * 2, None, 2, "cut off"),
+    "same calls": ("identical", [{"records": SAME_CALLS}] * 5, None, 3, "within 12 of the last 12 groups"),
+    "over budget": ("tool_budget", [{OVER_BUDGET: 0.25}] * 5, None, 3, "25% of episodes.*max_completion_length.*less"),
     "constant": ("constant_reward", [{"records": CONSTANT}] * 5, None, 3, "'correctness' has given every completion 0"),
     "overfit": ("held_out", RISING, {0: held_out(40), 10: held_out(20)}, 10, "from 0.625 at step 0 to 0.312.*beta"),
     "hacked": (
@@ -84,6 +97,9 @@ HEALTHY = {
         s | {CUT_OFF: share} for s, share in zip(RISING, (1, 0.95, 0.9, 0.8, 0.75, 0.3), strict=False)
     ],
     "ends with every group alike": RISING + [{"reward": 1.0, "records": ALIKE}] * 5,
+    "only the calls differ": [{"records": OTHER_CALLS}] * 5,
+    "failed episodes": [{"records": episodes(lambda *_: [], finish_reason="failed")}] * 5,
+    "a few results do not fit": [{OVER_BUDGET: share} for share in (0.05, 0.5, 0.1, 0, 0.3)],
     "a long plateau": noisy([0, 0.3, 0.6] + [1] * 500),
     "a slow rise": noisy([step / 200 for step in range(100)]),
     "a spike of KL": [{"kl": kl} for kl in (0, 0.1, 7, 0.2, 0.2, 3, 0.3)],
