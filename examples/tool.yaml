@@ -16,7 +16,7 @@ data:
     - {role: user, content: "Which room is Anna in?"}
     - {role: assistant, tool_calls: [{type: function, function: {name: lookup, arguments: {name: Anna}}}]}
     - {role: tool, name: lookup, content: "313"}
-    - {role: assistant, content: "313"}
+    - {role: assistant, content: Anna is in room 313.}
 
 rewards:
   - {fn: correctness} # reads the last turn
