@@ -19,6 +19,7 @@ _ABOUT_REASONING = re.compile(r"think|thought|reason", re.IGNORECASE)
 _CLOSES = re.compile(r"/|end|stop", re.IGNORECASE)
 _MAY_MATTER = re.compile(r"think|thought|reason|channel|answer", re.IGNORECASE)
 _LONGEST_OPENING = 8  # tokens
+_DEEPEST_MESSAGE = 64  # copying, pickling and writing a message all recurse
 
 
 @dataclass(frozen=True)
@@ -79,7 +80,9 @@ class CompletionReader:
             from trl.chat_template_utils import parse_response
 
             with suppress(RecursionError):  # a call that is nested too deeply is plain text, like any malformed one
-                return [parse_response(self._tokenizer, list(ids), list(prompt.ids), list(tools) or None)]
+                message = parse_response(self._tokenizer, list(ids), list(prompt.ids), list(tools) or None)
+                if _depth(message) <= _DEEPEST_MESSAGE:
+                    return [message]
         self._warn_of_dropped_markup(ids)
         if text is None:
             has_markup = self._kept and not self._kept.isdisjoint(ids)
@@ -107,6 +110,12 @@ class CompletionReader:
                 "cannot see what it marks. Give the tokenizer a response_template, or let your reward read "
                 "completion_ids."
             )
+
+
+def _depth(value: Any) -> int:
+    if not isinstance(value, dict | list):
+        return 0
+    return 1 + max(map(_depth, value.values() if isinstance(value, dict) else value), default=0)
 
 
 def _special_tokens(tokenizer: Any) -> dict[int, str]:

@@ -68,7 +68,7 @@ class Episode:
         self._options |= toolset.template_options(row.columns, row.where)
         self._lease: Lease | None = None
         self._losses: list[EpisodeLostError] = []  # those that count against it
-        self._answered_before = self.context.answered
+        self._not_to_others = self.context.answered  # the answers from before it began, and its own
         self._sampled: dict[int, tuple[Completion, dict[str, Any]]] = {}  # by the hash of what they continue
         self.transcript = self._blank_transcript()
         self.end: EpisodeEnd | None = None
@@ -92,6 +92,14 @@ class Episode:
                 self.end = self._failed(str(error))
         self.turns.leave(self.request.id)
         return self.end is not had_ended
+
+    def for_rewards(self) -> EpisodeEnd:
+        """A failure is the model's if its own calls were lost both times, while other episodes got their answers."""
+        assert self.end
+        own = [loss for loss in self._losses if loss.call and loss.call.kind in ("tool", "get_reward")]
+        if self.end.failure and len(own) == _TRIES and self.context.answered > self._not_to_others:
+            return EpisodeEnd(failure=replace(self.end.failure, by_text=True))
+        return self.end
 
     def release(self, reusable: bool = True) -> None:
         """An instance whose episode was cut short may still be running a call, so it is not used again."""
@@ -176,7 +184,7 @@ class Episode:
             outcomes = await asyncio.gather(*begun)
         for name, outcome in zip(names, outcomes, strict=True):
             _raise_if_it_stops_the_run(outcome, f"the tool {name!r}")
-        self.context.answered += len(outcomes)
+        self._count_answers(len(outcomes))
         self.transcript.calls += len(outcomes)
         self.transcript.errors += sum(outcome.error is not None for outcome in outcomes)
         in_order = sorted(zip(names, outcomes, strict=True), key=lambda pair: pair[1].was_async)
@@ -187,7 +195,7 @@ class Episode:
         for _ in range(_TRIES):
             outcome = await self._call(Call("get_reward"))
             if outcome.error is None:
-                self.context.answered += 1
+                self._count_answers(1)
                 return dict(outcome.value)
         return {self.context.toolset.rewarding[self._name]: outcome.cause}
 
@@ -201,12 +209,16 @@ class Episode:
         assert self._lease
         return await self._lease.start(replace(call, seed=1 + self._seeds.getrandbits(62)))
 
+    def _count_answers(self, count: int) -> None:
+        self.context.answered += count
+        self._not_to_others += count
+
     def _end_unless_cut_off(self, reason: FinishReason) -> None:
         if self.transcript.finish_reason != "length":
             self.transcript.finish_reason = reason
 
     def _after_loss(self, error: EpisodeLostError) -> EpisodeEnd | None:
-        """None means another try. The model is to blame if its own calls were lost twice, while others got answers."""
+        """None means another try."""
         if error.is_bystander:
             return None
         self._losses.append(error)
@@ -215,14 +227,12 @@ class Episode:
         if len(self._losses) < _TRIES:
             self.context.warn(f"An episode for {self.row.where} starts again: {cause}")
             return None
-        are_its_own = all(loss.call and loss.call.kind in ("tool", "get_reward") for loss in self._losses)
-        to_others = self.context.answered - self._answered_before - _TRIES * self.transcript.calls
-        return self._failed(cause, by_text=are_its_own and to_others > 0)
+        return self._failed(cause)
 
-    def _failed(self, cause: str, by_text: bool = False) -> EpisodeEnd:
+    def _failed(self, cause: str) -> EpisodeEnd:
         self.context.warn(f"An episode for {self.row.where} has failed: {cause}")
         self.transcript.finish_reason = "failed"
-        return EpisodeEnd(failure=Failure(f"its episode failed: {cause}", by_text=by_text))
+        return EpisodeEnd(failure=Failure(f"its episode failed: {cause}"))
 
     def _blank_transcript(self) -> Transcript:
         assert not isinstance(self.row.content, str)

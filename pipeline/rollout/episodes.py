@@ -51,7 +51,7 @@ class GroupInPlay:
             Row(request.row(index).where, request.columns, episode.transcript.prompt_messages, episode.prompt_text)
             for index, episode in enumerate(self.episodes)
         ]
-        return replace(request, rows=rows, episodes=[episode.end for episode in self.episodes if episode.end])
+        return replace(request, rows=rows, episodes=[episode.for_rewards() for episode in self.episodes])
 
     def close(self) -> None:
         for episode in self.episodes:

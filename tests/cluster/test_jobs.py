@@ -12,6 +12,7 @@ import torch
 import yaml
 
 from actors.runtime.storage import copy_files, locate
+from tests.agents import write_agent_project
 from tests.clusters import S3_KEYS, kill_tree, ray_cluster, wait_until
 from tests.judges import scripted_server
 from tests.projects import assert_same_run, read_lines, weights, write_project
@@ -202,6 +203,19 @@ def test_after_any_loss_the_run_ends_with_the_bits_of_an_unbroken_one(unbroken, 
     assert len(judge.requests) == asked  # the cache is shared between jobs
     runs = {path.name.rpartition("-")[2] for path in cluster.folder.glob("home/wandb/offline-run-*")}
     assert runs == {yaml.safe_load((each / "config.yaml").read_text())["run"]["id"] for each in (run, unbroken[2])}
+
+
+@pytest.mark.long
+def test_an_environment_runs_on_another_node_than_the_rewards_that_read_it(cluster, agent_model):
+    folder = cluster.folder / "private/agent"
+    folder.mkdir(parents=True)
+    pools = {"environment_pool": "on-demand", "reward_pool": "spot"}
+    pools = {section: {"labels": {"ray.io/market-type": kind}} for section, kind in pools.items()}
+    write_agent_project(folder, agent_model, environment=True, **pools)
+    cluster.submit(folder, "train", "config.yaml", "output_dir=agent").ends("SUCCEEDED")
+    last = json.loads((locate("s3://bucket/runs/agent") / "metrics.jsonl").read_bytes().splitlines()[-1])
+    assert last["rewards/few_calls"] == pytest.approx(-last["tools/call_frequency"] / 10)
+    assert last["rewards/Desk"] > 0
 
 
 @pytest.mark.long
