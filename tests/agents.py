@@ -72,24 +72,26 @@ def make_agent_tokenizer(template=TEMPLATE):
     )
 
 
-def save_agent(folder):
-    """It is taught to call `lookup` no, one or two times and then to answer, and to be wrong now and then."""
+def erratic_conversation(rng):
+    """It calls `lookup` no, one or two times and then answers, and is wrong now and then."""
+    name = rng.choice(list(ROOMS))
+    messages = [{"role": "user", "content": f"room of {name}?"}]
+    for _ in range(rng.choice([0, 1, 1, 1, 2])):
+        asked = name if rng.random() < 0.8 else rng.choice(list(ROOMS))
+        messages += [{"role": "assistant", "content": "", "tool_calls": [call(name=asked)]}]
+        messages += [{"role": "tool", "content": ROOMS[asked]}]
+    answer = ROOMS[name] if rng.random() < 0.6 else rng.choice("1234")
+    return [*messages, {"role": "assistant", "content": answer}]
+
+
+def save_agent(folder, conversation=erratic_conversation, steps=150):
+    """A model that has been taught to imitate such conversations."""
     tokenizer, rng = make_agent_tokenizer(), random.Random(0)
     model = make_model(vocab_size=len(tokenizer), hidden_size=64, head_dim=16, max_position_embeddings=512).train()
 
-    def conversation():
-        name = rng.choice(list(ROOMS))
-        messages = [{"role": "user", "content": f"room of {name}?"}]
-        for _ in range(rng.choice([0, 1, 1, 1, 2])):
-            asked = name if rng.random() < 0.8 else rng.choice(list(ROOMS))
-            messages += [{"role": "assistant", "content": "", "tool_calls": [call(name=asked)]}]
-            messages += [{"role": "tool", "content": ROOMS[asked]}]
-        answer = ROOMS[name] if rng.random() < 0.6 else rng.choice("1234")
-        return [*messages, {"role": "assistant", "content": answer}]
-
     optimizer = torch.optim.AdamW(model.parameters(), lr=5e-3)
-    for _ in range(150):
-        chats = [conversation() for _ in range(8)]
+    for _ in range(steps):
+        chats = [conversation(rng) for _ in range(8)]
         batch = tokenizer.apply_chat_template(chats, tools=[call()], padding=True, return_tensors="pt")
         model(**batch, labels=batch.input_ids.masked_fill(batch.attention_mask == 0, -100)).loss.backward()
         optimizer.step()

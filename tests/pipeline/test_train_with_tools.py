@@ -2,14 +2,21 @@
 
 import os
 import signal
+from contextlib import suppress
 
+import numpy as np
+import psutil
 import pytest
 import torch
 
 import pipeline
 from actors.generation.handle import GeneratorHandle
+from actors.scoring.usage import own_memory
+from pipeline.config.load import load_config
+from pipeline.events import Trained
+from pipeline.run import prepare_to_resume, run_prepared
 from tests.agents import TOOLS_FILE, write_agent_project
-from tests.commands import assert_kept_to_itself, train
+from tests.commands import assert_kept_to_itself, is_alive, train
 from tests.projects import assert_same_run, read_lines, weights
 from tests.tune.test_sweep import run_sweep
 
@@ -91,6 +98,34 @@ def test_a_trial_of_a_sweep_equals_the_same_run_alone(in_process, agent_model, t
         keys = [f"output_dir=alone-{row['trial']}", f"rewards.1.weight={row['rewards.few_calls.weight']}"]
         alone = pipeline.train("config.yaml", keys)
         torch.testing.assert_close(weights(tmp_path / "run" / row["trial"]), weights(alone), rtol=0, atol=0)
+
+
+@pytest.mark.long
+def test_processes_and_memory_are_flat_after_1000_episodes_of_which_some_hang(
+    local_ray, agent_model, tmp_path, monkeypatch
+):
+    monkeypatch.chdir(uneven_project(tmp_path, agent_model))
+    hanging = "time.sleep(10**6 if self.guest == name == 'Ada' and random.random() < 0.05 else 0.01)"
+    (tmp_path / "hotel.py").write_text(TOOLS_FILE + UNEVEN.replace("time.sleep(os.urandom(1)[0] / 5000)", hanging))
+    figures, failures = [], []
+
+    def measure(event):
+        if isinstance(event, Trained):
+            family = [psutil.Process(), *filter(is_alive, psutil.Process().children(recursive=True))]
+            with suppress(psutil.NoSuchProcess):
+                figures.append((len(family), sum(map(own_memory, family)) / 1e6))
+            failures.extend(record["failures"] for record in event.records if record["finish_reason"] != "failed")
+
+    keys = [*UNEVEN_KEYS, "trl.max_steps=80", "trl.learning_rate=1e-5", "trl.save_strategy=no", "data.eval=null"]
+    keys += ["environment_pool={timeout_s: 2, min_workers: 4, max_workers: 4}", "reward_pool.max_workers=2"]
+    run = run_prepared(prepare_to_resume(load_config("config.yaml", keys)), measure)
+    early, late = (np.median(some, axis=0) for some in (figures[6:16], figures[-10:]))  # 1,024 episodes apart
+    hangs = (run / "warnings.jsonl").read_text().count("starts again")
+    print(f"processes and MB: {early} and then {late}, with {hangs} calls that hung")
+    assert hangs
+    assert not any(failures)
+    assert late[0] <= early[0] + 1
+    assert late[1] < early[1] + 100
 
 
 @pytest.mark.vllm

@@ -94,7 +94,7 @@ WITH_ENVIRONMENTS = {
 
 
 def train(library, model, folder, script, options, **agent):
-    """Returns what the reward was given, the step's logs, and the gradient, which plain descent leaves in the weights."""
+    """Returns what the reward got, the step's logs, the gradient as SGD leaves it in the weights, and the contexts."""
     seen = {}
 
     def reward(prompts, completions, completion_ids, environments=(), **kwargs):
