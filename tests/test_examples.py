@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 
+from actors.scoring.loading import load
 from pipeline.cluster.plan import make_plan
 from pipeline.commands.planning import described_hardware
 from pipeline.config.load import load_config
@@ -32,6 +33,14 @@ def test_a_recipe_passes_the_checks_without_a_notice(name, model, tmp_path, capl
         job = prepare(load_config(EXAMPLES / f"{name}.yaml", overrides))
     assert job.held_out
     assert not caplog.messages
+
+
+@pytest.mark.parametrize("name", ["tool", "environment"])
+def test_an_agents_recipe_passes_the_checks_and_its_worked_example_is_true(name, model, tmp_path):
+    job = prepare(load_config(EXAMPLES / f"{name}.yaml", [f"model={model}", f"output_dir={tmp_path}"]))
+    lookup = load(f"{EXAMPLES}/rooms/hotel.py:lookup")
+    assert f"\n{lookup('Anna')}<|im_end|>" in job.model.tokenizer.decode(job.train[0].ids)
+    assert all(row.columns["answer"] == lookup(row.columns["name"]) for row in (*job.train, *job.held_out))
 
 
 @pytest.mark.parametrize(("name", "shape", "nodes"), [("8b", "8B", 1), ("32b", "32B", 4), ("32b", "30B-A3B", 4)])

@@ -16,6 +16,7 @@ class Call:
     arguments: Any = field(default_factory=dict)  # for a tool, whatever the model wrote
     instance: int | None = None
     seed: int = 0
+    is_training: bool = False
 
 
 @dataclass(frozen=True)

@@ -33,6 +33,7 @@ class InScript:
 
     def __init__(self, name: str, function: Any = None, state_for: Callable[[Any], Any] | None = None) -> None:
         self.__name__, self.function, self.state_for = name, function, state_for
+        self.before_training: Callable[[], None] | None = None  # called before a tool's calls in a training batch
         self.seconds = 0.0  # the time that it has spent on training batches
 
     def __reduce__(self) -> tuple[Any, ...]:

@@ -14,11 +14,14 @@ class ScriptTools:
 
     def __init__(self, config: Config) -> None:
         self._host = Host(config.tool_sources, loop_thread().loop) if config.tools_are_in_script else None
+        self._before_training = config.tool_code[0].fn.before_training if self._host else None
         self._running: list[Future[Outcome]] = []
 
     def start(self, message: ScriptToolCall) -> None:
         assert self._host
         if message.answer.set_running_or_notify_cancel():
+            if message.call.is_training and self._before_training:
+                self._before_training()
             begun = self._host.start(message.call)
             self._running = [running for running in (*self._running, begun) if not running.done()]
             message.answer.set_result(begun)

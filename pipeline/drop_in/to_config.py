@@ -41,6 +41,7 @@ class ScriptInputs:
     state_for: Callable[[Any], Any] | None = None  # returns the `trainer_state` for a call of a script's reward
     tools: Sequence[Any] = ()
     environment: Any = None
+    begin_step: Callable[[], None] | None = None
 
     def __post_init__(self) -> None:
         validate_datasets(self.train, self.held_out)
@@ -70,7 +71,7 @@ class ScriptInputs:
         values |= {"tools": list(self.tools), "environment": self.environment}
         overrides = getattr(args, "overrides", None) or ()
         config = keep_rewards_in_script(load_config(values, overrides), overrides, self.state_for)
-        return keep_tools_in_script(config, overrides)
+        return keep_tools_in_script(config, overrides, self.begin_step)
 
 
 def with_fitting_prompts(use: Callable[[Config], T], config: Config) -> T:
@@ -151,20 +152,22 @@ def keep_rewards_in_script(config: Config, overrides: Sequence[str], state_for: 
     return config.model_copy(update={"rewards": rewards})
 
 
-def keep_tools_in_script(config: Config, overrides: Sequence[str]) -> Config:
+def keep_tools_in_script(config: Config, overrides: Sequence[str], begin_step: Callable[[], None] | None) -> Config:
     """An override of `environment_pool` moves the tools and environments to that pool, as does naming one by file."""
     is_moved = any(re.match(r"environment_pool[.=]", override) for override in overrides)
     if is_moved or not config.has_episodes or any(isinstance(code.fn, str) for code in config.tool_code):
         return config
     if config.environment is not None:
         _validate_rewards_reach_environments(config)
-    tools = [_kept(tool) for tool in config.tools]
-    named = {name: _kept(factory) for name, factory in factories(config.environment).items()}
+    tools = [_kept(tool, begin_step) for tool in config.tools]
+    named = {name: _kept(factory, begin_step) for name, factory in factories(config.environment).items()}
     return config.model_copy(update={"tools": tools, "environment": named.get(None, named or None)})
 
 
-def _kept(source: Any) -> InScript:
-    return InScript(RewardConfig(fn=source).function_name, source)
+def _kept(source: Any, begin_step: Callable[[], None] | None) -> InScript:
+    kept = InScript(RewardConfig(fn=source).function_name, source)
+    kept.before_training = begin_step
+    return kept
 
 
 def _validate_rewards_reach_environments(config: Config) -> None:

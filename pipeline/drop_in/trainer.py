@@ -255,7 +255,8 @@ class GRPOTrainer:
         if self._first_weights is not None and list(self.reward_weights) != list(self._first_weights):
             weights = list(map(float, self.reward_weights))
         rewards = [entry | {"weight": weight} for entry, weight in zip(entries, weights, strict=True)]
-        return ScriptInputs(args, rewards, train, held_out, self._state_for, self.tools, self.environment_factory)
+        agent = (self.tools, self.environment_factory, self._begin_step)
+        return ScriptInputs(args, rewards, train, held_out, self._state_for, *agent)
 
     def _settings(self) -> dict[str, Any]:
         weights = list(map(float, self.reward_weights))
@@ -268,10 +269,14 @@ class GRPOTrainer:
             way = "Keep the weight in a reward object." if name == "reward_weights" else "Train in several calls."
             log.warning("trainer.%s was changed, which has no effect until the next call of train. %s", name, way)
 
+    def _begin_step(self) -> None:
+        if self._bridge:
+            self._bridge.begin_step()
+
     def _state_for(self, call: RewardRequest) -> TrainerState:
         """Returns the state for a script's reward: the trainer's own as in TRL, or a copy if the batch is ahead."""
-        if self._bridge and not call.evaluation:
-            self._bridge.begin_step()
+        if not call.evaluation:
+            self._begin_step()
         if (self.state.global_step, self.state.max_steps) == (call.state.global_step, call.state.max_steps):
             return self.state
         ahead = copy.copy(self.state)

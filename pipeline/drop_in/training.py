@@ -74,7 +74,7 @@ class CallbackBridge:
         trainer.control = method(trainer.args, trainer.state, trainer.control, **values)
 
     def begin_step(self) -> None:
-        """Begins a step once. The script's rewards call this early, because a callback may prepare them for it."""
+        """Begins a step once. The script's rewards and tools call this early, because a callback may prepare them."""
         if not self._in_epoch:
             self._in_epoch = True
             self.call("on_epoch_begin")

@@ -19,6 +19,7 @@ OVERLAPPING = {"generation": "Generation", "scoring": "Scoring"}
 
 _REMEDIES = {
     "generation": "With hardware to spare, raise generators.count, or rollout.max_staleness to sample during training.",
+    "tools": "Raise environment_pool.max_workers, or rollout.max_staleness to hide the wait.",
     "scoring": "Raise reward_pool.max_workers or a judge's max_in_flight, or rollout.max_staleness to hide the wait.",
     "training": "Raise learners.micro_batch_tokens if memory allows, or learners.count with hardware to spare.",
     "weights": "Raise rollout.completions_per_step or trl.save_steps, or train with lora.",
@@ -46,8 +47,10 @@ def verdict(lines: Lines) -> str | None:
     if slowest == "waiting":
         slowest = max(OVERLAPPING, key=spent.__getitem__)
 
-    remedy = _REMEDIES[slowest]
     awaited = min(spent["generation"], sum(spent[name] for name in PHASES if name != "evaluation"))
+    if slowest == "generation" and spent["generator"] < min(seconds(lines, "time/tools"), _UNDERUSED * awaited):
+        return f"The bottleneck is the tools, which hold the run up for {share:.0%} of its time. {_REMEDIES['tools']}"
+    remedy = _REMEDIES[slowest]
     if slowest == "generation" and 0 < spent["generator"] < _UNDERUSED * awaited:
         remedy = (
             f"Yet the generators are idle for {1 - spent['generator'] / awaited:.0%} of the wait, so more would not "

@@ -207,7 +207,8 @@ class Episode:
 
     async def _start(self, call: Call) -> Awaitable[Outcome]:
         assert self._lease
-        return await self._lease.start(replace(call, seed=1 + self._seeds.getrandbits(62)))
+        seed = 1 + self._seeds.getrandbits(62)
+        return await self._lease.start(replace(call, seed=seed, is_training=self.request.takes_updates))
 
     def _count_answers(self, count: int) -> None:
         self.context.answered += count

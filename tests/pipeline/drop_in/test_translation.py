@@ -85,7 +85,7 @@ def test_options_reach_the_config(tiny_model):
         ({"reward_weights": [1]}, {"reward_weights": [2]}, "reward_weights.*GRPOTrainer"),
         ({"report_to": ["nowhere"]}, {}, "report_to 'nowhere'"),
         ({"model_init_kwargs": {"colour": "red"}}, {}, "colour"),
-        ({}, {"tools": [length]}, "tools"),
+        ({}, {"rollout_func": length}, "rollout_func"),
         ({}, {"peft_config": PromptTuningConfig(num_virtual_tokens=2)}, "PromptTuningConfig"),
         ({}, {"train_dataset": Dataset.from_list(ROWS).to_iterable_dataset()}, "max_steps"),
         ({}, {"train_dataset": Dataset.from_dict({"prompt": ["a"], "image": ["b"]})}, "'image'"),

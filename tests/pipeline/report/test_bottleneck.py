@@ -9,7 +9,7 @@ import pytest
 from actors.generation import actor
 from actors.generation.completion_reader import CompletionReader
 from actors.runtime.stopwatch import Stopwatch
-from actors.types import Group, PolicyVersion
+from actors.types import Group, PolicyVersion, Request
 from pipeline.inputs.schedule import BatchPlan, TrainingPosition
 from pipeline.monitor.notices import notices
 from pipeline.monitor.step_metrics import trained
@@ -51,7 +51,7 @@ def test_a_group_carries_its_engines_time_and_not_that_of_whoever_takes_it(monke
             now[0] += 0.5
 
         async def generate(self, policy, requests):
-            for position in requests:
+            for position in (request.id for request in requests):
                 now[0] += position
                 yield Group(position, (FINISHED,))
 
@@ -62,7 +62,7 @@ def test_a_group_carries_its_engines_time_and_not_that_of_whoever_takes_it(monke
         generator, groups = actor.Generator(), []
         generator._engine, generator._reader = Engine(), CompletionReader(make_tokenizer())
         await generator.load_files(POLICY)
-        async for group in generator.generate(POLICY, [2, 3]):
+        async for group in generator.generate(POLICY, [Request(n, FINISHED.prompt, None, 0) for n in (2, 3)]):
             groups.append(group)
             now[0] += 100
         await generator.close()
@@ -99,6 +99,7 @@ def test_a_batchs_times_are_divided_among_its_steps_and_generators():
         ({"waiting": 13, "generation": 12, "generator": 3}, "idle for 75%.*completions_per_step", "generators.count"),
         # Three batches wait in line, so each is awaited for longer than a step.
         ({"waiting": 13, "generation": 55, "generator": 19}, "generators.count", "idle"),
+        ({"waiting": 13, "generation": 12, "generator": 3, "tools": 9}, "tools.*environment_pool", "generators"),
         ({"reference": 1.5}, "training, .*trl.beta=0 spares, is 30%", "generators"),
         ({"reference": 0}, "training, .*learners.count", "reference"),
     ],

@@ -5,6 +5,7 @@ from collections import Counter
 
 import pytest
 from datasets import Dataset
+from transformers import TrainerCallback
 
 import pipeline
 from actors.errors import FailingRewardError, RunError
@@ -249,6 +250,7 @@ def test_a_scripts_tools_share_its_state_and_its_thread_and_need_no_dataset(mode
 
         def reset(self, **row):
             Game.resets += 1
+            self.level = Game.level
             if Game.resets in (1, 2):  # two episodes start again
                 raise ConnectionError("no server")
             return "one?"
@@ -266,16 +268,20 @@ def test_a_scripts_tools_share_its_state_and_its_thread_and_need_no_dataset(mode
         def close(self):
             Game.closed += 1
 
+    class Curriculum(TrainerCallback):
+        def on_step_begin(self, args, state, control, **kwargs):
+            Game.level = state.global_step
+
     def again(environments, **kwargs):
-        batches.append([type(each) for each in environments])
+        batches.append([(type(each), each.level) for each in environments])
         return [float(each.last == "again") for each in environments]
 
     settings = {"num_generations": 4, "per_device_train_batch_size": 8, "max_completion_length": 250, "max_steps": 2}
     args = pipeline.GRPOConfig(str(tmp_path), **settings)
     with Script(TOKENIZER, {"one?": FINE}).playing() as samples:
-        pipeline.GRPOTrainer(str(model), again, args, environment_factory=Game).train()
+        pipeline.GRPOTrainer(str(model), again, args, environment_factory=Game, callbacks=[Curriculum()]).train()
     assert threads == {threading.current_thread()}
-    assert batches == [[Game] * 8] * 2
+    assert batches == [[(Game, 0)] * 8, [(Game, 1)] * 8]
     assert [sample.advantage > 0 for sample in samples] == [False, True] * 8
     assert Game.made == Game.closed == 10  # an instance whose reset has raised is not used again
     assert "starts again" in said(capsys)
