@@ -76,7 +76,7 @@ class CompletionReader:
         self, prompt: Prompt, ids: Sequence[int], text: str | None = None, tools: Sequence[dict[str, Any]] = ()
     ) -> Content:
         """The completion as text or messages. If the ids were encoded from a text, pass that `text` too."""
-        if prompt.is_chat and self._has_parser:
+        if prompt.is_chat and self._has_parser and len(ids):  # the parser takes no ids for an empty batch
             from trl.chat_template_utils import parse_response
 
             with suppress(RecursionError):  # a call that is nested too deeply is plain text, like any malformed one

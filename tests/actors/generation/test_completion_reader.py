@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from actors.generation.completion_reader import CompletionReader
 from actors.types import Prompt
 from rewards import correctness, integer, json_format, strict_format
+from tests.agents import make_agent_tokenizer
 from tests.tiny import make_tokenizer
 
 CHAT = [{"role": "user", "content": "What is two plus two?"}]
@@ -84,3 +85,9 @@ READER = CompletionReader(TOKENIZER)
 @given(st.lists(st.integers(0, len(TOKENIZER) - 1)))
 def test_without_such_markup_the_text_is_the_one_that_trl_gives(ids):
     assert READER.content(Prompt((0,)), ids) == TOKENIZER.decode(ids, skip_special_tokens=True)
+
+
+def test_an_empty_completion_is_an_empty_message_under_a_parser():
+    tokenizer = make_agent_tokenizer()
+    prompt = Prompt(tuple(tokenizer.encode("<|im_start|>assistant\n")), is_chat=True)
+    assert CompletionReader(tokenizer).content(prompt, []) == [{"role": "assistant", "content": ""}]
