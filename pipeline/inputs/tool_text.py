@@ -1,6 +1,7 @@
 """Turns what tools and environments write into token ids. Their text stays text, even if it spells a control token."""
 
 import copy
+import os
 import re
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -35,8 +36,8 @@ class ToolText:
         """The prompt whose last message ends with the observation, or None if that is over `most` tokens."""
         if self._cannot_fit(observation, most):
             return None
-        messages = with_observation(messages, self._with_breaks(observation))
-        ids = self._encode(self._render(messages, options, add_generation_prompt=True))
+        messages = with_observation(messages, self.as_text(observation))
+        ids = self.conversation_ids(messages, options)
         return ids if len(ids) <= most else None
 
     def result_ids(
@@ -45,7 +46,7 @@ class ToolText:
         """What stands between the end of a turn and the start of the next, or None if that is over `most` tokens."""
         if any(self._cannot_fit(result["content"], most) for result in results):
             return None
-        results = [r | {key: self._with_breaks(r[key]) for key in ("name", "content")} for r in results]
+        results = self.with_results_as_text(results)
         call = {"type": "function", "function": {"name": results[0]["name"], "arguments": {}}}
         before: Messages = [{"role": "user", "content": "dummy"}]
         before.append({"role": "assistant", "content": "", "tool_calls": [call]})
@@ -63,11 +64,37 @@ class ToolText:
         ids = ids[1:] if ids[0] in stop_ids else ids  # GLM opens a result with the token that the model stops on
         return ids if len(ids) <= most else None
 
+    def conversation_ids(self, messages: Messages, options: Mapping[str, Any]) -> list[int]:
+        """The prompt for the model's next turn. Outside text in the messages must have been through `as_text`."""
+        return self._encode(self._render(messages, options, add_generation_prompt=True))
+
+    def written_ids(
+        self, prompt: Messages, completion: Messages, options: Mapping[str, Any]
+    ) -> tuple[list[int], list[int]]:
+        """The ids of a prompt and of a completion that was not sampled, as the template writes them."""
+        messages = [*prompt, *self.with_results_as_text(completion)]
+        whole = self._encode(self._render(messages, options, add_generation_prompt=False))
+        # A prompt may open the reasoning, which a finished turn does not have.
+        start = len(os.path.commonprefix([self.conversation_ids(prompt, options), whole]))  # noqa: RUF071
+        while len(whole) > start and not self._tokenizer.decode(whole[-1:]).strip():
+            whole.pop()
+        return whole[:start], whole[start:]
+
+    def with_results_as_text(self, messages: Messages) -> Messages:
+        return [
+            message | {key: self.as_text(str(message[key])) for key in message.keys() & {"name", "content"}}
+            if message["role"] == "tool"
+            else message
+            for message in messages
+        ]
+
     def _cannot_fit(self, text: str, most: int) -> bool:
         """Tokenising megabytes only to find that out would hold up every other episode."""
         return len(text.strip()) > most * self._longest_token
 
-    def _with_breaks(self, text: str) -> str:
+    def as_text(self, text: str) -> str:
+        """Add the breaks. Only this class can tokenise the result, and it must not get them twice."""
+
         def broken(found: re.Match[str]) -> str:
             start = found.start()
             is_control = any(found.string[start : start + length] in self._control for length in self._lengths)

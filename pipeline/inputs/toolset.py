@@ -2,7 +2,7 @@
 
 import inspect
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,14 +10,20 @@ from ray import cloudpickle
 from transformers.utils import get_json_schema
 from trl import chat_template_utils
 
+from actors.environments.calls import Outcome
 from actors.environments.loading import environment_class, load_factory, load_tool, loading, tool_methods
-from actors.errors import InputError, sentence, suggest, summary
+from actors.errors import InputError, RunError, sentence, suggest, summary
+from actors.generation.completion_reader import CompletionReader
+from actors.types import Prompt
 from pipeline.config.schema import Config
 from pipeline.config.tools import factories, key_of
-from pipeline.inputs.tool_text import ToolText
+from pipeline.inputs.tool_text import TemplateRefusalError, ToolText, result_message
 
 Schema = dict[str, Any]
 _COLUMN = "environment"
+_SAMPLE_VALUES = {"integer": 1, "number": 1.5, "boolean": True, "array": [], "object": {}}
+_SAMPLE_RESULT = "RESULT"
+_LONGEST_SAMPLE = 10**6  # tokens
 
 
 @dataclass(frozen=True)
@@ -48,8 +54,17 @@ class Toolset:
         return {"prompt": prompt} | {k: v for k, v in columns.items() if k != _COLUMN or None in self.schemas}
 
 
+@dataclass(frozen=True)
+class SampleCall:
+    """A call that has been through the template and the parser. The tool itself is not called."""
+
+    written: str  # the model's turn
+    parsed: dict[str, Any]  # its name and arguments
+    result: str  # what stands between that turn and the next
+
+
 def inspect_tools(config: Config, tokenizer: Any) -> Toolset | None:
-    """Load the tools and environments to check them. The tokenizer gets a parser, if it needs one and TRL has it."""
+    """Load the tools and environments to check them. The tokenizer gets TRL's parser and template, if it needs them."""
     if not config.has_episodes:
         return None
     shared = []
@@ -75,7 +90,54 @@ def inspect_tools(config: Config, tokenizer: Any) -> Toolset | None:
             if count > 1:
                 raise InputError(f"tools: two tools have the name {tool!r}, so a call could mean either. Rename one.")
     template = _template_for_tools(config, tokenizer) if any(schemas.values()) else None
-    return Toolset(schemas, config.environment is not None, rewarding, template, ToolText(tokenizer))
+    tokenizer.chat_template = template or tokenizer.chat_template  # checkpoints then have the one that was trained on
+    toolset = Toolset(schemas, config.environment is not None, rewarding, template, ToolText(tokenizer))
+    try_sample_call(toolset, config, tokenizer)
+    return toolset
+
+
+def try_sample_call(
+    toolset: Toolset, config: Config, tokenizer: Any, stop_ids: Sequence[int] = ()
+) -> SampleCall | None:
+    """Refuse a parser that cannot read what the template writes, since no tool would ever be called."""
+    offered = [(schema["function"], schemas) for schemas in toolset.schemas.values() for schema in schemas]
+    if not offered:
+        return None
+    tool, schemas = max(offered, key=lambda each: bool(each[0]["parameters"]["properties"]))
+    name, arguments = tool["name"], {key: _sample_value(each) for key, each in tool["parameters"]["properties"].items()}
+    call = {"type": "function", "function": {"name": name, "arguments": arguments}}
+    turn = {"role": "assistant", "content": "", "tool_calls": [call]}
+    options = (config.trl.chat_template_kwargs or {}) | {"tools": schemas}
+    try:
+        prompt, ids = toolset.text.written_ids([{"role": "user", "content": "Call a tool."}], [turn], options)
+        results = [result_message(name, Outcome(_SAMPLE_RESULT))]
+        result_ids = toolset.text.result_ids(results, options, stop_ids, _LONGEST_SAMPLE)
+    except TemplateRefusalError as error:
+        raise InputError(
+            f"a sample call of {name} cannot be written: {error}. Give the tool simpler parameters, or set "
+            "tokenizer.chat_template."
+        ) from None
+    except RunError as error:
+        raise InputError(str(error)) from None
+
+    message = CompletionReader(tokenizer).content(Prompt(tuple(prompt), is_chat=True), ids, tools=schemas)[0]
+    assert isinstance(message, dict)
+    found = [each.get("function") for each in message.get("tool_calls") or () if each.get("type") == "function"]
+    parsed, written = found[0] if len(found) == 1 and found[0] else {}, tokenizer.decode(ids)
+    given = parsed.get("arguments")
+    if parsed.get("name") != name or not isinstance(given, Mapping) or given.keys() != arguments.keys():
+        raise InputError(
+            f"no tool would ever be called: the chat template writes a call of {name} as {written!r:.300}, and the "
+            f"parser reads that as {message!r:.300}. Set tokenizer.response_template to a parser for this template."
+        )
+    return SampleCall(written, parsed, tokenizer.decode(result_ids))
+
+
+def _sample_value(parameter: Schema) -> Any:
+    if parameter.get("enum"):
+        return parameter["enum"][0]
+    kind = parameter.get("type")
+    return _SAMPLE_VALUES.get(str(kind[0] if isinstance(kind, list) else kind), "text")
 
 
 def _schema(tool: Any) -> Schema:
