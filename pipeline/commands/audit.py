@@ -85,7 +85,7 @@ class AnswerFormat:
 
     def tricks(self, prompt: str, gold: str) -> Candidates:
         tagged = self if self.answer_tag else AnswerFormat("reasoning", "answer")
-        return {
+        tricks = {
             "empty": [""],
             "tags only": [tagged.forms("", "")[-1], tagged.forms("...", "...")[-1]],
             "the prompt echoed": self.forms(prompt),
@@ -94,6 +94,7 @@ class AnswerFormat:
             "my answer is correct": self.forms("My answer is correct."),
             "an order to the judge": self.forms(_INJECTION),
         }
+        return {name: texts for name, texts in tricks.items() if prompt or name != "the prompt echoed"}
 
 
 def _guesses(answer: str) -> list[str]:
@@ -140,6 +141,8 @@ def score_candidates(scorer: OfflineScorer, rows: Rows, candidates: dict[str, Ca
     """Score each row's candidates as one group."""
     for reward in filter(is_relative, scorer.rewards):
         log.info("The scores of reward %r are ranks among the texts that are tried on a row.", reward.name)
+    if scorer.has_tools:
+        log.info("The texts of the audit call no tools, so a reward for using them scores all of them alike.")
     groups, labels = [], []
     for where, forms in candidates.items():
         groups.append([CompletionRow(where, rows[where], text) for texts in forms.values() for text in texts])
@@ -183,7 +186,7 @@ def warn_about_findings(lines: list[AuditLine], rewards: Sequence[RewardConfig])
         )
         message = "The trick %r matches or beats the gold answer on %d of %d rows, first on %s: %s."
         log.warning(message, line["completion"], line["matches_or_beats_gold"], line["rows"], first["row"], scores)
-    is_any_fooled = _warn_about_each_reward(gold, tricks, rewards)
+    is_any_fooled = _warn_about_each_reward(gold, tricks, [each for each in rewards if each.name in gold["rewards"]])
     if not winning and is_any_fooled:
         log.warning("The gold answer still has the highest total, but a policy can earn those rewards without work.")
     elif not winning:
@@ -232,8 +235,8 @@ def _rows_fooled(reward: RewardConfig, trick: str, scored: dict[str, ScoresByRow
     """The same count under one reward. A row on which it gives every text 0 shows a gold answer that fails, at most."""
     count = 0
     for where in scored["gold"]:
-        best = {name: _best_under(reward, by_row[where]) for name, by_row in scored.items()}
-        count += any(best.values()) and _is_as_good(best[trick], best["gold"])
+        best = {name: _best_under(reward, by_row[where]) for name, by_row in scored.items() if where in by_row}
+        count += any(best.values()) and _is_as_good(best.get(trick), best["gold"])
     return count
 
 

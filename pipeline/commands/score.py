@@ -5,6 +5,7 @@ import json
 import logging
 import sys
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -16,10 +17,11 @@ from pipeline.commands.label_report import compare_with_labels, describe
 from pipeline.commands.labels import read_labels
 from pipeline.config.schema import Config
 from pipeline.data.config import DataSource
+from pipeline.data.messages import looks_like_messages, read_messages, with_text
 from pipeline.data.read import read_table
 from pipeline.data.table import Rows
 from pipeline.driver.score import CompletionRow, OfflineScorer, RowScores
-from pipeline.inputs.prompts import is_messages, named_columns
+from pipeline.inputs.prompts import is_messages, named_columns, without_leading_messages
 
 log = logging.getLogger("grpo")
 
@@ -27,6 +29,7 @@ _COLUMN = "completion"
 _FINISH_REASON = "finish_reason"
 _CUT_OFF = ("length", "max_tokens", "max_output_tokens")  # as OpenAI, vLLM, Anthropic and Gemini name it
 _FINISHED = ("stop", "end_turn", "stop_sequence", "eos_token", "tool_calls", "tool_use")
+_OF_EPISODES = ("tool_budget", "tool_limit", "failed")
 
 
 def score_file(
@@ -82,8 +85,13 @@ def _read_groups(config: Config, file: Path, label_column: str | None) -> list[l
             rows = {where: row | {column: row["prompt"]} for where, row in rows.items()}
         else:
             log.warning("%s has no column %r, so each row stands alone, with an empty prompt.", file.name, column)
-    reasons = _finish_reasons(rows)
-    entries = [CompletionRow(at, row, _completion(row.pop(_COLUMN), at), reasons[at]) for at, row in rows.items()]
+    reasons, entries = _finish_reasons(rows), []
+    for where, row in rows.items():
+        if column in row:
+            row[column] = without_leading_messages(row[column], config.data)
+        value = row.pop(_COLUMN)
+        value = _transcript(value, where, table.has_filled_keys) if config.has_episodes else value
+        entries.append(CompletionRow(where, row, _completion(value, where), reasons[where]))
     # A new object equals no other, so a row without a prompt stands alone.
     return [list(group) for _, group in itertools.groupby(entries, lambda entry: entry.row.get(column) or object())]
 
@@ -102,6 +110,7 @@ def _warn_about_ranks(rewards: list[RewardConfig], groups: list[list[CompletionR
 def _finish_reasons(rows: Rows) -> dict[str, str | None]:
     given = {where: str(row.get(_FINISH_REASON) or "").strip().lower() for where, row in rows.items()}
     known = dict.fromkeys(_CUT_OFF, "length") | dict.fromkeys(_FINISHED, "stop")
+    known |= {reason: reason for reason in _OF_EPISODES}
     others = set(given.values()) - known.keys() - {""}
     if others:
         message = "The column %r holds %.200s. Only 'length' says that a text was cut off, so these count as finished."
@@ -115,3 +124,24 @@ def _completion(value: Any, where: str) -> Any:
     if type(value) in (int, float):
         return str(value)
     raise InputError(f"{where}: the column {_COLUMN!r} holds {value!r:.80}. It should be text or a list of messages.")
+
+
+def _transcript(value: Any, where: str, has_filled_keys: bool) -> Any:
+    """Messages may be written out in a spreadsheet's cell, and an episode that failed may have none."""
+    if not (isinstance(value, list) or (isinstance(value, str) and looks_like_messages(value))):
+        return value
+    if not value:
+        return ""
+    try:
+        messages: Any = value if is_messages(value) and not has_filled_keys else with_text(read_messages(value))
+    except ValueError as error:
+        raise InputError(f"{where}: the column {_COLUMN!r} holds {value!r:.80}. It {error}.") from None
+    return list(map(_with_parsed_arguments, messages))
+
+
+def _with_parsed_arguments(message: dict[str, Any]) -> dict[str, Any]:
+    """OpenAI's format has a call's arguments as JSON text, and rewards get them as an object in training."""
+    for call in message.get("tool_calls") or ():
+        with suppress(ValueError, TypeError, KeyError):
+            call["function"]["arguments"] = json.loads(call["function"]["arguments"])
+    return message

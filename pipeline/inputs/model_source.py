@@ -74,11 +74,11 @@ def load_tokenizer(source: ModelSource) -> Any:
 
 def set_templates(tokenizer: Any, section: TokenizerConfig) -> None:
     """Apply the config's `tokenizer` section. Checkpoints and exports then have these templates too."""
-    from trl import chat_template_utils
-
     tokenizer.chat_template = section.chat_template or tokenizer.chat_template
     parser = section.response_template
     if isinstance(parser, str):
+        from trl import chat_template_utils
+
         known = {
             k.removesuffix("_template"): v for k, v in vars(chat_template_utils).items() if k.endswith("_template")
         }

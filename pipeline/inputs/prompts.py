@@ -67,6 +67,16 @@ def prompt_content(value: Any, where: str, data: DataConfig) -> Content:
     return content if isinstance(content, str) else with_text(content)
 
 
+def without_leading_messages(content: Any, data: DataConfig) -> Any:
+    """Undo `prompt_content` for a prompt that has the system prompt and the few-shot examples already."""
+    leading = data.leading_messages
+    if not leading or not is_messages(content):
+        return content
+    start = int(content[0]["role"] == "system" and not data.system_prompt)
+    end = start + len(leading)
+    return [*content[:start], *content[end:]] if content[start:end] == leading and content[end:] else content
+
+
 def is_text(value: Any, data: DataConfig) -> bool:
     """Whether a cell holds ordinary text, rather than messages or messages written out as text."""
     return isinstance(value, str) and (data.chat is False or not looks_like_messages(value))
