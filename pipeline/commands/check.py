@@ -18,11 +18,14 @@ from pipeline.cluster.hardware import Hardware
 from pipeline.cluster.plan import Plan, make_plan
 from pipeline.commands import audit
 from pipeline.commands.planning import describe_memory, on_any_node, plan_as_json
+from pipeline.commands.tool_preview import describe_tools, prompts_after_reset, quoted
 from pipeline.config.ray_job import validate_output_dir
 from pipeline.config.schema import Config
-from pipeline.driver.score import OfflineScorer
+from pipeline.driver.score import NeedsEpisodesError, OfflineScorer
 from pipeline.inputs.prepare import PreparedRun, prepare
+from pipeline.inputs.prompts import without_leading_messages
 from pipeline.inputs.schedule import TrainingPosition
+from pipeline.monitor.notices import each_notice_once
 from pipeline.monitor.tracking import tracker_callbacks
 from pipeline.run import storage_errors
 from pipeline.run_folder.remote import open_run_folder
@@ -69,10 +72,13 @@ def _here(
     tracker_callbacks(config)
     with storage_errors(InputError):
         start = find_start(open_run_folder(config.output_dir), prepared)
-    write(_prompts(prepared))
+    write(_prompts(prepared, will_reset=prepared.train.has_environment))
     with ray_cluster() as hardware:
         plan = make_plan(prepared, hardware)
-        write(_audit(prepared, gold, rows))
+        if (toolset := prepared.model.toolset) and toolset.has_environment:
+            write(prompts_after_reset(prepared, toolset, plan))
+        with each_notice_once():
+            write(_audit(prepared, gold, rows))
     todo = "the run is finished already" if start.finished else _steps(prepared, start.cursor.step)
     return prepared, plan, f"{todo}, in {config.output_dir}"
 
@@ -82,9 +88,10 @@ def _elsewhere(
 ) -> tuple[PreparedRun, Plan, str]:
     """The audit would need Ray and the rewards' own models on this machine, so it runs only if it is asked for."""
     prepared = prepare(on_any_node(config), runs_here=False)
-    write(_prompts(prepared))
+    write(_prompts(prepared, will_reset=False))
     plan = make_plan(prepared, hardware)
-    write(_audit(prepared, gold, rows if gold or rows else 0))
+    with each_notice_once():
+        write(_audit(prepared, gold, rows if gold or rows else 0))
     return prepared, plan, f"{_steps(prepared, 0)} on those GPUs. The weights and output_dir were not checked"
 
 
@@ -100,7 +107,8 @@ def _validate_writable(place: StoragePath) -> None:
             raise InputError(f"output_dir {place} cannot be used: {nearest} is not a writable folder. Choose another.")
 
 
-def _prompts(prepared: PreparedRun) -> str:
+def _prompts(prepared: PreparedRun, will_reset: bool) -> str:
+    """The lengths, the tools, and the first prompt unless that is shown later, with the text from `reset`."""
     sets = {"train": prepared.train, "held out": prepared.held_out}
     sets |= {f"{role}: {escaped(name)}": each for role, whole in sets.items() for name, each in whole.sets.items()}
     sets |= {f"stage {index + 1}": prompts for index, prompts in prepared.stage_data.items()}
@@ -109,12 +117,15 @@ def _prompts(prepared: PreparedRun) -> str:
         if prompts:
             lengths = np.percentile(prompts.lengths, list(_PERCENTILES.values()), method="inverted_cdf")
             rows.append([name, str(len(prompts)), *(str(int(length)) for length in lengths)])
-    first = prepared.train[0]
-    lines = escaped(prepared.model.tokenizer.decode(list(first.ids))).split("\n")
-    return (
-        f"Prompt lengths, in tokens. A completion adds up to {prepared.sampling.max_tokens}.\n{table(rows, '  ')}\n\n"
-        f"The first prompt as the model sees it ({escaped(first.where)})\n" + "".join(f"  | {x}\n" for x in lines)
-    )
+    first, most = prepared.train[0], prepared.sampling.max_tokens
+    when = ", before reset adds its text" if prepared.train.has_environment else ""
+    blocks = [f"Prompt lengths, in tokens{when}. A completion adds up to {most}.\n{table(rows, '  ')}\n"]
+    if prepared.model.toolset:
+        blocks.append(describe_tools(prepared, prepared.model.toolset))
+    if not will_reset:
+        text = prepared.model.tokenizer.decode(list(first.ids))
+        blocks.append(f"The first prompt as the model sees it{when} ({escaped(first.where)})\n{quoted(text)}")
+    return "\n".join(blocks)
 
 
 def _audit(prepared: PreparedRun, gold: str | None, rows: int | None) -> str:
@@ -127,12 +138,15 @@ def _audit(prepared: PreparedRun, gold: str | None, rows: int | None) -> str:
     try:
         lines = audit.audit(prepared.config, gold, rows or _AUDIT_ROWS)
         audit.warn_about_findings(lines, prepared.config.rewards)
+    except NeedsEpisodesError:
+        return "Reward audit: left out, because the rewards can only score episodes in the environment.\n"
     except audit.NoGoldAnswersError:
         if gold:
             raise
         log.info("The data has no gold answers to compare the tricks with. If it does, name their column with --gold.")
         lines = _audit_without_gold(prepared, rows or _AUDIT_ROWS)
-    left_out = [str(reward.name) for reward in prepared.rewards if reward.name not in lines[0]["rewards"]]
+    shared = {reward.name for reward in prepared.config.rewards}
+    left_out = [str(reward.name) for reward in prepared.rewards if reward.name not in shared]
     if left_out:
         log.info("The audit leaves out the rewards that only stages have: %s.", ", ".join(left_out))
 
@@ -152,8 +166,7 @@ def _audit_without_gold(prepared: PreparedRun, count: int) -> list[audit.AuditLi
     rows, candidates = {}, {}
     for prompt in itertools.islice(prepared.train, count):
         question = prompt.content if isinstance(prompt.content, str) else prompt.content[-1]["content"]
-        has_own_messages = prompt.is_chat and not config.data.makes_text_a_chat
-        content = prompt.content if has_own_messages else question
+        content = without_leading_messages(prompt.content, config.data)
         rows[prompt.where] = {config.data.prompt_column: content} | prompt.columns
         candidates[prompt.where] = {name: texts[-1:] for name, texts in answer_format.tricks(question, "2").items()}
     scored = audit.score_candidates(OfflineScorer(config, rows), rows, candidates)

@@ -34,7 +34,8 @@ def described_hardware(gpus: str, nodes: int) -> Hardware:
 
 def on_any_node(config: Config) -> Config:
     """Described nodes are all alike and have no names, so no role can choose among them."""
-    sections = {role: getattr(config, role) for role in ("generators", "judge_generators", "reward_pool", "learners")}
+    roles = ("generators", "judge_generators", "reward_pool", "environment_pool", "learners")
+    sections = {role: getattr(config, role) for role in roles}
     choosy = [role for role, section in sections.items() if section.accelerator_type or section.labels]
     if choosy:
         log.info("With --gpus, every node is taken to suit the accelerator_type and labels of %s.", ", ".join(choosy))
