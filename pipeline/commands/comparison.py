@@ -37,6 +37,9 @@ def compare(models: Sequence[Records], passing: PassRule | None, ks: Sequence[in
         applies = {group[0]["position"] for group in groups if _scores(passing.reward, group)}
         measures |= {f"pass@{k}": partial(_passes, passing, k, applies) for k in ks}
     measures["tokens"] = partial(_mean, "tokens")
+    if any("tool_calls" in record for records in models for record in records):
+        measures |= {name: partial(_mean_count, name) for name in ("tool_calls", "tool_errors")}
+        measures["failed_episodes"] = _share_failed
 
     results = {}
     for name, measure in measures.items():
@@ -46,7 +49,7 @@ def compare(models: Sequence[Records], passing: PassRule | None, ks: Sequence[in
             results[name] = Measure(prompts=0, means=[None] * len(sides), differences=[None] * len(sides))
             continue
         first, *others = zip(*known, strict=True)
-        low, high = (0.0, 1.0) if name.startswith("pass@") else (-math.inf, math.inf)
+        low, high = (0.0, 1.0) if name.startswith("pass@") or name == "failed_episodes" else (-math.inf, math.inf)
         results[name] = Measure(
             prompts=len(known),
             means=[_clipped(estimate(values), low, high) for values in (first, *others)],
@@ -87,6 +90,15 @@ def _scores(name: str | None, records: Records) -> list[float]:
 
 def _mean(field: str, group: Records) -> float | None:
     return mean_of_known(record[field] for record in group)
+
+
+def _mean_count(field: str, group: Records) -> float:
+    """A model without tools has no counts, and made no calls."""
+    return statistics.fmean(record.get(field, 0) for record in group)
+
+
+def _share_failed(group: Records) -> float:
+    return statistics.fmean(record["finish_reason"] == "failed" for record in group)
 
 
 def _mean_score(name: str, group: Records) -> float | None:

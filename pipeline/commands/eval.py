@@ -11,7 +11,7 @@ import textwrap
 from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, nullcontext
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from datetime import UTC, datetime
 from typing import TYPE_CHECKING, Any
 
@@ -20,9 +20,10 @@ from actors.masking import leaves, masked_values
 from actors.scoring.built_ins import as_scored
 from actors.scoring.loading import traits
 from pipeline.commands.comparison import Records, compare, with_one_worst_score
-from pipeline.commands.pairing import common_configs, setup_of, shared_positions
-from pipeline.commands.trained_run import TrainedRun, open_run
+from pipeline.commands.pairing import code_identity, common_configs, setup_of, shared_positions
+from pipeline.commands.trained_run import TrainedRun, open_run, validate_no_objects
 from pipeline.config.schema import Config
+from pipeline.data.config import FROM_ENVIRONMENT, DataSource
 from pipeline.inputs.reward_files import reward_digests
 from pipeline.monitor.notices import each_notice_once
 from pipeline.report import cost
@@ -47,6 +48,7 @@ if TYPE_CHECKING:  # It imports TRL, which a refusal of bad input should not hav
 log = logging.getLogger("grpo")
 
 _ALL_SETS = "all sets"
+_TASKS_WITHOUT_DATA = 100
 
 
 @dataclass(frozen=True)
@@ -103,6 +105,7 @@ def evaluate(names: Sequence[str], overrides: Sequence[str], options: Options, w
 
 def _models(runs: Sequence[TrainedRun]) -> list[_Model]:
     """Read and check every run's model and prompts. Runs that differ only in their weights share that work."""
+    runs = list(map(_with_tasks, runs))
     configs = common_configs(runs)
     setups: dict[str, PreparedRun] = {}
     prepared = []
@@ -118,9 +121,20 @@ def _models(runs: Sequence[TrainedRun]) -> list[_Model]:
     return models if len(models) > 1 else [_Model(runs[0], prepared[0], models[0].positions, is_base=True), *models]
 
 
+def _with_tasks(run: TrainedRun) -> TrainedRun:
+    """A run without any data is evaluated on further tasks that its environment writes."""
+    data = run.config.data
+    if data.eval or not (isinstance(data.train, DataSource) and data.train.names == [FROM_ENVIRONMENT]):
+        return run
+    tasks = {"eval": data.train, "max_eval_prompts": data.max_eval_prompts or _TASKS_WITHOUT_DATA}
+    return replace(run, config=run.config.model_copy(update={"data": data.model_copy(update=tasks)}))
+
+
 def _paired_records(model: _Model, batch: ScoredBatch) -> Records:
     """Return the completions of the shared rows, numbered alike for every model."""
-    groups = groups_of(batch.records())
+    uses = (completion.tool_use for scored in batch.groups for completion in scored.group.completions)
+    counts = ({"tool_calls": use.calls, "tool_errors": use.errors} if use else {} for use in uses)
+    groups = groups_of(record | own for record, own in zip(batch.records(), counts, strict=True))
     return [record | {"position": new} for new, old in enumerate(model.positions) for record in groups[old]]
 
 
@@ -211,11 +225,21 @@ def _folder_name(result: Result, models: list[_Model]) -> str:
         reward_digests(first.config.rewards, first.config.search_path),
         [[asdict(each.eval_sampling), each.config.plain()["trl"]["model_init_kwargs"]] for each in prepared],
         first.config.trl.seed,
+        *(_tools_definition(each.config) for each in prepared if _has_parser_or_tools(each.config)),
     ]
     digest = hashlib.sha256(json.dumps(definition).encode()).hexdigest()[:8]
     name = re.sub(r"[^\w.-]+", "-", str(result.name), flags=re.ASCII).strip("-.")[:60] or "prompts"
     what = f"step-{result.models[1].step}" if result.is_against_base else f"{len(models)}-models"
     return f"{name}-{what}-{digest}"
+
+
+def _has_parser_or_tools(config: Config) -> bool:
+    return config.has_episodes or config.tokenizer.response_template is not None
+
+
+def _tools_definition(config: Config) -> list[Any]:
+    limit = config.trl.max_tool_calling_iterations
+    return [code_identity(config, "tools"), code_identity(config, "environment"), config.plain()["tokenizer"], limit]
 
 
 def _pass_rule(config: Config, given: str | None, at_least: float | None, is_needed: bool) -> PassRule | None:
@@ -236,21 +260,11 @@ def _pass_rule(config: Config, given: str | None, at_least: float | None, is_nee
 
 
 def _validate_inputs_exist(config: Config) -> None:
-    """Refuse a run whose model, data or rewards are gone, and name the overrides that would supply them."""
-    plain = config.plain()
+    """Refuse a run whose model, data or code is gone, and name the overrides that would supply them."""
     data = "train" if config.data.eval_fraction else "eval"
-    sections = {"data": {data: plain["data"][data]}, "rewards": plain["rewards"]}
-    used = {".".join(keys): value for keys, value in leaves(sections) if isinstance(value, str)}
-    objects = [
-        f"{key.removesuffix('.path')}={'FILE.py:FUNCTION' if key.endswith('.fn') else 'FILE'}"
-        for key, text in used.items()
-        if re.fullmatch(r"data\.\w+(\.\d+)?\.path|rewards\.\d+\.fn", key) and re.fullmatch("<.+>", text)
-    ]
-    if objects:
-        raise InputError(
-            "this run got rewards or data as Python objects, which its folder cannot hold. Save them in files, and "
-            f"add: {' '.join(objects)}"
-        )
+    validate_no_objects(config, [f"data.{data}", "rewards", "tools", "environment"])
+    sources = {"data": {data: config.plain()["data"][data]}}
+    used = {".".join(keys): value for keys, value in leaves(sources) if isinstance(value, str)}
     paths = {"model": config.model} | {key: text for key, text in used.items() if key.endswith(".path")}
     missing = {key: path for key, path in paths.items() if os.path.isabs(path) and not os.path.exists(path)}
     gone = {key: path for key, path in missing.items() if not glob.glob(path, recursive=True)}  # it may be a pattern

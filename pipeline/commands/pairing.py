@@ -4,18 +4,22 @@ import json
 import logging
 from collections import Counter
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
 from actors.errors import InputError
+from actors.scoring.config import RewardConfig
 from pipeline.commands.trained_run import TrainedRun
 from pipeline.config.schema import Config
+from pipeline.config.tools import factories
 from pipeline.data.table import folded
 from pipeline.inputs.prompt_sets import Prompts
+from pipeline.inputs.reward_files import reward_digests
 
 log = logging.getLogger("grpo")
 
 # These belong to a model, because it was trained to be prompted and stopped so. Every other key is the first run's.
-_OWN_SECTIONS = ("model", "lora", "data", "stages")
+_OWN_SECTIONS = ("model", "lora", "data", "stages", "tokenizer", "tools")
 _OWN_TRL_KEYS = ("model_init_kwargs", "chat_template_kwargs", "generation_kwargs", "trust_remote_code")
 
 _SAMPLING_KEYS = ("temperature", "top_k", "top_p", "min_p")  # greedy decoding has no use for them
@@ -23,22 +27,55 @@ _GIVE_DATA = "Give prompts for all of them with data.eval=FILE."
 
 
 def common_configs(runs: Sequence[TrainedRun]) -> list[Config]:
-    """Return the config that each run is evaluated with. All get the largest limit on a completion's length."""
+    """Return the config that each run is evaluated with. All get the largest limits on a completion."""
     first = runs[0]
     longest = max(run.config.trl.max_completion_length for run in runs)
     if any(run.config.trl.max_completion_length != longest for run in runs):
         log.warning("The runs differ in trl.max_completion_length, so all get the largest, %d.", longest)
+    limits = {"max_completion_length": longest, "max_tool_calling_iterations": _most_rounds(runs)}
     configs = []
     for run in runs:
+        _compare_tools(run, first)
         if _weights(run) != _weights(first):
             log.warning("%s was trained on other rewards, and is scored with those of %s.", run.name, first.name)
         for key in ("repetition_penalty", *(_SAMPLING_KEYS if first.config.trl.num_generations_eval else ())):
             if getattr(run.config.trl, key) != getattr(first.config.trl, key):
                 log.warning("%s has another trl.%s, and is evaluated with that of %s.", run.name, key, first.name)
-        own = {key: getattr(run.config.trl, key) for key in _OWN_TRL_KEYS} | {"max_completion_length": longest}
+        own = {key: getattr(run.config.trl, key) for key in _OWN_TRL_KEYS} | limits
         sections = {key: getattr(run.config, key) for key in _OWN_SECTIONS}
         configs.append(first.config.model_copy(update=sections | {"trl": first.config.trl.model_copy(update=own)}))
     return configs
+
+
+def code_identity(config: Config, key: str) -> list[Any]:
+    """What `tools` or `environment` names, and the digests of its files, wherever those are."""
+    named = dict(enumerate(config.tools)) if key == "tools" else factories(config.environment)
+    code = [RewardConfig(fn=source) for source in named.values()]
+    digests = {}
+    with suppress(OSError):  # loading the code will report a missing file
+        digests = reward_digests(code, config.search_path)
+    return [list(named), [each.function_name for each in code], sorted(digests.values())]
+
+
+def _most_rounds(runs: Sequence[TrainedRun]) -> int | None:
+    limits = {run.config.trl.max_tool_calling_iterations for run in runs if run.config.has_episodes}
+    if len(limits) > 1:
+        log.warning("The runs differ in trl.max_tool_calling_iterations, so all get the loosest limit.")
+    return None if None in limits else max((limit or 0 for limit in limits), default=None)
+
+
+def _compare_tools(run: TrainedRun, first: TrainedRun) -> None:
+    """A model keeps its plain tools. An environment sets the task and scores it, so all get the first run's."""
+    ours, theirs = run.config, first.config
+    if (ours.environment is None) != (theirs.environment is None):
+        raise InputError(
+            f"only one of {first.name} and {run.name} has an environment, so their tasks differ. Evaluate each by "
+            "itself, or give both the same one with environment=FILE.py:CLASS."
+        )
+    if code_identity(ours, "environment") != code_identity(theirs, "environment"):
+        log.warning("%s has another environment, and is evaluated in that of %s.", run.name, first.name)
+    if code_identity(ours, "tools") != code_identity(theirs, "tools"):
+        log.warning("%s and %s have different tools, and each model calls its own.", first.name, run.name)
 
 
 def setup_of(run: TrainedRun, config: Config) -> str:

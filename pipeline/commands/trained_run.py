@@ -15,9 +15,11 @@ from actors.errors import InputError
 from actors.masking import leaves
 from actors.runtime.scratch import scratch_folder
 from actors.runtime.storage import StoragePath, listing, locate
+from actors.scoring.config import RewardConfig
 from actors.scoring.states import States
 from pipeline.config.load import load_config
 from pipeline.config.schema import Config, allowing_masks
+from pipeline.data.config import FROM_ENVIRONMENT
 from pipeline.inputs.reward_files import edited_files, recorded_digests, reward_digests
 from pipeline.inputs.schedule import TrainingPosition
 from pipeline.report.selection import is_sweep, sweep_winner
@@ -32,6 +34,11 @@ from pipeline.run_folder.remote import open_run_folder
 log = logging.getLogger("grpo")
 
 _PATH_KEY = re.compile(r"(model|data\.(train|eval)(\.\d+)?\.path)(\.\d+)?")
+_OBJECT_FORMS = {  # what to give in place of a Python object, by its key
+    r"data\.\w+(\.\d+)?\.path": "FILE",
+    r"rewards\.\d+\.fn|tools\.\d+": "FILE.py:FUNCTION",
+    r"environment(\..+)?": "FILE.py:CLASS",
+}
 
 
 @dataclass(frozen=True)
@@ -114,7 +121,7 @@ def open_run(
 ) -> Iterator[TrainedRun]:
     """Open a run without writing to it, so that it may still be training.
 
-    Without `trust_folder`, no code that the folder names may run: its rewards need no secrets, and only `overrides`
+    This runs no code that the folder names. Without `trust_folder`, its rewards need no secrets, and only `overrides`
     can set `trl.trust_remote_code`. Without `uses_rewards`, they need none either, and overrides of them are left out.
     """
     overrides = [each for each in overrides if uses_rewards or not re.match(r"rewards[.=]", each)]
@@ -147,7 +154,7 @@ def open_run(
         if damage:
             raise InputError(f"{source} is damaged: {damage}. Give a sound checkpoint of the run instead.")
         if uses_rewards:
-            _warn_about_edits(place, saved, config)
+            warn_about_edits(place, saved, config, [*config.all_rewards, *config.tool_code])
         shown = str(locate(name)).partition("?")[0] if "://" in name else os.path.normpath(name)  # without credentials
         yield TrainedRun(shown, place, config, saved, weights, cursor, states)
 
@@ -190,11 +197,27 @@ def _position(place: StoragePath, checkpoint: StoragePath | None) -> tuple[Train
         return TrainingPosition(step_of(checkpoint.name)), {}
 
 
-def _warn_about_edits(place: StoragePath, saved: dict[str, Any], config: Config) -> None:
-    with suppress(OSError):  # loading the rewards will report a missing file
-        digests = reward_digests([*config.all_rewards, *config.tool_code], config.search_path)
+def validate_no_objects(config: Config, sections: Sequence[str]) -> None:
+    """Refuse what these keys got as Python objects, and name the overrides that would supply it."""
+    overrides = []
+    for keys, value in leaves(config.plain()):
+        key = ".".join(keys)
+        is_used = any(f"{key}.".startswith(f"{section}.") for section in sections)
+        if is_used and isinstance(value, str) and re.fullmatch("<.+>", value) and value != FROM_ENVIRONMENT:
+            forms = (form for pattern, form in _OBJECT_FORMS.items() if re.fullmatch(pattern, key))
+            overrides += [f"{key.removesuffix('.path') if keys[0] == 'data' else key}={form}" for form in forms]
+    if overrides:
+        raise InputError(
+            "this run got code or data as Python objects, which its folder cannot hold. Save them in files, and "
+            f"add: {' '.join(overrides)}"
+        )
+
+
+def warn_about_edits(place: StoragePath, saved: dict[str, Any], config: Config, code: Sequence[RewardConfig]) -> None:
+    with suppress(OSError):  # loading the code will report a missing file
+        digests = reward_digests(code, config.search_path)
         for name in edited_files(recorded_digests(place, saved), digests):
-            log.warning("%s was edited since the run used it, so scores may differ from the run's own.", name)
+            log.warning("%s was edited since the run used it, so results may differ from the run's own.", name)
 
 
 def _without_trust(saved: dict[str, Any]) -> Iterator[str]:
