@@ -11,8 +11,9 @@ from actors.errors import InputError
 from actors.model.loading import ModelSource, load_adapter, load_base, quieten_libraries
 from actors.model.merging import merged
 from pipeline.commands.trained_run import TrainedRun
+from pipeline.config.tokenizer import TokenizerConfig
 from pipeline.inputs.model import inspect_source
-from pipeline.inputs.model_source import Identity, cannot_load, find_source, validate_same_weights
+from pipeline.inputs.model_source import Identity, cannot_load, find_source, set_templates, validate_same_weights
 from pipeline.inputs.prompts import prompt_content
 
 
@@ -52,6 +53,7 @@ def load_trained(run: TrainedRun) -> TrainedModel:
     model = merged(model.eval()) if source.adapter else model.eval()
 
     tokenizer = found.tokenizer
+    set_templates(tokenizer, _overridden_templates(run))
     prompts = run.recorded_prompts()
     chats = [prompt for prompt in prompts if isinstance(prompt, list)]
     is_chat = bool(chats) if prompts else run.config.data.chat is not False and bool(tokenizer.chat_template)
@@ -64,6 +66,12 @@ def load_trained(run: TrainedRun) -> TrainedModel:
         pad_token_id=tokenizer.eos_token_id if tokenizer.pad_token_id is None else tokenizer.pad_token_id,
     )
     return TrainedModel(model, tokenizer, source, found.context_length, is_chat, _preamble(run, chats))
+
+
+def _overridden_templates(run: TrainedRun) -> TokenizerConfig:
+    """The saved tokenizer has the templates that training used, which may be TRL's versions of the config's."""
+    saved, given = run.saved.get("tokenizer") or {}, run.config.plain()["tokenizer"]
+    return run.config.tokenizer.model_copy(update={key: None for key in given if given[key] == saved.get(key)})
 
 
 def _source(run: TrainedRun, recorded: Identity) -> ModelSource:
