@@ -18,6 +18,8 @@ from actors.runtime.scratch import scratch_folder
 from actors.runtime.storage import StoragePath
 from pipeline.commands.trained_model import TrainedModel, load_trained
 from pipeline.commands.trained_run import TrainedRun
+from pipeline.config.tools import factories
+from pipeline.data.config import FROM_ENVIRONMENT
 from pipeline.report.model_card import markdown_code, markdown_table, markdown_text, model_card, public_name
 from pipeline.report.results import as_rows, caption, heading
 from pipeline.report.selection import TEST, role, selections
@@ -94,6 +96,8 @@ def _card(run: TrainedRun, trained: TrainedModel) -> str:
     ]
     if trained.preamble and trained.preamble[0]["role"] == "system":
         blocks += ["## System prompt", markdown_code(trained.preamble[0]["content"])]
+    if run.config.has_episodes:
+        blocks += ["## Tools", markdown_text(_tools(run.saved))]
     blocks += ["## Evaluation", *_evaluation(run)]
     blocks += ["## Rewards", _rewards_table(run.saved["rewards"])]
     for number, stage in enumerate(run.saved.get("stages") or (), 1):
@@ -152,6 +156,9 @@ def _usage(run: TrainedRun, trained: TrainedModel) -> str:
         messages = [*trained.preamble, {"role": "user", "content": "QUESTION"}]
         given = {"add_generation_prompt": True} | masked_values(trl.chat_template_kwargs or {})
         options = "".join(f"{name}={value!r}, " for name, value in given.items())
+        if run.config.has_episodes:
+            lines.append("tools = []  # add the tools that it was trained with, as functions or as JSON schemas")
+            options += "tools=tools or None, "
         lines += ["messages = [", *(f"    {message!r}," for message in messages), "]"]
         lines.append(f'inputs = tokenizer.apply_chat_template(messages, {options}return_tensors="pt")')
     else:
@@ -159,13 +166,34 @@ def _usage(run: TrainedRun, trained: TrainedModel) -> str:
     stops = list(trl.generation_kwargs.all_stop_strings)
     stopping = f", stop_strings={stops!r}, tokenizer=tokenizer" if stops else ""
     lines.append(f"output = model.generate(**inputs, max_new_tokens={trl.max_completion_length}{stopping})")
-    lines.append('print(tokenizer.decode(output[0, inputs["input_ids"].shape[1] :], skip_special_tokens=True))')
+    if run.config.has_episodes and getattr(trained.tokenizer, "response_template", None):
+        lines.append('prompt = inputs["input_ids"][0].tolist()')
+        lines.append("print(tokenizer.parse_response(output[0, len(prompt) :].tolist(), prefix=prompt, tools=tools))")
+    else:
+        lines.append('print(tokenizer.decode(output[0, inputs["input_ids"].shape[1] :], skip_special_tokens=True))')
     return "\n".join(lines)
+
+
+def _tools(saved: dict[str, Any]) -> str:
+    """Only their names are known, because an export runs none of the run's code."""
+    tools, environments = saved.get("tools") or (), factories(saved.get("environment")).values()
+    offered = [*map(_code_name, tools), *(f"the methods of {_code_name(each)}" for each in environments)]
+    return (
+        f"It was trained to call {', '.join(offered)}. Their code is not in this folder. Carry out the tool_calls of "
+        "each reply, add the reply and a message with the role tool for each result, and generate again."
+    )
+
+
+def _code_name(source: str) -> str:
+    """A Python object is stored as "<callable NAME>"."""
+    return source.removeprefix("<callable ").removesuffix(">") if source.startswith("<") else public_name(source)
 
 
 def _settings_table(saved: dict[str, Any]) -> str:
     train = saved["data"]["train"]
     settings = {"data.train": public_name([each["path"] for each in train] if type(train) is list else train["path"])}
+    if settings["data.train"] == FROM_ENVIRONMENT:
+        settings["data.train"] = "none; the environment wrote the tasks"
     settings |= {f"trl.{key}": saved["trl"][key] for key in _TRL_KEYS}
     settings["rollout.completions_per_step"] = saved["rollout"]["completions_per_step"]
     settings |= {f"lora.{key}": json.dumps(saved["lora"][key]) for key in _LORA_KEYS if (saved["lora"] or {}).get(key)}
@@ -178,7 +206,6 @@ def _settings_table(saved: dict[str, Any]) -> str:
 def _rewards_table(rewards: list[dict[str, Any]]) -> str:
     rows = [["Name", "Function", "Weight"]]
     for reward in rewards:
-        fn = reward["fn"]  # a Python object is stored as "<callable NAME>"
-        function = fn.removeprefix("<callable ").removesuffix(">") if fn.startswith("<") else public_name(fn)
+        function = _code_name(reward["fn"])
         rows.append([reward["name"], function, "measured only" if reward.get("eval_only") else f"{reward['weight']:g}"])
     return markdown_table(rows)
