@@ -87,7 +87,7 @@ def erratic_conversation(rng):
 def save_agent(folder, conversation=erratic_conversation, steps=150):
     """A model that has been taught to imitate such conversations."""
     tokenizer, rng = make_agent_tokenizer(), random.Random(0)
-    model = make_model(vocab_size=len(tokenizer), hidden_size=64, head_dim=16, max_position_embeddings=512).train()
+    model = make_model(vocab_size=len(tokenizer), hidden_size=64, max_position_embeddings=512).train()
 
     optimizer = torch.optim.AdamW(model.parameters(), lr=5e-3)
     for _ in range(steps):
