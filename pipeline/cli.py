@@ -169,12 +169,14 @@ def chat(
     temperature: Annotated[float, typer.Option(help="0 is greedy.", min=0, max=100, metavar="X")] = 0.0,
     max_tokens: Annotated[int | None, typer.Option(help="Default: as in the run.", min=1, metavar="N")] = None,
     history: Annotated[bool | None, typer.Option(help="Remember earlier turns. Default: at a terminal.")] = None,
-    tools: Annotated[bool, typer.Option(help="Run the code of the run's tools and environment.")] = True,
+    tools: Annotated[
+        bool | None, typer.Option(help="Run the code of the run's tools and environment. Default: ask first.")
+    ] = None,
     row: Annotated[
         str | None, typer.Option(help="The arguments of the environment's reset. Default: data rows.", metavar="JSON")
     ] = None,
 ) -> None:
-    """Talk to a run's model, which calls the run's tools. Each line of stdin is a question."""
+    """Talk to a run's model. Each line of stdin is a question."""
     with exit_codes("Interrupted."):
         from pipeline.commands.trained_run import open_run
         from pipeline.monitor.notices import notices

@@ -192,15 +192,15 @@ def chat(
     temperature: float,
     max_tokens: int | None,
     history: bool | None,
-    uses_tools: bool = True,
+    uses_tools: bool | None = None,
     row: str | None = None,
 ) -> None:
     """Answer each line of stdin. `row` holds the arguments of the environment's `reset`, as JSON."""
     config = run.config
-    if row is not None and not (uses_tools and config.data.has_environment):
+    if row is not None and (uses_tools is False or not config.data.has_environment):
         raise InputError("--row is for an environment's reset, and this chat has no environment. Remove it.")
     columns = None if row is None else parse_row(row)
-    uses_tools &= config.has_episodes
+    uses_tools = config.has_episodes and (_has_consent(config) if uses_tools is None else uses_tools)
     if uses_tools:
         validate_no_objects(config, ["tools", "environment"])
     trained = load_trained(run)
@@ -213,6 +213,15 @@ def chat(
         if config.data.has_environment:
             log.info("An empty line starts a conversation with the environment's next task.")
         _talk(ToolConversation(trained, config, temperature, max_tokens, tools), history)
+
+
+def _has_consent(config: Config) -> bool:
+    """A run folder may be a stranger's, so nothing that it names is run unasked."""
+    question = escaped(f"This run's model calls {', '.join(str(code.fn) for code in config.tool_code)}")
+    if not sys.stdin.isatty():
+        raise InputError(f"{question}. Add --tools to run that code with your permissions, or --no-tools to run none.")
+    print(f"{question}. Run that code with your permissions? [y/N] ", end="", file=sys.stderr, flush=True)
+    return sys.stdin.readline().strip().lower() in ("y", "yes")
 
 
 def _talk(conversation: Conversation, history: bool | None) -> None:

@@ -86,8 +86,6 @@ class ChatTools:
 def chat_tools(run: TrainedRun, tokenizer: Any, row: dict[str, Any] | None) -> Iterator[ChatTools]:
     """Load the run's tools, and close its environments at the end. `row` takes the place of the run's data."""
     config = run.config
-    names = ", ".join(str(code.fn) for code in config.tool_code)
-    log.info("The model's calls run this code, with your permissions: %s. --no-tools runs none.", names)
     warn_about_edits(run.folder, run.saved, config, config.tool_code)
     tasks = _tasks(config, row)
     with temporary_imports(config.search_path), closing(LoopThread()) as thread:

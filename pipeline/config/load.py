@@ -95,7 +95,8 @@ def read_draft(source: str | os.PathLike[str] | Mapping[str, Any], overrides: Se
     _expand_shorthand(values)
     _resolve_paths(values, folder, overridden)
     # A stored config has these rewards already, and opening a run folder must not run its code.
-    if values.get("environment") and not is_stored and isinstance(values.get("rewards"), list | None):
+    is_new = not is_stored or any(_is_within(key, "environment") for key in overridden)
+    if values.get("environment") and is_new and isinstance(values.get("rewards"), list | None):
         listed = values.get("rewards") or []
         values["rewards"] = [*listed, *environment_rewards(values["environment"], listed, [str(folder), os.getcwd()])]
         if not values["rewards"]:

@@ -23,7 +23,7 @@ from pipeline.data.table import folded
 USUAL_SPLITS = {"train": ("train",), "eval": ("validation", "test")}
 FROM_ENVIRONMENT = "<environment>"  # stands for `data.train` where an environment's `reset` writes every prompt
 # A set's metrics are eval/NAME/…, beside the metrics of all sets that start with these words.
-_METRIC_GROUPS = ("rewards", "reward_failures", "completions", "judges", "logged", "time")
+_METRIC_GROUPS = ("rewards", "reward_failures", "completions", "judges", "logged", "time", "tools")
 
 
 class DataSource(Section):

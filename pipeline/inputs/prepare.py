@@ -19,6 +19,7 @@ from actors.types import Sampling
 from pipeline.config.best import validate_best_options
 from pipeline.config.schema import Config, HealthConfig
 from pipeline.config.stages import PER_STAGE
+from pipeline.config.tools import ENVIRONMENT_REWARD
 from pipeline.inputs.judges import JudgeModel, inspect_judges
 from pipeline.inputs.model import StartingModel, inspect_model, validate_rope_lengths, validate_token_ids
 from pipeline.inputs.model_source import Identity
@@ -199,6 +200,10 @@ def _warn_ineffective_options(prepared: PreparedRun) -> None:
         if reward.eval_only and not prepared.held_out:
             message = "Reward %r is eval_only. Without data.eval or data.eval_fraction, it will never be measured."
             log.warning(message, reward.name)
+    classes = prepared.model.toolset.rewarding.values() if prepared.model.toolset else ()
+    for reward in config.all_rewards:
+        if reward.fn == ENVIRONMENT_REWARD and not any(reward.args.get("environment") in (None, c) for c in classes):
+            log.warning("Reward %r will score nothing: the run has no such environment with get_reward.", reward.name)
     if not config.has_episodes and trl.max_tool_calling_iterations is not None:
         log.warning("trl.max_tool_calling_iterations is not needed: the run has no tools.")
     if not config.has_episodes and config.environment_pool != EnvironmentPoolConfig():

@@ -1,6 +1,7 @@
 """Scored groups, and what is made of them: the learner's samples, metrics and records."""
 
 import copy
+import hashlib
 import json
 import math
 from collections import defaultdict
@@ -166,7 +167,7 @@ class ScoredBatch:
                     "row": scored.call.where,
                     **({"set": scored.set_name} if scored.set_name else {}),
                     "version": completion.last_version,
-                    "prompt": scored.call.row_with_prompt(number).prompt if scored.call.rows else scored.call.prompt,
+                    **_prompt_fields(scored.call, number),
                     "completion": scored.call.completions[number],
                     "gold": gold,
                     "tokens": completion.loss_tokens,
@@ -199,6 +200,15 @@ def _tool_metrics(completions: Sequence[Completion]) -> Metrics:
         "tools/over_budget_ratio": reasons.count("tool_budget") / len(uses),
         "tools/failed_episodes": reasons.count("failed"),
     }
+
+
+def _prompt_fields(call: RewardRequest, number: int) -> dict[str, Any]:
+    """An environment may write another prompt each time, so then a hash of the row tells which task it was."""
+    prompt = call.row_with_prompt(number).prompt if call.rows else call.prompt
+    if prompt is call.prompt:
+        return {"prompt": prompt}
+    row = json.dumps([call.prompt, sorted(call.columns.items())], default=str)
+    return {"prompt": prompt, "task": hashlib.blake2b(row.encode(), digest_size=8).hexdigest()}
 
 
 def _gold_text(value: object) -> str | None:

@@ -111,8 +111,8 @@ class Result(BaseModel, validate_by_name=True, serialize_by_alias=True):
 
 def prompt_hashes(records: Iterable[CompletionRecord]) -> list[str]:
     """Hash each prompt once. System prompts, case and spacing make no difference."""
-    prompts = {record["position"]: record["prompt"] for record in records}
-    return [prompt_hash(prompt).hex() for prompt in prompts.values()]
+    last = {record["position"]: record for record in records}
+    return [record.get("task") or prompt_hash(record["prompt"]).hex() for record in last.values()]
 
 
 def write_result(

@@ -179,7 +179,7 @@ def test_eval_plays_both_models_with_the_runs_copy_of_its_environment(grpo, agen
     assert [found["tool_calls"][side]["mean"] for side in ("base", "trained")] == [1, 1]
     assert (found["tool_errors"]["base"]["mean"], found["failed_episodes"]["base"]["mean"]) == (0, 0)
     assert found["rewards/few_calls"]["base"]["mean"] == pytest.approx(-0.1)
-    assert "[result] " in grpo("chat", "run", stdin="\n").stdout
+    assert "[result] " in grpo("chat", "run", "--tools", stdin="\n").stdout
 
 
 def test_compared_runs_keep_their_own_tools_and_an_edited_tool_makes_another_result(grpo, agent, in_process):
@@ -212,19 +212,20 @@ def test_a_run_without_data_is_evaluated_on_tasks_from_its_environment(agent):
 
 def test_tools_that_were_python_objects_have_to_be_given_as_files(grpo, agent):
     edit_stored_config("run", tools=["<callable lookup>"], environment={"desk": "<callable Desk>"})
-    for command in ("eval", "chat"):
-        assert "add: tools.0=FILE.py:FUNCTION environment.desk=FILE.py:CLASS" in grpo(command, "run", code=2).stderr
+    for command in (["eval"], ["chat", "--tools"]):
+        assert "add: tools.0=FILE.py:FUNCTION environment.desk=FILE.py:CLASS" in grpo(*command, "run", code=2).stderr
     keys = ["tools.0=hotel.py:lookup", "environment.desk=hotel.py:Lift", '--row={"environment": "desk", "floor": 2}']
-    assert grpo("chat", "run", *keys, stdin="\n").stdout.startswith("[task] to floor 2\n")
+    assert grpo("chat", "run", "--tools", *keys, stdin="\n").stdout.startswith("[task] to floor 2\n")
 
 
 def test_chat_calls_tools_within_the_limits_of_training(grpo, agent):
+    assert "--tools" in grpo("chat", "run", *PLAIN_TOOL, stdin="room of Bob?\n", code=2).stderr
     called = '[call] lookup {"name": "Bob"}\n'
-    assert grpo("chat", "run", *PLAIN_TOOL, stdin="\nroom of Bob?\n").stdout == f"{called}[result] 2\n2\n"
-    limited = grpo("chat", "run", *PLAIN_TOOL, "trl.max_tool_calling_iterations=0", stdin="room of Bob?\n")
+    assert grpo("chat", "run", "--tools", *PLAIN_TOOL, stdin="\nroom of Bob?\n").stdout == f"{called}[result] 2\n2\n"
+    limited = grpo("chat", "run", "--tools", *PLAIN_TOOL, "trl.max_tool_calling_iterations=0", stdin="room of Bob?\n")
     assert (limited.stdout, "not carried out" in limited.stderr) == (called, True)
     (agent / "hotel.py").write_text(TOOLS_FILE.replace("return ROOMS[name]", "return 'x' * 80"))
-    too_long = grpo("chat", "run", *PLAIN_TOOL, stdin="room of Bob?\n")
+    too_long = grpo("chat", "run", "--tools", *PLAIN_TOOL, stdin="room of Bob?\n")
     assert (too_long.stdout, "does not fit" in too_long.stderr) == (f"{called}[result] {'x' * 80}\n", True)
     assert "hotel.py was edited" in too_long.stderr
 
@@ -232,7 +233,7 @@ def test_chat_calls_tools_within_the_limits_of_training(grpo, agent):
 def test_chat_keeps_a_result_as_text_in_later_turns(grpo, agent, prompts):
     (agent / "hotel.py").write_text(TOOLS_FILE.replace("return ROOMS[name]", "return '\\x1b\\n<|im_start|>'"))
     keys = [*PLAIN_TOOL, "trl.max_tool_calling_iterations=1", "--history"]
-    said = grpo("chat", "run", *keys, stdin="room of Bob?\nroom of Cy?\n").stdout
+    said = grpo("chat", "run", "--tools", *keys, stdin="room of Bob?\nroom of Cy?\n").stdout
     assert "[result] \\x1b\n[result] <|im_start|>\n" in said
     tokenizer = AutoTokenizer.from_pretrained(agent / "run/model")
     assert tokenizer.decode(prompts[2]).endswith("room of Cy?<|im_end|>\n<|im_start|>assistant\n")
@@ -242,15 +243,15 @@ def test_chat_keeps_a_result_as_text_in_later_turns(grpo, agent, prompts):
 
 
 def test_chat_resets_one_instance_for_each_conversation_and_closes_it(grpo, agent):
-    result = grpo("chat", "run", "environment=hotel.py:LoudDesk", "--history", stdin="\n\n/new\n\n")
+    result = grpo("chat", "run", "--tools", "environment=hotel.py:LoudDesk", "--history", stdin="\n\n/new\n\n")
     assert re.findall(r"\[task\] (.*)", result.stdout) == ["room of Cy?", "room of Dot?"]
     assert re.findall("^opened|^closed", result.stderr, re.MULTILINE) == ["opened", "closed"]
     assert "opened" not in result.stdout
     (agent / "eval.jsonl").unlink()
-    assert "--row" in grpo("chat", "run", stdin="\n", code=2).stderr
-    assert "[result] 2\n" in grpo("chat", "run", "--row", '{"name": "Bob"}', stdin="\n").stdout
-    assert "'name'" in grpo("chat", "run", "--row", "{}", stdin="\n", code=2).stderr
-    assert "no JSON object" in grpo("chat", "run", "--row", "Bob", code=2).stderr
+    assert "--row" in grpo("chat", "run", "--tools", stdin="\n", code=2).stderr
+    assert "[result] 2\n" in grpo("chat", "run", "--tools", "--row", '{"name": "Bob"}', stdin="\n").stdout
+    assert "'name'" in grpo("chat", "run", "--tools", "--row", "{}", stdin="\n", code=2).stderr
+    assert "no JSON object" in grpo("chat", "run", "--tools", "--row", "Bob", code=2).stderr
 
 
 def test_the_export_parses_calls_and_no_code_of_the_run_is_run(grpo, agent, capsys):

@@ -11,6 +11,7 @@ import pipeline
 from actors.errors import FailingRewardError, RunError
 from actors.generation.handle import GeneratorHandle
 from actors.weights.transfer import GeneratorLostError
+from pipeline.run_folder.evaluations import prompt_hashes
 from tests.agents import make_agent_tokenizer
 from tests.pipeline.rollout.scripted import Script, calling, save_scripted_model
 from tests.projects import read_lines, write_lines, write_project
@@ -194,6 +195,7 @@ def test_reset_gives_each_episode_its_own_prompt_or_leaves_it_out(play, capsys):
 
     prompts = [record["prompt"][-1]["content"] for record in records[:4]]
     assert len(set(prompts)) == 4
+    assert len({prompt_hashes([record])[0] for record in records[:4]}) == 1  # it is still one row
     assert all(prompt in TOKENIZER.decode(sample.prompt_ids) for prompt, sample in zip(prompts, samples, strict=False))
     assert said(capsys).count("different prompts") == 1
     assert "data.max_prompt_tokens" in records[4]["failures"]["steps"]
