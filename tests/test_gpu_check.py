@@ -10,7 +10,10 @@ import torch
 from benchmarks.gpu_check import random_model
 
 
-@pytest.mark.parametrize(("shapes", "billions"), [("smollm2-135m", 0.135), ("qwen3-0.6b", 0.6), ("qwen3-1.7b", 1.7)])
+@pytest.mark.parametrize(
+    ("shapes", "billions"),
+    [("smollm2-135m", 0.135), ("qwen3-0.6b", 0.6), ("qwen2.5-1.5b", 1.54), ("qwen3-1.7b", 1.7), ("qwen3-8b", 8.2)],
+)
 def test_a_random_model_is_as_large_as_the_one_it_is_named_for(shapes, billions):
     with torch.device("meta"):
         assert random_model.make_model(shapes).num_parameters() == pytest.approx(billions * 1e9, rel=0.02)

@@ -28,6 +28,7 @@ CHECKS = {
     "stream": whole_runs.stream,
     "experts": whole_runs.experts,
     "real-shapes": whole_runs.real_shapes,
+    "real-shapes-lora": whole_runs.real_shapes_lora,
     "benchmark": on_one_node.benchmark,
     "learner": on_one_node.learner,
     "tensor-parallel": whole_runs.tensor_parallel,

@@ -1,4 +1,4 @@
-"""The checks that run the commands, on models with random weights: a tiny one, but for `real_shapes`."""
+"""The checks that run the commands, on models with random weights: a tiny one, but for those in real shapes."""
 
 import csv
 import json
@@ -57,19 +57,40 @@ def experts(site: Site) -> str:
 
 
 def real_shapes(site: Site) -> str:
-    """At a rate that such a model would be trained at, which moves it too little to show stale weights."""
-    model = random_model.save(site.shapes, site.scratch / site.shapes)
-    trl = {"learning_rate": 1e-5, "max_completion_length": 16 if site.rehearsal else 256, "save_strategy": "no"}
-    checked = _command(site, "real-shapes-plan", ["pipeline", "check", "--json", "--rows=0"], model, trl=trl)
+    return f"every weight of {site.shapes}, {_at_real_size(site, 'real-shapes', None)}"
+
+
+def real_shapes_lora(site: Site) -> str:
+    lora = {"r": 16, "lora_alpha": 32, "target_modules": "all-linear"}
+    return f"LoRA on {site.shapes}, {_at_real_size(site, 'real-shapes-lora', lora)}"
+
+
+def _at_real_size(site: Site, name: str, lora: dict[str, Any] | None) -> str:
+    """At a rate that such a model would be trained at, which moves it too little to show stale weights.
+
+    The batch needs several full passes, because a learner's memory peaks in one that finds gradients already there.
+    """
+    if not (model := site.scratch / site.shapes).exists():
+        random_model.save(site.shapes, model)
+    completions, tokens = (16, 16) if site.rehearsal else (64, 256)
+    sections: dict[str, Any] = {
+        "lora": lora,
+        "trl": {"learning_rate": 1e-5, "max_completion_length": tokens, "num_generations": 8, "save_strategy": "no"},
+        "rollout": {"completions_per_step": completions, "max_staleness": 0},
+        "generators": {"chunk_size": completions},
+    }
+    checked = _command(site, f"{name}-plan", ["pipeline", "check", "--json", "--rows=0"], model, **sections)
     planned = json.loads(checked)["plan"]["learners"]["memory_gb"]
-    run = _run(site, "real-shapes", ["pipeline", "train"], model, trl=trl)
-    memory = f"the learner's memory was planned as {planned:.1f} GB"
+    run = _run(site, name, ["pipeline", "train"], model, **sections)
+    steps, memory = _steps(run), f"the learner's memory was planned as {planned:.1f} GB"
     if not site.rehearsal:
-        taken = max(step["learner_memory_gb/max"] for step in _steps(run))
+        taken = max(step["learner_memory_gb/max"] for step in steps)
         memory += f", and took {taken:.1f} GB"
         if taken > planned:
             raise CheckFailedError(memory)
-    return f"every weight of {site.shapes}, sampled by {site.engine}: {_followed(run, least_kl=0)}; {memory}"
+    stages = {"sampling": "time/generator", "learning": "time/learner", "weights": "time/weights"}
+    times = ", ".join(f"{stage} {steps[1][key]:.1f} s" for stage, key in stages.items())  # the first step warms up
+    return f"sampled by {site.engine}: {_followed(run, least_kl=0)}; {memory}; {times}"
 
 
 def tensor_parallel(site: Site) -> str:
