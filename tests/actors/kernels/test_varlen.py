@@ -1,17 +1,22 @@
 """The learner's check of a GPU's attention kernel, with kernels that are right, wrong and absent."""
 
+import random
+
 import pytest
 import torch
 from torch.nn.attention import varlen
+from trl.trainer.utils import add_fused_lm_head
 
 from actors.kernels.varlen import fault_of_varlen
+from actors.learning.forward import Forward
 from actors.types import Batch
 from tests.actors.kernels import plain_varlen
 from tests.actors.kernels.plain_varlen import varlen_on_the_cpu
-from tests.learners import LORA, Harness, as_sampled_by, assert_same_gradient, random_samples
-from tests.tiny import make_family, nudge
+from tests.learners import LORA, Harness, as_sampled_by, assert_same_gradient, flat_gradient, random_samples, sample_of
+from tests.tiny import VOCABULARY, make_family, nudge
 
 REAL = varlen.varlen_attn
+MOST_EXCESS = 1.5
 
 
 def fault(dtype=torch.bfloat16):
@@ -82,7 +87,46 @@ def test_a_learner_gets_the_same_gradient_with_the_kernel_and_after_falling_back
     assert "enable_gqa" in capsys.readouterr().out
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU, and --gpu")
+ON_A_GPU = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU, and --gpu")
+
+
+@ON_A_GPU
 @pytest.mark.parametrize("head_size", [64, 128, 256])
 def test_the_real_kernel_passes_the_check(head_size):
     assert fault_of_varlen(32, 8, head_size, torch.bfloat16, torch.device("cuda")) is None
+
+
+def excess_error(model_type, device):
+    """How many times as far from float32 the tree is as padded rows, both in bfloat16: in values or in the gradient."""
+    window = {"sliding_window": 70, "use_sliding_window": True, "max_window_layers": 1, "max_position_embeddings": 512}
+    model, rng = make_family(model_type, **window).to(device).train(), random.Random(0)
+    model.gradient_checkpointing_enable()
+    add_fused_lm_head(model)
+
+    def tokens(count):
+        return tuple(rng.choices(range(3, VOCABULARY), k=count))
+
+    samples = [sample_of(prompt, tokens(n)) for prompt in (tokens(20), tokens(150)) for n in (1, 2, 40, 170)]
+
+    def results(kind, exact=False):
+        model.zero_grad()
+        with torch.autocast(device, torch.bfloat16, enabled=not exact):
+            logprobs = Forward(model.config, kind, fused_head=not exact)(model, model.base_model, samples).logprobs
+        logprobs.sum().backward()
+        return logprobs.detach(), flat_gradient(model)
+
+    triples = zip(results("varlen"), results("padded"), results("padded", exact=True), strict=True)
+    return max(((tree - exact).norm() / (padded - exact).norm()).item() for tree, padded, exact in triples)
+
+
+def test_a_window_one_key_too_wide_shows_above_a_models_rounding(monkeypatch):
+    with varlen_on_the_cpu():
+        assert excess_error("gemma3_text", "cpu") < MOST_EXCESS
+        monkeypatch.setattr(varlen, "varlen_attn", with_a_wider_window)
+        assert excess_error("gemma3_text", "cpu") > MOST_EXCESS
+
+
+@ON_A_GPU
+@pytest.mark.parametrize("model_type", ["llama", "qwen3", "gemma3_text", "olmo3"])
+def test_the_real_kernel_leaves_a_model_as_exact_as_padding_does(model_type):
+    assert excess_error(model_type, "cuda") < MOST_EXCESS
