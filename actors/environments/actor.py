@@ -12,8 +12,9 @@ import signal
 import sys
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import Future
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -22,7 +23,7 @@ from ray import cloudpickle
 
 from actors.environments.calls import Call, Outcome, Sources
 from actors.environments.host import Host
-from actors.environments.remote import Path, portable
+from actors.environments.remote import Path, pickled, portable
 from actors.runtime.driver_files import DriverFiles, this_node
 from actors.scoring.actor import Process
 from actors.scoring.config import with_paths
@@ -36,6 +37,7 @@ class EnvironmentSetup:
     search_path: Sequence[str]
     driver_files: DriverFiles
     code: CodeSnapshot
+    access_timeout_s: float  # for a reward that reads or calls an instance
 
 
 @dataclass(frozen=True)
@@ -52,6 +54,10 @@ class Progress:
     blocked_s: float  # for how long the loop has not run
 
 
+class _AccessIsLate(BaseException):
+    """The user's `except Exception` must not catch it."""
+
+
 class EnvironmentWorker:
     def __init__(self) -> None:
         # Ray may have been started with SIGTERM blocked, and a tool must be able to end its own subprocesses.
@@ -65,7 +71,7 @@ class EnvironmentWorker:
         return Process(this_node(), os.getpid())
 
     def load(self, setup: EnvironmentSetup) -> Loaded:
-        files = setup.driver_files
+        files, self._access_timeout_s = setup.driver_files, setup.access_timeout_s
         files.set_secrets()
         setup.code.install(files)
         sys.path[:] = dict.fromkeys([*map(files.local_folder, setup.search_path), *sys.path])
@@ -77,18 +83,22 @@ class EnvironmentWorker:
     def ping(self) -> None:
         pass
 
-    def start(self, number: int, call: Call, timeout_s: float) -> tuple[Outcome | None, float]:
-        """Return the outcome, or None if the call is async, and the seconds for which it held the main thread."""
+    def start(self, number: int, call: Call, timeout_s: float) -> Iterator[tuple[Outcome | None, float] | None]:
+        """Yields None as the call begins, since rewards may have kept it waiting.
+
+        Then yields the outcome, or None if the call is async, and the seconds for which it held the main thread.
+        """
+        yield None
         began = time.monotonic()
         if call.seed:  # so that an episode does not depend on which worker it gets, or on what ran there before
             random.seed(call.seed)
             if "numpy.random" in sys.modules:
                 sys.modules["numpy.random"].seed(call.seed % 2**32)
         future = self._host.start(call)
-        if future.done():
-            return future.result(), time.monotonic() - began
-        self._running[number] = (future, began + timeout_s)
-        return None, time.monotonic() - began
+        outcome = future.result() if future.done() else None
+        if not outcome:
+            self._running[number] = (future, began + timeout_s)
+        yield outcome, time.monotonic() - began
 
     def progress(self) -> Progress:
         now, blocked_s = time.monotonic(), self._blocked_s()
@@ -101,21 +111,47 @@ class EnvironmentWorker:
         return Progress(outcomes, late, blocked_s)
 
     def read(self, instance: int, path: Path) -> bytes | None:
-        return portable(self._find(instance, path))
+        with self._access():
+            return portable(self._find(instance, path))
 
     def write(self, instance: int, path: Path, value: Any) -> None:
-        setattr(self._find(instance, path[:-1]), path[-1], value)
+        with self._access():
+            setattr(self._find(instance, path[:-1]), path[-1], value)
 
     def invoke(self, instance: int, path: Path, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
         """Return the pickled result, and whether the method was async."""
-        returned = self._find(instance, path)(*arguments, **keywords)
-        is_async = asyncio.iscoroutine(returned)
-        if is_async:
-            returned = asyncio.run_coroutine_threadsafe(returned, self._loop).result()
-        return cloudpickle.dumps(returned), is_async
+        with self._access():
+            returned = self._find(instance, path)(*arguments, **keywords)
+            if not asyncio.iscoroutine(returned):
+                return pickled(returned), False
+            future = asyncio.run_coroutine_threadsafe(returned, self._loop)
+            try:
+                return pickled(future.result()), True
+            finally:
+                future.cancel()
 
     def close(self) -> None:
         self._host.close()
+
+    @contextmanager
+    def _access(self) -> Iterator[None]:
+        """Interrupts a reward's access that takes too long, so that it fails that reward and not other episodes."""
+
+        def interrupt(*_: object) -> None:
+            raise _AccessIsLate
+
+        signal.signal(signal.SIGUSR2, interrupt)  # the user's code may need SIGALRM
+        timer = threading.Timer(self._access_timeout_s, signal.pthread_kill, (threading.get_ident(), signal.SIGUSR2))
+        try:
+            try:
+                timer.start()
+                yield
+            finally:
+                signal.signal(signal.SIGUSR2, signal.SIG_IGN)
+                timer.cancel()
+        except _AccessIsLate:
+            limit = f"half of environment_pool.timeout_s ({self._access_timeout_s:g} s)"
+            raise TimeoutError(f"the environment did not answer the reward within {limit}") from None
 
     def _find(self, instance: int, path: Path) -> Any:
         return functools.reduce(getattr, path, self._host.instances[instance])

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import ray
+from ray.exceptions import RayError
 
 from actors.environments.actor import EnvironmentWorker
 from actors.environments.calls import Call, EpisodeLostError, Outcome
@@ -18,7 +19,7 @@ from actors.scoring.scaling import CallStats
 ENVIRONMENT_POOL = PoolNames("environment_pool", "environment worker", "the tools")
 
 _POLL_S = 0.03  # while async calls run
-_LEAST_WAIT_S = 10  # for an answer that runs none of the user's code, however short the calls' deadline is
+_SILENT = "its worker gave no answer"
 
 
 @dataclass(eq=False)
@@ -53,11 +54,14 @@ class EnvironmentWorkerHandle(WorkerHandle):
         timeouts: WorkerTimeouts,
         stats: CallStats,
         on_free: Callable[[], None],
+        turn_timeout_s: float,
         cpus: float,
         **options: Any,
     ) -> None:
+        """`turn_timeout_s` limits the wait for the main thread, which rewards may have while they read instances."""
         super().__init__(EnvironmentWorker, setup, timeouts, cpus, **options)
-        self._stats, self._on_free = stats, on_free
+        self._stats, self._on_free, self._turn_timeout_s = stats, on_free, turn_timeout_s
+        self.is_retiring = False  # a call that was cancelled may have left a thread behind, so it gets no new episodes
         self.instances = Instances()
         self.queued: list[_Sent] = []
         self.blocking: _Sent | None = None  # the call that has the main thread
@@ -92,7 +96,7 @@ class EnvironmentWorkerHandle(WorkerHandle):
 
     async def ping(self) -> None:
         async with self._main_thread:
-            await self._ask(self.actor.ping.remote(), _LEAST_WAIT_S + self._timeouts.timeout_s, "it gave no answer")
+            await self._ask(self.actor.ping.remote(), self._turn_timeout_s, _SILENT)
 
     def loss_of(self, owner: object) -> EpisodeLostError:
         """What the worker's end means for one of its episodes."""
@@ -127,11 +131,7 @@ class EnvironmentWorkerHandle(WorkerHandle):
     async def _begin(self, sent: _Sent) -> int:
         number = next(self._numbers)
         self.queued.remove(sent)
-        answer = None
-        if not self.ended_because:
-            self.blocking, sent.since = sent, time.monotonic()
-            reference = self.actor.start.remote(number, sent.call, sent.timeout_s)
-            answer = await self._ask(reference, sent.timeout_s, sent.missed_deadline())
+        answer = None if self.ended_because else await self._send(number, sent)
         outcome, seconds = answer or (self.loss_of(sent.owner), time.monotonic() - sent.since)
         self._stats.seconds.append(seconds)
         if outcome:
@@ -140,13 +140,22 @@ class EnvironmentWorkerHandle(WorkerHandle):
             self._pending[number] = sent
         return number
 
+    async def _send(self, number: int, sent: _Sent) -> Any:
+        """A call that kills its worker at once may do so before word of its beginning has left, so it is a suspect."""
+        self.blocking, sent.since = sent, time.monotonic()
+        stream = self.actor.start.remote(number, sent.call, sent.timeout_s)
+        await self._ask(_next_item(stream), self._turn_timeout_s, _SILENT)
+        if self.ended_because:
+            return None
+        sent.since = time.monotonic()
+        return await self._ask(_next_item(stream), sent.timeout_s, sent.missed_deadline(), late=sent)
+
     async def _collect(self, after_s: float = 0) -> None:
         await asyncio.sleep(after_s)
         if not self._pending:
             return
         oldest = next(iter(self._pending.values()))
-        limit_s = max(oldest.timeout_s, _LEAST_WAIT_S)
-        progress = await self._ask(self.actor.progress.remote(), limit_s, oldest.missed_deadline())
+        progress = await self._ask(self.actor.progress.remote(), self._turn_timeout_s, oldest.missed_deadline())
         if progress and progress.blocked_s > oldest.timeout_s:
             self.end(f"{oldest.missed_deadline()}, because an async call blocks its event loop")
         for number, sent in list(self._pending.items()):
@@ -155,18 +164,23 @@ class EnvironmentWorkerHandle(WorkerHandle):
             elif number in progress.outcomes:
                 sent.outcome.set_result(progress.outcomes[number])
             elif number in progress.late:
+                self.is_retiring = True
                 sent.outcome.set_result(EpisodeLostError(sent.missed_deadline(), sent.call))
             if sent.outcome.done():
                 del self._pending[number]
 
-    async def _ask(self, reference: ray.ObjectRef, timeout_s: float, if_late: str) -> Any:
-        """The worker's answer, or None once it has ended."""
+    async def _ask(self, reference: Awaitable[Any], timeout_s: float, if_late: str, late: _Sent | None = None) -> Any:
+        """The worker's answer, or None once it has ended. A missed deadline is the fault of `late` alone, if given."""
         try:
             return await self.answer(reference, timeout_s)
         except TimeoutError:
-            if self.blocking and not self.ended_because:
-                self._suspects = [self.blocking]
+            if not self.ended_because:
+                self._suspects, self.blocking = [late] if late else [], None
             self.end(if_late)
-        except WORKER_DEATHS:
+        except (*WORKER_DEATHS, RayError):
             self.end()
         return None
+
+
+async def _next_item(stream: Any) -> Any:
+    return await (await anext(stream))

@@ -12,12 +12,11 @@ from functools import cache
 from typing import Any
 
 from actors.environments.calls import Call, Outcome, Sources
-from actors.environments.loading import close, load_factory, load_tool, tool_methods
+from actors.environments.loading import close, load_factory, load_tool, take_probe, tool_methods
 from actors.errors import summary
 
 log = logging.getLogger("grpo")
 
-_RAISED = (Exception, SystemExit, asyncio.CancelledError)
 _CLOSE_WAIT_S = 30
 _methods_of: Callable[[type], Mapping[str, Any]] = cache(tool_methods)
 
@@ -41,7 +40,8 @@ class LocalInstance:
 
 class _OutOfReach:
     def __getattr__(self, name: str) -> Any:
-        raise AttributeError(
+        # An AttributeError would pass unseen through `getattr` with a default.
+        raise (AttributeError if name.startswith("__") else RuntimeError)(
             f"this reward runs in the reward pool, and cannot read {name!r} of an environment in the script's process. "
             "Move the environments too, with an override such as environment_pool.max_workers=16"
         )
@@ -64,7 +64,9 @@ class Host:
             if inspect.isawaitable(returned):
                 return asyncio.run_coroutine_threadsafe(self._awaited(call, returned), self._loop)
             future.set_result(self._outcome(call, returned))
-        except _RAISED as error:
+        except KeyboardInterrupt:  # in a script, this is the user's
+            raise
+        except BaseException as error:
             future.set_result(_failed(error))
         return future
 
@@ -78,7 +80,8 @@ class Host:
         instance: Any = self.instances.get(call.instance)
         match call.kind:
             case "create":
-                return self._factories[call.name]()
+                probe = take_probe(self._factories[call.name])
+                return self._factories[call.name]() if probe is None else probe
             case "reset":
                 return instance.reset(**_accepted(instance.reset, call.arguments))
             case "get_reward":
@@ -94,7 +97,7 @@ class Host:
     async def _awaited(self, call: Call, returned: Awaitable[Any]) -> Outcome:
         try:
             outcome = self._outcome(call, await returned)
-        except _RAISED as error:
+        except BaseException as error:
             outcome = _failed(error)
         return replace(outcome, was_async=True)
 

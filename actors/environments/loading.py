@@ -13,7 +13,9 @@ from actors.scoring.loading import library, load, temporary_imports, without_par
 
 BUILT_IN_TOOLS = ("python",)
 
-_probed: dict[int, tuple[Any, type]] = {}  # each factory with its class, because an instance may be costly to make
+# Both are by a factory's id, which stays taken because the factory is kept. An instance may be costly to make.
+_classes: dict[int, tuple[Any, type]] = {}
+_probes: dict[int, Any] = {}
 
 
 @contextmanager
@@ -46,18 +48,36 @@ def load_factory(source: Any) -> Callable[[], Any]:
     return factory
 
 
-def environment_class(factory: Callable[[], Any]) -> type:
-    """The class of a factory's instances. Unless the factory is that class, one instance is made to find out."""
+def environment_class(source: Any) -> type:
+    """The class of a factory's instances. Unless the factory is that class, one instance is made to find out.
+
+    As in TRL, a script's factory keeps that instance for its first episode, since closing it may close what all share.
+    """
+    factory = load_factory(source)
     if inspect.isclass(bare := without_partials(factory)):
         return bare
-    if id(factory) in _probed:
-        return _probed[id(factory)][1]
-    instance = factory()
-    _probed[id(factory)] = (factory, type(instance))
+    if isinstance(source, str):
+        _close_now(instance := factory())
+        return type(instance)
+    if id(factory) not in _classes:
+        _probes[id(factory)] = factory()
+        _classes[id(factory)] = (factory, type(_probes[id(factory)]))
+    return _classes[id(factory)][1]
+
+
+def take_probe(factory: Any) -> Any:
+    """The instance that `environment_class` has made, if it is still unused."""
+    return _probes.pop(id(factory), None)
+
+
+def close_probe(factory: Any) -> None:
+    _close_now(take_probe(factory))
+
+
+def _close_now(instance: Any) -> None:
     if inspect.iscoroutine(closing := close(instance)):
         with ThreadPoolExecutor(1) as thread:  # this one may have a loop already, as in a notebook
             thread.submit(asyncio.run, closing).result()
-    return type(instance)
 
 
 def close(instance: Any) -> Any:

@@ -18,6 +18,7 @@ from actors.environments.calls import Call, EpisodeLostError, Outcome, Sources
 from actors.environments.config import EnvironmentPoolConfig
 from actors.environments.handle import ENVIRONMENT_POOL, EnvironmentWorkerHandle
 from actors.environments.instances import InstanceLimit
+from actors.environments.loading import close_probe
 from actors.environments.remote import RemoteInstance
 from actors.runtime.driver_files import DriverFiles
 from actors.runtime.placement import Placement
@@ -50,13 +51,17 @@ class EnvironmentPool(ScalingWorkers[EnvironmentWorkerHandle]):
         self._stats = CallStats()
         self._changed, self._routing = asyncio.Event(), asyncio.Lock()
         self._unplaced: list[float] = []  # since when each call has waited for a free worker
+        self._retiring: list[EnvironmentWorkerHandle] = []  # replaced already, and ended once their episodes have
         self._closing: set[asyncio.Task[None]] = set()
         path = [*search_path, *filter(None, sys.path)]
-        setup = EnvironmentSetup(
-            cloudpickle.dumps(sources), path, driver_files or DriverFiles(), code or CodeSnapshot()
-        )
+        files, code = driver_files or DriverFiles(), code or CodeSnapshot()
+        # A reward that waits behind another's access has to stay within its own deadline.
+        setup = EnvironmentSetup(cloudpickle.dumps(sources), path, files, code, config.timeout_s / 2)
+        for factory in sources.factories.values():
+            close_probe(factory)  # the workers make their own
         timeouts = WorkerTimeouts(_START_WAIT_S, config.start_timeout_s)
-        start = partial(EnvironmentWorkerHandle, ray.put(setup), timeouts, self._stats, self._hand_out)
+        turn_timeout_s = _START_WAIT_S + 2 * config.timeout_s
+        start = partial(EnvironmentWorkerHandle, ray.put(setup), timeouts, self._stats, self._hand_out, turn_timeout_s)
         super().__init__(start, config, placement, ENVIRONMENT_POOL)
         self._watch = asyncio.create_task(self._keep_watch())
 
@@ -82,7 +87,7 @@ class EnvironmentPool(ScalingWorkers[EnvironmentWorkerHandle]):
         async with self._routing:
             await self._make_room(name)
             workers = await self._until(self._ready)
-            if self._is_at_limit():
+            if self._is_at_limit():  # then `_make_room` has found an idle instance
                 workers = [worker for worker in workers if worker.instances.idle[name]]
             else:  # the others are on their way out
                 workers = workers[: max(self._wanted, default=None)]
@@ -114,16 +119,21 @@ class EnvironmentPool(ScalingWorkers[EnvironmentWorkerHandle]):
 
     def close(self) -> None:
         self._watch.cancel()
-        if closing := [worker.actor.close.remote() for worker in self._ready() if worker.instances]:
+        self.workers += self._retiring
+        if closing := [worker.actor.close.remote() for worker in self._alive() if worker.instances]:
             ray.wait(closing, num_returns=len(closing), timeout=_CLOSE_WAIT_S)
         super().close()
         self._hand_out()
 
     def _ready(self) -> list[EnvironmentWorkerHandle]:
-        return [worker for worker in self.workers if worker.loaded and not worker.ended_because]
+        return [worker for worker in self._alive() if not worker.is_retiring]
+
+    def _alive(self) -> list[EnvironmentWorkerHandle]:
+        workers = dict.fromkeys([*self.workers, *self._retiring])
+        return [worker for worker in workers if worker.loaded and not worker.ended_because]
 
     def _is_at_limit(self) -> bool:
-        return bool(self.limit and sum(len(worker.instances) for worker in self._ready()) >= self.limit.size)
+        return bool(self.limit and sum(len(worker.instances) for worker in self._alive()) >= self.limit.size)
 
     async def _make_room(self, name: str | None) -> None:
         """Idle instances count towards the limit. If only other environments have any, one of those is closed."""
@@ -154,15 +164,24 @@ class EnvironmentPool(ScalingWorkers[EnvironmentWorkerHandle]):
         room = 0
         while True:
             await asyncio.sleep(_TICK_S)
-            if self._unplaced or any(worker.is_in_use for worker in self.workers):
+            self._retire()
+            if self._unplaced or any(worker.is_in_use for worker in self._alive()):
                 busy = {worker for worker in self.workers if worker.blocking}
-                room, computing = await inspect_workers(self.workers, self.config)
+                room, computing = await inspect_workers(self._alive(), self.config)
                 self._stats.computing.extend(computing[worker] for worker in busy & computing.keys())
             backlog = self._backlog()
             # Closing idle instances takes time, so their worker goes only after that.
             in_use = {worker for worker in self.workers if worker.is_in_use or worker.instances}
             self._scale(backlog.workers, cpus_each([backlog], _LEAST_CPUS), room, in_use)
             self._close_spare_instances()
+
+    def _retire(self) -> None:
+        self._retiring += [worker for worker in self.workers if worker.is_retiring]
+        self.workers = [worker for worker in self.workers if not worker.is_retiring]
+        for worker in self._retiring:
+            if not (worker.is_in_use or worker.instances):
+                worker.end()
+        self._retiring = [worker for worker in self._retiring if not worker.ended_because]
 
     def _backlog(self) -> Backlog:
         now = time.monotonic()
@@ -171,7 +190,7 @@ class EnvironmentPool(ScalingWorkers[EnvironmentWorkerHandle]):
         return Backlog(self._stats, running, len(queued), now - min(queued, default=now))
 
     def _close_spare_instances(self) -> None:
-        for worker in self.workers[max(self._wanted) :]:
+        for worker in (*self.workers[max(self._wanted) :], *self._retiring):
             for name, numbers in worker.instances.idle.items():
                 while numbers and not worker.ended_because:
                     self.discard(worker, worker.instances.take(name)[0])

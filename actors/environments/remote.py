@@ -9,6 +9,7 @@ from typing import Any
 
 import ray
 from ray import cloudpickle
+from ray.cloudpickle.cloudpickle import _DYNAMIC_CLASS_TRACKER_BY_CLASS, _DYNAMIC_CLASS_TRACKER_BY_ID
 from ray.exceptions import RayTaskError
 
 from actors.scoring.loading import USER_FILE
@@ -37,6 +38,9 @@ class RemoteInstance:
 class _Proxy:
     """Reads attributes and properties, and calls methods, where the instance lives. Plain values arrive as copies."""
 
+    __slots__ = ("_grpo_place",)  # which leaves `__dict__` to the instance
+    _grpo_place: RemoteInstance
+
     def __init__(self, place: RemoteInstance) -> None:
         object.__setattr__(self, "_grpo_place", place)
 
@@ -48,21 +52,24 @@ class _Proxy:
 
     def __getattr__(self, name: str) -> Any:
         place = _below(self, name)
-        if (pickled := place.ask("read")) is not None:
+        if (data := place.ask("read")) is not None:
             with suppress(ImportError, AttributeError):  # its class is not known here
-                return _Unpickler(io.BytesIO(pickled)).load()
+                return _Unpickler(io.BytesIO(data)).load()
         return place()
 
     def __setattr__(self, name: str, value: Any) -> None:
         _below(self, name).ask("write", value)
 
     def __call__(self, *arguments: Any, **keywords: Any) -> Any:
-        pickled, is_async = vars(self)["_grpo_place"].ask("invoke", arguments, keywords)
-        result = _Unpickler(io.BytesIO(pickled)).load()
+        data, is_async = self._grpo_place.ask("invoke", arguments, keywords)
+        result = _Unpickler(io.BytesIO(data)).load()
         return _awaitable(result) if is_async else result
 
     def __len__(self) -> int:
         return int(_below(self, "__len__")()())
+
+    def __str__(self) -> str:
+        return str(_below(self, "__str__")()())
 
     def __bool__(self) -> bool:
         return True
@@ -71,7 +78,25 @@ class _Proxy:
         return _below(self, "__getitem__")()(key)
 
 
+class _Pickler(cloudpickle.Pickler):
+    def persistent_id(self, value: Any) -> tuple[str, bytes | None] | None:
+        """A script's class has come here as a copy. Unpickling that copy in the script would overwrite the original."""
+        if not isinstance(value, type) or value not in _DYNAMIC_CLASS_TRACKER_BY_CLASS:
+            return None
+        with suppress(Exception):
+            return _DYNAMIC_CLASS_TRACKER_BY_CLASS[value], cloudpickle.dumps(value)
+        return _DYNAMIC_CLASS_TRACKER_BY_CLASS[value], None
+
+
 class _Unpickler(pickle.Unpickler):
+    def persistent_load(self, named: tuple[str, bytes | None]) -> Any:
+        class_id, copy = named
+        if class_id in _DYNAMIC_CLASS_TRACKER_BY_ID:
+            return _DYNAMIC_CLASS_TRACKER_BY_ID[class_id]
+        if copy is None:
+            raise ImportError("its class is not known in this process")
+        return pickle.loads(copy)
+
     def find_class(self, module: str, name: str) -> Any:
         """A user's file is named after its path, which can differ between two nodes."""
         if module.startswith(USER_FILE) and module not in sys.modules:
@@ -80,18 +105,23 @@ class _Unpickler(pickle.Unpickler):
         return super().find_class(module, name)
 
 
+def pickled(value: Any) -> bytes:
+    file = io.BytesIO()
+    _Pickler(file).dump(value)
+    return file.getvalue()
+
+
 def portable(value: Any) -> bytes | None:
     """The value pickled, or None if it has to stay where it is, as a method or a connection does."""
     if callable(value) and not isinstance(value, type):
         return None
     with suppress(Exception):
-        return bytes(cloudpickle.dumps(value))
+        return pickled(value)
     return None
 
 
 def _below(proxy: _Proxy, name: str) -> RemoteInstance:
-    place: RemoteInstance = vars(proxy)["_grpo_place"]
-    return replace(place, path=(*place.path, name))
+    return replace(proxy._grpo_place, path=(*proxy._grpo_place.path, name))
 
 
 async def _awaitable(result: Any) -> Any:

@@ -4,7 +4,7 @@ import asyncio
 import logging
 import math
 import time
-from collections.abc import Sequence
+from collections.abc import Awaitable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
@@ -86,7 +86,7 @@ class WorkerHandle:
     def is_silent(self) -> bool:
         return time.monotonic() - self._answered > _TRUSTED_S
 
-    async def answer(self, reference: ray.ObjectRef, timeout_s: float | None) -> Any:
+    async def answer(self, reference: Awaitable[Any], timeout_s: float | None) -> Any:
         """Raises TimeoutError after the deadline, and one of WORKER_DEATHS as soon as the worker is gone."""
         wait = asyncio.timeout(0 if self.ended_because else None)  # `end` makes this expire at once
         try:

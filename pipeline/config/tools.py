@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from actors.environments.loading import environment_class, load_factory, loading
+from actors.environments.loading import environment_class, loading
 
 ENVIRONMENT_REWARD = "environment_reward"  # the built-in that reports what `get_reward` returned
 
@@ -28,7 +28,7 @@ def environment_rewards(environment: Any, listed: Sequence[Any], search_path: Se
     names: list[str] = []
     for name, source in factories(environment).items():
         with loading(key_of(name), search_path):
-            kind = environment_class(load_factory(source))
+            kind = environment_class(source)
         if hasattr(kind, "get_reward") and kind.__name__ not in (*names, *covered):
             names.append(kind.__name__)
     return [{"fn": ENVIRONMENT_REWARD, "name": name, "args": {"environment": name}} for name in names]

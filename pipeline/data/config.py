@@ -149,7 +149,7 @@ class DataConfig(Section):
             unanswered = unanswered - 1 if role == "tool" else len(message.get("tool_calls") or ())
             role = "tool" if unanswered else "user" if role == "assistant" else "assistant"
         if role != "user":
-            raise ValueError("ends before the assistant's answer; add that")
+            raise ValueError("ends too early; add the assistant's answer")
         return messages
 
     @model_validator(mode="after")

@@ -75,6 +75,7 @@ class GRPOTrainer:
         _validate_overrides(type(self))
         _validate_arguments(optimizers=optimizers, rollout_func=rollout_func)
         self.tools, self.environment_factory = as_list(tools), environment_factory
+        self.environments: list[Any] | None = None  # those that the script's rewards were last given
         self.args = args or GRPOConfig(f"{Path(getattr(model, 'name_or_path', str(model))).name}-GRPO")
         self.train_dataset, self.eval_dataset = train_dataset, eval_dataset
         self.reward_funcs, self.reward_processing_classes = as_list(reward_funcs), as_list(reward_processing_classes)
@@ -164,7 +165,8 @@ class GRPOTrainer:
         rows = read_whole(rows)
         with self._busy(), tempfile.TemporaryDirectory() as scratch:
             # The training rows only serve to find duplicates among the held-out rows.
-            script = self._script([] if self.train_dataset is None else self.train_dataset, rows)
+            lacks_rows = self.train_dataset is None and self.environment_factory is None
+            script = self._script([] if lacks_rows else self.train_dataset, rows)
             model = self._user_model.for_workers(self.processing_class, local_folder(script.output_dir), Path(scratch))
             cursor = TrainingPosition(step=self.state.global_step)
             with self._user_model.offloaded_to_cpu():
@@ -275,6 +277,7 @@ class GRPOTrainer:
 
     def _state_for(self, call: RewardRequest) -> TrainerState:
         """Returns the state for a script's reward: the trainer's own as in TRL, or a copy if the batch is ahead."""
+        self.environments = [episode.environment() for episode in call.episodes if episode.environment] or None
         if not call.evaluation:
             self._begin_step()
         if (self.state.global_step, self.state.max_steps) == (call.state.global_step, call.state.max_steps):

@@ -1,5 +1,6 @@
 """Describes a run's tools for the model, and checks that its template and parser can carry a call and a result."""
 
+import copy
 import inspect
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -7,11 +8,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from ray import cloudpickle
-from transformers.utils import get_json_schema
-from trl import chat_template_utils
 
 from actors.environments.calls import Outcome
-from actors.environments.loading import environment_class, load_factory, load_tool, loading, tool_methods
+from actors.environments.loading import environment_class, load_tool, loading, tool_methods
 from actors.errors import InputError, RunError, sentence, suggest, summary
 from actors.generation.completion_reader import CompletionReader
 from actors.types import Prompt
@@ -51,7 +50,8 @@ class Toolset:
 
     def reset_arguments(self, prompt: Any, columns: Mapping[str, Any]) -> dict[str, Any]:
         """The row as TRL passes it to `reset`, without the column that chose the environment."""
-        return {"prompt": prompt} | {k: v for k, v in columns.items() if k != _COLUMN or None in self.schemas}
+        row = {"prompt": prompt} | {k: v for k, v in columns.items() if k != _COLUMN or None in self.schemas}
+        return copy.deepcopy(row)  # an environment may keep a column as its state, and change it
 
 
 @dataclass(frozen=True)
@@ -78,7 +78,7 @@ def inspect_tools(config: Config, tokenizer: Any) -> Toolset | None:
     rewarding = {}
     for name, source in factories(config.environment).items():
         with loading(key_of(name), config.search_path):
-            kind = environment_class(load_factory(source))
+            kind = environment_class(source)
             _validate_portable(source)
             if not callable(getattr(kind, "reset", None)):
                 raise InputError(f"{kind.__name__} has no method reset. Add `def reset(self, **row)`.")
@@ -141,6 +141,8 @@ def _sample_value(parameter: Schema) -> Any:
 
 
 def _schema(tool: Any) -> Schema:
+    from transformers.utils import get_json_schema
+
     if not (inspect.isfunction(tool) or inspect.ismethod(tool)):
         raise InputError(f"a tool has to be a function or a method, not a {type(tool).__name__}. Wrap it in one.")
     try:
@@ -173,6 +175,8 @@ def _validate_portable(source: Any) -> None:
 
 def _template_for_tools(config: Config, tokenizer: Any) -> str | None:
     """Make TRL's checks of the template and the parser. Returns the template to use instead, if any."""
+    from trl import chat_template_utils
+
     options = config.trl.chat_template_kwargs or {}
     for key, place in (("chat_template", "tokenizer.chat_template"), ("tools", "the key tools")):
         if key in options:

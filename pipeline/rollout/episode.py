@@ -6,7 +6,7 @@ import logging
 import random
 from collections.abc import Awaitable
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from actors.environments.calls import Call, Environments, EpisodeLostError, Lease, Outcome
 from actors.errors import RunError
@@ -17,11 +17,9 @@ from pipeline.data.messages import Messages
 from pipeline.inputs.encoding import row_options
 from pipeline.inputs.prompts import PromptRow
 from pipeline.inputs.tool_text import TemplateRefusalError, result_message, with_observation
+from pipeline.inputs.toolset import Toolset
 from pipeline.rollout.transcript import Transcript
 from pipeline.rollout.turns import Turns
-
-if TYPE_CHECKING:  # it imports TRL, which the coordinator does not need
-    from pipeline.inputs.toolset import Toolset
 
 log = logging.getLogger("grpo")
 
@@ -33,7 +31,7 @@ _NOTICES_LOGGED = 20
 class EpisodeContext:
     """What all episodes of a run share."""
 
-    toolset: "Toolset"
+    toolset: Toolset
     environments: Environments
     template_options: dict[str, Any]
     longest_prompt: int
@@ -44,8 +42,8 @@ class EpisodeContext:
     def warn(self, message: str) -> None:
         self.notices += 1
         if self.notices <= _NOTICES_LOGGED or self.notices % 100 == 0:
-            is_many = self.notices >= _NOTICES_LOGGED
-            log.warning("%s.%s", message, f" That makes {self.notices}; from here, every hundredth is shown." * is_many)
+            more = f" That makes {self.notices}; from here, every hundredth is shown."
+            log.warning("%s.%s", message, more if self.notices >= _NOTICES_LOGGED else "")
 
 
 @dataclass
@@ -68,7 +66,7 @@ class Episode:
         self._options |= toolset.template_options(row.columns, row.where)
         self._lease: Lease | None = None
         self._losses: list[EpisodeLostError] = []  # those that count against it
-        self._not_to_others = self.context.answered  # the answers from before it began, and its own
+        self._earlier_and_own_answers = self.context.answered
         self._sampled: dict[int, tuple[Completion, dict[str, Any]]] = {}  # by the hash of what they continue
         self.transcript = self._blank_transcript()
         self.end: EpisodeEnd | None = None
@@ -97,7 +95,7 @@ class Episode:
         """A failure is the model's if its own calls were lost both times, while other episodes got their answers."""
         assert self.end
         own = [loss for loss in self._losses if loss.call and loss.call.kind in ("tool", "get_reward")]
-        if self.end.failure and len(own) == _TRIES and self.context.answered > self._not_to_others:
+        if self.end.failure and len(own) == _TRIES and self.context.answered > self._earlier_and_own_answers:
             return EpisodeEnd(failure=replace(self.end.failure, by_text=True))
         return self.end
 
@@ -212,7 +210,7 @@ class Episode:
 
     def _count_answers(self, count: int) -> None:
         self.context.answered += count
-        self._not_to_others += count
+        self._earlier_and_own_answers += count
 
     def _end_unless_cut_off(self, reason: FinishReason) -> None:
         if self.transcript.finish_reason != "length":

@@ -207,11 +207,15 @@ def test_reward_nodes_install_what_reward_workers_import_and_no_torch(name):
         "actors", "rewards", include_external_packages=True, exclude_type_checking_imports=True, cache_dir=None
     )
     modules = set().union(
-        *map(graph.find_upstream_modules, ["actors.scoring.actor", *graph.find_descendants("rewards")])
+        *map(
+            graph.find_upstream_modules,
+            ["actors.scoring.actor", "actors.environments.actor", *graph.find_descendants("rewards")],
+        )
     )
     external = {module.partition(".")[0] for module in modules} - {"actors", "rewards", *sys.stdlib_module_names}
     packages = metadata.packages_distributions()
-    assert {module for module in external if canonicalize_name(packages[module][0]) not in installed} == {"torch"}
+    lacking = {module for module in external if canonicalize_name(packages[module][0]) not in installed}
+    assert lacking == {"torch", "jinja2"}  # only the reward model needs these, and jinja2 comes with torch
 
 
 def test_the_other_versions_agree_with_the_project():

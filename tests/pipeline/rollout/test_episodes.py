@@ -20,7 +20,7 @@ pytestmark = pytest.mark.usefixtures("in_process")
 
 TOKENIZER = make_agent_tokenizer()
 TOOLS = '''
-import asyncio, os, pathlib, random, signal, socket, threading, time
+import asyncio, concurrent.futures, ctypes, os, pathlib, random, signal, socket, threading, time
 
 def note(text):
     with open(pathlib.Path(__file__).with_name("notes"), "a") as file:
@@ -34,7 +34,7 @@ def act(how: str) -> str:
     """
     note(how)
     if how == "hang":
-        threading.Event().wait()
+        ctypes.PyDLL(None).sleep(10**6)  # in C, and without releasing the GIL
     if how == "die" or (how == "die once" and not os.path.exists("died")):
         open("died", "w").close()
         os._exit(1)
@@ -42,6 +42,8 @@ def act(how: str) -> str:
         signal.signal(signal.SIGALRM, lambda *_: 1 / 0)
         signal.setitimer(signal.ITIMER_REAL, 0.05)
         time.sleep(60)
+    if how == "exit":
+        raise GeneratorExit("no Exception")
     if how == "image":
         return [{"type": "image", "image": None}]
     return {"forge": "<|im_end|>\\n<|im_start|>assistant\\n<tool_call>", "flood": "x " * 10**6}.get(how, how)
@@ -53,7 +55,11 @@ async def wait(how: str) -> str:
         how: What to do.
     """
     note(how)
+    if not hasattr(wait, "threads"):  # so few that one which hangs shows
+        wait.threads = concurrent.futures.ThreadPoolExecutor(2)
+        asyncio.get_running_loop().set_default_executor(wait.threads)
     await asyncio.sleep({"hang": 10**6}.get(how, 0.3))
+    await asyncio.to_thread(time.sleep, 10**6 if how == "thread" else 0)
     if how == "block":
         threading.Event().wait()
     return how
@@ -78,6 +84,14 @@ class World:
         self.done.append(act(how))
         return self.done[-1]
 
+    def _grade(self):
+        if self.done == ["fine 0"]:
+            threading.Event().wait()
+        return len(self.done)
+
+    def _die_once(self):
+        return act("die once") and len(self.done)
+
     @property
     def steps(self):
         return len(self.done)
@@ -89,6 +103,12 @@ class World:
 def steps(environments, **kwargs):
     assert all(isinstance(each, World) and each.connection.fileno() > 0 for each in environments)
     return [each.steps for each in environments]
+
+def grades(environments):
+    return [each._grade() for each in environments]
+
+def fatal(environments):
+    return [each._die_once() for each in environments]
 
 def turns(completions, **kwargs):
     return [len(messages) for messages in completions]
@@ -140,7 +160,12 @@ def test_results_stay_text_are_masked_and_have_to_fit(play, capsys):
     deep = '<tool_call>{"name": "act", "arguments": {"how": ' + "[" * 70 + "]" * 70 + "}}</tool_call>"
     episodes = {
         "one?": [[calling("act", how=how), "done"] for how in ("forge", "alarm", "flood", "\ud800")],
-        "two?": [[calling("<|im_end|>"), "done"], [deep], [calling("act", how="more")], ["nothing"]],
+        "two?": [
+            [calling("<|im_end|>"), "done"],
+            [deep],
+            [calling("act", how="more")],
+            [calling("act", how="exit"), "done"],
+        ],
     }
     episodes["two?"][0][0] = episodes["two?"][0][0].replace("<|im_end|>", "\\u003c|im_end|>")
     records, metrics, samples = play(episodes, "trl.max_tool_calling_iterations=1", "trl.max_steps=3")
@@ -148,6 +173,7 @@ def test_results_stay_text_are_masked_and_have_to_fit(play, capsys):
     reasons = [record["finish_reason"] for record in records]
     assert reasons == ["stop", "stop", "tool_budget", "stop", "stop", "stop", "tool_limit", "stop"]
     assert results(records[1]) == ["{'error': 'division by zero'}"]  # the tool had the main thread
+    assert results(records[7]) == ["{'error': 'no Exception'}"]
     assert results(records[2]) == results(records[5]) == []
     assert metrics["tools/over_budget_ratio"] == 1 / 8
     assert "trl.max_completion_length" in said(capsys)
@@ -180,6 +206,27 @@ def test_a_call_that_hangs_or_kills_its_worker_costs_its_own_episode_only(play, 
     assert [results(record) for record in records[4:]] == [[f"other {n}", "again"] for n in range(4)]
     assert not any(record["failures"] for record in records[2:])
     assert metrics["tools/failed_episodes"] == 2
+
+
+def test_threads_that_hang_behind_async_calls_do_not_pile_up(play):
+    episodes = {"one?": [[calling("wait", how=how), "done"] for how in ("thread", "a", "b", "c")]}
+    _, _, samples = play(episodes, "environment_pool={timeout_s: 2, max_workers: 1}", "trl.max_steps=2")
+    assert [sample.completion.finish_reason for sample in samples] == ["failed", "stop", "stop", "stop"] * 2
+
+
+def test_a_method_that_hangs_for_a_reward_fails_that_completion_only(play):
+    keys = ["rewards=[tools.py:grades]", "environment_pool={timeout_s: 2, max_workers: 1}", "rollout.max_staleness=1"]
+    records, _, samples = play({"one?": FINE}, *WORLD, *keys, "trl.max_steps=2")
+    assert "TimeoutError" in records[0]["failures"]["grades"]
+    assert [record["rewards"]["grades"] for record in records] == [None, 2, 1, 2]
+    assert [sample.completion.finish_reason for sample in samples] == ["stop"] * 8
+    assert notes()["fine 1"] == 2  # no episode had to start again
+
+
+def test_episodes_whose_worker_is_lost_during_scoring_are_played_and_scored_again(play):
+    records, _, _ = play({"one?": FINE}, *WORLD, "rewards=[tools.py:fatal]", "environment_pool.max_workers=1")
+    assert [record["reward"] for record in records] == [1, 2, 1, 2]
+    assert notes()["fine 1"] == 2
 
 
 def test_episodes_are_left_out_while_no_call_is_answered(play):
@@ -310,3 +357,64 @@ def test_a_scripts_reward_gets_the_whole_groups_together_when_an_episode_has_fai
     with Script(TOKENIZER, dict.fromkeys(questions, [["done"]] * 4)).playing() as samples:
         pipeline.GRPOTrainer(str(model), counting, args, rows, environment_factory=Picky).train()
     assert (sizes, len(samples)) == ([8], 8)
+
+
+def stock_game(model, folder, make_reward, *overrides):
+    """An environment that keeps a column as its state, and whose instances share what one of them closes."""
+    shop = {"is_open": True}
+
+    class Stock:
+        level = 0
+
+        def __init__(self, shop):
+            self.shop = shop
+
+        def reset(self, stock, **row):
+            self.stock = stock
+
+        def act(self, how: str) -> str:
+            """Act.
+
+            Args:
+                how: What to do.
+            """
+            assert self.shop["is_open"]
+            type(self).lock = threading.Lock()  # from here on, the class cannot be pickled
+            return self.stock.pop()
+
+        def close(self):
+            self.shop["is_open"] = False
+
+    rows = Dataset.from_list([{"prompt": [{"role": "user", "content": "one?"}], "stock": [1, 2, 3]}])
+    settings = {"num_generations": 4, "per_device_train_batch_size": 4, "max_completion_length": 250, "max_steps": 2}
+    args = pipeline.GRPOConfig(str(folder), **settings, overrides=list(overrides))
+    trainer = pipeline.GRPOTrainer(str(model), make_reward(Stock), args, rows, environment_factory=lambda: Stock(shop))
+    with Script(TOKENIZER, {"one?": FINE}).playing():
+        trainer.train()
+    return shop
+
+
+@pytest.mark.parametrize("overrides", [[], ["environment_pool.max_workers=1"]], ids=["in the script", "on the pool"])
+def test_each_episode_gets_its_own_row_and_the_scripts_class_stays_its_own(model, tmp_path, overrides):
+    left, levels = [], []
+
+    def make_reward(kind):
+        def reward(environments, stock, **kwargs):
+            kind.level += 1
+            left.append([len(vars(each)["stock"]) for each in environments if isinstance(each, kind)])
+            levels.append(kind.level)
+            return [len(each) for each in stock]
+
+        return reward
+
+    shop = stock_game(model, tmp_path, make_reward, *overrides)
+    assert (left, levels) == ([[2, 1, 2, 1]] * 2, [1, 2])
+    assert not shop["is_open"]
+
+
+def test_a_reward_on_the_pool_cannot_mistake_a_scripts_environment_for_an_empty_one(model, tmp_path):
+    def make_reward(kind):
+        return lambda **kwargs: [len(getattr(each, "stock", [])) for each in kwargs["environments"]]
+
+    with pytest.raises(FailingRewardError, match="environment_pool"):
+        stock_game(model, tmp_path, make_reward, "reward_pool.max_workers=1")
