@@ -228,7 +228,7 @@ def _resolve_paths(values: dict[str, Any], config_folder: Path, overridden: list
     elif named:
         values["environment"] = _resolve_code(named, "environment", resolve)
     for key, value in values["tokenizer"].items() if type(values["tokenizer"]) is dict else ():
-        if isinstance(value, str) and value.endswith(FILE_ENDINGS.get(key, ())):
+        if isinstance(value, str) and value.lower().endswith(FILE_ENDINGS.get(key, ())):
             values["tokenizer"][key] = resolve(f"tokenizer.{key}", value, is_path=True)
     for prefix, level in _levels(values):
         for key in ("train", "eval"):

@@ -20,7 +20,7 @@ class TokenizerConfig(Section):
     @field_validator("chat_template")
     @classmethod
     def _read_template(cls, template: str | None) -> str | None:
-        if template and template.endswith(FILE_ENDINGS["chat_template"]):
+        if template and template.lower().endswith(FILE_ENDINGS["chat_template"]):
             template = _read(template)
         if template is not None and "{" not in template:
             raise ValueError("should be a Jinja template, or a file whose name ends in .jinja")
@@ -29,7 +29,7 @@ class TokenizerConfig(Section):
     @field_validator("response_template")
     @classmethod
     def _read_parser(cls, template: Any) -> Any:
-        if not (isinstance(template, str) and template.endswith(FILE_ENDINGS["response_template"])):
+        if not (isinstance(template, str) and template.lower().endswith(FILE_ENDINGS["response_template"])):
             return template
         parsed = json.loads(_read(template))
         if not isinstance(parsed, dict):
