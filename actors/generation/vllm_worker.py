@@ -16,6 +16,26 @@ from actors.weights.channel import Channel, ordered_checksum
 from actors.weights.transfer import Rendezvous
 
 
+def _leave_seeded_generators_alone() -> None:
+    """After part of a prompt, vLLM rewinds the request's random generator. A CPU's cannot, which ends the engine."""
+    from vllm.v1.worker.cpu_model_runner import CPUModelRunner
+
+    keep_books = CPUModelRunner._bookkeeping_sync
+
+    def without_generators(runner: Any, *arguments: Any, **keywords: Any) -> Any:
+        generators, runner.input_batch.generators = runner.input_batch.generators, {}
+        try:
+            return keep_books(runner, *arguments, **keywords)
+        finally:
+            runner.input_batch.generators = generators
+
+    CPUModelRunner._bookkeeping_sync = without_generators
+
+
+if current_platform.is_cpu():
+    _leave_seeded_generators_alone()
+
+
 class LayerReceiver(NCCLWeightTransferEngine):
     """vLLM's NCCL engine on a `Channel`, which adds a deadline, checksums and gloo, and loads a layer in one call."""
 

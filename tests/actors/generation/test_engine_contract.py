@@ -95,6 +95,16 @@ def gap(model, group, temperature=1.0):
         )
 
 
+def test_many_long_prompts_at_once_with_their_own_limits(served, tmp_path):
+    """As the later turns of episodes are. vLLM cannot take all in one pass, so it cuts one of them in two."""
+    harness, policy = served.serve(tmp_path)
+    prompts = torch.randint(3, 300, (48, 181), generator=torch.Generator().manual_seed(0)).tolist()
+    requests = [asking(n, tuple(ids), n, Sampling(1, 1 + n % 4, 1.0, ())) for n, ids in enumerate(prompts)]
+    groups = served.run(served.groups(policy, requests))
+    assert [len(group.completions[0].ids) for group in groups] == [1, 2, 3, 4] * 12
+    assert max(gap(harness.model, group) for group in groups) < served.tolerance
+
+
 def test_each_request_gets_its_group_of_ids_logprobs_and_reasons(served, tmp_path):
     harness, policy = served.serve(tmp_path)
     shorter = Sampling(count=2, max_tokens=3, temperature=1.0, stop_ids=(EOS,))
