@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, Protocol
 
 from actors.environments.instances import InstanceLimit
+from actors.errors import RunError
 
 
 @dataclass(frozen=True)
@@ -28,6 +29,10 @@ class Outcome:
     cause: str = ""  # the error with its type and place, for the user
     stops_the_run: bool = False
     was_async: bool = False
+
+    def raise_if_it_stops_the_run(self, who: str) -> None:
+        if self.stops_the_run:
+            raise RunError(f"{who} cannot go on: {self.cause}.")
 
 
 @dataclass(frozen=True)
@@ -55,8 +60,8 @@ class Lease(Protocol):
     async def start(self, call: Call) -> Awaitable[Outcome]:
         """Returns when a plain call has ended, or an async one has begun. Either step raises EpisodeLostError."""
 
-    async def check(self, asks: bool) -> None:
-        """Raises EpisodeLostError if the instance is gone. Unless it `asks`, it goes by what is known already."""
+    async def check(self, pings: bool) -> None:
+        """Raises EpisodeLostError if the instance is gone. Without `pings`, the worker is not asked."""
 
     def release(self, reusable: bool) -> None: ...
 

@@ -54,13 +54,13 @@ class EnvironmentWorkerHandle(WorkerHandle):
         timeouts: WorkerTimeouts,
         stats: CallStats,
         on_free: Callable[[], None],
-        turn_timeout_s: float,
+        wait_timeout_s: float,
         cpus: float,
         **options: Any,
     ) -> None:
-        """`turn_timeout_s` limits the wait for the main thread, which rewards may have while they read instances."""
+        """`wait_timeout_s` limits the wait for the main thread, which rewards may have while they read instances."""
         super().__init__(EnvironmentWorker, setup, timeouts, cpus, **options)
-        self._stats, self._on_free, self._turn_timeout_s = stats, on_free, turn_timeout_s
+        self._stats, self._on_free, self._wait_timeout_s = stats, on_free, wait_timeout_s
         self.is_retiring = False  # a call that was cancelled may have left a thread behind, so it gets no new episodes
         self.instances = Instances()
         self.queued: list[_Sent] = []
@@ -96,7 +96,7 @@ class EnvironmentWorkerHandle(WorkerHandle):
 
     async def ping(self) -> None:
         async with self._main_thread:
-            await self._ask(self.actor.ping.remote(), self._turn_timeout_s, _SILENT)
+            await self._ask(self.actor.ping.remote(), self._wait_timeout_s, _SILENT)
 
     def loss_of(self, owner: object) -> EpisodeLostError:
         """What the worker's end means for one of its episodes."""
@@ -144,7 +144,7 @@ class EnvironmentWorkerHandle(WorkerHandle):
         """A call that kills its worker at once may do so before word of its beginning has left, so it is a suspect."""
         self.blocking, sent.since = sent, time.monotonic()
         stream = self.actor.start.remote(number, sent.call, sent.timeout_s)
-        await self._ask(_next_item(stream), self._turn_timeout_s, _SILENT)
+        await self._ask(_next_item(stream), self._wait_timeout_s, _SILENT)
         if self.ended_because:
             return None
         sent.since = time.monotonic()
@@ -155,7 +155,7 @@ class EnvironmentWorkerHandle(WorkerHandle):
         if not self._pending:
             return
         oldest = next(iter(self._pending.values()))
-        progress = await self._ask(self.actor.progress.remote(), self._turn_timeout_s, oldest.missed_deadline())
+        progress = await self._ask(self.actor.progress.remote(), self._wait_timeout_s, oldest.missed_deadline())
         if progress and progress.blocked_s > oldest.timeout_s:
             self.end(f"{oldest.missed_deadline()}, because an async call blocks its event loop")
         for number, sent in list(self._pending.items()):

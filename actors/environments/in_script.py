@@ -40,7 +40,7 @@ class _ScriptLease:
     async def start(self, call: Call) -> Awaitable[Outcome]:
         return await self._script.ask(replace(call, instance=self._number))
 
-    async def check(self, asks: bool) -> None:
+    async def check(self, pings: bool) -> None:
         pass
 
     def release(self, reusable: bool) -> None:

@@ -60,8 +60,8 @@ class EnvironmentPool(ScalingWorkers[EnvironmentWorkerHandle]):
         for factory in sources.factories.values():
             close_probe(factory)  # the workers make their own
         timeouts = WorkerTimeouts(_START_WAIT_S, config.start_timeout_s)
-        turn_timeout_s = _START_WAIT_S + 2 * config.timeout_s
-        start = partial(EnvironmentWorkerHandle, ray.put(setup), timeouts, self._stats, self._hand_out, turn_timeout_s)
+        wait_timeout_s = _START_WAIT_S + 2 * config.timeout_s
+        start = partial(EnvironmentWorkerHandle, ray.put(setup), timeouts, self._stats, self._hand_out, wait_timeout_s)
         super().__init__(start, config, placement, ENVIRONMENT_POOL)
         self._watch = asyncio.create_task(self._keep_watch())
 
@@ -223,8 +223,8 @@ class _PoolLease:
         call = replace(call, instance=self._number)
         return await self._worker.start(self, call, self._pool.config.timeout_s, self._alone)
 
-    async def check(self, asks: bool) -> None:
-        if self._worker and asks:
+    async def check(self, pings: bool) -> None:
+        if self._worker and pings:
             await self._worker.ping()
         if self._worker and self._worker.ended_because:
             raise self._worker.loss_of(self)

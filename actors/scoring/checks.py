@@ -52,14 +52,19 @@ def check_rewards(
     return rewards
 
 
-def _load(config: RewardConfig) -> Reward:
+def check_can_be_sent(code: Any) -> None:
+    """Refuse a reward, a tool or an environment that cannot be pickled for a worker."""
     try:
-        cloudpickle.dumps(config)
+        cloudpickle.dumps(code)
     except Exception as error:
         raise InputError(
             f"it cannot be sent to a worker ({summary(error)}). Open connections and locks inside the function, "
             "or put it in a file and name it as 'file.py:function'."
         ) from None
+
+
+def _load(config: RewardConfig) -> Reward:
+    check_can_be_sent(config)
     if config.stateful and is_built_in(config.fn):
         raise InputError("it keeps no state. Remove stateful.")
     try:

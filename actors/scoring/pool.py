@@ -3,7 +3,6 @@
 import asyncio
 import copy
 import json
-import logging
 import statistics
 import sys
 from collections import Counter
@@ -16,6 +15,7 @@ from ray import cloudpickle
 
 from actors.runtime.driver_files import DriverFiles
 from actors.runtime.placement import Placement
+from actors.runtime.repeated_warnings import warn_of_occurrence
 from actors.scoring.actor import WorkerSetup
 from actors.scoring.built_ins import as_scored, for_evaluation, weighting
 from actors.scoring.calls import Failure, Outcome, RewardRequest, RewardResult, Score, passes
@@ -26,9 +26,6 @@ from actors.scoring.search import FailureSearch, all_of, is_unexplained
 from actors.scoring.states import RewardStateChain, RewardStateSlot
 from actors.scoring.workers import RewardWorkers
 
-log = logging.getLogger("grpo")
-
-_FAILURES_LOGGED = 20  # per reward; after that, only every hundredth failure is logged
 _EVALUATION_PAUSES_S = (1, 5)  # before each retry, so that a short outage can pass
 
 
@@ -177,10 +174,7 @@ class RewardPool:
 
     def _log_failure(self, reward: RewardConfig, what: str, failure: Failure) -> None:
         self._failures[reward.name] += 1
-        count = self._failures[reward.name]
-        if count <= _FAILURES_LOGGED or count % 100 == 0:
-            more = f" That makes {count}; from here, every hundredth is shown." if count >= _FAILURES_LOGGED else ""
-            log.warning("Reward %r failed on %s: %s.%s", reward.name, what, failure.cause, more)
+        warn_of_occurrence(self._failures[reward.name], f"Reward {reward.name!r} failed on {what}: {failure.cause}")
 
 
 def _mended(earlier: RewardResult, later: RewardResult) -> RewardResult:

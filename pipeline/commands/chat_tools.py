@@ -2,7 +2,6 @@
 
 import itertools
 import json
-import logging
 import sys
 from collections.abc import Iterator
 from concurrent.futures import Future
@@ -12,7 +11,7 @@ from typing import Any
 
 from actors.environments.calls import Call, Outcome
 from actors.environments.host import Host
-from actors.errors import InputError, RunError
+from actors.errors import InputError
 from actors.scoring.loading import temporary_imports
 from pipeline.commands.trained_run import TrainedRun, warn_about_edits
 from pipeline.config.schema import Config
@@ -22,10 +21,8 @@ from pipeline.driver.event_loop import LoopThread
 from pipeline.inputs.encoding import row_options
 from pipeline.inputs.prompts import prompt_content, reward_columns
 from pipeline.inputs.tables import read_sets, read_tables
-from pipeline.inputs.tool_text import result_message
+from pipeline.inputs.tool_text import result_messages
 from pipeline.inputs.toolset import Toolset, inspect_tools
-
-log = logging.getLogger("grpo")
 
 _GIVE_A_ROW = """Give reset's arguments with --row, as in --row '{"level": 1}'."""
 
@@ -65,11 +62,7 @@ class ChatTools:
     def results(self, functions: list[dict[str, Any]]) -> Messages:
         """As in training, async tools run side by side, and their results come last."""
         calls = [Call("tool", function["name"], function["arguments"], self._instance) for function in functions]
-        answered = sorted(zip(calls, self._carry_out(calls), strict=True), key=lambda pair: pair[1].was_async)
-        for call, outcome in answered:
-            if outcome.stops_the_run:
-                raise RunError(f"the tool {call.name!r} cannot go on: {outcome.cause}.")
-        return [result_message(str(call.name), outcome) for call, outcome in answered]
+        return result_messages([function["name"] for function in functions], self._carry_out(calls))
 
     def _carry_out(self, calls: list[Call]) -> list[Outcome]:
         begun: list[Future[Outcome]] = []

@@ -287,10 +287,8 @@ class Config(Section):
                 raise ValueError("data.train is required, unless there is a single environment that writes the prompts")
             if self.trl.max_steps < 1 or self.data.eval_fraction:
                 raise ValueError("without data.train, set trl.max_steps, and give any held-out rows in data.eval")
-        most, group = (
-            self.environment_pool.max_instances,
-            max(self.trl.num_generations, self.trl.num_generations_eval or 1),
-        )
+        most = self.environment_pool.max_instances
+        group = max(self.trl.num_generations, self.trl.num_generations_eval or 1)
         if most and most < group:
             raise ValueError(
                 f"a group is scored with all its instances. Raise environment_pool.max_instances to {group}"

@@ -49,8 +49,7 @@ class StartingModel:
 
     def stop_ids(self, chat: bool) -> tuple[int, ...]:
         """Return the ids that end a completion. As in TRL, a chat also ends on the token that closes a turn."""
-        template = self.toolset.chat_template if self.toolset else None
-        end_of_turn = get_chat_template_end_of_turn_token_id(self.tokenizer, chat_template=template) if chat else None
+        end_of_turn = get_chat_template_end_of_turn_token_id(self.tokenizer) if chat else None
         return tuple(sorted({*self.eos_ids, *([] if end_of_turn is None else [end_of_turn])}))
 
 

@@ -124,6 +124,14 @@ class TemplateRefusalError(Exception):
     """The template has raised on one episode's text, which says nothing of other episodes."""
 
 
+def result_messages(names: Sequence[str], outcomes: Sequence[Outcome]) -> Messages:
+    """The answers to one turn's calls. As in TRL, the results of async tools come last."""
+    for name, outcome in zip(names, outcomes, strict=True):
+        outcome.raise_if_it_stops_the_run(f"the tool {name!r}")
+    in_order = sorted(zip(names, outcomes, strict=True), key=lambda pair: pair[1].was_async)
+    return [result_message(name, outcome) for name, outcome in in_order]
+
+
 def result_message(name: str, outcome: Outcome) -> dict[str, Any]:
     """The message that answers a call. An error reads as it does in TRL."""
     content = outcome.value if outcome.error is None else str({"error": outcome.error})

@@ -7,12 +7,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from ray import cloudpickle
-
 from actors.environments.calls import Outcome
 from actors.environments.loading import environment_class, load_tool, loading, tool_methods
-from actors.errors import InputError, RunError, sentence, suggest, summary
+from actors.errors import InputError, RunError, sentence, suggest
 from actors.generation.completion_reader import CompletionReader
+from actors.scoring.checks import check_can_be_sent
 from actors.types import Prompt
 from pipeline.config.schema import Config
 from pipeline.config.tools import factories, key_of
@@ -71,7 +70,7 @@ def inspect_tools(config: Config, tokenizer: Any) -> Toolset | None:
     for index, source in enumerate(config.tools):
         with loading(f"tools.{index}", config.search_path):
             tool = load_tool(source)
-            _validate_portable(source)
+            check_can_be_sent(source)
             shared.append(_schema(tool))
             _run_check(tool)
     schemas: dict[str | None, list[Schema]] = {} if config.environment is not None else {None: shared}
@@ -79,7 +78,7 @@ def inspect_tools(config: Config, tokenizer: Any) -> Toolset | None:
     for name, source in factories(config.environment).items():
         with loading(key_of(name), config.search_path):
             kind = environment_class(source)
-            _validate_portable(source)
+            check_can_be_sent(source)
             if not callable(getattr(kind, "reset", None)):
                 raise InputError(f"{kind.__name__} has no method reset. Add `def reset(self, **row)`.")
             schemas[name] = [*shared, *map(_schema, tool_methods(kind).values())]
@@ -161,16 +160,6 @@ def _run_check(tool: Any) -> None:
         getattr(tool, "check", lambda: None)()
     except ValueError as error:
         raise InputError(sentence(error)) from None
-
-
-def _validate_portable(source: Any) -> None:
-    try:
-        cloudpickle.dumps(source)
-    except Exception as error:
-        raise InputError(
-            f"it cannot be sent to a worker ({summary(error)}). Open connections and locks inside it, or put it in a "
-            "file and name it as 'file.py:name'."
-        ) from None
 
 
 def _template_for_tools(config: Config, tokenizer: Any) -> str | None:

@@ -2,29 +2,25 @@
 
 import asyncio
 import itertools
-import logging
 import random
 from collections.abc import Awaitable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 from actors.environments.calls import Call, Environments, EpisodeLostError, Lease, Outcome
-from actors.errors import RunError
+from actors.runtime.repeated_warnings import warn_of_occurrence
 from actors.runtime.stopwatch import Stopwatch
 from actors.scoring.calls import EpisodeEnd, Failure
 from actors.types import Completion, FinishReason, Prompt, Request
 from pipeline.data.messages import Messages
 from pipeline.inputs.encoding import row_options
 from pipeline.inputs.prompts import PromptRow
-from pipeline.inputs.tool_text import TemplateRefusalError, result_message, with_observation
+from pipeline.inputs.tool_text import TemplateRefusalError, result_messages, with_observation
 from pipeline.inputs.toolset import Toolset
 from pipeline.rollout.transcript import Transcript
 from pipeline.rollout.turns import Turns
 
-log = logging.getLogger("grpo")
-
 _TRIES = 2
-_NOTICES_LOGGED = 20
 
 
 @dataclass
@@ -41,9 +37,7 @@ class EpisodeContext:
 
     def warn(self, message: str) -> None:
         self.notices += 1
-        if self.notices <= _NOTICES_LOGGED or self.notices % 100 == 0:
-            more = f" That makes {self.notices}; from here, every hundredth is shown."
-            log.warning("%s.%s", message, more if self.notices >= _NOTICES_LOGGED else "")
+        warn_of_occurrence(self.notices, message)
 
 
 @dataclass
@@ -71,17 +65,17 @@ class Episode:
         self.transcript = self._blank_transcript()
         self.end: EpisodeEnd | None = None
 
-    async def play(self, asks: bool = False) -> bool:
+    async def play(self, pings: bool = False) -> bool:
         """Returns once it has ended and its instance is alive, or it has failed. True means that it had to be played.
 
-        Call it again before scoring. With `asks`, the worker is asked whether the instance is still there.
+        Call it again before scoring. With `pings`, the worker is asked whether the instance is still there.
         """
         had_ended = self.end
         while not (self.end and self.end.failure):
             try:
                 self.end = self.end or await self._play_once()
                 if self._lease:
-                    await self._lease.check(asks)
+                    await self._lease.check(pings)
                 break
             except EpisodeLostError as error:
                 self.release(reusable=False)
@@ -169,7 +163,7 @@ class Episode:
         return self._sampled[key]
 
     async def _call_tools(self, tool_calls: list[dict[str, Any]]) -> Messages:
-        """As in TRL, plain tools run in order and async ones side by side, and the results of async ones come last."""
+        """As in TRL, plain tools run in order and async ones side by side."""
         names, begun = [], []
         with self.clock.timing("tools"):
             for tool_call in tool_calls:
@@ -180,13 +174,11 @@ class Episode:
                     names.append(tool_call.get("name", "unknown"))
                     begun.append(_done(Outcome(error=f"Unsupported tool call type: {tool_call.get('type')}")))
             outcomes = await asyncio.gather(*begun)
-        for name, outcome in zip(names, outcomes, strict=True):
-            _raise_if_it_stops_the_run(outcome, f"the tool {name!r}")
+        results = result_messages(names, outcomes)
         self._count_answers(len(outcomes))
         self.transcript.calls += len(outcomes)
         self.transcript.errors += sum(outcome.error is not None for outcome in outcomes)
-        in_order = sorted(zip(names, outcomes, strict=True), key=lambda pair: pair[1].was_async)
-        return [result_message(name, outcome) for name, outcome in in_order]
+        return results
 
     async def _get_reward(self) -> dict[str, float | str | None]:
         """An error is tried again, since one that repeats will be blamed on the episode."""
@@ -200,7 +192,7 @@ class Episode:
     async def _call(self, call: Call) -> Outcome:
         with self.clock.timing("tools"):
             outcome = await (await self._start(call))
-        _raise_if_it_stops_the_run(outcome, f"the environment's {call.kind}")
+        outcome.raise_if_it_stops_the_run(f"the environment's {call.kind}")
         return outcome
 
     async def _start(self, call: Call) -> Awaitable[Outcome]:
@@ -237,11 +229,6 @@ class Episode:
         assert not isinstance(self.row.content, str)
         version = self.request.oldest_version
         return Transcript(self.row.content, self.request.prompt, version, version)
-
-
-def _raise_if_it_stops_the_run(outcome: Outcome, who: str) -> None:
-    if outcome.stops_the_run:
-        raise RunError(f"{who} cannot go on: {outcome.cause}.")
 
 
 def _done(outcome: Outcome) -> Awaitable[Outcome]:

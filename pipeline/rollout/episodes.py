@@ -34,14 +34,14 @@ class GroupInPlay:
 
     async def play(self, group_id: int) -> None:
         await all_of([asyncio.create_task(episode.play()) for episode in self.episodes])
-        while await self._replay(asks=False):  # one that ended early may have lost its worker since
+        while await self._replay(pings=False):  # one that ended early may have lost its worker since
             pass
         self.sampled.set_result(self._group(group_id))
         await self.closed.wait()
 
-    async def mended(self) -> Group | None:
+    async def replay_lost(self) -> Group | None:
         """The group with new episodes in place of those whose instance has been lost, or None if none has been."""
-        return self._group(self.sampled.result().id) if await self._replay(asks=True) else None
+        return self._group(self.sampled.result().id) if await self._replay(pings=True) else None
 
     def for_rewards(self, request: RewardRequest) -> RewardRequest:
         """Add each episode's own prompt, and what it leaves for the rewards."""
@@ -60,8 +60,8 @@ class GroupInPlay:
             self.admitted_by.give_back(len(self.episodes))
         self.closed.set()
 
-    async def _replay(self, asks: bool) -> bool:
-        return any(await all_of([asyncio.create_task(episode.play(asks)) for episode in self.episodes]))
+    async def _replay(self, pings: bool) -> bool:
+        return any(await all_of([asyncio.create_task(episode.play(pings)) for episode in self.episodes]))
 
     def _group(self, group_id: int) -> Group:
         episodes = self.episodes

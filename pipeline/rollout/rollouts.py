@@ -193,7 +193,7 @@ class Rollouts:
             while group:
                 scored = await score(index, group, slot)
                 # A reward fails if an instance is lost while it reads it, which another episode's tool may cause.
-                group = await groups[index].mended() if scored.has_failures else None
+                group = await groups[index].replay_lost() if scored.has_failures else None
                 slot = slot.again()
             groups[index].close()
             return scored

@@ -171,7 +171,7 @@ def test_a_reward_reads_and_calls_an_instance_where_it_lives(code):
 
             os.kill(pool.workers[0].process.pid, 9)
             with pytest.raises(EpisodeLostError):
-                await lease.check(asks=True)
+                await lease.check(pings=True)
 
     asyncio.run(run())
 
